@@ -1,0 +1,5 @@
+import sys
+
+from mpirpc.cli import main
+
+sys.exit(main())

@@ -1,0 +1,33 @@
+"""Tensor memory as buffers that MPI can send from and receive into."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+
+# Open MPI refuses counts of 2**31 and over.
+PIECE_BYTES = 1 << 30
+
+_view_of_memory = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
+_WRITABLE = 0x200
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """A view of raw memory. It owns nothing: the caller keeps the memory alive.
+
+    `Tensor.numpy()` would be slower, refuses bfloat16, and makes the storage unresizable for good.
+    """
+    return _view_of_memory(address, size, _WRITABLE) if size else memoryview(bytearray())
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, valid while the caller keeps the tensor alive."""
+    return memory_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def pieces(buffer: memoryview, piece_bytes: int = PIECE_BYTES) -> list[memoryview]:
+    """Cut a buffer of bytes into parts that every MPI can send."""
+    return [buffer[at : at + piece_bytes] for at in range(0, len(buffer), piece_bytes)]

@@ -1,0 +1,26 @@
+"""How to wait for MPI. Its blocking calls spin without yielding, and have no deadline."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+
+SPIN_SECONDS = 0.002
+LONGEST_NAP = 0.002
+
+
+def wait_until(done: Callable[[], object], timeout: float | None) -> bool:
+    """Poll `done`, yielding the core at first and napping later. False if time runs out."""
+    if done():
+        return True
+    start = time.monotonic()
+    while not done():
+        waited = time.monotonic() - start
+        if timeout is not None and waited >= timeout:
+            return False
+        if waited < SPIN_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 50, LONGEST_NAP))
+    return True

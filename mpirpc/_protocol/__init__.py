@@ -1,0 +1,1 @@
+"""Rules as plain objects, with no threads, torch, MPI or clock."""

@@ -1,0 +1,31 @@
+"""The `mpirpc` command. Each subcommand is a module here with `main(arguments) -> int`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from mpirpc import __version__
+
+_COMMANDS = {
+    "run": "run a program written for torch.distributed on MPI",
+    "doctor": "check the MPI set-up, and say what to change",
+    "bench": "measure mpirpc beside its peers",
+    "ckpt": "inspect, verify or export a checkpoint",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mpirpc",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="commands:\n" + "\n".join(f"  {name:8}{job}" for name, job in _COMMANDS.items()),
+    )
+    parser.add_argument("--version", action="version", version=f"mpirpc {__version__}")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND")
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    command = parser.parse_args(arguments[:1]).command
+    # Imported on demand: most commands need torch, which takes seconds.
+    return int(importlib.import_module(f"mpirpc.cli.{command}").main(arguments[1:]))

@@ -1,0 +1,42 @@
+"""`mpirpc bench`: each suite is a module here whose `run(quick)` all ranks call."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib
+import json
+import subprocess
+from pathlib import Path
+
+from mpirpc._mpi import launcher, library
+from mpirpc.cli.bench.timing import Row, table
+
+_SUITES = ("rpc", "collectives", "checkpoint")
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mpirpc bench", description="Measure mpirpc beside its peers, by medians."
+    )
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(_SUITES))
+    parser.add_argument("-n", type=int, default=2, help="ranks to start, outside a launcher")
+    parser.add_argument("--quick", action="store_true", help="few rounds and small sizes")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.suites) - set(_SUITES):
+        parser.error(f"no suite named {', '.join(unknown)}; there are {', '.join(_SUITES)}")
+    if not launcher.is_launched():
+        command = [*launcher.command(options.n), "-m", "mpirpc", "bench", *arguments]
+        return subprocess.call(command, env=launcher.environment())
+    world = library.start().COMM_WORLD
+    if world.size < 2:
+        parser.error("a benchmark needs two ranks or more")
+    results: dict[str, list[Row]] = {}
+    for suite in options.suites or _SUITES:
+        results[suite] = importlib.import_module(f"{__name__}.{suite}").run(options.quick)
+        if world.rank == 0:
+            print(f"{suite}, {world.size} ranks\n\n{table(results[suite])}\n", flush=True)
+    if options.json and world.rank == 0:
+        options.json.write_text(json.dumps(results, default=dataclasses.asdict, indent=1))
+    return 0

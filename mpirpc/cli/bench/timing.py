@@ -1,0 +1,62 @@
+"""Times contenders in turn, so that a change in the machine's speed reaches all of them."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+OURS = "mpirpc"
+
+
+@dataclass
+class Row:
+    """The median seconds that each contender takes for one piece of work."""
+
+    work: str
+    seconds: dict[str, float]
+
+
+def samples(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    repeats: int,
+    between: Callable[[], object] = lambda: None,
+) -> dict[str, list[float]]:
+    """In each round, every contender warms up with one call and is then timed `repeats` times."""
+    taken: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            between()
+            work()
+            for _ in range(repeats):
+                start = time.perf_counter()
+                work()
+                taken[name].append(time.perf_counter() - start)
+    return taken
+
+
+def medians(work: str, taken: Mapping[str, Sequence[float]]) -> Row:
+    return Row(work, {name: statistics.median(times) for name, times in taken.items()})
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def table(rows: Sequence[Row]) -> str:
+    """A Markdown table. Beside a peer's time stands its ratio to ours: over 1, we are faster."""
+    names = list(dict.fromkeys([OURS, *(name for row in rows for name in row.seconds)]))
+
+    def cell(row: Row, name: str) -> str:
+        if name not in row.seconds:
+            return ""
+        text = duration(row.seconds[name])
+        return text if name == OURS else f"{text} ({row.seconds[name] / row.seconds[OURS]:.2f}x)"
+
+    lines = [["work", *names], *([row.work, *(cell(row, name) for name in names)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

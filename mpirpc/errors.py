@@ -1,0 +1,33 @@
+"""The errors that mpirpc raises, beside Python's own for bad arguments."""
+
+
+class MpirpcError(RuntimeError):
+    """The base of every error here."""
+
+
+class LaunchError(MpirpcError):
+    """The job cannot start: no MPI library, the wrong launcher, or ranks that disagree."""
+
+
+class DeadlineError(MpirpcError, TimeoutError):
+    """A wait outlasted its timeout."""
+
+
+class WorkerLostError(MpirpcError):
+    """The rank that was waited for has died or left."""
+
+
+class LimitError(MpirpcError):
+    """A call went past one of the limits in `Options`."""
+
+
+class SerializationError(MpirpcError):
+    """An argument or a result could not be pickled or unpickled."""
+
+
+class RemoteError(MpirpcError):
+    """A remote traceback, chained as the cause of the exception that it belongs to."""
+
+
+class CheckpointError(MpirpcError):
+    """A checkpoint could not be saved or loaded."""
