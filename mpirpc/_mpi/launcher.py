@@ -19,6 +19,10 @@ _OPEN_MPI_DEFAULTS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
 }
 
+# Set in a rank, for its children.
+NO_INIT = "MPI4PY_RC_INITIALIZE"
+PARENT_RANK = "MPIRPC_PARENT_RANK"
+
 
 def is_launched() -> bool:
     """Whether a launcher started this process."""
@@ -26,13 +30,17 @@ def is_launched() -> bool:
     return any(name in os.environ for name in names)
 
 
-def command(ranks: int) -> list[str]:
-    """The start of a command line that runs this interpreter on so many ranks."""
-    mpiexec = (
+def find_mpiexec() -> str | None:
+    return (
         os.environ.get("MPIEXEC")
         or shutil.which("mpiexec", path=Path(sys.executable).parent)
         or shutil.which("mpiexec")
     )
+
+
+def command(ranks: int) -> list[str]:
+    """The start of a command line that runs this interpreter on so many ranks."""
+    mpiexec = find_mpiexec()
     if mpiexec is None:
         raise LaunchError(
             f"no mpiexec beside {sys.executable} or on PATH. Load the cluster's MPI module, set "

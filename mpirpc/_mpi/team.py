@@ -1,23 +1,29 @@
 """A private communicator whose waits have deadlines. Every subsystem talks through one.
 
-One thread at a time may run a team's collectives; `wait` may be called from any.
+One thread at a time may run a team's collectives; `wait` may be called from any. Ranks are the
+team's own in arguments and results, and those of COMM_WORLD in messages to people.
 """
 
 from __future__ import annotations
 
 import itertools
+import os
 import pickle
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpirpc._mpi import library
-from mpirpc._mpi.waiting import wait_until
-from mpirpc.errors import DeadlineError
+from mpirpc._mpi import assembly, ending, library
+from mpirpc._mpi.member import Member
+from mpirpc._mpi.vigil import Vigil
+from mpirpc._mpi.waiting import SPIN_SECONDS
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
+    from mpirpc._mpi.roster import TeamId
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -25,50 +31,76 @@ DEFAULT_TIMEOUT = 1800.0
 _abandoned: list[object] = []
 
 
-class Team:
+class Team(Member):
     """Some ranks of the job, on a communicator that nothing else uses.
 
-    `timeout` bounds each wait, in seconds; None waits for ever.
+    `timeout` bounds each wait, in seconds; None waits for ever. A team is made by `open` or
+    `subteam`, and must be closed.
     """
 
-    def __init__(self, comm: Comm, purpose: str, timeout: float | None) -> None:
-        self.comm = comm
-        self.purpose = purpose
+    comm: Comm
+
+    def __init__(
+        self, job_ranks: Sequence[int], purpose: str, timeout: float | None, identity: TeamId
+    ) -> None:
+        mpi = library.start()
+        super().__init__(identity, purpose, job_ranks, job_ranks.index(mpi.COMM_WORLD.rank))
         self.timeout = timeout
-        self.rank = comm.rank
-        self.size = comm.size
-        self.collectives = 0  # how many this rank has entered
         self._clean = True
+        self._made: Counter[int] = Counter()  # subteams, by a hash of their members
+        self._test_all = mpi.Request.Testall
 
     @classmethod
     def open(
-        cls, purpose: str, comm: Comm | None = None, timeout: float | None = DEFAULT_TIMEOUT
+        cls,
+        purpose: str,
+        comm: Comm | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        *,
+        ranks: Sequence[int] | None = None,
     ) -> Team:
-        """Make a team of all ranks of `comm`, by default the job. Every one of them calls this."""
-        comm = library.start().COMM_WORLD if comm is None else comm
-        copy, request = comm.Idup()
-        if not wait_until(request.Test, timeout):
-            raise DeadlineError(f"rank {comm.rank}: not every rank arrived to start {purpose}")
-        return cls(copy, purpose, timeout)
+        """Make a team of `comm`, by default the job, or of only these `ranks` of it, in this order.
+
+        The members call this, and nobody else. They open their teams in the same order.
+        """
+        world = library.start().COMM_WORLD
+        if ending.is_forked():
+            library.refuse_child(world.rank)
+        comm = world if comm is None else comm
+        job_ranks = assembly.job_ranks_of(comm)
+        if ranks is not None and list(ranks) != list(range(comm.size)):
+            job_ranks = tuple(job_ranks[rank] for rank in ranks)
+            team = cls(job_ranks, purpose, timeout, assembly.local_id())
+            return team._start(assembly.from_some, comm, ranks)
+        return cls(job_ranks, purpose, timeout, assembly.local_id())._start(assembly.from_all, comm)
 
     def subteam(self, ranks: Sequence[int], purpose: str) -> Team:
         """Make a team of these ranks, in this order. Only they call this."""
-        everyone = self.comm.Get_group()
-        members = everyone.Incl(list(ranks))
+        job_ranks = tuple(self.job_ranks[rank] for rank in ranks)
+        members = hash(job_ranks)
+        self._made[members] += 1
+        team = Team(job_ranks, purpose, self.timeout, (*self.id, members, self._made[members]))
+        watched = [self.watched_ranks[rank] for rank in ranks] if self.watch else []
+        return team._start(assembly.within, self.watch, watched)
+
+    def _start(self, assemble: Callable[..., Comm], *arguments: Any) -> Team:
         try:
-            return Team(self.comm.Create_group(members), purpose, self.timeout)
-        finally:
-            members.Free()
-            everyone.Free()
+            self.comm = assemble(self, *arguments)
+        except BaseException:
+            self.leave(clean=False)
+            raise
+        return self
 
     def close(self, clean: bool = True) -> None:
-        """Free the communicator, unless messages may be on their way: a later one would get them."""
-        if clean and self._clean:
-            self.comm.Free()
-        self._clean = False
+        """Free the communicator, unless messages may be on their way: a later one would get them.
 
-    def on_lost(self, callback: Callable[[int, str], None]) -> None:
-        """Have `callback(rank, reason)` called, on any thread, when a member dies or exits."""
+        Closing the last team waits for the watch's thread, and so for its callbacks.
+        """
+        if ending.is_forked() or library.start().Is_finalized():
+            return
+        clean, self._clean = clean and self._clean, False
+        if self.leave(clean) and clean:
+            self.comm.Free()
 
     def enter(self, operation: str) -> None:
         """Note that this rank starts a collective, so that a timeout can name who did not."""
@@ -85,14 +117,50 @@ class Team:
     ) -> None:
         """Wait for requests of the collective last entered, or for messages to or from `peers`.
 
-        `timeout` overrides the team's. If the wait fails, `keep` (the buffers) lives on for good.
+        `peers` has one rank for each request, or else all the ranks that could complete them; empty
+        means any. `timeout` overrides the team's. If the wait fails, with DeadlineError or
+        WorkerLostError, `keep` (the buffers) lives on for good.
         """
-        timeout = self.timeout if timeout is None else timeout
-        test_all = library.start().Request.Testall
-        if not wait_until(lambda: test_all(requests), timeout):
+        test_all = self._test_all
+        self._wait(lambda: test_all(requests), operation, timeout, peers, keep, requests)
+
+    def wait_for(
+        self,
+        done: Callable[[], object],
+        operation: str,
+        *,
+        timeout: float | None = None,
+        peers: Sequence[int] | None = None,
+        keep: object = None,
+    ) -> None:
+        """Like `wait`, with the caller's own test. Any one of `peers` could make it pass."""
+        self._wait(done, operation, timeout, peers, keep, ())
+
+    def _wait(
+        self,
+        done: Callable[[], object],
+        operation: str,
+        timeout: float | None,
+        peers: Sequence[int] | None,
+        keep: object,
+        requests: Sequence[Request],
+    ) -> None:
+        try:
+            if done():
+                return
+            began = time.monotonic()
+            while not done():
+                if time.monotonic() - began > SPIN_SECONDS:
+                    timeout = self.timeout if timeout is None else timeout
+                    Vigil(self, operation, peers, requests).keep(done, began, timeout)
+                    return
+                os.sched_yield()
+        except BaseException as error:
             self._clean = False
-            _abandoned.append((requests, keep))
-            raise DeadlineError(f"rank {self.rank}: {operation} timed out after {timeout:g} s")
+            _abandoned.append((done, keep))
+            if lost := Vigil(self, operation, peers, requests).blame(error):
+                raise lost from error
+            raise
 
     def barrier(self, operation: str) -> None:
         self.enter(operation)

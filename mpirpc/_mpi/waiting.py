@@ -22,5 +22,10 @@ def wait_until(done: Callable[[], object], timeout: float | None) -> bool:
         if waited < SPIN_SECONDS:
             os.sched_yield()
         else:
-            time.sleep(min(waited / 50, LONGEST_NAP))
+            nap(waited)
     return True
+
+
+def nap(waited: float) -> None:
+    """Sleep between two polls, for a small part of the time waited so far."""
+    time.sleep(min(waited / 50, LONGEST_NAP))

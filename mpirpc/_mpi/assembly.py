@@ -1,0 +1,166 @@
+"""Makes a team's communicator and finds its watch, with a deadline on every step.
+
+Making a team is its collective number 0, so that a timeout names the ranks that did not come. That
+takes a watch: the first time that some ranks meet, only the deadline is there.
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mpirpc._mpi import ending, library, watcher
+from mpirpc._mpi.processes import Process
+from mpirpc._mpi.watch import Watch
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm
+    from mpirpc._mpi.roster import TeamId
+    from mpirpc._mpi.team import Team
+
+# On a watch's communicator, whose mailbox has tag 0. Tags may end at 32767.
+_GREETING_TAG = 1
+_TAGS = 16000
+_NOTHING = bytearray()
+_PROCESS_BYTES = 256
+
+_local_ids = itertools.count()
+
+
+def local_id() -> TeamId:
+    """The id of a team that has no watch."""
+    return (0, next(_local_ids))
+
+
+def job_ranks_of(comm: Comm) -> tuple[int, ...]:
+    """The rank in COMM_WORLD of each rank of `comm`."""
+    mpi = library.start()
+    if not isinstance(comm, mpi.Intracomm):
+        raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
+    if comm == mpi.COMM_NULL:
+        raise ValueError(f"rank {mpi.COMM_WORLD.rank}: comm is COMM_NULL; only members may use it")
+    group, everyone = comm.Get_group(), mpi.COMM_WORLD.Get_group()
+    ranks = tuple(group.Translate_ranks(None, everyone))
+    group.Free()
+    everyone.Free()
+    if mpi.UNDEFINED in ranks:
+        raise ValueError("comm has processes from outside COMM_WORLD, which mpirpc cannot use")
+    return ranks
+
+
+def from_all(team: Team, comm: Comm) -> Comm:
+    """Every rank of `comm` calls this."""
+    key = tuple(team.job_ranks)
+    if team.size == 1:
+        team.join()
+        return comm.Dup()
+    watch = watcher.watches.get(key)
+    if watch is None:
+        watch = watcher.watches[key] = _new_watch(team, comm)
+    watch.opens += 1
+    team.id = (hash(key), watch.opens)
+    team.join(watch, range(team.size))
+    copy = _duplicate(team, comm)
+    watch.liveness.opened = team.id[1]
+    return copy
+
+
+def from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Comm:
+    """Only these ranks of `comm` call this."""
+    members = set(team.job_ranks)
+    key = min((key for key in watcher.watches if members.issubset(key)), default=None)
+    if team.size == 1:
+        return within(team, None, ())
+    if key is not None:
+        watch, name = watcher.watches[key], hash((-1, *team.job_ranks))
+        watch.made[name] += 1
+        team.id = (name, watch.made[name])
+        places = {job_rank: rank for rank, job_rank in enumerate(key)}
+        return within(team, watch, [places[job_rank] for job_rank in team.job_ranks])
+
+    # MPI has no such call that does not block.
+    made: Future[Comm] = Future()
+
+    def create() -> None:
+        try:
+            made.set_result(_create(comm, ranks, 2 * _TAGS + 2))
+        except Exception as error:
+            made.set_exception(error)
+
+    thread = threading.Thread(target=create, name="mpirpc-open", daemon=True)
+    thread.start()
+    try:
+        team.wait_for(made.done, _starting(team))
+    except BaseException:
+        ending.before_finalize(lambda: _abort_unless(made, team.purpose))
+        raise
+    thread.join()
+    own = from_all(team, made.result())
+    made.result().Free()
+    return own
+
+
+def within(team: Team, watch: Watch | None, ranks: Sequence[int]) -> Comm:
+    """Only these ranks of the watch call this."""
+    if watch is None or team.size == 1:
+        team.join()
+        return library.start().COMM_SELF.Dup()
+    team.join(watch, ranks)
+    comm, tag = watch.comm, 2 + 2 * (hash(team.id) % _TAGS)
+    leader, *others = ranks
+
+    # Create_group has no deadline, so first make sure that all are here. The leader opens the
+    # exchange, or it would take a rank that has come and given up for one that is waiting.
+    for turn in range(3):
+        sends = (team.rank == 0) == (turn != 1)
+        post = comm.Isend if sends else comm.Irecv
+        peers = others if team.rank == 0 else [leader]
+        team.wait([post(_NOTHING, peer, tag) for peer in peers], _starting(team))
+    # Not on the parent's communicator: Open MPI would send messages there that receives can match.
+    return _create(comm, ranks, tag + 1)
+
+
+def _starting(team: Team) -> str:
+    return f"the start of {team.purpose}"
+
+
+def _abort_unless(made: Future[Comm], purpose: str) -> None:
+    if not made.done():
+        library.abort(1, f"MPI cannot be finalized, since some ranks never came to start {purpose}")
+
+
+def _create(comm: Comm, ranks: Sequence[int], tag: int) -> Comm:
+    everyone = comm.Get_group()
+    members = everyone.Incl(list(ranks))
+    try:
+        return comm.Create_group(members, tag)
+    finally:
+        members.Free()
+        everyone.Free()
+
+
+def _duplicate(team: Team, comm: Comm) -> Comm:
+    copy, request = comm.Idup()
+    team.wait([request], _starting(team), keep=copy)
+    return copy
+
+
+def _new_watch(team: Team, comm: Comm) -> Watch:
+    own = _duplicate(team, comm)
+    mine = pickle.dumps(tuple(Process.current())).ljust(_PROCESS_BYTES)
+    joined = np.zeros((team.size, _PROCESS_BYTES), np.uint8)
+    request = own.Iallgather(np.frombuffer(mine, np.uint8), joined)
+    team.wait([request], _starting(team), keep=(mine, joined))
+    watch = Watch(own, team.job_ranks, [Process(*pickle.loads(row)) for row in joined])
+
+    # Connections are made on first use, which takes progress that a resting rank does not make.
+    greetings = [own.Isend(_NOTHING, rank, _GREETING_TAG) for rank in watch.liveness.listeners]
+    greetings += [own.Irecv(_NOTHING, rank, _GREETING_TAG) for rank in watch.liveness.subjects]
+    team.wait(greetings, _starting(team))
+    return watch

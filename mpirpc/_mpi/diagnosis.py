@@ -1,0 +1,96 @@
+"""Puts roll calls into words: who waits for whom, where and for how long."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from mpirpc._mpi import library, roster, watcher
+from mpirpc._mpi.roster import Report, Wait
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.member import Member
+
+ROLL_CALL_SECONDS = 2.0
+_RANKS_DESCRIBED = 4  # in the message of an error
+
+
+def diagnose(timeout: float = ROLL_CALL_SECONDS) -> str:
+    """Ask every rank that shares an open team with this one what it is doing."""
+    if not roster.teams:
+        return "Nothing of mpirpc is running on this rank."
+    me = library.start().COMM_WORLD.rank
+    reports = {me: roster.report(me, (), full=True)}
+    excuses: dict[int, str] = {}
+    for watch in watcher.watches.copy().values():
+        if watch.teams:
+            known = reports.keys() | excuses.keys()
+            ranks = [rank for rank, name in enumerate(watch.job_ranks) if name not in known]
+            answers = watcher.roll_call(watch, ranks, (), timeout, full=True)
+            reports |= {report.rank: report for report in answers.values()}
+            excuses |= {watch.job_ranks[r]: watch.excuse(r) for r in ranks if r not in answers}
+    return render(reports, excuses)
+
+
+def describe(team: Member, ranks: Sequence[int], timeout: float = ROLL_CALL_SECONDS) -> str:
+    """What the first few of these ranks of `team` are doing, for the message of an error."""
+    ranks = ranks[:_RANKS_DESCRIBED]
+    answers = team.roll_call(ranks, timeout)
+    excuses = {team.job_ranks[rank]: team.excuse(rank) for rank in ranks if rank not in answers}
+    return render({report.rank: report for report in answers.values()}, excuses)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0, 2, 5-9`."""
+    ordered, parts = sorted(set(ranks)), []
+    for _, group in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in group]
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(parts)}"
+
+
+def render(reports: Mapping[int, Report], excuses: Mapping[int, str]) -> str:
+    """First what each rank waits for, then the stacks. Ranks are those of COMM_WORLD."""
+    lines = []
+    for rank in sorted({*reports, *excuses}):
+        doings = _doings(reports[rank], reports, excuses) if rank in reports else [excuses[rank]]
+        lines += [f"rank {rank} {doing}" for doing in doings]
+
+    # In a large job most threads are in one of a few places.
+    places: dict[str, dict[int, list[str]]] = {}
+    for rank in sorted(reports):
+        for thread, stack in reports[rank].stacks.items():
+            places.setdefault(stack, {}).setdefault(rank, []).append(thread)
+    for stack, threads in places.items():
+        first, *more = dict.fromkeys(name for names in threads.values() for name in names)
+        title = f"{first} and {len(more)} more threads" if more else first
+        lines += ["", f"{name_ranks(threads)}, {title}:", textwrap.indent(stack.rstrip(), "  ")]
+    return "\n".join(lines)
+
+
+def _doings(report: Report, reports: Mapping[int, Report], excuses: Mapping[int, str]) -> list[str]:
+    if report.exited:
+        return ["has exited"]
+    doings = [_waiting(wait, reports, excuses) for wait in report.waits]
+    for data in report.all_data.values():
+        doings += map(str, data) if isinstance(data, list) else [str(data)]
+    return doings or ["is not waiting in mpirpc"]
+
+
+def _waiting(wait: Wait, reports: Mapping[int, Report], excuses: Mapping[int, str]) -> str:
+    def is_absent(rank: int) -> bool:
+        if wait.collective is None or rank in excuses:
+            return True
+        return (
+            rank in reports and reports[rank].all_collectives.get(wait.team, -1) < wait.collective
+        )
+
+    absent = [rank for rank in wait.ranks if is_absent(rank)]
+    whom = f" for {name_ranks(absent)}" if absent else ""
+    number = f", collective {wait.collective}" if wait.collective else ""
+    place = f", called from {wait.place}" if wait.place else ""
+    return (
+        f"waits{whom} in {wait.operation} ({wait.purpose}{number}) for {wait.seconds:.1f} s{place}"
+    )

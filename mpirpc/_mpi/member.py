@@ -1,0 +1,136 @@
+"""The side of a team that faces its watch: lost members, and roll calls."""
+
+from __future__ import annotations
+
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from mpirpc._mpi import roster, watcher
+from mpirpc._mpi.diagnosis import ROLL_CALL_SECONDS
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.roster import Report, TeamId
+    from mpirpc._mpi.watch import Watch
+
+_lock = threading.Lock()  # guards every member's callbacks, and whether it is listed
+
+
+class Member:
+    def __init__(self, identity: TeamId, purpose: str, job_ranks: Sequence[int], rank: int) -> None:
+        self.id = identity
+        self.purpose = purpose
+        self.job_ranks = job_ranks  # each member's rank in COMM_WORLD
+        self.rank = rank
+        self.size = len(job_ranks)
+        self.collectives = 0  # how many this rank has entered; making the team is number 0
+        # Called on the watch's thread. It returns lines that read well after "rank 3 ".
+        self.reporter: Callable[[], Any] | None = None
+        self.watch: Watch | None = None
+        self.watched_ranks: Sequence[int] = ()  # each member's rank in the watch
+        self._callbacks: list[tuple[Callable[[int, str], None], set[int]]] = []
+        self._is_listed = False
+
+    def join(self, watch: Watch | None = None, watched_ranks: Sequence[int] = ()) -> None:
+        """List this team on the roster, and have it watched."""
+        self._is_listed = True
+        roster.teams[self.id] = self
+        if watch is not None:
+            self.watch, self.watched_ranks = watch, watched_ranks
+            watcher.add(watch, self)
+
+    def leave(self, clean: bool) -> bool:
+        """Undo `join`. False if there was nothing to undo."""
+        with _lock:
+            was_listed, self._is_listed = self._is_listed, False
+            self._callbacks = []
+        if was_listed:
+            roster.remove(self)
+            self.reporter = None
+            if self.watch is not None:
+                if not clean:
+                    self.watch.unclean.append(roster.root_of(self.id))
+                watcher.remove(self.watch, self)
+        return was_listed
+
+    def on_lost(self, callback: Callable[[int, str], None]) -> None:
+        """Have `callback(rank, reason)` called once for each member that dies, or that exits
+        without closing its team cleanly. It runs on the watch's thread, or now for earlier losses.
+
+        The reason reads well after the rank's name: "has died".
+        """
+        with _lock:
+            self._callbacks = [*self._callbacks, (callback, set())]
+        self.tell_lost()
+
+    def tell_lost(self) -> None:
+        if self.watch is None or not self._callbacks:
+            return
+        deserted = self.watch.liveness.news.deserted.get(roster.root_of(self.id), 0)
+        lost = {r: "has exited" for r, w in enumerate(self.watched_ranks) if deserted >> w & 1}
+        for rank, reason in (lost | self.dead()).items():
+            for callback, told in self._callbacks:
+                with _lock:
+                    is_news = rank not in told
+                    told.add(rank)
+                try:
+                    if is_news:
+                        callback(rank, reason)
+                except Exception:
+                    traceback.print_exc()
+
+    def roll_call(
+        self, ranks: Sequence[int] | None = None, timeout: float = ROLL_CALL_SECONDS
+    ) -> dict[int, Report]:
+        """What each of `ranks`, by default all, is doing. Those that do not answer are left out."""
+        ranks = range(self.size) if ranks is None else ranks
+        reports = self._ask([rank for rank in ranks if rank != self.rank], timeout, full=True)
+        if self.rank in ranks:
+            reports[self.rank] = roster.report(self.job_ranks[self.rank], self.id, full=True)
+        return dict(sorted(reports.items()))
+
+    def counts(self, ranks: Sequence[int]) -> dict[int, int | None]:
+        """How many collectives each of `ranks` has entered, for those that can be found out.
+
+        None stands for a rank that does not know this team.
+        """
+        reports = self._ask(ranks, ROLL_CALL_SECONDS, full=False)
+        counts = {rank: report.collectives for rank, report in reports.items()}
+        if self.watch is not None:
+            for rank in ranks:
+                count = self.watch.last_count(self.watched_ranks[rank], self.id)
+                if count is not None:
+                    counts[rank] = count
+        return counts
+
+    @property
+    def is_watched(self) -> bool:
+        return self.watch is not None and not watcher.has_left
+
+    def has_losses(self) -> bool:
+        """Whether any rank of the watch is gone: a quick test before the two below."""
+        if self.watch is None or watcher.has_left:
+            return False
+        return bool(self.watch.liveness.news.exited or self.watch.liveness.news.died)
+
+    def has_exited(self, rank: int) -> bool:
+        return self.watch is not None and self.watch.liveness.has_exited(self.watched_ranks[rank])
+
+    def dead(self) -> dict[int, str]:
+        """The members that have died, each with the reason."""
+        died = {} if self.watch is None else self.watch.liveness.news.died
+        return {r: died[w] for r, w in enumerate(self.watched_ranks) if w in died} if died else {}
+
+    def excuse(self, rank: int) -> str:
+        """Why a member has not answered a roll call."""
+        if self.watch is None:
+            return "cannot be asked"
+        return self.watch.excuse(self.watched_ranks[rank])
+
+    def _ask(self, ranks: Sequence[int], timeout: float, full: bool) -> dict[int, Report]:
+        if self.watch is None:
+            return {}
+        asked = {self.watched_ranks[rank]: rank for rank in ranks}
+        answers = watcher.roll_call(self.watch, list(asked), self.id, timeout, full)
+        return {asked[rank]: report for rank, report in answers.items()}

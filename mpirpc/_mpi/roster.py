@@ -1,0 +1,125 @@
+"""What this rank says about itself when asked: its teams, its waits and its threads' stacks.
+
+There is no lock: each change is one operation on a dict, and readers work on copies.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
+
+# The same on every member: the parent's id, a hash of the members, and how many such teams came
+# before. The first two numbers are therefore the id of the root.
+TeamId = tuple[int, ...]
+
+WATCH_THREAD = "mpirpc-watch"
+_CLOSED_TEAMS_KEPT = 256
+_FRAMES_SHOWN = 16
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    "<frozen",
+)
+
+
+class Listed(Protocol):
+    id: TeamId
+    purpose: str
+    collectives: int
+    reporter: Callable[[], Any] | None
+
+    def tell_lost(self) -> None: ...
+
+
+class Wait(NamedTuple):
+    team: TeamId
+    purpose: str
+    operation: str
+    collective: int | None  # its number in the team; None for messages
+    ranks: Sequence[int]  # in COMM_WORLD: the members, or the peers of the messages
+    seconds: float = 0.0
+    place: str = ""
+
+
+class Report(NamedTuple):
+    rank: int  # in COMM_WORLD
+    exited: bool  # its program has ended, and it waits for the others to end
+    collectives: int | None  # how many it has entered in the team asked about; None if unknown
+    data: Any  # from that team's reporter
+    waits: list[Wait]
+    stacks: dict[str, str]  # by thread name
+    all_collectives: dict[TeamId, int]
+    all_data: dict[TeamId, Any]
+
+
+teams: dict[TeamId, Listed] = {}
+waits: dict[int, tuple[Wait, float]] = {}  # by thread, with the time at which each began
+_closed: OrderedDict[TeamId, int] = OrderedDict()
+
+
+def root_of(team: TeamId) -> int:
+    return hash(team[:2])
+
+
+def remove(team: Listed) -> None:
+    """Take a team off the list. Others may still need to know how far this rank got in it."""
+    _closed[team.id] = team.collectives
+    if len(_closed) > _CLOSED_TEAMS_KEPT:
+        _closed.popitem(last=False)
+    teams.pop(team.id, None)
+
+
+def last_closed(count: int) -> dict[TeamId, int]:
+    return dict(list(_closed.items())[-count:])
+
+
+def report(rank: int, team: TeamId, *, full: bool, exited: bool = False) -> Report:
+    """This rank's report. One that is not `full` only says how far it got in `team`."""
+    listed = teams.get(team)
+    collectives = _closed.get(team) if listed is None else listed.collectives
+    if not full:
+        return Report(rank, exited, collectives, None, [], {}, {}, {})
+    frames, now, open_teams = sys._current_frames(), time.monotonic(), teams.copy()
+    current_waits = [
+        wait._replace(seconds=now - began, place=_users_place(frames.get(thread)))
+        for thread, (wait, began) in waits.copy().items()
+    ]
+    counts = {**_closed.copy(), **{key: each.collectives for key, each in open_teams.items()}}
+    data = {key: _ask(reporter) for key, each in open_teams.items() if (reporter := each.reporter)}
+    stacks = {} if exited else _stacks(frames)
+    return Report(rank, exited, collectives, data.get(team), current_waits, stacks, counts, data)
+
+
+def _ask(reporter: Callable[[], Any]) -> Any:
+    try:
+        return reporter()
+    except Exception as error:
+        return [f"could not report: {error!r}"]
+
+
+def _users_place(frame: FrameType | None) -> str:
+    while frame is not None:
+        code = frame.f_code
+        if not code.co_filename.startswith(_LIBRARIES):
+            return f"{code.co_name} ({code.co_filename}:{frame.f_lineno})"
+        frame = frame.f_back
+    return ""
+
+
+def _stacks(frames: dict[int, FrameType]) -> dict[str, str]:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    stacks: dict[str, str] = {}
+    for thread in sorted(frames, key=lambda thread: thread != threading.main_thread().ident):
+        name = names.get(thread, "thread")
+        if name != WATCH_THREAD:
+            lines = traceback.format_stack(frames[thread], _FRAMES_SHOWN)
+            stacks[f"{name} #{thread}" if name in stacks else name] = "".join(lines)
+    return stacks

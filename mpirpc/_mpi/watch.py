@@ -1,0 +1,282 @@
+"""Watches one group of ranks, and answers their roll calls, on a communicator of its own.
+
+All teams that are opened on the same ranks share one watch, and so do their subteams. It lasts as
+long as the process, so closing a team needs no agreement, and no late message can go astray.
+`watcher` steps it on a thread while it has open teams, and once more while the rank exits.
+
+`_lock` guards the mailbox and the liveness. Reporters and callbacks run outside it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from mpirpc._mpi import ending, library, roster, settings
+from mpirpc._mpi.mailbox import Mailbox
+from mpirpc._mpi.processes import Process
+from mpirpc._mpi.roster import Report, TeamId
+from mpirpc._protocol.liveness import Liveness
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm, Request
+
+# Time for the waits that a death fails to say what they were, before the job is ended.
+_SECONDS_AFTER_DEATH = 3.0
+# Ranks that exit at about the same time need not tell each other.
+_SECONDS_BEFORE_EXIT_NEWS = 0.3
+
+_log = logging.getLogger("mpirpc")
+
+
+class Watch:
+    """Ranks are numbered as in `comm`, and named to people by their `job_ranks`."""
+
+    def __init__(self, comm: Comm, job_ranks: Sequence[int], processes: Sequence[Process]) -> None:
+        self.comm = comm
+        self.job_ranks = job_ranks
+        self.teams: dict[TeamId, roster.Listed] = {}
+        self.opens = 0  # root teams that this rank has begun to open
+        self.made: Counter[int] = Counter()  # teams of only some ranks, by a hash of those
+        self.unclean: deque[int] = deque(maxlen=16)  # root teams that it left with work undone
+        self.liveness = Liveness(comm.rank, comm.size, settings.warn_after())
+        self._lost_after = settings.lost_after()
+        self._period = min(settings.warn_after(), self._lost_after, 30.0) / 6
+        self._tolerant = library.tolerates_faults()
+        self._rank = comm.rank
+        self._processes = processes
+        before_me = [(self._rank - step) % comm.size for step in range(1, comm.size)]
+        self._neighbours = [r for r in before_me if processes[self._rank].can_see(processes[r])]
+        self._lock = threading.Lock()
+        self._mailbox = Mailbox(comm)
+        self._told = dict.fromkeys(self.liveness.listeners, (0, 0.0))  # version and time
+        self._stepped = self._looked = time.monotonic()
+        self._stopped: int | None = None
+        self._passed_on = 0  # the version of the news that the teams have had
+        self._last_words: dict[int, dict[TeamId, int]] = {}  # of resting subjects
+        self._questions = itertools.count()
+        self._answers: dict[int, dict[int, Report]] = {}
+        self._doomed: tuple[float, str] | None = None
+        self._leaving_since: float | None = None
+        self._barrier: Request | None = None
+        self._barriers_passed = 0
+
+    def wake(self) -> None:
+        with self._lock:
+            self.liveness.wake()
+            self._stepped = time.monotonic()
+            self._told = dict.fromkeys(self._told, (-1, 0.0))
+
+    def rest(self) -> None:
+        """Tell the listeners that no beats will come, and how far this rank got."""
+        with self._lock:
+            questions = self._receive()
+        self._answer(questions)
+        with self._lock:
+            self._mailbox.behind()
+            message = ("beat", self.liveness.beat(self.opens), roster.last_closed(8))
+            for listener in self.liveness.listeners:
+                self._send(listener, message)
+
+    def step(self) -> None:
+        now = time.monotonic()
+        with self._lock:
+            questions = self._receive()
+            self._find_the_dead(now)
+            silent = self.liveness.advance(now - self._stepped, self._stopped)
+            self._stepped = now
+            self._send_beats(now)
+        self._answer(questions)
+        for rank in silent:
+            _log.warning(
+                "mpirpc: rank %d: %s has been silent for %.0f s. It is frozen, or holds the GIL in "
+                "a long call. Set MPIRPC_LOST_AFTER to end the job after so many seconds.",
+                *(self.job_ranks[self._rank], self.name(rank), self.liveness.quiet[rank]),
+            )
+        if self._passed_on != self.liveness.version and self._leaving_since is None:
+            self._passed_on = self.liveness.version
+            for team in self.teams.copy().values():
+                team.tell_lost()
+        if self._doomed is not None and now >= self._doomed[0]:
+            library.abort(1, self._doomed[1])
+
+    def name(self, rank: int) -> str:
+        host, _, pid = self._processes[rank]
+        return f"rank {self.job_ranks[rank]} (process {pid} on {host})"
+
+    def excuse(self, rank: int) -> str:
+        """Why a rank has not answered."""
+        if rank in self.liveness.news.died:
+            return self.liveness.news.died[rank]
+        if self.liveness.is_resting(rank):
+            return "is not using mpirpc at present"
+        return "does not answer: it is frozen, holds the GIL in a long call, or is not using mpirpc"
+
+    def ask(self, ranks: Sequence[int], team: TeamId, full: bool) -> int:
+        """Send out a roll call, and return its number. `step` collects the answers."""
+        with self._lock:
+            number = next(self._questions)
+            self._answers[number] = {}
+            for rank in ranks:
+                self._send(rank, ("question", number, team, full))
+        return number
+
+    def is_asking(self) -> bool:
+        return bool(self._answers)
+
+    def may_yet_answer(self, number: int, rank: int) -> bool:
+        return not (
+            rank in self._answers[number]
+            or rank in self.liveness.news.died
+            or (self.liveness.is_resting(rank) and not self.liveness.has_exited(rank))
+        )
+
+    def end_roll_call(self, number: int) -> dict[int, Report]:
+        with self._lock:
+            return self._answers.pop(number)
+
+    def last_count(self, rank: int, team: TeamId) -> int | None:
+        """How many collectives of `team` a rank had entered, if it said so before it rested."""
+        return self._last_words.get(rank, {}).get(team)
+
+    def leave(self) -> bool:
+        """Take a step towards MPI_Finalize, and say whether this watch is ready for it.
+
+        A rank that has exited answers until all have: the first barrier. Then nobody sends, and
+        the second barrier tells that every message has been received.
+        """
+        if self._leaving_since is None:
+            self._leaving_since = time.monotonic()
+            self.wake()
+            self._barrier = self.comm.Ibarrier()
+        if self._barriers_passed == 0:
+            waited = time.monotonic() - self._leaving_since
+            if waited >= _SECONDS_BEFORE_EXIT_NEWS and not self.liveness.has_exited(self._rank):
+                with self._lock:
+                    self.liveness.exit({*self.unclean, *map(roster.root_of, self.teams.copy())})
+            self.step()
+        else:
+            with self._lock:
+                self._receive()
+                self._ask_mpi_for_the_dead()
+        if self.liveness.news.died:
+            ending.skip_finalize()
+            if self._barriers_passed:
+                return True
+            told = all(
+                version == self.liveness.version or listener in self.liveness.news.died
+                for listener, (version, _) in self._told.items()
+            )
+            return self._doomed is None and self.liveness.all_gone() and told
+        with self._lock:
+            return self._pass_barriers()
+
+    def _pass_barriers(self) -> bool:
+        if self._barrier is None and not self._mailbox.behind():
+            self._barrier = self.comm.Ibarrier()
+        try:
+            if self._barriers_passed < 2 and self._barrier is not None and self._barrier.Test():
+                self._barriers_passed += 1
+                self._barrier = None if self._barriers_passed == 1 else self._barrier
+        except library.start().Exception:
+            self._barrier = self.comm.Ibarrier()  # a rank has died, as the next step will find
+        return self._barriers_passed == 2 and not self._mailbox.is_receiving()
+
+    def _send(self, rank: int, message: object) -> None:
+        if rank not in self.liveness.news.died and self._barriers_passed == 0:
+            self._mailbox.send(rank, message)
+
+    def _receive(self) -> list[tuple[int, Any]]:
+        questions = []
+        for rank, (kind, *content) in self._mailbox.receive():
+            if kind == "beat":
+                self.liveness.hear(rank, content[0])
+                self._last_words[rank] = content[1] or self._last_words.get(rank, {})
+            elif kind == "question":
+                questions.append((rank, content))
+            elif content[0] in self._answers:
+                self._answers[content[0]][rank] = content[1]
+        return questions
+
+    def _answer(self, questions: list[tuple[int, Any]]) -> None:
+        me, exited = self.job_ranks[self._rank], self._leaving_since is not None
+        for rank, (number, team, full) in questions:
+            report = roster.report(me, team, full=full, exited=exited)
+            with self._lock:
+                try:
+                    self._send(rank, ("answer", number, report))
+                except Exception as error:
+                    data = [f"could not report: {error!r}"]
+                    report = report._replace(data=data, all_data={team: data})
+                    self._send(rank, ("answer", number, report))
+
+    def _send_beats(self, now: float) -> None:
+        version = self.liveness.version
+        due = [
+            listener
+            for listener, (known, at) in self._told.items()
+            if known != version or now - at >= self._period
+        ]
+        if due:
+            behind, message = self._mailbox.behind(), ("beat", self.liveness.beat(), None)
+            for listener in due:
+                # Beats must not pile up at a rank that takes none. News comes to an end by itself.
+                if listener not in behind or self._told[listener][0] < version > 0:
+                    self._send(listener, message)
+                    self._told[listener] = (version, now)
+
+    def _ask_mpi_for_the_dead(self) -> None:
+        if self._tolerant:
+            self.comm.Ack_failed()
+            everyone, failed = self.comm.Get_group(), self.comm.Get_failed()
+            for rank in failed.Translate_ranks(None, everyone) if failed.size else ():
+                if rank not in self.liveness.news.died:
+                    self._bury(rank, "has died", report=self._is_next_after(rank))
+            failed.Free()
+            everyone.Free()
+
+    def _find_the_dead(self, now: float) -> None:
+        died = self.liveness.news.died
+        self._ask_mpi_for_the_dead()
+        if not self._tolerant:
+            for rank, error in self._mailbox.errors.items():
+                self._bury(rank, f"cannot be reached ({error})")
+        if now - self._looked >= 1:
+            self._looked = now
+            self._look_at_neighbour()
+        for rank, seconds in self.liveness.quiet.items():
+            if seconds >= self._lost_after:
+                self._bury(rank, f"has been silent for MPIRPC_LOST_AFTER={self._lost_after:g} s")
+                self._doom(rank, now)  # even with ULFM: the launcher would wait for it
+        if died and not self._tolerant:
+            self._doom(next(iter(died)), now)
+
+    def _look_at_neighbour(self) -> None:
+        # srun does not end a job that has lost a task, and MPICH does not notice.
+        rank = next((r for r in self._neighbours if r not in self.liveness.news.died), None)
+        state = None if rank is None else self._processes[rank].state()
+        self._stopped = rank if state == "stopped" else None
+        if rank is not None and state == "gone" and not self._tolerant:
+            self._bury(rank, "has died")
+
+    def _is_next_after(self, rank: int) -> bool:
+        between = range(1, (self._rank - rank) % self.liveness.size)
+        size = self.liveness.size
+        return all((rank + step) % size in self.liveness.news.died for step in between)
+
+    def _bury(self, rank: int, reason: str, report: bool = True) -> None:
+        if rank not in self.liveness.news.died:
+            if report and not self.liveness.has_exited(rank):
+                me = self.job_ranks[self._rank]
+                _log.warning("mpirpc: rank %d: %s %s", me, self.name(rank), reason)
+            self.liveness.bury(rank, reason)
+
+    def _doom(self, rank: int, now: float) -> None:
+        if self._doomed is None:
+            why = f"{self.name(rank)} {self.liveness.news.died[rank]}"
+            self._doomed = (now + _SECONDS_AFTER_DEATH, why)

@@ -1,0 +1,117 @@
+"""Who is alive, learnt at a cost of about log2(size) messages per rank and period.
+
+A rank sends beats to the ranks 1, 2, 4, ... places after it (its listeners), and hears from those
+as far before it (its subjects). A beat carries all the news that its sender knows, so news reaches
+everyone in log2(size) steps, also past ranks that are frozen. The nearest listener names a silent
+subject first, and the news of that keeps the others quiet.
+
+A rank with no open team has no thread to send beats, and says so in a last, resting beat.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# How much later each further listener speaks up, which leaves time for the news to reach it.
+_STAGGER_SECONDS = 1.5
+# A longer gap between two steps means that this rank itself was held up.
+_LONGEST_STEP = 1.0
+
+
+class News(NamedTuple):
+    """Facts that only ever grow. Sets of ranks that can be large are bit masks."""
+
+    exited: int
+    deserted: dict[int, int]  # by root team: who exited without closing it cleanly
+    died: dict[int, str]  # with the reason
+    warnings: dict[int, int]  # how often each rank has been named as silent
+
+
+class Beat(NamedTuple):
+    number: int
+    resting_after: int | None  # the number of root teams opened, if all are closed again
+    news: News
+
+
+class Liveness:
+    def __init__(self, rank: int, size: int, warn_after: float) -> None:
+        steps = [1 << power for power in range((size - 1).bit_length())]
+        self.rank = rank
+        self.size = size
+        self.listeners = [(rank + step) % size for step in steps]
+        self.subjects = [(rank - step) % size for step in steps]
+        self.news = News(0, {}, {}, {})
+        self.version = 0  # grows with the news
+        self.opened = 0  # root teams that every rank is known to have opened
+        self.quiet = dict.fromkeys(self.subjects, 0.0)  # seconds since each was heard
+        self._warn_after = warn_after
+        self._beats = 0
+        self._latest = dict.fromkeys(self.subjects, Beat(0, 0, self.news))
+        self._old_warnings = dict.fromkeys(self.subjects, 0)
+
+    def beat(self, resting_after: int | None = None) -> Beat:
+        self._beats += 1
+        return Beat(self._beats, resting_after, self.news)
+
+    def hear(self, subject: int, beat: Beat) -> None:
+        self.learn(beat.news)
+        self._reset(subject)
+        if beat.number > self._latest[subject].number:
+            self._latest[subject] = beat
+
+    def learn(self, news: News) -> None:
+        old = self.news
+        merged = News(
+            old.exited | news.exited,
+            old.deserted | {k: m | old.deserted.get(k, 0) for k, m in news.deserted.items()},
+            news.died | old.died,
+            old.warnings | {r: max(n, old.warnings.get(r, 0)) for r, n in news.warnings.items()},
+        )
+        if merged != old:
+            self.news = merged
+            self.version += 1
+
+    def exit(self, open_roots: set[int]) -> None:
+        me = 1 << self.rank
+        self.learn(News(me, dict.fromkeys(open_roots, me), {}, {}))
+
+    def bury(self, rank: int, reason: str) -> None:
+        self.learn(News(0, {}, {rank: reason}, {}))
+
+    def wake(self) -> None:
+        """This rank starts to listen again."""
+        for subject in self.subjects:
+            self._reset(subject)
+
+    def has_exited(self, rank: int) -> bool:
+        return bool(self.news.exited >> rank & 1)
+
+    def all_gone(self) -> bool:
+        dead = sum(1 << rank for rank in self.news.died)
+        return self.news.exited | dead == (1 << self.size) - 1
+
+    def is_resting(self, rank: int) -> bool:
+        after = self._latest[rank].resting_after if rank in self._latest else None
+        return after is not None and after >= self.opened
+
+    def advance(self, seconds: float, stopped: int | None = None) -> list[int]:
+        """Let time pass, and return the ranks to name as silent: again each time it doubles.
+
+        `stopped` is a rank known to be suspended, for which resting is no excuse.
+        """
+        named = []
+        for place, subject in enumerate(self.subjects):
+            if subject in self.news.died or (self.is_resting(subject) and subject != stopped):
+                self._reset(subject)
+                continue
+            self.quiet[subject] += min(seconds, _LONGEST_STEP)
+            warnings = self.news.warnings.get(subject, 0)
+            patience = self._warn_after * 2 ** (warnings - self._old_warnings[subject])
+            if self.quiet[subject] >= patience + place * _STAGGER_SECONDS:
+                self.learn(News(0, {}, {}, {subject: warnings + 1}))
+                named.append(subject)
+        return named
+
+    def _reset(self, subject: int) -> None:
+        self.quiet[subject] = 0.0
+        self._old_warnings[subject] = self.news.warnings.get(subject, 0)
