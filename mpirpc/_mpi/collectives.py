@@ -1,0 +1,194 @@
+"""Collectives on raw memory of any size, for the torch.distributed backend.
+
+Small ones are MPI's own, which take a logarithmic number of steps. Large ones go directly between
+each pair of ranks. The choice depends only on what all ranks know, so they make the same one.
+One thread at a time may use an instance. The caller keeps all memory alive, for good if a call
+fails, since MPI cannot cancel a collective.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from mpirpc._mpi import library
+from mpirpc._mpi.buffers import pieces
+from mpirpc._mpi.messages import highest_tag, post
+from mpirpc.errors import MpirpcError
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Request
+    from mpirpc._mpi.team import Team
+
+# MPI's own collectives are used up to this many bytes for each rank of the team.
+SMALL_BYTES = 32 << 10
+# A large reduction moves this much between two ranks at a time, so that it is still in the cache
+# when it is added. At 64 MiB that takes a third of the time of MPI's own.
+STEP_BYTES = 1 << 20
+_SCRATCH_BYTES = 32 << 20  # in a large team, steps shrink to fit in this
+_TESTS_BEFORE_YIELDING = range(16)
+
+
+class Reduction(Protocol):
+    itemsize: int
+    native: tuple[str, str] | None  # the names of MPI's datatype and operation, if it has them
+
+    def fold(self, into: memoryview, parts: Sequence[memoryview]) -> None:
+        """Reduce one part from each rank. `into` may be the first part."""
+
+    def finish_native(self, total: memoryview, ranks: int) -> None:
+        """Turn the result of the native operation into the wanted one."""
+
+
+class Collectives:
+    """Call `begin`, and then the steps of one operation."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.rank, self.size = team.rank, team.size
+        self.aborted = False  # any thread may set this, to end the wait in progress
+        self._mpi = library.start()
+        self._comm = team.comm
+        self._tag = highest_tag()
+        self._operation = ""
+        self._timeout: float | None = None
+        self._scratch = memoryview(b"")
+
+    def begin(self, operation: str, timeout: float | None = None) -> None:
+        self._operation, self._timeout = operation, timeout
+        self.team.enter(operation)
+
+    def barrier(self) -> None:
+        self._wait([self._comm.Ibarrier()])
+
+    def broadcast(self, buffer: memoryview, root: int) -> None:
+        for piece in pieces(buffer):
+            self._wait([self._comm.Ibcast(piece, root)])
+
+    def exchange(self, sends: Mapping[int, memoryview], receives: Mapping[int, memoryview]) -> None:
+        """Send to and receive from these ranks, which may include this one."""
+        rank, tag, comm = self.rank, self._tag, self._comm
+        in_place = rank in sends and self._same(sends[rank], receives[rank])
+        # Each rank starts with the one after it, so that they do not all send to rank 0 at once.
+        targets = sorted(sends, key=lambda peer: (peer - rank - 1) % self.size)
+        requests = [
+            post(start, buffers[peer], peer, tag)
+            for start, buffers, peers in (
+                (comm.Irecv, receives, receives),
+                (comm.Isend, sends, targets),
+            )
+            for peer in peers
+            if len(buffers[peer]) and not (in_place and peer == rank)
+        ]
+        self._wait(requests)
+
+    def allgather(self, mine: memoryview, joined: memoryview) -> None:
+        """Fill `joined` with equal blocks. `mine` may be this rank's block of it."""
+        if not len(mine):
+            return
+        if len(mine) > SMALL_BYTES:
+            blocks = dict(enumerate(pieces(joined, len(mine))))
+            self.exchange(dict.fromkeys(blocks, mine), blocks)
+        else:
+            in_place = self._same(mine, joined[self.rank * len(mine) :])
+            self._wait([self._comm.Iallgather(self._mpi.IN_PLACE if in_place else mine, joined)])
+
+    def allreduce(self, buffer: memoryview, reduction: Reduction) -> None:
+        length, size = len(buffer), self.size
+        if reduction.native and length <= SMALL_BYTES * size:
+            datatype, operation = self._native(reduction.native)
+            self._wait([self._comm.Iallreduce(self._mpi.IN_PLACE, (buffer, datatype), operation)])
+            reduction.finish_native(buffer, size)
+        elif 0 < length * size <= SMALL_BYTES * 4:
+            joined = self._borrow(length * size)
+            self.allgather(buffer, joined)
+            reduction.fold(buffer, pieces(joined, length))
+        else:
+            for window in pieces(buffer, self._step() * size):
+                blocks = self._split(window, reduction.itemsize)
+                mine = blocks[self.rank]
+                self._reduce_blocks(blocks, mine, reduction)
+                others = self._of_others(blocks)
+                self.exchange(dict.fromkeys(others, mine), others)
+
+    def reduce(self, buffer: memoryview, reduction: Reduction, root: int) -> None:
+        """Only the buffer of `root` changes."""
+        is_root = self.rank == root
+        if reduction.native and len(buffer) <= SMALL_BYTES * self.size:
+            datatype, operation = self._native(reduction.native)
+            total = self._borrow(len(buffer))
+            into = (total, datatype) if is_root else None
+            self._wait([self._comm.Ireduce((buffer, datatype), into, operation, root)])
+            if is_root:
+                buffer[:] = total
+                reduction.finish_native(buffer, self.size)
+            return
+        for window in pieces(buffer, self._step() * self.size):
+            blocks = self._split(window, reduction.itemsize)
+            mine = blocks[self.rank]
+            if is_root:
+                self._reduce_blocks(blocks, mine, reduction)
+                self.exchange({}, self._of_others(blocks))
+            else:
+                self.exchange({root: self._reduce_blocks(blocks, None, reduction)}, {})
+
+    def reduce_scatter(
+        self, blocks: Sequence[memoryview], into: memoryview, reduction: Reduction
+    ) -> None:
+        """Reduce every rank's block for this rank. `into` may be one of the blocks."""
+        step = self._step()
+        for at in range(0, max(map(len, blocks)), step):
+            parts = [block[at : at + step] for block in blocks]
+            self._reduce_blocks(parts, into[at : at + step], reduction)
+
+    def _reduce_blocks(
+        self, blocks: Sequence[memoryview], into: memoryview | None, reduction: Reduction
+    ) -> memoryview:
+        """One step of a reduce-scatter. Without `into`, the result lies in scratch memory."""
+        mine = blocks[self.rank]
+        length = len(mine)
+        scratch = self._borrow(length * self.size)
+        rows = [scratch[peer * length : (peer + 1) * length] for peer in range(self.size)]
+        into = rows[self.rank] if into is None else into
+        theirs = self._of_others(rows)
+        self.exchange(self._of_others(blocks), theirs)
+        if length:
+            reduction.fold(into, [mine, *theirs.values()])
+        return into
+
+    def _step(self) -> int:
+        return min(STEP_BYTES, max(_SCRATCH_BYTES // self.size // 64, 64) * 64)
+
+    def _split(self, window: memoryview, itemsize: int) -> list[memoryview]:
+        length = -(-len(window) // (itemsize * self.size)) * itemsize
+        return [window[peer * length : (peer + 1) * length] for peer in range(self.size)]
+
+    def _of_others(self, blocks: Sequence[memoryview]) -> dict[int, memoryview]:
+        return {peer: block for peer, block in enumerate(blocks) if peer != self.rank}
+
+    def _borrow(self, length: int) -> memoryview:
+        if len(self._scratch) < length:
+            self._scratch = np.empty(length, np.uint8).data
+        return self._scratch[:length]
+
+    def _same(self, one: memoryview, other: memoryview) -> bool:
+        return bool(self._mpi.Get_address(one) == self._mpi.Get_address(other))
+
+    def _native(self, names: tuple[str, str]) -> tuple[Any, Any]:
+        return getattr(self._mpi, names[0]), getattr(self._mpi, names[1])
+
+    def _wait(self, requests: list[Request]) -> None:
+        test_all = self._mpi.Request.Testall
+        for _ in _TESTS_BEFORE_YIELDING:
+            if test_all(requests):
+                return
+
+        def done() -> bool:
+            if self.aborted:
+                job_rank = self.team.job_ranks[self.rank]
+                raise MpirpcError(f"rank {job_rank}: {self._operation} was aborted")
+            return bool(test_all(requests))
+
+        self.team.wait_for(done, self._operation, timeout=self._timeout, keep=requests)

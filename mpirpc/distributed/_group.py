@@ -1,0 +1,303 @@
+"""The process group: torch's calls, in each form that it makes them, turned into operations."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+
+from mpirpc._mpi import library, messages
+from mpirpc._mpi.collectives import Collectives
+from mpirpc._mpi.team import Team
+from mpirpc.distributed import _operations as operations
+from mpirpc.distributed._agreement import disagreement
+from mpirpc.distributed._lane import Lane, QueuedWork, Refusal
+from mpirpc.distributed._operations import Operation
+from mpirpc.distributed._staging import Staging
+from mpirpc.distributed._torch_private import PythonGroup, is_profiling
+from mpirpc.distributed._transfers import Transfer, Transfers
+from mpirpc.distributed._work import Batch, Work, profile, seconds_of
+from mpirpc.errors import MpirpcError
+
+Tensors = Tensor | Sequence[Tensor]
+
+_DONE = Work("", [])  # what every blocking call returns
+_DONE.finish()
+
+_open: dict[Group, None] = {}
+
+
+class Group(PythonGroup):
+    def __init__(
+        self,
+        backend: str,
+        team: Team,
+        store: dist.Store,
+        after_shutdown: Callable[[], None] | None = None,
+    ) -> None:
+        super().__init__(team.rank, team.size)  # type: ignore[call-arg, arg-type]
+        self._backend, self._team, self._store = backend, team, store
+        self._after_shutdown = after_shutdown
+        self._who = f"rank {team.job_ranks[team.rank]}"
+        self._wire = Collectives(team)
+        self._lane = Lane(self._wire, self._who)
+        self._transfers = Transfers(team, self._who)
+        self._compares_calls = dist.get_debug_level() == dist.DebugLevel.DETAIL
+        self._batch: list[Work] | None = None
+        self._closed = False
+        _open[self] = None
+        library.before_finalize(_shut_down_all)
+
+    def getBackendName(self) -> str:
+        return self._backend
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._team.timeout = seconds_of(timeout)
+
+    def shutdown(self) -> None:
+        if self._closed:
+            return
+        self._lane.close()
+        self._closed = True
+        del _open[self]
+        self._transfers.close(deliver=not self._wire.aborted)
+        clean = self._lane.failure is None and self._transfers.clean
+        self._team.close(clean and not messages.has_unreceived(self._team))
+        if self._after_shutdown is not None:
+            self._after_shutdown()
+
+    def abort(self) -> None:
+        self._wire.aborted = True
+        self.shutdown()
+
+    def barrier(self, *options: Any, **named: Any) -> Work:
+        opts = _options(c10d.BarrierOptions, options, named)
+        return self._launch(operations.barrier(self._wire), opts)
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every rank that waits is told of all that are missing, whatever `wait_all_ranks` says."""
+        opts = _options(c10d.BarrierOptions, [timeout], {})
+        opts.asyncOp = False
+        self._launch(operations.barrier(self._wire, "monitored_barrier"), opts)
+
+    def broadcast(self, tensors: Tensors, *options: Any, **named: Any) -> Work:
+        opts = _options(c10d.BroadcastOptions, options, named)
+        return self._launch(operations.broadcast(self._wire, _only(tensors), opts.rootRank), opts)
+
+    def allreduce(self, tensors: Tensors, *options: Any, **named: Any) -> Work:
+        opts = _options(c10d.AllreduceOptions, options, named)
+        return self._launch(operations.all_reduce(self._wire, _only(tensors), opts.reduceOp), opts)
+
+    def allreduce_coalesced(self, tensors: Sequence[Tensor], *options: Any, **named: Any) -> Work:
+        opts = _options(c10d.AllreduceCoalescedOptions, options, named)
+        steps = [operations.all_reduce(self._wire, each, opts.reduceOp) for each in tensors]
+        return self._launch(operations.in_sequence("all_reduce", steps), opts)
+
+    def reduce(self, tensors: Tensors, *options: Any, **named: Any) -> Work:
+        opts = _options(c10d.ReduceOptions, options, named)
+        operation = operations.reduce(self._wire, _only(tensors), opts.reduceOp, opts.rootRank)
+        return self._launch(operation, opts)
+
+    def allgather(self, outputs: Any, inputs: Tensors, *options: Any, **named: Any) -> Work:
+        opts = _options(c10d.AllgatherOptions, options, named)
+        return self._launch(operations.all_gather(self._wire, _list(outputs), _only(inputs)), opts)
+
+    def allgather_coalesced(
+        self, by_rank: Any, inputs: Sequence[Tensor], *options: Any, **named: Any
+    ) -> Work:
+        opts = _options(c10d.AllgatherOptions, options, named)
+        if any(len(outputs) != len(inputs) for outputs in by_rank):
+            raise ValueError(f"all_gather: each rank's list needs {len(inputs)} tensors")
+        steps = [
+            operations.all_gather(self._wire, [outputs[at] for outputs in by_rank], tensor)
+            for at, tensor in enumerate(inputs)
+        ]
+        operation = operations.in_sequence("all_gather", steps)
+        operation.outputs = [tensor for outputs in by_rank for tensor in outputs]
+        return self._launch(operation, opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, *options: Any, **named: Any) -> Work:
+        opts = _options(c10d.AllgatherOptions, options, named)
+        return self._launch(operations.all_gather_single(self._wire, output, input), opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: Any, **named: Any
+    ) -> Work:
+        opts = _options(c10d.AllgatherOptions, options, named)
+        pairs = zip(outputs, inputs, strict=True)
+        steps = [operations.all_gather_single(self._wire, *pair) for pair in pairs]
+        return self._launch(operations.in_sequence("all_gather", steps), opts)
+
+    def gather(self, outputs: Any, inputs: Tensors, *options: Any, **named: Any) -> Work:
+        opts = _options(c10d.GatherOptions, options, named)
+        operation = operations.gather(self._wire, _list(outputs), _only(inputs), opts.rootRank)
+        return self._launch(operation, opts)
+
+    def scatter(self, outputs: Tensors, inputs: Any, *options: Any, **named: Any) -> Work:
+        opts = _options(c10d.ScatterOptions, options, named)
+        operation = operations.scatter(self._wire, _only(outputs), _list(inputs), opts.rootRank)
+        return self._launch(operation, opts)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Any, *options: Any, **named: Any) -> Work:
+        opts = _options(c10d.ReduceScatterOptions, options, named)
+        output, op = _only(outputs), opts.reduceOp
+        return self._launch(operations.reduce_scatter(self._wire, output, _list(inputs), op), opts)
+
+    def reduce_scatter_single(
+        self, output: Tensor, input: Tensor, *options: Any, **named: Any
+    ) -> Work:
+        opts = _options(c10d.ReduceScatterOptions, options, named)
+        operation = operations.reduce_scatter_single(self._wire, output, input, opts.reduceOp)
+        return self._launch(operation, opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: Any, **named: Any
+    ) -> Work:
+        opts = _options(c10d.ReduceScatterOptions, options, named)
+        steps = [
+            operations.reduce_scatter_single(self._wire, output, tensor, opts.reduceOp)
+            for output, tensor in zip(outputs, inputs, strict=True)
+        ]
+        return self._launch(operations.in_sequence("reduce_scatter", steps), opts)
+
+    def alltoall(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: Any, **named: Any
+    ) -> Work:
+        opts = _options(c10d.AllToAllOptions, options, named)
+        return self._launch(operations.all_to_all(self._wire, outputs, inputs), opts)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
+        *options: Any,
+        **named: Any,
+    ) -> Work:
+        opts = _options(c10d.AllToAllOptions, options, named)
+        splits = output_split_sizes, input_split_sizes
+        return self._launch(operations.all_to_all_single(self._wire, output, input, *splits), opts)
+
+    # The names that torch used before 2.13.
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
+        return self._transfer("send", _only(tensors), dstRank, tag)
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
+        return self._transfer("recv", _only(tensors), srcRank, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        return self._transfer("recvAnySource", _only(tensors), None, tag)
+
+    def start_batch(self) -> None:
+        self._batch = []
+
+    def end_batch(self) -> Work:
+        works, self._batch = self._batch or [], None
+        return Batch(f"{self._who}: a batch of operations", works)
+
+    def _launch(self, operation: Operation, opts: Any) -> Work:
+        name = operation.name
+        self._check_open(name)
+        staging = Staging(name, [*operation.inputs, *operation.outputs])
+        step = functools.partial(self._run, operation, staging, seconds_of(opts.timeout))
+        blocking, profiling = not opts.asyncOp, is_profiling()
+        if blocking and not profiling and self._lane.run_if_idle(name, step):
+            return _DONE
+        end_profile = profile(f"{self._backend}:{name}", operation.inputs) if profiling else None
+        work = QueuedWork(f"{self._who}: {name}", operation.outputs, staging.device, end_profile)
+        self._lane.submit(name, step, work)
+        if blocking:
+            work.wait()
+        elif self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def _run(self, operation: Operation, staging: Staging, timeout: float | None) -> None:
+        if self._compares_calls:
+            self._compare(operation, timeout)
+        self._wire.begin(operation.name, timeout)
+        if staging.device is None:
+            operation.run(staging)
+            staging.finish()
+        else:
+            with staging.after_stream():
+                operation.run(staging)
+                staging.finish()
+
+    def _compare(self, operation: Operation, timeout: float | None) -> None:
+        self._wire.begin(operation.name, timeout)
+        self._wire.barrier()  # under the call's own timeout
+        if difference := disagreement(self._team.allgather(operation.terms(), operation.name)):
+            raise Refusal(
+                f"{self._who}: Detected mismatch between collectives on ranks, numbered within "
+                f"the group: {difference}"
+            )
+
+    def _transfer(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Work:
+        self._check_open(name)
+        if peer is not None and not 0 <= operator.index(peer) < self._team.size:
+            raise ValueError(f"{name}: there is no rank {peer} in a group of {self._team.size}")
+        if not 0 <= operator.index(tag) < messages.highest_tag():  # the highest is the collectives'
+            raise ValueError(
+                f"{name}: tags go from 0 to {messages.highest_tag() - 1} in this MPI, not {tag}"
+            )
+        end_profile = profile(f"{self._backend}:{name}", [tensor]) if is_profiling() else None
+        transfer = Transfer(self._transfers, tensor, peer, tag, name == "send", end_profile)
+        self._transfers.add(transfer)
+        if self._batch is not None:
+            self._batch.append(transfer)
+        return transfer
+
+    def _check_open(self, name: str) -> None:
+        if self._closed:
+            raise MpirpcError(f"{self._who}: cannot run {name} on a group that was destroyed")
+
+
+def _shut_down_all() -> None:
+    for group in reversed(list(_open)):
+        group.shutdown()
+
+
+def _options(kind: type, given: Sequence[Any], named: dict[str, Any]) -> Any:
+    """torch passes an options object. Direct callers may pass a root, a ReduceOp and a timeout."""
+    opts = given[0] if given else named.get("opts")
+    if hasattr(opts, "asyncOp"):
+        return opts
+    opts = kind()
+    for value in (*given, *named.values()):
+        if isinstance(value, timedelta):
+            opts.timeout = value
+        elif isinstance(value, int):
+            opts.rootRank = value
+        elif value is not None:
+            opts.reduceOp = value
+    return opts
+
+
+def _only(tensors: Tensors) -> Tensor:
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise ValueError(f"this backend takes one tensor per rank and call, not {len(tensors)}")
+    return tensors[0]
+
+
+def _list(tensors: Any) -> Sequence[Tensor]:
+    """torch wraps a list of one tensor per rank in another list; direct callers need not."""
+    return list(tensors[0] if len(tensors) == 1 and not isinstance(tensors[0], Tensor) else tensors)

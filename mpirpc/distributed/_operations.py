@@ -1,0 +1,321 @@
+"""Each collective as data: its checked arguments, and the steps that carry it out later."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mpirpc._mpi import collectives
+from mpirpc._mpi.buffers import bytes_of, pieces
+from mpirpc._mpi.collectives import Collectives
+from mpirpc.distributed import _torch_private
+from mpirpc.distributed._agreement import Terms, describe
+from mpirpc.distributed._reductions import reduction
+from mpirpc.distributed._staging import Staging
+
+
+@dataclass(slots=True)
+class Operation:
+    name: str
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    run: Callable[[Staging], None]
+    terms: Callable[[], Terms]
+
+
+def in_sequence(name: str, steps: Sequence[Operation]) -> Operation:
+    """A coalesced collective."""
+
+    def run(staging: Staging) -> None:
+        for step in steps:
+            step.run(staging)
+
+    inputs = [tensor for step in steps for tensor in step.inputs]
+    outputs = [tensor for step in steps for tensor in step.outputs]
+    return Operation(
+        name, inputs, outputs, run, lambda: Terms(", ".join(step.terms().call for step in steps))
+    )
+
+
+def barrier(wire: Collectives, name: str = "barrier") -> Operation:
+    return Operation(name, [], [], lambda _: wire.barrier(), lambda: Terms(f"{name}()"))
+
+
+def broadcast(wire: Collectives, tensor: Tensor, root: int) -> Operation:
+    _check_root(wire, "broadcast", root)
+
+    def run(staging: Staging) -> None:
+        wire.broadcast((staging.read if wire.rank == root else staging.write)(tensor), root)
+
+    return Operation("broadcast", [tensor], [tensor], run, _terms("broadcast", [tensor], root=root))
+
+
+def all_reduce(wire: Collectives, tensor: Tensor, op: dist.ReduceOp) -> Operation:
+    how = reduction(op.op.name, tensor.dtype)
+    if tensor.is_sparse and how.op not in ("SUM", "AVG"):
+        raise ValueError(f"all_reduce of a sparse tensor takes SUM or AVG, not {how.op}")
+
+    def run(staging: Staging) -> None:
+        if tensor.is_sparse:
+            _sum_sparse(wire, staging, tensor, average=how.op == "AVG")
+        else:
+            buffer = staging.update(tensor, host=True)
+            if how.op == "PREMUL_SUM":
+                buffer[:] = _contribution(staging, tensor, op)
+            wire.allreduce(buffer, how)
+
+    terms = _terms("all_reduce", [tensor], op=how.op)
+    return Operation("all_reduce", [tensor], [tensor], run, terms)
+
+
+def _sum_sparse(wire: Collectives, staging: Staging, tensor: Tensor, average: bool) -> None:
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        mine = tensor.coalesce()
+        count = staging.copy(torch.tensor([mine.values().shape[0]], device="cpu"))
+        counts = staging.copy(count.expand(wire.size))
+        wire.allgather(bytes_of(count), bytes_of(counts))
+        gathered = []
+        for part in (mine.indices().T, mine.values()):
+            joined = staging.allocate((int(counts.sum()), *part.shape[1:]), part)
+            blocks = dict(enumerate(map(bytes_of, joined.split(counts.tolist()))))
+            wire.exchange(dict.fromkeys(blocks, bytes_of(staging.copy(part))), blocks)
+            gathered.append(joined.to(tensor.device, copy=True))
+        indices, values = gathered
+        total = torch.sparse_coo_tensor(
+            indices.T, values, tensor.shape, device=tensor.device, check_invariants=True
+        ).coalesce()
+        if average:
+            total.div_(wire.size, rounding_mode=None if _is_inexact(total) else "trunc")
+        tensor.copy_(total)
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def reduce(wire: Collectives, tensor: Tensor, op: dist.ReduceOp, root: int) -> Operation:
+    _check_root(wire, "reduce", root)
+    how = reduction(op.op.name, tensor.dtype)
+
+    def run(staging: Staging) -> None:
+        if wire.rank != root:
+            buffer = _contribution(staging, tensor, op)
+        else:
+            buffer = staging.update(tensor, host=True)
+            if how.op == "PREMUL_SUM":
+                buffer[:] = _contribution(staging, tensor, op)
+        wire.reduce(buffer, how, root)
+
+    terms = _terms("reduce", [tensor], op=how.op, root=root)
+    return Operation("reduce", [tensor], [tensor], run, terms)
+
+
+def reduce_scatter(
+    wire: Collectives, output: Tensor, inputs: Sequence[Tensor], op: dist.ReduceOp
+) -> Operation:
+    _check_list(wire, "reduce_scatter", inputs, output)
+    how = reduction(op.op.name, output.dtype)
+
+    def run(staging: Staging) -> None:
+        blocks = [_contribution(staging, tensor, op) for tensor in inputs]
+        wire.reduce_scatter(blocks, staging.write(output, host=True), how)
+
+    terms = _terms("reduce_scatter", inputs, op=how.op)
+    return Operation("reduce_scatter", inputs, [output], run, terms)
+
+
+def reduce_scatter_single(
+    wire: Collectives, output: Tensor, joined: Tensor, op: dist.ReduceOp
+) -> Operation:
+    _check_joined(wire, "reduce_scatter", joined, output)
+    how = reduction(op.op.name, output.dtype)
+
+    def run(staging: Staging) -> None:
+        if into := staging.write(output, host=True):
+            wire.reduce_scatter(pieces(_contribution(staging, joined, op), len(into)), into, how)
+
+    terms = _terms("reduce_scatter_single", [joined], op=how.op)
+    return Operation("reduce_scatter", [joined], [output], run, terms)
+
+
+def _contribution(staging: Staging, tensor: Tensor, op: dist.ReduceOp) -> memoryview:
+    if op.op != dist.ReduceOp.PREMUL_SUM:
+        return staging.read(tensor, host=True)
+    return bytes_of(staging.copy(tensor.detach() * _torch_private.scale_of(op)))
+
+
+def all_gather(wire: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> Operation:
+    _check_list(wire, "all_gather", outputs, tensor)
+    length = tensor.nbytes
+
+    def run(staging: Staging) -> None:
+        if 0 < length <= collectives.SMALL_BYTES and all(each.nbytes == length for each in outputs):
+            joined = bytes_of(staging.allocate((wire.size, tensor.numel()), tensor))
+            wire.allgather(staging.read(tensor, host=True), joined)
+            for output, block in zip(outputs, pieces(joined, length), strict=True):
+                staging.write(output, host=True)[:] = block
+        else:
+            blocks = dict(enumerate(map(staging.write, outputs)))
+            wire.exchange(dict.fromkeys(blocks, staging.read(tensor)), blocks)
+
+    # Each rank's own place shows its input, whose shape is otherwise not compared.
+    shown = [tensor if rank == wire.rank else each for rank, each in enumerate(outputs)]
+    return Operation("all_gather", [tensor], outputs, run, _terms("all_gather", shown))
+
+
+def all_gather_single(wire: Collectives, joined: Tensor, tensor: Tensor) -> Operation:
+    _check_joined(wire, "all_gather", joined, tensor)
+
+    def run(staging: Staging) -> None:
+        into = staging.write(joined)
+        in_place = tensor.data_ptr() == joined.data_ptr() + wire.rank * tensor.nbytes
+        wire.allgather(staging.read(tensor) if in_place else _apart(staging, tensor, joined), into)
+
+    return Operation("all_gather", [tensor], [joined], run, _terms("all_gather_single", [tensor]))
+
+
+def gather(wire: Collectives, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Operation:
+    _check_root(wire, "gather", root)
+    if wire.rank == root:
+        _check_list(wire, "gather", outputs, tensor)
+    receives = dict(enumerate(outputs)) if wire.rank == root else {}
+    return _exchange(wire, "gather", f"root={root}", {root: tensor}, receives, describe)
+
+
+def scatter(wire: Collectives, output: Tensor, inputs: Sequence[Tensor], root: int) -> Operation:
+    _check_root(wire, "scatter", root)
+    if wire.rank == root:
+        _check_list(wire, "scatter", inputs, output)
+    sends = dict(enumerate(inputs)) if wire.rank == root else {}
+    return _exchange(wire, "scatter", f"root={root}", sends, {root: output}, describe)
+
+
+def all_to_all(wire: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Operation:
+    _check_count(wire, "all_to_all", outputs)
+    _check_list(wire, "all_to_all", inputs, outputs[wire.rank])
+    sends, receives = dict(enumerate(inputs)), dict(enumerate(outputs))
+    return _exchange(
+        wire, "all_to_all", "", sends, receives, lambda each: f"{each.numel()} of {each.dtype}"
+    )
+
+
+def _exchange(
+    wire: Collectives,
+    name: str,
+    arguments: str,
+    sends: Mapping[int, Tensor],
+    receives: Mapping[int, Tensor],
+    show: Callable[[Tensor], str],
+) -> Operation:
+    def run(staging: Staging) -> None:
+        written = {each.data_ptr() for each in receives.values()}
+        sources = {
+            peer: bytes_of(staging.copy(each)) if each.data_ptr() in written else staging.read(each)
+            for peer, each in sends.items()
+        }
+        wire.exchange(sources, {peer: staging.write(each) for peer, each in receives.items()})
+
+    def terms() -> Terms:
+        sides = ({peer: show(each) for peer, each in side.items()} for side in (sends, receives))
+        return Terms(f"{name}({arguments})", *sides)
+
+    return Operation(name, list(sends.values()), list(receives.values()), run, terms)
+
+
+def all_to_all_single(
+    wire: Collectives,
+    output: Tensor,
+    tensor: Tensor,
+    output_splits: Sequence[int],
+    input_splits: Sequence[int],
+) -> Operation:
+    name = "all_to_all"
+    _check_dtypes(name, [output], tensor)
+    sent, received = _counts(wire, tensor, input_splits), _counts(wire, output, output_splits)
+    if sent[wire.rank] != received[wire.rank]:
+        raise ValueError(
+            f"{name}: rank {wire.rank} sends itself {sent[wire.rank]} elements, "
+            f"but expects {received[wire.rank]}"
+        )
+
+    def cut(buffer: memoryview, counts: list[int]) -> dict[int, memoryview]:
+        edges = [0, *itertools.accumulate(count * tensor.itemsize for count in counts)]
+        return {peer: buffer[edges[peer] : edges[peer + 1]] for peer in range(wire.size)}
+
+    def run(staging: Staging) -> None:
+        source = _apart(staging, tensor, output)
+        wire.exchange(cut(source, sent), cut(staging.write(output), received))
+
+    def terms() -> Terms:
+        sides = (
+            {peer: f"{count} of {tensor.dtype}" for peer, count in enumerate(side)}
+            for side in (sent, received)
+        )
+        return Terms("all_to_all_single()", *sides)
+
+    return Operation(name, [tensor], [output], run, terms)
+
+
+def _counts(wire: Collectives, tensor: Tensor, splits: Sequence[int]) -> list[int]:
+    """How many elements of the tensor belong to each rank."""
+    rows = tensor.shape[0] if tensor.dim() else 1
+    splits = [int(split) for split in splits] or [rows // wire.size] * wire.size
+    if len(splits) != wire.size or sum(splits) != rows or min(splits) < 0:
+        raise ValueError(f"all_to_all: cannot split {rows} rows as {splits} over {wire.size} ranks")
+    return [split * math.prod(tensor.shape[1:]) for split in splits]
+
+
+def _apart(staging: Staging, tensor: Tensor, output: Tensor) -> memoryview:
+    """The tensor's values, copied if they lie where MPI will write."""
+    distance = tensor.data_ptr() - output.data_ptr()
+    overlaps = -tensor.nbytes < distance < output.nbytes
+    return bytes_of(staging.copy(tensor)) if overlaps else staging.read(tensor)
+
+
+def _terms(name: str, tensors: Sequence[Tensor], **arguments: object) -> Callable[[], Terms]:
+    def terms() -> Terms:
+        words = [*map(describe, tensors), *(f"{key}={each}" for key, each in arguments.items())]
+        return Terms(f"{name}({', '.join(words)})")
+
+    return terms
+
+
+def _check_root(wire: Collectives, name: str, root: int) -> None:
+    if not 0 <= root < wire.size:
+        raise ValueError(f"{name}: invalid root rank {root} in a group of {wire.size}")
+
+
+def _check_count(wire: Collectives, name: str, tensors: Sequence[Tensor]) -> None:
+    if len(tensors) != wire.size:
+        raise ValueError(f"{name} needs {wire.size} tensors, one per rank, not {len(tensors)}")
+
+
+def _check_dtypes(name: str, tensors: Sequence[Tensor], own: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.dtype != own.dtype:
+            raise ValueError(f"{name}: tensors have both {tensor.dtype} and {own.dtype}")
+
+
+def _check_list(wire: Collectives, name: str, tensors: Sequence[Tensor], own: Tensor) -> None:
+    _check_count(wire, name, tensors)
+    _check_dtypes(name, tensors, own)
+    if tensors[wire.rank].numel() != own.numel():
+        raise ValueError(
+            f"{name}: the tensor has shape {list(own.shape)}, but its place in the list, "
+            f"{wire.rank}, has {list(tensors[wire.rank].shape)}"
+        )
+
+
+def _check_joined(wire: Collectives, name: str, joined: Tensor, part: Tensor) -> None:
+    _check_dtypes(name, [joined], part)
+    if joined.numel() != part.numel() * wire.size:
+        raise ValueError(
+            f"{name}: a tensor of shape {list(joined.shape)} is not {wire.size} times the size of "
+            f"one of shape {list(part.shape)}"
+        )

@@ -1,0 +1,110 @@
+"""Gives MPI the memory of an operation's tensors, through a copy where it cannot use their own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from mpirpc._mpi.buffers import bytes_of
+from mpirpc._mpi.messages import takes_cuda_pointers
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may be a wrapper with no memory
+_abandoned: list[object] = []
+
+
+def is_direct(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are its bytes, in order."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_conj()
+        and not tensor.is_neg()
+    )
+
+
+def abandon(owner: object) -> None:
+    """Keep this alive for good: MPI may still use its memory after a failure."""
+    _abandoned.append(owner)
+
+
+class Staging:
+    """Made on the caller's thread, and used on the one that runs the operation."""
+
+    def __init__(self, operation: str, tensors: Sequence[torch.Tensor]) -> None:
+        self.device: torch.device | None = None  # the accelerator, if any tensor is on one
+        self._kept = list(tensors)
+        self._write_back: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for tensor in tensors:
+            _check(operation, tensor)
+            if not tensor.is_cpu:
+                if self.device not in (None, tensor.device):
+                    raise ValueError(
+                        f"{operation}: tensors are on both {self.device} and {tensor.device}"
+                    )
+                self.device = tensor.device
+        if self.device is not None:
+            self._ready = torch.accelerator.current_stream(self.device).record_event()
+
+    @contextlib.contextmanager
+    def after_stream(self) -> Iterator[None]:
+        """Wait for what was queued before the call. Copy on another stream, beside later work."""
+        if self.device is None:
+            yield
+            return
+        self._ready.synchronize()
+        stream = torch.Stream(self.device)
+        with stream:
+            yield
+        stream.synchronize()
+
+    def read(self, tensor: torch.Tensor, *, host: bool = False) -> memoryview:
+        """The tensor's values. Pass `host` if anything but MPI's transport will touch them."""
+        return bytes_of(tensor if self._usable(tensor, host) else self.copy(tensor))
+
+    def write(self, tensor: torch.Tensor, *, host: bool = False) -> memoryview:
+        """Memory whose contents become the tensor's values by `finish`."""
+        if self._usable(tensor, host):
+            return bytes_of(tensor)
+        self._write_back.append((tensor, self.allocate(tensor.shape, tensor)))
+        return bytes_of(self._write_back[-1][1])
+
+    def update(self, tensor: torch.Tensor, *, host: bool = False) -> memoryview:
+        """Both of the above."""
+        if self._usable(tensor, host):
+            return bytes_of(tensor)
+        self._write_back.append((tensor, self.copy(tensor)))
+        return bytes_of(self._write_back[-1][1])
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A contiguous copy in host memory."""
+        with torch.inference_mode():
+            return self.allocate(tensor.shape, tensor).copy_(tensor)
+
+    def allocate(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+        """Host memory that lives as long as this object."""
+        pinned = like.is_cuda or like.is_xpu
+        self._kept.append(torch.empty(shape, dtype=like.dtype, device="cpu", pin_memory=pinned))
+        return self._kept[-1]
+
+    def finish(self) -> None:
+        for tensor, staged in self._write_back:
+            with torch.inference_mode():
+                # As with gloo, autograd's version counter does not move.
+                (tensor.data if type(tensor) in _PLAIN else tensor).copy_(staged)
+
+    def _usable(self, tensor: torch.Tensor, host: bool) -> bool:
+        reachable = tensor.is_cpu or (not host and tensor.is_cuda and takes_cuda_pointers())
+        return reachable and is_direct(tensor)
+
+
+def _check(operation: str, tensor: torch.Tensor) -> None:
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        raise ValueError(f"{operation} takes no meta, quantized or nested tensor")
+    if tensor.layout is not torch.strided:
+        if operation != "all_reduce" or not tensor.is_sparse:
+            raise ValueError(f"{operation} takes dense tensors, not {tensor.layout}")
+    elif type(tensor) in _PLAIN and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"{operation} got a tensor whose storage has been freed")

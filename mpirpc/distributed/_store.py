@@ -1,0 +1,156 @@
+"""torch's key-value store on MPI messages, so that gloo and NCCL groups need no address or port.
+
+A thread on the first rank serves a `HashStore`. A rank has one request out at a time, under
+`_asking`. Nothing blocks on the server: a rank that waits for a key asks again.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch.distributed as dist
+
+from mpirpc._mpi import library
+from mpirpc._mpi.messages import has_unreceived
+from mpirpc._mpi.team import Team
+from mpirpc._mpi.waiting import wait_until
+from mpirpc.errors import DeadlineError
+
+_SERVER = 0
+_REQUEST, _REPLY = 1, 2  # tags
+_BUSY_SECONDS = 1.0  # after a request, more are likely for this long
+_BUSY_NAP, _IDLE_NAP = 0.0002, 0.05
+
+
+class MpiStore(dist.Store):
+    """Its team is also the parent of every process group's."""
+
+    _open: ClassVar[list[MpiStore]] = []  # torch holds only the C++ half of a store
+
+    def __init__(self, team: Team, timeout: timedelta) -> None:
+        super().__init__()
+        self.set_timeout(timeout)
+        self.team = team
+        self._asking = threading.Lock()
+        self._closed = threading.Event()
+        self._late = False  # a reply is still due, and would be taken for the next request's
+        self._table = dist.HashStore()
+        self._server = threading.Thread(target=self._serve, name="mpirpc-store", daemon=True)
+        if team.rank == _SERVER and team.size > 1:
+            self._server.start()
+        self._open.append(self)
+        library.before_finalize(MpiStore.close_all)
+
+    @classmethod
+    def open(cls, ranks: Sequence[int], timeout: timedelta) -> MpiStore:
+        """These ranks of the job call this."""
+        team = Team.open("torch.distributed", timeout=timeout.total_seconds(), ranks=ranks)
+        if not dist.is_initialized():
+            cls.close_all()  # a gloo or NCCL default group does not close its own
+        return cls(team, timeout)
+
+    @classmethod
+    def close_all(cls) -> None:
+        for store in list(cls._open):
+            store.close()
+
+    def close(self) -> None:
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        if self._server.is_alive():
+            self._server.join()
+        with self._asking:
+            self.team.close(clean=not has_unreceived(self.team))
+        self._open.remove(self)
+
+    def set(self, key: str, value: Any) -> None:
+        self._ask("set", key, value)
+
+    def get(self, key: str) -> bytes:
+        while (value := self._ask("get", key)) is None:
+            self.wait([key])
+        return value
+
+    def add(self, key: str, value: int) -> int:
+        return self._ask("add", key, value)
+
+    def append(self, key: str, value: Any) -> None:
+        self._ask("append", key, value)
+
+    def compare_set(self, key: str, expected_value: Any, desired_value: Any) -> bytes:
+        return self._ask("compare_set", key, expected_value, desired_value)
+
+    def delete_key(self, key: str) -> bool:
+        return self._ask("delete_key", key)
+
+    def num_keys(self) -> int:
+        return self._ask("num_keys")
+
+    def check(self, keys: list[str]) -> bool:
+        return self._ask("check", keys)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        seconds = (self.timeout if timeout is None else timeout).total_seconds()
+        if not wait_until(lambda: self.check(keys), seconds or None):
+            raise dist.DistStoreError(
+                f"rank {self.team.rank}: nobody set {keys} in the store within {seconds:g} s"
+            )
+
+    def clone(self) -> MpiStore:
+        return self
+
+    def _ask(self, *request: Any) -> Any:
+        with self._asking:
+            self._check_open()
+            reply = self._answer(*request) if self.team.rank == _SERVER else self._call(request)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def _call(self, request: tuple[Any, ...]) -> Any:
+        comm, operation = self.team.comm, f"the store's {request[0]}"
+        seconds = self.timeout.total_seconds() or None
+        sent = comm.isend(request, _SERVER, _REQUEST)
+
+        def answered() -> bool:
+            self._check_open()
+            return sent.Test() and comm.iprobe(_SERVER, _REPLY)
+
+        try:
+            self.team.wait_for(answered, operation, timeout=seconds, peers=[_SERVER], keep=sent)
+        except DeadlineError:
+            self._late = True
+            raise
+        return comm.recv(source=_SERVER, tag=_REPLY)
+
+    def _check_open(self) -> None:
+        if self._closed.is_set() or self._late:
+            why = "after a request timed out" if self._late else "with its process group"
+            raise dist.DistStoreError(f"rank {self.team.rank}: the store was closed {why}")
+
+    def _answer(self, method: str, *arguments: Any) -> Any:
+        try:
+            if method == "get" and not self._table.check(list(arguments)):
+                return None
+            return getattr(self._table, method)(*arguments)
+        except Exception as error:
+            return RuntimeError(f"the store's {method} failed: {error}")
+
+    def _serve(self) -> None:
+        comm, status = self.team.comm, library.start().Status()
+        replies: list[Any] = []
+        busy_until = 0.0
+        while True:
+            replies = [reply for reply in replies if not reply.Test()]
+            while has_unreceived(self.team) and comm.iprobe(tag=_REQUEST, status=status):
+                request = comm.recv(source=status.source, tag=_REQUEST)
+                replies.append(comm.isend(self._answer(*request), status.source, _REPLY))
+                busy_until = time.monotonic() + _BUSY_SECONDS
+            if self._closed.wait(_BUSY_NAP if time.monotonic() < busy_until else _IDLE_NAP):
+                break
+        wait_until(lambda: all(reply.Test() for reply in replies), _BUSY_SECONDS)

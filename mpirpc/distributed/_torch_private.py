@@ -1,0 +1,123 @@
+"""Every private name of torch that the backend uses or overrides."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+
+
+def start_profiler_range(name: str, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
+    """Open a range that records the tensors' shapes. Returns what closes it, on any thread."""
+    handle = torch.autograd._record_function_with_args_enter(name, *tensors)
+    ended: torch.futures.Future[None] = torch.futures.Future()
+    with torch._C.DisableTorchFunctionSubclass():
+        torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(handle, ended)
+    return lambda: ended.set_result(None)
+
+
+def scale_of(op: dist.ReduceOp) -> float | torch.Tensor:
+    """The factor of a PREMUL_SUM."""
+    return op.__getstate__()[1]  # type: ignore[index]
+
+
+def supply_mpi_backend(
+    open_store: Callable[[str, int, int, timedelta], dist.Store],
+    make_group: Callable[[dist.Store, Sequence[int], int, int, timedelta], dist.ProcessGroup],
+) -> None:
+    """Stand in for the `ProcessGroupMPI` that a torch built with MPI has.
+
+    torch gives its `create` only the ranks, and gives the default group a store that cannot be
+    used. So the function that calls `create` is wrapped too, to get the rest.
+    """
+    c10d: Any = distributed_c10d
+    new_group = c10d._new_process_group_helper
+    signature = inspect.signature(new_group)
+    call = threading.local()
+
+    @functools.wraps(new_group)
+    def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
+        given = call.arguments = signature.bind(*args, **kwargs).arguments
+        if given["backend"] == dist.Backend.MPI and not given["global_ranks_in_group"]:
+            init = sys._getframe(1).f_locals  # init_process_group passes none of these on
+            asked = init.get("init_method") or "", init.get("rank", -1), init.get("world_size", -1)
+            given["store"] = open_store(*asked, given["timeout"])
+        try:
+            return new_group(**given)
+        finally:
+            del call.arguments
+
+    class ProcessGroupMPI:
+        @staticmethod
+        def create(ranks: Sequence[int]) -> dist.ProcessGroup:
+            given = call.arguments
+            store = dist.PrefixStore(f"{given['group_name']}/", given["store"])
+            rank, size = given["group_rank"], given["group_size"]
+            return make_group(store, ranks, rank, size, given["timeout"])
+
+    c10d._new_process_group_helper = new_process_group_helper
+    c10d.ProcessGroupMPI = ProcessGroupMPI
+    c10d._MPI_AVAILABLE = True
+
+
+class PythonWork(dist.Work):
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+class PythonGroup(dist.ProcessGroup):
+    """Answers what torch would otherwise ask of the C++ backends that this group lacks."""
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+    _name = _description = ""
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> Any:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    _set_group_name, group_name = setGroupName, property(getGroupName)  # type: ignore[assignment]
+    _set_group_desc, group_desc = setGroupDesc, property(getGroupDesc)  # type: ignore[assignment]
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        accelerator = torch.accelerator.current_accelerator()
+        return [torch.device("cpu"), *([accelerator] if accelerator else [])]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self.start_batch()
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        return self.end_batch()
+
+    def _allgather_base(self, *args: Any, **kwargs: Any) -> dist.Work:
+        return self.all_gather_single(*args, **kwargs)
+
+    def _reduce_scatter_base(self, *args: Any, **kwargs: Any) -> dist.Work:
+        return self.reduce_scatter_single(*args, **kwargs)
+
+    def start_batch(self) -> None:
+        raise NotImplementedError
+
+    def end_batch(self) -> dist.Work:
+        raise NotImplementedError

@@ -1,0 +1,137 @@
+"""Ranks that never come, and ranks that disagree."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from mpirpc.errors import DeadlineError, MpirpcError
+
+pytestmark = pytest.mark.mpi
+
+SOON = timedelta(seconds=0.1)
+
+
+@pytest.fixture
+def hasty(rank):
+    """A group with a short timeout. No rank leaves the test before all have."""
+    group = dist.new_group()
+    dist.barrier(group)
+    group.set_timeout(SOON)
+    yield group
+    dist.barrier()
+
+
+def test_a_timeout_names_the_operation_and_the_missing_rank(rank, size, hasty):
+    if rank == size - 1:
+        return
+    with pytest.raises(DeadlineError, match=rf"all_reduce(?s:.*)rank {size - 1} "):
+        dist.all_reduce(torch.ones(1), group=hasty)
+    with pytest.raises(MpirpcError, match="cannot run barrier.*an earlier collective"):
+        dist.barrier(hasty)
+
+
+def test_the_timeouts_of_init_and_new_group_hold(no_group):
+    dist.init_process_group("mpi", timeout=timedelta(seconds=61))
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    if dist.get_rank() == 0:
+        with pytest.raises(DeadlineError, match="barrier.* 1 s"):
+            dist.barrier(group)
+    dist.barrier()
+    assert dist.group.WORLD._team.timeout == 61
+
+
+def test_a_failure_reaches_the_work_its_future_and_those_queued_behind(rank, hasty):
+    if rank > 0:
+        return
+    first, second = (dist.all_reduce(torch.ones(1), group=hasty, async_op=True) for _ in range(2))
+    with pytest.raises(RuntimeError, match="all_reduce.*timed out"):
+        first.get_future().wait()
+    with pytest.raises(DeadlineError):
+        first.wait()
+    assert first.is_completed() and not first.is_success()
+    assert isinstance(first.exception(), DeadlineError)
+    with pytest.raises(MpirpcError, match="an earlier collective"):
+        second.wait()
+
+
+def test_a_timeout_under_ddp_is_raised_by_backward(rank):
+    group = dist.new_group()
+    model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
+    group.set_timeout(SOON)
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="all_reduce.*timed out"):
+            model(torch.ones(2)).sum().backward()
+    dist.barrier()
+
+
+def test_monitored_barrier_names_the_missing_rank(rank, gloo):
+    dist.monitored_barrier()
+    dist.monitored_barrier(gloo)
+    group = dist.new_group()
+    if rank != 1:
+        with pytest.raises(DeadlineError, match="monitored_barrier(?s:.*)rank 1 "):
+            dist.monitored_barrier(group, SOON, wait_all_ranks=True)
+    dist.barrier()
+
+
+def test_a_receive_that_timed_out_takes_no_later_message(rank, hasty):
+    early, late = torch.zeros(1), torch.zeros(1)
+    if rank == 0:
+        with pytest.raises(DeadlineError, match="recv from rank 1 with tag 3"):
+            dist.recv(early, 1, hasty, tag=3)
+        with pytest.raises(RuntimeError, match="recv from any rank"):
+            dist.irecv(early, group=hasty, tag=3).get_future().wait()
+    hasty.set_timeout(timedelta(seconds=60))
+    dist.barrier()
+    if rank == 0:
+        dist.recv(late, 1, hasty, tag=3)
+        assert (early, late) == (0, 1)
+    elif rank == 1:
+        dist.send(torch.ones(1), 0, hasty, tag=3)
+
+
+def test_abort_ends_what_is_running(rank):
+    group = dist.new_group()
+    if rank == 0:
+        works = [dist.barrier(group, async_op=True), dist.irecv(torch.ones(1), 1, group)]
+        group.abort()
+        for work, reason in zip(works, ["aborted", "destroyed"], strict=True):
+            with pytest.raises(MpirpcError, match=reason):
+                work.wait()
+    dist.barrier()
+
+
+def test_detailed_debugging_shows_both_sides_of_a_mismatch(rank, size):
+    level = dist.get_debug_level()
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    group = dist.new_group()
+    dist.set_debug_level(level)
+    odd, tensor = rank == 1, torch.ones(2, 3)
+
+    def refused(*sides):
+        return pytest.raises(MpirpcError, match=".*".join(sides))
+
+    with refused("called all_reduce", "rank 1 called broadcast"):
+        dist.broadcast(tensor, 0, group) if odd else dist.all_reduce(tensor, group=group)
+    with refused(r"\[2, 3\]", r"rank 1 called.*\[3, 2\]"):
+        dist.all_reduce(tensor.T if odd else tensor, group=group)
+    with refused("float32", "rank 1 called.*int32"):
+        dist.all_reduce(tensor.int() if odd else tensor, group=group, async_op=True).wait()
+    with refused("op=SUM", "rank 1 called.*op=MAX"):
+        dist.all_reduce(tensor, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM, group)
+    with refused("root=0", "rank 1 called.*root=1"):
+        dist.broadcast(tensor, int(odd), group)
+    with refused(r"rank 1 sends.*\[3\]", r"rank 0 expects.*\[2, 3\]"):
+        outputs = [tensor.clone() for _ in range(size)] if rank == 0 else None
+        dist.gather(tensor[0] if odd else tensor, outputs, 0, group)
+    with refused("rank 0 sends 1 of", "rank 1 expects 2 of"):
+        splits = [1 + odd] + [1] * (size - 1)
+        dist.all_to_all_single(torch.ones(sum(splits)), torch.ones(size), splits, None, group)
+
+    assert tensor.eq(1).all()
+    outputs = [torch.zeros(each) for each in range(size)]
+    dist.all_gather(outputs, torch.ones(rank), group)  # uneven by right, and the group still works
+    assert torch.cat(outputs).eq(1).all()
