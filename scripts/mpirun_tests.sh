@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# Runs the tests, after setting up an environment for them (see environment.sh for MPI and PYTHON).
+#
+#   mpirun_tests.sh [STAGE...] [-- PYTEST_OPTION...]
+#
+#   --unit       tests/unit, with no launcher
+#   --mpi        tests/mpi under mpiexec on 2 and 4 ranks, and the backend's tests on 3
+#   --mpi=N      the same tests on N ranks only
+#   --jobs       tests/jobs, which start whole jobs
+#   --upstream   torch's own test suites for backends and for RPC
+#   --cluster    tests/cluster, on a real SLURM and on two hosts; needs root (see docs/testing.md)
+#
+# With no stage, it runs --unit --mpi --jobs. Every stage runs even if an earlier one has failed.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+
+stages=()
+while (($#)); do
+    case $1 in
+    --unit | --jobs | --upstream | --cluster) stages+=("${1#--}") ;;
+    --mpi) stages+=(mpi=2 backend=3 mpi=4) ;;
+    --mpi=*)
+        [[ ${1#*=} =~ ^[1-9][0-9]*$ && ${1#*=} -ge 2 ]] || fail "$1: give 2 ranks or more"
+        stages+=("${1#--}")
+        ;;
+    -h | --help) sed -n '2,/^set /s/^# \{0,1\}//p' "${BASH_SOURCE[0]}" && exit ;;
+    --) shift && break ;;
+    *) fail "unknown option '$1'; try --help" ;;
+    esac
+    shift
+done
+((${#stages[@]})) || stages=(unit mpi=2 backend=3 mpi=4 jobs)
+pytest_options=("$@")
+
+set_up test pytest pytest_mpi hypothesis
+cd "$ROOT"
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+# Where mpirpc is only on PYTHONPATH, pytest cannot find the plugin by its entry point.
+pytest=("$PYTHON" -m pytest -p mpirpc.testing -q)
+
+# on_ranks N FOLDER
+on_ranks() {
+    # With few ranks, tests that ask for more may skip. With four, none may.
+    local strict=()
+    (($1 < 4)) || strict=(--mpi-strict)
+    "$MPIEXEC" -n "$1" "${pytest[@]}" --with-mpi --mpi-timeout 120 ${strict[@]+"${strict[@]}"} \
+        "$2" ${pytest_options[@]+"${pytest_options[@]}"} </dev/null
+}
+
+run_stage() {
+    case $1 in
+    mpi=*) on_ranks "${1#*=}" tests/mpi ;;
+    backend=*) on_ranks "${1#*=}" tests/mpi/distributed ;;
+    upstream)
+        local status=0
+        "$MPIEXEC" -n 3 "$PYTHON" tests/upstream/c10d_tests.py </dev/null || status=$?
+        "$PYTHON" tests/upstream/rpc_tests.py </dev/null || status=$?
+        return $status
+        ;;
+    *) "${pytest[@]}" "tests/$1" ${pytest_options[@]+"${pytest_options[@]}"} ;;
+    esac
+}
+
+summary=() failures=0
+for stage in "${stages[@]}"; do
+    echo "== $stage"
+    began=$SECONDS result=passed status=0
+    run_stage "$stage" || status=$?
+    # 5 means that nothing was selected, which is no failure when the user's options select.
+    if ((status == 5 && ${#pytest_options[@]})); then
+        result="no tests"
+    elif ((status)); then
+        result=FAILED failures=$((failures + 1))
+    fi
+    summary+=("$(printf '%-10s %-8s %4d s' "$stage" "$result" $((SECONDS - began)))")
+done
+printf '%s\n' "" "${summary[@]}"
+((failures == 0))
