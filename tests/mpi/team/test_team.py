@@ -1,0 +1,181 @@
+"""Teams and their watch, while every rank stays alive. Deaths are in tests/jobs/failures."""
+
+import gc
+import threading
+import tracemalloc
+
+import pytest
+
+from mpirpc._mpi import diagnosis, library
+from mpirpc._mpi.team import Team
+from mpirpc._mpi.waiting import wait_until
+from mpirpc.errors import DeadlineError
+
+pytestmark = pytest.mark.mpi
+
+
+@pytest.fixture
+def world():
+    return library.start().COMM_WORLD
+
+
+@pytest.fixture
+def team():
+    team = Team.open("test", timeout=60)
+    yield team
+    team.close()
+
+
+def meet(world):
+    assert wait_until(world.Ibarrier().Test, 60)
+
+
+def our_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("mpirpc")]
+
+
+def test_values_travel(team):
+    assert team.allgather(("from", team.rank), "x") == [("from", r) for r in range(team.size)]
+    assert team.broadcast(team.rank * "ab", "x", root=1) == "ab"
+    assert team.gather(team.rank, "x") == (list(range(team.size)) if team.rank == 0 else None)
+
+
+def test_the_watch_thread_lasts_as_long_as_the_last_team():
+    before = our_threads()
+    first, second = Team.open("first"), Team.open("second")
+    child = first.subteam(range(first.size), "child")
+    first.close()
+    second.close()
+    assert our_threads().count("mpirpc-watch") == 1
+    child.barrier("a subteam outlives its parent")
+    child.close()
+    child.close()
+    assert our_threads() == before
+
+
+@pytest.mark.parametrize("on_subteam", [False, True])
+def test_a_timeout_names_the_rank_that_never_entered_and_shows_its_stack(world, team, on_subteam):
+    late = world.size - 1
+    used = team.subteam(range(late, -1, -1), "reversed") if on_subteam else team
+    used.barrier("an earlier one")
+    used.timeout = 0.2
+    if world.rank != late:
+        with pytest.raises(DeadlineError, match=f"x timed out after 0.2 s: rank {late} never") as e:
+            used.barrier("x")
+        assert f"rank {late}, MainThread" in str(e.value)
+    meet(world)
+    if world.rank == late:
+        used.timeout = 60
+        used.barrier("x")
+    meet(world)
+    used.close()
+
+
+def test_a_timeout_on_messages_names_only_the_peers_still_awaited(world, team):
+    late = world.size - 1
+    if team.rank == 0:
+        peers, into = list(range(1, team.size)), [bytearray(1) for _ in range(late)]
+        requests = [team.comm.Irecv(data, peer) for data, peer in zip(into, peers, strict=True)]
+        assert wait_until(lambda: all(request.Get_status() for request in requests[:-1]), 60)
+        with pytest.raises(DeadlineError, match=f"recv timed out .* waiting for rank {late}\n"):
+            team.wait(requests, "recv", timeout=0.1, peers=peers, keep=into)
+        requests[-1].Cancel()
+        library.start().Request.Waitall(requests)
+    elif team.rank != late:
+        team.comm.Send(b"x", 0)
+    meet(world)
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_making_a_subteam_has_a_deadline(world, team, absent):
+    team.timeout = 0.2
+    if team.rank != absent:
+        with pytest.raises(DeadlineError, match=f"start of part .*: rank {absent} never entered"):
+            team.subteam(range(team.size), "part")
+    meet(world)
+    if team.rank == absent:  # too late: it must not be left waiting for those that gave up
+        with pytest.raises(DeadlineError):
+            team.subteam(range(team.size), "part")
+    meet(world)
+
+
+def test_a_roll_call_brings_each_ranks_data_waits_and_stacks(world, team):
+    team.reporter = lambda: [f"is number {team.rank}"]
+    meet(world)
+
+    def all_are_waiting():
+        return all(report.waits for report in team.roll_call(range(1, team.size), 30).values())
+
+    if team.rank == 0:
+        assert wait_until(all_are_waiting, 30)
+        reports, text = team.roll_call(timeout=30), diagnosis.diagnose(timeout=30)
+    team.barrier("the meeting")
+    if team.rank == 0:
+        assert [r.data for r in reports.values()] == [[f"is number {r}"] for r in range(team.size)]
+        assert [wait.operation for wait in reports[1].waits] == ["the meeting"]
+        assert 'team.barrier("the meeting")' in reports[1].stacks["MainThread"]
+        assert "rank 1 waits for rank 0 in the meeting (test, collective 1) for " in text
+        assert "called from test_a_roll_call_brings" in text
+        assert "rank 1 is number 1\n" in text
+
+
+@pytest.mark.parametrize("reporter", [lambda: 1 / 0, threading.Lock])
+def test_a_broken_reporter_does_not_stop_the_answers(world, team, reporter):
+    team.reporter = reporter
+    meet(world)
+    if team.rank == 0:
+        assert "could not report" in team.roll_call([1], 30)[1].data[0]
+    meet(world)
+
+
+def test_the_users_messages_are_left_alone(world):
+    mpi, status, into = library.start(), library.start().Status(), bytearray(1000)
+    anything = world.Irecv(into, mpi.ANY_SOURCE, mpi.ANY_TAG)
+    team = Team.open("test")
+    theirs = team.comm.Irecv(bytearray(1000), mpi.ANY_SOURCE, mpi.ANY_TAG)
+    team.subteam(range(team.size), "part").close()
+    if team.rank < 2:
+        Team.open("pair", ranks=[1, 0]).close()
+    team.roll_call()
+    team.barrier("x")
+    theirs.Cancel()
+    theirs.Wait(status)
+    assert status.Is_cancelled()
+    team.close()
+    world.Send(b"mine", (world.rank + 1) % world.size, 7)
+    anything.Wait(status)
+    assert (status.tag, into[:4]) == (7, b"mine")
+
+
+def test_a_team_of_some_ranks_involves_only_those(world):
+    half = world.Split(world.rank % 2, -world.rank)
+    if world.rank % 2:
+        team = Team.open("odd", half, timeout=60)
+        assert team.allgather(world.rank, "x") == list(range(1, world.size, 2))[::-1]
+        assert list(team.job_ranks) == list(range(1, world.size, 2))[::-1]
+        team.close()
+    meet(world)
+    half.Free()
+
+
+def test_a_null_communicator_is_refused():
+    with pytest.raises(ValueError, match="COMM_NULL"):
+        Team.open("test", library.start().Intracomm())
+
+
+def test_many_subteams_leave_nothing_behind(world, team):
+    def make(count):
+        for _ in range(count):
+            team.subteam([0, 1], "pair").close()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    if team.rank < 2:
+        tracemalloc.start()
+        try:
+            before = make(300)
+            growth = make(2100) - before  # more than MPICH has communicators
+        finally:
+            tracemalloc.stop()
+        assert growth < 2100 * 16
+    meet(world)

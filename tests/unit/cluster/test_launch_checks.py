@@ -1,0 +1,81 @@
+import pytest
+
+from mpirpc._mpi import launch_checks, settings
+from mpirpc._mpi.launch_checks import Library
+from mpirpc.errors import LaunchError
+
+MPICH = Library("MPICH", (5, 0, 2), "MPICH configure: --with-device=ch4:ofi")
+MPICH_WITH_PMIX = Library("MPICH", (4, 2, 0), "MPICH configure: --with-pmix=/usr")
+OPEN_MPI_5 = Library("Open MPI", (5, 0, 11), "")
+OPEN_MPI_4 = Library("Open MPI", (4, 1, 4), "")
+
+SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_NTASKS": "4"}
+SRUN_PMI2 = {**SRUN, "PMI_RANK": "1", "PMI_SIZE": "4"}
+SRUN_PMIX = {**SRUN, "PMIX_RANK": "1"}
+HYDRA = {"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "4"}
+PRTERUN = {"PMIX_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4"}
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "4"}
+
+
+@pytest.mark.parametrize(
+    ("library", "environment", "line"),
+    [
+        (MPICH, SRUN_PMIX, "srun --mpi=pmi2 -K -n 4 "),
+        (MPICH, PRTERUN, "/own/mpiexec -n 4 "),
+        (OPEN_MPI_4, SRUN, "srun --mpi=pmix -K -n 4 "),
+    ],
+)
+def test_a_pair_that_would_crash_is_refused_beforehand(library, environment, line):
+    assert line in launch_checks.before_init(library, environment, "/own/mpiexec")
+
+
+@pytest.mark.parametrize(
+    ("library", "environment"),
+    [
+        (MPICH, {}),
+        (MPICH, HYDRA),
+        (MPICH, SRUN_PMI2),
+        (MPICH_WITH_PMIX, SRUN_PMIX),
+        (OPEN_MPI_4, SRUN_PMI2),
+        (OPEN_MPI_4, SRUN_PMIX),
+        (OPEN_MPI_5, PRTERUN),
+    ],
+)
+def test_a_pair_that_may_work_is_let_through(library, environment):
+    assert launch_checks.before_init(library, environment, "mpiexec") is None
+
+
+@pytest.mark.parametrize(
+    ("library", "environment", "line"),
+    [
+        (MPICH, SRUN, "srun --mpi=pmi2 -K -n 4 "),
+        (OPEN_MPI_5, SRUN_PMI2, "srun --mpi=pmix -K -n 4 "),
+        (OPEN_MPI_5, HYDRA, "/own/mpiexec -n 4 "),
+        (MPICH, TORCHRUN, "/own/mpiexec -n 4 "),
+    ],
+)
+def test_jobs_of_one_rank_are_refused_unless_wanted(library, environment, line):
+    assert line in launch_checks.after_init(library, environment, "/own/mpiexec", size=1)
+    assert launch_checks.after_init(library, environment, "mpiexec", size=4) is None
+    wanted = {**environment, "MPIRPC_SINGLE_RANK": "1"}
+    assert launch_checks.after_init(library, wanted, "mpiexec", size=1) is None
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        {"SLURM_NTASKS": "4"},  # plain python in a batch script
+        {**SRUN, **HYDRA, "PMI_SIZE": "1"},  # mpiexec -n 1, whose daemons srun started
+        {**SRUN, "OMPI_COMM_WORLD_SIZE": "1"},
+        {"SLURM_STEP_NUM_TASKS": ""},
+    ],
+)
+def test_a_real_job_of_one_rank_is_no_error(environment):
+    assert launch_checks.after_init(MPICH, environment, "mpiexec", size=1) is None
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "-1", "nan"])
+def test_a_bad_number_of_seconds_is_named(monkeypatch, text):
+    monkeypatch.setenv("MPIRPC_LOST_AFTER", text)
+    with pytest.raises(LaunchError, match=f"MPIRPC_LOST_AFTER .* '{text}'"):
+        settings.lost_after()
