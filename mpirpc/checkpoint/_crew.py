@@ -1,0 +1,175 @@
+"""How the steps of a save or a load reach its members.
+
+The leader's code is the same for every crew: it calls `each(step)`, which runs that method of every
+member and gives their results, or raises one error that names the ranks that failed. Over MPI, the
+other ranks serve steps until the leader sends the outcome, so that all raise or none does.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+from mpirpc._mpi.team import Team
+from mpirpc.checkpoint._errors import DamagedCheckpointError, StateMismatchError, some_ranks
+from mpirpc.checkpoint._state import Holding
+from mpirpc.errors import CheckpointError, DeadlineError, WorkerLostError
+from mpirpc.sharding import _world
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm
+
+T = TypeVar("T")
+_KINDS = {kind.__name__: kind for kind in (DamagedCheckpointError, StateMismatchError)}
+
+
+class Member(Protocol):
+    holding: Holding
+
+    def close(self) -> None: ...
+
+
+MakeMember = Callable[[Holding], Member]
+
+
+class Callers(NamedTuple):
+    """Who calls a save or a load together, and how long each waits for the others."""
+
+    collective: bool
+    comm: Comm | None
+    timeout: float | None
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        if isinstance(error, CheckpointError):
+            return cls(type(error).__name__, str(error))
+        return cls("", f"{type(error).__name__}: {error}")
+
+    def error(self) -> CheckpointError:
+        return _KINDS.get(self.kind, CheckpointError)(self.message)
+
+
+class Crew:
+    """A crew of one member. The others extend `_everyone`."""
+
+    def __init__(self, member: Any, operation: str) -> None:
+        self.member = member
+        self.operation = operation
+        self._cause: Exception | None = None  # of this rank's last failure
+
+    def each(self, step: str, *arguments: Any) -> dict[int, Any]:
+        """The result of a step on every member, by rank, the leader's first."""
+        results = dict(self._everyone(step, arguments))
+        failed: dict[Failure, list[int]] = defaultdict(list)
+        for rank, result in results.items():
+            if isinstance(result, Failure):
+                failed[result].append(rank)
+        if not failed:
+            return results
+        kinds = {failure.kind for failure in failed}
+        lines = [f"{self.name(ranks)}{failure.message}" for failure, ranks in failed.items()]
+        if len(lines) > 8:
+            lines[8:] = [f"and {len(lines) - 8} more failures"]
+        kind = kinds.pop() if len(kinds) == 1 else ""
+        raise Failure(kind, "\n".join(lines)).error() from self._cause
+
+    def name(self, ranks: Sequence[int]) -> str:
+        """The start of a message about these members."""
+        return ""
+
+    def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
+        return [self.perform(step, arguments)]
+
+    def perform(self, step: str, arguments: tuple[Any, ...]) -> tuple[int, Any]:
+        try:
+            if not hasattr(self.member, step):
+                raise CheckpointError(f"called {self.operation} while the leading rank did not")
+            return self.member.holding.rank, getattr(self.member, step)(*arguments)
+        except Exception as error:
+            self._cause = error
+            return self.member.holding.rank, Failure.of(error)
+
+    def run(self, direct: Callable[[Crew], T]) -> T:
+        """Have the leader run `direct`. Every caller gets its result or its error."""
+        try:
+            return direct(self)
+        except OSError as error:
+            if isinstance(error, DeadlineError):
+                raise
+            leader = self.name([self.member.holding.rank])
+            raise CheckpointError(f"{leader}{self.operation} failed: {error}") from error
+
+    def close(self) -> None:
+        self._cause = None
+        self.member.close()
+
+
+class TeamCrew(Crew):
+    def __init__(self, member: Any, operation: str, team: Team) -> None:
+        super().__init__(member, operation)
+        self._team = team
+        self._in_step = False  # if so, the ranks no longer agree on what comes next
+
+    def name(self, ranks: Sequence[int]) -> str:
+        return f"{some_ranks(ranks)}: "
+
+    def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
+        self._in_step = True
+        self._team.broadcast((step, arguments), self.operation)
+        results = self._team.gather(self.perform(step, arguments), self.operation)
+        self._in_step = False
+        assert results is not None
+        return results
+
+    def run(self, direct: Callable[[Crew], T]) -> T:
+        if self._team.rank:
+            return self._serve()
+        try:
+            outcome = super().run(direct)
+        except Exception as error:
+            if not self._in_step and not isinstance(error, DeadlineError | WorkerLostError):
+                self._team.broadcast((None, Failure.of(error)), self.operation)
+            raise
+        self._team.broadcast((None, outcome), self.operation)
+        return outcome
+
+    def _serve(self) -> Any:
+        self._in_step = True
+        while True:
+            step, message = self._team.broadcast(None, self.operation)
+            if step is None:
+                break
+            self._team.gather(self.perform(step, message), self.operation)
+        self._in_step = False
+        if isinstance(message, Failure):
+            raise message.error() from self._cause
+        return message
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._team.close(clean=not self._in_step)
+
+
+def assemble(make: MakeMember, state: Any, operation: str, callers: Callers) -> Crew:
+    """The crew for one operation on a state. The caller closes it."""
+    if not callers.collective:
+        if callers.comm is not None:
+            raise ValueError("with collective=False one rank calls alone, so there is no comm")
+        from mpirpc.checkpoint import _remote  # which builds on this module
+
+        return _remote.assemble(make, state, operation, callers.timeout)
+    team = _world.open_team(operation, callers.comm, callers.timeout)
+    rank, job_size = _world.current()
+    holding = Holding([((), state)], rank=rank, job_size=job_size, collective=True)
+    if team is None:
+        return Crew(make(holding), operation)
+    holding.position, holding.callers = team.rank, team.size
+    return TeamCrew(make(holding), operation, team)

@@ -1,0 +1,52 @@
+"""The kinds of CheckpointError that a program may want to tell apart, and the warning."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+
+from mpirpc.errors import CheckpointError
+
+_PACKAGE = os.path.dirname(__file__)
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A file of the checkpoint is missing, or is not as it was written."""
+
+
+class StateMismatchError(CheckpointError):
+    """The state and the checkpoint have different keys or shapes. Nothing was loaded."""
+
+
+class CheckpointWarning(UserWarning):
+    """A save or a load went on, past something that the user should know."""
+
+
+def warn(messages: Iterable[str]) -> None:
+    """Warn at the line that called into this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    for message in messages:
+        warnings.warn(message, CheckpointWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Report whatever is wrong with the contents of a file as damage to it."""
+    try:
+        yield
+    except RecursionError:
+        raise DamagedCheckpointError(f"{what} is nested too deeply") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise DamagedCheckpointError(f"{what} is malformed: {error!r:.300}") from error
+
+
+def some_ranks(ranks: Iterable[int]) -> str:
+    """Ranks for a message, which stays short in a job of any size."""
+    numbers = [str(rank) for rank in ranks]
+    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers[:8])}{more}"

@@ -1,0 +1,78 @@
+"""Reads and writes of whole byte ranges, and opening a file without leaving its folder."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from mpirpc.checkpoint._errors import DamagedCheckpointError
+from mpirpc.errors import CheckpointError
+
+
+class Reader:
+    """A regular file that lies inside `folder`, wherever links lead on the way."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self.path = os.path.join(folder, name)
+        root, real = os.path.realpath(folder), os.path.realpath(self.path)
+        if os.path.commonpath([root, real]) != root:
+            raise DamagedCheckpointError(f"{self.path} leads outside the checkpoint's folder")
+        try:
+            # Opening a pipe would block.
+            self._descriptor = os.open(real, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except OSError as error:
+            raise self._failure(error) from error
+        status = os.fstat(self._descriptor)
+        self.size = status.st_size
+        if not stat.S_ISREG(status.st_mode):
+            self.close()
+            raise DamagedCheckpointError(f"{self.path} is not a regular file")
+        os.set_blocking(self._descriptor, True)
+
+    def _failure(self, error: OSError) -> CheckpointError:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR):
+            return DamagedCheckpointError(f"{self.path} is missing")
+        kind = (
+            DamagedCheckpointError if error.errno in (errno.EIO, errno.ELOOP) else CheckpointError
+        )
+        return kind(f"cannot read {self.path}: {error.strerror}")
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        while buffer:
+            try:
+                count = os.preadv(self._descriptor, [buffer], offset)
+            except OSError as error:
+                raise self._failure(error) from error
+            if not count:
+                raise DamagedCheckpointError(f"{self.path} is truncated")
+            buffer, offset = buffer[count:], offset + count
+
+    def read(self, offset: int, count: int) -> bytes:
+        if not 0 <= offset <= offset + count <= self.size:
+            raise DamagedCheckpointError(f"{self.path} is truncated")
+        data = bytearray(count)
+        self.read_into(memoryview(data), offset)
+        return bytes(data)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        count = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[count:], offset + count
+
+
+def sync_folder(path: str) -> None:
+    """Make a folder's entries survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no need
+            raise
+    finally:
+        os.close(descriptor)

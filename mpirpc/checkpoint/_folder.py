@@ -1,0 +1,223 @@
+"""A checkpoint's folder: starting a generation, committing it, and clearing away the rest.
+
+A save first creates a ticket, then the generation folder of the same name. It commits by writing
+the manifest into the ticket and renaming that. So a generation without a ticket can no longer be
+committed, and may be deleted unless the manifest, read afterwards, names it. That holds between
+jobs and without locks. A lock on the ticket, where the file system has them, only keeps one job
+from cancelling a save that another is still writing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import secrets
+import time
+from typing import Any
+
+from mpirpc.checkpoint import _manifest
+from mpirpc.checkpoint._errors import DamagedCheckpointError
+from mpirpc.checkpoint._files import Reader, sync_folder, write_at
+from mpirpc.errors import CheckpointError
+
+VISIBLE_WITHIN = 2.0  # seconds for a network file system to show another host's new folder
+
+_TICKET = ".pending"
+_DATA_FILE = re.compile(r"[0-9]{5,}\.safetensors")
+
+
+def manifest_path(folder: str) -> str:
+    return os.path.join(folder, _manifest.NAME)
+
+
+def has_manifest(folder: str) -> bool:
+    try:
+        os.lstat(manifest_path(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def read_manifest(folder: str) -> bytes:
+    with contextlib.closing(Reader(folder, _manifest.NAME)) as file:
+        if file.size > _manifest.MAX_BYTES:
+            raise DamagedCheckpointError(
+                f"{file.path} has {file.size:,} bytes, over the limit of {_manifest.MAX_BYTES:,}"
+            )
+        return file.read(0, file.size)
+
+
+def document_in(folder: str, manifest: bytes) -> dict[str, Any]:
+    return _manifest.document_of(manifest, manifest_path(folder))
+
+
+def read_document(folder: str) -> dict[str, Any]:
+    return document_in(folder, read_manifest(folder))
+
+
+def check_visible(folder: str, generation: str) -> None:
+    """Raise unless this rank sees the generation that the leading rank sees."""
+    deadline = time.monotonic() + VISIBLE_WITHIN
+    while not os.path.isdir(os.path.join(folder, generation)):
+        cause = "it is not there, or is another folder of the same name"
+        for parent in (os.path.dirname(folder), folder):
+            try:
+                os.listdir(parent)  # makes NFS forget that a name was absent
+            except OSError as error:
+                cause = str(error.strerror)
+        if time.monotonic() >= deadline:
+            raise CheckpointError(
+                f"cannot see the checkpoint folder {folder} of the leading rank: {cause}. Every "
+                "rank must be given the same folder, on a file system that they share."
+            )
+        time.sleep(0.05)
+
+
+class Generation:
+    """A save in progress. Call `commit`, or `abandon`."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.name = f"generation-{secrets.token_hex(8)}"
+        self._ticket = os.path.join(folder, self.name + _TICKET)
+        self._descriptor: int | None = None
+
+    def begin(self) -> None:
+        _make_folders(self.folder)
+        self._check_replaceable()
+        with contextlib.suppress(OSError):  # for the space; the sweep after the commit reports
+            sweep(self.folder)
+        self._descriptor = os.open(self._ticket, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        _lock(self._descriptor)
+        os.mkdir(os.path.join(self.folder, self.name))
+
+    def _check_replaceable(self) -> None:
+        if not has_manifest(self.folder):
+            return
+        with contextlib.closing(Reader(self.folder, _manifest.NAME)) as file:
+            data = file.read(0, min(file.size, _manifest.MAX_BYTES))
+        if _manifest.is_newer(data):
+            raise CheckpointError(f"{file.path} has a newer format than this release can replace")
+        if _manifest.version_of(data) is None and not generations(self.folder):
+            raise CheckpointError(f"{file.path} is not mpirpc's, and a save would replace it")
+
+    def commit(self, manifest: bytes) -> None:
+        assert self._descriptor is not None
+        try:
+            sync_folder(os.path.join(self.folder, self.name))
+            sync_folder(self.folder)
+            write_at(self._descriptor, manifest, 0)
+            os.fsync(self._descriptor)
+            os.replace(self._ticket, manifest_path(self.folder))
+        except FileNotFoundError:
+            raise CheckpointError(
+                f"another job cancelled this save, by saving to {self.folder} or deleting it"
+            ) from None
+        self._close()
+        sync_folder(self.folder)
+
+    def abandon(self) -> None:
+        """Clear away what can be. A generation that was committed stays."""
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                self._close()
+                sweep(self.folder)
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):  # a forked child may share the lock
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+
+def _make_folders(folder: str) -> None:
+    if os.path.isdir(folder):
+        return
+    parent = os.path.dirname(folder)
+    _make_folders(parent)
+    try:
+        os.mkdir(folder)
+    except FileExistsError:
+        if not os.path.isdir(folder):
+            raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder") from None
+    with contextlib.suppress(PermissionError):  # a drop box can be written but not opened
+        sync_folder(parent)
+
+
+def _lock(descriptor: int) -> bool:
+    """False if a live save holds the lock. A file system without locks says True."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def generations(folder: str) -> dict[str, bool]:
+    """The generations in a folder, and for each whether its save is unfinished."""
+    names = set(os.listdir(folder))
+    found = {name.removesuffix(_TICKET) for name in names}
+    return {n: n + _TICKET in names for n in sorted(found) if _manifest.GENERATION.fullmatch(n)}
+
+
+def sweep(folder: str) -> None:
+    """Delete the generations that are neither committed nor being written."""
+    verdicts = {name: _cancel(os.path.join(folder, name + _TICKET)) for name in generations(folder)}
+    try:
+        current = read_document(folder)["generation"] if has_manifest(folder) else None
+        doomed = [name for name, was in verdicts.items() if was != "live" and name != current]
+    except CheckpointError:  # any finished generation may be the one that it names
+        doomed = [name for name, was in verdicts.items() if was == "cancelled"]
+    if doomed:
+        sync_folder(folder)  # the manifest that replaced them must outlast a power cut
+    for name in doomed:
+        _delete_generation(os.path.join(folder, name))
+
+
+def _cancel(ticket: str) -> str:
+    try:
+        descriptor = os.open(ticket, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            if not _lock(descriptor):
+                return "live"
+        finally:
+            os.close(descriptor)
+        os.unlink(ticket)
+    except FileNotFoundError:
+        return "finished"
+    return "cancelled"
+
+
+def _delete_generation(path: str) -> None:
+    if os.path.islink(path) or not os.path.isdir(path):
+        return
+    with contextlib.suppress(FileNotFoundError):  # another job is deleting it too
+        for name in filter(_DATA_FILE.fullmatch, os.listdir(path)):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(path, name))
+    _remove_if_empty(path)
+
+
+def _remove_if_empty(path: str) -> None:
+    try:
+        os.rmdir(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ENOTDIR):
+            raise
+
+
+def delete(folder: str) -> None:
+    """Delete a checkpoint, which stops being one in the first step. Others' files stay."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(manifest_path(folder))
+    clear_debris(folder)
+
+
+def clear_debris(folder: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        sweep(folder)
+    _remove_if_empty(folder)

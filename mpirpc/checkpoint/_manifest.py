@@ -1,0 +1,155 @@
+"""The manifest of format version 1, to bytes and back. docs/checkpoint-format.md specifies it."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import xxhash
+
+from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
+from mpirpc.checkpoint._plan import Stored
+from mpirpc.checkpoint._safetensors import Seal, shape_from, sizes
+from mpirpc.checkpoint._values import DTYPES, decode, encode, to_json
+from mpirpc.errors import CheckpointError
+from mpirpc.sharding._boxes import Box, Shape, tile_exactly
+from mpirpc.sharding._layout import Layout, Repeat, Tiling
+
+NAME = "manifest.json"
+FORMAT = "mpirpc-checkpoint"
+VERSION = 1
+MAX_BYTES = 64 << 20
+GENERATION = re.compile(r"generation-[0-9a-f]{16}")
+
+_START = re.compile(rb'\s*\{\s*"format":\s*"%b",\s*"version":\s*([0-9]{1,9})\s*,' % FORMAT.encode())
+_END = b',"checksum":"%b"}\n'
+_END_BYTES = len(_END % bytes(16))
+
+
+class Manifest(NamedTuple):
+    generation: str
+    block_bytes: int
+    ranks: tuple[int, ...]  # for each rank that called, the file with its PerRank values
+    files: Mapping[int, Seal]
+    tensors: Mapping[str, Stored]
+    tree: Any  # as in the file
+    notes: Mapping[str, Any]  # a manager's step and metric
+
+
+def file_name(number: int) -> str:
+    return f"{number:05d}.safetensors"
+
+
+def to_bytes(manifest: Manifest) -> bytes:
+    layouts: dict[Layout, int] = {}
+    tensors = {
+        name: {"dtype": dtype, "shape": shape, "layout": layouts.setdefault(layout, len(layouts))}
+        for name, dtype, shape, layout in manifest.tensors.values()
+    }
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "generation": manifest.generation,
+        "block_bytes": manifest.block_bytes,
+        "notes": {key: encode(value, (key,)) for key, value in manifest.notes.items()},
+        "ranks": manifest.ranks,
+        "files": [[number, *seal] for number, seal in sorted(manifest.files.items())],
+        "layouts": [[[*t.box, t.holder, t.repeats] for t in layout] for layout in layouts],
+        "tensors": tensors,
+        "tree": manifest.tree,
+    }
+    return sealed(to_json(document).encode()[:-1])
+
+
+def sealed(body: bytes) -> bytes:
+    """A JSON object that lacks its closing brace, with its checksum as the last member."""
+    return body + _END % xxhash.xxh3_64_hexdigest(body).encode()
+
+
+def version_of(start: bytes) -> int | None:
+    """The version that a file's first bytes declare, or None if it does not look like ours."""
+    found = _START.match(start[:256])
+    return int(found[1]) if found else None
+
+
+def is_newer(data: bytes) -> bool:
+    """Whether a later release wrote this, rather than a flipped bit changing the version."""
+    if (version_of(data) or 0) <= VERSION:
+        return False
+    as_ours = _START.sub(
+        b'{"format":"%b","version":%d,' % (FORMAT.encode(), VERSION), data, count=1
+    )
+    return sealed(as_ours[:-_END_BYTES]) != as_ours
+
+
+def document_of(data: bytes, path: str) -> dict[str, Any]:
+    """The manifest's JSON, once its version and its checksum are right."""
+    version = version_of(data)
+    claim = f"format version {version}, and this release reads version {VERSION}"
+    if is_newer(data):
+        raise CheckpointError(f"{path} has {claim}. Upgrade mpirpc.")
+    if version is None:
+        raise DamagedCheckpointError(f"{path} is damaged, or is not a manifest of mpirpc")
+    if version != VERSION:
+        raise DamagedCheckpointError(f"{path} has been altered: it claims {claim}")
+    if sealed(data[:-_END_BYTES]) != data:
+        raise DamagedCheckpointError(f"{path} has a wrong checksum: it is truncated or altered")
+    with parsing(path):
+        document = json.loads(data)
+        if not GENERATION.fullmatch(document["generation"]):
+            raise ValueError(f"{document['generation']!r} is not the name of a generation")
+        document["notes"] = {key: decode(value) for key, value in document["notes"].items()}
+        return document
+
+
+def from_bytes(data: bytes, path: str) -> Manifest:
+    document = document_of(data, path)
+    with parsing(path):
+        (block_bytes,) = sizes([document["block_bytes"]])
+        if block_bytes % 16 or not 0 < block_bytes <= 16 << 20:
+            raise ValueError(f"blocks cannot have {block_bytes} bytes")
+        ranks = tuple(sizes([rank])[0] for rank in document["ranks"])
+        if not ranks:
+            raise ValueError("no rank saved it")
+        files = {}
+        for number, size, checksum in document["files"]:
+            sizes([number, size])
+            files[number] = Seal(size, str(checksum))
+        layouts = [tuple(_tiling(t, len(files)) for t in layout) for layout in document["layouts"]]
+        tensors, covered = {}, set()
+        for name, entry in document["tensors"].items():
+            (number,), shape = sizes([entry["layout"]]), shape_from(entry["shape"])
+            if (number, shape) not in covered:
+                check_cover(name, layouts[number], shape)
+                covered.add((number, shape))
+            tensors[name] = Stored(name, entry["dtype"], shape, layouts[number])
+        if nbytes(tensors.values()) > sum(seal.size for seal in files.values()):
+            raise ValueError("its tensors are larger than its files")
+        generation, tree, notes = document["generation"], document["tree"], document["notes"]
+        return Manifest(generation, block_bytes, ranks, files, tensors, tree, notes)
+
+
+def nbytes(tensors: Iterable[Stored]) -> int:
+    return sum(math.prod(tensor.shape) * DTYPES[tensor.dtype].itemsize for tensor in tensors)
+
+
+def check_cover(name: str, layout: Layout, shape: Shape) -> None:
+    extents = [tiling.extent for tiling in layout]
+    if not all(extent.fits(shape) for extent in extents) or not tile_exactly(extents, shape):
+        raise ValueError(f"the shards of {name!r} do not make up its shape {list(shape)}")
+
+
+def _tiling(entry: list[Any], files: int) -> Tiling:
+    offsets, lengths, file, repeats = entry
+    box, copies = Box(sizes(offsets), sizes(lengths)), 1
+    if len(box.offsets) != len(box.sizes) or not box.volume:
+        raise ValueError(f"{entry} is not a shard")
+    for dim, times, step in repeats:
+        sizes([dim, times, abs(step)])
+        copies *= times
+        if dim >= len(box.sizes) or times < 2 or copies > files:  # each copy has its own file
+            raise ValueError(f"{entry} is not a shard with its repeats")
+    return Tiling(box, sizes([file])[0], tuple(Repeat(*repeat) for repeat in repeats))

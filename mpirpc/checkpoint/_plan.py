@@ -1,0 +1,242 @@
+"""Plans a save: from what the members hold to who writes what. Plain data, with no I/O.
+
+Members that hold the same keys, shapes and layouts form a group, which is described only once. A
+layout does not list its shards, so the work here grows with ranks plus tensors, not their product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpirpc.checkpoint._errors import some_ranks
+from mpirpc.checkpoint._values import DTYPES, Path, dotted, encode, quoted
+from mpirpc.errors import CheckpointError
+from mpirpc.sharding._boxes import Box, Shape
+from mpirpc.sharding._layout import Cell, Layout, layout_of
+
+# Every rank reads every replicated tensor, so few files should hold them, unless they are large.
+FEW_WRITERS = 8
+BYTES_PER_WRITER = 4 << 20
+SMALLEST_SPLIT = 1 << 20
+
+
+class Item(NamedTuple):
+    """One place in a state."""
+
+    kind: str  # "dict", "list", "tuple", "value", "per_rank", "tensor" or "array"
+    value: Any = None  # of a "value", encoded
+    dtype: str = ""
+    shape: Shape = ()
+    layout: Layout | None = None  # None where each holder has the whole tensor
+    tied_to: Path | None = None  # an earlier place that has the same memory
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    @property
+    def is_whole(self) -> bool:
+        return self.kind in ("value", "tensor", "array") and self.layout is None
+
+
+class Group(NamedTuple):
+    ranks: tuple[int, ...]
+    items: dict[Path, Item]  # a container comes before what it holds
+
+
+class Stored(NamedTuple):
+    """A tensor in a checkpoint. The holders in its layout are file numbers."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    layout: Layout
+
+
+class Plan(NamedTuple):
+    """What every member needs in order to write its files."""
+
+    tensors: dict[Path, Stored]
+    per_rank: dict[Path, str]
+
+
+class Names:
+    """Gives each place a name that safetensors accepts: its dotted path, where that is free."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = {"__metadata__", *taken}
+
+    def new(self, path: Path, suffix: str = "") -> str:
+        name = wanted = dotted(path).encode(errors="backslashreplace").decode() + suffix
+        number = 1
+        while name in self._taken:
+            number += 1
+            name = f"{wanted}#{number}"
+        self._taken.add(name)
+        return name
+
+
+class Planner:
+    """Joins the groups' states. Ask the members for fingerprints of `shared`, then `plan`."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._groups = groups
+        self._holders: dict[Path, list[int]] = defaultdict(list)  # positions in `groups`
+        for number, group in enumerate(groups):
+            for path in group.items:
+                self._holders[path].append(number)
+        self.shared = [path for path in self._holders if self._has_copies(path)]
+        self.differing: dict[Path, list[int]] = {}  # the ranks whose copy is not the one saved
+
+    def _versions(self, path: Path) -> list[Item]:
+        return [self._groups[number].items[path] for number in self._holders[path]]
+
+    def _ranks(self, holders: Iterable[int]) -> list[int]:
+        return sorted(rank for number in holders for rank in self._groups[number].ranks)
+
+    def _has_copies(self, path: Path) -> bool:
+        first, *others = self._versions(path)
+        for number, other in zip(self._holders[path][1:], others, strict=True):
+            if not (first.is_whole and other.is_whole) and _summary(first) != _summary(other):
+                ranks = [self._groups[n].ranks[0] for n in (self._holders[path][0], number)]
+                raise CheckpointError(
+                    f"{quoted(path)} is {_summary(first)} on rank {ranks[0]}, but "
+                    f"{_summary(other)} on rank {ranks[1]}. Mark it PerRank, or use two keys."
+                )
+        if first.is_whole:
+            return bool(others) or len(self._groups[self._holders[path][0]].ranks) > 1
+        return any(other.layout != first.layout for other in others)
+
+    def compare(self, fingerprints: Mapping[int, bytes]) -> None:
+        """Take each rank's 64-bit fingerprints of those `shared` places that it holds."""
+        firsts: dict[Path, int] = {}
+        totals: dict[Path, Counter[Layout]] = defaultdict(Counter)
+        for group in self._groups:
+            paths = [path for path in self.shared if path in group.items]
+            joined = b"".join(fingerprints[rank] for rank in group.ranks)
+            table = np.frombuffer(joined, np.uint64).reshape(len(group.ranks), len(paths))
+            uneven = (table != table[0]).any(axis=0)
+            for column, (path, first) in enumerate(zip(paths, table[0].tolist(), strict=True)):
+                if (layout := group.items[path].layout) is not None:
+                    totals[path][layout] += int(table[:, column].sum())
+                elif firsts.setdefault(path, first) != first or uneven[column]:
+                    odd = np.flatnonzero(table[:, column] != np.uint64(firsts[path]))
+                    self.differing.setdefault(path, []).extend(np.take(group.ranks, odd).tolist())
+        for path, by_layout in totals.items():
+            saved = by_layout[self._versions(path)[0].layout or ()] % 2**64
+            pairs = zip(self._holders[path], self._versions(path), strict=True)
+            if odd_groups := [n for n, i in pairs if by_layout[i.layout or ()] % 2**64 != saved]:
+                self.differing[path] = self._ranks(odd_groups)
+
+    def warnings(self) -> list[str]:
+        """One for each first key: BatchNorm alone makes hundreds of values differ."""
+        by_key: dict[Path, list[Path]] = defaultdict(list)
+        for path in filter(self.differing.__contains__, self.shared):
+            by_key[path[:1]].append(path)
+        return [
+            f"{', '.join(map(quoted, paths))} differ{'s' * (len(paths) == 1)} between ranks: the "
+            f"copy of rank {self._groups[self._holders[paths[0]][0]].ranks[0]} was saved, not that "
+            f"of {some_ranks(sorted(self.differing[paths[0]]))}. To keep each, mark it PerRank."
+            for paths in by_key.values()
+        ]
+
+    def plan(self, job_size: int) -> tuple[Plan, Any]:
+        """The plan, and the state's tree for the manifest."""
+        items = {path: self._groups[held[0]].items[path] for path, held in self._holders.items()}
+        names, named, layouts = Names(), {}, {}
+        replicated: dict[tuple[int, ...], list[Path]] = defaultdict(list)
+        given: Counter[int] = Counter()  # bytes so far, by the group whose layout was taken
+        for path, item in items.items():
+            if item.kind not in ("tensor", "array", "per_rank"):
+                continue
+            holders = self._holders[path]
+            if item.tied_to is not None and self._is_tied(path, item.tied_to):
+                named[path] = named[item.tied_to]
+                continue
+            named[path] = names.new(path)
+            if item.kind == "per_rank":
+                continue
+            if item.layout is not None:
+                chosen = (
+                    holders[0] if path in self.differing else min(holders, key=given.__getitem__)
+                )
+                given[chosen] += item.nbytes
+                layouts[path] = self._groups[chosen].items[path].layout or ()
+            elif path in self.differing:
+                first = self._groups[holders[0]].ranks[0]
+                layouts[path] = layout_of([(Box.whole(item.shape), first)], job_size)
+            else:
+                layouts[path] = ()
+                replicated[tuple(holders)].append(path)
+        for groups, paths in replicated.items():
+            spread = _spread([items[path] for path in paths], self._ranks(groups))
+            for path, cells in zip(paths, spread, strict=True):
+                layouts[path] = layout_of(cells, job_size)
+        tensors = {
+            path: Stored(named[path], items[path].dtype, items[path].shape, layout)
+            for path, layout in layouts.items()
+        }
+        per_rank = {path: named[path] for path, item in items.items() if item.kind == "per_rank"}
+        return Plan(tensors, per_rank), trees(items, named)[()]
+
+    def largest(self) -> Path:
+        """The place that takes the most room in the manifest."""
+        return max(self._holders, key=lambda path: len(repr(self._versions(path)[0])))
+
+    def _is_tied(self, path: Path, other: Path) -> bool:
+        everywhere = all(item.tied_to == other for item in self._versions(path))
+        return everywhere and self._holders[path] == self._holders[other]
+
+
+def _summary(item: Item) -> str:
+    if item.layout is not None:
+        return f"a sharded tensor, {list(item.shape)} of {item.dtype},"
+    names = {"per_rank": "a PerRank", "value": "a plain value", "array": "an array"}
+    return names.get(item.kind, f"a {item.kind}")
+
+
+def _spread(items: Sequence[Item], ranks: Sequence[int]) -> Iterator[list[Cell]]:
+    """Deal whole tensors to ranks in even stretches, cutting large ones where a stretch ends."""
+    total = sum(item.nbytes for item in items)
+    writers = min(len(ranks), max(FEW_WRITERS, total // BYTES_PER_WRITER))
+    stretch, start = max(total, 1) / writers, 0
+
+    def writer(position: float) -> int:
+        return ranks[min(int(position / stretch), writers - 1) * len(ranks) // writers]
+
+    for item in items:
+        whole, nbytes = Box.whole(item.shape), item.nbytes
+        dim = next((d for d, size in enumerate(item.shape) if size > 1), None)
+        if nbytes < SMALLEST_SPLIT or dim is None:
+            yield [(whole, writer(start + nbytes / 2))]
+        else:
+            rows, cells, row = item.shape[dim], [], 0
+            for turn in range(int(start / stretch), writers):
+                share = ((turn + 1) * stretch - start) / nbytes
+                end = rows if turn == writers - 1 else min(rows, round(share * rows))
+                cells.append((whole.along(dim, row, end - row), writer((turn + 0.5) * stretch)))
+                row = end
+                if row == rows:
+                    break
+            yield cells
+        start += nbytes
+
+
+def trees(items: Mapping[Path, Item], names: Mapping[Path, str]) -> dict[Path, Any]:
+    """The manifest's node for every place."""
+    nodes: dict[Path, Any] = {}
+    for path, item in items.items():
+        if item.kind in ("dict", "list", "tuple"):
+            node: Any = {item.kind: []}
+        else:
+            node = {item.kind: item.value if item.kind == "value" else names[path]}
+        if path and (parent := nodes.get(path[:-1])):
+            ((kind, children),) = parent.items()
+            children.append([encode(path[-1], path), node] if kind == "dict" else node)
+        nodes[path] = node
+    return nodes

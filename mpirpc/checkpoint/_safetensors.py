@@ -1,0 +1,226 @@
+"""Writes and reads one safetensors file, with a checksum for every block of every tensor."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import xxhash
+
+from mpirpc._mpi import buffers
+from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
+from mpirpc.checkpoint._files import Reader, write_at
+from mpirpc.checkpoint._tensors import pieces_of
+from mpirpc.checkpoint._values import DTYPES, to_json
+from mpirpc.errors import CheckpointError
+from mpirpc.sharding._boxes import Box, Shape, boxes_between, span
+from mpirpc.sharding._moving import is_plain_memory
+
+BLOCK_BYTES = 1 << 20
+MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library
+CHECKSUMS = "mpirpc.checksums"
+PER_RANK = "mpirpc.per_rank"
+SHARDING = "DCP_SHARDING_INFO"  # what torch's HuggingFaceStorageReader looks for
+
+CODES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+}
+_DIGITS = 16  # of a checksum, in hexadecimal
+
+
+class Shard(NamedTuple):
+    """A box of a tensor, on its way into a file."""
+
+    name: str
+    dtype: str
+    box: Box
+    tensor: Callable[[], torch.Tensor]
+
+
+class Seal(NamedTuple):
+    """What the manifest records of a file. The header holds the checksums of the rest."""
+
+    size: int
+    header_checksum: str
+
+
+class Entry(NamedTuple):
+    code: str
+    shape: Shape
+    start: int
+    nbytes: int
+
+
+def _form(dtype: str, shape: Shape) -> tuple[str, Shape]:
+    """A dtype that safetensors has no name for becomes bytes, in one more dimension."""
+    if dtype in CODES:
+        return CODES[dtype], shape
+    return "U8", (*shape, DTYPES[dtype].itemsize)
+
+
+def write(path: str, shards: Iterable[Shard], metadata: Mapping[str, str]) -> Seal:
+    """Write a new file, straight from the tensors' memory, and flush it to the disk."""
+    shards = sorted(shards, key=lambda shard: -DTYPES[shard.dtype].itemsize)  # keeps each aligned
+    entries, offsets, checksums, end = {}, {}, {}, 0
+    for name, dtype, box, _ in shards:
+        code, shape = _form(dtype, box.sizes)
+        nbytes = box.volume * DTYPES[dtype].itemsize
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + nbytes]}
+        offsets[name] = {"saved_offsets": box.offsets + (0,) * (len(shape) - len(box.sizes))}
+        checksums[name] = "0" * _DIGITS * -(-nbytes // BLOCK_BYTES)
+        end += nbytes
+    fixed = {"format": "pt", SHARDING: to_json(offsets), **metadata}
+
+    def header() -> bytes:
+        text = to_json({"__metadata__": {**fixed, CHECKSUMS: to_json(checksums)}, **entries})
+        padded = text.encode().ljust(-(-len(text) // 8) * 8)
+        return len(padded).to_bytes(8, "little") + padded
+
+    position = len(header())
+    if position > MAX_HEADER_BYTES:
+        raise CheckpointError(
+            f"the header of {path} would pass the limit of {MAX_HEADER_BYTES:,} bytes. Keep large "
+            "PerRank values in tensors, or save on more ranks."
+        )
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            for shard in shards:
+                sums = []
+                for block in pieces_of(shard.tensor(), BLOCK_BYTES):
+                    sums.append(xxhash.xxh3_64_hexdigest(block))
+                    write_at(descriptor, block, position)
+                    position += len(block)
+                checksums[shard.name] = "".join(sums)
+            final = header()
+            write_at(descriptor, final, 0)
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise CheckpointError(f"cannot write {path}: {error.strerror}") from error
+    return Seal(position, xxhash.xxh3_64_hexdigest(final))
+
+
+class DataFile:
+    """An open file. With a seal, every byte that is read from it is checked."""
+
+    def __init__(self, file: Reader, seal: Seal | None, block_bytes: int) -> None:
+        self.path = file.path
+        self.close = file.close
+        self._file = file
+        self._block_bytes = block_bytes
+        try:
+            self._read_header(seal)
+        except BaseException:
+            file.close()
+            raise
+
+    def _read_header(self, seal: Seal | None) -> None:
+        size = self._file.size
+        if seal and size != seal.size:
+            state = "truncated" if size < seal.size else "too long"
+            raise DamagedCheckpointError(f"{self.path} is {state}: {size} bytes, not {seal.size}")
+        start = 8 + int.from_bytes(self._file.read(0, 8), "little")
+        if start > min(size, MAX_HEADER_BYTES + 8):
+            raise DamagedCheckpointError(f"{self.path} does not start with a safetensors header")
+        data = self._file.read(0, start)
+        if seal and xxhash.xxh3_64_hexdigest(data) != seal.header_checksum:
+            raise DamagedCheckpointError(f"{self.path} has a wrong checksum in its header")
+        with parsing(f"the header of {self.path}"):
+            header = json.loads(data[8:])
+            self.metadata: dict[str, str] = dict(header.pop("__metadata__", None) or {})
+            self._checksums = dict(json.loads(self.metadata[CHECKSUMS])) if seal else None
+            self.entries: dict[str, Entry] = {}
+            for name, entry in header.items():
+                first, end = sizes(entry["data_offsets"])
+                if not first <= end <= size - start:
+                    raise DamagedCheckpointError(f"{self.path} is truncated, within {name!r}")
+                shape = sizes(entry["shape"])
+                self.entries[name] = Entry(str(entry["dtype"]), shape, start + first, end - first)
+
+    def check(self, name: str, dtype: str, cell: Box) -> None:
+        """Raise unless the file holds this cell of a tensor."""
+        entry = self.entries.get(name)
+        expected = (*_form(dtype, cell.sizes), cell.volume * DTYPES[dtype].itemsize)
+        if entry is None or (entry.code, entry.shape, entry.nbytes) != expected:
+            raise DamagedCheckpointError(f"{self.path} does not hold {cell} of {name!r}")
+
+    def read(self, name: str, dtype: str, cell: Box, region: Box, into: torch.Tensor) -> None:
+        """Copy a region of a cell into a tensor of its size, reading only the blocks it touches."""
+        saved, region = DTYPES[dtype], region.within(cell)
+        first, end = span(region, cell.sizes)
+        if end - first == region.volume and into.dtype == saved and is_plain_memory(into):
+            self._read_bytes(name, first * saved.itemsize, buffers.bytes_of(into))
+            return
+        count = self._block_bytes // saved.itemsize
+        scratch = torch.empty(min(count, cell.volume), dtype=saved, device="cpu")
+        for block in range(first // count, -(-end // count)):
+            filled, copies = 0, []
+            for box in boxes_between(
+                cell.sizes, block * count, min((block + 1) * count, cell.volume)
+            ):
+                if common := box.overlap(region):
+                    source = scratch[filled : filled + box.volume].view(box.sizes)
+                    copies.append((common.view(into, region), common.view(source, box)))
+                filled += box.volume
+            if copies:
+                self._read_block(name, block, buffers.bytes_of(scratch[:filled]))
+            for target, source in copies:
+                target.copy_(source)
+
+    def _read_bytes(self, name: str, first: int, into: memoryview) -> None:
+        size, end, nbytes = self._block_bytes, first + len(into), self.entries[name].nbytes
+        for block in range(first // size, -(-end // size)):
+            start, stop = block * size, min((block + 1) * size, nbytes)
+            if first <= start and stop <= end:
+                self._read_block(name, block, into[start - first : stop - first])
+            else:
+                scratch = memoryview(bytearray(stop - start))
+                self._read_block(name, block, scratch)
+                low, high = max(start, first), min(stop, end)
+                into[low - first : high - first] = scratch[low - start : high - start]
+
+    def _read_block(self, name: str, block: int, into: memoryview) -> None:
+        self._file.read_into(into, self.entries[name].start + block * self._block_bytes)
+        if self._checksums is not None:
+            expected = str(self._checksums.get(name))[block * _DIGITS : (block + 1) * _DIGITS]
+            if xxhash.xxh3_64_hexdigest(into) != expected:
+                raise DamagedCheckpointError(
+                    f"{self.path} has a wrong checksum in block {block} of the tensor {name!r}"
+                )
+
+    def scan(self, name: str) -> Iterator[int]:
+        """Check all of an entry, yielding the size of each block."""
+        nbytes = self.entries[name].nbytes
+        scratch = memoryview(bytearray(min(nbytes, self._block_bytes)))
+        for block, start in enumerate(range(0, nbytes, self._block_bytes)):
+            self._read_block(name, block, scratch[: nbytes - start])
+            yield min(nbytes - start, self._block_bytes)
+
+
+def sizes(numbers: Sequence[int]) -> Shape:
+    """A list of offsets or sizes from a file, after checking that torch could use it."""
+    if not isinstance(numbers, list | tuple) or len(numbers) > 64:
+        raise ValueError("expected a list of at most 64 numbers")
+    if not all(type(number) is int and 0 <= number < 2**63 for number in numbers):
+        raise ValueError(f"expected whole numbers, not {numbers}")
+    return tuple(numbers)
+
+
+def shape_from(numbers: Sequence[int]) -> Shape:
+    shape = sizes(numbers)
+    if math.prod(size or 1 for size in shape) >= 2**59:
+        raise ValueError(f"no tensor has the shape {numbers}")
+    return shape

@@ -1,0 +1,298 @@
+"""Saving: a member's steps, the leader's order of them, and the public calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import pathlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import xxhash
+
+from mpirpc._mpi.team import DEFAULT_TIMEOUT
+from mpirpc.checkpoint import _background, _folder, _manifest, _safetensors
+from mpirpc.checkpoint._background import SaveFuture, Staging
+from mpirpc.checkpoint._crew import Callers, Crew, assemble
+from mpirpc.checkpoint._errors import warn
+from mpirpc.checkpoint._plan import Group, Item, Names, Plan, Planner, trees
+from mpirpc.checkpoint._safetensors import Seal, Shard
+from mpirpc.checkpoint._snapshot import Snapshot
+from mpirpc.checkpoint._state import Holding
+from mpirpc.checkpoint._tensors import pieces_of
+from mpirpc.checkpoint._values import Path, quoted, to_json
+from mpirpc.errors import CheckpointError
+from mpirpc.sharding._boxes import Box
+from mpirpc.sharding._layout import Layout, cells_in
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm
+
+
+class Saver:
+    """One member of a save. Its public methods are the steps, in order."""
+
+    def __init__(self, folder: str, step: int | None, holding: Holding) -> None:
+        self.folder = folder
+        self.holding = holding
+        self.earlier_error: CheckpointError | None = None
+        self._step = step
+        self._snapshot = Snapshot(holding)
+        self._staging = Staging(holding.rank)
+        self._written: Counter[Path] = Counter()
+
+    def capture(self) -> int | None:
+        if self.earlier_error:
+            raise self.earlier_error
+        for path, value in self.holding.mounts:
+            self._snapshot.add(value, path)
+        return self._step
+
+    def stage(self) -> None:
+        snapshots = [self._snapshot, self._per_rank]
+        self._staging.copy(parts for snapshot in snapshots for parts in snapshot.parts.values())
+        for snapshot in snapshots:
+            snapshot.release()
+
+    def outline(self) -> bytes:
+        """A digest of the keys, shapes and layouts, but not the values."""
+        places = [(path, item.kind, item[2:]) for path, item in self._snapshot.items.items()]
+        return xxhash.xxh3_128_digest(repr(places).encode(errors="backslashreplace"))
+
+    def describe(self, speakers: Collection[int]) -> dict[Path, Item] | None:
+        return self._snapshot.items if self.holding.rank in speakers else None
+
+    def fingerprints(self, shared: Sequence[Path]) -> bytes:
+        items, known = self._snapshot.items, functools.cache(self._fingerprint)
+        return b"".join(known(items[path].tied_to or path) for path in shared if path in items)
+
+    def _fingerprint(self, path: Path) -> bytes:
+        item, total = self._snapshot.items[path], 0
+        parts = self._snapshot.parts_at(path)
+        if item.layout is None:
+            total = xxhash.xxh3_64_intdigest(to_json([item.value, item.dtype, item.shape]).encode())
+        else:
+            parts = [(cell, tensor) for cell, _, tensor in self._cells(path, item.layout)]
+        for box, tensor in parts:
+            digest = xxhash.xxh3_64(repr(box).encode())
+            for piece in pieces_of(tensor, _safetensors.BLOCK_BYTES):
+                digest.update(piece)
+            total += digest.intdigest()
+        return (total % 2**64).to_bytes(8, "little")
+
+    def _cells(self, path: Path, layout: Layout) -> Iterator[tuple[Box, int, torch.Tensor]]:
+        """The cells that a layout gives to this member, with their files and their data."""
+        for box, tensor in self._snapshot.parts_at(path):
+            for cell, file in cells_in(layout, box):
+                if file % self.holding.job_size == self.holding.rank and cell.overlap(box) == cell:
+                    yield cell, file, cell.view(tensor, box)
+
+    def write(self, generation: str, plan: Plan) -> tuple[dict[int, Seal], int]:
+        """This member's files, and how many elements of the plan's tensors they hold."""
+        _folder.check_visible(self.folder, generation)
+        files: dict[int, list[Shard]] = defaultdict(list)
+        for path, stored in plan.tensors.items():
+            for cell, file, tensor in self._cells(path, stored.layout):
+                files[file].append(Shard(stored.name, stored.dtype, cell, tensor.detach))
+                self._written[path] += cell.volume
+        metadata = {}
+        if self._per_rank.items:
+            document = self._add_per_rank(plan, files[self.holding.rank])
+            metadata[self.holding.rank] = {_safetensors.PER_RANK: to_json(document)}
+        seals = {}
+        for file, shards in files.items():
+            target = os.path.join(self.folder, generation, _manifest.file_name(file))
+            seals[file] = _safetensors.write(target, shards, metadata.get(file, {}))
+        return seals, self._written.total()
+
+    @property
+    def _per_rank(self) -> Snapshot:
+        assert self._snapshot.per_rank is not None
+        return self._snapshot.per_rank
+
+    def _add_per_rank(self, plan: Plan, shards: list[Shard]) -> dict[str, Any]:
+        """PerRank values go into the rank's own file, so that they do not swell the manifest."""
+        names, named, tensors = Names(stored.name for stored in plan.tensors.values()), {}, {}
+        for path, item in self._per_rank.items.items():
+            if item.tied_to is not None:
+                named[path] = named[item.tied_to]
+            elif item.dtype:
+                name = named[path] = names.new(path, f"@{self.holding.position}")
+                tensors[name] = {"dtype": item.dtype, "shape": item.shape}
+                parts = self._per_rank.parts[path]
+                shards += [Shard(name, item.dtype, box, tensor.detach) for box, tensor in parts]
+        nodes = trees(self._per_rank.items, named)
+        values = {name: nodes[path] for path, name in plan.per_rank.items() if path in nodes}
+        return {"values": values, "tensors": tensors}
+
+    def written(self) -> Counter[Path]:
+        return self._written
+
+    def close(self) -> None:
+        self._staging.give_back()
+
+
+class Extras(NamedTuple):
+    """What a manager adds to a save."""
+
+    notes: Mapping[str, Any] = {}
+    after_commit: Callable[[], None] = lambda: None
+
+
+def capture(crew: Crew) -> None:
+    steps = crew.each("capture")
+    leader = crew.member.holding.rank
+    for rank, step in steps.items():
+        if step != steps[leader]:
+            raise CheckpointError(
+                f"rank {leader} is saving step {steps[leader]}, but rank {rank} step {step}"
+            )
+
+
+def make_plan(crew: Crew) -> tuple[Planner, list[int]]:
+    """The planner, ready to plan, and the members' ranks."""
+    outlines = crew.each("outline")
+    alike: dict[bytes, list[int]] = defaultdict(list)
+    for rank, outline in outlines.items():
+        alike[outline].append(rank)
+    items = crew.each("describe", {ranks[0] for ranks in alike.values()})
+    planner = Planner([Group(tuple(ranks), items[ranks[0]]) for ranks in alike.values()])
+    if planner.shared:
+        planner.compare(crew.each("fingerprints", planner.shared))
+    return planner, list(outlines)
+
+
+def write_and_commit(crew: Crew, extras: Extras) -> list[str]:
+    """The rest of a save, after `capture`. Returns its warnings."""
+    holding, folder = crew.member.holding, crew.member.folder
+    planner, ranks = make_plan(crew)
+    plan, tree = planner.plan(holding.job_size)
+    generation = _folder.Generation(folder)
+    tensors = {stored.name: stored for stored in plan.tensors.values()}
+    callers, block_bytes = tuple(ranks[: holding.callers]), _safetensors.BLOCK_BYTES
+    manifest = _manifest.Manifest(
+        generation.name, block_bytes, callers, {}, tensors, tree, extras.notes
+    )
+    try:
+        generation.begin()
+        reports = crew.each("write", generation.name, plan).values()
+        if sum(count for _, count in reports) != sum(math.prod(t.shape) for t in tensors.values()):
+            raise _unwritten(crew, plan)
+        files = {number: seal for seals, _ in reports for number, seal in seals.items()}
+        data = _manifest.to_bytes(manifest._replace(files=files))
+        if len(data) > _manifest.MAX_BYTES:
+            raise _too_large(planner, len(data))
+        generation.commit(data)
+    except BaseException:
+        generation.abandon()
+        raise
+    warnings = planner.warnings()
+    try:
+        _folder.sweep(folder)
+        extras.after_commit()
+    except OSError as error:
+        warnings.append(f"{folder} is saved, but older files could not be deleted: {error}")
+    return warnings
+
+
+def _unwritten(crew: Crew, plan: Plan) -> CheckpointError:
+    written = sum(crew.each("written").values(), Counter())
+    short = [
+        quoted(p) for p, stored in plan.tensors.items() if written[p] < math.prod(stored.shape)
+    ]
+    return CheckpointError(
+        f"no rank wrote some shards of {', '.join(short)}. Every rank that holds a shard must take "
+        "part in the save, with the tensor under the same key."
+    )
+
+
+def _too_large(planner: Planner, size: int) -> CheckpointError:
+    return CheckpointError(
+        f"the manifest would have {size:,} bytes, over the limit of {_manifest.MAX_BYTES:,}. Its "
+        f"largest entry is {quoted(planner.largest())}; keep bulk data in tensors or arrays."
+    )
+
+
+def _crew_for(state: Any, path: str | os.PathLike[str], callers: Callers, extras: Extras) -> Crew:
+    make = functools.partial(Saver, absolute(path), extras.notes.get("step"))
+    earlier_error = _background.unseen_error()
+    try:
+        crew = assemble(make, state, "checkpoint.save", callers)
+    except Exception as error:
+        raise error from earlier_error or error.__cause__
+    crew.member.earlier_error = earlier_error
+    return crew
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """Other threads and other workers may have another working directory."""
+    if not os.fspath(path):
+        raise ValueError("the path of a checkpoint cannot be empty")
+    return str(pathlib.Path(os.fsdecode(path)).absolute())
+
+
+def save_now(state: Any, path: str | os.PathLike[str], callers: Callers, extras: Extras) -> None:
+    def direct(crew: Crew) -> list[str]:
+        capture(crew)
+        return write_and_commit(crew, extras)
+
+    with contextlib.closing(_crew_for(state, path, callers, extras)) as crew:
+        warnings = crew.run(direct)
+    warn(warnings)
+
+
+def save_later(
+    state: Any, path: str | os.PathLike[str], callers: Callers, extras: Extras
+) -> SaveFuture:
+    def stage(crew: Crew) -> None:
+        capture(crew)
+        crew.each("stage")
+
+    def finish() -> None:
+        with contextlib.closing(crew):
+            warnings = crew.run(functools.partial(write_and_commit, extras=extras))
+        warn(warnings)
+
+    crew = _crew_for(state, path, callers, extras)
+    try:
+        crew.run(stage)
+        return _background.start(finish)
+    except BaseException:
+        crew.close()
+        raise
+
+
+def save(
+    state: Any,
+    path: str | os.PathLike[str],
+    *,
+    collective: bool = True,
+    comm: Comm | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> None:
+    """Save a state in the folder `path`, which keeps its old checkpoint until the new one is whole.
+
+    Every rank of `comm` (by default, of the job) calls this, and either all raise or none does.
+    With `collective=False` one rank calls it, and the owners of its RemoteModules and
+    DistributedOptimizers write their own files. `timeout` bounds each wait for other ranks.
+    """
+    save_now(state, path, Callers(collective, comm, timeout), Extras())
+
+
+def async_save(
+    state: Any,
+    path: str | os.PathLike[str],
+    *,
+    collective: bool = True,
+    comm: Comm | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> SaveFuture:
+    """Like `save`, but returns once the state is copied, and writes in the background.
+
+    A failure is raised by the future or, if nobody asks it, by the next save or at exit.
+    """
+    return save_later(state, path, Callers(collective, comm, timeout), Extras())

@@ -1,0 +1,86 @@
+"""Flattens a member's state into what a save needs of it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mpirpc.checkpoint import _tensors
+from mpirpc.checkpoint._plan import Item
+from mpirpc.checkpoint._state import Holding, PerRank, as_stateful, is_plain
+from mpirpc.checkpoint._values import Path, check_depth, dtype_name, encode, encode_key, quoted
+from mpirpc.errors import CheckpointError
+from mpirpc.sharding._moving import Part
+
+
+class Snapshot:
+    """The places in a state, and this member's memory behind them. Plain values are copied."""
+
+    def __init__(self, holding: Holding, inside_per_rank: bool = False) -> None:
+        self.items: dict[Path, Item] = {}
+        self.parts: dict[Path, list[Part]] = {}  # tied places appear once
+        self.per_rank = None if inside_per_rank else Snapshot(holding, inside_per_rank=True)
+        self._holding = holding
+        self._layouts = _tensors.Layouts(holding.job_size)
+        self._first_places: dict[Hashable, Path] = {}
+        self._seen: list[Any] = []  # so that no id or address is used twice
+
+    def parts_at(self, path: Path) -> list[Part]:
+        item = self.items.get(path)
+        return [] if item is None else self.parts.get(item.tied_to or path, [])
+
+    def add(self, value: Any, path: Path) -> None:
+        check_depth(path)
+        value = self._holding.stand_ins.get(path, value)
+        if _tensors.is_tensor(value):
+            self._add_tensor(value, path)
+        elif isinstance(value, PerRank):
+            if self.per_rank is None:
+                raise CheckpointError(f"cannot store {quoted(path)}: a PerRank inside another")
+            self.items[path] = Item("per_rank")
+            self.per_rank.add(value.value, path)
+        elif (stateful := as_stateful(value)) is not None:
+            self._add_data(stateful.state_dict(), path)
+        else:
+            self._add_data(value, path)
+
+    def _add_data(self, value: Any, path: Path) -> None:
+        if isinstance(value, Mapping) and type(value) is not Counter:
+            self.items[path] = Item("dict")
+            for key, child in value.items():
+                encode_key(key, path)
+                self.add(child, (*path, key))
+        elif isinstance(value, list | tuple) and not is_plain(value, path):
+            self.items[path] = Item("list" if isinstance(value, list) else "tuple")
+            for position, child in enumerate(value):
+                self.add(child, (*path, position))
+        elif _tensors.is_tensor(value):
+            self._add_tensor(value, path)
+        else:
+            self.items[path] = Item("value", encode(value, path))
+
+    def _add_tensor(self, value: Any, path: Path) -> None:
+        local, sharded = _tensors.local_view(value, path), _tensors.is_sharded(value)
+        if sharded and (self.per_rank is None or not self._holding.collective):
+            where = "inside a PerRank" if self.per_rank is None else "with collective=False"
+            raise CheckpointError(
+                f"cannot store {quoted(path)} {where}: it is sharded, so all ranks save it together"
+            )
+        self._seen.append(value)
+        identity = (sharded, _tensors.identity(local)) if local.parts else id(value)
+        first = self._first_places.setdefault(identity, path)
+        kind = "array" if isinstance(value, np.ndarray) else "tensor"
+        if first != path:
+            self.items[path] = self.items[first]._replace(kind=kind, tied_to=first)
+            return
+        layout = self._layouts.of(value) if sharded else None
+        self.items[path] = Item(kind, None, dtype_name(local.dtype), local.shape, layout)
+        self.parts[path] = [(box, tensor) for box, tensor in local.parts if box.volume]
+
+    def release(self) -> None:
+        """Keep no hold on the state, other than `parts`."""
+        self._seen.clear()
+        self._first_places.clear()

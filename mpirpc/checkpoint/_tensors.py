@@ -1,0 +1,144 @@
+"""Every kind of tensor as the same thing: a dtype, a shape, and the boxes that this rank holds."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mpirpc._mpi import buffers
+from mpirpc.checkpoint._values import Path, quoted
+from mpirpc.errors import CheckpointError
+from mpirpc.sharding import ShardedTensor, _dtensor
+from mpirpc.sharding._boxes import Box, Shape, boxes_between
+from mpirpc.sharding._layout import Layout, chunked, layout_of
+from mpirpc.sharding._metadata import box_of
+from mpirpc.sharding._moving import Part, is_plain_memory
+from mpirpc.sharding._torch_private import is_dtensor, is_torch_sharded
+
+ARRAY_DTYPES = {  # those that torch and NumPy share
+    "bool",
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+}
+
+
+class Local(NamedTuple):
+    dtype: torch.dtype
+    shape: Shape
+    parts: list[Part]
+
+
+def is_tensor(value: Any) -> bool:
+    if type(value) in (np.ndarray, np.memmap):
+        return value.dtype.name in ARRAY_DTYPES
+    return isinstance(value, torch.Tensor | ShardedTensor)
+
+
+def is_sharded(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        return False
+    return isinstance(value, ShardedTensor) or is_torch_sharded(value) or is_dtensor(value)
+
+
+def shares_memory_with_torch(array: np.ndarray) -> bool:
+    strides_fit = all(stride >= 0 and not stride % array.itemsize for stride in array.strides)
+    return array.dtype.isnative and array.flags.aligned and strides_fit
+
+
+def local_view(value: Any, path: Path) -> Local:
+    """Views of the value's memory, except for NumPy arrays that torch cannot view."""
+    if isinstance(value, np.ndarray):
+        value = _from_numpy(value)
+    try:
+        if not is_sharded(value):
+            _check_dense(value)
+            shape = tuple(value.shape)
+            return Local(value.dtype, shape, [(Box.whole(shape), value.detach())])
+        if is_dtensor(value):
+            parts = _dtensor.local_parts(value, _dtensor.cuts_of(value))
+        else:
+            parts = [(box_of(shard.metadata), shard.tensor) for shard in value.local_shards()]
+        for box, tensor in parts:
+            _check_dense(tensor)
+            if box.volume and (tuple(tensor.shape), tensor.dtype) != (box.sizes, value.dtype):
+                raise ValueError(f"its shard {box} holds {list(tensor.shape)} of {tensor.dtype}")
+    except ValueError as error:
+        raise CheckpointError(f"cannot save or load {quoted(path)}: {error}") from None
+    return Local(value.dtype, tuple(value.size()), [(box, part.detach()) for box, part in parts])
+
+
+def _from_numpy(array: np.ndarray) -> torch.Tensor:
+    if not shares_memory_with_torch(array):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings():  # about writing, which loading leaves to NumPy
+        warnings.simplefilter("ignore", UserWarning)
+        return torch.from_numpy(array)
+
+
+def _check_dense(tensor: torch.Tensor) -> None:
+    if type(tensor) is not torch.Tensor:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError("it belongs to a lazy module that has not run yet")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise ValueError(f"{type(tensor).__qualname__} is not a kind of tensor that is stored")
+    if tensor.is_meta:
+        raise ValueError("a tensor on the meta device has no data; call to_empty() first")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise ValueError("sparse, quantized and nested tensors are not stored; use their parts")
+
+
+def identity(local: Local) -> Hashable:
+    """Equal for tied tensors, also on a rank whose shard of them is empty."""
+    memory = tuple(
+        (box, t.data_ptr() or t.untyped_storage(), t.stride(), t.device, t.is_conj(), t.is_neg())
+        for box, t in local.parts
+    )
+    return local.dtype, local.shape, memory
+
+
+class Layouts:
+    """Finds the layouts of sharded tensors. The replicas of a DTensor take turns to write."""
+
+    def __init__(self, job_size: int) -> None:
+        self._job_size = job_size
+        self._replicas = functools.cache(
+            lambda mesh, cuts: cuts.replicas(_dtensor.mesh_ranks(mesh))
+        )
+        self._given: Counter[int] = Counter()  # elements so far, by a replica's first rank
+
+    def of(self, value: Any) -> Layout:
+        if isinstance(value, ShardedTensor):
+            return value._layout()
+        if is_torch_sharded(value):
+            places = value.metadata().shards_metadata
+            return layout_of(((box_of(p), p.placement.rank()) for p in places), self._job_size)
+        cuts = _dtensor.cuts_of(value)
+        replicas = self._replicas(value.device_mesh, cuts)
+        firsts = replicas.reshape(len(replicas), -1)[:, 0].tolist()
+        chosen = min(firsts, key=self._given.__getitem__)
+        self._given[chosen] += value.numel()
+        return chunked(Box.whole(value.shape), replicas[firsts.index(chosen)], cuts.dims)
+
+
+def pieces_of(tensor: torch.Tensor, piece_bytes: int) -> Iterator[memoryview]:
+    """A tensor's bytes in row-major order. Each piece is valid until the next is asked for."""
+    if is_plain_memory(tensor):
+        yield from buffers.pieces(buffers.bytes_of(tensor), piece_bytes)
+        return
+    shape, count = tuple(tensor.shape), piece_bytes // tensor.itemsize
+    whole = Box.whole(shape)
+    scratch = torch.empty(min(count, whole.volume), dtype=tensor.dtype, device="cpu")
+    for start in range(0, whole.volume, count):
+        filled = 0
+        for box in boxes_between(shape, start, min(start + count, whole.volume)):
+            scratch[filled : filled + box.volume].view(box.sizes).copy_(box.view(tensor, whole))
+            filled += box.volume
+        yield buffers.bytes_of(scratch[:filled])

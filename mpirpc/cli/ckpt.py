@@ -1,0 +1,132 @@
+"""`mpirpc ckpt`: inspect, verify or export a checkpoint, in one process and without MPI."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+from mpirpc.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from mpirpc.checkpoint._source import Source
+
+_SECONDS_BEFORE_PROGRESS = 1.0
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="mpirpc ckpt", description="Look into a checkpoint.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, run, job in (
+        ("inspect", _inspect, "list the keys, with dtypes, shapes and values"),
+        ("verify", _verify, "read every byte, and name what is damaged"),
+        ("export", _export, "write it as one .safetensors or .pt file"),
+    ):
+        command = commands.add_parser(name, help=job, description=job)
+        command.add_argument(
+            "path", help="a checkpoint, a manager's folder, a DCP folder or a safetensors file"
+        )
+        command.set_defaults(run=run)
+    command.add_argument("output", help="a file that ends in .safetensors, .pt or .pth")
+    command.add_argument("--key", default="", help="only what is under this key, such as model")
+    command.add_argument("--force", action="store_true", help="replace the output if it exists")
+    options = parser.parse_args(arguments)
+    if options.run is _export and not options.output.endswith((".safetensors", ".pt", ".pth")):
+        command.error(f"{options.output} must end in .safetensors, .pt or .pth")
+
+    # Only now, so that --help need not wait for torch.
+    from mpirpc.checkpoint import CheckpointManager, _load
+
+    try:
+        manager = CheckpointManager(options.path)
+        steps = manager._committed() if os.path.isdir(options.path) else []
+        if steps:
+            _say(f"{options.path} has the steps {', '.join(map(str, steps))}; using the last")
+        path = manager.path(steps[-1]) if steps else options.path
+        with contextlib.closing(_load.open_source(path)) as source:
+            return int(options.run(source, options))
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (CheckpointError, OSError, ValueError) as error:
+        print(f"mpirpc ckpt: {_printable(str(error))}", file=sys.stderr)
+        return 1
+
+
+def _printable(text: str) -> str:
+    """Keys are data: they must not move the cursor, or forge a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _say(text: str) -> None:
+    print(_printable(text))
+
+
+def _progress(total: int) -> tqdm:
+    """A bar, if this is a terminal and the work takes a while."""
+    return tqdm(
+        total=total,
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        disable=None,
+        delay=_SECONDS_BEFORE_PROGRESS,
+    )
+
+
+def _totals(source: Source) -> tuple[int, str]:
+    from mpirpc.checkpoint import _manifest
+
+    nbytes = _manifest.nbytes(source.tensors.values())
+    return nbytes, f"{len(source.tensors):,} tensors, {nbytes:,} bytes"
+
+
+def _inspect(source: Source, options: argparse.Namespace) -> int:
+    from mpirpc.checkpoint import _offline
+    from mpirpc.checkpoint._source import Checkpoint
+
+    rows = [("format", source.format), ("holds", _totals(source)[1])]
+    if isinstance(source, Checkpoint):
+        manifest = source.manifest
+        rows += [("ranks", str(source.callers))]
+        rows += [("files", f"{len(manifest.files)} in {manifest.generation}")]
+        rows += [(key, repr(value)) for key, value in manifest.notes.items() if value is not None]
+    for table in (rows, [("", "")], list(_offline.rows(source))):
+        width = min(60, max(len(_printable(key)) for key, _ in table))
+        for key, text in table:
+            _say(f"{_printable(key):{width}}  {text}".rstrip())
+    return 0
+
+
+def _verify(source: Source, options: argparse.Namespace) -> int:
+    from mpirpc.checkpoint import _offline
+
+    nbytes, totals = _totals(source)
+    with _progress(nbytes) as bar:
+        faults = _offline.verify(source, bar.update)
+    for fault in faults:
+        _say(f"damaged: {fault}")
+    if not faults:
+        verdict = "readable, but its format has no checksums" if source.foreign else "good"
+        _say(f"{options.path} is {verdict}: {totals}")
+    return 1 if faults else 0
+
+
+def _export(source: Source, options: argparse.Namespace) -> int:
+    from mpirpc.checkpoint import _offline
+
+    if os.path.lexists(options.output) and not options.force:
+        raise CheckpointError(f"{options.output} exists; pass --force to replace it")
+    tree = _offline.subtree(source.tree, options.key)
+    if tree is None:
+        raise CheckpointError(f"no key {options.key!r}; `mpirpc ckpt inspect` lists them")
+    with _progress(_offline.nbytes(tree)) as bar:
+        left_out = _offline.export(source, tree, options.output, bar.update)
+    if left_out:
+        _say(f"left out, since safetensors holds only tensors: {', '.join(left_out)}")
+    _say(f"wrote {options.output}")
+    return 0

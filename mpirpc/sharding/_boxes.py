@@ -1,0 +1,147 @@
+"""Boxes: the rectangular parts of a tensor, and the geometry on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import xxhash
+
+if TYPE_CHECKING:
+    import torch
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    offsets: Shape
+    sizes: Shape
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Box:
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.sizes)
+
+    def __str__(self) -> str:
+        return f"[{', '.join(f'{at}:{at + size}' for at, size in zip(*self, strict=True))}]"
+
+    def along(self, dim: int, offset: int, size: int) -> Box:
+        """This box with another extent in one dimension."""
+        return Box(replaced(self.offsets, dim, offset), replaced(self.sizes, dim, size))
+
+    def overlap(self, other: Box) -> Box | None:
+        """What both boxes cover, if anything."""
+        if self == other:
+            return None if 0 in self.sizes else self
+        offsets, sizes = [], []
+        for at, size, other_at, other_size in zip(*self, *other, strict=True):
+            start, end = max(at, other_at), min(at + size, other_at + other_size)
+            if end <= start:
+                return None
+            offsets.append(start)
+            sizes.append(end - start)
+        return Box(tuple(offsets), tuple(sizes))
+
+    def within(self, outer: Box) -> Box:
+        """This box, counted from the corner of `outer`."""
+        pairs = zip(self.offsets, outer.offsets, strict=True)
+        return Box(tuple(at - origin for at, origin in pairs), self.sizes)
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        return len(shape) == len(self.sizes) and all(
+            at + size <= limit for at, size, limit in zip(*self, shape, strict=True)
+        )
+
+    def view(self, tensor: torch.Tensor, covering: Box) -> torch.Tensor:
+        """This box's part of a tensor that holds the box `covering`."""
+        if self == covering:
+            return tensor
+        return tensor[
+            tuple(slice(at, at + n) for at, n in zip(*self.within(covering), strict=True))
+        ]
+
+
+def replaced(values: Shape, dim: int, value: int) -> Shape:
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
+def tile_exactly(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
+    """Whether the boxes cover the shape with no gap, overlap or excess, in linear time.
+
+    Move every coordinate to a random place, and add up the boxes' signed volumes. A true tiling
+    still gives the volume of the whole; anything else does so with a chance of about 2**-58.
+    """
+
+    def moved(dim: int, coordinate: int) -> int:
+        return xxhash.xxh3_64_intdigest(b"%d" % coordinate, dim)
+
+    def volume(box: Box) -> int:
+        edges = enumerate(zip(*box, strict=True))
+        return math.prod(moved(dim, at + size) - moved(dim, at) for dim, (at, size) in edges)
+
+    whole = Box.whole(shape)
+    return list(boxes) == [whole] or sum(map(volume, boxes)) == volume(whole)
+
+
+def find_overlap(boxes: Sequence[Box]) -> tuple[int, int] | None:
+    """The positions of two boxes that overlap, if there are any."""
+    if len(boxes) < 2 or not boxes[0].sizes:
+        return (0, 1) if len(boxes) > 1 else None
+    dim = max(range(len(boxes[0].sizes)), key=lambda d: len({box.offsets[d] for box in boxes}))
+    reaching: list[int] = []
+    for this in sorted(range(len(boxes)), key=lambda number: boxes[number].offsets[dim]):
+        start = boxes[this].offsets[dim]
+        reaching = [n for n in reaching if boxes[n].offsets[dim] + boxes[n].sizes[dim] > start]
+        for other in reaching:
+            if boxes[this].overlap(boxes[other]):
+                return min(this, other), max(this, other)
+        reaching.append(this)
+    return None
+
+
+def find_gap(boxes: Sequence[Box], shape: Sequence[int]) -> Box:
+    """A part of the shape that disjoint boxes, which do not cover it all, leave out."""
+    gaps = [Box.whole(shape)]
+    for box in sorted(boxes):
+        gaps = [rest for gap in gaps for rest in _without(gap, box)]
+    return min(gaps)
+
+
+def _without(box: Box, hole: Box) -> Iterator[Box]:
+    common = box.overlap(hole)
+    if common is None:
+        yield box
+        return
+    for dim, (at, size) in enumerate(zip(*common, strict=True)):
+        start, end = box.offsets[dim], box.offsets[dim] + box.sizes[dim]
+        if start < at:
+            yield box.along(dim, start, at - start)
+        if at + size < end:
+            yield box.along(dim, at + size, end - at - size)
+        box = box.along(dim, at, size)
+
+
+def boxes_between(shape: Shape, start: int, end: int) -> Iterator[Box]:
+    """The boxes that hold elements `start` to `end` of a row-major tensor, in that order."""
+    if not shape:
+        yield Box((), ())
+        return
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    while start < end:
+        corner = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        dim = next(d for d, step in enumerate(strides) if not start % step and start + step <= end)
+        count = min(shape[dim] - corner[dim], (end - start) // strides[dim])
+        yield Box(corner, (1,) * dim + (count,) + shape[dim + 1 :])
+        start += count * strides[dim]
+
+
+def span(box: Box, shape: Shape) -> tuple[int, int]:
+    """Where a box's first element is in a row-major tensor, and where its last one ends."""
+    first = last = 0
+    for at, size, limit in zip(*box, shape, strict=True):
+        first, last = first * limit + at, last * limit + at + size - 1
+    return first, last + 1

@@ -1,0 +1,99 @@
+"""Reads a DTensor's layout, and finds the placements that give one."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mpirpc.sharding._boxes import Box
+from mpirpc.sharding._layout import Cell, cells_in, chunk, chunked
+from mpirpc.sharding._moving import Part
+from mpirpc.sharding._torch_private import split_factor
+
+
+class Cuts(NamedTuple):
+    """How a mesh cuts a tensor: its sharding axes, in the order that they apply."""
+
+    axes: tuple[int, ...]
+    dims: tuple[int, ...]
+
+    def replicas(self, ranks: np.ndarray) -> np.ndarray:
+        """The mesh as a list of meshes, each of which holds the whole tensor once."""
+        others = [axis for axis in range(ranks.ndim) if axis not in self.axes]
+        shape = [ranks.shape[axis] for axis in self.axes]
+        return ranks.transpose([*others, *self.axes]).reshape([-1, *shape])
+
+    def box(self, size: Sequence[int], mesh: Any) -> Box | None:
+        """This rank's box, or None if it is outside the mesh."""
+        coordinate = mesh.get_coordinate()
+        if coordinate is None:
+            return None
+        box = Box.whole(size)
+        for axis, dim in zip(self.axes, self.dims, strict=True):
+            box = chunk(box, dim, mesh.size(axis), coordinate[axis])
+        return box
+
+
+def cuts_of(tensor: Any) -> Cuts:
+    """Raises ValueError for a DTensor whose local tensors are not boxes of the whole."""
+    mesh, placements = tensor.device_mesh, tensor.placements
+    plain, strided = [], []
+    for axis, placement in enumerate(placements):
+        if split_factor(placement):
+            strided.append(axis)
+        elif placement.is_shard():
+            plain.append(axis)
+        elif not placement.is_replicate():
+            raise ValueError(
+                f"a DTensor placed as {placement} does not hold final values; redistribute it first"
+            )
+    # A strided shard says that later axes have cut the dimension first.
+    axes = plain
+    for axis in reversed(strided):
+        dim = placements[axis].dim
+        later = [a for a in axes if a > axis and placements[a].dim == dim]
+        if split_factor(placements[axis]) != math.prod(mesh.size(a) for a in later):
+            raise ValueError(f"a DTensor placed as {placements} has shards that are not boxes")
+        axes.append(axis)
+    return Cuts(tuple(axes), tuple(placements[axis].dim % tensor.ndim for axis in axes))
+
+
+def local_parts(tensor: Any, cuts: Cuts) -> list[Part]:
+    """This rank's part of a DTensor: none, if it is outside the mesh."""
+    box = cuts.box(tensor.shape, tensor.device_mesh)
+    if box is None:
+        return []
+    with torch.no_grad():
+        local = tensor.to_local()
+    if hasattr(local, "wait"):  # the result of a collective that may still run
+        local = local.wait()
+    if tuple(local.shape) != box.sizes and (box.volume or local.numel()):
+        raise ValueError(
+            f"a DTensor of size {list(tensor.shape)} placed as {tensor.placements} should hold "
+            f"{box} here, but its local tensor has size {list(local.shape)}"
+        )
+    return [(box, local)]
+
+
+def mesh_ranks(mesh: Any) -> np.ndarray:
+    return np.array(mesh.mesh.tolist())
+
+
+def placements_for(cells: Sequence[Cell], size: Sequence[int], mesh: Any) -> list[Any]:
+    """The `Shard` placements under which the mesh's ranks would hold exactly these cells."""
+    from torch.distributed.tensor import Shard
+
+    whole, ranks = Box.whole(size), mesh_ranks(mesh)
+    wanted = sorted(cell for cell in cells if cell[0].volume)
+    for dims in itertools.product(range(len(size)), repeat=ranks.ndim):
+        if sorted(cells_in(chunked(whole, ranks, dims), whole)) == wanted:
+            return [Shard(dim) for dim in dims]
+    raise ValueError(
+        f"no DTensor on the mesh {ranks.tolist()} has these shards: it cuts as torch.chunk does, "
+        "one chunk for each rank in order. Reshard to such a ChunkShardingSpec first."
+    )

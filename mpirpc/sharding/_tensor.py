@@ -1,0 +1,258 @@
+"""ShardedTensor."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from mpirpc._mpi.team import DEFAULT_TIMEOUT
+from mpirpc.sharding import _dtensor, _moving, _world
+from mpirpc.sharding._boxes import Box
+from mpirpc.sharding._layout import Cell, Layout, cells_in, chunked
+from mpirpc.sharding._metadata import (
+    Shard,
+    ShardedTensorMetadata,
+    ShardMetadata,
+    TensorProperties,
+    box_of,
+    named,
+)
+from mpirpc.sharding._moving import Part
+from mpirpc.sharding._specs import EnumerableShardingSpec, ShardingSpec
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm
+
+
+class ShardedTensor:
+    """A tensor whose parts lie on different ranks. It has no arithmetic: work on `local_shards()`.
+
+    Make one with the functions of `mpirpc.sharding`. Methods that take `comm` are collective: every
+    rank of it (by default, of the job) calls them.
+    """
+
+    def __init__(
+        self,
+        spec: ShardingSpec,
+        size: Sequence[int],
+        properties: TensorProperties,
+        shards: list[Shard],
+        world: _world.World,
+    ) -> None:
+        self._spec = spec
+        self._size = torch.Size(size)
+        self._properties = properties
+        self._local_shards = shards
+        self._world = world
+        self._known_layout: Layout | None = None
+
+    @classmethod
+    def _filled(
+        cls,
+        spec: ShardingSpec,
+        size: Sequence[int],
+        properties: TensorProperties,
+        fill: Callable[[torch.Tensor], object] = lambda tensor: None,
+    ) -> ShardedTensor:
+        if not isinstance(spec, ShardingSpec):
+            raise TypeError(f"expected a spec from mpirpc.sharding, not {type(spec)}")
+        if properties.layout != torch.strided:
+            raise ValueError(f"shards must have the layout torch.strided, not {properties.layout}")
+        world, shards = _world.current(), []
+        for place in spec._local(size, world):
+            device = place.placement.device()
+            tensor = torch.empty(
+                place.shard_sizes,
+                dtype=properties.dtype,
+                device=device,
+                pin_memory=properties.pin_memory and device.type == "cpu",
+                memory_format=properties.memory_format,
+            )
+            fill(tensor)
+            shards.append(Shard(tensor.requires_grad_(properties.requires_grad), place))
+        return cls(spec, size, properties, shards, world)
+
+    @classmethod
+    def _init_from_local_shards_and_global_metadata(
+        cls, local_shards: Iterable[Shard], sharded_tensor_metadata: ShardedTensorMetadata
+    ) -> ShardedTensor:
+        """Wrap this rank's shards, given the list of all shards. No rank waits for another."""
+        shards, world = list(local_shards), _world.current()
+        size, properties = sharded_tensor_metadata.size, sharded_tensor_metadata.tensor_properties
+        spec = EnumerableShardingSpec(sharded_tensor_metadata.shards_metadata)
+        listed, given = Counter(spec._local(size, world)), Counter(s.metadata for s in shards)
+        if listed != given:
+            faults = [f"{named(place)} is not among the local shards" for place in listed - given]
+            faults += [f"the metadata does not give it {named(place)}" for place in given - listed]
+            raise ValueError(f"rank {world.rank}: {'; '.join(faults)}")
+        for shard in shards:
+            for name in ("dtype", "layout", "requires_grad"):
+                if getattr(shard.tensor, name) != getattr(properties, name):
+                    raise ValueError(
+                        f"{named(shard.metadata)} has {name} {getattr(shard.tensor, name)}, but "
+                        f"the tensor's properties say {getattr(properties, name)}"
+                    )
+        return cls(spec, size, properties, shards, world)
+
+    def local_shards(self) -> list[Shard]:
+        return self._local_shards
+
+    def local_tensor(self) -> torch.Tensor:
+        """This rank's tensor, where it has exactly one shard."""
+        if len(self._local_shards) != 1:
+            raise ValueError(
+                f"rank {self._world.rank} has {len(self._local_shards)} shards; use local_shards()"
+            )
+        return self._local_shards[0].tensor
+
+    def metadata(self) -> ShardedTensorMetadata:
+        return self._spec.build_metadata(self._size, self._properties)
+
+    def sharding_spec(self) -> ShardingSpec:
+        return self._spec
+
+    def size(self, dim: int | None = None) -> Any:
+        return self._size if dim is None else self._size[dim]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._size
+
+    @property
+    def ndim(self) -> int:
+        return len(self._size)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._properties.dtype
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._properties.requires_grad
+
+    def __repr__(self) -> str:
+        here = ", ".join(str(box) for box, _ in self._parts()) or "nothing"
+        return f"ShardedTensor({list(self._size)}, {self.dtype}, {here} on rank {self._world.rank})"
+
+    def gather(
+        self,
+        dst: int = 0,
+        out: torch.Tensor | None = None,
+        *,
+        comm: Comm | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> torch.Tensor | None:
+        """The whole tensor on rank `dst`, in `out` if that is given, and None elsewhere."""
+        return self._collect("gather", dst, out, comm, timeout)
+
+    def full_tensor(
+        self, *, comm: Comm | None = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> torch.Tensor:
+        """The whole tensor, on every rank."""
+        whole = self._collect("full_tensor", None, None, comm, timeout)
+        assert whole is not None
+        return whole
+
+    def _collect(
+        self,
+        operation: str,
+        dst: int | None,
+        out: torch.Tensor | None,
+        comm: Comm | None,
+        timeout: float | None,
+    ) -> torch.Tensor | None:
+        rank, whole, sources = self._world.rank, Box.whole(self._size), self._cells()
+        wanted: list[Part] = []
+
+        def prepare() -> object:
+            if dst is not None and not 0 <= dst < self._world.size:
+                raise ValueError(f"dst is {dst}, but the ranks are 0 to {self._world.size - 1}")
+            if dst in (None, rank):
+                device = next((tensor.device for _, tensor in self._parts()), "cpu")
+                into = out
+                if into is None:
+                    into = torch.empty(self._size, dtype=self.dtype, device=device)
+                if (into.shape, into.dtype) != (self._size, self.dtype):
+                    raise ValueError(
+                        f"out is {list(into.shape)} of {into.dtype}, but the tensor is "
+                        f"{list(self._size)} of {self.dtype}"
+                    )
+                wanted.append((whole, into))
+            return dst, self.dtype, sources
+
+        with _world.meeting(operation, comm, timeout) as team:
+            members = _moving.agree(team, operation, rank, prepare)
+            targets = [(whole, member) for member in (members if dst is None else [dst])]
+            _moving.move(team, operation, members, sources, targets, self._parts(), wanted)
+        return wanted[0][1] if wanted else None
+
+    def reshard(
+        self,
+        resharding_spec: ShardingSpec,
+        *,
+        comm: Comm | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> ShardedTensor:
+        """Replace the shards by those of another spec, and return this tensor."""
+        sources, made = self._cells(), []
+
+        def prepare() -> object:
+            made.append(self._filled(resharding_spec, self._size, self._properties))
+            return self.dtype, sources, made[0]._cells()
+
+        with _world.meeting("reshard", comm, timeout) as team:
+            members = _moving.agree(team, "reshard", self._world.rank, prepare)
+            targets, wanted = made[0]._cells(), made[0]._parts()
+            _moving.move(team, "reshard", members, sources, targets, self._parts(), wanted)
+        vars(self).update(vars(made[0]))
+        return self
+
+    @classmethod
+    def from_dtensor(cls, tensor: torch.Tensor) -> ShardedTensor:
+        """Share a DTensor's memory. Of several replicas, the first holds the shards."""
+        cuts, whole = _dtensor.cuts_of(tensor), Box.whole(tensor.shape)
+        mesh = tensor.device_mesh  # type: ignore[attr-defined]
+        ranks = cuts.replicas(_dtensor.mesh_ranks(mesh))[0]
+        cells = list(cells_in(chunked(whole, ranks, cuts.dims), whole))
+        places = [
+            ShardMetadata(*box, f"rank:{rank}/{mesh.device_type}")
+            for box, rank in cells or [(whole, np.ravel(ranks)[0])]
+        ]
+        local = [part.detach() for _, part in _dtensor.local_parts(tensor, cuts)]
+        shards = [
+            Shard(local[0].reshape(place.shard_sizes), place)
+            for place in places
+            if place.placement.rank() == _world.current().rank
+        ]
+        metadata = ShardedTensorMetadata(places, tensor.shape, TensorProperties(tensor.dtype))
+        return cls._init_from_local_shards_and_global_metadata(shards, metadata)
+
+    def to_dtensor(self, device_mesh: Any) -> torch.Tensor:
+        """A DTensor that shares this tensor's memory, if the mesh can cut it this way."""
+        from torch.distributed.tensor import DTensor
+
+        placements = _dtensor.placements_for(self._cells(), self._size, device_mesh)
+        local = next((tensor for box, tensor in self._parts() if box.volume), None)
+        if local is None:
+            cuts = _dtensor.Cuts(tuple(range(device_mesh.ndim)), tuple(p.dim for p in placements))
+            box = cuts.box(self._size, device_mesh)
+            sizes = (0,) if box is None else box.sizes
+            local = torch.empty(sizes, dtype=self.dtype, device=device_mesh.device_type)
+            local.requires_grad_(self.requires_grad)
+        stride = torch.empty(self._size, device="meta").stride()
+        return DTensor.from_local(local, device_mesh, placements, shape=self._size, stride=stride)
+
+    def _parts(self) -> list[Part]:
+        return [(box_of(shard.metadata), shard.tensor) for shard in self._local_shards]
+
+    def _cells(self) -> list[Cell]:
+        return [(box_of(place), place.placement.rank()) for place in self._spec._shards(self._size)]
+
+    def _layout(self) -> Layout:
+        if self._known_layout is None:
+            self._known_layout = self._spec._layout(self._size, self._world.size)
+        return self._known_layout

@@ -1,0 +1,60 @@
+"""This process's place in the job, which `mpirpc.testing.fake_world` can pretend."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
+
+from mpirpc._mpi import library
+from mpirpc._mpi.team import Team
+from mpirpc.errors import MpirpcError
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm
+
+
+class World(NamedTuple):
+    rank: int
+    size: int
+
+
+pretended: ContextVar[World | None] = ContextVar("mpirpc.sharding.pretended", default=None)
+
+
+def current() -> World:
+    world = pretended.get()
+    if world is None:
+        job = library.start().COMM_WORLD
+        world = World(job.rank, job.size)
+    return world
+
+
+def open_team(operation: str, comm: Comm | None, timeout: float | None) -> Team | None:
+    """A team for a collective operation, or None in a fake world of one rank."""
+    world = pretended.get()
+    if world is None:
+        return Team.open(operation, comm, timeout)
+    if world.size > 1:
+        raise MpirpcError(
+            f"{operation} needs the other ranks, and inside fake_world({world.rank}, {world.size}) "
+            "there are none. Test it under mpiexec, or in fake_world(0, 1)."
+        )
+    return None
+
+
+@contextlib.contextmanager
+def meeting(operation: str, comm: Comm | None, timeout: float | None) -> Iterator[Team | None]:
+    """`open_team` for one operation. A ValueError inside must be one that all ranks raise."""
+    team = open_team(operation, comm, timeout)
+    clean = False
+    try:
+        yield team
+        clean = True
+    except ValueError:
+        clean = True
+        raise
+    finally:
+        if team is not None:
+            team.close(clean)

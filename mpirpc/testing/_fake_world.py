@@ -1,0 +1,23 @@
+"""Pretends a job, so that code which builds sharded state can be tested in one process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from mpirpc.sharding import _world
+
+
+@contextlib.contextmanager
+def fake_world(rank: int, world_size: int) -> Iterator[None]:
+    """Make `mpirpc.sharding` take this thread for `rank` of `world_size`, without starting MPI.
+
+    Calls that need other ranks raise, unless `world_size` is 1.
+    """
+    if not 0 <= rank < world_size:
+        raise ValueError(f"there is no rank {rank} in a world of {world_size}")
+    before = _world.pretended.set(_world.World(rank, world_size))
+    try:
+        yield
+    finally:
+        _world.pretended.reset(before)

@@ -1,0 +1,17 @@
+import pytest
+import torch.distributed as dist
+
+import mpirpc.distributed  # noqa: F401  (registers the backend)
+from mpirpc._mpi import library
+
+
+@pytest.fixture
+def world():
+    return library.start().COMM_WORLD
+
+
+@pytest.fixture(scope="module")
+def process_group():
+    dist.init_process_group("mpi")
+    yield
+    dist.destroy_process_group()
