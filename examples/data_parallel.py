@@ -51,9 +51,7 @@ def main():
         dist.all_reduce(losses, dist.ReduceOp.AVG)
         torch.testing.assert_close(losses, expected)
         if rank == 0:
-            print(
-                f"{name} on {size} ranks: loss {losses[0]:.3f} to {losses[-1]:.3f}, as in one process"
-            )
+            print(f"{name}: loss {losses[0]:.3f} to {losses[-1]:.3f}, as in one process")
     dist.destroy_process_group()
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from mpirpc._mpi import library
 from mpirpc._mpi.buffers import pieces
-from mpirpc._mpi.messages import highest_tag, post
+from mpirpc._mpi.messages import highest_tag, post, takes_cuda_pointers
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ SMALL_BYTES = 32 << 10
 # when it is added. At 64 MiB that takes a third of the time of MPI's own.
 STEP_BYTES = 1 << 20
 _SCRATCH_BYTES = 32 << 20  # in a large team, steps shrink to fit in this
-_TESTS_BEFORE_YIELDING = range(16)
+_TESTS_BEFORE_YIELDING = range(32)
 
 
 class Reduction(Protocol):
@@ -51,6 +51,8 @@ class Collectives:
         self.aborted = False  # any thread may set this, to end the wait in progress
         self._mpi = library.start()
         self._comm = team.comm
+        self._test_all = self._mpi.Request.Testall
+        self._view, self._in_place = self._mpi.buffer.fromaddress, self._mpi.IN_PLACE
         self._tag = highest_tag()
         self._operation = ""
         self._timeout: float | None = None
@@ -70,18 +72,21 @@ class Collectives:
     def exchange(self, sends: Mapping[int, memoryview], receives: Mapping[int, memoryview]) -> None:
         """Send to and receive from these ranks, which may include this one."""
         rank, tag, comm = self.rank, self._tag, self._comm
-        in_place = rank in sends and self._same(sends[rank], receives[rank])
-        # Each rank starts with the one after it, so that they do not all send to rank 0 at once.
-        targets = sorted(sends, key=lambda peer: (peer - rank - 1) % self.size)
         requests = [
-            post(start, buffers[peer], peer, tag)
-            for start, buffers, peers in (
-                (comm.Irecv, receives, receives),
-                (comm.Isend, sends, targets),
-            )
-            for peer in peers
-            if len(buffers[peer]) and not (in_place and peer == rank)
+            post(comm.Irecv, buffer, peer, tag)
+            for peer, buffer in receives.items()
+            if peer != rank and len(buffer)
         ]
+        # Each rank starts with the one after it, so that they do not all send to rank 0 at once.
+        for peer in sorted(sends, key=lambda peer: (peer - rank) % self.size):
+            if peer != rank and len(sends[peer]):
+                requests.append(post(comm.Isend, sends[peer], peer, tag))
+        if rank in sends and not self._same(sends[rank], receives[rank]):
+            if takes_cuda_pointers():  # only MPI can tell where this memory is
+                requests.append(post(comm.Irecv, receives[rank], rank, tag))
+                requests.append(post(comm.Isend, sends[rank], rank, tag))
+            else:
+                np.copyto(np.asarray(receives[rank]), np.asarray(sends[rank]))
         self._wait(requests)
 
     def allgather(self, mine: memoryview, joined: memoryview) -> None:
@@ -93,13 +98,13 @@ class Collectives:
             self.exchange(dict.fromkeys(blocks, mine), blocks)
         else:
             in_place = self._same(mine, joined[self.rank * len(mine) :])
-            self._wait([self._comm.Iallgather(self._mpi.IN_PLACE if in_place else mine, joined)])
+            self._wait([self._comm.Iallgather(self._in_place if in_place else mine, joined)])
 
     def allreduce(self, buffer: memoryview, reduction: Reduction) -> None:
         length, size = len(buffer), self.size
         if reduction.native and length <= SMALL_BYTES * size:
             datatype, operation = self._native(reduction.native)
-            self._wait([self._comm.Iallreduce(self._mpi.IN_PLACE, (buffer, datatype), operation)])
+            self._wait([self._comm.Iallreduce(self._in_place, (buffer, datatype), operation)])
             reduction.finish_native(buffer, size)
         elif 0 < length * size <= SMALL_BYTES * 4:
             joined = self._borrow(length * size)
@@ -112,6 +117,17 @@ class Collectives:
                 self._reduce_blocks(blocks, mine, reduction)
                 others = self._of_others(blocks)
                 self.exchange(dict.fromkeys(others, mine), others)
+
+    def sum_small(self, address: int, length: int, datatype: Any) -> None:
+        """`begin` and `allreduce` in the fewest calls, for a small sum of one of MPI's types."""
+        self._operation, self._timeout = "all_reduce", None
+        self.team.enter("all_reduce")
+        buffer = self._view(address, length)
+        request = self._comm.Iallreduce(self._in_place, (buffer, datatype))
+        for _ in _TESTS_BEFORE_YIELDING:
+            if request.Test():
+                return
+        self._wait([request])
 
     def reduce(self, buffer: memoryview, reduction: Reduction, root: int) -> None:
         """Only the buffer of `root` changes."""
@@ -180,7 +196,7 @@ class Collectives:
         return getattr(self._mpi, names[0]), getattr(self._mpi, names[1])
 
     def _wait(self, requests: list[Request]) -> None:
-        test_all = self._mpi.Request.Testall
+        test_all = self._test_all
         for _ in _TESTS_BEFORE_YIELDING:
             if test_all(requests):
                 return

@@ -1,5 +1,8 @@
 """The process group: torch's calls, in each form that it makes them, turned into operations."""
 
+# One method here stands for several overloads in torch's stubs.
+# mypy: disable-error-code="override,assignment"
+
 from __future__ import annotations
 
 import functools
@@ -19,6 +22,7 @@ from mpirpc.distributed import _operations as operations
 from mpirpc.distributed._agreement import disagreement
 from mpirpc.distributed._lane import Lane, QueuedWork, Refusal
 from mpirpc.distributed._operations import Operation
+from mpirpc.distributed._shortcut import Shortcut
 from mpirpc.distributed._staging import Staging
 from mpirpc.distributed._torch_private import PythonGroup, is_profiling
 from mpirpc.distributed._transfers import Transfer, Transfers
@@ -41,7 +45,7 @@ class Group(PythonGroup):
         store: dist.Store,
         after_shutdown: Callable[[], None] | None = None,
     ) -> None:
-        super().__init__(team.rank, team.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(team.rank, team.size)  # type: ignore[call-arg]
         self._backend, self._team, self._store = backend, team, store
         self._after_shutdown = after_shutdown
         self._who = f"rank {team.job_ranks[team.rank]}"
@@ -49,6 +53,7 @@ class Group(PythonGroup):
         self._lane = Lane(self._wire, self._who)
         self._transfers = Transfers(team, self._who)
         self._compares_calls = dist.get_debug_level() == dist.DebugLevel.DETAIL
+        self._shortcut = Shortcut(self._lane, self._wire, enabled=not self._compares_calls)
         self._batch: list[Work] | None = None
         self._closed = False
         _open[self] = None
@@ -67,7 +72,7 @@ class Group(PythonGroup):
         if self._closed:
             return
         self._lane.close()
-        self._closed = True
+        self._closed, self._shortcut.enabled = True, False
         del _open[self]
         self._transfers.close(deliver=not self._wire.aborted)
         clean = self._lane.failure is None and self._transfers.clean
@@ -79,8 +84,10 @@ class Group(PythonGroup):
         self._wire.aborted = True
         self.shutdown()
 
-    def barrier(self, *options: Any, **named: Any) -> Work:
-        opts = _options(c10d.BarrierOptions, options, named)
+    def barrier(self, opts: Any = None, **named: Any) -> Work:
+        if type(opts) is c10d.BarrierOptions and self._shortcut.barrier(opts):
+            return _DONE
+        opts = _options(c10d.BarrierOptions, [opts], named)
         return self._launch(operations.barrier(self._wire), opts)
 
     def monitored_barrier(
@@ -95,8 +102,10 @@ class Group(PythonGroup):
         opts = _options(c10d.BroadcastOptions, options, named)
         return self._launch(operations.broadcast(self._wire, _only(tensors), opts.rootRank), opts)
 
-    def allreduce(self, tensors: Tensors, *options: Any, **named: Any) -> Work:
-        opts = _options(c10d.AllreduceOptions, options, named)
+    def allreduce(self, tensors: Tensors, opts: Any = None, *options: Any, **named: Any) -> Work:
+        if type(opts) is c10d.AllreduceOptions and self._shortcut.all_reduce(tensors, opts):
+            return _DONE
+        opts = _options(c10d.AllreduceOptions, [opts, *options], named)
         return self._launch(operations.all_reduce(self._wire, _only(tensors), opts.reduceOp), opts)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], *options: Any, **named: Any) -> Work:
@@ -204,6 +213,9 @@ class Group(PythonGroup):
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self._transfer("recvAnySource", _only(tensors), None, tag)
 
+    def collectives_entered(self) -> int:
+        return self._team.collectives
+
     def start_batch(self) -> None:
         self._batch = []
 
@@ -215,33 +227,32 @@ class Group(PythonGroup):
         name = operation.name
         self._check_open(name)
         staging = Staging(name, [*operation.inputs, *operation.outputs])
-        step = functools.partial(self._run, operation, staging, seconds_of(opts.timeout))
+        step, timeout = functools.partial(self._run, operation, staging), seconds_of(opts.timeout)
         blocking, profiling = not opts.asyncOp, is_profiling()
-        if blocking and not profiling and self._lane.run_if_idle(name, step):
+        if blocking and not profiling and self._lane.run_if_idle(name, timeout, step):
             return _DONE
         end_profile = profile(f"{self._backend}:{name}", operation.inputs) if profiling else None
         work = QueuedWork(f"{self._who}: {name}", operation.outputs, staging.device, end_profile)
-        self._lane.submit(name, step, work)
+        self._lane.submit(name, timeout, step, work)
         if blocking:
             work.wait()
         elif self._batch is not None:
             self._batch.append(work)
         return work
 
-    def _run(self, operation: Operation, staging: Staging, timeout: float | None) -> None:
+    def _run(self, operation: Operation, staging: Staging) -> None:
         if self._compares_calls:
-            self._compare(operation, timeout)
-        self._wire.begin(operation.name, timeout)
-        if staging.device is None:
+            self._compare(operation)
+        with staging.after_stream():
             operation.run(staging)
-            staging.finish()
-        else:
-            with staging.after_stream():
-                operation.run(staging)
+            try:
                 staging.finish()
+            except RuntimeError as error:
+                raise Refusal(
+                    f"{self._who}: {operation.name} cannot store its result: {error}"
+                ) from error
 
-    def _compare(self, operation: Operation, timeout: float | None) -> None:
-        self._wire.begin(operation.name, timeout)
+    def _compare(self, operation: Operation) -> None:
         self._wire.barrier()  # under the call's own timeout
         if difference := disagreement(self._team.allgather(operation.terms(), operation.name)):
             raise Refusal(
@@ -276,7 +287,7 @@ def _shut_down_all() -> None:
 
 def _options(kind: type, given: Sequence[Any], named: dict[str, Any]) -> Any:
     """torch passes an options object. Direct callers may pass a root, a ReduceOp and a timeout."""
-    opts = given[0] if given else named.get("opts")
+    opts = named.get("opts", given[0] if given else None)
     if hasattr(opts, "asyncOp"):
         return opts
     opts = kind()

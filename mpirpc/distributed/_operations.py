@@ -57,7 +57,7 @@ def broadcast(wire: Collectives, tensor: Tensor, root: int) -> Operation:
 
 
 def all_reduce(wire: Collectives, tensor: Tensor, op: dist.ReduceOp) -> Operation:
-    how = reduction(op.op.name, tensor.dtype)
+    how = reduction(op, tensor.dtype)
     if tensor.is_sparse and how.op not in ("SUM", "AVG"):
         raise ValueError(f"all_reduce of a sparse tensor takes SUM or AVG, not {how.op}")
 
@@ -101,7 +101,7 @@ def _is_inexact(tensor: Tensor) -> bool:
 
 def reduce(wire: Collectives, tensor: Tensor, op: dist.ReduceOp, root: int) -> Operation:
     _check_root(wire, "reduce", root)
-    how = reduction(op.op.name, tensor.dtype)
+    how = reduction(op, tensor.dtype)
 
     def run(staging: Staging) -> None:
         if wire.rank != root:
@@ -120,7 +120,7 @@ def reduce_scatter(
     wire: Collectives, output: Tensor, inputs: Sequence[Tensor], op: dist.ReduceOp
 ) -> Operation:
     _check_list(wire, "reduce_scatter", inputs, output)
-    how = reduction(op.op.name, output.dtype)
+    how = reduction(op, output.dtype)
 
     def run(staging: Staging) -> None:
         blocks = [_contribution(staging, tensor, op) for tensor in inputs]
@@ -134,7 +134,7 @@ def reduce_scatter_single(
     wire: Collectives, output: Tensor, joined: Tensor, op: dist.ReduceOp
 ) -> Operation:
     _check_joined(wire, "reduce_scatter", joined, output)
-    how = reduction(op.op.name, output.dtype)
+    how = reduction(op, output.dtype)
 
     def run(staging: Staging) -> None:
         if into := staging.write(output, host=True):
@@ -145,7 +145,7 @@ def reduce_scatter_single(
 
 
 def _contribution(staging: Staging, tensor: Tensor, op: dist.ReduceOp) -> memoryview:
-    if op.op != dist.ReduceOp.PREMUL_SUM:
+    if op != dist.ReduceOp.PREMUL_SUM:
         return staging.read(tensor, host=True)
     return bytes_of(staging.copy(tensor.detach() * _torch_private.scale_of(op)))
 

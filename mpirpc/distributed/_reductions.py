@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed import ReduceOp
 
 _FUNCTIONS = {
     "SUM": "add",
@@ -31,7 +32,7 @@ _INTEGER_NATIVE = {"PRODUCT": "PROD"} | {
     name: name for name in ("SUM", "MIN", "MAX", "BAND", "BOR", "BXOR")
 }
 # Not the narrow integers: Open MPI's vectorized sums of them saturate, where torch's wrap.
-_NATIVE = {
+NATIVE = {
     torch.float32: ("FLOAT", _FLOAT_NATIVE),
     torch.float64: ("DOUBLE", _FLOAT_NATIVE),
     torch.int32: ("INT32_T", _INTEGER_NATIVE),
@@ -41,9 +42,13 @@ _INTEGERS = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 
 _SERIAL_ELEMENTS = 32768  # torch runs an operation on no more than this in the calling thread
 
 
-@functools.cache
-def reduction(op: str, dtype: torch.dtype) -> Reduction:
+def reduction(op: ReduceOp, dtype: torch.dtype) -> Reduction:
     """Raises ValueError if the operation has no meaning for the dtype."""
+    return _reduction(op.op.name, dtype)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _reduction(op: str, dtype: torch.dtype) -> Reduction:
     if dtype.is_complex:
         allowed = op in _SUMS
     elif dtype.is_floating_point:
@@ -64,11 +69,12 @@ def _name(dtype: torch.dtype) -> str:
 class Reduction:
     def __init__(self, op: str, dtype: torch.dtype) -> None:
         self.op, self.dtype, self.itemsize = op, dtype, dtype.itemsize
-        datatype, operations = _NATIVE.get(dtype, ("", {}))
+        self._name = _name(dtype)
+        datatype, operations = NATIVE.get(dtype, ("", {}))
         self.native = (datatype, operations[op]) if op in operations else None
 
     def fold(self, into: memoryview, parts: Sequence[memoryview]) -> None:
-        out, total, *rest = (np.frombuffer(each, _name(self.dtype)) for each in (into, *parts))
+        out, total, *rest = (np.frombuffer(each, self._name) for each in (into, *parts))
         if not rest:
             out[:] = total
         elif self.op == "AVG" and not self.dtype.is_floating_point:
@@ -82,7 +88,7 @@ class Reduction:
 
     def finish_native(self, total: memoryview, ranks: int) -> None:
         if self.op == "AVG":
-            values = np.frombuffer(total, _name(self.dtype))
+            values = np.frombuffer(total, self._name)
             with np.errstate(all="ignore"):
                 values /= ranks
 

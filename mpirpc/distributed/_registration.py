@@ -22,7 +22,8 @@ _SCHEME = "mpi"
 
 
 def register() -> None:
-    dist.Backend.register_backend("mpirpc", _create, extended_api=True, devices=["cpu", "cuda"])
+    devices = _torch_private.device_types()
+    dist.Backend.register_backend("mpirpc", _create, extended_api=True, devices=devices)
     dist.register_rendezvous_handler(_SCHEME, _rendezvous)
     if not dist.is_mpi_available():
         _torch_private.supply_mpi_backend(_store_for_mpi, functools.partial(_make_group, "mpi"))

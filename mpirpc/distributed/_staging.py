@@ -11,10 +11,11 @@ from mpirpc._mpi.buffers import bytes_of
 from mpirpc._mpi.messages import takes_cuda_pointers
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may be a wrapper with no memory
+_NO_STREAM = contextlib.nullcontext()
 _abandoned: list[object] = []
 
 
-def is_direct(tensor: torch.Tensor) -> bool:
+def _is_direct(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are its bytes, in order."""
     return (
         type(tensor) in _PLAIN
@@ -48,12 +49,12 @@ class Staging:
         if self.device is not None:
             self._ready = torch.accelerator.current_stream(self.device).record_event()
 
-    @contextlib.contextmanager
-    def after_stream(self) -> Iterator[None]:
+    def after_stream(self) -> contextlib.AbstractContextManager[None]:
         """Wait for what was queued before the call. Copy on another stream, beside later work."""
-        if self.device is None:
-            yield
-            return
+        return _NO_STREAM if self.device is None else self._on_side_stream()
+
+    @contextlib.contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
         self._ready.synchronize()
         stream = torch.Stream(self.device)
         with stream:
@@ -97,7 +98,7 @@ class Staging:
 
     def _usable(self, tensor: torch.Tensor, host: bool) -> bool:
         reachable = tensor.is_cpu or (not host and tensor.is_cuda and takes_cuda_pointers())
-        return reachable and is_direct(tensor)
+        return reachable and _is_direct(tensor)
 
 
 def _check(operation: str, tensor: torch.Tensor) -> None:

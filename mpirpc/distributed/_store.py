@@ -18,17 +18,21 @@ from mpirpc._mpi import library
 from mpirpc._mpi.messages import has_unreceived
 from mpirpc._mpi.team import Team
 from mpirpc._mpi.waiting import wait_until
+from mpirpc.distributed._staging import abandon
 from mpirpc.errors import DeadlineError
 
 _SERVER = 0
 _REQUEST, _REPLY = 1, 2  # tags
-_BUSY_SECONDS = 1.0  # after a request, more are likely for this long
-_BUSY_NAP, _IDLE_NAP = 0.0002, 0.05
+_LONGEST_NAP = 0.05
+# The server may close first, when it is no member of a gloo group that others are still making.
+_LINGER_SECONDS = 1.0
+_GOODBYE = "goodbye"
 
 
 class MpiStore(dist.Store):
     """Its team is also the parent of every process group's."""
 
+    timeout: timedelta
     _open: ClassVar[list[MpiStore]] = []  # torch holds only the C++ half of a store
 
     def __init__(self, team: Team, timeout: timedelta) -> None:
@@ -38,6 +42,7 @@ class MpiStore(dist.Store):
         self._asking = threading.Lock()
         self._closed = threading.Event()
         self._late = False  # a reply is still due, and would be taken for the next request's
+        self._quiet = True  # no message is left on its way
         self._table = dist.HashStore()
         self._server = threading.Thread(target=self._serve, name="mpirpc-store", daemon=True)
         if team.rank == _SERVER and team.size > 1:
@@ -62,10 +67,14 @@ class MpiStore(dist.Store):
         if self._closed.is_set():
             return
         self._closed.set()
-        if self._server.is_alive():
-            self._server.join()
         with self._asking:
-            self.team.close(clean=not has_unreceived(self.team))
+            if self.team.rank != _SERVER:
+                self._quiet = wait_until(
+                    self.team.comm.isend(_GOODBYE, _SERVER, _REQUEST).Test, _LINGER_SECONDS
+                )
+            elif self.team.size > 1:
+                self._server.join()
+            self.team.close(clean=self._quiet and not self._late)
         self._open.remove(self)
 
     def set(self, key: str, value: Any) -> None:
@@ -143,14 +152,22 @@ class MpiStore(dist.Store):
 
     def _serve(self) -> None:
         comm, status = self.team.comm, library.start().Status()
-        replies: list[Any] = []
-        busy_until = 0.0
-        while True:
-            replies = [reply for reply in replies if not reply.Test()]
+        clients, replies = self.team.size - 1, list[Any]()
+        last_news, closing = time.monotonic(), False
+        while not closing or (clients and time.monotonic() < last_news + _LINGER_SECONDS):
+            nap = min((time.monotonic() - last_news) / 2, _LONGEST_NAP)
+            if closing:
+                time.sleep(nap / 10)
+            elif closing := self._closed.wait(nap):
+                last_news = time.monotonic()
             while has_unreceived(self.team) and comm.iprobe(tag=_REQUEST, status=status):
                 request = comm.recv(source=status.source, tag=_REQUEST)
-                replies.append(comm.isend(self._answer(*request), status.source, _REPLY))
-                busy_until = time.monotonic() + _BUSY_SECONDS
-            if self._closed.wait(_BUSY_NAP if time.monotonic() < busy_until else _IDLE_NAP):
-                break
-        wait_until(lambda: all(reply.Test() for reply in replies), _BUSY_SECONDS)
+                if request == _GOODBYE:
+                    clients -= 1
+                else:
+                    replies.append(comm.isend(self._answer(*request), status.source, _REPLY))
+                last_news = time.monotonic()
+            replies = [reply for reply in replies if not reply.Test()]
+        self._quiet = not (clients or replies)
+        if replies:
+            abandon(replies)

@@ -26,6 +26,12 @@ def start_profiler_range(name: str, tensors: Sequence[torch.Tensor]) -> Callable
     return lambda: ended.set_result(None)
 
 
+def device_types() -> list[str]:
+    """Those that this build of torch has. Asking does not start the accelerator."""
+    accelerator = torch.accelerator.current_accelerator()
+    return ["cpu", accelerator.type] if accelerator else ["cpu"]
+
+
 def scale_of(op: dist.ReduceOp) -> float | torch.Tensor:
     """The factor of a PREMUL_SUM."""
     return op.__getstate__()[1]  # type: ignore[index]
@@ -48,7 +54,7 @@ def supply_mpi_backend(
     @functools.wraps(new_group)
     def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
         given = call.arguments = signature.bind(*args, **kwargs).arguments
-        if given["backend"] == dist.Backend.MPI and not given["global_ranks_in_group"]:
+        if given["backend"] == dist.Backend.MPI and not dist.is_initialized():
             init = sys._getframe(1).f_locals  # init_process_group passes none of these on
             asked = init.get("init_method") or "", init.get("rank", -1), init.get("world_size", -1)
             given["store"] = open_store(*asked, given["timeout"])
@@ -68,9 +74,26 @@ def supply_mpi_backend(
     c10d._new_process_group_helper = new_process_group_helper
     c10d.ProcessGroupMPI = ProcessGroupMPI
     c10d._MPI_AVAILABLE = True
+    # ShardedTensor takes any accelerator in this list to be there.
+    dist.Backend.backend_capability[dist.Backend.MPI] = device_types()
+
+
+def _hide_from_compiler(cls: type) -> None:
+    """Have torch.compile leave the methods, and all that they call, as it leaves C++ ones.
+
+    `torch.compiler.disable` would take seconds to import and microseconds on each call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for method in filter(inspect.isfunction, vars(cls).values()):
+        frames.set_code_exec_strategy(method.__code__, skip)
+        method._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
 class PythonWork(dist.Work):
+    def __init_subclass__(cls) -> None:
+        _hide_from_compiler(cls)
+
     def _source_rank(self) -> int:
         return self.source_rank()
 
@@ -80,6 +103,9 @@ class PythonGroup(dist.ProcessGroup):
 
     supports_splitting = supports_coalescing = supports_time_estimate = False
     _name = _description = ""
+
+    def __init_subclass__(cls) -> None:
+        _hide_from_compiler(cls)
 
     def setGroupName(self, name: str) -> None:
         self._name = name
@@ -93,13 +119,15 @@ class PythonGroup(dist.ProcessGroup):
     def getGroupDesc(self) -> str:
         return self._description
 
-    _set_group_name, group_name = setGroupName, property(getGroupName)  # type: ignore[assignment]
+    _set_group_name, group_name = setGroupName, property(getGroupName)
     _set_group_desc, group_desc = setGroupDesc, property(getGroupDesc)  # type: ignore[assignment]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        accelerator = torch.accelerator.current_accelerator()
-        return [torch.device("cpu"), *([accelerator] if accelerator else [])]
+        return [torch.device(name) for name in device_types()]
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.collectives_entered()
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
@@ -115,6 +143,9 @@ class PythonGroup(dist.ProcessGroup):
 
     def _reduce_scatter_base(self, *args: Any, **kwargs: Any) -> dist.Work:
         return self.reduce_scatter_single(*args, **kwargs)
+
+    def collectives_entered(self) -> int:
+        raise NotImplementedError
 
     def start_batch(self) -> None:
         raise NotImplementedError

@@ -18,7 +18,7 @@ from mpirpc.cli.bench.timing import OURS, Row, medians, samples
 _BARE = "bare MPI"
 # The name, the bytes and the calls in a round.
 _SIZES = [
-    ("4 B", 4, 100),
+    ("4 B", 4, 200),
     ("16 KiB", 16 << 10, 50),
     ("1 MiB", 1 << 20, 20),
     ("64 MiB", 64 << 20, 3),
@@ -48,10 +48,10 @@ def _measure(comm: Any, quick: bool) -> list[Row]:
         }
         if bare is not None:
             contenders[_BARE] = bare
-        rounds, repeats = (1, min(repeats, 3)) if quick else (5, repeats)
+        rounds, repeats = (1, min(repeats, 3)) if quick else (8, repeats)
         rows.append(medians(work, samples(contenders, rounds, repeats, dist.barrier)))
 
-    measure("barrier", 100, dist.barrier, comm.Barrier)
+    measure("barrier", 200, dist.barrier, comm.Barrier)
     for size, length, repeats in _SIZES[:3] if quick else _SIZES:
         tensor = torch.zeros(length // 4)
         buffer = (bytes_of(tensor), mpi.FLOAT)

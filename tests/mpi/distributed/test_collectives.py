@@ -211,6 +211,7 @@ def test_tensors_in_unusual_states(rank, size):
         (lambda t: dist.all_reduce(t.to_sparse(), dist.ReduceOp.MAX), "SUM or AVG"),
         (lambda t: dist.all_reduce(t.to("meta")), "no meta"),
         (lambda t: (t.untyped_storage().resize_(0), dist.all_reduce(t)), "has been freed"),
+        (lambda t: dist.all_reduce((t[5:], t.untyped_storage().resize_(0))[0]), "has been freed"),
         (lambda t: dist.isend(t, 99), "no rank 99"),
         (lambda t: dist.isend(t, 0, tag=-1), "tags go from 0"),
     ],
@@ -221,6 +222,12 @@ def test_bad_arguments_are_refused_and_the_group_lives_on(size, call, message):
     tensor = torch.ones(1)
     dist.all_reduce(tensor)
     assert tensor == size
+
+
+def test_a_result_that_cannot_be_stored_leaves_the_group_usable(size):
+    with pytest.raises(RuntimeError, match="cannot store its result.*clone"):
+        dist.all_reduce(torch.ones(1).expand(3))
+    dist.barrier()
 
 
 @pytest.mark.parametrize("async_op", [False, True])

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from mpirpc.distributed import _lane
 from mpirpc.errors import DeadlineError, MpirpcError
 
 pytestmark = pytest.mark.mpi
@@ -35,6 +36,7 @@ def test_a_timeout_names_the_operation_and_the_missing_rank(rank, size, hasty):
 
 def test_the_timeouts_of_init_and_new_group_hold(no_group):
     dist.init_process_group("mpi", timeout=timedelta(seconds=61))
+    dist.barrier()
     group = dist.new_group(timeout=timedelta(seconds=1))
     if dist.get_rank() == 0:
         with pytest.raises(DeadlineError, match="barrier.* 1 s"):
@@ -91,6 +93,21 @@ def test_a_receive_that_timed_out_takes_no_later_message(rank, hasty):
         assert (early, late) == (0, 1)
     elif rank == 1:
         dist.send(torch.ones(1), 0, hasty, tag=3)
+
+
+def test_a_callback_that_waits_for_a_later_future_times_out(rank, monkeypatch):
+    monkeypatch.setattr(_lane, "_GUARD_SECONDS", 0.01)
+    group = dist.new_group()
+    if rank == 0:
+        first, later = (dist.barrier(group, async_op=True).get_future() for _ in range(2))
+        chained = first.then(lambda _: (group.set_timeout(SOON), later.wait()))
+    dist.barrier()
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="barrier timed out.*behind a callback"):
+            chained.wait()
+    else:
+        dist.barrier(group)
+    dist.barrier()
 
 
 def test_abort_ends_what_is_running(rank):

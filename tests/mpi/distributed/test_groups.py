@@ -85,6 +85,13 @@ def test_subgroups(job, rank, size, backend):
     dist.barrier()
 
 
+def test_a_gloo_subgroup_may_start_while_rank_0_destroys_its_groups(job, rank, size):
+    ranks = list(range(1, size))
+    group = dist.new_group(ranks, backend="gloo")
+    if rank > 0:
+        assert members(job, group) == ranks
+
+
 @pytest.mark.skipif(not dist.is_nccl_available() or not torch.cuda.is_available(), reason="no GPU")
 def test_an_nccl_subgroup(rank):
     group = dist.new_group([1], backend="nccl")

@@ -5,9 +5,9 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -121,6 +121,17 @@ def test_a_ddp_hook_that_runs_collectives_from_callbacks(rank, size, gloo):
     assert_close(trained(None), trained(gloo))
 
 
+def test_a_compiled_ddp_model_with_buffers(rank, size, gloo):
+    def trained(group, prepare):
+        model = network().append(nn.BatchNorm1d(5))
+        return train(
+            prepare(DistributedDataParallel(model, process_group=group)), batches(size)[:, rank]
+        )
+
+    compiled = trained(None, lambda model: torch.compile(model, backend="eager"))
+    assert_close(compiled, trained(gloo, lambda model: model))
+
+
 def shard(model, mesh, **options):
     for module in (model[0], model[2], model):
         fully_shard(module, mesh=mesh, **options)
@@ -151,6 +162,14 @@ def test_dtensor_moves_between_placements(rank, size):
     partial = DTensor.from_local(tensor * rank, mesh, [Partial("avg")])
     for placement in (Shard(0), Replicate()):
         assert_close(whole(partial.redistribute(mesh, [placement])), tensor * (size - 1) / 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*ShardedTensor")
+def test_torchs_sharded_tensor_gathers_on_the_cpu(rank, size):
+    spec = sharding_spec.ChunkShardingSpec(0, [f"rank:{each}/cpu" for each in range(size)])
+    output = torch.zeros(size, 2) if rank == 0 else None
+    sharded_tensor.ones(spec, size, 2).gather(0, output)
+    assert rank > 0 or output.eq(1).all()
 
 
 def test_tensor_parallelism(size):

@@ -1,0 +1,55 @@
+"""These fail when torch changes a private name that mpirpc/distributed/_torch_private.py uses."""
+
+import inspect
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from mpirpc.distributed import _torch_private
+
+
+def test_torch_makes_an_mpi_group_as_we_expect():
+    helper = inspect.unwrap(c10d._new_process_group_helper)
+    wanted = {"group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name"}
+    assert wanted | {"timeout"} <= set(inspect.signature(helper).parameters)
+    assert "ProcessGroupMPI" in helper.__code__.co_names
+    assert "_MPI_AVAILABLE" in c10d.is_mpi_available.__code__.co_names
+    init = inspect.unwrap(c10d.init_process_group).__code__
+    assert "_new_process_group_helper" in init.co_names
+    assert {"init_method", "rank", "world_size"} <= set(init.co_varnames)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [(_torch_private.PythonGroup, dist.ProcessGroup), (_torch_private.PythonWork, dist.Work)],
+)
+def test_the_private_methods_that_we_override_exist(ours, theirs):
+    private = {name for name in vars(ours) if name[0] == "_" and name[1] != "_"}
+    assert private - set(dir(theirs)) <= {"_name", "_description"}
+
+
+def test_a_profiler_range_records_shapes():
+    assert not _torch_private.is_profiling()
+    with torch.autograd.profiler.profile(record_shapes=True) as profiler:
+        assert _torch_private.is_profiling()
+        _torch_private.start_profiler_range("range", [torch.ones(2, 3)])()
+    shapes = [event.input_shapes for event in profiler.function_events if event.name == "range"]
+    assert shapes == [[[2, 3]]]
+
+
+def test_the_compiler_leaves_our_methods_alone():
+    class Work(_torch_private.PythonWork):
+        def wait(self):
+            return inner()
+
+    def inner():
+        return torch.compiler.is_dynamo_compiling()
+
+    work = Work()
+    assert torch.compile(lambda x: (x + 1, work.wait()), backend="eager")(torch.ones(1))[1] is False
+
+
+def test_the_factor_of_a_premultiplied_sum():
+    assert _torch_private.scale_of(dist._make_nccl_premul_sum(0.25)) == 0.25
