@@ -74,7 +74,7 @@ def from_all(team: Team, comm: Comm) -> Comm:
 def from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Comm:
     """Only these ranks of `comm` call this."""
     members = set(team.job_ranks)
-    key = min((key for key in watcher.watches if members.issubset(key)), default=None)
+    key = min((key for key in watcher.watches.copy() if members.issubset(key)), default=None)
     if team.size == 1:
         return within(team, None, ())
     if key is not None:
@@ -139,6 +139,8 @@ def _create(comm: Comm, ranks: Sequence[int], tag: int) -> Comm:
     everyone = comm.Get_group()
     members = everyone.Incl(list(ranks))
     try:
+        if library.tolerates_faults():  # Create_group fails once any rank of `comm` has died
+            return library.start().Intracomm.Create_from_group(members, f"mpirpc-{tag}")
         return comm.Create_group(members, tag)
     finally:
         members.Free()
@@ -157,7 +159,11 @@ def _new_watch(team: Team, comm: Comm) -> Watch:
     joined = np.zeros((team.size, _PROCESS_BYTES), np.uint8)
     request = own.Iallgather(np.frombuffer(mine, np.uint8), joined)
     team.wait([request], _starting(team), keep=(mine, joined))
-    watch = Watch(own, team.job_ranks, [Process(*pickle.loads(row)) for row in joined])
+    # In Open MPI, a collective that fails holds up all later messages on its communicator.
+    for_barriers = _duplicate(team, own) if library.tolerates_faults() else own
+    watch = Watch(
+        own, for_barriers, team.job_ranks, [Process(*pickle.loads(row)) for row in joined]
+    )
 
     # Connections are made on first use, which takes progress that a resting rank does not make.
     greetings = [own.Isend(_NOTHING, rank, _GREETING_TAG) for rank in watch.liveness.listeners]

@@ -35,6 +35,23 @@ _before_finalize: dict[object, Callable[[], object]] = {}
 _farewell: dict[object, Callable[[], object]] = {}
 
 
+def abort_on_uncaught() -> None:
+    """Cover the time from `import mpirpc` to its first use, in programs that start MPI themselves.
+
+    The other ranks would wait in `init_rpc` for one that has raised on its way there.
+    """
+
+    def check(pid: int) -> None:
+        global _mpi, _pid
+        mpi = sys.modules.get("mpi4py.MPI")
+        if _mpi is None and mpi is not None and mpi.Is_initialized():
+            _mpi, _pid = mpi, pid
+            _abort_if_failed()
+
+    exit_status.find_entry_point()
+    atexit.register(check, os.getpid())
+
+
 def install(mpi: Any, is_needed: Callable[[], bool]) -> None:
     """Take charge of the end of this process. `is_needed` says whether other ranks count on it."""
     global _mpi, _pid, _stderr

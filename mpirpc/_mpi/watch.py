@@ -37,8 +37,11 @@ _log = logging.getLogger("mpirpc")
 class Watch:
     """Ranks are numbered as in `comm`, and named to people by their `job_ranks`."""
 
-    def __init__(self, comm: Comm, job_ranks: Sequence[int], processes: Sequence[Process]) -> None:
+    def __init__(
+        self, comm: Comm, for_barriers: Comm, job_ranks: Sequence[int], processes: Sequence[Process]
+    ) -> None:
         self.comm = comm
+        self._for_barriers = for_barriers
         self.job_ranks = job_ranks
         self.teams: dict[TeamId, roster.Listed] = {}
         self.opens = 0  # root teams that this rank has begun to open
@@ -61,6 +64,7 @@ class Watch:
         self._last_words: dict[int, dict[TeamId, int]] = {}  # of resting subjects
         self._questions = itertools.count()
         self._answers: dict[int, dict[int, Report]] = {}
+        self._mourned: set[int] = set()
         self._doomed: tuple[float, str] | None = None
         self._leaving_since: float | None = None
         self._barrier: Request | None = None
@@ -153,7 +157,7 @@ class Watch:
         if self._leaving_since is None:
             self._leaving_since = time.monotonic()
             self.wake()
-            self._barrier = self.comm.Ibarrier()
+            self._barrier = self._for_barriers.Ibarrier()
         if self._barriers_passed == 0:
             waited = time.monotonic() - self._leaving_since
             if waited >= _SECONDS_BEFORE_EXIT_NEWS and not self.liveness.has_exited(self._rank):
@@ -178,13 +182,15 @@ class Watch:
 
     def _pass_barriers(self) -> bool:
         if self._barrier is None and not self._mailbox.behind():
-            self._barrier = self.comm.Ibarrier()
+            self._barrier = self._for_barriers.Ibarrier()
         try:
             if self._barriers_passed < 2 and self._barrier is not None and self._barrier.Test():
                 self._barriers_passed += 1
                 self._barrier = None if self._barriers_passed == 1 else self._barrier
         except library.start().Exception:
-            self._barrier = self.comm.Ibarrier()  # a rank has died, as the next step will find
+            self._barrier = (
+                self._for_barriers.Ibarrier()
+            )  # a rank has died, as the next step will find
         return self._barriers_passed == 2 and not self._mailbox.is_receiving()
 
     def _send(self, rank: int, message: object) -> None:
@@ -235,26 +241,33 @@ class Watch:
             self.comm.Ack_failed()
             everyone, failed = self.comm.Get_group(), self.comm.Get_failed()
             for rank in failed.Translate_ranks(None, everyone) if failed.size else ():
-                if rank not in self.liveness.news.died:
-                    self._bury(rank, "has died", report=self._is_next_after(rank))
+                self.liveness.bury(rank, "has died")
             failed.Free()
             everyone.Free()
 
     def _find_the_dead(self, now: float) -> None:
-        died = self.liveness.news.died
         self._ask_mpi_for_the_dead()
         if not self._tolerant:
             for rank, error in self._mailbox.errors.items():
-                self._bury(rank, f"cannot be reached ({error})")
+                self.liveness.bury(rank, f"cannot be reached ({error})")
         if now - self._looked >= 1:
             self._looked = now
             self._look_at_neighbour()
         for rank, seconds in self.liveness.quiet.items():
             if seconds >= self._lost_after:
-                self._bury(rank, f"has been silent for MPIRPC_LOST_AFTER={self._lost_after:g} s")
+                reason = f"has been silent for MPIRPC_LOST_AFTER={self._lost_after:g} s"
+                self.liveness.bury(rank, reason)
                 self._doom(rank, now)  # even with ULFM: the launcher would wait for it
-        if died and not self._tolerant:
-            self._doom(next(iter(died)), now)
+        died = self.liveness.news.died
+        for rank in died.keys() - self._mourned:
+            # With no MPI_Finalize after a death, ranks that leave look like more deaths.
+            is_leaving = bool(self._mourned) and self._leaving_since is not None
+            self._mourned.add(rank)
+            if self.liveness.next_alive(rank) == self._rank and not is_leaving:
+                me = self.job_ranks[self._rank]
+                _log.warning("mpirpc: rank %d: %s %s", me, self.name(rank), died[rank])
+            if not self._tolerant:
+                self._doom(rank, now)
 
     def _look_at_neighbour(self) -> None:
         # srun does not end a job that has lost a task, and MPICH does not notice.
@@ -262,19 +275,7 @@ class Watch:
         state = None if rank is None else self._processes[rank].state()
         self._stopped = rank if state == "stopped" else None
         if rank is not None and state == "gone" and not self._tolerant:
-            self._bury(rank, "has died")
-
-    def _is_next_after(self, rank: int) -> bool:
-        between = range(1, (self._rank - rank) % self.liveness.size)
-        size = self.liveness.size
-        return all((rank + step) % size in self.liveness.news.died for step in between)
-
-    def _bury(self, rank: int, reason: str, report: bool = True) -> None:
-        if rank not in self.liveness.news.died:
-            if report and not self.liveness.has_exited(rank):
-                me = self.job_ranks[self._rank]
-                _log.warning("mpirpc: rank %d: %s %s", me, self.name(rank), reason)
-            self.liveness.bury(rank, reason)
+            self.liveness.bury(rank, "has died")
 
     def _doom(self, rank: int, now: float) -> None:
         if self._doomed is None:

@@ -73,7 +73,8 @@ def remove(watch: Watch, team: roster.Listed) -> None:
         del watch.teams[team.id]
         if watch.teams or has_left:
             return
-        thread = None if any(each.teams for each in watches.values()) else _take_thread()
+        is_last = not any(each.teams for each in watches.copy().values())
+        thread = _take_thread() if is_last else None
     if thread is not None:
         thread.stop()
     watch.rest()

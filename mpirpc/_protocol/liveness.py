@@ -86,6 +86,10 @@ class Liveness:
     def has_exited(self, rank: int) -> bool:
         return bool(self.news.exited >> rank & 1)
 
+    def next_alive(self, rank: int) -> int | None:
+        later = ((rank + step) % self.size for step in range(1, self.size))
+        return next((each for each in later if each not in self.news.died), None)
+
     def all_gone(self) -> bool:
         dead = sum(1 << rank for rank in self.news.died)
         return self.news.exited | dead == (1 << self.size) - 1

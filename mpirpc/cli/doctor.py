@@ -1,4 +1,4 @@
-"""`mpirpc doctor`: reports on the MPI set-up, alone or under a launcher, and says what to change."""
+"""`mpirpc doctor`: reports on the MPI set-up, alone or under a launcher, and says what to fix."""
 
 from __future__ import annotations
 

@@ -1,0 +1,48 @@
+import re
+import shlex
+
+import pytest
+
+from mpirpc._mpi import launcher
+from tests.jobs.failures.test_endings import VICTIM
+from tests.jobs.launch import succeeded
+
+START = ["-c", "from mpirpc._mpi import library; print('size', library.start().COMM_WORLD.size)"]
+
+
+@pytest.mark.parametrize("is_none", [True, False])
+def test_a_wrong_mpi_option_is_an_error_with_a_line_that_works(slurm, is_none):
+    wrong = "none" if is_none else {"pmix": "pmi2", "pmi2": "pmix"}[slurm.plugin]
+    result = slurm.srun(2, *START, plugin=wrong, timeout=60)
+    assert result.returncode != 0
+    assert "size" not in result.stdout
+    line = re.search(r"Use:\n +(srun .*)", result.stderr)
+    assert line, result.stderr
+    assert succeeded(slurm.run(*shlex.split(line[1]))).count("size 2") == 2
+
+
+def test_mpiexec_of_one_rank_in_a_larger_allocation_is_no_error(slurm):
+    assert "size 1" in succeeded(slurm.run("salloc", "-n", 4, *launcher.command(1), *START))
+
+
+@pytest.mark.parametrize(
+    ("fate", "text"),
+    [
+        ("raise", "KeyError: 'the fault of rank one'"),
+        ("exit0", "the meeting cannot finish: rank 1 has exited"),
+        ("kill", "task 1: Killed"),
+    ],
+)
+def test_a_lost_task_ends_the_step_with_no_need_for_srun_k(slurm, fate, text):
+    result = slurm.srun(3, VICTIM, "team", fate, timeout=60)
+    assert result.returncode != 0
+    assert text in result.stderr
+    if fate == "kill" and slurm.plugin == "pmi2":  # under PMIx, SLURM is quicker than we are
+        assert "the meeting cannot finish: rank 1 has died" in result.stderr
+
+
+def test_a_killed_task_fails_the_calls_to_it(slurm):
+    result = slurm.srun(2, VICTIM, "rpc", "kill", timeout=60)
+    assert result.returncode != 0
+    if slurm.plugin == "pmi2":
+        assert re.search(r"WorkerLostError: .*worker1", result.stderr), result.stderr

@@ -1,0 +1,242 @@
+"""The ways in which a rank can end. These jobs do without torch, which makes them quick."""
+
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.jobs.launch import mpiexec, run, succeeded, write_script
+
+VICTIM = Path(__file__).with_name("victim.py")
+OPENING = """
+import atexit, ctypes, os, signal, sys, threading, time
+from mpirpc._mpi import diagnosis, library
+from mpirpc._mpi.team import Team
+from mpirpc._mpi.waiting import wait_until
+from mpirpc.errors import DeadlineError, WorkerLostError
+
+def say(*words):
+    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+
+team = Team.open("test", timeout=60)
+"""
+
+
+def job(folder, source, ranks=2, **options):
+    return mpiexec(ranks, write_script(folder, OPENING + textwrap.dedent(source)), **options)
+
+
+def test_an_uncaught_exception_shows_its_traceback_and_ends_the_job():
+    result = mpiexec(3, VICTIM, "team", "raise", timeout=40)
+    assert result.returncode == 1
+    assert "in fail\n" in result.stderr
+    assert "KeyError: 'the fault of rank one'" in result.stderr
+    assert "rank 1: uncaught KeyError; ending the job" in result.stderr
+    assert "rank 1 was here" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "text"),
+    [
+        ("raise SystemExit(3)", 3, "rank 1: exited with status 3"),
+        ("sys.exit('out of cheese')", 1, "out of cheese"),
+        ("sys.excepthook = lambda *_: None; raise KeyboardInterrupt", 130, "KeyboardInterrupt"),
+        ("os._exit(0)", 1, "rank 1: called os._exit(0)"),
+    ],
+)
+def test_a_failure_aborts_at_once_whatever_else_is_running(tmp_path, ending, status, text):
+    source = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        library.at_exit(lambda: say("callback"))
+        if team.rank == 1:
+            threading.Thread(target=threading.Event().wait).start()
+            ThreadPoolExecutor().submit(threading.Event().wait)
+            {ending}
+        library.start().COMM_WORLD.Barrier()
+    """
+    result = job(tmp_path, source, timeout=40)
+    assert result.returncode == status
+    assert text in result.stderr
+    assert "callback" not in result.stdout
+
+
+def test_an_exception_before_the_first_use_of_mpirpc_ends_the_job_too(tmp_path):
+    source = """
+        from mpi4py import MPI
+        import mpirpc
+
+        assert MPI.COMM_WORLD.rank == 0, "no data"
+        MPI.COMM_WORLD.Barrier()
+    """
+    result = mpiexec(2, write_script(tmp_path, source), timeout=40)
+    assert result.returncode == 1
+    assert "rank 1: uncaught AssertionError" in result.stderr
+
+
+def test_a_good_end_runs_things_in_order_and_ignores_caught_failures(tmp_path):
+    source = """
+        try:
+            sys.exit(4)
+        except SystemExit as error:
+            assert error.code == 4
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
+            sys.last_traceback = sys.last_traceback.tb_next
+
+        def step(name):
+            team.barrier(name)
+            if team.rank == 0:
+                say(name)
+
+        def on_a_new_thread():
+            thread = threading.Thread(target=step, args=["at_exit"])
+            thread.start()
+            thread.join()
+
+        library.before_finalize(lambda: step("before_finalize"))
+        atexit.register(step, "atexit")
+        library.at_exit(on_a_new_thread)
+        library.at_exit(lambda: step("cancelled"))()
+        threading.Thread(target=lambda: (threading.main_thread().join(), step("thread"))).start()
+        sys.exit(0)
+    """
+    result = job(tmp_path, source)
+    assert succeeded(result).split() == ["thread", "at_exit", "atexit", "before_finalize"]
+    assert result.stderr == ""
+
+
+def test_the_user_may_finalize_mpi_with_teams_open(tmp_path):
+    source = """
+        library.at_exit(lambda: say(team.allgather(team.rank, "last words")))
+        library.start().Finalize()
+        say(len(threading.enumerate()))
+        team.close()
+    """
+    assert sorted(succeeded(job(tmp_path, source)).splitlines()) == ["1", "1", "[0, 1]", "[0, 1]"]
+
+
+def test_a_job_of_one_rank_fails_like_any_program(tmp_path):
+    script = write_script(tmp_path, OPENING + "atexit.register(say, 'tidied'); sys.exit(5)")
+    result = run([sys.executable, script])
+    assert (result.returncode, result.stdout, result.stderr) == (5, "tidied\n", "")
+
+
+def test_a_rank_that_exits_early_fails_only_the_waits_that_need_it(tmp_path):
+    source = """
+        def lost(wait):
+            try:
+                wait()
+            except WorkerLostError as error:
+                say(error)
+
+        told, done = [], Team.open("done")
+        team.on_lost(lambda *news: told.append(news))
+        done.on_lost(lambda *news: told.append("it closed this one cleanly"))
+        pair = team.subteam([4, 0], "pair") if team.rank in (0, 4) else None
+        if team.rank == 4:
+            done.close()
+        if team.rank == 3:  # the others wait in a collective that rank 4 has done its part of
+            assert wait_until(lambda: told, 30)
+        mine = bytearray(1)
+        team.enter("gather")
+        if team.rank == 0:
+            requests = [team.comm.Irecv(bytearray(1), rank, 1) for rank in range(1, team.size)]
+        else:
+            requests = [team.comm.Isend(mine, 0, 1)]
+        team.wait(requests, "gather")
+        if team.rank == 4:
+            sys.exit()
+
+        if team.rank == 0:
+            lost(lambda: pair.barrier("the pair's barrier"))
+            lost(lambda: team.subteam([0, 4], "another"))
+            assert "rank 4 has exited" in diagnosis.diagnose(30)
+        if team.rank == 1:
+            receive = team.comm.Irecv(bytearray(1), 4, 2)
+            lost(lambda: team.wait([receive], "recv", peers=[4]))
+            receive.Cancel()
+            receive.Wait()
+        assert wait_until(lambda: told, 30)
+        team.subteam(range(4), "the rest").barrier("goodbye")
+        assert told == [(4, "has exited")], told
+    """
+    assert sorted(succeeded(job(tmp_path, source, ranks=5)).splitlines()) == [
+        "rank 0: the pair's barrier cannot finish: rank 4 has exited without entering it",
+        "rank 0: the start of another cannot finish: rank 4 has exited without entering it",
+        "rank 1: recv cannot finish: rank 4 has exited",
+    ]
+
+
+def test_a_rank_that_is_busy_is_named_but_not_given_up_and_one_at_rest_is_not_named(tmp_path):
+    source = """
+        if team.rank == 1:
+            ctypes.PyDLL(None).sleep(2)  # with the GIL
+        team.barrier("the meeting")
+        if team.rank == 2:
+            team.close()
+            time.sleep(2)
+    """
+    result = job(tmp_path, source, ranks=3, env={"MPIRPC_WARN_AFTER": "1.2"})
+    succeeded(result)
+    assert re.findall(r"rank (\d) \(process \d+ on .*\) has been silent", result.stderr) == ["1"]
+
+
+def test_a_frozen_rank_is_named_in_a_timeout():
+    result = mpiexec(2, VICTIM, "team", "freeze", "0.5", timeout=40)
+    assert result.returncode != 0
+    assert "the meeting timed out after 0.5 s: no answer from rank 1" in result.stderr
+
+
+def test_a_rank_that_freezes_while_the_others_exit_is_named_until_the_users_deadline(tmp_path):
+    source = """
+        team.close()
+        if team.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    env = {"MPIRPC_WARN_AFTER": "1", "MPIRPC_LOST_AFTER": "1.5"}
+    result = job(tmp_path, source, env=env, timeout=40)
+    assert result.returncode != 0
+    assert re.search(r"rank 1 \(.*\) has been silent for 1 s", result.stderr)
+    assert "silent for MPIRPC_LOST_AFTER=1.5 s; ending the job" in result.stderr
+
+
+def test_ranks_that_wait_to_start_say_so(tmp_path):
+    source = """
+        import os, time
+        from mpirpc._mpi import library
+        from mpirpc._mpi.team import Team
+
+        if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
+            time.sleep(2)
+        if library.start().COMM_WORLD.rank == 0:
+            Team.open("training", timeout=1.5)
+        time.sleep(60)
+    """
+    script = write_script(tmp_path, source)
+    result = mpiexec(2, script, env={"MPIRPC_WARN_AFTER": "1"}, timeout=40)
+    assert result.returncode != 0
+    assert "has waited 1 s for all 2 ranks to start MPI" in result.stderr
+    assert "has waited 1 s for every rank to arrive at the start of training" in result.stderr
+    assert "the start of training timed out after 1.5 s, waiting for rank 1" in result.stderr
+
+
+def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path):
+    source = """
+        from mpi4py import MPI
+        from mpirpc._mpi.team import Team
+
+        world, into = MPI.COMM_WORLD, bytearray(1000)
+        anything = world.Irecv(into, MPI.ANY_SOURCE, MPI.ANY_TAG)
+        if world.rank > 0:
+            team = Team.open("some", ranks=[2, 1], timeout=20)
+            assert team.allgather(world.rank, "x") == [2, 1]
+        world.Barrier()
+        world.Send(b"mine", (world.rank + 1) % 3)
+        anything.Wait()
+        assert into[:4] == b"mine"
+    """
+    succeeded(mpiexec(3, write_script(tmp_path, source), timeout=40))
