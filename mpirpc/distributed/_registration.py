@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
+import torch
 import torch.distributed as dist
 
 from mpirpc._mpi import library
@@ -22,8 +23,7 @@ _SCHEME = "mpi"
 
 
 def register() -> None:
-    devices = _torch_private.device_types()
-    dist.Backend.register_backend("mpirpc", _create, extended_api=True, devices=devices)
+    dist.Backend.register_backend("mpirpc", _create, extended_api=True, devices=["cpu", "cuda"])
     dist.register_rendezvous_handler(_SCHEME, _rendezvous)
     if not dist.is_mpi_available():
         _torch_private.supply_mpi_backend(_store_for_mpi, functools.partial(_make_group, "mpi"))
@@ -35,6 +35,7 @@ def _rendezvous(
 ) -> Iterator[tuple[dist.Store, int, int]]:
     world = library.start().COMM_WORLD
     ranks = members(url, world.rank, world.size)
+    _offer_devices("mpirpc")
     yield MpiStore.open(ranks, timeout), ranks.index(world.rank), len(ranks)
 
 
@@ -47,7 +48,16 @@ def _store_for_mpi(init_method: str, rank: int, world_size: int, timeout: timede
         url = f"{_SCHEME}://?rank={rank}&world_size={world_size}"
     else:
         url = f"{_SCHEME}://"
+    _offer_devices("mpi")
     return next(_rendezvous(url, timeout))[0]
+
+
+def _offer_devices(backend: str) -> None:
+    """ShardedTensor uses any accelerator that a backend offers. Counting does not start one."""
+    accelerator = torch.accelerator.current_accelerator()
+    devices = dist.Backend.backend_capability[backend] = ["cpu"]
+    if accelerator and torch.get_device_module(accelerator).device_count():
+        devices.append(accelerator.type)
 
 
 def members(url: str, job_rank: int, job_size: int) -> list[int]:

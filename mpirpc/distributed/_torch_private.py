@@ -26,12 +26,6 @@ def start_profiler_range(name: str, tensors: Sequence[torch.Tensor]) -> Callable
     return lambda: ended.set_result(None)
 
 
-def device_types() -> list[str]:
-    """Those that this build of torch has. Asking does not start the accelerator."""
-    accelerator = torch.accelerator.current_accelerator()
-    return ["cpu", accelerator.type] if accelerator else ["cpu"]
-
-
 def scale_of(op: dist.ReduceOp) -> float | torch.Tensor:
     """The factor of a PREMUL_SUM."""
     return op.__getstate__()[1]  # type: ignore[index]
@@ -74,8 +68,6 @@ def supply_mpi_backend(
     c10d._new_process_group_helper = new_process_group_helper
     c10d.ProcessGroupMPI = ProcessGroupMPI
     c10d._MPI_AVAILABLE = True
-    # ShardedTensor takes any accelerator in this list to be there.
-    dist.Backend.backend_capability[dist.Backend.MPI] = device_types()
 
 
 def _hide_from_compiler(cls: type) -> None:
@@ -124,7 +116,8 @@ class PythonGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(name) for name in device_types()]
+        accelerator = torch.accelerator.current_accelerator()  # of the build; this starts nothing
+        return [torch.device("cpu"), *([accelerator] if accelerator else [])]
 
     def _get_sequence_number_for_group(self) -> int:
         return self.collectives_entered()
