@@ -87,22 +87,13 @@ class Generation:
 
     def begin(self) -> None:
         _make_folders(self.folder)
-        self._check_replaceable()
+        if why := _why_untouchable(self.folder):
+            raise CheckpointError(f"a save would replace {manifest_path(self.folder)}, which {why}")
         with contextlib.suppress(OSError):  # for the space; the sweep after the commit reports
             sweep(self.folder)
         self._descriptor = os.open(self._ticket, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         _lock(self._descriptor)
         os.mkdir(os.path.join(self.folder, self.name))
-
-    def _check_replaceable(self) -> None:
-        if not has_manifest(self.folder):
-            return
-        with contextlib.closing(Reader(self.folder, _manifest.NAME)) as file:
-            data = file.read(0, min(file.size, _manifest.MAX_BYTES))
-        if _manifest.is_newer(data):
-            raise CheckpointError(f"{file.path} has a newer format than this release can replace")
-        if _manifest.version_of(data) is None and not generations(self.folder):
-            raise CheckpointError(f"{file.path} is not mpirpc's, and a save would replace it")
 
     def commit(self, manifest: bytes) -> None:
         assert self._descriptor is not None
@@ -132,6 +123,19 @@ class Generation:
             with contextlib.suppress(OSError):  # a forked child may share the lock
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
+
+
+def _why_untouchable(folder: str) -> str:
+    """A manifest is ours if it starts like one or, however damaged, lies beside a generation."""
+    if not has_manifest(folder):
+        return ""
+    with contextlib.closing(Reader(folder, _manifest.NAME)) as file:
+        data = file.read(0, min(file.size, _manifest.MAX_BYTES))
+    if _manifest.is_newer(data):
+        return "has a newer format than this release knows"
+    return (
+        "" if _manifest.version_of(data) is not None or generations(folder) else "is not mpirpc's"
+    )
 
 
 def _make_folders(folder: str) -> None:
@@ -212,8 +216,9 @@ def _remove_if_empty(path: str) -> None:
 
 def delete(folder: str) -> None:
     """Delete a checkpoint, which stops being one in the first step. Others' files stay."""
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(manifest_path(folder))
+    with contextlib.suppress(CheckpointError, FileNotFoundError):  # another job was first
+        if not _why_untouchable(folder):
+            os.unlink(manifest_path(folder))
     clear_debris(folder)
 
 

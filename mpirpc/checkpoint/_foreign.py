@@ -176,7 +176,8 @@ class Dcp(Source):
             (index.state["fqn"], index.state.get("offset")): place.state
             for index, place in metadata["storage_data"].items()
         }
-        paths, root = metadata.get("planner_data") or {}, {}
+        paths = metadata.get("planner_data") or {}
+        root: dict[Any, Any] = {}
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.state:
                 leaf: Any = self._tensor(name, entry.state, places)
@@ -187,7 +188,7 @@ class Dcp(Source):
             *parents, last = paths.get(name, [name])
             if len(parents) >= MAX_DEPTH:
                 raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
-            node: dict[Any, Any] = root
+            node = root
             for key in parents:
                 node = node.setdefault(key, {})
             node[last] = leaf

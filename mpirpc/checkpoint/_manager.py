@@ -182,8 +182,7 @@ class CheckpointManager:
     def _prune(self, saved: int) -> None:
         self._damaged.discard(saved)
         for step in self._retention.expired(*self._survey(), saved):
-            if _folder.generations(self.path(step)):  # otherwise the manifest is not ours
-                _folder.delete(self.path(step))
+            _folder.delete(self.path(step))
         for step in self._folders():
             path = self.path(step)
             if not _folder.has_manifest(path) and (step < saved or not _lost_manifest(path)):

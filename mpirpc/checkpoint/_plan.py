@@ -148,7 +148,8 @@ class Planner:
     def plan(self, job_size: int) -> tuple[Plan, Any]:
         """The plan, and the state's tree for the manifest."""
         items = {path: self._groups[held[0]].items[path] for path, held in self._holders.items()}
-        names, named, layouts = Names(), {}, {}
+        names, layouts = Names(), {}
+        named: dict[Path, str] = {}
         replicated: dict[tuple[int, ...], list[Path]] = defaultdict(list)
         given: Counter[int] = Counter()  # bytes so far, by the group whose layout was taken
         for path, item in items.items():

@@ -1,6 +1,211 @@
-from mpirpc.checkpoint._crew import Crew
-from mpirpc.checkpoint._state import Holding
+"""`collective=False`: a driver leads, and the owners of its remote objects are the other members.
+
+Each RemoteModule and DistributedOptimizer is split in two. The driver keeps a stand-in for what it
+holds itself, and each owner mounts the real object at the same place in the state. Only plans,
+checksums and hyperparameters pass through the driver.
+
+RPC is looked up, not imported: a program that has such objects has imported it already.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+import mpirpc
+from mpirpc.checkpoint._crew import Crew, MakeMember
+from mpirpc.checkpoint._state import Holding, ModuleState, OptimizerState
+from mpirpc.checkpoint._values import Path, check_depth
+from mpirpc.errors import MpirpcError
+
+Mount = tuple[Path, Callable[[Any], Any], Any]  # a place, how to wrap an object, and its RRef
 
 
-def assemble(make, state, operation, timeout):
-    return Crew(make(Holding([((), state)])), operation)
+def _loaded(module: str, name: str) -> Any:
+    """A class for `isinstance`, which matches nothing if its module has not been imported."""
+    return getattr(sys.modules.get(f"mpirpc.{module}"), name, ())
+
+
+class _DriversModule(ModuleState):
+    """A module without the RemoteModules in it."""
+
+    def state_dict(self) -> dict[str, Any]:
+        with sys.modules["mpirpc.nn"]._remote_state_left_out():
+            return super().state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with sys.modules["mpirpc.nn"]._remote_state_left_out():
+            super().load_state_dict(state)
+
+
+class _OwnersModule(ModuleState):
+    """The module behind a RemoteModule, under the keys that the RemoteModule's parent gives it."""
+
+    def __init__(self, prefix: str, module: torch.nn.Module) -> None:
+        super().__init__(module)
+        self._prefix = prefix
+
+    def state_dict(self) -> dict[str, Any]:
+        self._state = super().state_dict()
+        return {self._prefix + key: value for key, value in self._state.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state.update({key: state[self._prefix + key] for key in self._state})
+        super().load_state_dict(self._state)
+
+
+class _DriversOptimizer(OptimizerState):
+    """The hyperparameters of a DistributedOptimizer."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self.parameters = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        groups, start = [], 0
+        for group, size in zip(self.optimizer.param_groups, self.group_sizes, strict=True):
+            groups.append({**group, "params": list(range(start, start + size))})
+            start += size
+        return {"state": {}, "param_groups": groups}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for group, saved in zip(self.optimizer.param_groups, state["param_groups"], strict=True):
+            group.update(saved, params=group["params"])
+
+
+class _OwnersOptimizer(OptimizerState):
+    """The state of one owner's parameters, under their numbers in the whole optimizer."""
+
+    def __init__(self, numbers: Sequence[int], group_sizes: Sequence[int], optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self._numbers = numbers
+        self.group_sizes = group_sizes
+        self.parameters = dict(zip(numbers, self.parameters.values(), strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()["state"]
+        return {"state": {self._numbers[own]: entry for own, entry in state.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        keys = [key for group in state["param_groups"] for key in group["params"]]
+        saved = {own: keys[number] for own, number in enumerate(self._numbers)}
+        entries = {own: state["state"][key] for own, key in saved.items() if key in state["state"]}
+        groups = [
+            {**whole, "params": own["params"]}
+            for whole, own in zip(
+                state["param_groups"], super().state_dict()["param_groups"], strict=True
+            )
+        ]
+        super().load_state_dict({"state": entries, "param_groups": groups})
+
+
+class _Split:
+    """Finds the remote objects in a state."""
+
+    def __init__(self) -> None:
+        self.stand_ins: dict[Path, Any] = {}
+        self.mounts: dict[str, list[Mount]] = defaultdict(list)  # by the owner's name
+        self._module = _loaded("nn", "RemoteModule")
+        self._optimizer = _loaded("optim", "DistributedOptimizer")
+
+    def walk(self, value: Any, path: Path) -> None:
+        if not self._module and not self._optimizer:
+            return
+        check_depth(path)
+        if isinstance(value, self._optimizer):
+            stand_in = self.stand_ins[path] = _DriversOptimizer(value)
+            for shard in value._shards:
+                wrap = functools.partial(
+                    _OwnersOptimizer, list(shard.indices), stand_in.group_sizes
+                )
+                self._mount(path, wrap, shard.optimizer)
+        elif isinstance(value, torch.nn.Module):
+            for name, module in value.named_modules(remove_duplicate=False):
+                if isinstance(module, self._module):
+                    self.stand_ins[path] = _DriversModule(value)
+                    wrap = functools.partial(_OwnersModule, f"{name}." if name else "")
+                    self._mount(path, wrap, module.get_module_rref())
+        elif isinstance(value, Mapping | list | tuple):
+            for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
+                self.walk(child, (*path, key))
+
+    def _mount(self, path: Path, wrap: Callable[[Any], Any], rref: Any) -> None:
+        self.mounts[rref.owner().name].append((path, wrap, rref))
+
+
+def _join(make: MakeMember, operation: str, mounts: list[Mount], number: int, size: int) -> Crew:
+    """On an owner: its member, in a crew of its own that performs the driver's steps."""
+    real = [(path, wrap(rref.local_value())) for path, wrap, rref in mounts]
+    return Crew(make(Holding(real, rank=number, job_size=size)), operation)
+
+
+def _perform(crew: Any, step: str, arguments: tuple[Any, ...]) -> tuple[int, Any]:
+    return crew.local_value().perform(step, arguments)
+
+
+def _leave(crew: Any) -> None:
+    crew.local_value().close()
+
+
+class _DriverCrew(Crew):
+    """Members are numbered from 0, the driver, whatever their ranks in the job."""
+
+    def __init__(self, member: Any, operation: str, owners: list[Any], timeout: float) -> None:
+        super().__init__(member, operation)
+        self._owners = owners  # RRefs to their crews
+        self._timeout = timeout
+
+    def name(self, ranks: Sequence[int]) -> str:
+        workers = [mpirpc.get_worker_info(), *(owner.owner() for owner in self._owners)]
+        names = [f"{workers[n].name!r} (rank {workers[n].id})" for n in ranks[:8]]
+        return f"worker {', '.join(names)}{', ...' * (len(ranks) > 8)}: "
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        return [
+            mpirpc.rpc_async(owner.owner(), function, (owner, *arguments), timeout=self._timeout)
+            for owner in self._owners
+        ]
+
+    def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
+        calls = self._call(_perform, step, arguments)
+        results, errors = [self.perform(step, arguments)], []
+        for owner, call in zip(list(self._owners), calls, strict=True):
+            try:  # every owner is waited for, so that none is still at work after the error
+                results.append(call.wait())
+            except Exception as error:
+                errors.append(error)
+                self._owners.remove(owner)
+        if errors:
+            raise errors[0]
+        return results
+
+    def close(self) -> None:
+        super().close()
+        with contextlib.suppress(MpirpcError):  # the steps have raised whatever is wrong
+            for call in self._call(_leave):
+                call.wait()
+        self._owners.clear()
+
+
+def assemble(make: MakeMember, state: Any, operation: str, timeout: float | None) -> Crew:
+    split = _Split()
+    split.walk(state, ())
+    size, seconds = 1 + len(split.mounts), timeout or 0.0  # to RPC, 0 means for ever
+    member = make(Holding([((), state)], split.stand_ins, job_size=size))
+    if not split.mounts:
+        return Crew(member, operation)
+    owners = [
+        mpirpc.remote(name, _join, (make, operation, mounts, number, size), timeout=seconds)
+        for number, (name, mounts) in enumerate(split.mounts.items(), start=1)
+    ]
+    return _DriverCrew(member, operation, owners, seconds)
+
+
+def any_worker_signalled(timeout: float | None) -> bool:
+    return False

@@ -118,7 +118,6 @@ class DataFile:
 
     def __init__(self, file: Reader, seal: Seal | None, block_bytes: int) -> None:
         self.path = file.path
-        self.close = file.close
         self._file = file
         self._block_bytes = block_bytes
         try:
@@ -126,6 +125,9 @@ class DataFile:
         except BaseException:
             file.close()
             raise
+
+    def close(self) -> None:
+        self._file.close()
 
     def _read_header(self, seal: Seal | None) -> None:
         size = self._file.size

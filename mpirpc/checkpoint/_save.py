@@ -116,7 +116,8 @@ class Saver:
 
     def _add_per_rank(self, plan: Plan, shards: list[Shard]) -> dict[str, Any]:
         """PerRank values go into the rank's own file, so that they do not swell the manifest."""
-        names, named, tensors = Names(stored.name for stored in plan.tensors.values()), {}, {}
+        names, tensors = Names(stored.name for stored in plan.tensors.values()), {}
+        named: dict[Path, str] = {}
         for path, item in self._per_rank.items.items():
             if item.tied_to is not None:
                 named[path] = named[item.tied_to]
@@ -200,7 +201,7 @@ def write_and_commit(crew: Crew, extras: Extras) -> list[str]:
 
 
 def _unwritten(crew: Crew, plan: Plan) -> CheckpointError:
-    written = sum(crew.each("written").values(), Counter())
+    written: Counter[Path] = sum(crew.each("written").values(), Counter())
     short = [
         quoted(p) for p, stored in plan.tensors.items() if written[p] < math.prod(stored.shape)
     ]

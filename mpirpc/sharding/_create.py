@@ -110,7 +110,8 @@ def shard_tensor(
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> ShardedTensor:
     """Scatter the tensor of `src_rank`. Every rank calls this; the others may pass None."""
-    operation, rank, made = "shard_tensor", _world.current().rank, []
+    operation, rank = "shard_tensor", _world.current().rank
+    made: list[ShardedTensor] = []
 
     def describe() -> tuple[int, Any]:
         if rank != src_rank:
