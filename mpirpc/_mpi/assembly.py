@@ -162,7 +162,7 @@ def _new_watch(team: Team, comm: Comm) -> Watch:
     # In Open MPI, a collective that fails holds up all later messages on its communicator.
     for_barriers = _duplicate(team, own) if library.tolerates_faults() else own
     watch = Watch(
-        own, for_barriers, team.job_ranks, [Process(*pickle.loads(row)) for row in joined]
+        own, for_barriers, team.job_ranks, [Process(*pickle.loads(row.data)) for row in joined]
     )
 
     # Connections are made on first use, which takes progress that a resting rank does not make.

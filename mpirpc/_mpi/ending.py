@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from mpirpc._mpi import exit_status
+from mpirpc._mpi import exit_status, launch_checks, launcher
 
 # Launchers drop the output that they have not forwarded when an abort reaches them.
 _SECONDS_FOR_OUTPUT = 0.5
@@ -36,20 +36,27 @@ _farewell: dict[object, Callable[[], object]] = {}
 
 
 def abort_on_uncaught() -> None:
-    """Cover the time from `import mpirpc` to its first use, in programs that start MPI themselves.
+    """Cover the time from `import mpirpc` to its first use, if this is one task of several.
 
-    The other ranks would wait in `init_rpc` for one that has raised on its way there.
+    The others would wait in MPI_Init or `init_rpc` for a rank that has failed on its way there.
     """
 
     def check(pid: int) -> None:
         global _mpi, _pid
+        if _mpi is not None or pid != os.getpid() or not (status := exit_status.current()):
+            return
         mpi = sys.modules.get("mpi4py.MPI")
-        if _mpi is None and mpi is not None and mpi.Is_initialized():
+        if mpi is not None and mpi.Is_initialized():
             _mpi, _pid = mpi, pid
             _abort_if_failed()
+        elif os.environ.get(launch_checks.ALLOW_SINGLE) != "1":
+            _flush()
+            launcher.abort_before_init(status, _SECONDS_FOR_OUTPUT)
 
-    exit_status.find_entry_point()
-    atexit.register(check, os.getpid())
+    launch = launch_checks.find_launch(os.environ)
+    if launch is not None and launch.tasks > 1 and launcher.PARENT_RANK not in os.environ:
+        exit_status.observe()
+        atexit.register(check, os.getpid())
 
 
 def install(mpi: Any, is_needed: Callable[[], bool]) -> None:

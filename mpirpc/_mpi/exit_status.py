@@ -9,6 +9,7 @@ stack, and nothing else does that. An uncaught exception is left in `sys.last_tr
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import sys
 import threading
@@ -21,17 +22,14 @@ _requested = 0
 _entry_point: CodeType | None = None
 
 
-def find_entry_point() -> None:
-    """Enough for `uncaught`, and changes nothing in the interpreter."""
+@functools.cache
+def observe() -> None:
+    """Start to look out for the end of the program."""
     global _entry_point
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None:
         _entry_point, frame = frame.f_code, frame.f_back
 
-
-def observe() -> None:
-    """Start to look out for the end of the program. Call it once."""
-    find_entry_point()
     member = SystemExit.__dict__["code"]
 
     def read_code(error: SystemExit) -> object:

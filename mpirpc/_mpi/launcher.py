@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import select
 import shutil
+import stat
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 from mpirpc.errors import LaunchError
@@ -28,6 +33,24 @@ def is_launched() -> bool:
     """Whether a launcher started this process."""
     names = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_STEP_NUM_TASKS")
     return any(name in os.environ for name in names)
+
+
+def abort_before_init(status: int, delay: float) -> None:
+    """End the job, under the launchers that do not mind a task that fails before MPI_Init."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        if "PMI_FD" in os.environ:
+            channel = int(os.environ["PMI_FD"])
+            # In a child of a task, the number may stand for a file or socket of its own.
+            if stat.S_ISSOCK(os.fstat(channel).st_mode) and os.get_inheritable(channel):
+                time.sleep(delay)
+                os.write(channel, b"cmd=init pmi_version=1 pmi_subversion=1\n")
+                if select.select([channel], [], [], 5)[0] and os.read(channel, 1024):
+                    os.write(channel, b"cmd=abort exitcode=%d\n" % status)
+                    select.select([channel], [], [], 1)
+        elif "PMIX_RANK" in os.environ and int(os.environ["SLURM_TASK_PID"]) == os.getpid():
+            time.sleep(delay)
+            step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+            subprocess.run(["scancel", "--signal=KILL", step], check=False)
 
 
 def find_mpiexec() -> str | None:

@@ -11,6 +11,7 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -114,7 +115,7 @@ class Launching:
         if unfinished or status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             item = (unfinished or items[-1:])[0]
             text = f"the job on {ranks} ranks ended with status {status}\n\n{output}"
-            keywords = dict.fromkeys(item.keywords, 1)
+            keywords: Any = dict.fromkeys(item.keywords, 1)
             self._reports[item.nodeid] = [
                 pytest.TestReport(item.nodeid, item.location, keywords, "failed", text, "call"),
                 pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, "teardown"),

@@ -12,6 +12,7 @@ import os
 import re
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpirpc._mpi import diagnosis, library, roster
@@ -85,7 +86,7 @@ class Link:
             with self._lock:
                 self._mailbox.send(0, ("value", (label, value)))
             values = self._take(0)[1]
-        wait_until(self._is_flushed, None)
+        self._wait_for(lambda: not self._mailbox.behind(), None)
         return values
 
     def close(self) -> None:
@@ -93,13 +94,16 @@ class Link:
         self._stop.set()
         self._thread.join()
 
-    def _is_flushed(self) -> bool:
-        with self._lock:
-            self._receive()
-            return not self._mailbox.behind()
+    def _wait_for(self, condition: Callable[[], object], timeout: float | None) -> None:
+        def poll() -> object:
+            with self._lock:
+                self._receive()
+                return condition()
+
+        wait_until(poll, timeout)
 
     def _take(self, rank: int) -> tuple[str, Any]:
-        wait_until(lambda: self._receive() or self._values[rank], None)
+        self._wait_for(lambda: self._values[rank], None)
         return self._values[rank].pop(0)
 
     def _receive(self) -> None:
@@ -136,14 +140,14 @@ class Link:
             is_first = not self._reporters
             for rank in set(range(self.size)) - {self.rank}:
                 self._mailbox.send(rank, ("alarm", None))
-        wait_until(lambda: self._receive() or len(self._states) == self.size, _SECONDS_TO_ANSWER)
+        self._wait_for(lambda: len(self._states) == self.size, _SECONDS_TO_ANSWER)
         # Ranks time out together. One of them reports, and the others only if it turns out stuck.
         if not is_first or min(self._reporters, default=self.size) < self.rank:
-            wait_until(self._receive, 2 * _SECONDS_BEFORE_DUMP + self.rank)
+            self._wait_for(lambda: False, 2 * _SECONDS_BEFORE_DUMP + self.rank)
         os.write(self._stdout, self._describe(why).encode(errors="replace"))
         until_dump = self._dump_at + 1 - time.monotonic()
         if len(self._states) < self.size and until_dump < 2 * _SECONDS_BEFORE_DUMP:
-            wait_until(self._receive, until_dump)
+            self._wait_for(lambda: False, until_dump)
         library.abort(1)
 
     def _describe(self, why: str) -> str:

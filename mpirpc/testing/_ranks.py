@@ -39,7 +39,7 @@ class Ranks:
             plugins.register(type(reporter)(self._config, nowhere), "terminalreporter")
         for plugin in plugins.get_plugins():
             if type(plugin).__name__ == "LogXML":
-                plugin.logfile = os.devnull  # type: ignore[attr-defined]
+                plugin.logfile = os.devnull
 
     def pytest_report_header(self) -> str:
         return f"mpirpc: {self.link.size} ranks on {library.describe()}"
@@ -90,7 +90,8 @@ class Ranks:
         self._grace = math.inf if is_debugged else _markers.seconds(config, "mpi_grace")
         self.link.begin(item.nodeid, math.inf if is_debugged else timeout)
         hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        self._subtest_failures = failures = []
+        failures: list[pytest.TestReport] = []
+        self._subtest_failures = failures
         reports = runtestprotocol(item, log=False, nextitem=nextitem)
         self._subtest_failures = None
         packed = [_merging.pack(config, report) for report in (*reports, *failures)]

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from mpirpc._mpi import launcher
-from tests.jobs.failures.test_endings import VICTIM
+from tests.jobs.failures.test_endings import EARLY_FAILURE, VICTIM
 from tests.jobs.launch import succeeded
 
 START = ["-c", "from mpirpc._mpi import library; print('size', library.start().COMM_WORLD.size)"]
@@ -39,6 +39,13 @@ def test_a_lost_task_ends_the_step_with_no_need_for_srun_k(slurm, fate, text):
     assert text in result.stderr
     if fate == "kill" and slurm.plugin == "pmi2":  # under PMIx, SLURM is quicker than we are
         assert "the meeting cannot finish: rank 1 has died" in result.stderr
+
+
+def test_a_task_that_fails_before_mpi_starts_ends_the_step(slurm):
+    program = EARLY_FAILURE.format(first="", failure="raise OSError('no data')")
+    result = slurm.srun(2, "-c", program, timeout=20)
+    assert result.returncode != 0
+    assert "no data" in result.stderr
 
 
 def test_a_killed_task_fails_the_calls_to_it(slurm):

@@ -65,5 +65,6 @@ def test_data_loader_workers_run_beside_rpc_and_the_backend(tmp_path):
             assert total.tolist() == [2] * 4
             mpirpc.shutdown()
     """
-    assert "Traceback" not in (result := mpiexec(2, write_script(tmp_path, source))).stderr
+    result = mpiexec(2, write_script(tmp_path, source))
     succeeded(result)
+    assert "Traceback" not in result.stderr

@@ -62,17 +62,26 @@ def test_a_failure_aborts_at_once_whatever_else_is_running(tmp_path, ending, sta
     assert "callback" not in result.stdout
 
 
-def test_an_exception_before_the_first_use_of_mpirpc_ends_the_job_too(tmp_path):
-    source = """
-        from mpi4py import MPI
-        import mpirpc
+EARLY_FAILURE = """
+import os, sys
+{first}
+import mpirpc
 
-        assert MPI.COMM_WORLD.rank == 0, "no data"
-        MPI.COMM_WORLD.Barrier()
-    """
-    result = mpiexec(2, write_script(tmp_path, source), timeout=40)
-    assert result.returncode == 1
-    assert "rank 1: uncaught AssertionError" in result.stderr
+if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
+    {failure}
+from mpi4py import MPI
+MPI.COMM_WORLD.Barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "failure"),
+    [("from mpi4py import MPI", "sys.exit('no data')"), ("", "raise OSError('no data')")],
+)
+def test_a_failure_before_the_first_use_of_mpirpc_ends_the_job_too(first, failure):
+    result = mpiexec(2, "-c", EARLY_FAILURE.format(first=first, failure=failure), timeout=40)
+    assert result.returncode != 0
+    assert "no data" in result.stderr
 
 
 def test_a_good_end_runs_things_in_order_and_ignores_caught_failures(tmp_path):
