@@ -85,7 +85,7 @@ def memory(nbytes: int, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="one round and small sizes")
-    nbytes, tensors, rounds = (1 << 20, 20, 1) if parser.parse_args().quick else (50 << 20, 1000, 5)
+    nbytes, tensors, rounds = (1 << 20, 20, 1) if parser.parse_args().quick else (50 << 20, 1000, 3)
     folder = Path(WORLD.bcast(None if WORLD.rank else tempfile.mkdtemp(dir=Path.cwd())))
     try:
         memory(nbytes * 10, folder)

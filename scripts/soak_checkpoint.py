@@ -16,6 +16,7 @@ import argparse
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -23,6 +24,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -93,7 +95,7 @@ def has_debris(folder: Path) -> bool:
     )
 
 
-def fork_rank(stub: socket.socket, folder: Path, mode: str, link: socket.socket) -> int:
+def fork_rank(stub: socket.socket, job: Callable[[], NoReturn]) -> int:
     environment, inherited, _, _ = socket.recv_fds(stub, 1 << 20, 1)
     if pid := os.fork():
         for descriptor in inherited:
@@ -103,10 +105,16 @@ def fork_rank(stub: socket.socket, folder: Path, mode: str, link: socket.socket)
         os.environ.update(json.loads(environment))
         if inherited:
             os.environ["PMI_FD"] = str(inherited[0])
-        work(folder, mode, link)
+        job()
     except BaseException:
         traceback.print_exc()
     os._exit(1)
+
+
+def mpichs_shared_memory(pids: list[int]) -> set[str]:
+    """The files that these ranks have mapped, and that MPICH leaves behind when it is killed."""
+    maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in pids)
+    return set(re.findall(r"/dev/shm/mpich_\w+$", maps, re.MULTILINE))
 
 
 def run_and_kill(listener: socket.socket, folder: Path, mode: str, dice: random.Random) -> int:
@@ -115,13 +123,22 @@ def run_and_kill(listener: socket.socket, folder: Path, mode: str, dice: random.
     reports, link = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
     command = [*launcher.command(ranks), "-S", "-c", STUB, listener.getsockname()]
     quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    with reports, link, subprocess.Popen(command, env=launcher.environment(), **quiet):
+    # Open MPI's launcher would wait a second for ranks that are dead already.
+    environment = {**launcher.environment(), "PRTE_MCA_odls_base_sigkill_timeout": "0"}
+    shared_memory: set[str] = set()
+
+    def job() -> NoReturn:
+        reports.close()  # so that the rank ends if this process does
+        work(folder, mode, link)
+
+    with reports, link, subprocess.Popen(command, env=environment, **quiet):
         try:
             for _ in range(ranks):
                 stubs.append(listener.accept()[0])
-                pids.append(fork_rank(stubs[-1], folder, mode, link))
+                pids.append(fork_rank(stubs[-1], job))
             reports.settimeout(PATIENCE)
             steps = [int(reports.recv(32)) for _ in range(ranks)]
+            shared_memory = mpichs_shared_memory(pids)
             began = time.monotonic()
             steps += [int(reports.recv(32)) for _ in range(ranks)]
             one_save = time.monotonic() - began
@@ -136,6 +153,8 @@ def run_and_kill(listener: socket.socket, folder: Path, mode: str, dice: random.
                 os.waitpid(pid, 0)
             for stub in stubs:
                 stub.close()
+            for name in shared_memory:
+                Path(name).unlink(missing_ok=True)
         reports.setblocking(False)
         while True:
             try:

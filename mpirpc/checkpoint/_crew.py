@@ -122,10 +122,11 @@ class TeamCrew(Crew):
     def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
         self._in_step = True
         self._team.broadcast((step, arguments), self.operation)
-        results = self._team.gather(self.perform(step, arguments), self.operation)
+        mine = self.perform(step, arguments)
+        results = self._team.gather(None, self.operation)
         self._in_step = False
         assert results is not None
-        return results
+        return [mine, *results[1:]]
 
     def run(self, direct: Callable[[Crew], T]) -> T:
         if self._team.rank:

@@ -61,7 +61,7 @@ class Loader:
         self.source = open_foreign(path) if manifest is None else Checkpoint(path, manifest)
         self._opened.callback(self.source.close)
         if isinstance(self.source, Checkpoint):
-            _folder.check_visible(path, self.source.manifest.generation)
+            self.source.check_visible()
         match = self._match = Match(self.source, self.holding)
         for place, value in self.holding.mounts:
             match.mount(value, place)

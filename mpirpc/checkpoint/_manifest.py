@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from mpirpc.checkpoint import _collector
 from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
 from mpirpc.checkpoint._plan import Stored
 from mpirpc.checkpoint._safetensors import Seal, shape_from, sizes
@@ -43,6 +44,7 @@ def file_name(number: int) -> str:
     return f"{number:05d}.safetensors"
 
 
+@_collector.paused()
 def to_bytes(manifest: Manifest) -> bytes:
     layouts: dict[Layout, int] = {}
     tensors = {
@@ -85,6 +87,7 @@ def is_newer(data: bytes) -> bool:
     return sealed(as_ours[:-_END_BYTES]) != as_ours
 
 
+@_collector.paused()
 def document_of(data: bytes, path: str) -> dict[str, Any]:
     """The manifest's JSON, once its version and its checksum are right."""
     version = version_of(data)

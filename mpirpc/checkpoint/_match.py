@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc.checkpoint import _tensors
+from mpirpc.checkpoint import _collector, _tensors
 from mpirpc.checkpoint._source import Read, SavedPerRank, SavedTensor, SavedValue, Source, leaves
 from mpirpc.checkpoint._state import (
     Holding,
@@ -46,6 +46,7 @@ class Match:
         self._filled: set[Hashable] = set()
         self._taken: dict[int, torch.Tensor] = {}
 
+    @_collector.paused()
     def mount(self, value: Any, path: Path) -> None:
         """Match a value that belongs at `path`."""
         saved = self._source.tree
@@ -116,12 +117,7 @@ class Match:
         if _tensors.is_tensor(value):
             return self._tensor(value, saved, path)
         if (stateful := as_stateful(self._holding.stand_ins.get(path, value))) is not None:
-            if isinstance(stateful, OptimizerState):
-                self._optimizer(stateful, saved, path)
-            else:
-                fixed = isinstance(stateful, ModuleState)
-                state = self._match(stateful.state_dict(), saved, path, ours=True, fixed=fixed)
-                self.actions.append(functools.partial(stateful.load_state_dict, state))
+            self._stateful(stateful, saved, path)
             return value
         if isinstance(value, Mapping) and isinstance(saved, dict) and (value or fixed or not path):
             return self._container(value, dict(value), saved, path, ours)
@@ -137,6 +133,17 @@ class Match:
         return self._mismatch(
             value, saved, path, f"is a {type(value).__qualname__}, but {_kind(saved)} was saved"
         )
+
+    def _stateful(self, stateful: Any, saved: Any, path: Path) -> None:
+        if isinstance(stateful, OptimizerState):
+            self._optimizer(stateful, saved, path)
+            return
+        state = stateful.state_dict()
+        if isinstance(state, Mapping) and not isinstance(saved, dict):
+            self._mismatch(state, saved, path, f"has a state dict, but {_kind(saved)} was saved")
+            return
+        state = self._match(state, saved, path, ours=True, fixed=isinstance(stateful, ModuleState))
+        self.actions.append(functools.partial(stateful.load_state_dict, state))
 
     def _replace(self, value: Any, new: Any, ours: bool) -> Any:
         if isinstance(value, tuple) and type(new) is tuple and hasattr(value, "_fields"):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpirpc.checkpoint import _collector
 from mpirpc.checkpoint._errors import some_ranks
 from mpirpc.checkpoint._values import DTYPES, Path, dotted, encode, quoted
 from mpirpc.errors import CheckpointError
@@ -84,6 +85,7 @@ class Names:
 class Planner:
     """Joins the groups' states. Ask the members for fingerprints of `shared`, then `plan`."""
 
+    @_collector.paused()
     def __init__(self, groups: Sequence[Group]) -> None:
         self._groups = groups
         self._holders: dict[Path, list[int]] = defaultdict(list)  # positions in `groups`
@@ -145,6 +147,7 @@ class Planner:
             for paths in by_key.values()
         ]
 
+    @_collector.paused()
     def plan(self, job_size: int) -> tuple[Plan, Any]:
         """The plan, and the state's tree for the manifest."""
         items = {path: self._groups[held[0]].items[path] for path, held in self._holders.items()}

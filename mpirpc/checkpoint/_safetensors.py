@@ -12,6 +12,7 @@ import torch
 import xxhash
 
 from mpirpc._mpi import buffers
+from mpirpc.checkpoint import _collector
 from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
 from mpirpc.checkpoint._files import Reader, write_at
 from mpirpc.checkpoint._tensors import pieces_of
@@ -69,25 +70,36 @@ def _form(dtype: str, shape: Shape) -> tuple[str, Shape]:
     return "U8", (*shape, DTYPES[dtype].itemsize)
 
 
-def write(path: str, shards: Iterable[Shard], metadata: Mapping[str, str]) -> Seal:
-    """Write a new file, straight from the tensors' memory, and flush it to the disk."""
-    shards = sorted(shards, key=lambda shard: -DTYPES[shard.dtype].itemsize)  # keeps each aligned
-    entries, offsets, checksums, end = {}, {}, {}, 0
-    for name, dtype, box, _ in shards:
-        code, shape = _form(dtype, box.sizes)
-        nbytes = box.volume * DTYPES[dtype].itemsize
-        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + nbytes]}
-        offsets[name] = {"saved_offsets": box.offsets + (0,) * (len(shape) - len(box.sizes))}
-        checksums[name] = "0" * _DIGITS * -(-nbytes // BLOCK_BYTES)
-        end += nbytes
-    fixed = {"format": "pt", SHARDING: to_json(offsets), **metadata}
+class _Header:
+    """It has its final length from the start, so the data can be written before the checksums."""
 
-    def header() -> bytes:
-        text = to_json({"__metadata__": {**fixed, CHECKSUMS: to_json(checksums)}, **entries})
+    @_collector.paused()
+    def __init__(self, shards: Sequence[Shard], metadata: Mapping[str, str]) -> None:
+        self.checksums: dict[str, str] = {}
+        entries, offsets, end = {}, {}, 0
+        for name, dtype, box, _ in shards:
+            code, shape = _form(dtype, box.sizes)
+            nbytes = box.volume * DTYPES[dtype].itemsize
+            entries[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + nbytes]}
+            offsets[name] = {"saved_offsets": box.offsets + (0,) * (len(shape) - len(box.sizes))}
+            self.checksums[name] = "0" * _DIGITS * -(-nbytes // BLOCK_BYTES)
+            end += nbytes
+        self._entries = entries
+        self._metadata = {"format": "pt", SHARDING: to_json(offsets), **metadata}
+
+    @_collector.paused()
+    def to_bytes(self) -> bytes:
+        metadata = {**self._metadata, CHECKSUMS: to_json(self.checksums)}
+        text = to_json({"__metadata__": metadata, **self._entries})
         padded = text.encode().ljust(-(-len(text) // 8) * 8)
         return len(padded).to_bytes(8, "little") + padded
 
-    position = len(header())
+
+def write(path: str, shards: Iterable[Shard], metadata: Mapping[str, str]) -> Seal:
+    """Write a new file, straight from the tensors' memory, and flush it to the disk."""
+    shards = sorted(shards, key=lambda shard: -DTYPES[shard.dtype].itemsize)  # keeps each aligned
+    header = _Header(shards, metadata)
+    position = len(header.to_bytes())
     if position > MAX_HEADER_BYTES:
         raise CheckpointError(
             f"the header of {path} would pass the limit of {MAX_HEADER_BYTES:,} bytes. Keep large "
@@ -102,8 +114,8 @@ def write(path: str, shards: Iterable[Shard], metadata: Mapping[str, str]) -> Se
                     sums.append(xxhash.xxh3_64_hexdigest(block))
                     write_at(descriptor, block, position)
                     position += len(block)
-                checksums[shard.name] = "".join(sums)
-            final = header()
+                header.checksums[shard.name] = "".join(sums)
+            final = header.to_bytes()
             write_at(descriptor, final, 0)
             os.fsync(descriptor)
         finally:
@@ -140,7 +152,7 @@ class DataFile:
         data = self._file.read(0, start)
         if seal and xxhash.xxh3_64_hexdigest(data) != seal.header_checksum:
             raise DamagedCheckpointError(f"{self.path} has a wrong checksum in its header")
-        with parsing(f"the header of {self.path}"):
+        with parsing(f"the header of {self.path}"), _collector.paused():
             header = json.loads(data[8:])
             self.metadata: dict[str, str] = dict(header.pop("__metadata__", None) or {})
             self._checksums = dict(json.loads(self.metadata[CHECKSUMS])) if seal else None

@@ -15,7 +15,7 @@ import torch
 import xxhash
 
 from mpirpc._mpi.team import DEFAULT_TIMEOUT
-from mpirpc.checkpoint import _background, _folder, _manifest, _safetensors
+from mpirpc.checkpoint import _background, _collector, _folder, _manifest, _safetensors
 from mpirpc.checkpoint._background import SaveFuture, Staging
 from mpirpc.checkpoint._crew import Callers, Crew, assemble
 from mpirpc.checkpoint._errors import warn
@@ -45,6 +45,7 @@ class Saver:
         self._staging = Staging(holding.rank)
         self._written: Counter[Path] = Counter()
 
+    @_collector.paused()
     def capture(self) -> int | None:
         if self.earlier_error:
             raise self.earlier_error
@@ -52,12 +53,14 @@ class Saver:
             self._snapshot.add(value, path)
         return self._step
 
+    @_collector.paused()
     def stage(self) -> None:
         snapshots = [self._snapshot, self._per_rank]
         self._staging.copy(parts for snapshot in snapshots for parts in snapshot.parts.values())
         for snapshot in snapshots:
             snapshot.release()
 
+    @_collector.paused()
     def outline(self) -> bytes:
         """A digest of the keys, shapes and layouts, but not the values."""
         places = [(path, item.kind, item[2:]) for path, item in self._snapshot.items.items()]
@@ -95,10 +98,11 @@ class Saver:
         """This member's files, and how many elements of the plan's tensors they hold."""
         _folder.check_visible(self.folder, generation)
         files: dict[int, list[Shard]] = defaultdict(list)
-        for path, stored in plan.tensors.items():
-            for cell, file, tensor in self._cells(path, stored.layout):
-                files[file].append(Shard(stored.name, stored.dtype, cell, tensor.detach))
-                self._written[path] += cell.volume
+        with _collector.paused():
+            for path, stored in plan.tensors.items():
+                for cell, file, tensor in self._cells(path, stored.layout):
+                    files[file].append(Shard(stored.name, stored.dtype, cell, tensor.detach))
+                    self._written[path] += cell.volume
         metadata = {}
         if self._per_rank.items:
             document = self._add_per_rank(plan, files[self.holding.rank])

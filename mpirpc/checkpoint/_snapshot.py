@@ -13,6 +13,7 @@ from mpirpc.checkpoint._plan import Item
 from mpirpc.checkpoint._state import Holding, PerRank, as_stateful, is_plain
 from mpirpc.checkpoint._values import Path, check_depth, dtype_name, encode, encode_key, quoted
 from mpirpc.errors import CheckpointError
+from mpirpc.sharding._layout import Layout
 from mpirpc.sharding._moving import Part
 
 
@@ -26,6 +27,7 @@ class Snapshot:
         self._holding = holding
         self._layouts = _tensors.Layouts(holding.job_size)
         self._first_places: dict[Hashable, Path] = {}
+        self._same_layouts: dict[Layout | None, Layout | None] = {}
         self._seen: list[Any] = []  # so that no id or address is used twice
 
     def parts_at(self, path: Path) -> list[Part]:
@@ -77,6 +79,7 @@ class Snapshot:
             self.items[path] = self.items[first]._replace(kind=kind, tied_to=first)
             return
         layout = self._layouts.of(value) if sharded else None
+        layout = self._same_layouts.setdefault(layout, layout)  # so that it is pickled once
         self.items[path] = Item(kind, None, dtype_name(local.dtype), local.shape, layout)
         self.parts[path] = [(box, tensor) for box, tensor in local.parts if box.volume]
 

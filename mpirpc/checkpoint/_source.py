@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from mpirpc.checkpoint import _folder, _manifest
+from mpirpc.checkpoint import _collector, _folder, _manifest
 from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
 from mpirpc.checkpoint._files import Reader
 from mpirpc.checkpoint._plan import Stored
@@ -124,9 +124,10 @@ class Source(abc.ABC):
     def locate(self, reads: Iterable[Read]) -> Pieces:
         """Find the files for some reads, and check all that can be checked without reading data."""
         pieces: Pieces = defaultdict(list)
-        for read in reads:
-            for cell, number in cells_in(read.stored.layout, read.box):
-                pieces[number].append((read, cell))
+        with _collector.paused():
+            for read in reads:
+                for cell, number in cells_in(read.stored.layout, read.box):
+                    pieces[number].append((read, cell))
         for number, wanted in pieces.items():
             with self.file(number, (read.stored.name for read, _ in wanted)) as file:
                 for read, cell in wanted:
@@ -151,6 +152,7 @@ class Checkpoint(Source):
     format = f"mpirpc, version {_manifest.VERSION}"
     foreign = False
 
+    @_collector.paused()
     def __init__(self, path: str, data: bytes) -> None:
         super().__init__(path)
         where = _folder.manifest_path(path)
@@ -168,11 +170,18 @@ class Checkpoint(Source):
         try:
             file = Reader(self.path, name)
         except DamagedCheckpointError:
-            self.check_current()
+            self._check_current()
             raise
         return DataFile(file, self.manifest.files[number], self.manifest.block_bytes)
 
-    def check_current(self) -> None:
+    def check_visible(self) -> None:
+        try:
+            _folder.check_visible(self.path, self.manifest.generation)
+        except CheckpointError:
+            self._check_current()
+            raise
+
+    def _check_current(self) -> None:
         """Tell files that a save has replaced from files that are lost."""
         with contextlib.suppress(DamagedCheckpointError):
             if _folder.read_document(self.path)["generation"] != self.manifest.generation:

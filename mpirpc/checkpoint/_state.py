@@ -94,7 +94,9 @@ def as_stateful(value: Any) -> Any:
     if isinstance(value, torch.optim.Optimizer):
         state = OptimizerState(value)
         return state if all(map(is_tensor, state.parameters.values())) else value
-    methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
+    # A dict that offers its keys as attributes may raise anything for one that it lacks.
+    owner = type(value) if isinstance(value, Mapping | type) else value
+    methods = (getattr(owner, name, None) for name in ("state_dict", "load_state_dict"))
     return value if all(map(callable, methods)) else None
 
 

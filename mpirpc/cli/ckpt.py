@@ -82,7 +82,8 @@ def _totals(source: Source) -> tuple[int, str]:
     from mpirpc.checkpoint import _manifest
 
     nbytes = _manifest.nbytes(source.tensors.values())
-    return nbytes, f"{len(source.tensors):,} tensors, {nbytes:,} bytes"
+    count = len(source.tensors)
+    return nbytes, f"{count:,} tensor{'s' * (count != 1)}, {nbytes:,} bytes"
 
 
 def _inspect(source: Source, options: argparse.Namespace) -> int:

@@ -37,7 +37,7 @@ def test_inspect_lists_every_key_as_text(saved, run):
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert status == 0 and lines[:3] == [
         "format mpirpc, version 1",
-        "holds 1 tensors, 48 bytes",
+        "holds 1 tensor, 48 bytes",
         "ranks 2",
     ]
     assert lines[-5:] == [
@@ -57,7 +57,7 @@ def test_a_managers_folder_stands_for_its_last_step(path, run):
 
 
 def test_verify_names_all_damage(saved, run):
-    assert run("verify", saved) == (0, f"{saved} is good: 1 tensors, 48 bytes\n")
+    assert run("verify", saved) == (0, f"{saved} is good: 1 tensor, 48 bytes\n")
     first, second = data_files(saved)
     flip(first)
     second.unlink()

@@ -295,6 +295,26 @@ def test_a_module_without_parameters_does_not_swallow_saved_ones(path):
         load({"model": nn.ReLU()}, path)
 
 
+def test_an_object_is_not_given_a_plain_value_as_its_state(path):
+    save({"scaler": None}, path)
+    with pytest.raises(StateMismatchError, match="'scaler' has a state dict, but a plain value"):
+        load({"scaler": torch.amp.GradScaler("cpu")}, path)
+
+
+def test_a_wrapper_that_forwards_attributes_counts_as_its_object(path):
+    class Wrapper:
+        def __init__(self):
+            self.inner = nn.Linear(2, 2)
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    saved, fresh = Wrapper(), Wrapper()
+    save([saved], path)
+    load([fresh], path)
+    assert_same(fresh.state_dict(), saved.state_dict())
+
+
 def test_loading_casts_as_load_state_dict_does(path):
     save({"w": counting(3) / 7}, path)
     state = {"w": torch.zeros(3, dtype=torch.bfloat16)}
