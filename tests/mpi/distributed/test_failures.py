@@ -28,7 +28,7 @@ def hasty(rank):
 def test_a_timeout_names_the_operation_and_the_missing_rank(rank, size, hasty):
     if rank == size - 1:
         return
-    with pytest.raises(DeadlineError, match=rf"all_reduce(?s:.*)rank {size - 1} "):
+    with pytest.raises(DeadlineError, match=f"all_reduce timed out.*{size - 1} never entered it"):
         dist.all_reduce(torch.ones(1), group=hasty)
     with pytest.raises(MpirpcError, match="cannot run barrier.*an earlier collective"):
         dist.barrier(hasty)
@@ -69,12 +69,12 @@ def test_a_timeout_under_ddp_is_raised_by_backward(rank):
     dist.barrier()
 
 
-def test_monitored_barrier_names_the_missing_rank(rank, gloo):
+def test_monitored_barrier_names_the_missing_rank(rank, size, gloo):
     dist.monitored_barrier()
     dist.monitored_barrier(gloo)
     group = dist.new_group()
-    if rank != 1:
-        with pytest.raises(DeadlineError, match="monitored_barrier(?s:.*)rank 1 "):
+    if rank != size - 1:
+        with pytest.raises(DeadlineError, match=f"monitored_barrier.*{size - 1} never entered it"):
             dist.monitored_barrier(group, SOON, wait_all_ranks=True)
     dist.barrier()
 

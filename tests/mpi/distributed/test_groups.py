@@ -104,7 +104,7 @@ def test_an_nccl_subgroup(rank):
 
 def test_new_group_names_a_member_that_never_calls_it(rank):
     if rank == 0:
-        with pytest.raises(DeadlineError, match="rank 1"):
+        with pytest.raises(DeadlineError, match="rank 1 never entered it"):
             dist.new_group([0, 1], timeout=timedelta(seconds=0.1))
     dist.barrier()
 
