@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import stat
 
 from mpirpc.checkpoint._errors import DamagedCheckpointError
 from mpirpc.errors import CheckpointError
+
+_SYNC_FILE_RANGE_WRITE = 2
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux only
 
 
 class Reader:
@@ -64,6 +68,13 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     while rest:
         count = os.pwrite(descriptor, rest, offset)
         rest, offset = rest[count:], offset + count
+
+
+def start_flushing(descriptor: int, start: int, end: int) -> None:
+    """Let the disk work while more is written, where it would idle until `fsync`. Only a hint."""
+    if _sync_file_range is not None:
+        offset, count = ctypes.c_int64(start), ctypes.c_int64(end - start)
+        _sync_file_range(descriptor, offset, count, _SYNC_FILE_RANGE_WRITE)
 
 
 def sync_folder(path: str) -> None:

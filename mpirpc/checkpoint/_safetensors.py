@@ -14,7 +14,7 @@ import xxhash
 from mpirpc._mpi import buffers
 from mpirpc.checkpoint import _collector
 from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
-from mpirpc.checkpoint._files import Reader, write_at
+from mpirpc.checkpoint._files import Reader, start_flushing, write_at
 from mpirpc.checkpoint._tensors import pieces_of
 from mpirpc.checkpoint._values import DTYPES, to_json
 from mpirpc.errors import CheckpointError
@@ -22,6 +22,7 @@ from mpirpc.sharding._boxes import Box, Shape, boxes_between, span
 from mpirpc.sharding._moving import is_plain_memory
 
 BLOCK_BYTES = 1 << 20
+FLUSH_BYTES = 16 << 20
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors library
 CHECKSUMS = "mpirpc.checksums"
 PER_RANK = "mpirpc.per_rank"
@@ -99,7 +100,7 @@ def write(path: str, shards: Iterable[Shard], metadata: Mapping[str, str]) -> Se
     """Write a new file, straight from the tensors' memory, and flush it to the disk."""
     shards = sorted(shards, key=lambda shard: -DTYPES[shard.dtype].itemsize)  # keeps each aligned
     header = _Header(shards, metadata)
-    position = len(header.to_bytes())
+    position = flushing = len(header.to_bytes())
     if position > MAX_HEADER_BYTES:
         raise CheckpointError(
             f"the header of {path} would pass the limit of {MAX_HEADER_BYTES:,} bytes. Keep large "
@@ -114,6 +115,9 @@ def write(path: str, shards: Iterable[Shard], metadata: Mapping[str, str]) -> Se
                     sums.append(xxhash.xxh3_64_hexdigest(block))
                     write_at(descriptor, block, position)
                     position += len(block)
+                    if position - flushing >= FLUSH_BYTES:
+                        start_flushing(descriptor, flushing, position)
+                        flushing = position
                 header.checksums[shard.name] = "".join(sums)
             final = header.to_bytes()
             write_at(descriptor, final, 0)
