@@ -1,0 +1,8 @@
+"""The private torch names that the MPI layer uses."""
+
+import torch
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """A count that grows by one for each tensor on this storage."""
+    return torch._C._storage_Use_Count(storage._cdata)

@@ -1,0 +1,88 @@
+"""Reuses the memory of large messages: page faults on fresh memory cost more than the copy.
+
+The pool keeps a reference to each storage that it hands out, and hands it out again once that is
+the only one left. It watches storages and not tensors, since views outlive their tensor.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import deque
+
+import numpy as np
+import torch
+
+from mpirpc._mpi._torch_private import storage_users
+
+_SMALLEST = 1 << 16  # below this, the allocator reuses memory by itself
+_SEARCHED = 16
+
+
+class StoragePool:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._lock = threading.RLock()
+        self._by_size: dict[int, deque[torch.UntypedStorage]] = {}  # least recently used first
+        self.size = 0
+        self._unused = _references(deque([torch.UntypedStorage(1)]), 0)
+
+    def take(self, size: int) -> torch.UntypedStorage:
+        """An ordinary CPU storage of exactly this size, with arbitrary content."""
+        if not _SMALLEST <= size <= self._capacity:
+            return torch.UntypedStorage(size)
+        with self._lock:
+            kept = self._by_size.pop(size, None) or deque()
+            storage = self._reclaim(kept, size) or torch.UntypedStorage(size)
+            kept.append(storage)
+            self._by_size[size] = kept
+            self.size += size
+            while self.size > self._capacity:
+                self._forget_oldest()
+            return storage
+
+    def take_array(self, size: int) -> np.ndarray:
+        return array_on(self.take(size))
+
+    def _reclaim(self, kept: deque[torch.UntypedStorage], size: int) -> torch.UntypedStorage | None:
+        for index in range(min(len(kept), _SEARCHED)):
+            if _references(kept, index) == self._unused:
+                storage = kept[index]
+                del kept[index]
+                self.size -= size
+                intact = storage.nbytes() == size and storage.resizable()
+                return storage if intact and not storage.is_shared() else None
+        kept.rotate(-_SEARCHED)
+        return None
+
+    def _forget_oldest(self) -> None:
+        size, kept = next(iter(self._by_size.items()))
+        kept.popleft()
+        self.size -= size
+        if not kept:
+            del self._by_size[size]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._by_size.clear()
+            self.size = self._capacity = 0
+
+
+class _Exported:
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = storage
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (storage.nbytes(),),
+            "data": (storage.data_ptr(), False),
+        }
+
+
+def array_on(storage: torch.UntypedStorage) -> np.ndarray:
+    """The storage's bytes, which keep it alive. `Tensor.numpy` would make it unresizable."""
+    return np.asarray(_Exported(storage))
+
+
+def _references(kept: deque[torch.UntypedStorage], index: int) -> tuple[int, int]:
+    return storage_users(kept[index]), sys.getrefcount(kept[index])

@@ -1,0 +1,178 @@
+"""One rank's part in one backward pass: marking what the loss reaches, then one local backward.
+
+The marked Send nodes are roots of that backward, and each waits for its gradient. They have the
+lowest priorities, in the order sent, so the engine blocks only when nothing else is ready, and then
+on the latest send. A send's gradient depends only on later sends, so the ranks cannot deadlock.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from mpirpc.autograd import _torch_private
+from mpirpc.autograd._leaves import Leaves
+from mpirpc.errors import DeadlineError, MpirpcError
+from mpirpc.rpc import _current, _links
+from mpirpc.rpc._agent import Agent
+from mpirpc.rpc._contexts import Context
+from mpirpc.rpc._local import local
+from mpirpc.rpc._scheduler import Latch
+
+Origin = tuple[int, int]  # a rank, and its id for a send
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+class Aborted(MpirpcError):
+    """The pass ended here because of something that happened elsewhere."""
+
+
+class _Gate(Latch):
+    gradient: torch.Tensor | None = None
+
+    def __init__(self, end: torch.Tensor) -> None:
+        self.end = end
+
+
+class Pass:
+    def __init__(self, agent: Agent, context: Context, pass_id: Any) -> None:
+        self.id = pass_id
+        self.context = context
+        self.leaves = Leaves(context)
+        self._agent = agent
+        self._seen: set[Any] = set()
+        self._inner: list[Any] = []
+        self._gates: dict[int, _Gate] = {}
+        self._aborted: str | None = None
+        self._timeout = 0.0
+        context.passes[pass_id] = self
+
+    def mark_sends(self, send_ids: Iterable[int]) -> list[Origin]:
+        starts = []
+        for send_id in send_ids:
+            end = self._agent.contexts.sends.get(send_id)
+            if end is None:
+                raise MpirpcError(
+                    f"rank {self._agent.rank}: the loss depends on a tensor that was sent in an "
+                    "autograd context that has ended; detach() tensors that outlive their context"
+                )
+            if send_id not in self._gates:
+                self._gates[send_id] = _Gate(end)
+                starts.append(end.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
+        return self.mark(starts)
+
+    def mark(self, nodes: list[Any]) -> list[Origin]:
+        """Walk the graph from these nodes. Returns the sends on which it goes on."""
+        origins, seen = [], self._seen
+        while nodes:
+            node = nodes.pop()
+            if node is None or node in seen:
+                continue
+            seen.add(node)
+            if type(node) is _torch_private.AccumulateGrad:
+                self.leaves.nodes.append(node)
+                continue
+            self._inner.append(node)
+            if isinstance(node, torch.autograd.function.FunctionCtx):
+                if origin := _links.origin_of(node):
+                    origins.append(origin)
+                    continue
+                for parameter in _torch_private.ddp_parameters(node):
+                    nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
+            nodes += [following for following, _ in node.next_functions]
+        return origins
+
+    def run(self, roots: Sequence[torch.Tensor], retain_graph: bool, timeout: float) -> None:
+        self._timeout = timeout
+        ends = [gate.end for gate in self._gates.values()]
+        if ends:
+            self._order_nodes()
+        outer = local.backward_pass, local.context
+        local.backward_pass, local.context = self, None
+        try:
+            with self.leaves, torch.autograd.set_multithreading_enabled(False):
+                seeds = [_ONE] * len(ends) + [None] * len(roots)
+                torch.autograd.backward([*ends, *roots], seeds, retain_graph)
+        finally:
+            local.backward_pass, local.context = outer
+            self.forget()
+
+    def _order_nodes(self) -> None:
+        for send_id, gate in self._gates.items():
+            _torch_private.set_priority(gate.end.grad_fn, send_id)
+        floor = max(self._gates) + 1
+        priorities = [_torch_private.priority(node) for node in self._inner]
+        if min(priorities, default=floor) < floor:
+            for node, priority in zip(self._inner, priorities, strict=True):
+                _torch_private.set_priority(node, priority + floor)
+
+    def forget(self) -> None:
+        self.context.passes.pop(self.id, None)
+
+    def await_gradient(self, send_id: int) -> torch.Tensor | None:
+        gate = self._gates[send_id]
+        deadline = time.monotonic() + self._timeout if self._timeout else None
+        if not (gate.done or self._aborted or self._agent.scheduler.wait(gate, deadline)):
+            raise DeadlineError(
+                f"rank {self._agent.rank}: RPC ran for more than its timeout of "
+                f"{self._timeout:g} s: a backward pass got no gradient for a tensor sent from here"
+            )
+        if self._aborted:
+            raise Aborted(f"the backward pass stopped: {self._aborted}")
+        gradient, gate.gradient = gate.gradient, None
+        return gradient
+
+    def post_gradient(self, rank: int, send_id: int, gradient: torch.Tensor | None) -> None:
+        if rank == self._agent.rank:
+            self.deliver(send_id, gradient)
+        else:
+            # The engine changes no dense gradient that we still refer to.
+            copy = gradient is not None and gradient.layout is not torch.strided
+            arguments = (self.context.id, self.id, send_id, gradient)
+            self._agent.notify(rank, gradient_arrived, arguments, copy)
+
+    def deliver(self, send_id: int, gradient: torch.Tensor | None) -> None:
+        gate = self._gates[send_id]
+        gate.gradient = gradient
+        gate.set()
+
+    def abort(self, reason: str) -> None:
+        self._aborted = reason
+        self.forget()
+        for gate in list(self._gates.values()):
+            gate.set()
+
+
+# What the ranks call on each other.
+
+
+def _find(context_id: int, pass_id: Any) -> Pass | None:
+    context = _current.agent().contexts.live.get(context_id)
+    return None if context is None else context.passes.get(pass_id)
+
+
+def mark_graph(pass_id: Any, send_ids: list[int]) -> list[Origin]:
+    context = local.context
+    found = context.passes.get(pass_id) or Pass(_current.agent(), context, pass_id)
+    return found.mark_sends(send_ids)
+
+
+def backward_pass(pass_id: Any, retain_graph: bool, timeout: float) -> None:
+    found = local.context.passes.get(pass_id)
+    if found is None:
+        raise Aborted("the backward pass stopped before it began here")
+    found.run((), retain_graph, timeout)
+
+
+def gradient_arrived(context_id: int, pass_id: Any, send_id: int, gradient: Any) -> None:
+    if found := _find(context_id, pass_id):
+        found.deliver(send_id, gradient)
+
+
+def abort_pass(context_id: int, pass_id: Any, reason: str) -> None:
+    if found := _find(context_id, pass_id):
+        found.abort(reason)

@@ -1,0 +1,25 @@
+"""Decorators for the targets of calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+__all__ = ["async_execution"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def async_execution(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Mark a function that returns a future. Its caller gets the future's value, and no thread
+    waits meanwhile. It goes below `staticmethod` or `classmethod`."""
+
+    @functools.wraps(fn)
+    def marked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return fn(*args, **kwargs)
+
+    wrapper: Any = marked
+    wrapper._mpirpc_async = True
+    return wrapper

@@ -1,0 +1,1 @@
+"""Remote calls and references. The public names are those of `mpirpc` itself."""

@@ -1,0 +1,127 @@
+"""Dense CPU tensors as blocks of memory, and back.
+
+Tensors whose memory overlaps share one block, and so one storage on arrival. A block covers only
+what its tensors do, so a small view leaves the rest of its storage behind.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpirpc._mpi.buffers import memory_at
+
+_DTYPES = {str(v)[6:]: v for v in vars(torch).values() if isinstance(v, torch.dtype)}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_CPU = torch.device("cpu")
+_GAP_BYTES = 256  # gaps this small are cheaper to send than to squeeze out
+_COMPARED = 64
+
+# block, dtype, shape, strides, offset; no strides means contiguous and alone in its block
+Record = tuple[int, str, tuple[int, ...], tuple[int, ...] | None, int]
+
+
+def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Record]:
+    """Append the tensors' memory to `blocks`. It stays valid while the list `tensors` is alive."""
+    spans = [(tensor.data_ptr(), _extent(tensor), at) for at, tensor in enumerate(tensors)]
+    spans.sort()
+    records: list[Any] = [None] * len(spans)
+    groups: list[list[tuple[int, int, int]]] = []
+    end = 0
+    for span in spans:
+        if span[0] < end and span[1]:
+            groups[-1].append(span)
+        elif span[1]:
+            groups.append([span])
+        else:
+            records[span[2]] = _alone(tensors, span[2], 0, blocks)
+        end = max(end, span[0] + span[1])
+    for group in groups:
+        if len(group) == 1 or not _share_block(tensors, group, blocks, records):
+            for _, extent, at in group:
+                records[at] = _alone(tensors, at, extent, blocks)
+    return records
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def _alone(tensors: list[torch.Tensor], at: int, extent: int, blocks: list[memoryview]) -> Record:
+    tensor = tensors[at]
+    strides = None
+    if not tensor.is_contiguous():
+        if extent > tensor.nbytes + _GAP_BYTES:
+            tensor = tensors[at] = tensor.clone()
+            extent = tensor.nbytes
+        strides = tensor.stride()
+    blocks.append(memory_at(tensor.data_ptr(), extent))
+    return len(blocks) - 1, _NAMES[tensor.dtype], tuple(tensor.shape), strides, 0
+
+
+def _share_block(
+    tensors: list[torch.Tensor],
+    group: list[tuple[int, int, int]],
+    blocks: list[memoryview],
+    records: list[Any],
+) -> bool:
+    members = [tensors[at] for _, _, at in group]
+    widest = max(members, key=lambda tensor: tensor.itemsize)
+    start = group[0][0] - (group[0][0] - widest.data_ptr()) % widest.itemsize
+    size = max(address + extent for address, extent, _ in group) - start
+    if any((tensor.data_ptr() - start) % tensor.itemsize for tensor in members):
+        return False
+    is_sparse = size > sum(tensor.nbytes for tensor in members) + _GAP_BYTES
+    if is_sparse and len(members) <= _COMPARED and not _any_share(members, start, size):
+        return False  # such as two columns of a matrix
+    for tensor, (address, _, at) in zip(members, group, strict=True):
+        offset = (address - start) // tensor.itemsize
+        name = _NAMES[tensor.dtype]
+        records[at] = (len(blocks), name, tuple(tensor.shape), tensor.stride(), offset)
+    blocks.append(memory_at(start, size))
+    return True
+
+
+def _any_share(tensors: list[torch.Tensor], start: int, size: int) -> bool:
+    memory = memory_at(start, size)
+    arrays = [
+        np.ndarray(
+            tuple(tensor.shape),
+            f"V{tensor.itemsize}",
+            memory,
+            tensor.data_ptr() - start,
+            [step * tensor.itemsize for step in tensor.stride()],
+        )
+        for tensor in tensors
+    ]
+    return any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2))
+
+
+def rebuild(records: Sequence[Record], blocks: list[Any]) -> list[torch.Tensor]:
+    """Ordinary tensors from blocks, each of which is a storage or bytes to be copied."""
+    tensors = []
+    for at, name, shape, strides, offset in records:
+        block, dtype = blocks[at], _DTYPES[name]
+        if type(block) is memoryview:
+            if strides is None:
+                tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+                memory_at(tensor.data_ptr(), len(block))[:] = block
+                tensors.append(tensor)
+                continue
+            blocks[at] = storage = torch.UntypedStorage(len(block))
+            memory_at(storage.data_ptr(), len(block))[:] = block
+            block = storage
+        tensor = torch.empty(0, dtype=dtype, device=_CPU)
+        if strides is None:
+            tensors.append(tensor.set_(block, 0, shape))
+        else:
+            tensors.append(tensor.set_(block, offset, shape, strides))
+    return tensors

@@ -1,0 +1,63 @@
+"""The two autograd nodes that join a graph on one rank to a graph on another.
+
+They only record. In a backward pass they turn to the thread's `backward_pass`, which
+mpirpc.autograd provides.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from mpirpc.errors import MpirpcError
+from mpirpc.rpc._local import local
+
+_ANCHOR = torch.empty(0, requires_grad=True, device="cpu")  # makes Recv's output require grad
+
+
+class Send(torch.autograd.Function):
+    """Ends the sender's graph as it was at the send, without keeping the tensor's memory."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, send_id: int) -> torch.Tensor:
+        ctx.send_id, ctx.device = send_id, tensor.device
+        return torch.empty((), dtype=torch.float32, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        gradient = local.backward_pass.await_gradient(ctx.send_id)
+        return gradient if gradient is None else gradient.to(ctx.device), None
+
+
+class Recv(torch.autograd.Function):
+    """Begins the receiver's graph. The tensor comes in a list so that the output is no view."""
+
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, tensor: list[torch.Tensor], origin: Any) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mpirpc_origin = origin
+        return tensor[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if local.backward_pass is None:
+            raise MpirpcError(
+                "this graph continues on another rank: use mpirpc.autograd.backward(context_id, "
+                "[loss]) in place of loss.backward(), or detach() the tensor that came by RPC"
+            )
+        local.backward_pass.post_gradient(*ctx.mpirpc_origin, gradients[0])
+        return None, None, None
+
+
+def origin_of(node: Any) -> tuple[int, int] | None:
+    """The sending rank and its id for the send, if this node of a graph is a Recv."""
+    return getattr(node, "mpirpc_origin", None)
+
+
+def linked(tensor: torch.Tensor, rank: int, send_id: int) -> torch.Tensor:
+    """Rebuild a tensor that was sent in a context."""
+    if not torch.is_grad_enabled():
+        with torch.enable_grad():
+            return linked(tensor, rank, send_id)
+    return Recv.apply(_ANCHOR, [tensor], (rank, send_id))

@@ -1,0 +1,58 @@
+"""Users' own rules for pickling."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from mpirpc.errors import SerializationError
+
+
+class Pickler:
+    """Subclass this with a `dispatch_table`, and pass an instance in `Options`.
+
+    The table maps an exact type to a function that reduces an object as `__reduce__` would, or
+    returns NotImplemented to leave it to mpirpc. It is read once, by `init_rpc`.
+    """
+
+    def __init__(self) -> None:
+        self.dispatch_table = dict(self.dispatch_table)
+
+    dispatch_table: Mapping[type, Callable[[Any], Any]] = {}
+
+
+class SharedMemoryPickler(Pickler):
+    """Sends tensors that are in shared memory by name, so that both ranks see each other's writes.
+
+    Make it before calling `share_memory()`: it selects torch's `file_system` sharing strategy.
+    Other tensors are copied as usual.
+    """
+
+    def __init__(self) -> None:
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        self.dispatch_table = {torch.Tensor: _reduce_shared, **self.dispatch_table}
+
+
+def _reduce_shared(tensor: torch.Tensor) -> Any:
+    # What requires a gradient comes back here without it, after autograd has been seen to.
+    plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad
+    if not (plain and tensor.numel() and tensor.is_shared()) or tensor.is_quantized:
+        return NotImplemented
+    from torch.multiprocessing.reductions import reduce_storage
+
+    storage = reduce_storage(tensor.untyped_storage())
+    view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+    return _open_shared, (socket.gethostname(), storage, tensor.dtype, view)
+
+
+def _open_shared(host: str, storage: Any, dtype: torch.dtype, view: Any) -> torch.Tensor:
+    if host != socket.gethostname():
+        raise SerializationError(
+            f"a tensor in the shared memory of host {host} cannot be opened on "
+            f"{socket.gethostname()}; between hosts, send a copy made with clone()"
+        )
+    rebuild, arguments = storage
+    return torch.empty(0, dtype=dtype, device="cpu").set_(rebuild(*arguments), *view)

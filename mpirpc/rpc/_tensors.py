@@ -1,0 +1,130 @@
+"""Reduces every other kind of tensor to dense CPU ones, which travel as blocks."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import torch
+
+from mpirpc.rpc._links import linked
+from mpirpc.rpc._torch_private import coo_parts
+
+_ROWS = (torch.sparse_csr, torch.sparse_bsr)
+_COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is fully described by its memory, dtype, shape and strides."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (
+            tensor.requires_grad
+            or tensor.is_quantized
+            or tensor.is_nested
+            or tensor.is_conj()
+            or tensor.is_neg()
+            or tensor.__dict__
+        )
+    )
+
+
+def reduce_gradient(tensor: torch.Tensor, context: Any) -> Any:
+    data = tensor.detach()
+    data.__dict__.update(tensor.__dict__)
+    if context is None or context.ended:
+        return _requiring_grad, (data,)
+    return linked, (data, *context.record_send(tensor))
+
+
+def reduce_attributes(tensor: torch.Tensor) -> Any:
+    return _with_state, (tensor.detach(), tensor.__dict__)
+
+
+def reduce_layout(tensor: torch.Tensor) -> Any:
+    """For a tensor that has no gradient, attributes or device to see to, and yet is not dense."""
+    if tensor.is_meta or tensor.is_nested:
+        return NotImplemented
+    if tensor.is_quantized:
+        return tensor.clone().__reduce_ex__(5)  # torch's own way sends the whole storage
+    if tensor.is_sparse:
+        return _coo, (*coo_parts(tensor), tuple(tensor.shape), tensor.is_coalesced())
+    if tensor.layout in _ROWS:
+        parts = (tensor.crow_indices(), tensor.col_indices(), tensor.values())
+        return _compressed, (*parts, tuple(tensor.shape), tensor.layout)
+    if tensor.layout in _COLUMNS:
+        parts = (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
+        return _compressed, (*parts, tuple(tensor.shape), tensor.layout)
+    if tensor.is_mkldnn:
+        return torch.Tensor.to_mkldnn, (tensor.to_dense(),)
+    if tensor.is_conj():
+        return _conjugate, (tensor.conj(),)
+    return _same, (tensor.resolve_neg(),)
+
+
+def reduce_subclass(tensor: torch.Tensor) -> Any:
+    """Subclasses that wrap other tensors or pickle themselves, such as Parameter, are left alone."""
+    cls, base = type(tensor), torch.Tensor
+    if (
+        cls.__reduce_ex__ is not base.__reduce_ex__
+        or cls.__torch_dispatch__ is not base.__torch_dispatch__
+        or getattr(cls, "__getstate__", None) is not getattr(base, "__getstate__", None)
+    ):
+        return NotImplemented
+    with torch.enable_grad():
+        return _as_subclass, (tensor.as_subclass(base), cls, tensor.__dict__)
+
+
+def reduce_script_module(module: torch.jit.ScriptModule) -> Any:
+    saved = io.BytesIO()
+    torch.jit.save(module, saved)
+    return _load_script_module, (saved.getvalue(),)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def on_device(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    return tensor.to(device)
+
+
+def _with_state(tensor: torch.Tensor, state: dict[str, Any]) -> torch.Tensor:
+    tensor.__dict__.update(state)
+    return tensor
+
+
+def _requiring_grad(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.requires_grad_()
+
+
+def _conjugate(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.conj().detach()
+
+
+def _as_subclass(tensor: torch.Tensor, cls: type[torch.Tensor], state: Any) -> torch.Tensor:
+    if tensor.grad_fn is None:
+        result = tensor.detach().as_subclass(cls).requires_grad_(tensor.requires_grad)
+    else:
+        with torch.enable_grad():
+            result = tensor.as_subclass(cls)
+    return _with_state(result, state)
+
+
+def _coo(indices: torch.Tensor, values: torch.Tensor, size: Any, coalesced: bool) -> torch.Tensor:
+    return torch.sparse_coo_tensor(
+        indices, values, size, device=values.device, is_coalesced=coalesced, check_invariants=False
+    )
+
+
+def _compressed(
+    compressed: torch.Tensor, plain: torch.Tensor, values: torch.Tensor, size: Any, layout: Any
+) -> torch.Tensor:
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, size, layout=layout, device=values.device, check_invariants=False
+    )
+
+
+def _load_script_module(saved: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(saved))

@@ -1,0 +1,63 @@
+"""Workers' names and ranks."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mpirpc.errors import MpirpcError
+
+_NAME = re.compile(r"[A-Za-z0-9_:-]+")
+_LISTED = 16
+
+
+@dataclass(frozen=True, repr=False)
+class WorkerInfo:
+    """A worker's name, and its rank as `id`."""
+
+    name: str
+    id: int
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and _NAME.fullmatch(self.name) and len(self.name) < 128):
+            raise MpirpcError(
+                f"Worker name must match {_NAME.pattern}, must be non-empty and shorter than 128 "
+                f"characters; {self.name!r} is not such a name"
+            )
+
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self.id}, name={self.name})"
+
+
+Worker = str | int | WorkerInfo
+
+
+class Directory:
+    """The workers of one `init_rpc`, as the worker of rank `rank` sees them."""
+
+    def __init__(self, names: Sequence[str], rank: int) -> None:
+        self.all = [WorkerInfo(name, at) for at, name in enumerate(names)]
+        self.me = self.all[rank]
+        self._ranks = {name: at for at, name in enumerate(names)}
+
+    def rank_of(self, worker: Worker) -> int:
+        if isinstance(worker, str):
+            rank = self._ranks.get(worker)
+        elif isinstance(worker, WorkerInfo):
+            rank = self._ranks.get(worker.name)
+        elif hasattr(worker, "__index__"):
+            rank = operator.index(worker) if 0 <= worker < len(self.all) else None
+        else:
+            raise ValueError(f"a worker is a name, a rank or a WorkerInfo, not {worker!r}")
+        if rank is None:
+            names = ", ".join(info.name for info in self.all[:_LISTED])
+            raise MpirpcError(
+                f"rank {self.me.id}: could not find destination {worker!r}; the {len(self.all)} "
+                f"workers are {names}{', ...' if len(self.all) > _LISTED else ''}"
+            )
+        return rank
+
+    def label(self, rank: int) -> str:
+        return f"{self.all[rank].name} (rank {rank})"
