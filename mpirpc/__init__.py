@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mpirpc._mpi.ending import abort_on_uncaught as _abort_on_uncaught
+
 if TYPE_CHECKING:
     from mpirpc import functions
     from mpirpc._mpi.diagnosis import diagnose
@@ -92,3 +94,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+_abort_on_uncaught()

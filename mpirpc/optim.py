@@ -1,0 +1,239 @@
+"""DistributedOptimizer: one torch optimizer on each worker that owns some of the parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from mpirpc.autograd._leaves import grad_lock
+from mpirpc.rpc import _current
+from mpirpc.rpc._api import rpc_async, rpc_sync
+from mpirpc.rpc._calls import wait_for_all
+from mpirpc.rpc._local import local
+from mpirpc.rpc._rref import RRef
+
+__all__ = ["DistributedOptimizer"]
+
+Group = dict[str, Any]
+
+
+class _Shard(NamedTuple):
+    optimizer: RRef[torch.optim.Optimizer]
+    indices: list[int]  # the number in the whole of each of its parameters
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """`params_rref` holds RRefs to parameters, or groups of them as torch's optimizers take them.
+
+    `param_groups` lives here and its settings go with every step, so torch's learning-rate
+    schedulers work on this as on any optimizer.
+    """
+
+    def __init__(
+        self,
+        optimizer_class: Callable[..., Any],
+        params_rref: Iterable[Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        # Not the base's constructor, which takes only local tensors.
+        groups = _groups_of(params_rref)
+        owned: dict[int, list[Group]] = defaultdict(lambda: [{**g, "params": []} for g in groups])
+        indices = defaultdict(list)
+        members = [(at, rref) for at, group in enumerate(groups) for rref in group["params"]]
+        for index, (at, rref) in enumerate(members):
+            owned[rref.owner().id][at]["params"].append(rref)
+            indices[rref.owner().id].append(index)
+        built = _on_each(
+            _build,
+            [(owner, (optimizer_class, part, args, kwargs)) for owner, part in owned.items()],
+        )
+        self._shards = [_Shard(made[0], indices[at]) for at, made in zip(owned, built, strict=True)]
+        _, self.defaults, settings = built[0]
+        self.param_groups = [
+            {**filled, "params": group["params"]}
+            for filled, group in zip(settings, groups, strict=True)
+        ]
+        self.state = defaultdict(dict)  # stays empty: the owners have it
+
+    def _on_owners(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        calls = [(shard.optimizer.owner().id, (shard.optimizer, *args)) for shard in self._shards]
+        return _on_each(function, calls)
+
+    def step(self, context_id: int) -> None:  # type: ignore[override]
+        """Step on every owner, with the gradients that the context holds there."""
+        with _inside(context_id):
+            self._on_owners(_step, _settings(self))
+
+    def clip_grad_norm_(
+        self, context_id: int, max_norm: float, norm_type: float = 2.0
+    ) -> torch.Tensor:
+        """Scale the context's gradients so that their norm over all owners is at most `max_norm`.
+
+        Returns that norm as it was.
+        """
+        with _inside(context_id):
+            norms = [norm for part in self._on_owners(_norms, float(norm_type)) for norm in part]
+            if not norms:
+                return torch.tensor(0.0)
+            total = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
+            factor = float(max_norm / (total + 1e-6))
+            if not factor >= 1:
+                self._on_owners(_scale, factor)
+        return total
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Does nothing: each context starts without gradients."""
+
+    def add_param_group(self, param_group: Group) -> None:
+        raise NotImplementedError("give DistributedOptimizer all of its groups when it is made")
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state, as the same optimizer in one process would give it."""
+        state = {}
+        for shard, part in zip(self._shards, self._on_owners(_state_of), strict=True):
+            state.update({shard.indices[at]: entry for at, entry in part.items()})
+        groups = _numbered(_settings(self), [len(group["params"]) for group in self.param_groups])
+        return {"state": dict(sorted(state.items())), "param_groups": groups}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = state_dict["param_groups"]
+        sizes = [[len(group["params"]) for group in side] for side in (saved, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"the state has groups of {sizes[0]} parameters, and this optimizer of {sizes[1]}"
+            )
+        entries = [state_dict["state"].get(key) for group in saved for key in group["params"]]
+        settings = [_without_parameters(group) for group in saved]
+        calls = []
+        for optimizer, indices in self._shards:
+            part = {at: entries[i] for at, i in enumerate(indices) if entries[i] is not None}
+            calls.append((optimizer.owner().id, (optimizer, part, settings)))
+        _on_each(_load, calls)
+        for group, loaded in zip(self.param_groups, settings, strict=True):
+            group.update(loaded)
+
+    def __reduce__(self) -> Any:
+        state = {
+            name: getattr(self, name) for name in ("_shards", "defaults", "param_groups", "state")
+        }
+        return _rebuild, (type(self), state)
+
+
+def _rebuild(cls: type[DistributedOptimizer], state: dict[str, Any]) -> DistributedOptimizer:
+    optimizer = cls.__new__(cls)
+    vars(optimizer).update(state)
+    return optimizer
+
+
+def _groups_of(params_rref: Iterable[Any]) -> list[Group]:
+    given = list(params_rref)
+    if not (given and all(isinstance(group, dict) for group in given)):
+        given = [{"params": given}]
+    groups = []
+    for group in given:
+        rrefs = [group["params"]] if isinstance(group["params"], RRef) else list(group["params"])
+        for rref in rrefs:
+            if not isinstance(rref, RRef):
+                raise TypeError(
+                    f"DistributedOptimizer takes RRefs to parameters, not {type(rref).__name__}: "
+                    "use remote_parameters(), and RRef(parameter) for a local one"
+                )
+        groups.append({**group, "params": rrefs})
+    if not any(group["params"] for group in groups):
+        raise ValueError("DistributedOptimizer got an empty parameter list")
+    return groups
+
+
+def _on_each(function: Callable[..., Any], calls: Sequence[tuple[int, Any]]) -> list[Any]:
+    if len(calls) == 1:
+        return [rpc_sync(calls[0][0], function, calls[0][1])]
+    return wait_for_all([rpc_async(owner, function, args, copy=False) for owner, args in calls])
+
+
+@contextlib.contextmanager
+def _inside(context_id: int) -> Iterator[None]:
+    outer, local.context = local.context, _current.agent().contexts.find(context_id)
+    try:
+        yield
+    finally:
+        local.context = outer
+
+
+def _without_parameters(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _settings(optimizer: torch.optim.Optimizer) -> list[Group]:
+    return [_without_parameters(group) for group in optimizer.param_groups]
+
+
+def _numbered(settings: list[Group], sizes: list[int]) -> list[Group]:
+    starts = [sum(sizes[:at]) for at in range(len(sizes))]
+    return [
+        {**group, "params": list(range(start, start + size))}
+        for group, start, size in zip(settings, starts, sizes, strict=True)
+    ]
+
+
+# What runs on the owners.
+
+
+def _build(optimizer_class: Any, groups: list[Group], args: Any, kwargs: Any) -> Any:
+    groups = [{**g, "params": [rref.local_value() for rref in g["params"]]} for g in groups]
+    is_plain = len(groups) == 1 and len(groups[0]) == 1
+    optimizer = optimizer_class(groups[0]["params"] if is_plain else groups, *args, **kwargs)
+    return RRef(optimizer), optimizer.defaults, _settings(optimizer)
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _step(rref: RRef[Any], settings: list[Group]) -> None:
+    optimizer, gradients = rref.local_value(), local.context.gradients
+    parameters = _parameters(optimizer)
+    with grad_lock:
+        for group, values in zip(optimizer.param_groups, settings, strict=True):
+            group.update(values)
+        own = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = gradients.get(parameter)
+            optimizer.step()
+        finally:
+            for parameter, grad in zip(parameters, own, strict=True):
+                parameter.grad = grad
+
+
+def _gradients(rref: RRef[Any]) -> list[torch.Tensor]:
+    gradients = local.context.gradients
+    return [gradients[p] for p in dict.fromkeys(_parameters(rref.local_value())) if p in gradients]
+
+
+def _norms(rref: RRef[Any], norm_type: float) -> list[torch.Tensor]:
+    dense = [g.coalesce().values() if g.is_sparse else g for g in _gradients(rref)]
+    return [torch.linalg.vector_norm(g, norm_type).cpu() for g in dense if g.numel()]
+
+
+def _scale(rref: RRef[Any], factor: float) -> None:
+    with grad_lock:
+        for gradient in _gradients(rref):
+            gradient.mul_(factor)
+
+
+def _state_of(rref: RRef[Any]) -> dict[int, Any]:
+    with grad_lock:  # and copied, since the next step may come before the reply has left
+        return copy.deepcopy(rref.local_value().state_dict()["state"])
+
+
+def _load(rref: RRef[Any], state: dict[int, Any], settings: list[Group]) -> None:
+    optimizer = rref.local_value()
+    groups = _numbered(settings, [len(group["params"]) for group in optimizer.param_groups])
+    with grad_lock:
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
