@@ -19,10 +19,11 @@ from typing import Any
 import torch
 
 import mpirpc
+from mpirpc.checkpoint import _signals
 from mpirpc.checkpoint._crew import Crew, MakeMember
 from mpirpc.checkpoint._state import Holding, ModuleState, OptimizerState
 from mpirpc.checkpoint._values import Path, check_depth
-from mpirpc.errors import MpirpcError
+from mpirpc.errors import CheckpointError, MpirpcError, WorkerLostError
 
 Mount = tuple[Path, Callable[[Any], Any], Any]  # a place, how to wrap an object, and its RRef
 
@@ -163,8 +164,7 @@ class _DriverCrew(Crew):
 
     def name(self, ranks: Sequence[int]) -> str:
         workers = [mpirpc.get_worker_info(), *(owner.owner() for owner in self._owners)]
-        names = [f"{workers[n].name!r} (rank {workers[n].id})" for n in ranks[:8]]
-        return f"worker {', '.join(names)}{', ...' * (len(ranks) > 8)}: "
+        return f"{_named([workers[number] for number in ranks])}: "
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return [
@@ -208,4 +208,25 @@ def assemble(make: MakeMember, state: Any, operation: str, timeout: float | None
 
 
 def any_worker_signalled(timeout: float | None) -> bool:
-    return False
+    """Whether a watched signal has reached a worker. False while RPC is not running."""
+    current = sys.modules.get("mpirpc.rpc._current")
+    if current is None or not current.is_running():
+        return False
+    others = [worker for worker in mpirpc.workers() if worker != mpirpc.get_worker_info()]
+    calls = [mpirpc.rpc_async(to, _signals.received, timeout=timeout or 0.0) for to in others]
+    answers = {}
+    for worker, call in zip(others, calls, strict=True):
+        with contextlib.suppress(WorkerLostError):  # in a job that outlives its workers
+            answers[worker] = call.wait()
+    if unaware := [worker for worker, answer in answers.items() if answer is None]:
+        raise CheckpointError(
+            f"{_named(unaware)}: not watching for signals, and would die of one. Build the "
+            "CheckpointManager on every rank, or call checkpoint.watch_signals() on the workers, "
+            "before init_rpc."
+        )
+    return any(answers.values())
+
+
+def _named(workers: Sequence[Any]) -> str:
+    names = [f"{worker.name} (rank {worker.id})" for worker in workers[:8]]
+    return ", ".join(names) + (f" and {len(workers) - 8} more" if len(workers) > 8 else "")

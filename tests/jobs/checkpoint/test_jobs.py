@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 
 from mpirpc import checkpoint
@@ -80,3 +81,35 @@ def test_the_manifest_of_thousands_of_simulated_ranks_stays_small():
     table = succeeded(run([sys.executable, script, "--ranks", 4096]))
     sizes = [line.split(" | ")[7] for line in table.splitlines() if "| 4,096 |" in line]
     assert len(sizes) == 3 and all(int(size.removesuffix(" kB")) < 500 for size in sizes)
+
+
+@pytest.mark.parametrize("sent", [("a worker", "SIGUSR1"), ("every rank", "SIGTERM")])
+def test_a_signal_makes_a_driver_save_and_its_workers_live_to_write(tmp_path, sent):
+    script = """
+        import itertools, os, signal, sys, torch
+        from mpi4py import MPI
+        import mpirpc
+        from mpirpc import checkpoint
+        from mpirpc.nn import RemoteModule
+
+        rank, pids = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.allgather(os.getpid())
+        if rank == 0:
+            manager = checkpoint.CheckpointManager("run", signals=True, collective=False)
+        else:
+            checkpoint.watch_signals()
+        mpirpc.init_rpc(f"worker{rank}")
+        if rank == 0:
+            state = {"model": RemoteModule("worker1/cpu", torch.nn.Linear, (2, 3))}
+            for state["step"] in itertools.count(1):
+                if state["step"] == 3:
+                    for pid in pids[1:] if sys.argv[1] == "a worker" else pids:
+                        os.kill(pid, signal.Signals[sys.argv[2]])
+                if manager.save_if_preempted(state["step"], state):
+                    break
+        mpirpc.shutdown()
+    """
+    succeeded(mpiexec(2, write_script(tmp_path, script), *sent, cwd=tmp_path, timeout=60))
+    manager = checkpoint.CheckpointManager(tmp_path / "run")
+    (step,) = manager.steps()
+    saved = checkpoint.read(manager.path(step))
+    assert saved["step"] == step >= 3 and saved["model"]["weight"].shape == (3, 2)
