@@ -22,9 +22,10 @@ NOTICE = 5  # run a function of ours
 CREDIT = 6
 RELEASE = 7
 CONTEXT_END = 8
+PARCEL = 9  # a value for the thread that waits under its label
 # Notices that the count of messages in flight leaves out.
-WAVE = 9
-LEAVE = 10
+WAVE = 10
+LEAVE = 11
 
 RETURN_CREDIT = 1  # a flag: say when this call starts
 
@@ -40,7 +41,7 @@ class Envelope(NamedTuple):
     tensors: Any = ()  # (block, dtype, shape, strides, offset) of each tensor
     blocks: Any = ()  # the size of each block of memory; negative if it travels beside the message
     devices: Any = None  # the device map for the reply
-    summary: str | None = None  # a failure as text
+    label: Any = None  # a parcel's address, or a failure as text
 
 
 NO_ENVELOPE = Envelope()

@@ -37,7 +37,7 @@ def run(agent: Agent, context: Context, roots: Sequence[torch.Tensor], retain_gr
         own.abort(reason)
         if next(aborts) == 0:
             for rank in list(others):
-                agent.notify(rank, _pass.abort_pass, (context.id, own.id, reason), False)
+                agent.notify(rank, _pass.abort_pass, (context.id, own.id, reason))
 
     outer, local.context = local.context, context
     try:

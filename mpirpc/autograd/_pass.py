@@ -20,7 +20,7 @@ from mpirpc.rpc import _current, _links
 from mpirpc.rpc._agent import Agent
 from mpirpc.rpc._contexts import Context
 from mpirpc.rpc._local import local
-from mpirpc.rpc._scheduler import Latch
+from mpirpc.rpc._messenger import Parcel
 
 Origin = tuple[int, int]  # a rank, and its id for a send
 
@@ -31,8 +31,8 @@ class Aborted(MpirpcError):
     """The pass ended here because of something that happened elsewhere."""
 
 
-class _Gate(Latch):
-    gradient: torch.Tensor | None = None
+class _Gate(Parcel):
+    gradient: torch.Tensor | None = None  # if it comes from this rank
 
     def __init__(self, end: torch.Tensor) -> None:
         self.end = end
@@ -61,7 +61,7 @@ class Pass:
                     "autograd context that has ended; detach() tensors that outlive their context"
                 )
             if send_id not in self._gates:
-                self._gates[send_id] = _Gate(end)
+                self._gates[send_id] = self._agent.parcels[self.id, send_id] = _Gate(end)
                 starts.append(end.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
         return self.mark(starts)
 
@@ -112,6 +112,8 @@ class Pass:
 
     def forget(self) -> None:
         self.context.passes.pop(self.id, None)
+        for send_id in list(self._gates):
+            self._agent.parcels.pop((self.id, send_id), None)
 
     def await_gradient(self, send_id: int) -> torch.Tensor | None:
         gate = self._gates[send_id]
@@ -123,22 +125,17 @@ class Pass:
             )
         if self._aborted:
             raise Aborted(f"the backward pass stopped: {self._aborted}")
-        gradient, gate.gradient = gate.gradient, None
-        return gradient
+        message, gradient, gate.message, gate.gradient = gate.message, gate.gradient, None, None
+        return gradient if message is None else self._agent.decode(message, "a gradient")
 
     def post_gradient(self, rank: int, send_id: int, gradient: torch.Tensor | None) -> None:
         if rank == self._agent.rank:
-            self.deliver(send_id, gradient)
+            self._gates[send_id].gradient = gradient
+            self._gates[send_id].set()
         else:
             # The engine changes no dense gradient that we still refer to.
             copy = gradient is not None and gradient.layout is not torch.strided
-            arguments = (self.context.id, self.id, send_id, gradient)
-            self._agent.notify(rank, gradient_arrived, arguments, copy)
-
-    def deliver(self, send_id: int, gradient: torch.Tensor | None) -> None:
-        gate = self._gates[send_id]
-        gate.gradient = gradient
-        gate.set()
+            self._agent.send_parcel(rank, (self.id, send_id), gradient, copy)
 
     def abort(self, reason: str) -> None:
         self._aborted = reason
@@ -148,11 +145,6 @@ class Pass:
 
 
 # What the ranks call on each other.
-
-
-def _find(context_id: int, pass_id: Any) -> Pass | None:
-    context = _current.agent().contexts.live.get(context_id)
-    return None if context is None else context.passes.get(pass_id)
 
 
 def mark_graph(pass_id: Any, send_ids: list[int]) -> list[Origin]:
@@ -168,11 +160,7 @@ def backward_pass(pass_id: Any, retain_graph: bool, timeout: float) -> None:
     found.run((), retain_graph, timeout)
 
 
-def gradient_arrived(context_id: int, pass_id: Any, send_id: int, gradient: Any) -> None:
-    if found := _find(context_id, pass_id):
-        found.deliver(send_id, gradient)
-
-
 def abort_pass(context_id: int, pass_id: Any, reason: str) -> None:
-    if found := _find(context_id, pass_id):
+    context = _current.agent().contexts.live.get(context_id)
+    if context is not None and (found := context.passes.get(pass_id)):
         found.abort(reason)

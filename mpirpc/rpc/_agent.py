@@ -42,6 +42,8 @@ from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
 
+_COLLECTION_SECONDS = 0.005  # releases go in batches
+
 _now = time.monotonic
 
 
@@ -63,6 +65,7 @@ class Agent(Messenger):
         self.lost: dict[int, str] = {}
         self._losses: deque[tuple[int, str]] = deque()
         self._lock = threading.RLock()
+        self._collect_at = 0.0
         self._call_ids = itertools.count()
         self._window = options.max_calls_in_flight
         self._credit: dict[int, Credit] = {}
@@ -165,9 +168,9 @@ class Agent(Messenger):
             raise
         return rref
 
-    def notify(self, to: int, function: Callable[..., object], args: Args, copy: bool) -> None:
+    def notify(self, to: int, function: Callable[..., object], args: Args) -> None:
         """Have one of our own functions run on a rank, with no answer."""
-        encoded = self.encode((function, args, None), "a notice", copy=copy)
+        encoded = self.encode((function, args, None), "a notice")
         self.send(to, wire.NOTICE, next(self._call_ids), *encoded)
 
     def _launch(
@@ -193,7 +196,10 @@ class Agent(Messenger):
             with self._lock:
                 if call.id in self.pending:
                     self.deadlines.add(call.id, call.deadline)
-        self.scheduler.expect()
+        if call.depth:
+            self.scheduler.expect()
+        else:
+            self.scheduler.engage()
 
     def _encode_call(
         self, call: Call, kind: int, args: Args, kwargs: Kwargs, copy: bool
@@ -267,7 +273,10 @@ class Agent(Messenger):
         if call.creates is not None:
             call.function = call.context = None  # the RRef keeps its call
         elif call.future is not None and not call.is_awaited:
-            self.scheduler.urgent.append((self.complete, call))
+            if call.has_callbacks or call.lender is not None:
+                self.scheduler.urgent.append((self.complete, call))
+            else:
+                self.scheduler.settled.append(call)
 
     def _fail(self, call: Call, kind: type[Exception], problem: str) -> None:
         failure = Failure.own(kind, f"{self.workers.label(self.rank)}: {problem}")
@@ -312,13 +321,13 @@ class Agent(Messenger):
         try:
             return None, self.decode(message, "the exception")
         except SerializationError:
-            summary = message.envelope.summary
+            summary = message.envelope.label
             return None, Failure(RemoteError, (summary,), summary)
 
-    def await_future(self, call: Call, has_callbacks: bool) -> None:
+    def await_future(self, call: Call) -> None:
         """Poll for a call's answer, and complete its future here if that is safe."""
         # Callbacks may block, or want the waiter's locks; inference mode would mark the tensors.
-        completes_here = not (has_callbacks or torch.is_inference_mode_enabled())
+        completes_here = not (call.has_callbacks or torch.is_inference_mode_enabled())
         if not call.done:
             call.is_awaited = completes_here
             try:
@@ -330,6 +339,10 @@ class Agent(Messenger):
                 raise
         if completes_here:
             self.complete(call)
+            if not local.depth:
+                self.scheduler.engage()
+        else:
+            self.scheduler.submit(self.complete, call)
 
     def complete(self, call: Call) -> None:
         """Complete a settled call's future, unless another thread has."""
@@ -373,10 +386,10 @@ class Agent(Messenger):
             return False
         message = Message(*arrival)
         kind = message.kind
-        if kind == wire.RESULT or kind == wire.FAILURE:
-            self._answered(message)
-        elif kind <= wire.FETCH or kind == wire.NOTICE:
+        if kind <= wire.FETCH or kind == wire.NOTICE:
             self._requested(message)
+        elif kind <= wire.FAILURE:
+            self._answered(message)
         elif kind >= wire.WAVE:
             self._noticed(message)
             return True
@@ -414,6 +427,10 @@ class Agent(Messenger):
             with self._lock:
                 self._credit[message.source].started(message.call_id)
             self.wake_senders()
+        elif kind == wire.PARCEL:
+            if (parcel := self.parcels.pop(message.envelope.label, None)) is not None:
+                parcel.message = message
+                parcel.set()
         elif kind == wire.RELEASE:
             self.references.released(marshal.loads(message.body))
         elif kind == wire.CONTEXT_END:
@@ -425,8 +442,10 @@ class Agent(Messenger):
             self._losses.append((message.source, marshal.loads(message.body)))
 
     def has_chores(self, now: float) -> bool:
-        is_collecting = self.references.has_garbage and not self.shutdown.is_confirming
-        return bool(is_collecting or self._losses or self.deadlines.next() <= now)
+        if now > self._collect_at and self.references.has_garbage:
+            self._collect_at = now + _COLLECTION_SECONDS
+            return True
+        return bool(self._losses) or self.deadlines.next() <= now
 
     def do_chores(self, _: None) -> None:
         if self._losses or self.deadlines.next() <= _now():

@@ -17,7 +17,7 @@ from mpirpc._mpi.buffers import memory_at
 
 _DTYPES = {str(v)[6:]: v for v in vars(torch).values() if isinstance(v, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_CPU = torch.device("cpu")
+_MODELS: dict[str, torch.Tensor] = {}  # `new_empty` on one of these is quicker than `torch.empty`
 _GAP_BYTES = 256  # gaps this small are cheaper to send than to squeeze out
 _COMPARED = 64
 
@@ -27,8 +27,23 @@ Record = tuple[int, str, tuple[int, ...], tuple[int, ...] | None, int]
 
 def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Record]:
     """Append the tensors' memory to `blocks`. It stays valid while the list `tensors` is alive."""
-    spans = [(tensor.data_ptr(), _extent(tensor), at) for at, tensor in enumerate(tensors)]
-    spans.sort()
+    spans = [
+        (tensor.data_ptr(), tensor.nbytes if tensor.is_contiguous() else -1, at)
+        for at, tensor in enumerate(tensors)
+    ]
+    end = 0
+    for address, size, _ in sorted(spans):
+        if address < end or size < 0:
+            return _describe_views(tensors, blocks)
+        end = address + size
+    # Nearly always each tensor is contiguous and by itself, which takes a third of the time.
+    first = len(blocks)
+    blocks += [memory_at(address, size) for address, size, _ in spans]
+    return [(at, _NAMES[t.dtype], (*t.shape,), None, 0) for at, t in enumerate(tensors, first)]
+
+
+def _describe_views(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Record]:
+    spans = sorted((tensor.data_ptr(), _extent(tensor), at) for at, tensor in enumerate(tensors))
     records: list[Any] = [None] * len(spans)
     groups: list[list[tuple[int, int, int]]] = []
     end = 0
@@ -105,21 +120,28 @@ def _any_share(tensors: list[torch.Tensor], start: int, size: int) -> bool:
     return any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2))
 
 
+def _model(name: str) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return _MODELS.setdefault(name, torch.empty(0, dtype=_DTYPES[name], device="cpu"))
+
+
 def rebuild(records: Sequence[Record], blocks: list[Any]) -> list[torch.Tensor]:
     """Ordinary tensors from blocks, each of which is a storage or bytes to be copied."""
     tensors = []
     for at, name, shape, strides, offset in records:
-        block, dtype = blocks[at], _DTYPES[name]
+        block, model = blocks[at], _MODELS.get(name)
+        if model is None:
+            model = _model(name)
         if type(block) is memoryview:
             if strides is None:
-                tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+                tensor = model.new_empty(shape)
                 memory_at(tensor.data_ptr(), len(block))[:] = block
                 tensors.append(tensor)
                 continue
             blocks[at] = storage = torch.UntypedStorage(len(block))
             memory_at(storage.data_ptr(), len(block))[:] = block
             block = storage
-        tensor = torch.empty(0, dtype=dtype, device=_CPU)
+        tensor = model.new_empty(0)
         if strides is None:
             tensors.append(tensor.set_(block, 0, shape))
         else:

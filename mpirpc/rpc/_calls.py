@@ -27,6 +27,7 @@ class Call(Latch):
     future: Any = None
     lender: Any = None  # the handler that holds no slot until this call's future is complete
     is_awaited = False  # a thread waits for this call, and will complete the future itself
+    has_callbacks = False
     creates: int | None = None
     span: Any = None  # the tracer's
     shared: Any = None  # encodings of the same call to other workers, by device map
@@ -53,8 +54,6 @@ def name_of(function: Any) -> str:
 class Future(torch.futures.Future[T]):
     """A torch future whose `wait` polls for the answer, which saves a hand-off between threads."""
 
-    _has_callbacks = False
-
     def __init__(self, pending: tuple[Agent, Call] | None = None) -> None:
         AnyFuture.__init__(self, [])
         self._pending = pending
@@ -62,16 +61,29 @@ class Future(torch.futures.Future[T]):
     def wait(self) -> T:
         pending = self._pending
         if pending is not None:
-            pending[0].await_future(pending[1], self._has_callbacks)
+            pending[0].await_future(pending[1])
         return AnyFuture.wait(self)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
-        self._has_callbacks = True
+        self._expect_callback()
         return super().then(callback)
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        self._has_callbacks = True
+        self._expect_callback()
         super().add_done_callback(callback)
+
+    def done(self) -> bool:
+        pending = self._pending
+        if pending is not None and pending[1].done and not pending[1].has_callbacks:
+            pending[0].await_future(pending[1])
+        return AnyFuture.done(self)
+
+    def _expect_callback(self) -> None:
+        if (pending := self._pending) is not None:
+            agent, call = pending
+            call.has_callbacks = True
+            if call.done:
+                agent.scheduler.submit(agent.complete, call)
 
     def _on_failure(self, callback: Callable[[], object]) -> None:
         """For our own callbacks, which are safe on a waiter's stack."""

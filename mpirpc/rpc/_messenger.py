@@ -15,7 +15,7 @@ from mpirpc.rpc._codec import Codec, Parts
 from mpirpc.rpc._contexts import Context, Contexts
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._references import References
-from mpirpc.rpc._scheduler import Scheduler
+from mpirpc.rpc._scheduler import Latch, Scheduler
 from mpirpc.rpc._workers import Directory
 
 _pack_header = wire.HEADER.pack
@@ -30,6 +30,12 @@ class Place(NamedTuple):
     order: list[int]  # each worker's rank in the team
     epoch: int
     inline_bytes: int
+
+
+class Parcel(Latch):
+    """A value that goes from the poller straight to the thread that waits for it."""
+
+    message: wire.Message | None = None
 
 
 class Messenger:
@@ -56,6 +62,7 @@ class Messenger:
         self.codec = Codec(table, inline_bytes, self.transport.max_buffers, self.pool)
         self.references = References(self.rank)
         self.contexts = Contexts(self.rank)
+        self.parcels: dict[Any, Parcel] = {}  # those that are expected, by label
         self._max_bytes = options.max_message_bytes
 
     def encode(
@@ -120,29 +127,33 @@ class Messenger:
         context: int | None = None,
         creates: int | None = None,
         devices: Any = None,
-        summary: str | None = None,
+        label: Any = None,
     ) -> None:
         if parts is not None:
             rrefs = [(rref._id, rref._owner) for rref in parts.rrefs]
             if rrefs:
                 self.references.lend(rrefs)
-            envelope = (context, creates, rrefs, parts.tensors, parts.blocks, devices, summary)
+            envelope = (context, creates, rrefs, parts.tensors, parts.blocks, devices, label)
             message = b"".join(
                 (wire.pack(kind, flags, depth, call_id, envelope), data, *parts.inline)
             )
             self.transport.send(to, message, parts.buffers, parts.keep)
             if parts.buffers:
                 self.scheduler.expect()
-        elif context is None and creates is None and devices is None and summary is None:
+        elif context is None and creates is None and devices is None and label is None:
             self.transport.send(to, _pack_header(kind, flags, depth, 0, call_id) + data)
         else:
-            envelope = (context, creates, (), (), (), devices, summary)
+            envelope = (context, creates, (), (), (), devices, label)
             self.transport.send(to, wire.pack(kind, flags, depth, call_id, envelope) + data)
 
     def post(self, to: int, kind: int, number: int = 0, body: bytes = b"") -> None:
         """Send a message that has no pickle."""
         message = _pack_header(kind, 0, 0, 0, number) + body
         self.transport.send(to, message, counted=kind < wire.WAVE)
+
+    def send_parcel(self, to: int, label: Any, value: Any, copy: bool) -> None:
+        """The value may hold no RRefs: it is dropped unread if the receiver does not expect it."""
+        self.send(to, wire.PARCEL, 0, *self.encode(value, "a parcel", copy=copy), label=label)
 
     def end_context(self, context_id: int) -> None:
         self.finish_context(self.contexts.end(context_id))

@@ -3,7 +3,9 @@
 One pool thread at a time is the server: it polls, and runs what arrives on its own stack. When a
 task holds it up, another takes over: at once if the task waits in one of our calls, and otherwise
 after a tick of the stand-by thread. A thread that waits for an answer polls for it for a short
-while, and the server stands back. It runs nobody else's task, since it may hold the user's locks.
+while, and so does one that is making call after call; the server then stands back, since two
+threads that both use MPI fight for the GIL. A caller runs nobody else's task: it may hold the
+user's locks.
 
 `_lock` guards the queues of requests, the counts and who is the server. `poll_lock` is held while
 bytes move, never while users' code runs. A thread sleeps on a bell, and rechecks when it rings.
@@ -33,6 +35,8 @@ _SHORTEST_NAP, _NAP, _IDLE_NAP = 0.00005, 0.0005, 0.002
 _IDLE_AFTER = 0.25
 _MAX_BLOCKED = 512  # handlers; past this only nested calls start, so that a flood waits
 _DRAINED = 256
+_ENGAGED = 0.0002  # a caller that comes back within this is making call after call
+_LONGEST_DEFERRAL = 0.1
 
 _now = time.monotonic
 _yield_core = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, always gives up the GIL too
@@ -40,6 +44,7 @@ _yield_core = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, always giv
 
 class Work(Protocol):
     handle: Any  # runs a request
+    complete: Any  # completes a settled call's future
     hurried: Any  # given the time, says whether to poll without naps
 
     def poll(self) -> bool:
@@ -76,6 +81,7 @@ class Scheduler:
         self._lock = threading.RLock()
         self.poll_lock = threading.Lock()
         self.urgent: deque[tuple[Callable[[Any], object], Any]] = deque()  # these need no slot
+        self.settled: deque[Any] = deque()  # calls that an engaged caller will likely complete
         self.nested: deque[Any] = deque()
         self.fresh: deque[Any] = deque()
         self.running = 0  # handlers that hold a slot
@@ -91,6 +97,7 @@ class Scheduler:
         self._is_dozing = False
         self._active_at = _now()
         self._spin_until = 0.0
+        self._engaged_until = 0.0
         self._stand_by_bell: Bell = SimpleQueue()
         self._stand_by_sleeps = False
         self._stand_by = threading.Thread(target=self._watch, name="mpirpc-stand-by", daemon=True)
@@ -119,7 +126,7 @@ class Scheduler:
     @property
     def is_idle(self) -> bool:
         with self._lock:
-            return not (self.active or self.urgent or self.nested or self.fresh)
+            return not (self.active or self.urgent or self.settled or self.nested or self.fresh)
 
     def submit(self, function: Callable[[Any], object], argument: Any) -> None:
         """Queue a task that needs no slot, from any thread."""
@@ -133,10 +140,20 @@ class Scheduler:
             self._is_dozing = False
             self._server.put(None)
 
+    def engage(self) -> None:
+        """A caller is at work on its futures, so it polls in place of the server."""
+        self._engaged_until = _now() + _ENGAGED
+        if self._is_dozing:
+            self.expect()
+        if self.poll():
+            self.poll()  # twice, to gain on a backlog
+            if self.urgent or self.nested or self.fresh:
+                self.rouse()
+
     def rouse(self) -> None:
         """See that a thread polls and runs tasks now."""
         with self._lock:
-            self._active_at = _now()
+            self._active_at, self._engaged_until = _now(), 0.0
             if self._server_task is not None:
                 self._replace_server()
             elif self._server is not None:
@@ -243,7 +260,10 @@ class Scheduler:
             while not self._stopped:
                 if self._server is bell:
                     self._serve(bell)
-                elif not self._run_task(bell) and not self._idle_along(bell):
+                    continue
+                # Quick tasks are best left to one thread.
+                is_needed = self._is_slow or self._server_task is None
+                if not (is_needed and self._run_task(bell)) and not self._idle_along(bell):
                     return
         except BaseException:
             traceback.print_exc()
@@ -251,7 +271,7 @@ class Scheduler:
 
     def _idle_along(self, bell: Bell) -> bool:
         with self._lock:
-            if self._server is bell or self._stopped or self.urgent or self._startable():
+            if self._server is bell or self._stopped:
                 return True
             if len(self._idle) > self._slots:
                 del self._threads[bell]
@@ -263,6 +283,7 @@ class Scheduler:
 
     def _serve(self, bell: Bell) -> None:
         work, chores_at = self._work, 0.0
+        free_at = busy_since = _now()
         while self._server is bell and not self._stopped:
             now = _now()
             if now > chores_at:
@@ -271,9 +292,19 @@ class Scheduler:
                     self.urgent.append((work.do_chores, None))
             if (self.urgent or self.nested or self.fresh) and self._run_task(bell):
                 continue
-            if self._spinner is not None:
-                self._nap(bell, _TICK)
-            elif self.poll():
+            if self._spinner is not None or now < self._engaged_until:
+                self._active_at = now
+                if now - free_at > _LONGEST_DEFERRAL and self._complete_next(bell):
+                    continue
+                if not self.settled:
+                    free_at = now
+                # Each wake-up interrupts the caller, so the longer it goes on the fewer they are.
+                _sleep(bell, min(max((now - busy_since) / 4, _ENGAGED), _TICK))
+                continue
+            free_at = busy_since = now
+            if self.settled and self._complete_next(bell):
+                continue
+            if self.poll():
                 # Spinning takes the GIL from the rank's own work, so it must be paying its way.
                 is_busy = now - self._active_at < _SPIN
                 self._active_at, self._spin_until = now, now + _SPIN if is_busy else 0.0
@@ -286,6 +317,16 @@ class Scheduler:
                 quiet = now - self._active_at
                 nap = min(max(quiet / 4, _SHORTEST_NAP), _NAP) if quiet < _IDLE_AFTER else _IDLE_NAP
                 self._nap(bell, nap)
+
+    def _complete_next(self, bell: Bell) -> bool:
+        with self._lock:
+            while self.settled and self.settled[0].future is None:
+                self.settled.popleft()
+            if not self.settled:
+                return False
+            self.urgent.append((self._work.complete, self.settled[0]))
+            self.settled.popleft()
+        return self._run_task(bell)
 
     def _nap(self, bell: Bell, seconds: float) -> None:
         self._is_dozing = seconds >= _NAP

@@ -156,7 +156,7 @@ class Server:
             except (SerializationError, LimitError):
                 encoded = (b"", None)  # the caller falls back on the summary
         summary = failure.summary()
-        agent.send(request.source, wire.FAILURE, request.call_id, *encoded, summary=summary)
+        agent.send(request.source, wire.FAILURE, request.call_id, *encoded, label=summary)
 
     def _cannot_send(self, value: Any) -> bool:
         try:

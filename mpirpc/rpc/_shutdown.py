@@ -149,6 +149,8 @@ class Shutdown:
         agent.transport.close(is_clean)
         for call_id in [*agent.pending.copy(), *agent.creating.copy()]:
             agent.abandon(call_id)
+        while agent.scheduler.settled:
+            agent.complete(agent.scheduler.settled.popleft())
         while agent.scheduler.urgent:
             function, argument = agent.scheduler.urgent.popleft()
             if function == agent.complete:

@@ -37,6 +37,21 @@ def samples(
     return taken
 
 
+def sample_for(
+    work: Callable[[], object], seconds: float, before: Callable[[], object] = lambda: None
+) -> list[float]:
+    """Time `work` again and again for about `seconds`, and at least three times, once it is warm."""
+    taken: list[float] = []
+    for least, length in ((2, seconds / 5), (3, seconds)):
+        taken, end = [], time.perf_counter() + length
+        while len(taken) < least or time.perf_counter() < end:
+            before()
+            start = time.perf_counter()
+            work()
+            taken.append(time.perf_counter() - start)
+    return taken
+
+
 def medians(work: str, taken: Mapping[str, Sequence[float]]) -> Row:
     return Row(work, {name: statistics.median(times) for name, times in taken.items()})
 
