@@ -116,7 +116,8 @@ class Match:
             return self._mismatch(value, saved, path, f"{why} PerRank, unlike the saved one")
         if _tensors.is_tensor(value):
             return self._tensor(value, saved, path)
-        if (stateful := as_stateful(self._holding.stand_ins.get(path, value))) is not None:
+        local = value if ours else self._holding.stand_ins.get(path, value)
+        if (stateful := as_stateful(local)) is not None:
             self._stateful(stateful, saved, path)
             return value
         if isinstance(value, Mapping) and isinstance(saved, dict) and (value or fixed or not path):
