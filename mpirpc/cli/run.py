@@ -1,0 +1,114 @@
+"""Run a program written for torch.distributed.rpc or torchrun, with MPI's ranks as its processes."""
+
+from __future__ import annotations
+
+import argparse
+import builtins
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import types
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mpirpc._mpi import launcher, library
+from mpirpc.errors import LaunchError
+
+_replaced_main: list[types.ModuleType] = []  # still running, so it must stay alive
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mpirpc run",
+        usage="%(prog)s [-h] [-n RANKS] [--trace FILE] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        description=__doc__,
+        allow_abbrev=False,
+    )
+    parser.add_argument("-n", type=int, metavar="RANKS", help="start mpiexec with so many ranks")
+    parser.add_argument("--trace", metavar="FILE", help="write every rank's calls, for Perfetto")
+    parser.add_argument("-m", action="store_true", help="the program is a module, as in python -m")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="and the arguments that it gets")
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not program:
+        parser.error("name a script, or a module after -m")
+    if not options.m and not os.path.isfile(program[0]):
+        parser.error(f"there is no file {program[0]!r}; for a module or a package, use -m")
+    try:
+        if options.n is not None:
+            _launch(parser, options, program)
+        library.start()
+    except LaunchError as error:
+        print(f"mpirpc run: {error}", file=sys.stderr)
+        return 1
+
+    importlib.import_module("mpirpc.distributed")
+    importlib.import_module("mpirpc.compat").install()
+    if options.trace is not None:
+        importlib.import_module("mpirpc.rpc._trace").start(Path(options.trace))
+    # Not runpy, which takes `__main__` away at the end, while this rank may still serve calls.
+    module = types.ModuleType("__main__")
+    code = _load_module(module, program) if options.m else _load_script(module, program)
+    vars(module)["__builtins__"] = builtins
+    _replaced_main.append(sys.modules["__main__"])
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+    exec(code, vars(module))
+    return 0
+
+
+def _launch(parser: argparse.ArgumentParser, options: Any, program: list[str]) -> None:
+    if options.n < 1:
+        parser.error(f"-n takes a number of ranks from 1 up, not {options.n}")
+    if "PMI_RANK" in os.environ or "PMIX_RANK" in os.environ:
+        parser.error("a launcher has started this process already: give -n to only one of the two")
+    command = [*launcher.command(options.n), "-m", "mpirpc", "run"]
+    command += [] if options.trace is None else [f"--trace={options.trace}"]
+    command += ["-m", "--"] if options.m else ["--"]
+    # The launcher takes this process over, and with it the signals and the exit status.
+    try:
+        os.execvpe(command[0], [*command, *program], launcher.environment())
+    except OSError as error:
+        raise LaunchError(f"cannot start {command[0]}: {error.strerror}") from error
+
+
+def _put_first_on_path(folder: str) -> None:
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):  # else Python put nothing there
+        sys.path[0] = folder
+
+
+def _load_script(module: types.ModuleType, program: list[str]) -> Any:
+    path = os.path.abspath(program[0])
+    _put_first_on_path(os.path.dirname(os.path.realpath(path)))
+    sys.argv[:] = program
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(module).update(__file__=path, __loader__=loader, __cached__=None)
+    return loader.source_to_code(loader.get_data(path), path)
+
+
+def _load_module(module: types.ModuleType, program: list[str]) -> Any:
+    _put_first_on_path(os.getcwd())
+    sys.argv[:] = ["-m", *program[1:]]
+    name = program[0]
+    spec: Any = importlib.util.find_spec(name)
+    if spec is not None and spec.submodule_search_locations is not None:
+        name = f"{name}.__main__"
+        spec = importlib.util.find_spec(name)
+    if spec is None:
+        raise SystemExit(f"mpirpc run: No module named {name}")
+    sys.argv[0] = spec.origin
+    vars(module).update(
+        __file__=spec.origin,
+        __cached__=spec.cached,
+        __loader__=spec.loader,
+        __package__=spec.parent,
+        __spec__=spec,
+    )
+    return spec.loader.get_code(name)

@@ -1,0 +1,124 @@
+"""Every name of torch's that is replaced. The modules themselves stay, with all else in them."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from mpirpc import autograd
+from mpirpc.compat import _pickling, _rpc, _script, _state, _torch_private
+from mpirpc.rpc import _api, _current
+from mpirpc.rpc._rref import RRef
+from mpirpc.rpc._workers import WorkerInfo
+
+_RPC = {
+    "PyRRef": RRef,
+    "RRef": RRef,
+    "WorkerInfo": WorkerInfo,
+    "_get_current_rpc_agent": _state.AgentView,
+    "_is_current_rpc_agent_set": _current.is_running,
+    "get_rpc_timeout": _rpc.get_rpc_timeout,
+    "get_worker_info": _api.get_worker_info,
+    "remote": _rpc.remote,
+    "rpc_async": _rpc.rpc_async,
+    "rpc_sync": _rpc.rpc_sync,
+    "shutdown": _api.shutdown,
+}
+
+# In modules that `import torch` loads. `_all_gather`, `_barrier`, `_wait_all`, `_wait_all_workers`
+# and `_get_debug_info` stay torch's: they are written in terms of these.
+REPLACEMENTS: dict[str, dict[str, Any]] = {
+    "torch.distributed.rpc": {
+        **_RPC,
+        "_rref_context_get_debug_info": _state.rref_counts,
+        "_set_rpc_timeout": _rpc.set_rpc_timeout,
+        "init_rpc": _rpc.init_rpc,
+    },
+    "torch.distributed.rpc.api": {**_RPC, "_use_rpc_pickler": _pickling.use},
+    "torch.distributed.rpc.functions": {"async_execution": _rpc.async_execution},
+    "torch.distributed.autograd": {
+        "_current_context": _state.current_context,
+        "_get_debug_info": _state.autograd_counts,
+        "_is_valid_context": _state.check_context,
+        "_new_context": _state.new_context,
+        "_release_context": _state.release_context,
+        "_retrieve_context": _state.ContextView,
+        "backward": autograd.backward,
+        "context": autograd.context,
+        "get_gradients": autograd.get_gradients,
+    },
+    "torch.futures": {"wait_all": _rpc.wait_all},
+    "torch._jit_internal": {"RRef": RRef},
+    "torch.jit.annotations": {"RRef": RRef},
+    "torch.nn.parallel.distributed": {"RRef": RRef},
+}
+
+# These take a second to import, which a program that does not use them is spared.
+ON_IMPORT: dict[str, tuple[str, str, tuple[str, ...]]] = {
+    "torch.distributed.optim": ("optimizer", "mpirpc.optim", ("DistributedOptimizer",)),
+    "torch.distributed.nn": (
+        "api.remote_module",
+        "mpirpc.compat._remote_module",
+        ("RemoteModule", "_RemoteModule"),
+    ),
+}
+
+_METHODS: dict[type, dict[str, Any]] = {
+    RRef: {
+        "__init__": _state.make_rref,
+        "_deserialize": staticmethod(_pickling.deserialize_rref),
+        "_get_future": _state.get_future,
+        "_get_type": _state.get_type,
+        "_serialize": _pickling.serialize_rref,
+    },
+    _torch_private.TorchPickler: {"_register_reducer": _pickling.register_reducer},
+    torch.jit.ScriptFunction: {"__call__": _script.call_function},
+    torch.ScriptMethod: {"__call__": _script.call_method},
+}
+
+
+def replace() -> None:
+    _torch_private.compile_as(autograd.backward, "aten::dist_backward")
+    _torch_private.compile_as(autograd.get_gradients, "aten::get_gradients")
+    for module, names in REPLACEMENTS.items():
+        _set(importlib.import_module(module), names)
+    for cls, methods in _METHODS.items():
+        _set(cls, methods)
+    sys.meta_path.insert(0, _Watcher())
+    for package in ON_IMPORT.keys() & sys.modules.keys():
+        _replace_class(package)
+
+
+def _set(owner: object, names: Mapping[str, Any]) -> None:
+    for name, value in names.items():
+        setattr(owner, name, value)
+
+
+def _replace_class(package: str) -> None:
+    home, source, names = ON_IMPORT[package]
+    ours = getattr(importlib.import_module(source), names[0])
+    _set(importlib.import_module(f"{package}.{home}"), dict.fromkeys(names, ours))
+    _set(sys.modules[package], {names[0]: ours})
+
+
+class _Watcher:
+    """An import hook that lets torch's package load, and then replaces the class in it."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in ON_IMPORT:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, (each.find_spec(name, path) for each in others)), None)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_replace(module: Any) -> None:
+                execute(module)
+                _replace_class(name)
+
+            spec.loader.exec_module = execute_and_replace
+        return spec

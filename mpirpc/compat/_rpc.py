@@ -1,0 +1,191 @@
+"""torch.distributed.rpc's functions, where they differ from mpirpc's own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.distributed import rpc
+
+from mpirpc import functions
+from mpirpc._mpi import library
+from mpirpc._mpi.team import Team
+from mpirpc.compat import _pickling, _script, _spawn, _torch_private
+from mpirpc.errors import LaunchError, MpirpcError, SerializationError
+from mpirpc.rpc import _api, _current
+from mpirpc.rpc._failure import error_of
+from mpirpc.rpc._options import Options
+from mpirpc.rpc._rref import UNSET
+from mpirpc.rpc._torch_private import AnyFuture
+
+_ScriptFunction = torch.jit.ScriptFunction
+_thread_state = _torch_private.wait_all_state
+
+options: Any = None  # those of the last init_rpc
+
+
+def init_rpc(
+    name: str,
+    backend: Any = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: Any = None,
+) -> None:
+    global options
+    given = _checked_options(backend, rpc_backend_options)
+    if _current.is_running():
+        raise MpirpcError("RPC is already initialized: call shutdown() before another init_rpc()")
+    native = Options(
+        rpc_timeout=given.rpc_timeout,
+        num_worker_threads=given.num_worker_threads,
+        device_maps=given.device_maps,
+        pickler=_pickling.Rules(),
+    )
+    rank, size = operator.index(rank), operator.index(world_size or -1)
+    _torch_private.forget_gathers()
+    options = given
+    with contextlib.closing(Team.open("init_rpc", ranks=_members(name, rank, size))) as team:
+        _api.init_rpc(name, None, rank, None, native, comm=team.comm)
+    agent = _current.agent()
+    agent.server.on_error = _print_error
+    _pickling.refresh()
+    _torch_private.set_gatherers({worker.name for worker in agent.workers.all})
+
+
+def _checked_options(backend: Any, given: Any) -> Any:
+    # Registering a backend makes a new enum, and leaves the old one in `rpc`.
+    if not isinstance(backend, rpc.backend_registry.BackendType | rpc.BackendType | None):
+        raise TypeError(f"Argument backend must be a member of BackendType, not {backend!r}")
+    if backend is not None and backend.name != "TENSORPIPE":
+        raise MpirpcError(f"mpirpc stands in for the TENSORPIPE backend only, not {backend.name}")
+    if given is None:
+        return rpc.TensorPipeRpcBackendOptions()
+    if not isinstance(given, rpc.RpcBackendOptions):
+        raise TypeError(
+            f"Argument rpc_backend_options must be an instance of RpcBackendOptions, not {given!r}"
+        )
+    if not isinstance(given, rpc.TensorPipeRpcBackendOptions):
+        raise TypeError(
+            f"Could not infer backend for options {given!r}: use TensorPipeRpcBackendOptions"
+        )
+    return given
+
+
+def _members(name: str, rank: int, size: int) -> list[int]:
+    """The ranks of the job that are to be the workers."""
+    world = library.start().COMM_WORLD
+    ranks = list(_spawn.children or range(world.size))
+    if size > len(ranks) and ranks[0] != 0:
+        ranks = [0, *ranks]  # the parent of spawn(join=False) takes part
+    if size > len(ranks):
+        remedy = "spawn more" if _spawn.children else f"launch with -n {size}"
+        raise LaunchError(
+            f"init_rpc got world_size={size}, and there are {len(ranks)} processes: {remedy}"
+        )
+    if size == 1 and rank == 0:
+        return [world.rank]
+    ranks = ranks if size == -1 else ranks[:size]
+    if world.rank in ranks:
+        return ranks
+    problem = f"init_rpc with world_size={len(ranks)} uses ranks {ranks[0]} to {ranks[-1]}"
+    if 0 <= rank < len(ranks):
+        raise LaunchError(f"rank {world.rank} cannot be {name}, with rank={rank}: {problem}")
+    print(f"mpirpc: rank {world.rank} is spare, and exits: {problem}", file=sys.stderr)
+    raise SystemExit(0)
+
+
+def _print_error(error: BaseException) -> None:
+    assert _current.last is not None
+    story = "".join(traceback.format_exception(error))
+    with contextlib.suppress(OSError, ValueError):  # the caller must get its answer regardless
+        sys.stderr.write(f"On {_current.last.workers.me}:\n{story}")
+
+
+def _raise_as_torch(error: SerializationError) -> NoReturn:
+    """torch lets pickle's own errors through."""
+    cause = error.__cause__
+    if cause is None or isinstance(cause, RuntimeError):
+        raise error
+    raise cause from None
+
+
+def rpc_sync(
+    to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: float = UNSET
+) -> Any:
+    if type(func) is _ScriptFunction:
+        func = _script.target(func, args, kwargs)
+    try:
+        return _api.rpc_sync(to, func, args, kwargs, timeout)
+    except SerializationError as error:
+        _raise_as_torch(error)
+
+
+def rpc_async(
+    to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: float = UNSET
+) -> Any:
+    if type(func) is _ScriptFunction:
+        func = _script.target(func, args, kwargs)
+    try:
+        future = _api.rpc_async(to, func, args, kwargs, timeout)
+    except SerializationError as error:
+        _raise_as_torch(error)
+    if _thread_state.__dict__:  # inside `with _wait_all()`
+        _thread_state.future_list.append(future)
+    return future
+
+
+def remote(to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: float = UNSET) -> Any:
+    if type(func) is _ScriptFunction:
+        func = _script.target(func, args, kwargs)
+    try:
+        return _api.remote(to, func, args, kwargs, timeout)
+    except SerializationError as error:
+        _raise_as_torch(error)
+
+
+def async_execution(fn: Callable[..., Any]) -> Callable[..., Any]:
+    if type(fn) is _ScriptFunction:
+        return _script.AsyncTarget(fn.qualified_name)
+    return functions.async_execution(fn)
+
+
+def wait_all(futures: Sequence[Any]) -> list[Any]:
+    """Raises at the first failure. torch's own cannot see one of ours until every call is done."""
+    futures = list(futures)
+    if any(future is None for future in futures):
+        raise RuntimeError("Future can't be None: wait_all takes a list of futures")
+    unfinished = list(range(len(futures)))
+    failed: list[int] = []
+    finished = threading.Event()
+
+    # It must not hold the futures, which hold it from C++, where no cycle is collected.
+    def note(at: int, future: Any) -> None:
+        unfinished.pop()
+        if error_of(future) is not None:
+            failed.append(at)
+        if failed or not unfinished:
+            finished.set()
+
+    for at, future in enumerate(futures):
+        AnyFuture.add_done_callback(future, functools.partial(note, at))
+    if futures:
+        finished.wait()
+    if failed:
+        futures[failed[0]].wait()
+    return [future.wait() for future in futures]
+
+
+def get_rpc_timeout() -> float:
+    return _current.agent().rpc_timeout
+
+
+def set_rpc_timeout(seconds: float) -> None:
+    agent = _current.agent()
+    agent.rpc_timeout = agent.seconds(seconds)

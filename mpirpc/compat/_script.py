@@ -1,0 +1,122 @@
+"""TorchScript as the target of a call, and TorchScript that makes calls.
+
+Its operators for RPC belong to TensorPipe. A scripted function that has any runs as the Python
+that it was compiled from; a scripted method has no such original at hand, and says so.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import torch
+
+from mpirpc.compat import _torch_private
+from mpirpc.errors import MpirpcError
+from mpirpc.rpc._torch_private import AnyFuture
+
+_RPC_IN_GRAPH = re.compile(r"prim::rpc_|aten::(get_gradients|dist_backward)\b|RRef[(\[]")
+
+_call_function = torch.jit.ScriptFunction.__call__
+_call_method = torch.ScriptMethod.__call__
+
+
+def _uses_rpc(compiled: Any) -> bool:
+    graph = compiled.inlined_graph
+    graph_text = re.sub(r" # .*|\[value=\".*", "", str(graph))  # without paths and strings
+    return bool(_RPC_IN_GRAPH.search(graph_text)) or any(
+        _RPC_IN_GRAPH.search(str(fork.g("Subgraph")))
+        for fork in graph.findAllNodes("prim::fork")
+        if fork.hasAttribute("Subgraph")
+    )
+
+
+def _refusal(name: str) -> MpirpcError:
+    return MpirpcError(
+        f"{name} uses RPC, an RRef or distributed autograd inside TorchScript, which only torch's "
+        "own agent can serve. Move that part to a method marked @torch.jit.ignore, or leave the "
+        "module unscripted."
+    )
+
+
+def call_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        uses_rpc = function.__dict__["_mpirpc_uses_rpc"]
+    except KeyError:
+        uses_rpc = function.__dict__["_mpirpc_uses_rpc"] = _uses_rpc(function)
+    if not uses_rpc:
+        return _call_function(function, *args, **kwargs)
+    original = _torch_private.python_original(function)
+    if original is None:
+        raise _refusal(function.name)
+    return original(*args, **kwargs)
+
+
+def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return _call_method(method, *args, **kwargs)
+    except RuntimeError as error:
+        if _uses_rpc(method):
+            raise _refusal(method.name) from error
+        raise
+
+
+@functools.cache
+def _find(name: str) -> Any:
+    function = _torch_private.find_script_function(name)
+    if function is None:
+        raise MpirpcError(
+            f"attempted to get undefined function {name}: script it on the callee too, in the "
+            "same order among the functions of that name"
+        )
+    return function
+
+
+def reduce_function(function: Any) -> Any:
+    return _find, (function.qualified_name,)
+
+
+class Target:
+    """A scripted function, by name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.__qualname__ = name.removeprefix("__torch__.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return _find(self.name)(*args, **kwargs)
+        except torch.jit.Error as error:  # no RuntimeError, which is what callers catch
+            raise RuntimeError(str(error)) from None
+
+
+class AsyncTarget(Target):
+    _mpirpc_async = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().__call__(*args, **kwargs)
+        if not isinstance(result, AnyFuture):
+            raise MpirpcError(
+                "Async functions must return an IValue of Future type, but got "
+                f"{type(result).__name__} from {self.__qualname__}"
+            )
+        return result
+
+
+def target(function: Any, args: Any, kwargs: Any) -> Target:
+    """As in torch, the caller checks that the arguments fit, even if it will not wait."""
+    parameters = function.schema.arguments
+    given, named = len(args or ()), (kwargs or {}).keys()
+    problem = None
+    if given + len(named) > len(parameters):
+        problem = f"expected at most {len(parameters)} argument(s), not {given + len(named)}"
+    elif unknown := named - {parameter.name for parameter in parameters[given:]}:
+        problem = f"got an Unknown keyword argument {min(unknown)!r}"
+    else:
+        for parameter in reversed(parameters[given:]):
+            if parameter.name not in named and not parameter.has_default_value():
+                problem = f"is missing value for argument {parameter.name!r}"
+    if problem is not None:
+        raise RuntimeError(f"{function.name}() {problem}. Declaration: {function.schema}")
+    return Target(function.qualified_name)

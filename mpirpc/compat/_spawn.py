@@ -1,0 +1,217 @@
+"""torch.multiprocessing.spawn, with the job's ranks in place of new processes.
+
+Rank 0 is the parent: its arguments and its changes to the environment go to the children. Every
+rank runs the program until a spawn with `join=False`. From then on only rank 0 does, and the others
+wait for its orders.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import time
+import traceback
+import types
+from collections.abc import Callable, Sequence
+from multiprocessing import context, reduction, resource_sharer
+from typing import Any, NamedTuple, NoReturn
+
+import cloudpickle
+import torch.distributed as dist
+import torch.multiprocessing
+
+from mpirpc._mpi import library
+from mpirpc._mpi.team import Team
+from mpirpc.compat import _environment
+from mpirpc.errors import LaunchError
+from mpirpc.rpc import _api, _current
+
+_module: Any = importlib.import_module("torch.multiprocessing.spawn")
+_torchs_own = _module.start_processes
+
+_LONGEST_NAP = 0.05
+_HERE = "torch.multiprocessing.spawn"
+
+_team: Team | None = None
+_detached: Children | None = None  # on rank 0: the last spawn, once it runs the program alone
+_is_child = False
+children: Sequence[int] = ()  # the ranks of the spawn that is under way
+
+
+class _Order(NamedTuple):
+    children: list[int]
+    function: bytes | None  # None while every rank has its own
+    arguments: list[bytes] | None  # for each child; the same
+    environment: dict[str, str]
+
+
+class Children:
+    """Stands for torch's ProcessContext. Made on every rank that has no more to do in a spawn."""
+
+    def __init__(self, team: Team, pids: Sequence[int] = ()) -> None:
+        self._team, self._pids = team, list(pids)
+        team.enter(_HERE)
+        self._request = team.comm.Ibarrier()
+
+    def pids(self) -> list[int]:
+        return list(self._pids)
+
+    def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
+        """Whether all have returned. A child that fails ends the job."""
+        global children
+        began = time.monotonic()
+        # Not the team's wait, which would soon report this one as a hang.
+        while not self._request.Test():
+            waited = time.monotonic() - began
+            if timeout is not None and waited >= timeout:
+                return False
+            if self._team.has_losses():
+                self._team.wait([self._request], _HERE)
+            time.sleep(min(waited / 10, _LONGEST_NAP))
+        children = ()
+        return True
+
+
+def replace() -> None:
+    # torch's `spawn` calls this by its global name, however `spawn` itself was imported.
+    _module.start_processes = torch.multiprocessing.start_processes = start_processes
+
+
+def start_processes(
+    fn: Callable[..., object],
+    args: Sequence[Any] = (),
+    nprocs: int = 1,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+) -> Any:
+    global _detached, children
+    if _is_child or not _environment.is_rank():
+        return _torchs_own(fn, args, nprocs, join, daemon, start_method)
+    team = _open_team()
+    ranks = list(range(nprocs) if join else range(1, nprocs + 1))
+    if ranks and ranks[-1] >= team.size:
+        raise LaunchError(
+            f"spawn(nprocs={nprocs}{'' if join else ', join=False'}) needs {ranks[-1] + 1} ranks"
+            f"{'' if join else ', one of them for the parent'}, and the job has {team.size}: "
+            f"launch with -n {ranks[-1] + 1}"
+        )
+    if _detached is not None and not _detached.join(timeout=1):
+        raise LaunchError("the ranks are busy with an earlier spawn(join=False): join() it first")
+    order = _write_order(fn, args, ranks, start_method) if team.rank == 0 else None
+    if _detached is not None:
+        Children(team).join()
+    pids = _carry_out(team, team.broadcast(order, _HERE), fn, args)
+    spawned = Children(team, pids)
+    if _detached is not None or (team.rank == 0 and not join):
+        _detached = spawned
+    if join or team.rank != 0:
+        spawned.join()
+    if not join and team.rank != 0:
+        _follow(team)
+    return None if join else spawned
+
+
+def _open_team() -> Team:
+    global _team
+    if _team is None:
+        _team = Team.open(_HERE, timeout=None)
+        library.at_exit(_close_team)
+    return _team
+
+
+def _close_team() -> None:
+    assert _team is not None
+    if _detached is not None:
+        _detached.join()
+        Children(_team).join()
+        _team.broadcast(None, _HERE)
+    _team.close()
+
+
+def _follow(team: Team) -> NoReturn:
+    while True:
+        Children(team).join()  # until rank 0 has something to say
+        order = team.broadcast(None, _HERE)
+        if order is None:
+            raise SystemExit(0)
+        _carry_out(team, order, None, ())
+        Children(team).join()
+
+
+def _write_order(fn: Any, args: Any, ranks: list[int], start_method: str) -> _Order:
+    changed = dict(os.environ.items() - _environment.at_start.items())
+    function = None if _detached is None else _pickle_function(fn)
+    is_near = [_environment.hosts[rank] == _environment.hosts[0] for rank in ranks]
+    try:
+        copy = b"" if all(is_near) else pickle.dumps(args)
+        arguments = [_share(args) if near else copy for near in is_near]
+    except Exception as error:
+        if start_method == "fork" and _detached is None:  # which never pickled them
+            return _Order(ranks, None, None, changed)
+        where = "" if all(is_near) else ", some of which are on other hosts"
+        raise LaunchError(f"cannot send spawn's args to the ranks{where}: {error}") from error
+    return _Order(ranks, function, arguments, changed)
+
+
+def _pickle_function(fn: Any) -> bytes:
+    try:
+        return pickle.dumps(fn)
+    except (pickle.PicklingError, AttributeError):
+        return cloudpickle.dumps(fn)
+
+
+def _share(args: Any) -> bytes:
+    """Pickle as multiprocessing does for one new process: tensors, queues and locks are shared."""
+    launch: Any = types.SimpleNamespace(duplicate_for_child=int, DupFd=resource_sharer.DupFd)
+    context.set_spawning_popen(launch)
+    try:
+        return bytes(reduction.ForkingPickler.dumps(args))
+    finally:
+        context.set_spawning_popen(None)
+
+
+def _carry_out(team: Team, order: _Order, fn: Any, args: Any) -> list[int]:
+    """Be a child, if this rank is one. Returns the children's process ids."""
+    global children
+    children = order.children
+    pids = team.allgather(os.getpid(), _HERE)
+    if team.rank in children:
+        try:
+            _be_child(team.rank, order, fn, args)
+        except SystemExit as stop:
+            library.abort(_status(stop), f"the spawned function called sys.exit({stop.code!r})")
+        except BaseException as error:
+            # The other children may be waiting for this one, so nobody can catch the error.
+            traceback.print_exc()
+            library.abort(1, f"the spawned function raised {type(error).__name__}")
+    return [pids[rank] for rank in order.children]
+
+
+def _status(stop: SystemExit) -> int:
+    return (stop.code & 0xFF or 1) if isinstance(stop.code, int) else 1
+
+
+def _be_child(rank: int, order: _Order, fn: Any, args: Any) -> None:
+    global _is_child
+    index = order.children.index(rank)
+    before, had_group, had_rpc = dict(os.environ), dist.is_initialized(), _current.is_running()
+    os.environ.update(_environment.for_child(rank, order.children) | order.environment)
+    fn = fn if order.function is None else pickle.loads(order.function)
+    args = args if order.arguments is None else pickle.loads(order.arguments[index])
+    _is_child = True
+    try:
+        fn(index, *args)
+    except SystemExit as stop:
+        if stop.code not in (None, 0):
+            raise
+    # What the end of a process would have cleared away.
+    if _current.is_running() and not had_rpc:
+        _api.shutdown()
+    if dist.is_initialized() and not had_group:
+        dist.destroy_process_group()
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+    _is_child = False

@@ -1,0 +1,59 @@
+"""The private torch names that compat reads. `_names` lists those that it replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.rpc import api, internal
+
+PythonUDF = internal.PythonUDF
+TorchPickler = internal._InternalRPCPickler
+standard_pickler = internal._internal_rpc_pickler
+register_reducer = TorchPickler._register_reducer
+wait_all_state = api._thread_local_var
+
+
+def active_pickler() -> Any:
+    return api._default_pickler
+
+
+def set_active_pickler(pickler: Any) -> None:
+    api._default_pickler = pickler
+
+
+def reducers_of(pickler: Any) -> dict[type, Callable[[Any], Any]]:
+    return {**pickler._dispatch_table, **pickler._class_reducer_dict}
+
+
+def reads_as_standard(pickler: Any) -> bool:
+    return getattr(type(pickler), "deserialize", None) in (None, TorchPickler.deserialize)
+
+
+def forget_gathers() -> None:
+    """`_all_gather` numbers its rounds for each process, and the next workers may be others."""
+    api._all_gather_sequence_id.clear()
+    api._all_gather_sequence_id_to_states.clear()
+
+
+def set_gatherers(names: set[str]) -> None:
+    api._ALL_WORKER_NAMES = names
+
+
+def find_script_function(name: str) -> Any:
+    found = torch.jit._state._python_cu.find_function(name)
+    # That is a new object, without the Python original that the first one holds.
+    for known in list(torch.jit._state._jit_caching_layer.items()):
+        if known[1] == name and found is not None:
+            found._torchdynamo_inline = known[0]
+    return found
+
+
+def python_original(function: Any) -> Any:
+    return getattr(function, "_torchdynamo_inline", None)
+
+
+def compile_as(function: Callable[..., Any], operator: str) -> None:
+    """Have TorchScript take a function for one of its operators."""
+    torch.jit._builtins._register_builtin(function, operator)
