@@ -7,7 +7,7 @@ import contextvars
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import torch
 
@@ -33,8 +33,26 @@ def _remote_state_left_out() -> Iterator[None]:
         _leaves_remote_state_out.reset(token)
 
 
+def _refused(name: str) -> Any:
+    """In place of an inherited method that would leave the remote module as it is, silently."""
+
+    def refuse(self: RemoteModule, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            f"Method ``{name}`` not supported for RemoteModule: the module is at "
+            f"{self.extra_repr()}. Call it there, through get_module_rref().remote()."
+        )
+
+    return refuse
+
+
 class RemoteModule(torch.nn.Module):
     """Builds `module_cls(*args, **kwargs)` at `remote_device`: "worker1/cpu" or "rank:1/cuda:0"."""
+
+    to, type, requires_grad_, share_memory = map(
+        _refused, ("to", "type", "requires_grad_", "share_memory")
+    )
+    cpu, cuda, xpu = map(_refused, ("cpu", "cuda", "xpu"))
+    half, bfloat16, float, double = map(_refused, ("half", "bfloat16", "float", "double"))
 
     def __init__(
         self,
@@ -119,8 +137,11 @@ class RemoteModule(torch.nn.Module):
         if _leaves_remote_state_out.get():
             return
         state = {key[len(prefix) :]: v for key, v in state_dict.items() if key.startswith(prefix)}
-        metadata = local_metadata.get(_SUBTREE, {"": local_metadata})
-        missing, unexpected, error = rpc_sync(self.on, _load, (self.module_rref, state, metadata))
+        whole = getattr(state_dict, "_metadata", None)  # only the root module is shown it
+        metadata = local_metadata.get(_SUBTREE, whole or {"": local_metadata})
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        arguments = (self.module_rref, state, metadata, assign and self.device)
+        missing, unexpected, error = rpc_sync(self.on, _load, arguments)
         missing_keys += [prefix + key for key in missing]
         unexpected_keys += [prefix + key for key in unexpected]
         if error:
@@ -132,8 +153,9 @@ class RemoteModule(torch.nn.Module):
                 "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled "
                 "when using RPC; to store it, use its state_dict() or mpirpc.checkpoint."
             )
-        added = [*vars(self).keys() - self._own_attributes, *self._modules, *self._parameters]
-        if added := sorted([*added, *self._buffers]):
+        tensors = [*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)]
+        registered = [name for name, _ in (*self.named_children(), *tensors)]
+        if added := sorted([*vars(self).keys() - self._own_attributes, *registered]):
             warnings.warn(
                 f"a RemoteModule is sent without the attributes added to it: {', '.join(added)}",
                 stacklevel=2,
@@ -206,11 +228,15 @@ def _state_of(rref: RRef[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return dict(state), dict(getattr(state, "_metadata", {}))
 
 
-def _load(rref: RRef[Any], values: Any, metadata: Any) -> tuple[list[str], list[str], str | None]:
-    state: Any = OrderedDict(values)
+def _load(
+    rref: RRef[Any], values: Any, metadata: Any, assign_on: str | Literal[False]
+) -> tuple[list[str], list[str], str | None]:
+    state: Any = OrderedDict(_moved(values, assign_on) if assign_on else values)
     state._metadata = metadata
     try:
-        missing, unexpected = rref.local_value().load_state_dict(state, strict=False)
+        missing, unexpected = rref.local_value().load_state_dict(
+            state, strict=False, assign=bool(assign_on)
+        )
     except RuntimeError as error:
         return [], [], str(error)
     return missing, unexpected, None

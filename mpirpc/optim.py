@@ -68,7 +68,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def step(self, context_id: int) -> None:  # type: ignore[override]
         """Step on every owner, with the gradients that the context holds there."""
         with _inside(context_id):
-            self._on_owners(_step, _settings(self))
+            changes = self._on_owners(_step, _settings(self))
+        for changed in changes:  # some optimizers keep a count or an estimate in their groups
+            for group, values in zip(self.param_groups, changed, strict=True):
+                group.update(values)
 
     def clip_grad_norm_(
         self, context_id: int, max_norm: float, norm_type: float = 2.0
@@ -195,7 +198,8 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _step(rref: RRef[Any], settings: list[Group]) -> None:
+def _step(rref: RRef[Any], settings: list[Group]) -> list[Group]:
+    """Returns the settings that the step has changed."""
     optimizer, gradients = rref.local_value(), local.context.gradients
     parameters = _parameters(optimizer)
     with grad_lock:
@@ -209,6 +213,10 @@ def _step(rref: RRef[Any], settings: list[Group]) -> None:
         finally:
             for parameter, grad in zip(parameters, own, strict=True):
                 parameter.grad = grad
+        return [
+            {key: value for key, value in after.items() if value is not before.get(key)}
+            for before, after in zip(settings, _settings(optimizer), strict=True)
+        ]
 
 
 def _gradients(rref: RRef[Any]) -> list[torch.Tensor]:

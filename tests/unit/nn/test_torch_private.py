@@ -1,0 +1,29 @@
+"""The private parts of torch.nn.Module that mpirpc/nn.py relies on."""
+
+import inspect
+
+import pytest
+from torch import nn
+
+from mpirpc.nn import RemoteModule
+
+
+@pytest.mark.parametrize("name", ["_save_to_state_dict", "_load_from_state_dict"])
+def test_the_overridden_methods_have_torchs_parameters(name):
+    ours, torchs = (inspect.signature(getattr(cls, name)) for cls in (RemoteModule, nn.Module))
+    assert list(ours.parameters) == list(torchs.parameters)
+
+
+def test_a_child_saves_its_own_keys_and_is_shown_its_own_metadata():
+    class Child(nn.Module):
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            destination[f"{prefix}inner.key"] = 1
+            destination._metadata[prefix[:-1]] = {"note": 2}
+
+        def _load_from_state_dict(self, state_dict, prefix, local_metadata, *rest):
+            self.shown = dict(state_dict), prefix, local_metadata
+
+    parent = nn.Sequential(Child())
+    parent.load_state_dict(parent.state_dict(), assign=True)
+    metadata = {"note": 2, "assign_to_params_buffers": True}
+    assert parent[0].shown == ({"0.inner.key": 1}, "0.", metadata)
