@@ -1,0 +1,6 @@
+from tests.jobs.launch import ROOT, mpiexec, succeeded
+
+
+def test_two_trainers_match_one_process():
+    output = succeeded(mpiexec(3, ROOT / "examples" / "parameter_server.py"))
+    assert "2 trainer(s) match one process" in output
