@@ -6,6 +6,8 @@ the only one left. It watches storages and not tensors, since views outlive thei
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import sys
 import threading
 from collections import deque
@@ -17,6 +19,9 @@ from mpirpc._mpi._torch_private import storage_users
 
 _SMALLEST = 1 << 16  # below this, the allocator reuses memory by itself
 _SEARCHED = 16
+_HUGE_PAGE = 2 << 20
+
+_madvise = ctypes.CDLL(None).madvise
 
 
 class StoragePool:
@@ -30,10 +35,10 @@ class StoragePool:
     def take(self, size: int) -> torch.UntypedStorage:
         """An ordinary CPU storage of exactly this size, with arbitrary content."""
         if not _SMALLEST <= size <= self._capacity:
-            return torch.UntypedStorage(size)
+            return _allocate(size)
         with self._lock:
             kept = self._by_size.pop(size, None) or deque()
-            storage = self._reclaim(kept, size) or torch.UntypedStorage(size)
+            storage = self._reclaim(kept, size) or _allocate(size)
             kept.append(storage)
             self._by_size[size] = kept
             self.size += size
@@ -66,6 +71,16 @@ class StoragePool:
         with self._lock:
             self._by_size.clear()
             self.size = self._capacity = 0
+
+
+def _allocate(size: int) -> torch.UntypedStorage:
+    storage = torch.UntypedStorage(size)
+    if size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        # As NumPy does. MPI's copy between processes goes page by page, and so do faults.
+        skipped = -storage.data_ptr() % mmap.PAGESIZE
+        start, length = storage.data_ptr() + skipped, size - skipped
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return storage
 
 
 class _Exported:

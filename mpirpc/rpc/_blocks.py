@@ -27,6 +27,9 @@ Record = tuple[int, str, tuple[int, ...], tuple[int, ...] | None, int]
 
 def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Record]:
     """Append the tensors' memory to `blocks`. It stays valid while the list `tensors` is alive."""
+    if len(tensors) == 1 and (tensor := tensors[0]).is_contiguous():  # half the time of the next
+        blocks.append(memory_at(tensor.data_ptr(), tensor.nbytes))
+        return [(len(blocks) - 1, _NAMES[tensor.dtype], (*tensor.shape,), None, 0)]
     spans = [
         (tensor.data_ptr(), tensor.nbytes if tensor.is_contiguous() else -1, at)
         for at, tensor in enumerate(tensors)

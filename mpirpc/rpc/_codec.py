@@ -19,6 +19,7 @@ from mpirpc._mpi.storage_pool import StoragePool, array_on
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc import _blocks, _tensors
 from mpirpc.rpc._local import local
+from mpirpc.rpc._tensors import is_dense
 
 Reducer = Callable[[Any], Any]
 
@@ -52,9 +53,12 @@ class Codec:
     def use(self, table: Mapping[type, Reducer], wrap: Callable[[Any], Any] | None = None) -> None:
         """Pickle with these reducers from now on, and pickle `wrap(value)` in place of a value."""
         self._table, self._wrap = dict(table), wrap
+        self._is_plain = wrap is None and torch.Tensor not in table
         self._spare: list[_Encoder] = []
 
     def encode(self, value: Any, context: Any, devices: Any) -> tuple[bytes, Parts | None]:
+        if type(value) is torch.Tensor and self._is_plain and not devices and is_dense(value):
+            return b"", self._lay_out([value], [], [])  # no pickle: a fifth of a small echo's time
         spare = self._spare
         try:
             encoder = spare.pop()
@@ -70,18 +74,17 @@ class Codec:
             spare = []
         parts = None
         if encoder.tensors or encoder.rrefs or encoder.arrays:
-            parts = self._lay_out(encoder)
+            parts = self._lay_out(encoder.tensors, encoder.rrefs, encoder.arrays)
             encoder.tensors, encoder.rrefs, encoder.arrays = [], [], []
         if len(data) < _REUSED_BYTES:
             spare.append(encoder)
         return data, parts
 
-    def _lay_out(self, encoder: _Encoder) -> Parts:
+    def _lay_out(self, tensors: list[Any], rrefs: list[Any], blocks: list[memoryview]) -> Parts:
+        """`blocks` starts with the pickle's own buffers, which is where `decode` looks for them."""
         parts = Parts()
-        blocks = encoder.arrays  # first, where `decode` looks for them
-        parts.rrefs = encoder.rrefs
-        parts.keep = keep = encoder.tensors
-        parts.tensors = _blocks.describe(keep, blocks) if keep else []
+        parts.rrefs, parts.keep = rrefs, tensors
+        parts.tensors = _blocks.describe(tensors, blocks) if tensors else []
         parts.blocks, parts.inline, parts.buffers, parts.size = [], [], [], 0
         for block in blocks:
             size = len(block)
@@ -116,8 +119,11 @@ def decode(message: Message, rrefs: Sequence[Any]) -> Any:
             blocks.append(body[end - size : end])
             end -= size
     blocks.reverse()
+    tensors = _blocks.rebuild(envelope.tensors, blocks) if blocks else ()
+    if not end:
+        return tensors[0]
     outer = local.attachments
-    local.attachments = (_blocks.rebuild(envelope.tensors, blocks), rrefs)
+    local.attachments = (tensors, rrefs)
     try:
         return pickle.loads(body, buffers=map(_as_array, blocks))
     finally:
@@ -234,7 +240,7 @@ class _Encoder:
         return lambda value: ours(value) if (it := theirs(value)) is NotImplemented else it
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        if not self._devices and _tensors.is_dense(tensor):
+        if not self._devices and is_dense(tensor):
             self.tensors.append(tensor)
             return _tensor, (len(self.tensors) - 1,)
         if tensor.requires_grad:
@@ -242,10 +248,10 @@ class _Encoder:
         if tensor.__dict__:
             return _tensors.reduce_attributes(tensor)
         target = (self._devices or {}).get(str(tensor.device))
-        is_staged = id(tensor) in self._on_host or (tensor.is_cpu and not _tensors.is_dense(tensor))
+        is_staged = id(tensor) in self._on_host or (tensor.is_cpu and not is_dense(tensor))
         if not (is_staged or tensor.is_meta) and (target or not tensor.is_cpu):
             return self._reduce_device(tensor, target or "cpu")
-        if _tensors.is_dense(tensor):
+        if is_dense(tensor):
             self.tensors.append(tensor)
             return _tensor, (len(self.tensors) - 1,)
         return _tensors.reduce_layout(tensor)

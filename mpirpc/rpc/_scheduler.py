@@ -29,6 +29,7 @@ from mpirpc.rpc._local import local
 Bell = SimpleQueue[None]
 
 _TICK = 0.001
+_LONGEST_TICK = 0.003  # in a long run of quick calls, which every other thread's wake-up slows
 _SPIN = 0.001  # how long polling goes on without a nap, while messages come at least that often
 _SLOW_TASK = 0.0003  # worth another thread's wake-up
 _SHORTEST_NAP, _NAP, _IDLE_NAP = 0.00005, 0.0005, 0.002
@@ -92,6 +93,7 @@ class Scheduler:
         self._idle: dict[Bell, None] = {}
         self._server: Bell | None = None
         self._server_task: object = None
+        self._server_began = 0.0
         self._spinner: Latch | None = None
         self._is_slow = False  # tasks have been taking long, so waiting ones get threads at once
         self._is_dozing = False
@@ -191,6 +193,8 @@ class Scheduler:
                 self._spinner = None
             if handler is not None:
                 self.reclaim_slot(handler)
+            elif not local.depth:
+                self._engaged_until = _now() + _ENGAGED
             if self.urgent or self.nested or self.fresh:
                 self.rouse()
 
@@ -299,7 +303,7 @@ class Scheduler:
                 if not self.settled:
                     free_at = now
                 # Each wake-up interrupts the caller, so the longer it goes on the fewer they are.
-                _sleep(bell, min(max((now - busy_since) / 4, _ENGAGED), _TICK))
+                _sleep(bell, min(max((now - busy_since) / 4, _ENGAGED), _LONGEST_TICK))
                 continue
             free_at = busy_since = now
             if self.settled and self._complete_next(bell):
@@ -361,11 +365,15 @@ class Scheduler:
                 return False
             self.active += 1
             if self._server is bell:
-                self._server_task = task
+                self._server_task, self._server_began = task, began
                 if self._stand_by_sleeps:
                     self._stand_by_sleeps = False
                     self._stand_by_bell.put(None)
-            if self._is_slow and (self.urgent or self._startable()):
+            if (
+                self._is_slow
+                and task[0] is self._work.handle
+                and (self.urgent or self._startable())
+            ):
                 self._wake_thread()
         try:
             task[0](task[1])
@@ -394,16 +402,15 @@ class Scheduler:
         return True
 
     def _watch(self) -> None:
-        seen = None
+        quick_since = _now()
         while not self._stopped:
             with self._lock:
-                task = self._server_task
-                if task is not None and task is seen:
+                now, is_serving = _now(), self._server_task is not None
+                if is_serving and now - self._server_began > _TICK:
                     self._replace_server()
-                seen = task
-                self._stand_by_sleeps = sleeps = task is None and _now() > self._spin_until
+                self._stand_by_sleeps = sleeps = not is_serving and now > self._spin_until
             if sleeps:
-                seen = task = None
                 _sleep(self._stand_by_bell, None)
-                seen = self._server_task
-            time.sleep(_TICK)
+            if sleeps or self._is_slow:
+                quick_since = _now()
+            time.sleep(min(_TICK + (_now() - quick_since) / 8, _LONGEST_TICK))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 import mpirpc
 from mpirpc._mpi import library
@@ -38,7 +39,8 @@ def measure_bare(seconds: float, sizes: list[int]) -> Iterator[tuple[str, list[f
     team = Team.open("bench")
     comm, status = team.comm, library.start().Status()
     for size in [0, *sizes]:
-        there, back = np.ones(size, np.uint8), np.ones(size, np.uint8)
+        tensor = torch.ones(size, dtype=torch.uint8)  # the same kind of memory as RPC sends
+        there, back = tensor.numpy(), np.ones(size, np.uint8)
 
         def ping(there: np.ndarray = there, back: np.ndarray = back) -> None:
             comm.Send(there, 1, _ECHO)
