@@ -20,6 +20,7 @@ _MUST_BE_ZERO = (
     "leaked_rrefs",
     "autograd_contexts",
     "running_handlers",
+    "queued_handlers",
 )
 _has_raised = pytest.StashKey[bool]()
 

@@ -55,7 +55,8 @@ SCRIPT
         "$rig/run" munged --force --key-file="$rig/munge.key" --socket="$rig/munge.sock" \
             --pid-file="$rig/munged.pid" --log-file="$rig/munged.log" --seed-file="$rig/munged.seed"
         "$rig/run" slurmctld
-        "$rig/run" slurmd
+        # A killed MPICH job leaves shared memory behind, which breaks a later job of the same id.
+        "$rig/run" unshare --mount sh -ec 'mount -t tmpfs shm /dev/shm; exec slurmd'
     } </dev/null >"$rig/start.log" 2>&1
     for _ in $(seq 150); do
         if [ "$(timeout 3 "$rig/run" sinfo -h -o %t 2>/dev/null)" = idle ]; then

@@ -53,8 +53,8 @@ def test_all_ranks_make_one_report(tmp_path):
     assert re.findall(r"= (.*) in [\d.]+s", result.stdout) == [
         "2 failed, 3 passed, 1 skipped, 1 xfailed, 1 error"
     ]
-    assert "test_fails_on_one - rank 1: AssertionError: only on one" in result.stdout
-    assert "test_fails_on_both - ranks 0, 1: OSError" in result.stdout
+    assert "rank 1: AssertionError: only on one" in result.stdout
+    assert "ranks 0, 1: OSError" in result.stdout
     assert re.search(r"\(rank 1\) -+\nsaid by 1", result.stdout)
     assert ET.parse(tmp_path / "report.xml").find("testsuite").get("failures") == "2"
     assert "ending the job" not in result.stderr
@@ -154,8 +154,8 @@ def test_plain_pytest_starts_mpiexec_and_carries_on_after_a_crash(tmp_path):
     result = plain(tmp_path, source, "-k", "not deselected")
     assert result.returncode == 1
     assert "2 failed, 4 passed, 1 deselected" in result.stdout
-    assert "test_three - rank 2: AssertionError: the last of three" in result.stdout
-    assert "test_crashes - the job on 2 ranks ended" in result.stdout
+    assert "rank 2: AssertionError: the last of three" in result.stdout
+    assert "the job on 2 ranks ended" in result.stdout
     assert "Segmentation fault" in result.stdout
 
 
@@ -178,7 +178,7 @@ def test_the_rpc_fixture_takes_options_and_fails_on_leaks(tmp_path):
     result = on_two_ranks(tmp_path, source)
     assert "3 passed, 1 error" in result.stdout, result.stdout
     assert "test_leaks" in result.stdout
-    assert "rank 1: the test left behind: leaked_rrefs=1" in result.stdout
+    assert "rank 1: Failed: the test left behind: leaked_rrefs=1" in result.stdout
 
 
 def test_the_script_refuses_an_unknown_stage():

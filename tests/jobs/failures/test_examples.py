@@ -7,7 +7,8 @@ ACTOR_LEARNER = ROOT / "examples" / "actor_learner.py"
 
 
 def test_the_learner_finds_the_best_policy():
-    assert re.search(r"reward 0.9\d with 2 of 2 actors", succeeded(mpiexec(3, ACTOR_LEARNER)))
+    reward = re.search(r"reward (\S+) with 2 of 2 actors", succeeded(mpiexec(3, ACTOR_LEARNER)))
+    assert float(reward[1]) > 0.9
 
 
 def test_the_learner_finishes_after_an_actor_is_killed():

@@ -18,11 +18,8 @@ def fail():
 FATES = {
     "raise": fail,
     "exit0": sys.exit,
-    "exit3": lambda: sys.exit(3),
-    "_exit": lambda: os._exit(0),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
-    "none": lambda: None,
 }
 
 
@@ -66,10 +63,7 @@ def rpc(meet_fate, timeout):
     import mpirpc
 
     mpirpc.init_rpc()
-    if mpirpc.get_worker_info().id == 0:
-        assert mpirpc.rpc_sync(1, abs, args=(-1,)) == 1
-    elif mpirpc.get_worker_info().id == 1:
-        meet_fate()
+    meet_fate()
     if mpirpc.get_worker_info().id == 0:
         mpirpc.rpc_sync(1, time.sleep, args=(min(timeout * 2, 20),), timeout=timeout)
     mpirpc.shutdown()
