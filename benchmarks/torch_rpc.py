@@ -35,7 +35,10 @@ class init_rpc:
             os.environ.setdefault(name, "lo")
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", "29517")
-        rpc.init_rpc(f"worker{RANK}", rank=RANK, world_size=SIZE)
+        # Hosts that are namespaces of one machine could still reach each other's memory.
+        tcp = {"_transports": ["uv"], "_channels": ["basic", "mpt_uv"]}
+        options = rpc.TensorPipeRpcBackendOptions(**(tcp if "TCP_ONLY" in os.environ else {}))
+        rpc.init_rpc(f"worker{RANK}", rank=RANK, world_size=SIZE, rpc_backend_options=options)
 
     def __enter__(self) -> Any:
         return rpc.get_worker_info()

@@ -58,7 +58,7 @@ def medians(work: str, taken: Mapping[str, Sequence[float]]) -> Row:
 
 def duration(seconds: float) -> str:
     scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return f"{seconds * scale:.3g} {unit}"
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -71,7 +71,12 @@ def table(rows: Sequence[Row]) -> str:
         text = duration(row.seconds[name])
         return text if name == OURS else f"{text} ({row.seconds[name] / row.seconds[OURS]:.2f}x)"
 
-    lines = [["work", *names], *([row.work, *(cell(row, name) for name in names)] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
+    body = [[row.work, *(cell(row, name) for name in names)] for row in rows]
+    return markdown([["work", *names], *body])
+
+
+def markdown(cells: Sequence[Sequence[str]]) -> str:
+    """A table whose first row is its heading."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [cells[0], ["-" * width for width in widths], *cells[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

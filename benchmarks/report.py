@@ -1,0 +1,169 @@
+"""Runs the benchmarks, and rewrites their sections of docs/performance.md.
+
+    python benchmarks/report.py [SECTION ...]
+
+`scripts/benchmark.sh` sets up the environments and calls this. A section lies between the lines
+`<!-- NAME -->` and `<!-- /NAME -->`. Contenders take turns, each as a job of its own, because torch
+RPC keeps a thread spinning that would slow anything beside it.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from mpirpc._mpi import launcher
+from mpirpc.cli.bench import workloads
+from mpirpc.cli.bench.timing import OURS, Row, markdown, medians, table
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent
+PAGE = ROOT / "docs" / "performance.md"
+CONTENDERS = {"mpirpc": OURS, "torch": "torch RPC", "bare": "bare MPI"}
+ROUNDS = 3
+
+Samples = dict[str, dict[str, list[float]]]
+
+
+def run(command: Sequence[Any], **env: str) -> str:
+    environment = {"OMP_NUM_THREADS": "1", **launcher.environment(), **env}
+    words = ["timeout", "900", *map(str, command)]
+    job = subprocess.run(words, env=environment, capture_output=True, text=True, cwd=ROOT)
+    if job.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{job.stdout}\n{job.stderr}")
+    return job.stdout.strip()
+
+
+def job(ranks: int, *arguments: Any) -> str:
+    return run([*launcher.command(ranks), *arguments])
+
+
+def turn(start: Sequence[Any], contender: str, *flags: str, **env: str) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "samples.json"
+        run([*start, HERE / "rpc_job.py", contender, file, *flags], **env)
+        return json.loads(file.read_text())
+
+
+def alternate(start: Sequence[Any], rounds: int, *flags: str, **env: str) -> Samples:
+    taken: Samples = defaultdict(lambda: defaultdict(list))
+    for _ in range(rounds):
+        for contender, name in CONTENDERS.items():
+            for work, times in turn(start, contender, *flags, **env).items():
+                taken[work][name] += times
+    return taken
+
+
+def rpc_table(taken: Samples) -> str:
+    plotted = set(map(workloads.echo_name, set(workloads.SIZES) - set(workloads.MAIN_SIZES)))
+    rows = [medians(work, times) for work, times in taken.items() if work not in plotted]
+    tails = {name: statistics.quantiles(t, n=100)[98] for name, t in taken[workloads.EMPTY].items()}
+    rows.insert(1, Row(f"{workloads.EMPTY}, 99th percentile", tails))
+    return table(rows)
+
+
+def plot(taken: Samples) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    names = [workloads.echo_name(size) for size in workloads.SIZES]
+    for contender in CONTENDERS.values():
+        times = [statistics.median(taken[name][contender]) for name in names]
+        axes.loglog(workloads.SIZES, times, marker="o", label=contender)
+    axes.set_xticks(workloads.SIZES[::2], [name.removeprefix("echo of ") for name in names[::2]])
+    axes.set(xlabel="size of the tensor", ylabel="median round trip, seconds")
+    axes.tick_params(axis="x", which="minor", bottom=False)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(PAGE.with_name("echo.png"), dpi=110)
+
+
+def rpc() -> str:
+    taken = alternate(launcher.command(2), ROUNDS, "--all-sizes")
+    plot(taken)
+    return rpc_table(taken)
+
+
+def two_hosts() -> str:
+    rig = ROOT / "tests" / "cluster" / "hosts.sh"
+    folder = Path(subprocess.check_output([rig, "up"], text=True).strip())
+    try:
+        where = ["-launcher", "rsh", "-launcher-exec", folder / "rsh", "-iface", "eth0"]
+        where += ["-hosts", "10.77.0.1,10.77.0.2"]
+        mpiexec, *rest = launcher.command(2)
+        names = {"TP_SOCKET_IFNAME": "eth0", "GLOO_SOCKET_IFNAME": "eth0", "TCP_ONLY": "1"}
+        start = [folder / "on", 1, mpiexec, *where, *rest]
+        return rpc_table(alternate(start, 1, MASTER_ADDR="10.77.0.1", **names))
+    finally:
+        subprocess.run([rig, "down", folder], check=True)
+
+
+def clients() -> str:
+    rows = [["seven clients, one server", "calls a second", "slowest client", "fastest client"]]
+    for contender in ("mpirpc", "torch"):
+        rates = turn(launcher.command(8), contender, "--clients")
+        rows.append([CONTENDERS[contender], *(f"{f(rates):,.0f}" for f in (sum, min, max))])
+    return markdown(rows)
+
+
+def example() -> str:
+    script = [ROOT / "examples" / "transformer.py", "--steps", 30, "--sample", 1]
+    rows = []
+    for ranks in (2, 4):
+        taken = defaultdict(list)
+        for _ in range(2):
+            for contender, prefix in (("mpirpc", []), ("torch", [HERE / "torch_rpc.py"])):
+                seconds = re.findall(r"steps in ([\d.]+) s", job(ranks, *prefix, *script))
+                taken[CONTENDERS[contender]].append(float(seconds[0]))
+        rows.append(medians(f"30 steps of the main example on {ranks} ranks", taken))
+    return table(rows)
+
+
+def bench(suite: str) -> str:
+    return job(2, "-m", "mpirpc", "bench", suite).partition("\n\n")[2]
+
+
+SECTIONS: dict[str, Callable[[], str]] = {
+    "rpc": rpc,
+    "rpc-openmpi": lambda: rpc_table(alternate(launcher.command(2), 1)),
+    "rpc-two-hosts": two_hosts,
+    "clients": clients,
+    "own-compute": lambda: job(2, HERE / "own_compute.py"),
+    "example": example,
+    "collectives": lambda: bench("collectives"),
+    "checkpoint": lambda: bench("checkpoint"),
+    "checkpoint-growth": lambda: job(2, HERE / "checkpoint_growth.py"),
+    "rpc-growth": lambda: job(2, HERE / "rpc_growth.py"),
+    "rank-growth": lambda: job(32, HERE / "rank_growth.py"),
+    "simulated-protocol": lambda: run([sys.executable, HERE / "simulate_protocol.py"]),
+    "simulated-checkpoint": lambda: run([sys.executable, HERE / "simulate_checkpoint.py"]),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    usual = [name for name in SECTIONS if name != "rpc-openmpi"]
+    if os.geteuid():
+        usual.remove("rpc-two-hosts")
+    names = parser.parse_args().sections or usual
+    if unknown := set(names) - set(SECTIONS):
+        parser.error(f"no section named {', '.join(unknown)}")
+    for name in names:
+        text = SECTIONS[name]()
+        print(f"{name}\n\n{text}\n", flush=True)
+        before, opening, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
+        PAGE.write_text(f"{before}{opening}{text}\n{rest[rest.index(f'<!-- /{name} -->') :]}")
+
+
+if __name__ == "__main__":
+    main()

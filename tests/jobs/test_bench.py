@@ -1,0 +1,13 @@
+import json
+import sys
+
+from tests.jobs.launch import run, succeeded
+
+
+def test_bench_starts_its_own_ranks_and_compares_with_bare_mpi(tmp_path):
+    command = [sys.executable, "-m", "mpirpc", "bench", "rpc", "--quick", "--json", "figures.json"]
+    output = succeeded(run(command, cwd=tmp_path))
+    rows = json.loads((tmp_path / "figures.json").read_text())["rpc"]
+    assert rows[0]["work"] == "empty rpc_sync"
+    assert rows[0]["seconds"].keys() == {"mpirpc", "bare MPI"}
+    assert all(row["work"] in output and row["seconds"]["mpirpc"] > 0 for row in rows)

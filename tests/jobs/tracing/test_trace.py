@@ -1,0 +1,68 @@
+import json
+import re
+
+from tests.jobs.launch import mpiexec, succeeded, write_script
+
+# Each rank's clock is hours from the others', as on different hosts.
+SKEWED = """
+    import os, sys, time
+
+    real, rank = time.monotonic, int(os.environ.get("PMI_RANK") or os.environ["PMIX_RANK"])
+    time.monotonic = lambda: real() + 10_000 * rank
+
+    from mpirpc.cli import main
+
+    sys.exit(main(sys.argv[1:]))
+"""
+
+PROGRAM = """
+    import time
+    import torch
+    import mpirpc
+
+    def outer(tensor):
+        time.sleep(0.1)
+        mpirpc.rpc_sync(2, inner)
+        time.sleep(0.1)
+
+    def inner():
+        pass
+
+    with mpirpc.init_rpc() as me:
+        if me.id == 0:
+            torch.futures.wait_all([mpirpc.rpc_async(1, outer, (torch.ones(50_000),)) for _ in "ab"])
+"""
+
+
+def test_a_trace_joins_calls_to_their_handlers_on_one_clock(tmp_path):
+    skewed, program = write_script(tmp_path, SKEWED, "skewed.py"), write_script(tmp_path, PROGRAM)
+    job = mpiexec(3, skewed, "run", "--trace", tmp_path / "a trace.json", program)
+    succeeded(job)
+    events = json.loads((tmp_path / "a trace.json").read_text())["traceEvents"]
+
+    spans = {(e["pid"], e["tid"], e["ts"]): e for e in events if e["ph"] == "X"}
+    ends = {(e["ph"], e["id"]): spans[e["pid"], e["tid"], e["ts"]] for e in events if "id" in e}
+    arrows = [(ends["s", number], ends["f", number]) for number in range(len(ends) // 2)]
+    routes = sorted((call["name"], call["pid"], handler["pid"]) for call, handler in arrows)
+    assert routes == [("inner", 1, 2)] * 2 + [("outer", 0, 1)] * 2
+    slack = 50_000  # microseconds, of a skew of ten thousand seconds
+    for call, handler in arrows:
+        assert (call["cat"], handler["cat"]) == ("call", "handler")
+        assert call["ts"] - slack < handler["ts"]
+        assert handler["ts"] + handler["dur"] < call["ts"] + call["dur"] + slack
+    assert len({call["tid"] for call, _ in arrows if call["name"] == "outer"}) == 2
+
+    calls, total, in_handler, size = re.search(
+        r"(\S+) +(\S+) +(\S+) +(\S+)  outer", job.stderr
+    ).groups()
+    assert int(calls) == 2
+    assert float(total) >= float(in_handler) >= 0.4
+    assert 400_000 <= int(size.replace(",", "")) < 402_000
+
+
+def test_a_trace_that_cannot_be_written_is_refused_before_the_program_runs(tmp_path):
+    program = write_script(tmp_path, "print('it ran')")
+    job = mpiexec(1, "-m", "mpirpc", "run", "--trace", tmp_path / "absent" / "t.json", program)
+    assert job.returncode != 0
+    assert "cannot write the trace" in job.stderr
+    assert "it ran" not in job.stdout
