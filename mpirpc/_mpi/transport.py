@@ -1,7 +1,9 @@
 """Moves RPC messages between ranks, in order between each pair. It does not look inside them.
 
-A small message is one send, into a receive that is already posted. A large one is announced that
-way, and follows in pieces on a second communicator, straight from and into tensor memory.
+A small message is one send. A large one is announced that way, and follows in pieces on a second
+communicator, straight from and into tensor memory. Messages are probed for, not received into posted
+buffers: on MPICH 5.0 a receive from any source never completes if its message has already arrived
+over the network.
 
 Any thread may `send`; `_send_lock` keeps an announcement and its pieces together. One thread at a
 time may `poll`, which the caller sees to.
@@ -9,6 +11,7 @@ time may `poll`, which the caller sees to.
 
 from __future__ import annotations
 
+import functools
 import marshal
 import threading
 import time
@@ -19,7 +22,6 @@ from typing import TYPE_CHECKING, Any
 from mpirpc._mpi import library
 from mpirpc._mpi.buffers import memory_at, pieces
 from mpirpc._mpi.storage_pool import StoragePool
-from mpirpc._mpi.waiting import wait_until
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Request
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
 Arrival = tuple[int, Any, Any]  # source, message, the storages that came beside it
 _Transfer = tuple[list["Request"], Any]  # with what it delivers or must keep alive
 
-_POSTED = 4
 _EPOCHS = 16384  # two tags each, and tags may end at 32767
 _ANNOUNCEMENT_BYTES = 64  # at most, and so much more for each size in it:
 _SIZE_BYTES = 12
@@ -70,13 +71,9 @@ class Transport:
         self._leaving: dict[int, deque[_Transfer]] = {}
         self._arriving: dict[int, deque[_Transfer]] = {}
         self._status = mpi.Status()
-        self._posted: deque[tuple[Any, memoryview]] = deque()
-        self._spent: tuple[Any, memoryview] | None = None
-        for _ in range(_POSTED):
-            buffer = memoryview(bytearray(message_bytes))
-            request = self._comm.Recv_init(buffer, mpi.ANY_SOURCE, mpi.ANY_TAG)
-            request.Start()
-            self._posted.append((request, buffer))
+        self._probe = functools.partial(
+            self._comm.Improbe, mpi.ANY_SOURCE, mpi.ANY_TAG, self._status
+        )
         self._hurry_until = 0.0
         self.max_buffers = (message_bytes - _ANNOUNCEMENT_BYTES) // _SIZE_BYTES  # for one message
         self.bytes_sent = self.bytes_received = 0
@@ -139,39 +136,38 @@ class Transport:
     def poll(self) -> Arrival | None:
         """Make progress, and return the next whole message, if there is one."""
         try:
-            if self._spent is not None:  # posted again only now, after its message was served
-                self._spent[0].Start()
-                self._posted.append(self._spent)
-                self._spent = None
             if self._started or self._leaving or self._arriving:
                 arrival = self._advance()
                 if arrival is not None:
                     return arrival
-            status = self._status
-            if not self._posted[0][0].Test(status):
+            matched = self._probe()
+            if matched is None:
                 return None
+            status = self._status
+            source, tag = self._sources[status.Get_source()], status.Get_tag()
+            data = bytearray(status.Get_count())
+            request = matched.Irecv(data)
+            is_here = request.Test()
         except self._mpi.Exception as error:
             self._survive(error, None)
             return None
-        self._spent = spent = self._posted.popleft()
-        data = spent[1][: status.Get_count()].tobytes()
-        source, tag = self._sources[status.Get_source()], status.Get_tag()
-        if tag == self._whole:
-            self.bytes_received += len(data)
-            if source not in self._arriving:
-                return source, data, ()
-            self._arriving[source].append(([], (source, data, ())))
-        elif tag == self._announced and source not in self._lost:
-            self._receive_large(source, *marshal.loads(data))
-        return None  # any other tag is left over from an earlier `init_rpc`
+        self.bytes_received += len(data)
+        if is_here and tag == self._whole and source not in self._arriving:
+            return source, data, ()
+        self._arriving.setdefault(source, deque()).append(([request], (tag, data, ())))
+        if not is_here:
+            self._hurry(len(data))
+        return self._advance()
 
-    def _receive_large(self, source: int, piece_bytes: int, sizes: list[int], message: Any) -> None:
+    def _receive_large(
+        self, source: int, piece_bytes: int, sizes: list[int], message: Any
+    ) -> _Transfer:
         storages = [self._pool.take(size) for size in sizes]
         buffers = [memory_at(s.data_ptr(), n) for s, n in zip(storages, sizes, strict=True)]
         if isinstance(message, int):
             message = self._pool.take_array(message).data
             buffers.insert(0, message)
-        size = len(message) + sum(sizes)
+        size = sum(map(len, buffers))
         self.bytes_received += size
         rank = self._order[source]
         try:
@@ -179,9 +175,9 @@ class Transport:
             requests = [self._bulk.Irecv(part, rank) for part in parts]
         except self._mpi.Exception as error:
             self._survive(error, (message, storages))
-            return
-        self._arriving.setdefault(source, deque()).append((requests, (source, message, storages)))
+            return [], (None, None, None)
         self._hurry(size)
+        return requests, (self._whole, message, storages)
 
     def _advance(self) -> Arrival | None:
         while self._started:
@@ -191,8 +187,17 @@ class Transport:
             while to in self._leaving and self._pop_finished(self._leaving, to):
                 pass
         for source in list(self._arriving):
-            if transfer := self._pop_finished(self._arriving, source):
-                return transfer[1]
+            while source in self._arriving:
+                transfer = self._pop_finished(self._arriving, source)
+                if transfer is None:
+                    break
+                tag, data, storages = transfer[1]
+                if tag == self._whole:
+                    return source, data, storages
+                # Any other tag is left over from an earlier `init_rpc`.
+                if tag == self._announced and source not in self._lost:
+                    large = self._receive_large(source, *marshal.loads(data))
+                    self._arriving.setdefault(source, deque()).appendleft(large)
         return None
 
     def _pop_finished(self, queues: dict[int, deque[_Transfer]], peer: int) -> _Transfer | None:
@@ -229,17 +234,6 @@ class Transport:
         """Stop using MPI. Nobody may poll during this, or after it."""
         with self._send_lock:
             self._closed = True
-        if self._spent is not None:
-            self._spent[0].Free()
-        for request, buffer in self._posted:
-            try:
-                request.Cancel()
-                if wait_until(request.Test, 1.0):
-                    request.Free()
-                    continue
-            except self._mpi.Exception as error:
-                self._survive(error, None)
-            _abandoned.append((request, buffer))
         if self.transferring:
             _abandoned.append((self._started, self._leaving, self._arriving))
         elif clean:
