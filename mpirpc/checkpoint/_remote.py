@@ -130,8 +130,8 @@ class _Split:
             for name, module in value.named_modules(remove_duplicate=False):
                 if isinstance(module, self._module):
                     self.stand_ins[path] = _DriversModule(value)
-                    wrap = functools.partial(_OwnersModule, f"{name}." if name else "")
-                    self._mount(path, wrap, module.get_module_rref())
+                    prefixed = functools.partial(_OwnersModule, f"{name}." if name else "")
+                    self._mount(path, prefixed, module.get_module_rref())
         elif isinstance(value, Mapping | list | tuple):
             for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
                 self.walk(child, (*path, key))
