@@ -95,6 +95,7 @@ def report(rank: int, team: TeamId, *, full: bool, exited: bool = False) -> Repo
     counts = {**_closed.copy(), **{key: each.collectives for key, each in open_teams.items()}}
     data = {key: _ask(reporter) for key, each in open_teams.items() if (reporter := each.reporter)}
     stacks = {} if exited else _stacks(frames)
+    frames.clear()  # it holds this very frame: a cycle that would keep every thread's locals alive
     return Report(rank, exited, collectives, data.get(team), current_waits, stacks, counts, data)
 
 

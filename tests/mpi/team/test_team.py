@@ -3,6 +3,7 @@
 import gc
 import threading
 import tracemalloc
+import weakref
 
 import pytest
 
@@ -126,6 +127,19 @@ def test_a_broken_reporter_does_not_stop_the_answers(world, team, reporter):
     if team.rank == 0:
         assert "could not report" in team.roll_call([1], 30)[1].data[0]
     meet(world)
+
+
+def test_a_report_keeps_no_variables_alive(team):
+    def ask():
+        local = threading.Event()
+        team.roll_call([team.rank])
+        return weakref.ref(local)
+
+    gc.disable()
+    try:
+        assert ask()() is None
+    finally:
+        gc.enable()
 
 
 def test_the_users_messages_are_left_alone(world):
