@@ -13,6 +13,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+_NOBODY = -1
+
 
 class Ownership:
     """One rank's counts."""
@@ -36,6 +38,11 @@ class Ownership:
         self._counts[rref_id] = 1
         if owner != self._rank:
             self._parents[rref_id] = owner
+
+    def withdraw(self, rref_id: int) -> None:
+        """The `remote` call was never sent, so its owner must not get a release."""
+        if rref_id in self._parents:
+            self._parents[rref_id] = _NOBODY
 
     def creation_arrived(self, rref_id: int, creator: int) -> None:
         """A `remote` call arrived. A copy of its RRef may have come first."""
@@ -63,7 +70,7 @@ class Ownership:
             return False
         del self._counts[rref_id]
         parent = self._parents.pop(rref_id, None)
-        if parent is not None:
+        if parent is not None and parent != _NOBODY:
             self.releases[parent].append(rref_id)
         return parent is None
 

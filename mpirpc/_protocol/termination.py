@@ -11,6 +11,7 @@ different trees never mix.
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from typing import Any
 
 ARITY = 8
@@ -39,19 +40,21 @@ class Termination:
         self.confirming = False  # the last wave found quiet, so send nothing that can be left out
 
     def _place(self, lost: tuple[int, ...]) -> tuple[int | None, list[int]]:
-        def rank_at(position: int) -> int:
-            for gone in lost:
-                position += gone <= position
-            return position
+        """This rank's parent and children, in the tree of the ranks that are not `lost`."""
 
-        position = self._rank - sum(gone < self._rank for gone in lost)
+        def rank_at(position: int) -> int:
+            # `lost[at] - at` ranks are alive below `lost[at]`.
+            return position + bisect_right(range(len(lost)), position, key=lambda at: lost[at] - at)
+
+        position = self._rank - bisect_left(lost, self._rank)
         below = range(ARITY * position + 1, ARITY * position + ARITY + 1)
         children = [rank_at(at) for at in below if at < self._size - len(lost)]
         return rank_at((position - 1) // ARITY) if position else None, children
 
     def lose(self, rank: int) -> None:
-        if rank not in self.lost:
-            self._begin(tuple(sorted((*self.lost, rank))))
+        at = bisect_left(self.lost, rank)
+        if self.lost[at : at + 1] != (rank,):
+            self._begin((*self.lost[:at], rank, *self.lost[at:]))
 
     @property
     def due(self) -> bool:

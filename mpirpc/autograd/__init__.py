@@ -25,7 +25,8 @@ class context:
         self._agent = _current.agent()
         self._outer = local.context
         # A handler may begin a context of its own inside its caller's.
-        if self._outer is not None and self._outer.opened_on == threading.get_ident():
+        outer = self._outer
+        if outer is not None and outer.opened_on == threading.get_ident() and not outer.ended:
             raise MpirpcError(
                 "Already have an autograd context id for this thread: contexts do not nest"
             )
@@ -58,7 +59,8 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
             raise MpirpcError(f"requires_grad not set on root {at}")
         if root.numel() != 1:
             raise MpirpcError(
-                f"root {at}, of shape {list(root.shape)}, is not a scalar, all roots need to be scalar"
+                f"root {at}, of shape {list(root.shape)}, is not a scalar, all roots need to be "
+                "scalar"
             )
         if root.grad_fn is None:
             raise MpirpcError(f"root {at} does not have a valid gradient function: it is a leaf")

@@ -19,6 +19,15 @@ def set_priority(node: Any, value: int) -> None:
 
 
 def ddp_parameters(node: Any) -> list[torch.Tensor]:
-    """If a DDP module that tolerates unused parameters made this node, all of its parameters."""
+    """If a DDP module made this node, as when it tolerates unused parameters, all of them."""
     module = getattr(node, "ddp_weakref", None)
     return [p for p in module().parameters() if p.requires_grad] if module and module() else []
+
+
+def checkpointed_function(node: Any) -> Any:
+    """What this node runs again, if it is a reentrant activation checkpoint."""
+    return getattr(node, "run_function", None)
+
+
+def set_checkpointed_function(node: Any, function: Any) -> None:
+    node.run_function = function

@@ -38,7 +38,7 @@ class Context:
         if torch.is_grad_enabled():
             table.sends[send_id] = Send.apply(tensor, send_id)
         else:
-            with torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad():
                 table.sends[send_id] = Send.apply(tensor, send_id)
         self.send_ids.append(send_id)
         if self.ended:
@@ -66,7 +66,7 @@ class Contexts:
         if context is None:
             raise MpirpcError(
                 f"rank {self.rank}: Could not find autograd context with id: {context_id}. Use an "
-                "id inside its own `with mpirpc.autograd.context()` block, on a rank that it reached."
+                "id inside its own `with autograd.context()` block, on a rank that it reached."
             )
         return context
 

@@ -13,7 +13,8 @@ from mpirpc.errors import RemoteError
 
 log = logging.getLogger("mpirpc")
 
-_SUMMARY_CHARACTERS = 16_000
+# A story includes those of the calls below it, so unwinding a deep nest would take quadratic time.
+_STORY_CHARACTERS = 32_000
 
 
 class Failure:
@@ -39,6 +40,9 @@ class Failure:
     @classmethod
     def caught(cls, error: BaseException, where: str) -> Failure:
         story = f"on {where}:\n{''.join(traceback.format_exception(error)).rstrip()}"
+        if len(story) > _STORY_CHARACTERS:
+            half = _STORY_CHARACTERS // 2
+            story = f"{story[:half]}\n...\n{story[-half:]}"
         if not isinstance(error, Exception):  # SystemExit would end the caller without a word
             return cls(RemoteError, (f"{error!r} on {where}",), story)
         try:
@@ -47,9 +51,7 @@ class Failure:
             return cls(RemoteError, (story,), story)
 
     def summary(self) -> str:
-        text = self.story or str(self.recipe[0])
-        half = _SUMMARY_CHARACTERS // 2
-        return text if len(text) <= 2 * half else f"{text[:half]}\n...\n{text[-half:]}"
+        return self.story or str(self.recipe[0])
 
     def without(self, is_bad: Callable[[Any], bool]) -> Failure:
         """The same, with text in place of the fields that cannot be sent."""

@@ -48,6 +48,11 @@ class References:
             self.handles += 1
             return rref_id, self._cell(rref_id) if owner == self._rank else None
 
+    def withdraw(self, rref_id: int) -> None:
+        """The call that was to make this RRef's value was never sent."""
+        with self._lock:
+            self.counts.withdraw(rref_id)
+
     def receive(self, rref_id: int, owner: int, sender: int) -> Cell | None:
         """Count a handle for a copy that arrived."""
         with self._lock:

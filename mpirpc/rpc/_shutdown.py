@@ -106,7 +106,7 @@ class Shutdown:
         agent = self._agent
 
         def totals() -> tuple[int, int]:
-            lost = self._waves.lost
+            lost = set(self._waves.lost)
             sent, received = (
                 sum(count for rank, count in dict(counts).items() if rank not in lost)
                 for counts in (agent.transport.sent, agent.received)

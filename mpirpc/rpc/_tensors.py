@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mpirpc.rpc._links import linked
-from mpirpc.rpc._torch_private import coo_parts
+from mpirpc.rpc._torch_private import coo_parts, is_symbolic_zero
 
 _ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
@@ -27,6 +27,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
             or tensor.is_neg()
             or tensor.__dict__
         )
+        and (tensor.data_ptr() != 0 or not tensor.numel())
     )
 
 
@@ -60,11 +61,15 @@ def reduce_layout(tensor: torch.Tensor) -> Any:
         return torch.Tensor.to_mkldnn, (tensor.to_dense(),)
     if tensor.is_conj():
         return _conjugate, (tensor.conj(),)
-    return _same, (tensor.resolve_neg(),)
+    if tensor.is_neg():
+        return _same, (tensor.resolve_neg(),)
+    if is_symbolic_zero(tensor):
+        return _same, (torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"),)
+    raise ValueError(f"a tensor of shape {list(tensor.shape)} has had its storage freed")
 
 
 def reduce_subclass(tensor: torch.Tensor) -> Any:
-    """Subclasses that wrap other tensors or pickle themselves, such as Parameter, are left alone."""
+    """Leaves alone subclasses that wrap other tensors or pickle themselves, as Parameter does."""
     cls, base = type(tensor), torch.Tensor
     if (
         cls.__reduce_ex__ is not base.__reduce_ex__

@@ -26,5 +26,10 @@ def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def is_symbolic_zero(tensor: torch.Tensor) -> bool:
+    """Whether this is all zeros and has no memory, as the gradient of `sgn` is."""
+    return tensor._is_zerotensor()
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled

@@ -1,0 +1,89 @@
+"""A DDP module above a remote one, against one process that sees every rank's batch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import mpirpc.distributed  # noqa: F401
+from mpirpc import autograd
+from tests.mpi.autograd.test_backward import remote_gradients
+from tests.mpi.rpc.peers import me, peer, size
+
+pytestmark = pytest.mark.mpi
+
+
+@pytest.fixture(autouse=True)
+def process_group(rpc):
+    dist.init_process_group("mpi")
+    yield
+    dist.destroy_process_group()
+
+
+def layer(seed):
+    module, generator = torch.nn.Linear(4, 4), torch.Generator().manual_seed(seed)
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, generator=generator)
+    return module
+
+
+class Head(torch.nn.Module):
+    def __init__(self, has_spare):
+        super().__init__()
+        self.used = layer(1)
+        if has_spare:
+            self.never, self.on_rank_0 = layer(2), layer(3)
+
+    def forward(self, x, rank):
+        if rank == 0 and hasattr(self, "on_rank_0"):
+            x = self.on_rank_0(x)
+        return self.used(x).square().mean()
+
+
+def batch(rank, step):
+    return torch.arange(8.0).reshape(2, 4).cos() * (rank + 1) + step
+
+
+def gradients_in_one_process(has_spare, steps):
+    head, below = Head(has_spare), layer(0)
+    for step in steps:
+        for rank in range(size()):
+            body = below if rank == me() else layer(0)
+            head(body(batch(rank, step)), rank).backward()
+    return (
+        {name: None if p.grad is None else p.grad / size() for name, p in head.named_parameters()},
+        {name: p.grad for name, p in below.named_parameters()},
+    )
+
+
+@pytest.mark.parametrize(
+    "option", [None, "gradient_as_bucket_view", "find_unused_parameters", "static_graph"]
+)
+def test_ddp_averages_a_contexts_gradients(rpc, option):
+    has_spare = option == "find_unused_parameters"
+    head, below = Head(has_spare), rpc.remote(peer(), layer, (0,))
+    ddp = DistributedDataParallel(head, **{option: True} if option else {})
+    results = []
+    for steps in ([0], [1], [2, 3]):
+        with autograd.context() as context:
+            for step in steps:
+                hidden = below.rpc_sync().forward(batch(me(), step))
+                autograd.backward(context, [ddp(hidden, me())])
+            held = autograd.get_gradients(context)
+            got = {name: held.get(p) for name, p in head.named_parameters()}
+            results.append(((got, remote_gradients(context, below)), steps))
+        assert all(p.grad is None for p in head.parameters())
+    for got, steps in results:  # only now, when DDP has reused its buckets
+        expected = gradients_in_one_process(has_spare, steps)
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_no_sync_accumulates_in_the_context(rpc):
+    head, below = Head(False), rpc.remote(peer(), layer, (0,))
+    ddp = DistributedDataParallel(head)
+    with autograd.context() as context:
+        with ddp.no_sync():
+            autograd.backward(context, [ddp(below.rpc_sync().forward(batch(me(), 0)), me())])
+        autograd.backward(context, [ddp(below.rpc_sync().forward(batch(me(), 1)), me())])
+        got = {name: autograd.get_gradients(context)[p] for name, p in head.named_parameters()}
+    torch.testing.assert_close(got, gradients_in_one_process(False, [0, 1])[0], rtol=1e-4, atol=0)

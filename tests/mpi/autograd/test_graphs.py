@@ -1,0 +1,133 @@
+"""Random graphs over all ranks, against the same graph in one process."""
+
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import mpirpc
+from mpirpc import autograd
+from tests.mpi.rpc.peers import me, size, token
+
+pytestmark = pytest.mark.mpi
+
+WEIGHTS = 3  # on each rank
+
+_weights = {}
+_hook_calls = Counter()
+
+
+def weight(model, rank, number):
+    """Each `model` has weights of its own, with the same values."""
+    key = (model, rank, number)
+    if key not in _weights:
+        value = torch.linspace(0.1 * rank - 1, 1 + 0.3 * number, 3, dtype=torch.float64)
+        value.requires_grad_().register_hook(lambda _: _hook_calls.update([key]))
+        _weights.setdefault(key, value)
+    return _weights[key]
+
+
+def make_program(rng, inputs, depth):
+    """Steps that each append to a list of values, and the places in it of two outputs."""
+    steps = []
+    for _ in range(rng.randrange(1, 6)):
+        a, b = rng.randrange(inputs), rng.randrange(inputs)
+        kind = rng.choice(["weigh", "weigh", "add", "detach", "call", "call", "call"])
+        if kind == "call" and depth:
+            how = rng.choice(["sync", "async", "remote", "then"])
+            steps.append((how, a, b, rng.randrange(size()), make_program(rng, 2, depth - 1)))
+            inputs += 2
+        else:
+            steps.append((kind, a, b, rng.randrange(WEIGHTS), None))
+            inputs += 1
+    return steps, (inputs - 1, rng.randrange(inputs))
+
+
+def run(program, values, model, rank, is_remote):
+    steps, outputs = program
+    for kind, a, b, number, inner in steps:
+        a, b = values[a], values[b]
+        if inner is not None:
+            values += call(kind, number, (inner, [a, b], model, number, is_remote))
+        elif kind == "add":
+            values.append(a + b)
+        elif kind == "detach":
+            values.append(a.detach() * b)
+        else:
+            values.append(torch.tanh(a * weight(model, rank, number)))
+    return [values[at] for at in outputs]
+
+
+def call(how, to, arguments):
+    if not arguments[-1]:
+        return run(*arguments)
+    if how == "sync":
+        return mpirpc.rpc_sync(to, run, arguments)
+    if how == "async":
+        return mpirpc.rpc_async(to, run, arguments).wait()
+    if how == "remote":
+        return mpirpc.remote(to, run, arguments).to_here()
+    return mpirpc.rpc_async(to, int).then(lambda _: mpirpc.rpc_sync(to, run, arguments)).wait()
+
+
+def loss_of(program, model, is_remote):
+    inputs = [weight(model, me(), 0), torch.ones(3, dtype=torch.float64)]
+    first, second = run(program, inputs, model, me(), is_remote)
+    return (first * weight(model, me(), 1) + second).sum()
+
+
+def held_here(context, model):
+    try:
+        gradients = autograd.get_gradients(context)
+    except RuntimeError:  # the context never came here
+        return {}
+    mine = {key: value for key, value in _weights.copy().items() if key[0] == model}
+    assert all(value.grad is None for value in mine.values())
+    assert set(map(id, gradients)) <= set(map(id, mine.values()))
+    return {
+        key[1:]: (gradients[value], _hook_calls[key])
+        for key, value in mine.items()
+        if value in gradients
+    }
+
+
+def check(seed, model, with_hooks):
+    rng, local = random.Random(seed), token()
+    programs = [make_program(rng, 2, 3) for _ in range(rng.choice([1, 1, 2]))]
+    repeats = rng.choice([1, 1, 2])
+
+    def train(backward, losses):
+        for loss in losses:
+            for repeat in range(repeats):
+                backward(loss, retain_graph=repeat < repeats - 1)
+
+    train(torch.Tensor.backward, [loss_of(program, local, False) for program in programs])
+    with autograd.context() as context:
+        losses = [loss_of(program, model, True) for program in programs]
+        train(lambda loss, retain_graph: autograd.backward(context, [loss], retain_graph), losses)
+        parts = mpirpc.rpc_all(held_here, (context, model))
+    got = {key: value for part in parts for key, value in part.items()}
+    expected = {
+        key[1:]: (_weights[key].grad, _hook_calls[key])
+        for key in _weights.copy()
+        if key[0] == local and _weights[key].grad is not None
+    }
+    assert got.keys() == expected.keys(), seed
+    for key, (gradient, hook_calls) in expected.items():
+        torch.testing.assert_close(got[key][0], gradient, msg=f"seed {seed}, weight {key}")
+        assert not with_hooks or got[key][1] == hook_calls, (seed, key)
+
+
+@pytest.mark.rpc_options(num_worker_threads=2)
+def test_gradients_and_hook_calls_equal_one_processs(rpc):
+    for seed in range(me(), 60, size()):
+        check(seed, token(), with_hooks=True)
+
+
+@pytest.mark.rpc_options(num_worker_threads=2)
+def test_contexts_that_share_weights_run_at_once_without_mixing(rpc):
+    with ThreadPoolExecutor(3) as pool:
+        seeds = range(100 + me(), 148, size())
+        list(pool.map(lambda seed: check(seed, "shared", with_hooks=False), seeds))

@@ -1,0 +1,60 @@
+"""If one of these fails, torch has changed something private that autograd relies on."""
+
+import itertools
+import types
+import weakref
+
+import pytest
+import torch
+from torch.nn.parallel.distributed import _DDPSink
+from torch.utils.checkpoint import checkpoint
+
+from mpirpc.autograd import _torch_private
+
+
+def test_a_leafs_node_is_known_by_its_type_and_names_the_leaf():
+    x = torch.ones(1, requires_grad=True)
+    node = (2 * x).grad_fn.next_functions[0][0]
+    assert type(node) is _torch_private.AccumulateGrad
+    assert node.variable is x
+
+
+class Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+@pytest.mark.parametrize("priorities", list(itertools.permutations(range(3))))
+def test_the_engine_runs_ready_nodes_by_priority(priorities):
+    x, order = torch.ones((), requires_grad=True), []
+    roots = [Custom.apply(x), 2 * x, Custom.apply(x)]
+    for root, priority in zip(roots, priorities, strict=True):
+        _torch_private.set_priority(root.grad_fn, priority)
+        assert _torch_private.priority(root.grad_fn) == priority
+        root.grad_fn.register_prehook(lambda _, priority=priority: order.append(priority))
+    torch.autograd.backward(roots)
+    assert order == [2, 1, 0]
+
+
+def test_the_node_that_ddp_adds_leads_to_its_parameters():
+    module = torch.nn.Linear(1, 1)
+    module.bias.requires_grad_(False)
+    module._ddp_sink_clone, module.reducer = True, types.SimpleNamespace()
+    (output,) = _DDPSink.apply(weakref.ref(module), module(torch.ones(1)))
+    assert list(map(id, _torch_private.ddp_parameters(output.grad_fn))) == [id(module.weight)]
+    assert _torch_private.ddp_parameters(Custom.apply(output).grad_fn) == []
+
+
+def test_a_reentrant_checkpoints_function_can_be_read_and_replaced():
+    x = torch.tensor(3.0, requires_grad=True)
+    output = checkpoint(torch.neg, x, use_reentrant=True)
+    assert _torch_private.checkpointed_function(output.grad_fn) is torch.neg
+    assert _torch_private.checkpointed_function(Custom.apply(x).grad_fn) is None
+    _torch_private.set_checkpointed_function(output.grad_fn, torch.square)
+    output.backward()
+    assert x.grad == 6

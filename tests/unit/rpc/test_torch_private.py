@@ -1,0 +1,62 @@
+"""If one of these fails, torch has changed a private name that RPC relies on."""
+
+import pytest
+import torch
+
+from mpirpc._mpi._torch_private import storage_users
+from mpirpc.rpc import _links, _torch_private
+
+
+def test_a_storage_counts_its_tensors():
+    storage = torch.UntypedStorage(8)
+    alone = storage_users(storage)
+    tensor = torch.empty(0).set_(storage)
+    view = tensor[1:]
+    assert storage_users(storage) == alone + 2
+    del tensor, view
+    assert storage_users(storage) == alone
+
+
+def test_every_kind_of_future_has_one_base():
+    future = torch.futures.Future()
+    for each in (future, future.then(id), torch.futures.collect_all([future])):
+        assert isinstance(each, _torch_private.AnyFuture)
+
+
+def test_a_future_can_raise_a_fresh_error_for_each_wait():
+    def throw(key):
+        raise KeyError(key)
+
+    future, errors = torch.futures.Future(), []
+    _torch_private.fail_with(future, throw, "key")
+    for read in (future.wait, future.value):
+        with pytest.raises(KeyError, match="key") as caught:
+            read()
+        errors.append(caught.value)
+    assert errors[0] is not errors[1]
+
+
+def test_the_parts_of_an_uncoalesced_tensor_can_be_read():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    assert [part.tolist() for part in _torch_private.coo_parts(sparse)] == [[[1, 1]], [2, 3]]
+
+
+def test_zeros_that_have_no_memory_are_told_apart():
+    x = torch.ones(2, requires_grad=True)
+    (gradient,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert _torch_private.is_symbolic_zero(gradient) == (gradient.data_ptr() == 0)
+    assert not _torch_private.is_symbolic_zero(torch.zeros(2))
+
+
+def test_profiling_is_noticed():
+    assert not _torch_private.is_profiling()
+    with torch.autograd.profiler.profile():
+        assert _torch_private.is_profiling()
+
+
+def test_a_custom_functions_node_is_its_context():
+    result = 2 * _links.linked(torch.ones(2), 3, 4)
+    node = result.grad_fn.next_functions[0][0]
+    assert isinstance(node, torch.autograd.function.FunctionCtx)
+    assert _links.origin_of(node) == (3, 4)
+    assert _links.origin_of(result.grad_fn) is None
