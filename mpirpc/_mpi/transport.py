@@ -140,8 +140,8 @@ class Transport:
                 arrival = self._advance()
                 if arrival is not None:
                     return arrival
-            matched = self._probe()
-            if matched is None:
+            # A probe looks first and makes progress after, so a new message shows at the second.
+            if (matched := self._probe()) is None and (matched := self._probe()) is None:
                 return None
             status = self._status
             source, tag = self._sources[status.Get_source()], status.Get_tag()

@@ -24,8 +24,6 @@ from mpirpc.rpc._messenger import Parcel
 
 Origin = tuple[int, int]  # a rank, and its id for a send
 
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
-
 
 class Aborted(MpirpcError):
     """The pass ended here because of something that happened elsewhere."""
@@ -81,8 +79,7 @@ class Pass:
                 if origin := _links.origin_of(node):
                     origins.append(origin)
                     continue
-                for parameter in _torch_private.ddp_parameters(node):
-                    nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
+                self.leaves.visit(node)
             nodes += [following for following, _ in node.next_functions]
         return origins
 
@@ -95,8 +92,7 @@ class Pass:
         local.backward_pass, local.context = self, None
         try:
             with self.leaves, torch.autograd.set_multithreading_enabled(False):
-                seeds = [_ONE] * len(ends) + [None] * len(roots)
-                torch.autograd.backward([*ends, *roots], seeds, retain_graph)
+                torch.autograd.backward([*ends, *roots], None, retain_graph)
         finally:
             local.backward_pass, local.context = outer
             self.forget()

@@ -158,13 +158,15 @@ class Agent(Messenger):
     ) -> _rref.RRef[Any]:
         call = Call(next(self._call_ids), to, function, self.seconds(timeout), _now())
         call.creates, cell = self.references.create(to)
-        rref = self.creating[call.id] = _rref.handle(self, call.creates, to, cell)
+        rref = _rref.handle(self, call.creates, to, cell)
         rref._creation = call
+        self.creating[call.id] = rref
         try:
             self._launch(call, "remote", wire.CALL, args, kwargs, copy)
         except BaseException:
             if call.id not in self.pending:
                 self.creating.pop(call.id, None)
+                self.references.withdraw(rref._id)
             raise
         return rref
 

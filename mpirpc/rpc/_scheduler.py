@@ -23,6 +23,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 from mpirpc._mpi import library
+from mpirpc.rpc import _gil
 from mpirpc.rpc._failure import log
 from mpirpc.rpc._local import local
 
@@ -124,6 +125,7 @@ class Scheduler:
             bell.put(None)
             if thread is not threading.current_thread():
                 thread.join(max(end - _now(), 0.01))
+        _gil.relax()
 
     @property
     def is_idle(self) -> bool:
@@ -302,6 +304,7 @@ class Scheduler:
                     continue
                 if not self.settled:
                     free_at = now
+                _gil.relax()
                 # Each wake-up interrupts the caller, so the longer it goes on the fewer they are.
                 _sleep(bell, min(max((now - busy_since) / 4, _ENGAGED), _LONGEST_TICK))
                 continue
@@ -333,9 +336,12 @@ class Scheduler:
         return self._run_task(bell)
 
     def _nap(self, bell: Bell, seconds: float) -> None:
-        self._is_dozing = seconds >= _NAP
+        _gil.relax()
+        self._is_dozing, due = seconds >= _NAP, _now() + seconds
         _sleep(bell, seconds)
         self._is_dozing = False
+        if _now() - due > _TICK:  # another thread kept the GIL
+            _gil.hurry()
 
     def drain(self) -> None:
         for _ in range(_DRAINED):
