@@ -1,4 +1,4 @@
-"""Run a program written for torch.distributed.rpc or torchrun, with MPI's ranks as its processes."""
+"""Run a program written for torch.distributed.rpc or torchrun, with ranks as its processes."""
 
 from __future__ import annotations
 

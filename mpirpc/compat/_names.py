@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mpirpc import autograd
-from mpirpc.compat import _pickling, _rpc, _script, _state, _torch_private
+from mpirpc.compat import _agent, _autograd, _pickling, _rpc, _rref, _script, _torch_private
 from mpirpc.rpc import _api, _current
 from mpirpc.rpc._rref import RRef
 from mpirpc.rpc._workers import WorkerInfo
@@ -19,7 +19,7 @@ _RPC = {
     "PyRRef": RRef,
     "RRef": RRef,
     "WorkerInfo": WorkerInfo,
-    "_get_current_rpc_agent": _state.AgentView,
+    "_get_current_rpc_agent": _agent.AgentView,
     "_is_current_rpc_agent_set": _current.is_running,
     "get_rpc_timeout": _rpc.get_rpc_timeout,
     "get_worker_info": _api.get_worker_info,
@@ -34,24 +34,25 @@ _RPC = {
 REPLACEMENTS: dict[str, dict[str, Any]] = {
     "torch.distributed.rpc": {
         **_RPC,
-        "_rref_context_get_debug_info": _state.rref_counts,
+        "_rref_context_get_debug_info": _rref.rref_counts,
         "_set_rpc_timeout": _rpc.set_rpc_timeout,
         "init_rpc": _rpc.init_rpc,
     },
     "torch.distributed.rpc.api": {**_RPC, "_use_rpc_pickler": _pickling.use},
     "torch.distributed.rpc.functions": {"async_execution": _rpc.async_execution},
     "torch.distributed.autograd": {
-        "_current_context": _state.current_context,
-        "_get_debug_info": _state.autograd_counts,
-        "_is_valid_context": _state.check_context,
-        "_new_context": _state.new_context,
-        "_release_context": _state.release_context,
-        "_retrieve_context": _state.ContextView,
-        "backward": autograd.backward,
+        "_current_context": _autograd.current_context,
+        "_get_debug_info": _autograd.autograd_counts,
+        "_is_valid_context": _autograd.check_context,
+        "_new_context": _autograd.new_context,
+        "_release_context": _autograd.release_context,
+        "_retrieve_context": _autograd.ContextView,
+        "backward": _autograd.backward,
         "context": autograd.context,
         "get_gradients": autograd.get_gradients,
     },
     "torch.futures": {"wait_all": _rpc.wait_all},
+    "torch._C": {"fork": _script.fork},
     "torch._jit_internal": {"RRef": RRef},
     "torch.jit.annotations": {"RRef": RRef},
     "torch.nn.parallel.distributed": {"RRef": RRef},
@@ -69,11 +70,12 @@ ON_IMPORT: dict[str, tuple[str, str, tuple[str, ...]]] = {
 
 _METHODS: dict[type, dict[str, Any]] = {
     RRef: {
-        "__init__": _state.make_rref,
+        "__init__": _rref.make_rref,
         "_deserialize": staticmethod(_pickling.deserialize_rref),
-        "_get_future": _state.get_future,
-        "_get_type": _state.get_type,
+        "_get_future": _rref.get_future,
+        "_get_type": _rref.get_type,
         "_serialize": _pickling.serialize_rref,
+        "remote": _rref.remote_proxy,
     },
     _torch_private.TorchPickler: {"_register_reducer": _pickling.register_reducer},
     torch.jit.ScriptFunction: {"__call__": _script.call_function},
@@ -82,7 +84,7 @@ _METHODS: dict[type, dict[str, Any]] = {
 
 
 def replace() -> None:
-    _torch_private.compile_as(autograd.backward, "aten::dist_backward")
+    _torch_private.compile_as(_autograd.backward, "aten::dist_backward")
     _torch_private.compile_as(autograd.get_gradients, "aten::get_gradients")
     for module, names in REPLACEMENTS.items():
         _set(importlib.import_module(module), names)

@@ -1,4 +1,4 @@
-"""Programs' own picklers. As in torch, one is used for the calls that a rank makes, not for results."""
+"""Programs' own picklers. As in torch, one is used for a rank's calls, and not for results."""
 
 from __future__ import annotations
 
@@ -63,15 +63,16 @@ class _Reduced:
 
 
 def _wrap(value: Any) -> Any:
-    is_call = type(value) is tuple and len(value) == 3 and _is_users_target(value[0])
-    if not is_call:
+    if type(value) is not tuple or len(value) != 3:
         return value
     function, args, kwargs = value
+    if not (_is_users_target(function) and isinstance(kwargs, dict | None)):
+        return value
     pickler = _torch_private.active_pickler()
-    call = _torch_private.PythonUDF(function, args, kwargs or {})
+    call = _torch_private.PythonUDF(function, args, {} if kwargs is None else kwargs)
     reader = None if _torch_private.reads_as_standard(pickler) else type(pickler)
     # Serialized while the message is being pickled, which is when RRefs can be.
-    return _Reduced(lambda: (_read_call, (reader, *pickler.serialize(call))))
+    return _Reduced(lambda: (_read_call, (reader, kwargs is None, *pickler.serialize(call))))
 
 
 def _is_users_target(function: Any) -> bool:
@@ -81,7 +82,7 @@ def _is_users_target(function: Any) -> bool:
     return callable(function) and not module.startswith(("mpirpc.autograd", "mpirpc.checkpoint"))
 
 
-def _read_call(reader: type | None, data: bytes, tensors: list[torch.Tensor]) -> Any:
+def _read_call(reader: type | None, no_kwargs: bool, data: bytes, tensors: list[Any]) -> Any:
     pickler = _standard
     if reader is not None:
         active = _torch_private.active_pickler()
@@ -89,7 +90,7 @@ def _read_call(reader: type | None, data: bytes, tensors: list[torch.Tensor]) ->
     call = pickler.deserialize(data, tensors)
     if isinstance(call, AttributeError):  # how torch's reports a function that is not there
         raise call
-    return tuple(call)
+    return call.func, call.args, None if no_kwargs else call.kwargs
 
 
 # What torch's picklers call on an RRef.

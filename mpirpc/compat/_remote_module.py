@@ -14,6 +14,7 @@ import torch
 from mpirpc import nn
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._api import rpc_sync
+from mpirpc.rpc._local import local
 
 _REFUSED = (
     "add_module apply bfloat16 buffers children cpu cuda double extra_repr float half ipu "
@@ -23,7 +24,8 @@ _REFUSED = (
     "xpu zero_grad"
 )
 
-# TorchScript compiles only from source, and only functions whose parameters are spelled out.
+# TorchScript compiles only from source, and only functions whose parameters are spelled out. It
+# carries on after a wait on another thread, where the autograd context would be lost.
 _STAND_IN = """
 class RemoteModule(StandIn):
     def forward(self, {parameters}) -> Result:
@@ -31,7 +33,11 @@ class RemoteModule(StandIn):
 
     @export
     def forward_async(self, {parameters}) -> Future[Result]:
-        return call_async({names})
+        if not is_scripting():
+            return call_async({names})
+        if in_context():
+            return call_to_the_end({names})
+        return fork(self.forward, {names})
 
 @ignore
 def call({parameters}) -> Result:
@@ -40,6 +46,10 @@ def call({parameters}) -> Result:
 @ignore
 def call_async({parameters}) -> Future[Result]:
     return remote.forward_async({names})
+
+@ignore
+def call_to_the_end({parameters}) -> Future[Result]:
+    return fork(remote.forward, {names})  # from Python, this does not return until it is done
 """
 
 _serial_numbers = itertools.count()
@@ -66,7 +76,9 @@ class RemoteModule(nn.RemoteModule):
     def init_from_module_rref(
         cls, remote_device: str, module_rref: Any, _module_interface_cls: Any = None
     ) -> RemoteModule:
-        module = super().init_from_module_rref(remote_device, module_rref)
+        # torch takes the device from `remote_device`, and ignores the worker that it names.
+        device = remote_device.partition("/")[2] or "cpu"
+        module = super().init_from_module_rref(f"{module_rref.owner_name()}/{device}", module_rref)
         return _with_interface(module, _module_interface_cls)
 
     @property
@@ -79,7 +91,10 @@ class RemoteModule(nn.RemoteModule):
         return self
 
     def __reduce__(self) -> Any:
-        return _rebuild, (*super().__reduce__(), self._interface)
+        plain = nn.RemoteModule.__new__(nn.RemoteModule)  # whose methods are not refused
+        vars(plain).update(vars(self))
+        rebuild, (_, *arguments) = plain.__reduce__()
+        return _rebuild, (rebuild, (type(self), *arguments), self._interface)
 
     def __prepare_scriptable__(self) -> torch.nn.Module:
         if self._interface is None:
@@ -122,6 +137,11 @@ def _build_scripted(module_cls: Any, args: Any, kwargs: Any) -> Any:
     return torch.jit.script(module) if isinstance(module, torch.nn.Module) else module
 
 
+@torch.jit.ignore
+def _in_context() -> bool:
+    return local.context is not None
+
+
 class _StandIn(torch.nn.Module):
     """Scripting puts one in the RemoteModule's place in the unscripted parent, too."""
 
@@ -149,6 +169,9 @@ def _stand_in(remote: RemoteModule) -> torch.nn.Module:
         "Future": torch.futures.Future,
         "export": torch.jit.export,
         "ignore": torch.jit.ignore,
+        "fork": torch.jit.fork,
+        "in_context": _in_context,
+        "is_scripting": torch.jit.is_scripting,
         "remote": remote,
     }
     names, parameters = [], []

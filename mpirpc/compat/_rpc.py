@@ -152,7 +152,7 @@ def remote(to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: fl
 
 def async_execution(fn: Callable[..., Any]) -> Callable[..., Any]:
     if type(fn) is _ScriptFunction:
-        return _script.AsyncTarget(fn.qualified_name)
+        return _script.async_target(fn)
     return functions.async_execution(fn)
 
 

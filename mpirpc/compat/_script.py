@@ -20,6 +20,7 @@ _RPC_IN_GRAPH = re.compile(r"prim::rpc_|aten::(get_gradients|dist_backward)\b|RR
 
 _call_function = torch.jit.ScriptFunction.__call__
 _call_method = torch.ScriptMethod.__call__
+_found: dict[str, Any] = {}  # scripted functions, by qualified name
 
 
 def _uses_rpc(compiled: Any) -> bool:
@@ -40,12 +41,15 @@ def _refusal(name: str) -> MpirpcError:
     )
 
 
+def _function_uses_rpc(function: Any) -> bool:
+    notes = function.__dict__
+    if "_mpirpc_uses_rpc" not in notes:
+        notes["_mpirpc_uses_rpc"] = _uses_rpc(function)
+    return notes["_mpirpc_uses_rpc"]
+
+
 def call_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        uses_rpc = function.__dict__["_mpirpc_uses_rpc"]
-    except KeyError:
-        uses_rpc = function.__dict__["_mpirpc_uses_rpc"] = _uses_rpc(function)
-    if not uses_rpc:
+    if not _function_uses_rpc(function):
         return _call_function(function, *args, **kwargs)
     original = _torch_private.python_original(function)
     if original is None:
@@ -62,15 +66,21 @@ def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise
 
 
-@functools.cache
+def fork(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch's goes straight to the compiled code."""
+    if type(function) is torch.jit.ScriptFunction and _function_uses_rpc(function):
+        function = functools.partial(call_function, function)
+    return _torch_private.fork(function, *args, **kwargs)
+
+
 def _find(name: str) -> Any:
-    function = _torch_private.find_script_function(name)
+    function = _found.get(name) or _torch_private.find_script_function(name)
     if function is None:
         raise MpirpcError(
             f"attempted to get undefined function {name}: script it on the callee too, in the "
             "same order among the functions of that name"
         )
-    return function
+    return _found.setdefault(name, function)
 
 
 def reduce_function(function: Any) -> Any:
@@ -102,6 +112,11 @@ class AsyncTarget(Target):
                 f"{type(result).__name__} from {self.__qualname__}"
             )
         return result
+
+
+def async_target(function: Any) -> AsyncTarget:
+    _found[function.qualified_name] = function  # nothing else keeps its Python original alive
+    return AsyncTarget(function.qualified_name)
 
 
 def target(function: Any, args: Any, kwargs: Any) -> Target:

@@ -12,6 +12,7 @@ PythonUDF = internal.PythonUDF
 TorchPickler = internal._InternalRPCPickler
 standard_pickler = internal._internal_rpc_pickler
 register_reducer = TorchPickler._register_reducer
+fork = torch._C.fork
 wait_all_state = api._thread_local_var
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mpirpc.errors import SerializationError
+from mpirpc.rpc._rref import RRef
 
 
 class Pickler:
@@ -41,18 +42,19 @@ def _reduce_shared(tensor: torch.Tensor) -> Any:
     plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad
     if not (plain and tensor.numel() and tensor.is_shared()) or tensor.is_quantized:
         return NotImplemented
-    from torch.multiprocessing.reductions import reduce_storage
-
-    storage = reduce_storage(tensor.untyped_storage())
+    storage = tensor.untyped_storage()
+    name = storage._share_filename_cpu_()
     view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-    return _open_shared, (socket.gethostname(), storage, tensor.dtype, view)
+    # The RRef keeps the memory until every receiver has opened it. torch's own way, a count that
+    # the receiver takes down, is wrong for a pickle that is read by many ranks or by none.
+    return _open_shared, (socket.gethostname(), name, tensor.dtype, view, RRef(storage))
 
 
-def _open_shared(host: str, storage: Any, dtype: torch.dtype, view: Any) -> torch.Tensor:
+def _open_shared(host: str, name: Any, dtype: torch.dtype, view: Any, _: object) -> torch.Tensor:
     if host != socket.gethostname():
         raise SerializationError(
             f"a tensor in the shared memory of host {host} cannot be opened on "
             f"{socket.gethostname()}; between hosts, send a copy made with clone()"
         )
-    rebuild, arguments = storage
-    return torch.empty(0, dtype=dtype, device="cpu").set_(rebuild(*arguments), *view)
+    storage = torch.UntypedStorage._new_shared_filename_cpu(*name)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *view)

@@ -1,0 +1,69 @@
+"""torch.distributed.autograd, where it differs from mpirpc.autograd."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from typing import Any
+
+from mpirpc import autograd
+from mpirpc.errors import MpirpcError
+from mpirpc.rpc import _api, _current
+from mpirpc.rpc._local import local
+
+
+def backward(context_id: int, roots: Any, retain_graph: bool = False) -> None:
+    """Whatever fails inside the pass is a RuntimeError in torch, which names the worker."""
+    try:
+        autograd.backward(context_id, roots, retain_graph)
+    except Exception as error:
+        codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        is_refusal = codes[-1] is autograd.backward.__code__
+        if is_refusal or isinstance(error, MpirpcError):
+            raise
+        remote = re.match(r"on \S+ \(rank (\d+)\)", str(error.__cause__))
+        node = remote[1] if remote else _api.get_worker_info().id
+        raise RuntimeError(f"Error on Node {node}: {error}") from error
+
+
+def autograd_counts() -> dict[str, int]:
+    contexts = list(_current.agent().contexts.live.values())
+    return {
+        "num_autograd_contexts": len(contexts),
+        "num_current_backward_passes": sum(len(context.passes) for context in contexts),
+    }
+
+
+class ContextView:
+    """What `_retrieve_context` and `_current_context` return."""
+
+    def __init__(self, context_id: int) -> None:
+        self._context = _current.agent().contexts.find(context_id)
+
+    def _context_id(self) -> int:
+        return self._context.id
+
+    def _known_worker_ids(self) -> set[int]:
+        return set(self._context.called)
+
+
+def current_context() -> ContextView:
+    if local.context is None:
+        raise MpirpcError("Current thread doesn't have a valid autograd context")
+    return ContextView(local.context.id)
+
+
+def new_context() -> ContextView:
+    local.context = _current.agent().contexts.begin()
+    return current_context()
+
+
+def release_context(context_id: int) -> None:
+    agent = _current.agent()
+    if agent.contexts.find(context_id) is local.context:
+        local.context = None
+    agent.end_context(context_id)
+
+
+def check_context(context_id: int) -> None:
+    ContextView(context_id)

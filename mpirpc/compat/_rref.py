@@ -1,0 +1,106 @@
+"""What torch's RRef has beyond ours. It is added to our class, whose instances messages bring."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from typing import Any
+
+from mpirpc.compat._agent import require_agent
+from mpirpc.rpc import _api, _current
+from mpirpc.rpc._calls import Future
+from mpirpc.rpc._failure import Failure
+from mpirpc.rpc._rref import UNSET, RRef
+from mpirpc.rpc._torch_private import fail_with
+
+_make_rref = RRef.__init__
+_remote_proxy = RRef.remote
+_made_here: set[weakref.ref[RRef[Any]]] = set()  # a WeakSet cannot be read while threads add to it
+
+
+def rref_counts() -> dict[str, str]:
+    agent = _current.agent()
+    # torch counts a value only while someone besides its maker's own handle refers to it.
+    own = {rref._id for rref in _alive() if rref._agent is agent}
+    counted = agent.references.counts
+    owned = {at: n for at, n in counted._counts.copy().items() if at not in counted._parents}
+    forks = [count - (at in own) for at, count in owned.items()]
+    counts = {
+        "num_owner_rrefs": sum(map(bool, forks)),
+        "num_user_rrefs": agent.references.counts.held,
+        "num_forks": sum(forks),
+        "num_pending_users": len(agent.creating),
+        "num_pending_futures": len(agent.pending),
+    }
+    return {name: str(count) for name, count in counts.items()}
+
+
+@functools.wraps(_make_rref)
+def make_rref(self: RRef[Any], value: Any, type_hint: Any = None) -> None:
+    require_agent()
+    _make_rref(self, value, type_hint)
+    _made_here.add(weakref.ref(self, _made_here.discard))
+
+
+def _alive() -> list[RRef[Any]]:
+    return [rref for weak in _made_here.copy() if (rref := weak()) is not None]
+
+
+class RemoteProxy:
+    """As in torch, the first use of a method waits for the value, and fails if it has none such."""
+
+    def __init__(self, rref: RRef[Any], timeout: float = UNSET) -> None:
+        self.__target = (rref, timeout)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_RemoteProxy__target":
+            raise AttributeError(name)
+        rref, timeout = self.__target
+        invoke = getattr(_remote_proxy(rref, timeout), name)
+        known = vars(rref).setdefault("_known_methods", set())
+
+        def check_and_invoke(*args: Any, **kwargs: Any) -> Any:
+            if name not in known:
+                _api.rpc_sync(rref.owner(), _look_up, (rref, name), None, timeout)
+                known.add(name)
+            return invoke(*args, **kwargs)
+
+        return check_and_invoke
+
+
+def remote_proxy(self: RRef[Any], timeout: float = UNSET) -> RemoteProxy:
+    return RemoteProxy(self, timeout)
+
+
+def _look_up(rref: RRef[Any], name: str) -> None:
+    getattr(rref.local_value(), name)
+
+
+def get_type(self: RRef[Any], timeout: float = UNSET, blocking: bool = True) -> Any:
+    future = _api.rpc_async(self.owner(), _type_of, (self,), None, timeout)
+    return future.wait() if blocking else future
+
+
+def _type_of(rref: RRef[Any]) -> type:
+    return type(rref.local_value())
+
+
+def get_future(self: RRef[Any]) -> Any:
+    """A future that is done when the `remote` call that made this handle is."""
+    agent, creation = self._live_agent("_get_future() on it"), self._creation
+    future: Future[None] = Future()
+
+    def finish() -> None:
+        if creation is not None:
+            agent.scheduler.wait(creation, None)
+        if creation is not None and isinstance(creation.outcome, Failure):
+            fail_with(future, Failure.throw, creation.outcome)
+        else:
+            future.set_result(None)
+
+    if creation is None or creation.done:
+        finish()
+    else:
+        threading.Thread(target=finish, name="mpirpc-creation", daemon=True).start()
+    return future
