@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -58,28 +60,79 @@ def explain(error: BaseException) -> str | None:
 
 
 class Message:
-    """A posted send or receive. One thread at a time may use it; the caller owns the memory."""
+    """A send or receive. One thread at a time may use it; the caller owns the memory."""
 
-    def __init__(
-        self, team: Team, buffer: memoryview, peer: int | None, tag: int, *, sending: bool
-    ) -> None:
-        mpi = library.start()
-        self._status: Any = mpi.Status()
-        start = team.comm.Isend if sending else team.comm.Irecv
-        self._request = post(start, buffer, mpi.ANY_SOURCE if peer is None else peer, tag)
+    def __init__(self, port: Port, buffer: memoryview, peer: int | None, tag: int) -> None:
+        self.buffer, self.peer, self.tag = buffer, peer, tag
+        self.request: Request | None = None  # until it is posted
+        self._port = port
+        self._status: Any = library.start().Status()
+        self._withdrawn = False
 
     def test(self) -> bool:
         """Call this until it is true, and not after."""
-        return self._request.Test(self._status)
+        if self.request is None:
+            self._port.match(self.tag)
+        return self._withdrawn if self.request is None else self.request.Test(self._status)
 
     def cancel(self) -> None:
-        """Ask MPI to drop a receive. If it has begun to arrive, it completes as usual."""
-        self._request.Cancel()
+        """Drop a receive. If it has begun to arrive, it completes as usual."""
+        self._withdrawn = self._port.withdraw(self)
+        if self.request is not None:
+            self.request.Cancel()
 
     @property
     def was_cancelled(self) -> bool:
-        return bool(self._status.Is_cancelled())
+        return self._withdrawn or bool(self._status.Is_cancelled())
 
     @property
     def source(self) -> int:
         return int(self._status.source)
+
+
+class Port:
+    """Starts a team's messages, from any thread.
+
+    MPICH 5.0 on UCX never completes a receive from any source whose message came over the network
+    before it was posted. So such a receive is held back until a probe has found its sender. Later
+    receives with its tag wait behind it, which keeps MPI's order of matching. `_lock` guards them.
+    """
+
+    def __init__(self, team: Team) -> None:
+        self._comm, self._mpi = team.comm, library.start()
+        self._held: dict[int, collections.deque[Message]] = {}  # by tag
+        self._lock = threading.Lock()
+
+    def send(self, buffer: memoryview, peer: int, tag: int) -> Message:
+        message = Message(self, buffer, peer, tag)
+        message.request = post(self._comm.Isend, buffer, peer, tag)
+        return message
+
+    def receive(self, buffer: memoryview, peer: int | None, tag: int) -> Message:
+        message = Message(self, buffer, peer, tag)
+        with self._lock:
+            self._held.setdefault(tag, collections.deque()).append(message)
+        self.match(tag)
+        return message
+
+    def match(self, tag: int) -> None:
+        """Post the receives with this tag, in order, for as long as their senders are known."""
+        with self._lock:
+            while held := self._held.get(tag):
+                peer = held[0].peer
+                if peer is None:
+                    status = self._mpi.Status()
+                    if not self._comm.Iprobe(self._mpi.ANY_SOURCE, tag, status):
+                        return
+                    peer = status.source
+                held[0].request = post(self._comm.Irecv, held[0].buffer, peer, tag)
+                held.popleft()
+            self._held.pop(tag, None)
+
+    def withdraw(self, message: Message) -> bool:
+        """False if it has been posted."""
+        with self._lock:
+            if message.request is not None:
+                return False
+            self._held[message.tag].remove(message)
+            return True

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import torch
 
-from mpirpc._mpi.messages import Message
+from mpirpc._mpi.messages import Port
 from mpirpc._mpi.team import Team
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.distributed._staging import Staging, abandon
@@ -48,9 +48,10 @@ class Transfer(Work):
         self._settled = False  # MPI is not to be asked again
         self.watched = False  # a thread of its own waits for it
         with staging.after_stream():
-            # `update`, since a message may be shorter than the tensor.
-            buffer = staging.read(tensor) if sending else staging.update(tensor)
-            self._message = Message(owner.team, buffer, peer, tag, sending=sending)
+            if sending and peer is not None:
+                self._message = owner.port.send(staging.read(tensor), peer, tag)
+            else:  # `update`, since a message may be shorter than the tensor
+                self._message = owner.port.receive(staging.update(tensor), peer, tag)
 
     def advance(self) -> bool:
         """Test the message, and finish if it is through."""
@@ -131,7 +132,7 @@ class Transfers:
     """One group's transfers in progress. Holding them here keeps their tensors alive."""
 
     def __init__(self, team: Team, who: str) -> None:
-        self.team, self.who = team, who
+        self.team, self.who, self.port = team, who, Port(team)
         self.pending: dict[Transfer, None] = {}
         self.clean = True
         self._lock = threading.Lock()

@@ -134,6 +134,20 @@ def test_receives_from_any_source_get_whole_messages(rank, size, monkeypatch):
     assert sorted(work.source_rank() for work in works) == list(range(1, size))
 
 
+def test_receives_match_in_the_order_of_their_calls(rank, meet):
+    received = torch.full((4,), -1)
+    if rank == 0:
+        sources = [None, 1, None, 1]
+        works = [dist.irecv(*pair) for pair in zip(received, sources, strict=True)]
+    meet()
+    if rank == 0:
+        assert all(work.wait() for work in reversed(works))
+        assert received.tolist() == [0, 1, 2, 3]
+    elif rank == 1:
+        for value in range(4):
+            dist.send(torch.tensor(value), 0)
+
+
 def test_a_receive_goes_on_after_a_short_wait_and_ends_unattended(rank, meet):
     tensor = strided(torch.zeros(4))
     if rank == 0:
