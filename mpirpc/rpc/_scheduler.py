@@ -33,7 +33,7 @@ _TICK = 0.001
 _LONGEST_TICK = 0.003  # in a long run of quick calls, which every other thread's wake-up slows
 _SPIN = 0.001  # how long polling goes on without a nap, while messages come at least that often
 _SLOW_TASK = 0.0003  # worth another thread's wake-up
-_SHORTEST_NAP, _NAP, _IDLE_NAP = 0.00005, 0.0005, 0.002
+_SHORTEST_NAP, _NAP, _IDLE_NAP = 0.0001, 0.0008, 0.0025
 _IDLE_AFTER = 0.25
 _MAX_BLOCKED = 512  # handlers; past this only nested calls start, so that a flood waits
 _DRAINED = 256
@@ -322,7 +322,7 @@ class Scheduler:
                 _yield_core()
             else:
                 quiet = now - self._active_at
-                nap = min(max(quiet / 4, _SHORTEST_NAP), _NAP) if quiet < _IDLE_AFTER else _IDLE_NAP
+                nap = min(max(quiet / 2, _SHORTEST_NAP), _NAP) if quiet < _IDLE_AFTER else _IDLE_NAP
                 self._nap(bell, nap)
 
     def _complete_next(self, bell: Bell) -> bool:
@@ -337,7 +337,7 @@ class Scheduler:
 
     def _nap(self, bell: Bell, seconds: float) -> None:
         _gil.relax()
-        self._is_dozing, due = seconds >= _NAP, _now() + seconds
+        self._is_dozing, due = seconds > _ENGAGED, _now() + seconds
         _sleep(bell, seconds)
         self._is_dozing = False
         if _now() - due > _TICK:  # another thread kept the GIL
