@@ -1,9 +1,9 @@
 """Moves RPC messages between ranks, in order between each pair. It does not look inside them.
 
 A small message is one send. A large one is announced that way, and follows in pieces on a second
-communicator, straight from and into tensor memory. Messages are probed for, not received into posted
-buffers: on MPICH 5.0 a receive from any source never completes if its message has already arrived
-over the network.
+communicator, straight from and into tensor memory. Messages are probed for, not received into
+posted buffers: on MPICH 5.0 a receive from any source never completes if its message has already
+arrived over the network.
 
 Any thread may `send`; `_send_lock` keeps an announcement and its pieces together. One thread at a
 time may `poll`, which the caller sees to.

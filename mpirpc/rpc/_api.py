@@ -10,7 +10,8 @@ import torch
 from mpirpc._mpi import library
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc import _current
-from mpirpc.rpc._agent import Agent, Args, Kwargs
+from mpirpc.rpc._agent import Agent
+from mpirpc.rpc._caller import Args, Kwargs
 from mpirpc.rpc._calls import gather, wait_for_all
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._rref import UNSET, RRef

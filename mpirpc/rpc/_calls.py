@@ -15,7 +15,7 @@ from mpirpc.rpc._scheduler import Latch
 from mpirpc.rpc._torch_private import AnyFuture, fail_with
 
 if TYPE_CHECKING:
-    from mpirpc.rpc._agent import Agent
+    from mpirpc.rpc._caller import Caller
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Call(Latch):
     is_awaited = False  # a thread waits for this call, and will complete the future itself
     has_callbacks = False
     creates: int | None = None
-    span: Any = None  # the tracer's
+    size = 0  # known only while tracing
     shared: Any = None  # encodings of the same call to other workers, by device map
 
     def __init__(self, call_id: int, to: int, function: Any, timeout: float, now: float) -> None:
@@ -54,7 +54,7 @@ def name_of(function: Any) -> str:
 class Future(torch.futures.Future[T]):
     """A torch future whose `wait` polls for the answer, which saves a hand-off between threads."""
 
-    def __init__(self, pending: tuple[Agent, Call] | None = None) -> None:
+    def __init__(self, pending: tuple[Caller, Call] | None = None) -> None:
         AnyFuture.__init__(self, [])
         self._pending = pending
 

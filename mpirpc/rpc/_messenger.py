@@ -1,4 +1,4 @@
-"""The lower half of the agent: values into messages and back, and the state that they touch."""
+"""The base of the agent: values into messages and back, and the state that they touch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mpirpc.rpc import _codec, _rref
 from mpirpc.rpc._codec import Codec, Parts
 from mpirpc.rpc._contexts import Context, Contexts
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._references import References
+from mpirpc.rpc._references import Cell, References
 from mpirpc.rpc._scheduler import Latch, Scheduler
 from mpirpc.rpc._workers import Directory
 
@@ -91,12 +91,17 @@ class Messenger:
             self.codec.copy_buffers(parts)
         return data, parts
 
+    def rref_handle(self, rref_id: int, owner: int, cell: Cell | None) -> _rref.RRef[Any]:
+        """The object for a handle that has been counted."""
+        rref: Any = object.__new__(_rref.RRef)
+        rref._id, rref._owner, rref._cell, rref._agent = rref_id, owner, cell, self
+        return rref
+
     def handles(self, message: wire.Message) -> list[Any]:
         """Take over the RRefs that a message carries. This must happen once for each message."""
-        agent: Any = self
         receive = self.references.receive
         return [
-            _rref.handle(agent, rref_id, owner, receive(rref_id, owner, message.source))
+            self.rref_handle(rref_id, owner, receive(rref_id, owner, message.source))
             for rref_id, owner in message.envelope.rrefs
         ]
 

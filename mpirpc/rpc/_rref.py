@@ -177,13 +177,6 @@ class RRef(Generic[T]):
         return _Proxy(self, self._live_agent("remote() on it").call_remote, timeout)
 
 
-def handle(agent: Agent, rref_id: int, owner: int, cell: Cell | None) -> RRef[Any]:
-    """The object for a handle that has been counted."""
-    rref: RRef[Any] = object.__new__(RRef)
-    rref._id, rref._owner, rref._cell, rref._agent = rref_id, owner, cell, agent
-    return rref
-
-
 class Method:
     """A method of an RRef's value, as the target of a call."""
 

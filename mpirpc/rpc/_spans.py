@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,7 +13,7 @@ from mpirpc.rpc._calls import Call, name_of
 from mpirpc.rpc._torch_private import is_profiling
 
 if TYPE_CHECKING:
-    from mpirpc.rpc._agent import Agent
+    from mpirpc.rpc._caller import Caller
     from mpirpc.rpc._serving import Request
 
 MAX_SPANS = 1_000_000  # for each rank; later ones are only counted
@@ -25,7 +24,6 @@ class Span(NamedTuple):
     function: str
     began: float
     ended: float
-    thread: int
     call: tuple[int, int, int]  # epoch, caller and call id: the same on both sides
     worker: str
     peer: str
@@ -52,25 +50,24 @@ def _profiled(name: str) -> contextlib.AbstractContextManager[object]:
 
 
 def calling(
-    agent: Agent, how: str, function: object, to: int
+    agent: Caller, how: str, function: object, to: int
 ) -> contextlib.AbstractContextManager[object]:
     route = f"{agent.workers.me.name} -> {agent.workers.all[to].name}"
     return _profiled(f"{how}#{name_of(function)}({route})")
 
 
-def answered(agent: Agent, call: Call, answer_size: int) -> None:
+def answered(agent: Caller, call: Call, answer_size: int) -> None:
     assert agent.tracer is not None
-    thread, size = call.span
     key = (agent.epoch, agent.rank, call.id)
     names = (agent.workers.me.name, agent.workers.all[call.to].name)
     times = (call.started, time.monotonic())
     agent.tracer.add(
-        Span(False, name_of(call.function), *times, thread, key, *names, size + answer_size)
+        Span(False, name_of(call.function), *times, key, *names, call.size + answer_size)
     )
 
 
 @contextlib.contextmanager
-def handling(agent: Agent, request: Request, size: int) -> Iterator[None]:
+def handling(agent: Caller, request: Request, size: int) -> Iterator[None]:
     name, began = name_of(request.function), time.monotonic()
     names = (agent.workers.me.name, agent.workers.all[request.source].name)
     try:
@@ -79,5 +76,4 @@ def handling(agent: Agent, request: Request, size: int) -> Iterator[None]:
     finally:
         if agent.tracer is not None:
             key = (agent.epoch, request.source, request.call_id)
-            thread = threading.get_ident()
-            agent.tracer.add(Span(True, name, began, time.monotonic(), thread, key, *names, size))
+            agent.tracer.add(Span(True, name, began, time.monotonic(), key, *names, size))

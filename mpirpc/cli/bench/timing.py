@@ -40,7 +40,7 @@ def samples(
 def sample_for(
     work: Callable[[], object], seconds: float, before: Callable[[], object] = lambda: None
 ) -> list[float]:
-    """Time `work` again and again for about `seconds`, and at least three times, once it is warm."""
+    """Warm `work` up, then time it for about `seconds` and at least three times."""
     taken: list[float] = []
     for least, length in ((2, seconds / 5), (3, seconds)):
         taken, end = [], time.perf_counter() + length

@@ -30,7 +30,7 @@ PROGRAM = """
 
     with mpirpc.init_rpc() as me:
         if me.id == 0:
-            torch.futures.wait_all([mpirpc.rpc_async(1, outer, (torch.ones(50_000),)) for _ in "ab"])
+            mpirpc.rpc_all(outer, (torch.ones(50_000),), workers=[1, 1])
 """
 
 
