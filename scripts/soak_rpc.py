@@ -9,6 +9,7 @@ A plan is a random tree of calls. Its outcome is worked out twice: by running it
 import argparse
 import collections
 import gc
+import logging
 import random
 import resource
 import threading
@@ -23,7 +24,7 @@ import mpirpc
 import mpirpc.autograd
 from mpirpc.errors import DeadlineError
 
-PATIENCE = 300.0  # for calls that are not meant to time out, however crowded the machine
+PATIENCE = 120.0  # for calls that are not meant to time out, however crowded the machine
 COUNTS = ("pending_calls", "deadlines", "owned_rrefs", "held_rrefs", "autograd_contexts")
 
 
@@ -192,6 +193,11 @@ def wait_for(condition, describe):
         time.sleep(0.05)
 
 
+def is_unplanned(record):
+    """Timeouts, and failures that nobody waits for, are logged. Here they are on purpose."""
+    return not any(text in record.getMessage() for text in ("planned failure", "call timed out"))
+
+
 def leftovers():
     gc.collect()
     return {name: count for name, count in mpirpc.stats().items() if name in COUNTS and count}
@@ -204,6 +210,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     world = MPI.COMM_WORLD
+    logging.getLogger("mpirpc").addFilter(is_unplanned)
     gc.freeze()  # so that collections skip torch's own objects
     mpirpc.init_rpc(rpc_backend_options=mpirpc.Options(rpc_timeout=PATIENCE))
 

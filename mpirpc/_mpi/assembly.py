@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import itertools
 import pickle
+import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # On a watch's communicator, whose mailbox has tag 0. Tags may end at 32767.
 _GREETING_TAG = 1
 _TAGS = 16000
+_WORD = struct.Struct("qB")
 _NOTHING = bytearray()
 _PROCESS_BYTES = 256
 
@@ -117,13 +119,32 @@ def within(team: Team, watch: Watch | None, ranks: Sequence[int]) -> Comm:
 
     # Create_group has no deadline, so first make sure that all are here. The leader opens the
     # exchange, or it would take a rank that has come and given up for one that is waiting.
+    peers = others if team.rank == 0 else [leader]
     for turn in range(3):
-        sends = (team.rank == 0) == (turn != 1)
-        post = comm.Isend if sends else comm.Irecv
-        peers = others if team.rank == 0 else [leader]
-        team.wait([post(_NOTHING, peer, tag) for peer in peers], _starting(team))
+        word = _WORD.pack(hash(team.id), turn)
+        if (team.rank == 0) == (turn != 1):
+            team.wait([comm.Isend(word, peer, tag) for peer in peers], _starting(team))
+        else:
+            team.wait_for(_listen(comm, list(peers), tag, word), _starting(team))
     # Not on the parent's communicator: Open MPI would send messages there that receives can match.
     return _create(comm, ranks, tag + 1)
+
+
+def _listen(comm: Comm, peers: list[int], tag: int, word: bytes) -> Callable[[], bool]:
+    """A test of whether all `peers` have said `word`.
+
+    A team that timed out may have had the same tag. So post no receive, and skip other words.
+    """
+    heard = bytearray(len(word))
+
+    def has_heard_all() -> bool:
+        while peers and (message := comm.Improbe(peers[-1], tag)):
+            message.Recv(heard)
+            if heard == word:
+                peers.pop()
+        return not peers
+
+    return has_heard_all
 
 
 def _starting(team: Team) -> str:

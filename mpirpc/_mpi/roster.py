@@ -5,6 +5,7 @@ There is no lock: each change is one operation on a dict, and readers work on co
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import sysconfig
@@ -120,7 +121,12 @@ def _stacks(frames: dict[int, FrameType]) -> dict[str, str]:
     stacks: dict[str, str] = {}
     for thread in sorted(frames, key=lambda thread: thread != threading.main_thread().ident):
         name = names.get(thread, "thread")
-        if name != WATCH_THREAD:
-            lines = traceback.format_stack(frames[thread], _FRAMES_SHOWN)
-            stacks[f"{name} #{thread}" if name in stacks else name] = "".join(lines)
+        frame = frames[thread]
+        is_asleep = frame.f_code.co_filename == threading.__file__ and not _users_place(frame)
+        if name == WATCH_THREAD or (name.startswith("mpirpc") and is_asleep):
+            continue
+        stack = traceback.extract_stack(frame, _FRAMES_SHOWN)
+        shown = itertools.dropwhile(lambda entry: entry.filename == threading.__file__, stack)
+        text = "".join(traceback.format_list(list(shown) or stack))
+        stacks[f"{name} #{thread}" if name in stacks else name] = text
     return stacks

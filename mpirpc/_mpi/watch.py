@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _SECONDS_AFTER_DEATH = 3.0
 # Ranks that exit at about the same time need not tell each other.
 _SECONDS_BEFORE_EXIT_NEWS = 0.3
+_SECONDS_OF_HURRY = 0.3
 
 _log = logging.getLogger("mpirpc")
 
@@ -65,6 +66,7 @@ class Watch:
         self._questions = itertools.count()
         self._answers: dict[int, dict[int, Report]] = {}
         self._mourned: set[int] = set()
+        self._answered = -_SECONDS_OF_HURRY
         self._doomed: tuple[float, str] | None = None
         self._leaving_since: float | None = None
         self._barrier: Request | None = None
@@ -130,8 +132,9 @@ class Watch:
                 self._send(rank, ("question", number, team, full))
         return number
 
-    def is_asking(self) -> bool:
-        return bool(self._answers)
+    def is_in_a_hurry(self) -> bool:
+        """Whether a roll call is out, or an answer to one: it moves only as fast as we poll."""
+        return bool(self._answers) or time.monotonic() < self._answered + _SECONDS_OF_HURRY
 
     def may_yet_answer(self, number: int, rank: int) -> bool:
         return not (
@@ -213,6 +216,7 @@ class Watch:
         me, exited = self.job_ranks[self._rank], self._leaving_since is not None
         for rank, (number, team, full) in questions:
             report = roster.report(me, team, full=full, exited=exited)
+            self._answered = time.monotonic()
             with self._lock:
                 try:
                     self._send(rank, ("answer", number, report))

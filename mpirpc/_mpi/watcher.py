@@ -15,7 +15,7 @@ from mpirpc._mpi.roster import Report, TeamId
 from mpirpc._mpi.watch import Watch
 
 _TICK = 0.2
-_HURRIED_TICK = 0.005  # while a roll call is out
+_HURRIED_TICK = 0.005
 
 watches: dict[tuple[int, ...], Watch] = {}  # by their ranks in COMM_WORLD
 has_left = False  # an atexit handler can still open teams, but nothing watches them
@@ -40,7 +40,7 @@ class _Thread(threading.Thread):
                 active = [watch for watch in watches.copy().values() if watch.teams]
                 for watch in active:
                     watch.step()
-                tick = _HURRIED_TICK if any(watch.is_asking() for watch in active) else _TICK
+                tick = _HURRIED_TICK if any(each.is_in_a_hurry() for each in active) else _TICK
         except Exception:
             traceback.print_exc()
             library.abort(1, "cannot watch the other ranks any more")

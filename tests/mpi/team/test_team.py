@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from mpirpc._mpi import diagnosis, library
+from mpirpc._mpi import assembly, diagnosis, library
 from mpirpc._mpi.team import Team
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.errors import DeadlineError
@@ -88,7 +88,8 @@ def test_a_timeout_on_messages_names_only_the_peers_still_awaited(world, team):
 
 
 @pytest.mark.parametrize("absent", [0, 1])
-def test_making_a_subteam_has_a_deadline(world, team, absent):
+def test_making_a_subteam_has_a_deadline(world, team, absent, monkeypatch):
+    monkeypatch.setattr(assembly, "_TAGS", 1)  # so that a later one meets what this one leaves
     team.timeout = 0.2
     if team.rank != absent:
         with pytest.raises(DeadlineError, match=f"start of part .*: rank {absent} never entered"):
@@ -98,6 +99,10 @@ def test_making_a_subteam_has_a_deadline(world, team, absent):
         with pytest.raises(DeadlineError):
             team.subteam(range(team.size), "part")
     meet(world)
+    team.timeout = 60
+    later = team.subteam(range(team.size), "later")
+    assert later.allgather(later.rank, "x") == list(range(team.size))
+    later.close()
 
 
 def test_a_roll_call_brings_each_ranks_data_waits_and_stacks(world, team):
