@@ -83,7 +83,7 @@ def _is_users_target(function: Any) -> bool:
 
 
 def _read_call(reader: type | None, no_kwargs: bool, data: bytes, tensors: list[Any]) -> Any:
-    pickler = _standard
+    pickler: Any = _standard
     if reader is not None:
         active = _torch_private.active_pickler()
         pickler = active if isinstance(active, reader) else reader()

@@ -40,6 +40,10 @@ class RemoteModule(StandIn):
         return fork(self.forward, {names})
 
 @ignore
+def in_context() -> bool:
+    return local.context is not None
+
+@ignore
 def call({parameters}) -> Result:
     return remote.forward({names})
 
@@ -137,11 +141,6 @@ def _build_scripted(module_cls: Any, args: Any, kwargs: Any) -> Any:
     return torch.jit.script(module) if isinstance(module, torch.nn.Module) else module
 
 
-@torch.jit.ignore
-def _in_context() -> bool:
-    return local.context is not None
-
-
 class _StandIn(torch.nn.Module):
     """Scripting puts one in the RemoteModule's place in the unscripted parent, too."""
 
@@ -170,8 +169,8 @@ def _stand_in(remote: RemoteModule) -> torch.nn.Module:
         "export": torch.jit.export,
         "ignore": torch.jit.ignore,
         "fork": torch.jit.fork,
-        "in_context": _in_context,
         "is_scripting": torch.jit.is_scripting,
+        "local": local,
         "remote": remote,
     }
     names, parameters = [], []

@@ -24,13 +24,14 @@ _found: dict[str, Any] = {}  # scripted functions, by qualified name
 
 
 def _uses_rpc(compiled: Any) -> bool:
-    graph = compiled.inlined_graph
-    graph_text = re.sub(r" # .*|\[value=\".*", "", str(graph))  # without paths and strings
-    return bool(_RPC_IN_GRAPH.search(graph_text)) or any(
-        _RPC_IN_GRAPH.search(str(fork.g("Subgraph")))
-        for fork in graph.findAllNodes("prim::fork")
-        if fork.hasAttribute("Subgraph")
-    )
+    return _has_rpc(compiled.graph)
+
+
+def _has_rpc(graph: Any) -> bool:
+    graph = _torch_private.inlined(graph)
+    text = re.sub(r" # .*|\[value=\".*", "", str(graph))  # without paths and strings
+    forks = [node for node in graph.findAllNodes("prim::fork") if node.hasAttribute("Subgraph")]
+    return bool(_RPC_IN_GRAPH.search(text)) or any(_has_rpc(node.g("Subgraph")) for node in forks)
 
 
 def _refusal(name: str) -> MpirpcError:

@@ -43,12 +43,18 @@ def set_gatherers(names: set[str]) -> None:
 
 
 def find_script_function(name: str) -> Any:
-    found = torch.jit._state._python_cu.find_function(name)
+    found: Any = torch.jit._state._python_cu.find_function(name)
     # That is a new object, without the Python original that the first one holds.
     for known in list(torch.jit._state._jit_caching_layer.items()):
         if known[1] == name and found is not None:
             found._torchdynamo_inline = known[0]
     return found
+
+
+def inlined(graph: Any) -> Any:
+    copy = graph.copy()
+    torch._C._jit_pass_inline(copy)
+    return copy
 
 
 def python_original(function: Any) -> Any:
