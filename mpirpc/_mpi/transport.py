@@ -181,8 +181,8 @@ class Transport:
 
     def _advance(self) -> Arrival | None:
         while self._started:
-            to, transfer = self._started.popleft()
-            self._leaving.setdefault(to, deque()).append(transfer)
+            to, started = self._started.popleft()
+            self._leaving.setdefault(to, deque()).append(started)
         for to in list(self._leaving):
             while to in self._leaving and self._pop_finished(self._leaving, to):
                 pass

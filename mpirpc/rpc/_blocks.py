@@ -132,7 +132,8 @@ def rebuild(records: Sequence[Record], blocks: list[Any]) -> list[torch.Tensor]:
     """Ordinary tensors from blocks, each of which is a storage or bytes to be copied."""
     tensors = []
     for at, name, shape, strides, offset in records:
-        block, model = blocks[at], _MODELS.get(name)
+        block = blocks[at]
+        model: Any = _MODELS.get(name)
         if model is None:
             model = _model(name)
         if type(block) is memoryview:

@@ -115,8 +115,8 @@ class Caller(Messenger):
     ) -> Future[Any]:
         """Calls that differ only in `to`, given one dict as `shared`, are pickled once."""
         call = Call(next(self._call_ids), to, function, self.seconds(timeout), _now())
-        call.future = future = Future((self, call))
-        call.shared = shared
+        future: Future[Any] = Future((self, call))
+        call.future, call.shared = future, shared
         handler = local.handler
         if handler is not None:
             call.lender = handler
@@ -268,9 +268,10 @@ class Caller(Messenger):
 
     def _time_out(self, call_id: int, why: str = "") -> None:
         call = self.pending.get(call_id)
-        if call is not None:
-            self.reports.timed_out(call)
-        if call is not None and self.pending.pop(call_id, None):
+        if call is None:
+            return
+        self.reports.timed_out(call)
+        if self.pending.pop(call_id, None) is not None:
             self._fail(
                 call,
                 DeadlineError,

@@ -119,7 +119,7 @@ def decode(message: Message, rrefs: Sequence[Any]) -> Any:
             blocks.append(body[end - size : end])
             end -= size
     blocks.reverse()
-    tensors = _blocks.rebuild(envelope.tensors, blocks) if blocks else ()
+    tensors = _blocks.rebuild(envelope.tensors, blocks) if blocks else []
     if not end:
         return tensors[0]
     outer = local.attachments

@@ -134,6 +134,7 @@ class Messenger:
         devices: Any = None,
         label: Any = None,
     ) -> None:
+        envelope: tuple[Any, ...]
         if parts is not None:
             rrefs = [(rref._id, rref._owner) for rref in parts.rrefs]
             if rrefs:

@@ -34,6 +34,7 @@ _LONGEST_TICK = 0.003  # in a long run of quick calls, which every other thread'
 _SPIN = 0.001  # how long polling goes on without a nap, while messages come at least that often
 _SLOW_TASK = 0.0003  # worth another thread's wake-up
 _SHORTEST_NAP, _NAP, _IDLE_NAP = 0.0001, 0.0008, 0.0025
+_SHORTEST_SLEEP, _CROWDED_SECONDS = 0.00001, 0.05
 _IDLE_AFTER = 0.25
 _MAX_BLOCKED = 512  # handlers; past this only nested calls start, so that a flood waits
 _DRAINED = 256
@@ -46,7 +47,6 @@ _yield_core = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, always giv
 
 class Work(Protocol):
     handle: Any  # runs a request
-    complete: Any  # completes a settled call's future
     hurried: Any  # given the time, says whether to poll without naps
 
     def poll(self) -> bool:
@@ -55,6 +55,9 @@ class Work(Protocol):
     def has_chores(self, now: float) -> bool: ...
 
     def do_chores(self, _: None) -> None: ...
+
+    def complete(self, call: Any) -> None:
+        """Complete a settled call's future."""
 
 
 class Latch:
@@ -101,6 +104,7 @@ class Scheduler:
         self._active_at = _now()
         self._spin_until = 0.0
         self._engaged_until = 0.0
+        self._crowded_until = 0.0
         self._stand_by_bell: Bell = SimpleQueue()
         self._stand_by_sleeps = False
         self._stand_by = threading.Thread(target=self._watch, name="mpirpc-stand-by", daemon=True)
@@ -208,9 +212,25 @@ class Scheduler:
                     return
                 continue
             now = _now()
-            if now > until and not (self._work.hurried(now) and now < (deadline or now + 1)):
+            if self._work.hurried(now) and (deadline is None or now < deadline):
+                _yield_core()
+            elif now < until:
+                self._pause(now)
+            else:
                 return
-            _yield_core()
+
+    def _pause(self, now: float) -> None:
+        """Let others run between two polls.
+
+        Yielding to a process that computes loses a whole time slice, while a sleeper that wakes
+        gets its core back at once. So after such a loss, sleep for a while instead.
+        """
+        if now < self._crowded_until:
+            time.sleep(_SHORTEST_SLEEP)
+            return
+        _yield_core()
+        if _now() - now > _TICK:
+            self._crowded_until = now + _CROWDED_SECONDS
 
     def _rest(self, latch: Latch, deadline: float | None) -> bool:
         if self._spinner is latch:
@@ -318,8 +338,10 @@ class Scheduler:
                 if self._is_slow:
                     self.drain()
                 self._run_task(bell)
-            elif now < self._spin_until or work.hurried(now):
+            elif work.hurried(now):
                 _yield_core()
+            elif now < self._spin_until:
+                self._pause(now)
             else:
                 quiet = now - self._active_at
                 nap = min(max(quiet / 2, _SHORTEST_NAP), _NAP) if quiet < _IDLE_AFTER else _IDLE_NAP

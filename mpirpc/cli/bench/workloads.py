@@ -89,10 +89,7 @@ def measure(
         EMPTY: lambda: empty,
         "1,000 small rpc_async calls": lambda: many,
         "remote, then to_here": lambda: lambda: rpc.remote(to, echo, (1,)).to_here(),
-        **{
-            echo_name(size): lambda size=size: echoing(torch.ones(size // 4))  # type: ignore[misc]
-            for size in sizes
-        },
+        **{echo_name(size): lambda size=size: echoing(torch.ones(size // 4)) for size in sizes},
         "echo of a state dict of 200 small tensors": lambda: echoing(
             {f"layer{n}.weight": torch.randn(16, 16) for n in range(200)}
         ),
