@@ -88,8 +88,9 @@ class Leaves:
 
     def borrow_below(self, outputs: Any, inputs: Any) -> None:
         """Add the leaves of a graph made during the pass, whose `inputs` keep their own `.grad`."""
-        nodes = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
-        seen, own = {None}, set(map(id, inputs))
+        nodes: list[Any] = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
+        seen: set[Any] = {None}
+        own = set(map(id, inputs))
         while nodes:
             node = nodes.pop()
             if node in seen:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-AccumulateGrad: Any = torch._C._functions.AccumulateGrad
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def priority(node: Any) -> int:

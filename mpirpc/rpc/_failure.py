@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import logging
 import traceback
 import types
@@ -94,15 +95,19 @@ def _recipe(error: Exception) -> Any:
                 fields[name] = getattr(error, name)
     if base is AttributeError:
         fields.pop("obj", None)
+    if isinstance(error, AttributeError | NameError):
+        fields["name"] = error.name
     return kind, own, arguments, fields
 
 
 def _rebuild(kind: type, own: Any, arguments: tuple[Any, ...], fields: dict[str, Any]) -> Any:
     if own is not None:
-        error = own[0](*own[1])
-        if len(own) > 2 and own[2] is not None:
-            error.__setstate__(own[2])
-        return error
+        # An inherited `__reduce__` may not suit a subclass's constructor.
+        with contextlib.suppress(Exception):
+            error = own[0](*own[1])
+            if len(own) > 2 and own[2] is not None:
+                error.__setstate__(own[2])
+            return error
     # Not through the class's own constructor, whose parameters need not be the exception's args.
     base = _builtin_base(kind)
     error = base.__new__(kind, *arguments)

@@ -55,6 +55,11 @@ class Empty(Exception):
         return 0
 
 
+class BadJson(json.JSONDecodeError):
+    def __init__(self, document):
+        super().__init__("bad", document, 0)
+
+
 # How to make each, and the fields that it must keep.
 ERRORS = {
     "picky": (lambda: Picky(7, detail={"a": 1}), ["code", "detail"]),
@@ -63,6 +68,8 @@ ERRORS = {
     "os": (lambda: OSError(errno.ENOENT, "gone", "file"), ["errno", "strerror", "filename"]),
     "unicode": (lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), ["object", "reason"]),
     "json": (lambda: json.JSONDecodeError("bad", "{", 1), ["doc", "pos"]),
+    "heir": (lambda: BadJson("{"), ["doc", "pos"]),
+    "attribute": (lambda: AttributeError("no", name="x", obj=threading.Lock()), ["name"]),
     "process": (lambda: subprocess.CalledProcessError(2, "ls", b"out"), ["returncode", "output"]),
     "import": (lambda: ImportError("no", name="x", path="y"), ["name", "path"]),
     "syntax": (lambda: SyntaxError("no", ("file", 1, 2, "text")), ["lineno", "text"]),

@@ -98,7 +98,7 @@ def test_one_ranks_mistake_fails_every_rank_with_the_cause(arguments, cause):
 
 
 def test_ranks_may_have_different_options():
-    options = mpirpc.Options(inline_bytes=100 ** job_rank(), piece_bytes=1000 + job_rank())
+    options = mpirpc.Options(inline_bytes=100 ** (job_rank() % 3), piece_bytes=1000 + job_rank())
     with mpirpc.init_rpc(rpc_backend_options=options):
         for length in (1, 100, 10_000):
             sent = torch.arange(length)

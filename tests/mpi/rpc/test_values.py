@@ -229,7 +229,7 @@ def marks(tensor):
 
 
 def test_a_message_over_2_gib(rpc):
-    # More ranks would add nothing but time, so they cross into a second piece only.
+    # Only two ranks take part, so a larger job saves the time and sends less.
     count = (1 << 31 if size() == 2 else 1 << 20) + 8
     if me() == 0:
         sent = torch.from_numpy(np.zeros(count // 8, np.int64))  # pages that cost nothing yet

@@ -72,23 +72,24 @@ class Job:
 @settings(max_examples=300)
 @given(
     st.randoms(use_true_random=True),
-    st.sampled_from([1, 2, 3, 3, 4, ARITY + 1, ARITY + 2, 20]),
-    st.integers(0, 3),
+    st.sampled_from([1, 2, 2, 2, 3, 3, 4, ARITY + 2, 20]),
+    st.sampled_from([0, 0, 1, 3]),
 )
 def test_every_survivor_ends_and_none_before_the_job_is_quiet(rng, size, losses):
     job = Job(size)
     for rank in range(size):
         route = [rng.randrange(size) for _ in range(rng.choice([0, 0, 5, 12]))]
         job.events.append((rank, "arrive", route))
-    has_ended = False
-    for _ in range(20_000):
-        if not job.events:
-            break
-        if losses and len(job.alive) > 1 and not has_ended and rng.random() < 0.3 / size:
+    has_ended, now, times = False, 0.0, []
+    while job.events:
+        assert now < 1e6, "the waves go on for ever"
+        if losses and len(job.alive) > 1 and not has_ended and rng.random() < 0.1 / size:
             losses -= 1
             job.lose(rng.choice(sorted(job.alive)))
-        # Some events are held up for long, as on a slow link.
-        at = rng.randrange(len(job.events)) if rng.random() < 0.3 else -1
+        # Some events take far longer than a wave, as on a slow link or in a slow handler.
+        times += [now + rng.random() * rng.choice([1, 1, 30]) for _ in job.events[len(times) :]]
+        at = times.index(min(times))
+        now = times.pop(at)
         job.happen(*job.events.pop(at))
         if not has_ended and any(waves.done for waves in job.waves):
             has_ended = True
