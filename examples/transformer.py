@@ -27,7 +27,9 @@ from mpirpc.nn import RemoteModule
 from mpirpc.optim import DistributedOptimizer
 
 BLOCKS, WIDTH, HEADS, WINDOW = 6, 64, 2, 64
-MICRO_BATCHES, MICRO_BATCH_SIZE = 4, 8
+# Two gradients add up the same in either order, so a run repeats to the last bit. More
+# micro-batches would keep more ranks busy at once.
+MICRO_BATCHES, MICRO_BATCH_SIZE = 2, 16
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the last is Latin-1 as Windows extends it
 
 

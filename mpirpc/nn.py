@@ -209,7 +209,7 @@ def _moved(value: Any, device: str) -> Any:
     if type(value) in (dict, OrderedDict):
         return type(value)([(key, _moved(item, device)) for key, item in value.items()])
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):
-        return value.to(device)  # its batch sizes stay on the CPU
+        return value.to(device)  # type: ignore[arg-type]  # its batch sizes stay on the CPU
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(_moved(item, device) for item in value)
     return value

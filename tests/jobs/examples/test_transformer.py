@@ -34,8 +34,9 @@ def losses_in_one_process(steps):
     model = torch.nn.Sequential(*body, head.predict)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for step in range(1, steps + 1):
-        batch = example.batch_of(tokens, step)
-        loss = F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
+        parts = example.batch_of(tokens, step).chunk(example.MICRO_BATCHES)
+        pairs = [(model(part[:, :-1]).flatten(0, 1), part[:, 1:].flatten()) for part in parts]
+        loss = sum(F.cross_entropy(*pair) for pair in pairs) / len(parts)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -95,7 +96,7 @@ def test_stopped_killed_and_resumed_on_other_ranks_it_follows_one_process(tmp_pa
     assert float(after) < float(before)
 
     losses = losses_in(first) | losses_in(second) | losses_in(last)
-    assert losses == pytest.approx(dict(losses_in_one_process(steps)), abs=1e-3)
+    assert losses == pytest.approx(dict(losses_in_one_process(steps)), abs=1e-5)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
