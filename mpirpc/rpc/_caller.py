@@ -32,8 +32,8 @@ from mpirpc.rpc._local import local
 from mpirpc.rpc._messenger import Messenger, Place
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._reports import Reports
-from mpirpc.rpc._scheduler import Latch
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling
+from mpirpc.rpc._waking import Latch
 
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None

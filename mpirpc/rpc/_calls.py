@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from mpirpc.rpc._failure import error_of
-from mpirpc.rpc._scheduler import Latch
 from mpirpc.rpc._torch_private import AnyFuture, fail_with
+from mpirpc.rpc._waking import Latch
 
 if TYPE_CHECKING:
     from mpirpc.rpc._caller import Caller

@@ -15,7 +15,8 @@ from mpirpc.rpc._codec import Codec, Parts
 from mpirpc.rpc._contexts import Context, Contexts
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._references import Cell, References
-from mpirpc.rpc._scheduler import Latch, Scheduler
+from mpirpc.rpc._scheduler import Scheduler
+from mpirpc.rpc._waking import Latch
 from mpirpc.rpc._workers import Directory
 
 _pack_header = wire.HEADER.pack

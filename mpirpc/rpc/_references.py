@@ -14,7 +14,7 @@ from typing import Any
 
 from mpirpc._protocol.ownership import Ownership
 from mpirpc.rpc._failure import Failure
-from mpirpc.rpc._scheduler import Latch
+from mpirpc.rpc._waking import Latch
 
 CREATOR_SHIFT = 48
 

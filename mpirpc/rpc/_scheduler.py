@@ -19,15 +19,13 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 from mpirpc._mpi import library
 from mpirpc.rpc import _gil
 from mpirpc.rpc._failure import log
 from mpirpc.rpc._local import local
-
-Bell = SimpleQueue[None]
+from mpirpc.rpc._waking import Bell, Latch
 
 _TICK = 0.001
 _LONGEST_TICK = 0.003  # in a long run of quick calls, which every other thread's wake-up slows
@@ -60,25 +58,6 @@ class Work(Protocol):
         """Complete a settled call's future."""
 
 
-class Latch:
-    """Something to wait for, that happens once."""
-
-    done = False
-    bells: tuple[Bell, ...] = ()
-
-    def set(self) -> None:
-        self.done = True
-        for bell in self.bells:
-            bell.put(None)
-
-
-def _sleep(bell: Bell, seconds: float | None) -> None:
-    try:
-        bell.get(timeout=seconds)
-    except Empty:
-        pass
-
-
 class Scheduler:
     def __init__(self, work: Work, slots: int) -> None:
         self._work = work
@@ -105,7 +84,7 @@ class Scheduler:
         self._spin_until = 0.0
         self._engaged_until = 0.0
         self._crowded_until = 0.0
-        self._stand_by_bell: Bell = SimpleQueue()
+        self._stand_by_bell = Bell()
         self._stand_by_sleeps = False
         self._stand_by = threading.Thread(target=self._watch, name="mpirpc-stand-by", daemon=True)
         self._stopped = False
@@ -126,7 +105,7 @@ class Scheduler:
             pass
         end = _now() + wait
         for bell, thread in {self._stand_by_bell: self._stand_by, **threads}.items():
-            bell.put(None)
+            bell.ring()
             if thread is not threading.current_thread():
                 thread.join(max(end - _now(), 0.01))
         _gil.relax()
@@ -146,7 +125,7 @@ class Scheduler:
         self._active_at = _now()
         if self._is_dozing and self._server is not None:
             self._is_dozing = False
-            self._server.put(None)
+            self._server.ring()
 
     def engage(self) -> None:
         """A caller is at work on its futures, so it polls in place of the server."""
@@ -165,7 +144,7 @@ class Scheduler:
             if self._server_task is not None:
                 self._replace_server()
             elif self._server is not None:
-                self._server.put(None)
+                self._server.ring()
 
     def lend_slot(self, handler: Any) -> None:
         """A handler begins to wait for something, and holds no slot until `reclaim_slot`."""
@@ -235,7 +214,7 @@ class Scheduler:
     def _rest(self, latch: Latch, deadline: float | None) -> bool:
         if self._spinner is latch:
             self._spinner = None
-        bell: Bell = SimpleQueue()
+        bell = Bell()
         with self._lock:
             latch.bells += (bell,)
         self.rouse()
@@ -244,7 +223,7 @@ class Scheduler:
                 left = threading.TIMEOUT_MAX if deadline is None else deadline - _now()
                 if left <= 0:
                     return False
-                _sleep(bell, min(left, 3600))
+                bell.sleep(min(left, 3600))
             return True
         finally:
             with self._lock:
@@ -263,9 +242,9 @@ class Scheduler:
             return None
         if self._idle:
             bell, _ = self._idle.popitem()
-            bell.put(None)
+            bell.ring()
             return bell
-        bell = SimpleQueue()
+        bell = Bell()
         thread = threading.Thread(target=self._run, args=(bell,), name="mpirpc-rpc", daemon=True)
         try:
             thread.start()
@@ -304,7 +283,7 @@ class Scheduler:
                 return False
             self._idle[bell] = None
         while bell in self._idle and not self._stopped:
-            _sleep(bell, None)
+            bell.sleep(None)
         return True
 
     def _serve(self, bell: Bell) -> None:
@@ -326,7 +305,7 @@ class Scheduler:
                     free_at = now
                 _gil.relax()
                 # Each wake-up interrupts the caller, so the longer it goes on the fewer they are.
-                _sleep(bell, min(max((now - busy_since) / 4, _ENGAGED), _LONGEST_TICK))
+                bell.sleep(min(max((now - busy_since) / 4, _ENGAGED), _LONGEST_TICK))
                 continue
             free_at = busy_since = now
             if self.settled and self._complete_next(bell):
@@ -360,7 +339,7 @@ class Scheduler:
     def _nap(self, bell: Bell, seconds: float) -> None:
         _gil.relax()
         self._is_dozing, due = seconds > _ENGAGED, _now() + seconds
-        _sleep(bell, seconds)
+        bell.sleep(seconds)
         self._is_dozing = False
         if _now() - due > _TICK:  # another thread kept the GIL
             _gil.hurry()
@@ -396,7 +375,7 @@ class Scheduler:
                 self._server_task, self._server_began = task, began
                 if self._stand_by_sleeps:
                     self._stand_by_sleeps = False
-                    self._stand_by_bell.put(None)
+                    self._stand_by_bell.ring()
             if (
                 self._is_slow
                 and task[0] is self._work.handle
@@ -438,7 +417,7 @@ class Scheduler:
                     self._replace_server()
                 self._stand_by_sleeps = sleeps = not is_serving and now > self._spin_until
             if sleeps:
-                _sleep(self._stand_by_bell, None)
+                self._stand_by_bell.sleep(None)
             if sleeps or self._is_slow:
                 quick_since = _now()
             time.sleep(min(_TICK + (_now() - quick_since) / 8, _LONGEST_TICK))

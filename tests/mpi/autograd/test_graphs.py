@@ -9,6 +9,7 @@ import torch
 
 import mpirpc
 from mpirpc import autograd
+from mpirpc.autograd._leaves import grad_lock
 from tests.mpi.rpc.peers import me, size, token
 
 pytestmark = pytest.mark.mpi
@@ -84,7 +85,8 @@ def held_here(context, model):
     except RuntimeError:  # the context never came here
         return {}
     mine = {key: value for key, value in _weights.copy().items() if key[0] == model}
-    assert all(value.grad is None for value in mine.values())
+    with grad_lock:  # another context's gradient is in `.grad` while it is being added to
+        assert all(value.grad is None for value in mine.values())
     assert set(map(id, gradients)) <= set(map(id, mine.values()))
     return {
         key[1:]: (gradients[value], _hook_calls[key])

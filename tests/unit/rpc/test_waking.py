@@ -1,0 +1,29 @@
+import threading
+
+from mpirpc.rpc._waking import Bell
+
+
+def ends(work):
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    thread.join(60)
+    return not thread.is_alive()
+
+
+def test_rings_that_come_first_end_the_next_sleep():
+    bell = Bell()
+    bell.ring()
+    bell.ring()
+    assert ends(lambda: bell.sleep(None))
+
+
+def test_a_sleep_ends_even_if_its_time_is_up_before_it_begins():
+    bell = Bell()
+
+    def nap_often():
+        for _ in range(2000):
+            bell.ring()
+            bell.sleep(1e-9)
+            bell.sleep(1e-9)
+
+    assert ends(nap_often)
