@@ -10,6 +10,7 @@ import torch
 
 from mpirpc.errors import SerializationError
 from mpirpc.rpc._rref import RRef
+from mpirpc.rpc._torch_private import open_shared, shared_name
 
 
 class Pickler:
@@ -43,7 +44,7 @@ def _reduce_shared(tensor: torch.Tensor) -> Any:
     if not (plain and tensor.numel() and tensor.is_shared()) or tensor.is_quantized:
         return NotImplemented
     storage = tensor.untyped_storage()
-    name = storage._share_filename_cpu_()
+    name = shared_name(storage)
     view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
     # The RRef keeps the memory until every receiver has opened it. torch's own way, a count that
     # the receiver takes down, is wrong for a pickle that is read by many ranks or by none.
@@ -56,5 +57,4 @@ def _open_shared(host: str, name: Any, dtype: torch.dtype, view: Any, _: object)
             f"a tensor in the shared memory of host {host} cannot be opened on "
             f"{socket.gethostname()}; between hosts, send a copy made with clone()"
         )
-    storage = torch.UntypedStorage._new_shared_filename_cpu(*name)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *view)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(open_shared(name), *view)

@@ -31,5 +31,14 @@ def is_symbolic_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def shared_name(storage: torch.UntypedStorage) -> Any:
+    """What another process of this host passes to `open_shared` to map the same memory."""
+    return storage._share_filename_cpu_()
+
+
+def open_shared(name: Any) -> torch.UntypedStorage:
+    return torch.UntypedStorage._new_shared_filename_cpu(*name)
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled

@@ -48,6 +48,13 @@ def test_zeros_that_have_no_memory_are_told_apart():
     assert not _torch_private.is_symbolic_zero(torch.zeros(2))
 
 
+def test_shared_memory_can_be_opened_by_name():
+    tensor = torch.zeros(2)
+    name = _torch_private.shared_name(tensor.untyped_storage())
+    torch.empty(0).set_(_torch_private.open_shared(name)).fill_(7)
+    assert tensor.tolist() == [7, 7]
+
+
 def test_profiling_is_noticed():
     assert not _torch_private.is_profiling()
     with torch.autograd.profiler.profile():
