@@ -35,6 +35,7 @@ class Listed(Protocol):
     id: TeamId
     purpose: str
     collectives: int
+    was_missed: bool
     reporter: Callable[[], Any] | None
 
     def tell_lost(self) -> None: ...
@@ -83,10 +84,15 @@ def last_closed(count: int) -> dict[TeamId, int]:
 
 
 def report(rank: int, team: TeamId, *, full: bool, exited: bool = False) -> Report:
-    """This rank's report. One that is not `full` only says how far it got in `team`."""
+    """This rank's report. One that is not `full` only says how far it got in `team`.
+
+    That is asked by a rank whose collective is failing, and whose messages may lie here unread.
+    """
     listed = teams.get(team)
     collectives = _closed.get(team) if listed is None else listed.collectives
     if not full:
+        if listed is not None:
+            listed.was_missed = True
         return Report(rank, exited, collectives, None, [], {}, {}, {})
     frames, now, open_teams = sys._current_frames(), time.monotonic(), teams.copy()
     current_waits = [

@@ -99,7 +99,7 @@ class Team(Member):
         if ending.is_forked() or library.start().Is_finalized():
             return
         clean, self._clean = clean and self._clean, False
-        if self.leave(clean) and clean:
+        if self.leave(clean) and clean and not self.was_missed:
             self.comm.Free()
 
     def enter(self, operation: str) -> None:

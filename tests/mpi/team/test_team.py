@@ -41,6 +41,23 @@ def test_values_travel(team):
     assert team.gather(team.rank, "x") == (list(range(team.size)) if team.rank == 0 else None)
 
 
+def test_a_collective_that_timed_out_leaves_nothing_for_later_teams(world):
+    """MPI would give the absent ranks its communicator again, with the unread messages on it."""
+    failed = Team.open("test", timeout=60)
+    if world.rank == 0:
+        failed.timeout = 0.05
+        with pytest.raises(DeadlineError):
+            failed.barrier("x")
+    meet(world)
+    failed.close()
+    assert failed.comm != library.start().COMM_NULL
+    others = world.Split(world.rank > 0)
+    later = Team.open("test", others, timeout=60)
+    assert later.allgather(later.rank, "x") == list(range(later.size))
+    later.close()
+    others.Free()
+
+
 def test_the_watch_thread_lasts_as_long_as_the_last_team():
     before = our_threads()
     first, second = Team.open("first"), Team.open("second")
