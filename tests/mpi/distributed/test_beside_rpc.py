@@ -44,6 +44,7 @@ def test_calls_and_collectives_interleave():
 
 def test_a_rank_serves_calls_while_it_waits_in_a_collective():
     dist.init_process_group("mpi", timeout=TIMEOUT)
+    dist.barrier()  # rank 1 must have its group before it is asked for its rank in it
     tensor = torch.zeros(1)
     if dist.get_rank() == 0:
         tensor += mpirpc.rpc_sync(1, dist.get_rank)
