@@ -14,7 +14,8 @@ def test_torch_makes_an_mpi_group_as_we_expect():
     helper = inspect.unwrap(c10d._new_process_group_helper)
     wanted = {"group_size", "group_rank", "global_ranks_in_group", "backend", "store", "group_name"}
     assert wanted | {"timeout"} <= set(inspect.signature(helper).parameters)
-    assert "ProcessGroupMPI" in helper.__code__.co_names
+    maker = getattr(c10d, "_create_mpi_process_group", helper)  # its own function from 2.14 on
+    assert {"ProcessGroupMPI", "create"} <= set(maker.__code__.co_names)
     assert "_MPI_AVAILABLE" in c10d.is_mpi_available.__code__.co_names
     init = inspect.unwrap(c10d.init_process_group).__code__
     assert "_new_process_group_helper" in init.co_names
