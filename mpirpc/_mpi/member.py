@@ -25,7 +25,6 @@ class Member:
         self.rank = rank
         self.size = len(job_ranks)
         self.collectives = 0  # how many this rank has entered; making the team is number 0
-        self.was_missed = False  # in a collective that another rank gave up on
         # Called on the watch's thread. It returns lines that read well after "rank 3 ".
         self.reporter: Callable[[], Any] | None = None
         self.watch: Watch | None = None

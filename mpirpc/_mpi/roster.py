@@ -22,6 +22,7 @@ from typing import Any, NamedTuple, Protocol
 TeamId = tuple[int, ...]
 
 WATCH_THREAD = "mpirpc-watch"
+_RETIRED_KEPT = 64
 _CLOSED_TEAMS_KEPT = 256
 _FRAMES_SHOWN = 16
 _LIBRARIES = (
@@ -35,7 +36,6 @@ class Listed(Protocol):
     id: TeamId
     purpose: str
     collectives: int
-    was_missed: bool
     reporter: Callable[[], Any] | None
 
     def tell_lost(self) -> None: ...
@@ -65,6 +65,20 @@ class Report(NamedTuple):
 teams: dict[TeamId, Listed] = {}
 waits: dict[int, tuple[Wait, float]] = {}  # by thread, with the time at which each began
 _closed: OrderedDict[TeamId, int] = OrderedDict()
+_retired: OrderedDict[TeamId, Any] = OrderedDict()  # communicators that are yet to be freed
+_missed: set[TeamId] = set()  # another rank gave up on a collective of these
+
+
+def retire(team: TeamId, comm: Any) -> None:
+    """Free a closed team's communicator, once others have had time to say that they missed us.
+
+    MPI would reuse it for a later team, which would read what a failed collective left on it.
+    """
+    _retired[team] = comm
+    if len(_retired) > _RETIRED_KEPT:
+        team, comm = _retired.popitem(last=False)
+        if team not in _missed:
+            comm.Free()
 
 
 def root_of(team: TeamId) -> int:
@@ -91,8 +105,8 @@ def report(rank: int, team: TeamId, *, full: bool, exited: bool = False) -> Repo
     listed = teams.get(team)
     collectives = _closed.get(team) if listed is None else listed.collectives
     if not full:
-        if listed is not None:
-            listed.was_missed = True
+        if listed is not None or team in _retired:
+            _missed.add(team)
         return Report(rank, exited, collectives, None, [], {}, {}, {})
     frames, now, open_teams = sys._current_frames(), time.monotonic(), teams.copy()
     current_waits = [

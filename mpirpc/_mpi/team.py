@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpirpc._mpi import assembly, ending, library
+from mpirpc._mpi import assembly, ending, library, roster
 from mpirpc._mpi.member import Member
 from mpirpc._mpi.vigil import Vigil
 from mpirpc._mpi.waiting import SPIN_SECONDS
@@ -99,8 +99,8 @@ class Team(Member):
         if ending.is_forked() or library.start().Is_finalized():
             return
         clean, self._clean = clean and self._clean, False
-        if self.leave(clean) and clean and not self.was_missed:
-            self.comm.Free()
+        if self.leave(clean) and clean:
+            roster.retire(self.id, self.comm)
 
     def enter(self, operation: str) -> None:
         """Note that this rank starts a collective, so that a timeout can name who did not."""
@@ -160,6 +160,9 @@ class Team(Member):
             _abandoned.append((done, keep))
             if lost := Vigil(self, operation, peers, requests).blame(error):
                 raise lost from error
+            if peers is None and isinstance(error, Exception) and not self.has_losses():
+                # Being asked tells the others to keep their communicators too.
+                self.counts([rank for rank in range(self.size) if rank != self.rank])
             raise
 
     def barrier(self, operation: str) -> None:

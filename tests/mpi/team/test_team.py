@@ -41,15 +41,21 @@ def test_values_travel(team):
     assert team.gather(team.rank, "x") == (list(range(team.size)) if team.rank == 0 else None)
 
 
-def test_a_collective_that_timed_out_leaves_nothing_for_later_teams(world):
+@pytest.mark.parametrize("closes_first", [False, True])
+def test_a_collective_that_timed_out_leaves_nothing_for_later_teams(world, team, closes_first):
     """MPI would give the absent ranks its communicator again, with the unread messages on it."""
     failed = Team.open("test", timeout=60)
+    if world.rank > 0 and closes_first:
+        failed.close()
+    meet(world)
     if world.rank == 0:
         failed.timeout = 0.05
         with pytest.raises(DeadlineError):
             failed.barrier("x")
     meet(world)
     failed.close()
+    for _ in range(100):
+        team.subteam([team.rank], "one more").close()
     assert failed.comm != library.start().COMM_NULL
     others = world.Split(world.rank > 0)
     later = Team.open("test", others, timeout=60)
@@ -209,7 +215,7 @@ def test_many_subteams_leave_nothing_behind(world, team):
     if team.rank < 2:
         tracemalloc.start()
         try:
-            before = make(300)
+            before = make(1000)  # until the bounded tables of closed teams have their last size
             growth = make(2100) - before  # more than MPICH has communicators
         finally:
             tracemalloc.stop()
