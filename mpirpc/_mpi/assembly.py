@@ -91,7 +91,7 @@ def from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Comm:
 
     def create() -> None:
         try:
-            made.set_result(_create(comm, ranks, 2 * _TAGS + 2))
+            made.set_result(_create(comm, ranks, 2 * _TAGS + 2, is_users=True))
         except Exception as error:
             made.set_exception(error)
 
@@ -156,11 +156,14 @@ def _abort_unless(made: Future[Comm], purpose: str) -> None:
         library.abort(1, f"MPI cannot be finalized, since some ranks never came to start {purpose}")
 
 
-def _create(comm: Comm, ranks: Sequence[int], tag: int) -> Comm:
+def _create(comm: Comm, ranks: Sequence[int], tag: int, is_users: bool = False) -> Comm:
     everyone = comm.Get_group()
     members = everyone.Incl(list(ranks))
     try:
-        if library.tolerates_faults():  # Create_group fails once any rank of `comm` has died
+        # Open MPI's Create_group fails once any rank of `comm` has died, and sends messages on
+        # `comm` that its user's receives can match.
+        vendor, version = library.start().get_vendor()
+        if library.tolerates_faults() or (is_users and vendor == "Open MPI" and version >= (5,)):
             return library.start().Intracomm.Create_from_group(members, f"mpirpc-{tag}")
         return comm.Create_group(members, tag)
     finally:
