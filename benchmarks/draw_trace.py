@@ -1,4 +1,4 @@
-"""Draws a stretch from the middle of a trace, as in docs/tracing.md.
+"""Draws a training step from the middle of a trace, as in docs/tracing.md.
 
 mpirpc run -n 3 --trace trace.json examples/transformer.py --steps 20
 python benchmarks/draw_trace.py trace.json docs/pipeline.png
@@ -20,9 +20,12 @@ def main() -> None:
     options = parser.parse_args()
     events = json.loads(options.trace.read_text())["traceEvents"]
     handlers = [event for event in events if event.get("cat") == "handler"]
-    steps = sorted(e["ts"] + e["dur"] for e in handlers if e["name"] == "_step" and e["pid"] == 0)
-    start, end = steps[len(steps) // 2], steps[len(steps) // 2 + 1]
-    shown = [e for e in handlers if start <= e["ts"] <= end + (end - start) / 20]
+    handlers.sort(key=lambda event: event["ts"])
+    # The optimizers' steps alternate with the rest of the work.
+    phases = [list(same) for _, same in itertools.groupby(handlers, lambda e: e["name"] == "_step")]
+    middle = len(phases) // 4 * 2
+    shown = phases[middle] + phases[middle + 1]
+    start = shown[0]["ts"]
     rows = sorted({(event["pid"], event["tid"]) for event in shown})
     colours = {name: f"C{at}" for at, name in enumerate(sorted({e["name"] for e in shown}))}
 

@@ -15,8 +15,8 @@ from mpirpc._mpi.team import Team
 from mpirpc.cli.bench.timing import markdown
 from mpirpc.cli.bench.workloads import nothing
 
-ROUNDS = 15
-SECONDS = 0.15
+ROUNDS = 40
+SECONDS = 0.1
 MATRIX = torch.randn(128, 128)
 
 WORK: dict[str, Callable[[], object]] = {

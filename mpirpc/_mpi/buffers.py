@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 
 import torch
 
@@ -13,6 +14,8 @@ _view_of_memory = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
 _WRITABLE = 0x200
+# Every address but 0. A slice of this takes a quarter of the time of a call through ctypes.
+_MEMORY: memoryview = _view_of_memory(1, sys.maxsize, _WRITABLE)
 
 
 def memory_at(address: int, size: int) -> memoryview:
@@ -20,7 +23,7 @@ def memory_at(address: int, size: int) -> memoryview:
 
     `Tensor.numpy()` would be slower, refuses bfloat16, and makes the storage unresizable for good.
     """
-    return _view_of_memory(address, size, _WRITABLE) if size else memoryview(bytearray())
+    return _MEMORY[address - 1 : address - 1 + size] if size else memoryview(bytearray())
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -20,6 +20,7 @@ from mpirpc._mpi import assembly, ending, library, roster
 from mpirpc._mpi.member import Member
 from mpirpc._mpi.vigil import Vigil
 from mpirpc._mpi.waiting import SPIN_SECONDS
+from mpirpc.errors import DeadlineError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
@@ -160,8 +161,9 @@ class Team(Member):
             _abandoned.append((done, keep))
             if lost := Vigil(self, operation, peers, requests).blame(error):
                 raise lost from error
-            if peers is None and isinstance(error, Exception) and not self.has_losses():
-                # Being asked tells the others to keep their communicators too.
+            # Being asked tells the others to keep their communicators too. A timeout has asked.
+            is_unasked = isinstance(error, Exception) and not isinstance(error, DeadlineError)
+            if peers is None and is_unasked and not self.has_losses():
                 self.counts([rank for rank in range(self.size) if rank != self.rank])
             raise
 

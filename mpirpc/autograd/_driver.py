@@ -17,6 +17,7 @@ import torch
 from mpirpc._protocol.wire import SERVICE
 from mpirpc.autograd import _pass
 from mpirpc.autograd._pass import Aborted, Origin, Pass
+from mpirpc.rpc import _spans
 from mpirpc.rpc._agent import Agent
 from mpirpc.rpc._calls import wait_for_all
 from mpirpc.rpc._contexts import Context
@@ -49,7 +50,8 @@ def run(agent: Agent, context: Context, roots: Sequence[torch.Tensor], retain_gr
             )
             future._on_failure(lambda: abort("it failed on another rank"))
             futures.append(future)
-        own.run(roots, retain_graph, agent.rpc_timeout)
+        with _spans.handling(agent, _pass.backward_pass, agent.rank):
+            own.run(roots, retain_graph, agent.rpc_timeout)
         wait_for_all(futures)
     except BaseException as error:
         abort(f"it failed on rank {agent.rank}")

@@ -33,6 +33,7 @@ class _Gate(Parcel):
     gradient: torch.Tensor | None = None  # if it comes from this rank
 
     def __init__(self, end: torch.Tensor) -> None:
+        super().__init__()
         self.end = end
 
 

@@ -7,6 +7,7 @@ what its tensors do, so a small view leaves the rest of its storage behind.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,18 +31,15 @@ def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Reco
     if len(tensors) == 1 and (tensor := tensors[0]).is_contiguous():  # half the time of the next
         blocks.append(memory_at(tensor.data_ptr(), tensor.nbytes))
         return [(len(blocks) - 1, _NAMES[tensor.dtype], (*tensor.shape,), None, 0)]
-    spans = [
-        (tensor.data_ptr(), tensor.nbytes if tensor.is_contiguous() else -1, at)
-        for at, tensor in enumerate(tensors)
-    ]
-    end = 0
-    for address, size, _ in sorted(spans):
-        if address < end or size < 0:
-            return _describe_views(tensors, blocks)
-        end = address + size
+    if not all(map(torch.Tensor.is_contiguous, tensors)):
+        return _describe_views(tensors, blocks)
+    starts, sizes = list(map(torch.Tensor.data_ptr, tensors)), [t.nbytes for t in tensors]
+    ends = sorted(map(operator.add, starts, sizes))
+    if any(map(operator.lt, sorted(starts)[1:], ends)):  # some overlap
+        return _describe_views(tensors, blocks)
     # Nearly always each tensor is contiguous and by itself, which takes a third of the time.
     first = len(blocks)
-    blocks += [memory_at(address, size) for address, size, _ in spans]
+    blocks += map(memory_at, starts, sizes)
     return [(at, _NAMES[t.dtype], (*t.shape,), None, 0) for at, t in enumerate(tensors, first)]
 
 
@@ -138,7 +136,7 @@ def rebuild(records: Sequence[Record], blocks: list[Any]) -> list[torch.Tensor]:
             model = _model(name)
         if type(block) is memoryview:
             if strides is None:
-                tensor = model.new_empty(shape)
+                tensor = model.new_empty(*shape) if shape else model.new_empty(())
                 memory_at(tensor.data_ptr(), len(block))[:] = block
                 tensors.append(tensor)
                 continue

@@ -23,16 +23,13 @@ T = TypeVar("T")
 class Call(Latch):
     """Done when `outcome`, a Message or a Failure, is there. It is decoded by whoever takes it."""
 
-    outcome: Any = None
-    future: Any = None
-    lender: Any = None  # the handler that holds no slot until this call's future is complete
-    is_awaited = False  # a thread waits for this call, and will complete the future itself
-    has_callbacks = False
-    creates: int | None = None
-    size = 0  # known only while tracing
-    shared: Any = None  # encodings of the same call to other workers, by device map
+    __slots__ = (
+        *("id", "to", "function", "started", "timeout", "deadline", "context", "depth", "creates"),
+        *("outcome", "future", "lender", "is_awaited", "has_callbacks", "size", "shared"),
+    )
 
     def __init__(self, call_id: int, to: int, function: Any, timeout: float, now: float) -> None:
+        self.done, self.bells = False, ()
         self.id = call_id
         self.to = to
         self.function = function
@@ -41,6 +38,14 @@ class Call(Latch):
         self.deadline = now + timeout if timeout else None
         self.context: Any = None
         self.depth = 0
+        self.creates: int | None = None
+        self.outcome: Any = None
+        self.future: Any = None
+        self.lender: Any = None  # the handler that holds no slot until the future is complete
+        self.is_awaited = False  # a thread waits for this call, and will complete the future itself
+        self.has_callbacks = False
+        self.size = 0  # known only while tracing
+        self.shared: Any = None  # encodings of the same call to other workers, by device map
 
 
 def name_of(function: Any) -> str:

@@ -25,6 +25,7 @@ Reducer = Callable[[Any], Any]
 
 _REUSED_BYTES = 4096  # a pickler's memo never shrinks, and clearing it takes time by its size
 _REMEMBERED_TYPES = 256
+_ATOMS = frozenset((type(None), bool, int, float))  # the pickler asks no reducer about these
 
 
 class Parts:
@@ -57,6 +58,8 @@ class Codec:
         self._spare: list[_Encoder] = []
 
     def encode(self, value: Any, context: Any, devices: Any) -> tuple[bytes, Parts | None]:
+        if type(value) in _ATOMS and self._wrap is None:
+            return pickle.dumps(value, 5), None
         if type(value) is torch.Tensor and self._is_plain and not devices and is_dense(value):
             return b"", self._lay_out([value], [], [])  # no pickle: a fifth of a small echo's time
         spare = self._spare
@@ -85,16 +88,16 @@ class Codec:
         parts = Parts()
         parts.rrefs, parts.keep = rrefs, tensors
         parts.tensors = _blocks.describe(tensors, blocks) if tensors else []
-        parts.blocks, parts.inline, parts.buffers, parts.size = [], [], [], 0
-        for block in blocks:
-            size = len(block)
-            parts.size += size
-            if size <= self.inline_bytes or len(parts.buffers) == self._max_buffers:
-                parts.blocks.append(size)
-                parts.inline.append(block)
-            else:
-                parts.blocks.append(-size)
-                parts.buffers.append(block)
+        parts.blocks = sizes = list(map(len, blocks))
+        parts.size, parts.inline, parts.buffers = sum(sizes), blocks, []
+        if parts.size > self.inline_bytes and max(sizes) > self.inline_bytes:
+            parts.inline = []
+            for at, block in enumerate(blocks):
+                if sizes[at] <= self.inline_bytes or len(parts.buffers) == self._max_buffers:
+                    parts.inline.append(block)
+                else:
+                    sizes[at] = -sizes[at]
+                    parts.buffers.append(block)
         return parts
 
     def copy_buffers(self, parts: Parts) -> None:
@@ -178,6 +181,7 @@ class _Encoder:
         self._moved: dict[Any, torch.Tensor] = {}
         self._on_host: set[int] = set()
         self._table = table
+        self._plain_tensor = None if torch.Tensor in table else torch.Tensor
         self._inline_bytes = inline_bytes
         self._reducers: dict[type, Reducer | None] = {}
         self._chunks: list[bytes] = []
@@ -218,6 +222,9 @@ class _Encoder:
         return False
 
     def _reduce(self, value: Any) -> Any:
+        if type(value) is self._plain_tensor and not self._devices and is_dense(value):
+            self.tensors.append(value)
+            return _tensor, (len(self.tensors) - 1,)
         try:
             reducer = self._reducers[type(value)]
         except KeyError:
@@ -240,9 +247,6 @@ class _Encoder:
         return lambda value: ours(value) if (it := theirs(value)) is NotImplemented else it
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        if not self._devices and is_dense(tensor):
-            self.tensors.append(tensor)
-            return _tensor, (len(self.tensors) - 1,)
         if tensor.requires_grad:
             return _tensors.reduce_gradient(tensor, self._context)
         if tensor.__dict__:

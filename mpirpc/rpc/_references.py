@@ -22,10 +22,14 @@ CREATOR_SHIFT = 48
 class Cell(Latch):
     """Where an owner keeps a value. It can exist before the call that fills it has arrived."""
 
-    value: Any = None
-    failure: Failure | None = None
-    is_promised = False  # that call has arrived
-    callbacks: tuple[Callable[[], object], ...] = ()
+    __slots__ = ("callbacks", "failure", "is_promised", "value")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.value: Any = None
+        self.failure: Failure | None = None
+        self.is_promised = False  # that call has arrived
+        self.callbacks: tuple[Callable[[], object], ...] = ()
 
 
 class References:

@@ -31,12 +31,12 @@ _TICK = 0.001
 _LONGEST_TICK = 0.003  # in a long run of quick calls, which every other thread's wake-up slows
 _SPIN = 0.001  # how long polling goes on without a nap, while messages come at least that often
 _SLOW_TASK = 0.0003  # worth another thread's wake-up
-_SHORTEST_NAP, _NAP, _IDLE_NAP = 0.0001, 0.0008, 0.0025
+_SHORTEST_NAP, _NAP, _LONGEST_NAP = 0.0001, 0.0008, 0.008
 _SHORTEST_SLEEP, _CROWDED_SECONDS = 0.00001, 0.05
-_IDLE_AFTER = 0.25
 _MAX_BLOCKED = 512  # handlers; past this only nested calls start, so that a flood waits
 _DRAINED = 256
 _ENGAGED = 0.0002  # a caller that comes back within this is making call after call
+_BATCH_SECONDS = 0.0005  # how often such a caller polls
 _LONGEST_DEFERRAL = 0.1
 
 _now = time.monotonic
@@ -83,6 +83,7 @@ class Scheduler:
         self._active_at = _now()
         self._spin_until = 0.0
         self._engaged_until = 0.0
+        self._drain_at = 0.0
         self._crowded_until = 0.0
         self._stand_by_bell = Bell()
         self._stand_by_sleeps = False
@@ -129,11 +130,15 @@ class Scheduler:
 
     def engage(self) -> None:
         """A caller is at work on its futures, so it polls in place of the server."""
-        self._engaged_until = _now() + _ENGAGED
+        now = _now()
+        self._engaged_until = now + _ENGAGED
         if self._is_dozing:
             self.expect()
-        if self.poll():
-            self.poll()  # twice, to gain on a backlog
+        if now > self._drain_at:  # a poll at every call would add a quarter to its time
+            self._engaged_until = now + _LONGEST_TICK
+            self.drain()
+            now = _now()
+            self._drain_at, self._engaged_until = now + _BATCH_SECONDS, now + _ENGAGED
             if self.urgent or self.nested or self.fresh:
                 self.rouse()
 
@@ -322,9 +327,7 @@ class Scheduler:
             elif now < self._spin_until:
                 self._pause(now)
             else:
-                quiet = now - self._active_at
-                nap = min(max(quiet / 2, _SHORTEST_NAP), _NAP) if quiet < _IDLE_AFTER else _IDLE_NAP
-                self._nap(bell, nap)
+                self._nap(bell, now - self._active_at)
 
     def _complete_next(self, bell: Bell) -> bool:
         with self._lock:
@@ -336,7 +339,9 @@ class Scheduler:
             self.settled.popleft()
         return self._run_task(bell)
 
-    def _nap(self, bell: Bell, seconds: float) -> None:
+    def _nap(self, bell: Bell, quiet: float) -> None:
+        """After a long quiet, a nap adds only a small share to the time between two messages."""
+        seconds = min(max(min(quiet / 2, _NAP), quiet / 64, _SHORTEST_NAP), _LONGEST_NAP)
         _gil.relax()
         self._is_dozing, due = seconds > _ENGAGED, _now() + seconds
         bell.sleep(seconds)
@@ -376,11 +381,8 @@ class Scheduler:
                 if self._stand_by_sleeps:
                     self._stand_by_sleeps = False
                     self._stand_by_bell.ring()
-            if (
-                self._is_slow
-                and task[0] is self._work.handle
-                and (self.urgent or self._startable())
-            ):
+            is_request = task[0] is self._work.handle  # with or without a slot
+            if self._is_slow and is_request and (self.urgent or self._startable()):
                 self._wake_thread()
         try:
             task[0](task[1])
@@ -402,7 +404,7 @@ class Scheduler:
                 self._server_task = None
             elif self._server_task is None:
                 self._server = bell  # awake, unlike the thread that took over
-            if request is not None:
+            if is_request:
                 self._active_at = ended
                 if self._spin_until:
                     self._spin_until = ended + _SPIN

@@ -24,19 +24,18 @@ if TYPE_CHECKING:
 class Request:
     """A call from its arrival to its answer."""
 
-    function: Any = None
-    context: Any = None
-    cell: Cell | None = None  # for `remote`, where the result goes
-    is_running = False
-    is_async = False
-    waits = 0
-
     def __init__(self, message: wire.Message) -> None:
         self.message: Any = message  # dropped once it is decoded, with its buffers
         self.source = message.source
         self.call_id = message.call_id
         self.kind = message.kind
         self.devices = message.envelope.devices
+        self.function: Any = None
+        self.context: Any = None
+        self.cell: Cell | None = None  # for `remote`, where the result goes
+        self.is_running = False
+        self.is_async = False
+        self.waits = 0
 
 
 class Server:
@@ -87,7 +86,7 @@ class Server:
             function = function.resolve()
         request.is_async = is_async = getattr(function, "_mpirpc_async", False) is True
         if agent.tracer is not None or is_profiling():
-            with _spans.handling(agent, request, size):
+            with _spans.handling(agent, request.function, request.source, request.call_id, size):
                 result = function(*args, **kwargs) if kwargs else function(*args)
         else:
             result = function(*args, **kwargs) if kwargs else function(*args)

@@ -14,9 +14,9 @@ from mpirpc.rpc._torch_private import is_profiling
 
 if TYPE_CHECKING:
     from mpirpc.rpc._caller import Caller
-    from mpirpc.rpc._serving import Request
 
 MAX_SPANS = 1_000_000  # for each rank; later ones are only counted
+_NO_CALL = -1
 
 
 class Span(NamedTuple):
@@ -67,13 +67,15 @@ def answered(agent: Caller, call: Call, answer_size: int) -> None:
 
 
 @contextlib.contextmanager
-def handling(agent: Caller, request: Request, size: int) -> Iterator[None]:
-    name, began = name_of(request.function), time.monotonic()
-    names = (agent.workers.me.name, agent.workers.all[request.source].name)
+def handling(
+    agent: Caller, function: object, source: int, call_id: int = _NO_CALL, size: int = 0
+) -> Iterator[None]:
+    name, began = name_of(function), time.monotonic()
+    names = (agent.workers.me.name, agent.workers.all[source].name)
     try:
         with _profiled(f"rpc_handler#{name}({names[1]} -> {names[0]})"):
             yield
     finally:
         if agent.tracer is not None:
-            key = (agent.epoch, request.source, request.call_id)
+            key = (agent.epoch, source, call_id)
             agent.tracer.add(Span(True, name, began, time.monotonic(), key, *names, size))

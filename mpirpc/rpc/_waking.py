@@ -31,8 +31,11 @@ class Bell:
 class Latch:
     """Something to wait for, that happens once."""
 
-    done = False
-    bells: tuple[Bell, ...] = ()
+    __slots__ = ("bells", "done")
+
+    def __init__(self) -> None:
+        self.done = False
+        self.bells: tuple[Bell, ...] = ()
 
     def set(self) -> None:
         self.done = True

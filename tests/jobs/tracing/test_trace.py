@@ -60,6 +60,24 @@ def test_a_trace_joins_calls_to_their_handlers_on_one_clock(tmp_path):
     assert 400_000 <= int(size.replace(",", "")) < 402_000
 
 
+def test_a_backward_pass_shows_on_every_rank_that_runs_it(tmp_path):
+    source = """
+        import torch
+        import mpirpc
+
+        with mpirpc.init_rpc() as me, mpirpc.autograd.context() as context:
+            if me.id == 0:
+                loss = mpirpc.rpc_sync(1, torch.sum, (torch.ones(2, requires_grad=True),))
+                mpirpc.autograd.backward(context, [loss])
+    """
+    trace = tmp_path / "trace.json"
+    succeeded(mpiexec(2, "-m", "mpirpc", "run", "--trace", trace, write_script(tmp_path, source)))
+    handlers = [
+        e for e in json.loads(trace.read_text())["traceEvents"] if e.get("cat") == "handler"
+    ]
+    assert sorted(e["pid"] for e in handlers if e["name"] == "backward_pass") == [0, 1]
+
+
 def test_a_trace_that_cannot_be_written_is_refused_before_the_program_runs(tmp_path):
     program = write_script(tmp_path, "print('it ran')")
     job = mpiexec(1, "-m", "mpirpc", "run", "--trace", tmp_path / "absent" / "t.json", program)
