@@ -14,17 +14,20 @@ fail() {
 
 # Makes or updates .venv-$MPI, with the given extras of setup.cfg.
 make_venv() {
-    local venv=$ROOT/.venv-$MPI extras=$1 stamp
-    stamp=$venv/installed-$extras-$( (cat "$ROOT/setup.cfg" && echo "$ROOT") | cksum | cut -d' ' -f1)
+    local venv=$ROOT/.venv-$MPI extras=$1 sum extra missing=()
+    sum=$( (cat "$ROOT/setup.cfg" && echo "$ROOT") | cksum | cut -d' ' -f1)
     PYTHON=$venv/bin/python
-    [ -e "$stamp" ] && return
+    for extra in ${extras//,/ }; do
+        [ -e "$venv/installed-$extra-$sum" ] || missing+=("$venv/installed-$extra-$sum")
+    done
+    ((${#missing[@]})) || return 0
     echo "Setting up $venv" >&2
     python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
         fail "python3 must be Python 3.10 or later"
     [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
     "$PYTHON" -m pip install --quiet torch==2.13.0 >&2
     (cd "$ROOT" && "$PYTHON" -m pip install --quiet --editable ".[$MPI,$extras]" >&2)
-    touch "$stamp"
+    touch "${missing[@]}"
 }
 
 # set_up EXTRAS MODULE...: the extras go into our own environment; a given $PYTHON must have the modules.

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mpirpc._mpi import launcher
-from tests.jobs.launch import run, succeeded
+from tests.jobs.launch import launcher_version, run, succeeded
 
 HERE = Path(__file__).parent
 PACKAGES = "slurmctld slurmd slurm-client munge libpmix-dev iproute2"
@@ -33,8 +33,7 @@ def rig(script, *programs):
 
 @pytest.fixture(scope="session")
 def is_open_mpi():
-    version = succeeded(run([launcher.find_mpiexec(), "--version"]))
-    return "HYDRA" not in version
+    return "HYDRA" not in launcher_version()
 
 
 class Slurm:

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from tests.jobs.failures import ulfm
 from tests.jobs.failures.test_endings import VICTIM
 from tests.jobs.launch import ROOT, succeeded, write_script
 
@@ -76,7 +77,7 @@ def test_a_rank_on_the_other_host_is_named(hosts, fate, text):
 
 
 def test_the_learner_outlives_an_actor_on_the_other_host(hosts):
-    if not hosts.is_open_mpi:
+    if not ulfm.is_available():
         pytest.skip("only Open MPI 5 has ULFM")
     example = ROOT / "examples" / "actor_learner.py"
     result = hosts.mpiexec(2, example, "--kill-actor", launch_options=["--with-ft", "ulfm"])

@@ -1,5 +1,6 @@
 """Runs whole jobs as subprocesses."""
 
+import functools
 import subprocess
 import textwrap
 from pathlib import Path
@@ -32,6 +33,11 @@ def run(command, *, timeout=120, env=None, cwd=None):
 def mpiexec(ranks, *arguments, **options):
     """Run `python ARGUMENTS` on so many ranks."""
     return run([*launcher.command(ranks), *arguments], **options)
+
+
+@functools.cache
+def launcher_version():
+    return succeeded(run([launcher.find_mpiexec(), "--version"]))
 
 
 def write_script(folder, source, name="job.py"):

@@ -1,7 +1,11 @@
 import json
 import sys
 
+import pytest
+
 from tests.jobs.launch import run, succeeded
+
+pytestmark = pytest.mark.any_mpi
 
 
 def test_bench_starts_its_own_ranks_and_compares_with_bare_mpi(tmp_path):

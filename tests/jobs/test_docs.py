@@ -10,6 +10,8 @@ import pytest
 
 from tests.jobs.launch import ROOT, mpiexec, succeeded, write_script
 
+pytestmark = pytest.mark.any_mpi
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 

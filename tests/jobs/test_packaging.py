@@ -8,6 +8,8 @@ import pytest
 
 from tests.jobs.launch import ROOT, mpiexec, run, succeeded, write_script
 
+pytestmark = pytest.mark.any_mpi
+
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 OFFLINE = ["--quiet", "--no-deps", "--no-index"]
 

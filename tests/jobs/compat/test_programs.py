@@ -7,6 +7,8 @@ import torch
 
 from tests.jobs import launch
 
+pytestmark = pytest.mark.any_mpi
+
 PROGRAMS = "tests.jobs.compat.programs"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 OPTIONS = {

@@ -1,13 +1,17 @@
 import sys
 
+import pytest
+
 from tests.jobs.launch import ROOT, mpiexec, run, succeeded, write_script
 
 
+@pytest.mark.any_mpi
 def test_the_example_trains_as_one_process_does():
     lines = succeeded(mpiexec(2, ROOT / "examples" / "data_parallel.py")).splitlines()
     assert [line.split(":")[0] for line in lines] == ["DDP", "FSDP2"]
 
 
+@pytest.mark.any_mpi
 def test_importing_starts_nothing_and_leaves_a_built_in_backend_alone(tmp_path):
     source = """
         import sys

@@ -8,6 +8,8 @@ import torch
 
 from tests.jobs.launch import ROOT, mpiexec, succeeded
 
+pytestmark = pytest.mark.any_mpi
+
 
 def save_tiny_model(folder):
     transformers = pytest.importorskip("transformers")

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.jobs.launch import ROOT, mpiexec, succeeded
+
+pytestmark = pytest.mark.any_mpi
 
 
 def test_two_trainers_match_one_process():

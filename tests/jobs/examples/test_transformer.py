@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from mpirpc._mpi import launcher
 from tests.jobs.launch import ROOT, run, succeeded
 
+pytestmark = pytest.mark.any_mpi
+
 SCRIPT = ROOT / "examples" / "transformer.py"
 TEXT = "Un garçon naïf rêvait de crème brûlée.\nDer Bär grüßt die Möwe.\n\n¿Por qué no, niño?"
 TELL_PID = (

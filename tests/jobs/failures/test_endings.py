@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs.launch import mpiexec, run, succeeded, write_script
+from tests.jobs.launch import launcher_version, mpiexec, run, succeeded, write_script
 
 VICTIM = Path(__file__).with_name("victim.py")
 OPENING = """
@@ -233,6 +233,11 @@ def test_ranks_that_wait_to_start_say_so(tmp_path):
     assert "the start of training timed out after 1.5 s, waiting for rank 1" in result.stderr
 
 
+@pytest.mark.xfail(
+    "OpenRTE) 4" in launcher_version(),
+    reason="Open MPI 4's Create_group sends messages that a wildcard receive matches",
+    strict=True,
+)
 def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path):
     source = """
         from mpi4py import MPI

@@ -1,11 +1,14 @@
 import re
 
+import pytest
+
 from tests.jobs.failures import ulfm
 from tests.jobs.launch import ROOT, mpiexec, succeeded
 
 ACTOR_LEARNER = ROOT / "examples" / "actor_learner.py"
 
 
+@pytest.mark.any_mpi
 def test_the_learner_finds_the_best_policy():
     reward = re.search(r"reward (\S+) with 2 of 2 actors", succeeded(mpiexec(3, ACTOR_LEARNER)))
     assert float(reward[1]) > 0.9

@@ -1,19 +1,15 @@
 """Starts jobs that can outlive a rank."""
 
-import functools
-import subprocess
 import sys
 
 import pytest
 
 from mpirpc._mpi import launcher
-from tests.jobs.launch import run
+from tests.jobs.launch import launcher_version, run
 
 
-@functools.cache
 def is_available():
-    version = subprocess.run([launcher.find_mpiexec(), "--version"], capture_output=True, text=True)
-    return "Open MPI) 5" in version.stdout
+    return "Open MPI) 5" in launcher_version()
 
 
 def mpiexec(ranks, *arguments, **options):

@@ -1,6 +1,8 @@
 import json
 import re
 
+import pytest
+
 from tests.jobs.launch import mpiexec, succeeded, write_script
 
 # Each rank's clock is hours from the others', as on different hosts.
@@ -60,6 +62,7 @@ def test_a_trace_joins_calls_to_their_handlers_on_one_clock(tmp_path):
     assert 400_000 <= int(size.replace(",", "")) < 402_000
 
 
+@pytest.mark.any_mpi
 def test_a_backward_pass_shows_on_every_rank_that_runs_it(tmp_path):
     source = """
         import torch
@@ -78,6 +81,7 @@ def test_a_backward_pass_shows_on_every_rank_that_runs_it(tmp_path):
     assert sorted(e["pid"] for e in handlers if e["name"] == "backward_pass") == [0, 1]
 
 
+@pytest.mark.any_mpi
 def test_a_trace_that_cannot_be_written_is_refused_before_the_program_runs(tmp_path):
     program = write_script(tmp_path, "print('it ran')")
     job = mpiexec(1, "-m", "mpirpc", "run", "--trace", tmp_path / "absent" / "t.json", program)
