@@ -79,12 +79,12 @@ def memory() -> str:
 
 def growth() -> str:
     rows = [["work", "a tenth", "all", "ratio"]]
-    for name, work, count in (
-        ("100,000 calls in flight", in_flight, 100_000),
-        ("10,000 calls in one context, and backward", in_one_context, 10_000),
-        ("a million live RRefs, made and freed", live_rrefs, 1_000_000),
+    for name, work, count, times in (
+        ("100,000 calls in flight", in_flight, 100_000, 3),
+        ("10,000 calls in one context, and backward", in_one_context, 10_000, 3),
+        ("a million live RRefs, made and freed", live_rrefs, 1_000_000, 1),
     ):
-        tenth, whole = seconds(work, count // 10, 3), seconds(work, count, 1)
+        tenth, whole = seconds(work, count // 10, 3), seconds(work, count, times)
         rows.append([name, duration(tenth), duration(whole), f"{whole / tenth:.1f}x"])
     return markdown(rows)
 

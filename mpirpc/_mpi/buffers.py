@@ -23,7 +23,17 @@ def memory_at(address: int, size: int) -> memoryview:
 
     `Tensor.numpy()` would be slower, refuses bfloat16, and makes the storage unresizable for good.
     """
-    return _MEMORY[address - 1 : address - 1 + size] if size else memoryview(bytearray())
+    if address:
+        return _MEMORY[address - 1 : address - 1 + size]
+    if size:
+        raise ValueError("a tensor has no memory: its storage has been freed")
+    return memoryview(bytearray())
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether a strided tensor has lost its memory, as FSDP's parameters do between uses."""
+    # Its address is then just its offset.
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -33,6 +33,10 @@ class Ownership:
     def held(self) -> int:
         return len(self._parents)
 
+    def owned_counts(self) -> dict[int, int]:
+        """For each value that this rank owns, its handles here and the copies that it lent."""
+        return {at: n for at, n in self._counts.copy().items() if at not in self._parents}
+
     def create(self, rref_id: int, owner: int) -> None:
         """This rank makes the first handle."""
         self._counts[rref_id] = 1

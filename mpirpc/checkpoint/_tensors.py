@@ -93,6 +93,8 @@ def _check_dense(tensor: torch.Tensor) -> None:
         raise ValueError("a tensor on the meta device has no data; call to_empty() first")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ValueError("sparse, quantized and nested tensors are not stored; use their parts")
+    if buffers.is_freed(tensor):
+        raise ValueError("its storage has been freed")
 
 
 def identity(local: Local) -> Hashable:

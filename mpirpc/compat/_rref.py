@@ -23,9 +23,7 @@ def rref_counts() -> dict[str, str]:
     agent = _current.agent()
     # torch counts a value only while someone besides its maker's own handle refers to it.
     own = {rref._id for rref in _alive() if rref._agent is agent}
-    counted = agent.references.counts
-    owned = {at: n for at, n in counted._counts.copy().items() if at not in counted._parents}
-    forks = [count - (at in own) for at, count in owned.items()]
+    forks = [count - (at in own) for at, count in agent.references.counts.owned_counts().items()]
     counts = {
         "num_owner_rrefs": sum(map(bool, forks)),
         "num_user_rrefs": agent.references.counts.held,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from mpirpc._mpi.buffers import is_freed
 from mpirpc.rpc._links import linked
 from mpirpc.rpc._torch_private import coo_parts, is_symbolic_zero
 
@@ -27,7 +28,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
             or tensor.is_neg()
             or tensor.__dict__
         )
-        and (tensor.data_ptr() != 0 or not tensor.numel())
+        and not is_freed(tensor)
     )
 
 

@@ -118,6 +118,7 @@ def shard_tensor(
             return src_rank, None
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
             raise ValueError("src_rank must pass a dense tensor")
+        _moving.check_memory([tensor])
         return src_rank, (tensor.shape, tensor.dtype, tensor.requires_grad)
 
     def prepare() -> object:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import xxhash
 
-from mpirpc._mpi import exchange
+from mpirpc._mpi import buffers, exchange
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell
 
@@ -43,6 +43,11 @@ def agree(team: Team | None, operation: str, rank: int, step: Callable[[], objec
                 "or ranks. Every rank must make the same call."
             )
     return list(digests)
+
+
+def check_memory(tensors: Iterable[torch.Tensor]) -> None:
+    if any(not tensor.is_meta and buffers.is_freed(tensor) for tensor in tensors):
+        raise ValueError("a tensor's storage has been freed")
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:

@@ -182,6 +182,7 @@ class ShardedTensor:
                         f"{list(self._size)} of {self.dtype}"
                     )
                 wanted.append((whole, into))
+            _moving.check_memory(tensor for _, tensor in (*self._parts(), *wanted))
             return dst, self.dtype, sources
 
         with _world.meeting(operation, comm, timeout) as team:
@@ -201,6 +202,7 @@ class ShardedTensor:
         sources, made = self._cells(), []
 
         def prepare() -> object:
+            _moving.check_memory(tensor for _, tensor in self._parts())
             made.append(self._filled(resharding_spec, self._size, self._properties))
             return self.dtype, sources, made[0]._cells()
 

@@ -94,9 +94,11 @@ def test_a_tensor_without_memory_does_not_crash_its_sender(rpc):
     (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
     assert there_and_back(zeros).tolist() == [0, 0, 0]
     freed = torch.ones(3)
+    views = [freed, freed[1:], freed[::2]]
     freed.untyped_storage().resize_(0)
-    with pytest.raises(rpc.SerializationError, match="storage freed"):
-        there_and_back(freed)
+    for view in views:
+        with pytest.raises(rpc.SerializationError, match="storage freed"):
+            there_and_back(view)
 
 
 def test_attributes_and_modules_arrive(rpc):

@@ -81,6 +81,20 @@ def test_a_mistake_on_one_rank_raises_on_all(world):
     assert join().full_tensor().tolist() == [1] * 2 * world.size
 
 
+def test_a_shard_whose_storage_was_freed_raises_on_all(world):
+    spec = ChunkShardingSpec(0, cpus(range(world.size)))
+    tensor = sharding.ones(spec, 2 * world.size)
+    if world.rank == 1:
+        tensor.local_tensor().untyped_storage().resize_(0)
+    for move in (
+        tensor.full_tensor,
+        lambda: tensor.reshard(spec),
+        lambda: sharding.shard_tensor(tensor.local_tensor(), spec, src_rank=1),
+    ):
+        with pytest.raises(ValueError, match="rank 1: .* storage has been freed"):
+            move()
+
+
 def test_some_ranks_work_on_their_own_communicator(world):
     comm = world.Split(world.rank % 2, -world.rank)
     members = list(range(world.rank % 2, world.size, 2))

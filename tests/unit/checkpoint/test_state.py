@@ -359,6 +359,17 @@ def test_a_value_that_cannot_be_stored_is_refused_by_name(path, make, message):
     assert not path.exists()
 
 
+@pytest.mark.parametrize("part", [slice(0, 2), slice(2, 4), slice(0, 4, 2)])
+def test_a_tensor_whose_storage_was_freed_is_neither_saved_nor_loaded(path, part):
+    save({"w": counting(2)}, path)
+    freed = torch.ones(4)[part]
+    freed.untyped_storage().resize_(0)
+    for call in (save, load):
+        with pytest.raises(CheckpointError, match="'w': its storage has been freed"):
+            call({"w": freed}, path)
+    assert_same(read(path), {"w": counting(2)})
+
+
 @pytest.mark.parametrize("wrap", [lambda inner: {"k": inner}, lambda inner: [inner]])
 @pytest.mark.parametrize("core", [1, [], {}, counting(1)])
 def test_whatever_depth_saves_also_loads(path, wrap, core):
