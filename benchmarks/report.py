@@ -28,7 +28,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
 PAGE = ROOT / "docs" / "performance.md"
 CONTENDERS = {"mpirpc": OURS, "torch": "torch RPC", "bare": "bare MPI"}
-ROUNDS = 3
+ROUNDS = 5
 
 Samples = dict[str, dict[str, list[float]]]
 
@@ -102,7 +102,7 @@ def two_hosts() -> str:
         mpiexec, *rest = launcher.command(2)
         names = {"TP_SOCKET_IFNAME": "eth0", "GLOO_SOCKET_IFNAME": "eth0", "TCP_ONLY": "1"}
         start = [folder / "on", 1, mpiexec, *where, *rest]
-        return rpc_table(alternate(start, 1, MASTER_ADDR="10.77.0.1", **names))
+        return rpc_table(alternate(start, ROUNDS, MASTER_ADDR="10.77.0.1", **names))
     finally:
         subprocess.run([rig, "down", folder], check=True)
 
@@ -120,7 +120,7 @@ def example() -> str:
     rows = []
     for ranks in (2, 4):
         taken = defaultdict(list)
-        for _ in range(2):
+        for _ in range(3):
             for contender, prefix in (("mpirpc", []), ("torch", [HERE / "torch_rpc.py"])):
                 seconds = re.findall(r"steps in ([\d.]+) s", job(ranks, *prefix, *script))
                 taken[CONTENDERS[contender]].append(float(seconds[0]))
@@ -134,7 +134,7 @@ def bench(suite: str) -> str:
 
 SECTIONS: dict[str, Callable[[], str]] = {
     "rpc": rpc,
-    "rpc-openmpi": lambda: rpc_table(alternate(launcher.command(2), 1)),
+    "rpc-openmpi": lambda: rpc_table(alternate(launcher.command(2), ROUNDS)),
     "rpc-two-hosts": two_hosts,
     "clients": clients,
     "own-compute": lambda: job(2, HERE / "own_compute.py"),

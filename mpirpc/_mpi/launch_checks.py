@@ -5,9 +5,12 @@ Such a pair either crashes inside MPI_Init, or runs every task as a job of one r
 
 from __future__ import annotations
 
+import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 ALLOW_SINGLE = "MPIRPC_SINGLE_RANK"
@@ -71,9 +74,22 @@ def before_init(library: Library, environment: Mapping[str, str], mpiexec: str) 
         return _misfit(library, launch, mpiexec, "which cannot start under it")
     # Open MPI 4 speaks PMI-2 only if it was built to, and 5 never does.
     is_old = library.is_open_mpi and library.version < (5,)
-    if is_old and launch.launcher == _SRUN and not has_pmix and "PMI_RANK" not in environment:
+    is_direct = launch.launcher == _SRUN and not has_pmix and "FLUX_JOB_ID" not in environment
+    if is_old and is_direct and ("PMI_RANK" not in environment or _lacks_pmi(library, mpiexec)):
         return _misfit(library, launch, mpiexec, "which cannot start under it")
     return None
+
+
+def _lacks_pmi(library: Library, mpiexec: str) -> bool:
+    """Whether this Open MPI's own `ompi_info` lists its ways to start, with no PMI among them."""
+    try:
+        listing = subprocess.check_output([Path(mpiexec).with_name("ompi_info")], timeout=20)
+    except (OSError, subprocess.SubprocessError):
+        return False
+    version = ".".join(map(str, library.version))
+    pattern = rf"MCA pmix: (\w+) .*Component v{re.escape(version)}\)"
+    components = set(re.findall(pattern, listing.decode(errors="replace")))
+    return bool(components) and components.isdisjoint({"s1", "s2", "cray"})
 
 
 def after_init(

@@ -42,7 +42,20 @@ def test_a_pair_that_would_crash_is_refused_beforehand(library, environment, lin
     ],
 )
 def test_a_pair_that_may_work_is_let_through(library, environment):
-    assert launch_checks.before_init(library, environment, "mpiexec") is None
+    assert launch_checks.before_init(library, environment, "/own/mpiexec") is None
+
+
+@pytest.mark.parametrize(
+    ("components", "version", "is_refused"),
+    [("isolated ext3x", "4.1.4", True), ("pmix3x s2", "4.1.4", False), ("ext3x", "4.0.1", False)],
+)
+def test_open_mpi_4_is_asked_whether_it_speaks_pmi2(tmp_path, components, version, is_refused):
+    lines = [f"MCA pmix: {name} (MCA v2.1.0, Component v{version})" for name in components.split()]
+    tool = tmp_path / "ompi_info"
+    tool.write_text("#!/bin/sh\n" + "".join(f"echo '{line}'\n" for line in lines))
+    tool.chmod(0o755)
+    problem = launch_checks.before_init(OPEN_MPI_4, SRUN_PMI2, str(tmp_path / "mpiexec"))
+    assert ("srun --mpi=pmix" in (problem or "")) == is_refused
 
 
 @pytest.mark.parametrize(
