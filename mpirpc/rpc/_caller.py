@@ -115,8 +115,8 @@ class Caller(Messenger):
     ) -> Future[Any]:
         """Calls that differ only in `to`, given one dict as `shared`, are pickled once."""
         call = Call(next(self._call_ids), to, function, self.seconds(timeout), _now())
-        future: Future[Any] = Future((self, call))
-        call.future, call.shared = future, shared
+        future: Future[Any] = Future(call)
+        call.future, call.caller, call.shared = future, self, shared
         handler = local.handler
         if handler is not None:
             call.lender = handler
@@ -331,7 +331,7 @@ class Caller(Messenger):
             future, call.future = call.future, None
         if future is None:
             return
-        future._pending = None
+        future._call = None
         outer = local.context, local.depth, local.handler
         local.context, local.depth, local.handler = call.context, call.depth or 1, None
         try:

@@ -25,8 +25,10 @@ class Call(Latch):
 
     __slots__ = (
         *("id", "to", "function", "started", "timeout", "deadline", "context", "depth", "creates"),
-        *("outcome", "future", "lender", "is_awaited", "has_callbacks", "size", "shared"),
+        *("outcome", "future", "lender", "is_awaited", "has_callbacks", "size", "shared", "caller"),
     )
+
+    caller: Caller  # set with `future`
 
     def __init__(self, call_id: int, to: int, function: Any, timeout: float, now: float) -> None:
         self.done, self.bells = False, ()
@@ -59,14 +61,15 @@ def name_of(function: Any) -> str:
 class Future(torch.futures.Future[T]):
     """A torch future whose `wait` polls for the answer, which saves a hand-off between threads."""
 
-    def __init__(self, pending: tuple[Caller, Call] | None = None) -> None:
+    __slots__ = ("_call",)  # a dict would be one more object for the collector to walk
+
+    def __init__(self, call: Call | None = None) -> None:
         AnyFuture.__init__(self, [])
-        self._pending = pending
+        self._call = call  # until this is complete
 
     def wait(self) -> T:
-        pending = self._pending
-        if pending is not None:
-            pending[0].await_future(pending[1])
+        if (call := self._call) is not None:
+            call.caller.await_future(call)
         return AnyFuture.wait(self)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
@@ -78,17 +81,15 @@ class Future(torch.futures.Future[T]):
         super().add_done_callback(callback)
 
     def done(self) -> bool:
-        pending = self._pending
-        if pending is not None and pending[1].done and not pending[1].has_callbacks:
-            pending[0].await_future(pending[1])
+        if (call := self._call) is not None and call.done and not call.has_callbacks:
+            call.caller.await_future(call)
         return AnyFuture.done(self)
 
     def _expect_callback(self) -> None:
-        if (pending := self._pending) is not None:
-            agent, call = pending
+        if (call := self._call) is not None:
             call.has_callbacks = True
             if call.done:
-                agent.scheduler.submit(agent.complete, call)
+                call.caller.scheduler.submit(call.caller.complete, call)
 
     def _on_failure(self, callback: Callable[[], object]) -> None:
         """For our own callbacks, which are safe on a waiter's stack."""

@@ -388,8 +388,10 @@ class Scheduler:
             task[0](task[1])
         except Exception:
             log.exception("an RPC task failed")
-        del task
         ended = _now()
+        # Not a request's whole time: threads that queue for the GIL would keep each other busy.
+        seconds = task[1].seconds if is_request else ended - began
+        del task
         with self._lock:
             self.active -= 1
             if request is not None:
@@ -399,7 +401,7 @@ class Scheduler:
                     self.blocked -= 1
                 else:
                     self.running -= 1
-            self._is_slow = ended - began > _SLOW_TASK
+            self._is_slow = seconds > _SLOW_TASK
             if self._server is bell:
                 self._server_task = None
             elif self._server_task is None:

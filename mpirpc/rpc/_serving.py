@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from mpirpc.rpc._agent import Agent
     from mpirpc.rpc._references import Cell
 
+_now = time.monotonic
+
 
 class Request:
     """A call from its arrival to its answer."""
@@ -36,6 +39,7 @@ class Request:
         self.is_running = False
         self.is_async = False
         self.waits = 0
+        self.seconds = 0.0  # in the function itself
 
 
 class Server:
@@ -85,11 +89,13 @@ class Server:
         if type(function) is Method:
             function = function.resolve()
         request.is_async = is_async = getattr(function, "_mpirpc_async", False) is True
+        began = _now()
         if agent.tracer is not None or is_profiling():
             with _spans.handling(agent, request.function, request.source, request.call_id, size):
                 result = function(*args, **kwargs) if kwargs else function(*args)
         else:
             result = function(*args, **kwargs) if kwargs else function(*args)
+        request.seconds = _now() - began
         if not is_async:
             self._succeed(request, result)
         elif isinstance(result, AnyFuture):
