@@ -33,6 +33,7 @@ _skip_finalize = False
 _at_exit: dict[object, Callable[[], object]] = {}
 _before_finalize: dict[object, Callable[[], object]] = {}
 _farewell: dict[object, Callable[[], object]] = {}
+_end_others: Callable[[int], None] | None = None
 
 
 def abort_on_uncaught() -> None:
@@ -108,6 +109,12 @@ def set_farewell(callback: Callable[[], object]) -> None:
     _farewell[None] = callback
 
 
+def set_way_to_end_others(end_others: Callable[[int], None]) -> None:
+    """Set what makes the other ranks exit with a status, where MPI's own abort does not."""
+    global _end_others
+    _end_others = end_others
+
+
 def exit_together() -> None:
     """Say that every rank is about to exit, so that a failure status need not abort the job."""
     global _together
@@ -142,8 +149,11 @@ def abort(status: int, message: str | None = None) -> NoReturn:
         except RuntimeError:
             _flush()
         time.sleep(_SECONDS_FOR_OUTPUT)
+        if _end_others is not None and tolerates_faults() and _has_peers():
+            _end_others(status)
     finally:
-        if _has_peers():
+        # Under ULFM, Abort ends only its caller, and can make the launcher hang or report success.
+        if _has_peers() and not tolerates_faults():
             _mpi.COMM_WORLD.Abort(status)
         _exit_now(status)  # MPICH's Abort can return
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 import socket
 from pathlib import Path
 from typing import NamedTuple
@@ -36,3 +38,7 @@ class Process(NamedTuple):
         except OSError:
             return "running"
         return {b"Z": "gone", b"X": "gone", b"T": "stopped"}.get(letter, "running")
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            os.kill(self.pid, signal.SIGKILL)

@@ -68,6 +68,7 @@ class Watch:
         self._mourned: set[int] = set()
         self._answered = -_SECONDS_OF_HURRY
         self._doomed: tuple[float, str] | None = None
+        self._aborting: dict[int, int] = {}  # ranks that have said so, with their exit status
         self._leaving_since: float | None = None
         self._barrier: Request | None = None
         self._barriers_passed = 0
@@ -97,6 +98,9 @@ class Watch:
             silent = self.liveness.advance(now - self._stepped, self._stopped)
             self._stepped = now
             self._send_beats(now)
+        for rank, status in self._aborting.copy().items():
+            if self._rank not in self._aborting:
+                library.abort(status, f"{self.name(rank)} is aborting")
         self._answer(questions)
         for rank in silent:
             _log.warning(
@@ -110,6 +114,26 @@ class Watch:
                 team.tell_lost()
         if self._doomed is not None and now >= self._doomed[0]:
             library.abort(1, self._doomed[1])
+
+    def announce_abort(self, status: int) -> None:
+        """Tell every rank to end. One that was told itself only has to tell its own host."""
+        with self._lock:
+            everyone = set(range(len(self.job_ranks))) - {self._rank}
+            for rank in self._neighbours if self._aborting else everyone:
+                self._send(rank, ("abort", status))
+            self._aborting[self._rank] = status
+
+    def listen(self) -> None:
+        """Keep messages moving, and answer none."""
+        with self._lock:
+            self._receive()
+            self._mailbox.behind()
+
+    def kill_stragglers(self) -> None:
+        """The launcher would wait for ever for a rank of this host that has not joined an abort."""
+        for rank in self._neighbours:
+            if rank not in self._aborting and self.liveness.news.died.get(rank) != "has died":
+                self._processes[rank].kill()
 
     def name(self, rank: int) -> str:
         host, _, pid = self._processes[rank]
@@ -206,6 +230,8 @@ class Watch:
             if kind == "beat":
                 self.liveness.hear(rank, content[0])
                 self._last_words[rank] = content[1] or self._last_words.get(rank, {})
+            elif kind == "abort":
+                self._aborting[rank] = content[0]
             elif kind == "question":
                 questions.append((rank, content))
             elif content[0] in self._answers:

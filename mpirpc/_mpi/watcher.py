@@ -16,6 +16,7 @@ from mpirpc._mpi.watch import Watch
 
 _TICK = 0.2
 _HURRIED_TICK = 0.005
+_SECONDS_TO_JOIN_AN_ABORT = 1.5
 
 watches: dict[tuple[int, ...], Watch] = {}  # by their ranks in COMM_WORLD
 has_left = False  # an atexit handler can still open teams, but nothing watches them
@@ -56,6 +57,7 @@ def add(watch: Watch, team: roster.Listed) -> None:
     global _thread
     with _lock:
         ending.set_farewell(_leave)
+        ending.set_way_to_end_others(_end_others)
         if not watch.teams:
             watch.wake()
         watch.teams[team.id] = team
@@ -104,6 +106,18 @@ def _take_thread() -> _Thread | None:
     global _thread
     thread, _thread = _thread, None
     return thread
+
+
+def _end_others(status: int) -> None:
+    everyone, end = list(watches.values()), time.monotonic() + _SECONDS_TO_JOIN_AN_ABORT
+    for watch in everyone:
+        watch.announce_abort(status)
+    while time.monotonic() < end:
+        for watch in everyone:
+            watch.listen()
+        time.sleep(_HURRIED_TICK)
+    for watch in everyone:
+        watch.kill_stragglers()
 
 
 def _leave() -> None:

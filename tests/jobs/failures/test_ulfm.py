@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.jobs.failures import ulfm
 from tests.jobs.failures.test_endings import OPENING, VICTIM
 from tests.jobs.launch import succeeded, write_script
@@ -41,6 +43,15 @@ def test_a_loss_that_nobody_catches_still_fails_the_job():
     result = ulfm.mpiexec(3, VICTIM, "team", "kill", timeout=60)
     assert result.returncode != 0
     assert "the meeting cannot finish: rank 1 has died" in result.stderr
+
+
+@pytest.mark.parametrize("others", ["sys.exit(3)", "time.sleep(600)"])
+def test_a_failure_ends_every_rank_even_a_frozen_one(tmp_path, others):
+    fates = ["sys.exit(3)", "os.kill(os.getpid(), signal.SIGSTOP)", *[others] * 3]
+    source = f"{OPENING}team.barrier('ready')\nexec({fates}[team.rank])"
+    result = ulfm.mpiexec(5, write_script(tmp_path, source), timeout=60)
+    assert result.returncode != 0
+    assert "rank 0: exited with status 3" in result.stderr
 
 
 def test_calls_and_rrefs_of_a_dead_worker_raise_and_the_rest_shut_down(tmp_path):
