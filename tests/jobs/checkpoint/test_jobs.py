@@ -8,13 +8,14 @@ import torch
 from mpirpc import checkpoint
 from tests.jobs.launch import ROOT, mpiexec, run, succeeded, write_script
 
+pytestmark = pytest.mark.any_mpi
+
 
 def test_real_kills_leave_whole_checkpoints():
     report = succeeded(run([sys.executable, ROOT / "scripts/soak_checkpoint.py", "--kills", 6]))
     assert report.startswith("6 kills, and each left a whole checkpoint")
 
 
-@pytest.mark.any_mpi
 def test_one_process_needs_neither_mpi_nor_cuda_and_reports_a_failed_save_at_exit(tmp_path):
     script = """
         import sys, torch
@@ -67,7 +68,6 @@ def test_a_rank_that_does_not_save_is_named(tmp_path):
     assert checkpoint.read(tmp_path / "saved") == {"step": 1}
 
 
-@pytest.mark.any_mpi
 def test_the_benchmarks_run(tmp_path):
     table = succeeded(mpiexec(2, "-m", "mpirpc", "bench", "checkpoint", "--quick", cwd=tmp_path))
     assert all(word in table for word in ("DCP", "plain write", "memory copy", "warm cache"))
@@ -78,7 +78,6 @@ def test_the_benchmarks_run(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.any_mpi
 def test_the_manifest_of_thousands_of_simulated_ranks_stays_small():
     script = ROOT / "benchmarks/simulate_checkpoint.py"
     table = succeeded(run([sys.executable, script, "--ranks", 4096]))

@@ -8,6 +8,8 @@ import pytest
 
 from tests.jobs.launch import ROOT, mpiexec, run, succeeded, write_script
 
+pytestmark = pytest.mark.any_mpi
+
 PYTEST = ["-m", "pytest", "-p", "mpirpc.testing", "-p", "no:hypothesispytest", "--color=no", "-ra"]
 OPENING = """
     import ctypes, os, threading

@@ -8,6 +8,8 @@ import pytest
 
 from tests.jobs import launch
 
+pytestmark = pytest.mark.any_mpi
+
 HERE = Path(__file__).resolve().parent
 RUN = ("-m", "mpirpc", "run")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
