@@ -35,6 +35,9 @@ pytest_options=("$@")
 set_up test pytest pytest_mpi hypothesis
 cd "$ROOT"
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+# A killed Open MPI launcher leaves `ompi.PID` behind, which stops the next with that id.
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
 # Where mpirpc is only on PYTHONPATH, pytest cannot find the plugin by its entry point.
 pytest=("$PYTHON" -m pytest -p mpirpc.testing -q)
 
@@ -48,6 +51,8 @@ on_ranks() {
 }
 
 run_stage() {
+    local -x PRTE_MCA_prte_tmpdir_base
+    PRTE_MCA_prte_tmpdir_base=$(mktemp -d "$scratch/XXXXXX")
     case $1 in
     mpi=*) on_ranks "${1#*=}" tests/mpi ;;
     backend=*) on_ranks "${1#*=}" tests/mpi/distributed ;;
