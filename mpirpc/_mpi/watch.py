@@ -31,6 +31,7 @@ _SECONDS_AFTER_DEATH = 3.0
 # Ranks that exit at about the same time need not tell each other.
 _SECONDS_BEFORE_EXIT_NEWS = 0.3
 _SECONDS_OF_HURRY = 0.3
+_DIED = "has died"  # of a rank whose process is known to be gone
 
 _log = logging.getLogger("mpirpc")
 
@@ -132,7 +133,7 @@ class Watch:
     def kill_stragglers(self) -> None:
         """The launcher would wait for ever for a rank of this host that has not joined an abort."""
         for rank in self._neighbours:
-            if rank not in self._aborting and self.liveness.news.died.get(rank) != "has died":
+            if rank not in self._aborting and self.liveness.news.died.get(rank) != _DIED:
                 self._processes[rank].kill()
 
     def name(self, rank: int) -> str:
@@ -271,7 +272,7 @@ class Watch:
             self.comm.Ack_failed()
             everyone, failed = self.comm.Get_group(), self.comm.Get_failed()
             for rank in failed.Translate_ranks(None, everyone) if failed.size else ():
-                self.liveness.bury(rank, "has died")
+                self.liveness.bury(rank, _DIED)
             failed.Free()
             everyone.Free()
 
@@ -305,7 +306,7 @@ class Watch:
         state = None if rank is None else self._processes[rank].state()
         self._stopped = rank if state == "stopped" else None
         if rank is not None and state == "gone" and not self._tolerant:
-            self.liveness.bury(rank, "has died")
+            self.liveness.bury(rank, _DIED)
 
     def _doom(self, rank: int, now: float) -> None:
         if self._doomed is None:

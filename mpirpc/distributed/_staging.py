@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from mpirpc._mpi.buffers import bytes_of
+from mpirpc._mpi.buffers import bytes_of, is_freed
 from mpirpc._mpi.messages import takes_cuda_pointers
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may be a wrapper with no memory
@@ -107,5 +107,5 @@ def _check(operation: str, tensor: torch.Tensor) -> None:
     if tensor.layout is not torch.strided:
         if operation != "all_reduce" or not tensor.is_sparse:
             raise ValueError(f"{operation} takes dense tensors, not {tensor.layout}")
-    elif type(tensor) in _PLAIN and tensor.numel() and not tensor.untyped_storage().nbytes():
+    elif type(tensor) in _PLAIN and is_freed(tensor):
         raise ValueError(f"{operation} got a tensor whose storage has been freed")

@@ -233,12 +233,10 @@ def test_ranks_that_wait_to_start_say_so(tmp_path):
     assert "the start of training timed out after 1.5 s, waiting for rank 1" in result.stderr
 
 
-@pytest.mark.xfail(
-    "OpenRTE) 4" in launcher_version(),
-    reason="Open MPI 4's Create_group sends messages that a wildcard receive matches",
-    strict=True,
-)
-def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path):
+def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path, request):
+    if "OpenRTE) 4" in launcher_version():
+        reason = "Open MPI 4's Create_group sends messages that a wildcard receive matches"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     source = """
         from mpi4py import MPI
         from mpirpc._mpi.team import Team
