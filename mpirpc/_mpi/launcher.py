@@ -24,6 +24,10 @@ _OPEN_MPI_DEFAULTS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
 }
 
+# Open MPI 5's mpiexec ends a job whose task fails, but can deadlock or crash if another task
+# connects at that very moment. Tasks reach that point together, so one that fails gives way.
+_SECONDS_TO_CONNECT = 2.0
+
 # Set in a rank, for its children.
 NO_INIT = "MPI4PY_RC_INITIALIZE"
 PARENT_RANK = "MPIRPC_PARENT_RANK"
@@ -36,7 +40,7 @@ def is_launched() -> bool:
 
 
 def abort_before_init(status: int, delay: float) -> None:
-    """End the job, under the launchers that do not mind a task that fails before MPI_Init."""
+    """See that the job ends, when this task is about to exit with a failure before MPI_Init."""
     with contextlib.suppress(OSError, ValueError, KeyError):
         if "PMI_FD" in os.environ:
             channel = int(os.environ["PMI_FD"])
@@ -47,6 +51,8 @@ def abort_before_init(status: int, delay: float) -> None:
                 if select.select([channel], [], [], 5)[0] and os.read(channel, 1024):
                     os.write(channel, b"cmd=abort exitcode=%d\n" % status)
                     select.select([channel], [], [], 1)
+        elif "OMPI_COMM_WORLD_RANK" in os.environ:
+            time.sleep(_SECONDS_TO_CONNECT)
         elif "PMIX_RANK" in os.environ and int(os.environ["SLURM_TASK_PID"]) == os.getpid():
             time.sleep(delay)
             step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"

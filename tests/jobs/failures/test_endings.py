@@ -80,7 +80,7 @@ MPI.COMM_WORLD.Barrier()
 )
 def test_a_failure_before_the_first_use_of_mpirpc_ends_the_job_too(first, failure):
     result = mpiexec(2, "-c", EARLY_FAILURE.format(first=first, failure=failure), timeout=40)
-    assert result.returncode != 0
+    assert result.returncode == 1  # and not a crash of the launcher
     assert "no data" in result.stderr
 
 
