@@ -163,7 +163,10 @@ def _gpus(mpi_file: str) -> str:
     is_aware = False
     with contextlib.suppress(OSError, AttributeError):
         is_aware = bool(ctypes.CDLL(mpi_file).MPIX_Query_cuda_support())
-    return (
-        f"{torch.accelerator.device_count()} ({torch.accelerator.current_accelerator()}); MPI is "
-        f"{'' if is_aware else 'not '}CUDA-aware, and tensors travel through host memory either way"
+    route = (
+        "CUDA-aware, which the backend uses; RPC still goes through host memory"
+        if is_aware
+        else "not CUDA-aware, so tensors travel through host memory"
     )
+    count, kind = torch.accelerator.device_count(), torch.accelerator.current_accelerator()
+    return f"{count} ({kind}); MPI is {route}"

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from mpirpc._mpi.diagnosis import name_ranks
+
 
 @dataclass
 class Terms:
@@ -28,10 +30,7 @@ def disagreement(terms: Sequence[Terms]) -> str | None:
     for rank, each in enumerate(terms):
         callers.setdefault(each.call, []).append(rank)
     if len(callers) > 1:
-        return "; ".join(
-            f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))} called {call}"
-            for call, ranks in callers.items()
-        )
+        return "; ".join(f"{name_ranks(ranks)} called {call}" for call, ranks in callers.items())
     for sender, each in enumerate(terms):
         for receiver, sent in each.sends.items():
             if (expected := terms[receiver].receives.get(sender)) != sent:
