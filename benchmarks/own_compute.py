@@ -3,11 +3,11 @@
 mpiexec -n 2 python benchmarks/own_compute.py
 """
 
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 import mpirpc
@@ -25,15 +25,16 @@ WORK: dict[str, Callable[[], object]] = {
 }
 
 
-def rate(work: Callable[[], object]) -> float:
-    count, began = 0, time.perf_counter()
+def rate(work: Callable[[], object]) -> np.ndarray:
+    """The work that is done in a second, and the share of that second in which this thread runs."""
+    count, began, ran = 0, time.perf_counter(), time.thread_time()
     while (taken := time.perf_counter() - began) < SECONDS:
         work()
         count += 1
-    return count / taken
+    return np.array([count, time.thread_time() - ran]) / taken
 
 
-def rates(team: Team, calls_a_second: int) -> dict[str, float]:
+def rates(team: Team, calls_a_second: int) -> dict[str, np.ndarray]:
     """Rank 1 works, while rank 0 calls it or sleeps."""
     team.barrier("bench")
     if team.rank == 1:
@@ -69,8 +70,10 @@ def main() -> None:
     with mpirpc.init_rpc():
         load = idle_load()
     if team.rank == 1:
-        rows = [[name, f"{statistics.median(all):.1%}"] for name, all in sorted(speeds.items())]
-        print(markdown([["a rank's own work", "its speed, against no RPC"], *rows]))
+        rows = [["a rank's own work, against no RPC", "its speed", "its time on a core"]]
+        for name, ratios in sorted(speeds.items()):
+            rows.append([name, *(f"{ratio:.1%}" for ratio in np.median(ratios, axis=0))])
+        print(markdown(rows))
         print(f"\nAn idle rank uses {load:.1%} of a core.")
     team.close()
 

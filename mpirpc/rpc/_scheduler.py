@@ -33,6 +33,8 @@ _SPIN = 0.001  # how long polling goes on without a nap, while messages come at 
 _SLOW_TASK = 0.0003  # worth another thread's wake-up
 _SHORTEST_NAP, _NAP, _LONGEST_NAP = 0.0001, 0.0008, 0.008
 _SHORTEST_SLEEP, _CROWDED_SECONDS = 0.00001, 0.05
+_BEFORE_YIELDING = 0.0001  # a small call is answered within this; yielding adds a sixth to it
+_CONTEXT_SWITCH = 0.00002  # a yield that takes this long has let another thread or process run
 _MAX_BLOCKED = 512  # handlers; past this only nested calls start, so that a flood waits
 _DRAINED = 256
 _ENGAGED = 0.0002  # a caller that comes back within this is making call after call
@@ -84,6 +86,7 @@ class Scheduler:
         self._spin_until = 0.0
         self._engaged_until = 0.0
         self._drain_at = 0.0
+        self._shared_until = 0.0
         self._crowded_until = 0.0
         self._stand_by_bell = Bell()
         self._stand_by_sleeps = False
@@ -189,7 +192,7 @@ class Scheduler:
                 self.rouse()
 
     def _spin(self, latch: Latch, deadline: float | None) -> None:
-        until = _now() + _SPIN
+        began = _now()
         while not latch.done:
             if self.poll():
                 if not latch.done and (self.urgent or self.nested or self.fresh):
@@ -198,23 +201,26 @@ class Scheduler:
             now = _now()
             if self._work.hurried(now) and (deadline is None or now < deadline):
                 _yield_core()
-            elif now < until:
-                self._pause(now)
+            elif now - began < _SPIN:
+                self._pause(now, began)
             else:
                 return
 
-    def _pause(self, now: float) -> None:
-        """Let others run between two polls.
+    def _pause(self, now: float, since: float) -> None:
+        """Let others run between two polls, unless the wait is young and nobody wants the core.
 
         Yielding to a process that computes loses a whole time slice, while a sleeper that wakes
         gets its core back at once. So after such a loss, sleep for a while instead.
         """
         if now < self._crowded_until:
             time.sleep(_SHORTEST_SLEEP)
-            return
-        _yield_core()
-        if _now() - now > _TICK:
-            self._crowded_until = now + _CROWDED_SECONDS
+        elif now - since > _BEFORE_YIELDING or now < self._shared_until:
+            _yield_core()
+            lost = _now() - now
+            if lost > _TICK:
+                self._crowded_until = now + _CROWDED_SECONDS
+            if lost > _CONTEXT_SWITCH:
+                self._shared_until = now + lost + _TICK
 
     def _rest(self, latch: Latch, deadline: float | None) -> bool:
         if self._spinner is latch:
@@ -325,7 +331,7 @@ class Scheduler:
             elif work.hurried(now):
                 _yield_core()
             elif now < self._spin_until:
-                self._pause(now)
+                self._pause(now, self._active_at)
             else:
                 self._nap(bell, now - self._active_at)
 
