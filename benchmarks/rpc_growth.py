@@ -45,14 +45,21 @@ def in_one_context(count: int) -> None:
         autograd.backward(context_id, [value.sum()])
 
 
-def seconds(work: Callable[[int], None], count: int, times: int) -> float:
-    taken = []
-    for _ in range(times):
-        gc.collect()
-        began = time.perf_counter()
-        work(count)
-        taken.append(time.perf_counter() - began)
-    return statistics.median(taken)
+def seconds(work: Callable[[int], None], count: int) -> float:
+    gc.collect()
+    began = time.perf_counter()
+    work(count)
+    return time.perf_counter() - began
+
+
+def tenth_and_whole(work: Callable[[int], None], count: int) -> tuple[float, float]:
+    """Means. Small runs surround the large ones and take as long, as the machine's speed drifts."""
+    tenths, wholes = [], []
+    for _ in range(3):
+        tenths += [seconds(work, count // 10) for _ in range(5)]
+        wholes.append(seconds(work, count))
+        tenths += [seconds(work, count // 10) for _ in range(5)]
+    return statistics.mean(tenths), statistics.mean(wholes)
 
 
 def memory() -> str:
@@ -79,12 +86,12 @@ def memory() -> str:
 
 def growth() -> str:
     rows = [["work", "a tenth", "all", "ratio"]]
-    for name, work, count, times in (
-        ("100,000 calls in flight", in_flight, 100_000, 3),
-        ("10,000 calls in one context, and backward", in_one_context, 10_000, 3),
-        ("a million live RRefs, made and freed", live_rrefs, 1_000_000, 1),
+    for name, work, count in (
+        ("100,000 calls in flight", in_flight, 100_000),
+        ("10,000 calls in one context, and backward", in_one_context, 10_000),
+        ("a million live RRefs, made and freed", live_rrefs, 1_000_000),
     ):
-        tenth, whole = seconds(work, count // 10, 3), seconds(work, count, times)
+        tenth, whole = tenth_and_whole(work, count)
         rows.append([name, duration(tenth), duration(whole), f"{whole / tenth:.1f}x"])
     return markdown(rows)
 
