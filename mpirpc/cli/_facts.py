@@ -59,7 +59,7 @@ def gather(rank: int) -> Facts:
     try:
         import torch
 
-        version, threads, gpus = str(torch.__version__), torch.get_num_threads(), _gpus(mpi_file)
+        version, threads, gpus = str(torch.__version__), torch.get_num_threads(), _gpus()
     except Exception as failure:
         error = f"{type(failure).__name__}: {failure}"
     host_cores = os.cpu_count() or 1
@@ -155,17 +155,16 @@ def _other_mpi(prefix: Path) -> str | None:
     return next((f for f in found if f and not Path(f).resolve().is_relative_to(prefix)), None)
 
 
-def _gpus(mpi_file: str) -> str:
+def _gpus() -> str:
     import torch
+
+    from mpirpc._mpi.messages import takes_cuda_pointers  # imports torch, which may be broken
 
     if not torch.accelerator.is_available():
         return "none that torch can use"
-    is_aware = False
-    with contextlib.suppress(OSError, AttributeError):
-        is_aware = bool(ctypes.CDLL(mpi_file).MPIX_Query_cuda_support())
     route = (
         "CUDA-aware, which the backend uses; RPC still goes through host memory"
-        if is_aware
+        if takes_cuda_pointers()
         else "not CUDA-aware, so tensors travel through host memory"
     )
     count, kind = torch.accelerator.device_count(), torch.accelerator.current_accelerator()
