@@ -20,7 +20,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mpirpc._mpi import launcher
+from mpirpc._process import launcher
 from mpirpc.cli.bench import workloads
 from mpirpc.cli.bench.timing import OURS, Row, markdown, medians, table
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mpirpc._mpi.ending import abort_on_uncaught as _abort_on_uncaught
+from mpirpc._process.ending import abort_on_uncaught as _abort_on_uncaught
 
 if TYPE_CHECKING:
     from mpirpc import functions

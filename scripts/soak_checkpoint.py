@@ -31,7 +31,8 @@ from typing import Any, NoReturn
 import torch
 
 from mpirpc import checkpoint, sharding
-from mpirpc._mpi import launcher, library
+from mpirpc._mpi import library
+from mpirpc._process import launcher
 
 ROWS, COLUMNS, TENSORS = 600, 512, 4
 PATIENCE = 60.0

@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mpirpc._mpi import ending, library, watcher
-from mpirpc._mpi.processes import Process
+from mpirpc._mpi import library, watcher
 from mpirpc._mpi.watch import Watch
+from mpirpc._process import ending
+from mpirpc._process.processes import Process
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from mpirpc._memory.views import pieces
 from mpirpc._mpi import library
-from mpirpc._mpi.buffers import pieces
 from mpirpc._mpi.messages import highest_tag, post, takes_cuda_pointers
 from mpirpc.errors import MpirpcError
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from mpirpc._mpi import buffers, library
+from mpirpc._memory import views
+from mpirpc._mpi import library
 
 if TYPE_CHECKING:
     from mpirpc._mpi.team import Team
@@ -24,7 +25,7 @@ def all_to_all(
     requests, peers = [], []
     for start, transfers in ((team.comm.Irecv, receives), (team.comm.Isend, sends)):
         for peer, tensor in transfers:
-            for piece in buffers.pieces(buffers.bytes_of(tensor), buffers.PIECE_BYTES):
+            for piece in views.pieces(views.bytes_of(tensor), views.PIECE_BYTES):
                 requests.append(start(piece, peer, 0))
                 peers.append(peer)
     team.wait(requests, operation, peers=peers, keep=(sends, receives))

@@ -11,8 +11,9 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from mpirpc._mpi import ending, launch_checks, launcher, roster, settings
-from mpirpc._mpi.ending import abort, at_exit, before_finalize, exit_together, tolerates_faults
+from mpirpc._mpi import roster
+from mpirpc._process import ending, launch_checks, launcher, settings
+from mpirpc._process.ending import abort, at_exit, before_finalize, exit_together, tolerates_faults
 from mpirpc.errors import LaunchError
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from mpirpc._mpi import buffers, library
+from mpirpc._memory import views
+from mpirpc._mpi import library
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Request
@@ -31,11 +32,11 @@ def takes_cuda_pointers() -> bool:
 
 def post(start: Callable[..., Request], buffer: memoryview, peer: int, tag: int) -> Request:
     """Call `Isend` or `Irecv`. Were a huge buffer cut up, another receive could take a piece."""
-    if len(buffer) <= buffers.PIECE_BYTES:
+    if len(buffer) <= views.PIECE_BYTES:
         return start(buffer, peer, tag)
     mpi = library.start()
-    count, rest = divmod(len(buffer), buffers.PIECE_BYTES)
-    piece = mpi.BYTE.Create_contiguous(buffers.PIECE_BYTES)
+    count, rest = divmod(len(buffer), views.PIECE_BYTES)
+    piece = mpi.BYTE.Create_contiguous(views.PIECE_BYTES)
     whole = mpi.Datatype.Create_struct([count, rest], [0, len(buffer) - rest], [piece, mpi.BYTE])
     try:
         return start((buffer, 1, whole.Commit()), peer, tag)

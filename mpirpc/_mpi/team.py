@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpirpc._mpi import assembly, ending, library, roster
+from mpirpc._mpi import assembly, library, roster
 from mpirpc._mpi.member import Member
 from mpirpc._mpi.vigil import Vigil
 from mpirpc._mpi.waiting import SPIN_SECONDS
+from mpirpc._process import ending
 from mpirpc.errors import DeadlineError
 
 if TYPE_CHECKING:

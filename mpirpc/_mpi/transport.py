@@ -19,9 +19,9 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from mpirpc._memory.pool import StoragePool
+from mpirpc._memory.views import memory_at, pieces
 from mpirpc._mpi import library
-from mpirpc._mpi.buffers import memory_at, pieces
-from mpirpc._mpi.storage_pool import StoragePool
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Request

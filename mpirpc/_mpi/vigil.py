@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from mpirpc._mpi import diagnosis, library, roster, settings
+from mpirpc._mpi import diagnosis, library, roster
 from mpirpc._mpi.diagnosis import name_ranks
 from mpirpc._mpi.waiting import nap
+from mpirpc._process import settings
 from mpirpc.errors import DeadlineError, WorkerLostError
 
 if TYPE_CHECKING:

@@ -17,10 +17,11 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mpirpc._mpi import ending, library, roster, settings
+from mpirpc._mpi import library, roster
 from mpirpc._mpi.mailbox import Mailbox
-from mpirpc._mpi.processes import Process
 from mpirpc._mpi.roster import Report, TeamId
+from mpirpc._process import ending, settings
+from mpirpc._process.processes import Process
 from mpirpc._protocol.liveness import Liveness
 
 if TYPE_CHECKING:

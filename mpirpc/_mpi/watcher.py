@@ -10,9 +10,10 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from mpirpc._mpi import ending, library, roster
+from mpirpc._mpi import library, roster
 from mpirpc._mpi.roster import Report, TeamId
 from mpirpc._mpi.watch import Watch
+from mpirpc._process import ending
 
 _TICK = 0.2
 _HURRIED_TICK = 0.005

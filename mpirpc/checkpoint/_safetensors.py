@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import xxhash
 
-from mpirpc._mpi import buffers
+from mpirpc._memory import views
 from mpirpc.checkpoint import _collector
 from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
 from mpirpc.checkpoint._files import Reader, start_flushing, write_at
@@ -180,7 +180,7 @@ class DataFile:
         saved, region = DTYPES[dtype], region.within(cell)
         first, end = span(region, cell.sizes)
         if end - first == region.volume and into.dtype == saved and is_plain_memory(into):
-            self._read_bytes(name, first * saved.itemsize, buffers.bytes_of(into))
+            self._read_bytes(name, first * saved.itemsize, views.bytes_of(into))
             return
         count = self._block_bytes // saved.itemsize
         scratch = torch.empty(min(count, cell.volume), dtype=saved, device="cpu")
@@ -194,7 +194,7 @@ class DataFile:
                     copies.append((common.view(into, region), common.view(source, box)))
                 filled += box.volume
             if copies:
-                self._read_block(name, block, buffers.bytes_of(scratch[:filled]))
+                self._read_block(name, block, views.bytes_of(scratch[:filled]))
             for target, source in copies:
                 target.copy_(source)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from mpirpc._mpi import buffers
+from mpirpc._memory import views
 from mpirpc.checkpoint._values import Path, quoted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding import ShardedTensor, _dtensor
@@ -93,7 +93,7 @@ def _check_dense(tensor: torch.Tensor) -> None:
         raise ValueError("a tensor on the meta device has no data; call to_empty() first")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ValueError("sparse, quantized and nested tensors are not stored; use their parts")
-    if buffers.is_freed(tensor):
+    if views.is_freed(tensor):
         raise ValueError("its storage has been freed")
 
 
@@ -133,7 +133,7 @@ class Layouts:
 def pieces_of(tensor: torch.Tensor, piece_bytes: int) -> Iterator[memoryview]:
     """A tensor's bytes in row-major order. Each piece is valid until the next is asked for."""
     if is_plain_memory(tensor):
-        yield from buffers.pieces(buffers.bytes_of(tensor), piece_bytes)
+        yield from views.pieces(views.bytes_of(tensor), piece_bytes)
         return
     shape, count = tuple(tensor.shape), piece_bytes // tensor.itemsize
     whole = Box.whole(shape)
@@ -143,4 +143,4 @@ def pieces_of(tensor: torch.Tensor, piece_bytes: int) -> Iterator[memoryview]:
         for box in boxes_between(shape, start, min(start + count, whole.volume)):
             scratch[filled : filled + box.volume].view(box.sizes).copy_(box.view(tensor, whole))
             filled += box.volume
-        yield buffers.bytes_of(scratch[:filled])
+        yield views.bytes_of(scratch[:filled])

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpirpc._mpi import launch_checks, launcher, library
+from mpirpc._mpi import library
 from mpirpc._mpi.diagnosis import name_ranks
 from mpirpc._mpi.team import Team
+from mpirpc._process import launch_checks, launcher
 from mpirpc.cli import _advice, _facts
 from mpirpc.cli._advice import spread
 from mpirpc.errors import MpirpcError

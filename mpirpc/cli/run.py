@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mpirpc._mpi import launcher, library
+from mpirpc._mpi import library
+from mpirpc._process import launcher
 from mpirpc.errors import LaunchError
 
 _replaced_main: list[types.ModuleType] = []  # still running, so it must stay alive

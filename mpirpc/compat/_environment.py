@@ -7,8 +7,9 @@ import os
 import socket
 from collections.abc import Sequence
 
-from mpirpc._mpi import ending, launcher, library
+from mpirpc._mpi import library
 from mpirpc._mpi.team import Team
+from mpirpc._process import ending, launcher
 
 hosts: list[str] = []  # each rank's
 at_start: dict[str, str] = {}  # the environment as `fill` left it

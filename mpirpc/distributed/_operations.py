@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mpirpc._memory.views import bytes_of, pieces
 from mpirpc._mpi import collectives
-from mpirpc._mpi.buffers import bytes_of, pieces
 from mpirpc._mpi.collectives import Collectives
 from mpirpc.distributed import _torch_private
 from mpirpc.distributed._agreement import Terms, describe

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc._mpi.buffers import memory_at
+from mpirpc._memory.views import memory_at
 
 _DTYPES = {str(v)[6:]: v for v in vars(torch).values() if isinstance(v, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}

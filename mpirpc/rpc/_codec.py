@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from mpirpc._mpi.storage_pool import StoragePool, array_on
+from mpirpc._memory.pool import StoragePool, array_on
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc import _blocks, _tensors
 from mpirpc.rpc._local import local

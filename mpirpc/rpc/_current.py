@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from mpirpc._mpi import ending
+from mpirpc._process import ending
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:

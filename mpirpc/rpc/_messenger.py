@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, NamedTuple
 
-from mpirpc._mpi.storage_pool import StoragePool
+from mpirpc._memory.pool import StoragePool
 from mpirpc._mpi.team import Team
 from mpirpc._mpi.transport import Transport
 from mpirpc._protocol import wire

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mpirpc._mpi.buffers import PIECE_BYTES
+from mpirpc._memory.views import PIECE_BYTES
 from mpirpc.rpc._picklers import Pickler
 
 Device = int | str | torch.device

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mpirpc._mpi.buffers import is_freed
+from mpirpc._memory.views import is_freed
 from mpirpc.rpc._links import linked
 from mpirpc.rpc._torch_private import coo_parts, is_symbolic_zero
 

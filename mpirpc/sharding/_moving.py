@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import xxhash
 
-from mpirpc._mpi import buffers, exchange
+from mpirpc._memory import views
+from mpirpc._mpi import exchange
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell
 
@@ -46,7 +47,7 @@ def agree(team: Team | None, operation: str, rank: int, step: Callable[[], objec
 
 
 def check_memory(tensors: Iterable[torch.Tensor]) -> None:
-    if any(not tensor.is_meta and buffers.is_freed(tensor) for tensor in tensors):
+    if any(not tensor.is_meta and views.is_freed(tensor) for tensor in tensors):
         raise ValueError("a tensor's storage has been freed")
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from mpirpc._mpi import launcher
+from mpirpc._process import launcher
 from mpirpc.errors import LaunchError
 from mpirpc.testing import _markers
 

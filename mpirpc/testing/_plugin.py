@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from mpirpc._mpi import launch_checks
+from mpirpc._process import launch_checks
 from mpirpc.errors import LaunchError
 from mpirpc.testing import _markers
 from mpirpc.testing._launching import Launching, become_child

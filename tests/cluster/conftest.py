@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mpirpc._mpi import launcher
+from mpirpc._process import launcher
 from tests.jobs.launch import launcher_version, run, succeeded
 
 HERE = Path(__file__).parent

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from mpirpc._mpi import launcher
+from mpirpc._process import launcher
 from tests.jobs.failures.test_endings import EARLY_FAILURE, VICTIM
 from tests.jobs.launch import succeeded
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mpirpc._mpi import launcher
+from mpirpc._process import launcher
 
 ROOT = Path(__file__).resolve().parents[2]
 

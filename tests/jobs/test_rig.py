@@ -1,6 +1,6 @@
 """What other jobs have left on this machine does not fail these tests."""
 
-from mpirpc._mpi import launcher
+from mpirpc._process import launcher
 from tests.jobs.launch import run, succeeded
 
 LEAVE_A_FOLDER = """

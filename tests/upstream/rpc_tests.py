@@ -30,7 +30,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from mpirpc._mpi import launcher
+from mpirpc._process import launcher
 
 TABLE = Path(__file__).resolve().with_suffix(".tsv")
 PACKAGE = "torch.testing._internal.distributed"

@@ -9,7 +9,8 @@ import json
 import subprocess
 from pathlib import Path
 
-from mpirpc._mpi import launcher, library
+from mpirpc._mpi import library
+from mpirpc._process import launcher
 from mpirpc.cli.bench.timing import Row, table
 
 _SUITES = ("rpc", "collectives", "checkpoint")

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import mpirpc.distributed  # noqa: F401  (lets gloo start without a port)
 from mpirpc import checkpoint
-from mpirpc._mpi import buffers
+from mpirpc._memory import views
 from mpirpc._mpi.team import Team
 from mpirpc.cli.bench.timing import OURS, Row, medians
 
@@ -58,14 +58,14 @@ def _measure(team: Team, folder: str, mebibytes: int, rounds: int) -> list[Row]:
     def plain_write() -> None:
         with open(plain, "wb") as file:
             for tensor in local:
-                file.write(buffers.bytes_of(tensor))
+                file.write(views.bytes_of(tensor))
             file.flush()
             os.fsync(file.fileno())
 
     def plain_read() -> None:
         with open(plain, "rb", buffering=0) as file:
             for tensor in local:
-                for block in buffers.pieces(buffers.bytes_of(tensor), _BLOCK_BYTES):
+                for block in views.pieces(views.bytes_of(tensor), _BLOCK_BYTES):
                     file.readinto(block)
                     xxhash.xxh3_64_intdigest(block)
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import mpirpc.distributed  # noqa: F401
+from mpirpc._memory.views import bytes_of
 from mpirpc._mpi import library
-from mpirpc._mpi.buffers import bytes_of
 from mpirpc.cli.bench.timing import OURS, Row, medians, samples
 
 _BARE = "bare MPI"

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from mpirpc._mpi import launcher
+from mpirpc._process import launcher
 from tests.jobs.launch import mpiexec, run, succeeded, write_script
 
 DOCTOR = ["-m", "mpirpc", "doctor"]

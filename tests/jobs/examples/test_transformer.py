@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mpirpc._mpi import launcher
+from mpirpc._process import launcher
 from tests.jobs.launch import ROOT, run, succeeded
 
 pytestmark = pytest.mark.any_mpi

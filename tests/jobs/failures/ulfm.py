@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from mpirpc._mpi import launcher
+from mpirpc._process import launcher
 from tests.jobs.launch import launcher_version, run
 
 

@@ -3,7 +3,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
-from mpirpc._mpi import buffers, collectives
+from mpirpc._memory import views
+from mpirpc._mpi import collectives
 from tests.mpi.distributed.data import on_devices, same, strided, values
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -25,7 +26,7 @@ pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning
 def test_every_collective(rank, size, shape, dtype, layout, async_op, large, device, monkeypatch):
     if large:
         monkeypatch.setattr(collectives, "SMALL_BYTES", 4)
-        monkeypatch.setattr(buffers, "PIECE_BYTES", 16)
+        monkeypatch.setattr(views, "PIECE_BYTES", 16)
     table = values(1, (size, size, *shape), dtype)  # by sender, then by receiver
     root = size - 1
 

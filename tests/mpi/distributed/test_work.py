@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mpirpc._mpi import buffers
+from mpirpc._memory import views
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.errors import DeadlineError, MpirpcError
 from tests.mpi.distributed.data import on_devices, same, strided, values
@@ -123,7 +123,7 @@ def test_tags_select_messages_and_one_tag_keeps_its_order(rank):
 
 
 def test_receives_from_any_source_get_whole_messages(rank, size, monkeypatch):
-    monkeypatch.setattr(buffers, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(views, "PIECE_BYTES", 1000)
     if rank > 0:
         dist.send(values(rank, (9001,)), 0)
         return

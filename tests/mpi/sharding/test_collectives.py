@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from mpirpc import sharding
-from mpirpc._mpi import buffers, exchange
+from mpirpc._memory import views
+from mpirpc._mpi import exchange
 from mpirpc.sharding import ChunkShardingSpec, Shard, ShardedTensor
 from tests.unit.sharding.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
 
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.mpi
 
 
 def test_any_spec_scatters_reshards_and_gathers(world, monkeypatch):
-    monkeypatch.setattr(buffers, "PIECE_BYTES", 40)
+    monkeypatch.setattr(views, "PIECE_BYTES", 40)
     random = Random(0)
     for _ in range(40):
         dtype = random.choice([torch.bfloat16, torch.int64, torch.complex64, torch.bool])

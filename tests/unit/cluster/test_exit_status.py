@@ -8,7 +8,7 @@ import pytest
 OPENING = """
 import atexit, pickle, sys, threading
 from sys import exit as imported_early
-from mpirpc._mpi import exit_status
+from mpirpc._process import exit_status
 
 def main(result=None):
     exit_status.observe()

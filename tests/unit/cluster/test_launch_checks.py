@@ -1,7 +1,7 @@
 import pytest
 
-from mpirpc._mpi import launch_checks, settings
-from mpirpc._mpi.launch_checks import Library
+from mpirpc._process import launch_checks, settings
+from mpirpc._process.launch_checks import Library
 from mpirpc.errors import LaunchError
 
 MPICH = Library("MPICH", (5, 0, 2), "MPICH configure: --with-device=ch4:ofi")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed import ReduceOp
 
-from mpirpc._mpi.buffers import bytes_of
+from mpirpc._memory.views import bytes_of
 from mpirpc.distributed._reductions import reduction
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from mpirpc._mpi.storage_pool import StoragePool
+from mpirpc._memory.pool import StoragePool
 
 SIZE = 1 << 17
 

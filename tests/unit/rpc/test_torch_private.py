@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mpirpc._mpi._torch_private import storage_users
+from mpirpc._memory._torch_private import storage_users
 from mpirpc.rpc import _links, _torch_private
 
 

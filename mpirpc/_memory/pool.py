@@ -15,7 +15,7 @@ from collections import deque
 import numpy as np
 import torch
 
-from mpirpc._mpi._torch_private import storage_users
+from mpirpc._memory._torch_private import storage_users
 
 _SMALLEST = 1 << 16  # below this, the allocator reuses memory by itself
 _SEARCHED = 16

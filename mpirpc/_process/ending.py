@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from mpirpc._mpi import exit_status, launch_checks, launcher
+from mpirpc._process import exit_status, launch_checks, launcher
 
 # Launchers drop the output that they have not forwarded when an abort reaches them.
 _SECONDS_FOR_OUTPUT = 0.5
