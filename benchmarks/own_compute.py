@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import mpirpc
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 from mpirpc.cli.bench.timing import markdown
 from mpirpc.cli.bench.workloads import nothing
 

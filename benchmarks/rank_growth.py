@@ -9,7 +9,7 @@ import time
 from rpc_growth import resident_mib
 
 import mpirpc
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 from mpirpc.cli.bench.timing import duration, markdown
 
 ROUNDS = 3

@@ -12,7 +12,7 @@ from mpirpc._process.ending import abort_on_uncaught as _abort_on_uncaught
 
 if TYPE_CHECKING:
     from mpirpc import functions
-    from mpirpc._mpi.diagnosis import diagnose
+    from mpirpc._mpi.health.diagnosis import diagnose
     from mpirpc.errors import (
         CheckpointError,
         DeadlineError,
@@ -78,7 +78,7 @@ _HOMES = {
     "RRef": "rpc._rref",
     "SharedMemoryPickler": "rpc._picklers",
     "WorkerInfo": "rpc._workers",
-    "diagnose": "_mpi.diagnosis",
+    "diagnose": "_mpi.health.diagnosis",
 }
 
 

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from mpirpc._mpi import roster
+from mpirpc._mpi import registry
 from mpirpc._process import ending, launch_checks, launcher, settings
 from mpirpc._process.ending import abort, at_exit, before_finalize, exit_together, tolerates_faults
 from mpirpc.errors import LaunchError
@@ -73,7 +73,7 @@ def start() -> Any:
             raise LaunchError("MPI has been finalized, and a process can start it only once.")
         if not mpi.Is_initialized():
             _initialize(mpi)
-        ending.install(mpi, is_needed=lambda: bool(roster.teams))
+        ending.install(mpi, is_needed=lambda: bool(registry.teams))
     world = mpi.COMM_WORLD
     if launcher.is_launched():
         # A spawned child that imports mpi4py.MPI would take this rank's place, and crash the job.

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 from mpirpc.checkpoint._errors import DamagedCheckpointError, StateMismatchError, some_ranks
 from mpirpc.checkpoint._state import Holding
 from mpirpc.errors import CheckpointError, DeadlineError, WorkerLostError

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from mpirpc._mpi.team import DEFAULT_TIMEOUT
+from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc.checkpoint import _background, _folder
 from mpirpc.checkpoint._crew import Callers, Crew, assemble
 from mpirpc.checkpoint._errors import DamagedCheckpointError, StateMismatchError

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from mpirpc._mpi import exchange
-from mpirpc._mpi.team import DEFAULT_TIMEOUT, Team
+from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
+from mpirpc._mpi.transfer import exchange
 from mpirpc.checkpoint import _background, _folder, _load, _remote, _save, _signals
 from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._crew import Callers, Crew

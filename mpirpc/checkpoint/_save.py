@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import xxhash
 
-from mpirpc._mpi.team import DEFAULT_TIMEOUT
+from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc.checkpoint import _background, _collector, _folder, _manifest, _safetensors
 from mpirpc.checkpoint._background import SaveFuture, Staging
 from mpirpc.checkpoint._crew import Callers, Crew, assemble

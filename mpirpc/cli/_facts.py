@@ -21,7 +21,7 @@ from mpirpc._mpi import library
 from mpirpc._mpi.waiting import wait_until
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.team import Team
+    from mpirpc._mpi.teams.team import Team
 
 _HOSTS_TIMED = 8
 _LARGE_BYTES = 4 << 20
@@ -158,7 +158,7 @@ def _other_mpi(prefix: Path) -> str | None:
 def _gpus() -> str:
     import torch
 
-    from mpirpc._mpi.messages import takes_cuda_pointers  # imports torch, which may be broken
+    from mpirpc._mpi.transfer.p2p import takes_cuda_pointers  # imports torch, which may be broken
 
     if not torch.accelerator.is_available():
         return "none that torch can use"

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpirpc._mpi import library
-from mpirpc._mpi.diagnosis import name_ranks
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.health.diagnosis import name_ranks
+from mpirpc._mpi.teams.team import Team
 from mpirpc._process import launch_checks, launcher
 from mpirpc.cli import _advice, _facts
 from mpirpc.cli._advice import spread

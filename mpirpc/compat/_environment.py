@@ -8,7 +8,7 @@ import socket
 from collections.abc import Sequence
 
 from mpirpc._mpi import library
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 from mpirpc._process import ending, launcher
 
 hosts: list[str] = []  # each rank's

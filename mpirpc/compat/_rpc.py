@@ -16,7 +16,7 @@ from torch.distributed import rpc
 
 from mpirpc import functions
 from mpirpc._mpi import library
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 from mpirpc.compat import _pickling, _script, _spawn, _torch_private
 from mpirpc.errors import LaunchError, MpirpcError, SerializationError
 from mpirpc.rpc import _api, _current

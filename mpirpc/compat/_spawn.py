@@ -22,7 +22,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from mpirpc._mpi import library
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 from mpirpc.compat import _environment
 from mpirpc.errors import LaunchError
 from mpirpc.rpc import _api, _current

@@ -15,9 +15,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
-from mpirpc._mpi import library, messages
-from mpirpc._mpi.collectives import Collectives
-from mpirpc._mpi.team import Team
+from mpirpc._mpi import library
+from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.transfer import p2p
+from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc.distributed import _operations as operations
 from mpirpc.distributed._agreement import disagreement
 from mpirpc.distributed._lane import Lane, QueuedWork, Refusal
@@ -76,7 +77,7 @@ class Group(PythonGroup):
         del _open[self]
         self._transfers.close(deliver=not self._wire.aborted)
         clean = self._lane.failure is None and self._transfers.clean
-        self._team.close(clean and not messages.has_unreceived(self._team))
+        self._team.close(clean and not p2p.has_unreceived(self._team))
         if self._after_shutdown is not None:
             self._after_shutdown()
 
@@ -264,9 +265,9 @@ class Group(PythonGroup):
         self._check_open(name)
         if peer is not None and not 0 <= operator.index(peer) < self._team.size:
             raise ValueError(f"{name}: there is no rank {peer} in a group of {self._team.size}")
-        if not 0 <= operator.index(tag) < messages.highest_tag():  # the highest is the collectives'
+        if not 0 <= operator.index(tag) < p2p.highest_tag():  # the highest is the collectives'
             raise ValueError(
-                f"{name}: tags go from 0 to {messages.highest_tag() - 1} in this MPI, not {tag}"
+                f"{name}: tags go from 0 to {p2p.highest_tag() - 1} in this MPI, not {tag}"
             )
         end_profile = profile(f"{self._backend}:{name}", [tensor]) if is_profiling() else None
         transfer = Transfer(self._transfers, tensor, peer, tag, name == "send", end_profile)

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from mpirpc._mpi.collectives import Collectives
+from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc.distributed._staging import abandon
 from mpirpc.distributed._work import Work, explained
 from mpirpc.errors import DeadlineError, MpirpcError

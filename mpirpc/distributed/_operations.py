@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mpirpc._memory.views import bytes_of, pieces
-from mpirpc._mpi import collectives
-from mpirpc._mpi.collectives import Collectives
+from mpirpc._mpi.transfer import collectives
+from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc.distributed import _torch_private
 from mpirpc.distributed._agreement import Terms, describe
 from mpirpc.distributed._reductions import reduction

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from mpirpc._mpi import library
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 from mpirpc.distributed import _torch_private
 from mpirpc.distributed._group import Group
 from mpirpc.distributed._store import MpiStore

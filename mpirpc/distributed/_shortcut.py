@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mpirpc._mpi import collectives, library
-from mpirpc._mpi.collectives import Collectives
+from mpirpc._mpi import library
+from mpirpc._mpi.transfer import collectives
+from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc.distributed._lane import Lane
 from mpirpc.distributed._reductions import NATIVE
 from mpirpc.distributed._torch_private import is_profiling

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from mpirpc._memory.views import bytes_of, is_freed
-from mpirpc._mpi.messages import takes_cuda_pointers
+from mpirpc._mpi.transfer.p2p import takes_cuda_pointers
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may be a wrapper with no memory
 _NO_STREAM = contextlib.nullcontext()

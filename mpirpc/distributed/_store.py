@@ -15,8 +15,8 @@ from typing import Any, ClassVar
 import torch.distributed as dist
 
 from mpirpc._mpi import library
-from mpirpc._mpi.messages import has_unreceived
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.transfer.p2p import has_unreceived
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.distributed._staging import abandon
 from mpirpc.errors import DeadlineError

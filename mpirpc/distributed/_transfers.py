@@ -14,8 +14,8 @@ from collections.abc import Callable
 
 import torch
 
-from mpirpc._mpi.messages import Port
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.transfer.p2p import Port
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.distributed._staging import Staging, abandon
 from mpirpc.distributed._work import Work, explained

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mpirpc._mpi import messages
+from mpirpc._mpi.transfer import p2p
 from mpirpc.distributed import _torch_private
 from mpirpc.errors import DeadlineError, MpirpcError
 
@@ -22,7 +22,7 @@ def seconds_of(timeout: timedelta | None) -> float | None:
 
 def explained(error: BaseException, title: str) -> BaseException:
     """An error from MPI as one of ours, which says where it happened. Others stay as they are."""
-    reason = messages.explain(error)
+    reason = p2p.explain(error)
     if reason is None:
         return error
     ours = MpirpcError(f"{title} failed: {reason}")

@@ -6,8 +6,8 @@ import time
 from typing import Any, NamedTuple
 
 from mpirpc._memory.pool import StoragePool
-from mpirpc._mpi.team import Team
-from mpirpc._mpi.transport import Transport
+from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.transfer.channel import Transport
 from mpirpc._protocol import wire
 from mpirpc.errors import LimitError, SerializationError
 from mpirpc.rpc import _codec, _rref

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from mpirpc._mpi import diagnosis
+from mpirpc._mpi.health import diagnosis
 from mpirpc.rpc._calls import Call, name_of
 from mpirpc.rpc._failure import log
 

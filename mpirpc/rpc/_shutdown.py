@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from mpirpc._mpi import diagnosis
+from mpirpc._mpi.health import diagnosis
 from mpirpc._process import settings
 from mpirpc._protocol import wire
 from mpirpc._protocol.termination import Outgoing, Termination

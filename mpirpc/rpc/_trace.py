@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from mpirpc._mpi import library
-from mpirpc._mpi.clocks import offset_from_first
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.clocks import offset_from_first
+from mpirpc._mpi.teams.team import Team
 from mpirpc.errors import LaunchError
 from mpirpc.rpc import _spans
 from mpirpc.rpc._spans import Span

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from mpirpc._mpi.team import DEFAULT_TIMEOUT
+from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc.sharding import _moving, _world
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._metadata import (

@@ -9,12 +9,12 @@ import torch
 import xxhash
 
 from mpirpc._memory import views
-from mpirpc._mpi import exchange
+from mpirpc._mpi.transfer import exchange
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.team import Team
+    from mpirpc._mpi.teams.team import Team
 
 T = TypeVar("T")
 Part = tuple[Box, torch.Tensor]

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirpc._mpi import library
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:

@@ -15,7 +15,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mpirpc._mpi import diagnosis, library, roster
+from mpirpc._mpi import library, registry
+from mpirpc._mpi.health import diagnosis
 from mpirpc._mpi.mailbox import Mailbox
 from mpirpc._mpi.waiting import wait_until
 
@@ -29,7 +30,7 @@ _PYTESTS_FRAMES = re.compile(r'  File "[^"]*/(_pytest|pluggy)/[^\n]*\n(    .*\n)
 
 class _State(NamedTuple):
     failure: str | None
-    report: roster.Report | None  # None once the rank is done, and waits for the others
+    report: registry.Report | None  # None once the rank is done, and waits for the others
 
 
 class Link:
@@ -121,7 +122,7 @@ class Link:
     def _state(self) -> _State:
         if self._is_done:
             return _State(self._failure, None)
-        report = roster.report(self.rank, (), full=True)
+        report = registry.report(self.rank, (), full=True)
         stacks = {name: _PYTESTS_FRAMES.sub("", stack) for name, stack in report.stacks.items()}
         del stacks[_THREAD]
         return _State(self._failure, report._replace(stacks=stacks))

@@ -15,7 +15,7 @@ import traceback
 from pathlib import Path
 
 from mpirpc._mpi import library
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 
 SECONDS_PER_TEST = 60
 

@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 import mpirpc.distributed  # noqa: F401  (lets gloo start without a port)
 from mpirpc import checkpoint
 from mpirpc._memory import views
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 from mpirpc.cli.bench.timing import OURS, Row, medians
 
 _TENSORS = 64

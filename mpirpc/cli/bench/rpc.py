@@ -10,7 +10,7 @@ import torch
 
 import mpirpc
 from mpirpc._mpi import library
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 from mpirpc.cli.bench import workloads
 from mpirpc.cli.bench.timing import OURS, Row, medians, sample_for
 

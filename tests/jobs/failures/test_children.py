@@ -8,7 +8,7 @@ CHILDREN = """
     import multiprocessing, os, sys
     from mpi4py import MPI
     from mpirpc._mpi import library
-    from mpirpc._mpi.team import Team
+    from mpirpc._mpi.teams.team import Team
     from mpirpc.errors import LaunchError
 
     def try_to_join():

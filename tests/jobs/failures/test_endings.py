@@ -12,8 +12,9 @@ from tests.jobs.launch import launcher_version, mpiexec, run, succeeded, write_s
 VICTIM = Path(__file__).with_name("victim.py")
 OPENING = """
 import atexit, ctypes, os, signal, sys, threading, time
-from mpirpc._mpi import diagnosis, library
-from mpirpc._mpi.team import Team
+from mpirpc._mpi import library
+from mpirpc._mpi.health import diagnosis
+from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.errors import DeadlineError, WorkerLostError
 
@@ -217,7 +218,7 @@ def test_ranks_that_wait_to_start_say_so(tmp_path):
     source = """
         import os, time
         from mpirpc._mpi import library
-        from mpirpc._mpi.team import Team
+        from mpirpc._mpi.teams.team import Team
 
         if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
             time.sleep(2)
@@ -239,7 +240,7 @@ def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path, request):
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     source = """
         from mpi4py import MPI
-        from mpirpc._mpi.team import Team
+        from mpirpc._mpi.teams.team import Team
 
         world, into = MPI.COMM_WORLD, bytearray(1000)
         anything = world.Irecv(into, MPI.ANY_SOURCE, MPI.ANY_TAG)

@@ -24,7 +24,7 @@ FATES = {
 
 
 def team(meet_fate, timeout):
-    from mpirpc._mpi.team import Team
+    from mpirpc._mpi.teams.team import Team
 
     everyone = Team.open("test")
     pair = everyone.subteam([1, 0], "pair") if everyone.rank < 2 else everyone

@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from mpirpc._mpi import collectives
+from mpirpc._mpi.transfer import collectives
 from tests.mpi.distributed.data import DTYPES, on_devices, ops_for, reduced, same, strided, values
 
 pytestmark = pytest.mark.mpi

@@ -7,8 +7,10 @@ import weakref
 
 import pytest
 
-from mpirpc._mpi import assembly, diagnosis, library
-from mpirpc._mpi.team import Team
+from mpirpc._mpi import library
+from mpirpc._mpi.health import diagnosis
+from mpirpc._mpi.teams import create
+from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.errors import DeadlineError
 
@@ -112,7 +114,7 @@ def test_a_timeout_on_messages_names_only_the_peers_still_awaited(world, team):
 
 @pytest.mark.parametrize("absent", [0, 1])
 def test_making_a_subteam_has_a_deadline(world, team, absent, monkeypatch):
-    monkeypatch.setattr(assembly, "_TAGS", 1)  # so that a later one meets what this one leaves
+    monkeypatch.setattr(create, "_TAGS", 1)  # so that a later one meets what this one leaves
     team.timeout = 0.2
     if team.rank != absent:
         with pytest.raises(DeadlineError, match=f"start of part .*: rank {absent} never entered"):

@@ -16,15 +16,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mpirpc._mpi import library, watcher
-from mpirpc._mpi.watch import Watch
+from mpirpc._mpi import library
+from mpirpc._mpi.health import monitor_thread
+from mpirpc._mpi.health.monitor import Watch
 from mpirpc._process import ending
 from mpirpc._process.processes import Process
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
-    from mpirpc._mpi.roster import TeamId
-    from mpirpc._mpi.team import Team
+    from mpirpc._mpi.registry import TeamId
+    from mpirpc._mpi.teams.team import Team
 
 # On a watch's communicator, whose mailbox has tag 0. Tags may end at 32767.
 _GREETING_TAG = 1
@@ -63,9 +64,9 @@ def from_all(team: Team, comm: Comm) -> Comm:
     if team.size == 1:
         team.join()
         return comm.Dup()
-    watch = watcher.watches.get(key)
+    watch = monitor_thread.watches.get(key)
     if watch is None:
-        watch = watcher.watches[key] = _new_watch(team, comm)
+        watch = monitor_thread.watches[key] = _new_watch(team, comm)
     watch.opens += 1
     team.id = (hash(key), watch.opens)
     team.join(watch, range(team.size))
@@ -77,11 +78,11 @@ def from_all(team: Team, comm: Comm) -> Comm:
 def from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Comm:
     """Only these ranks of `comm` call this."""
     members = set(team.job_ranks)
-    key = min((key for key in watcher.watches.copy() if members.issubset(key)), default=None)
+    key = min((key for key in monitor_thread.watches.copy() if members.issubset(key)), default=None)
     if team.size == 1:
         return within(team, None, ())
     if key is not None:
-        watch, name = watcher.watches[key], hash((-1, *team.job_ranks))
+        watch, name = monitor_thread.watches[key], hash((-1, *team.job_ranks))
         watch.made[name] += 1
         team.id = (name, watch.made[name])
         places = {job_rank: rank for rank, job_rank in enumerate(key)}

@@ -10,9 +10,9 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from mpirpc._mpi import library, roster
-from mpirpc._mpi.roster import Report, TeamId
-from mpirpc._mpi.watch import Watch
+from mpirpc._mpi import library, registry
+from mpirpc._mpi.health.monitor import Watch
+from mpirpc._mpi.registry import Report, TeamId
 from mpirpc._process import ending
 
 _TICK = 0.2
@@ -27,7 +27,7 @@ _thread: _Thread | None = None
 
 class _Thread(threading.Thread):
     def __init__(self) -> None:
-        super().__init__(name=roster.WATCH_THREAD, daemon=True)
+        super().__init__(name=registry.WATCH_THREAD, daemon=True)
         self.alarm = threading.Event()
         self.is_wanted = True
 
@@ -54,7 +54,7 @@ class _Thread(threading.Thread):
             self.join()
 
 
-def add(watch: Watch, team: roster.Listed) -> None:
+def add(watch: Watch, team: registry.Listed) -> None:
     global _thread
     with _lock:
         ending.set_farewell(_leave)
@@ -71,7 +71,7 @@ def add(watch: Watch, team: roster.Listed) -> None:
             _thread = thread
 
 
-def remove(watch: Watch, team: roster.Listed) -> None:
+def remove(watch: Watch, team: registry.Listed) -> None:
     with _lock:
         del watch.teams[team.id]
         if watch.teams or has_left:

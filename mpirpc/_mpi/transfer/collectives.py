@@ -15,12 +15,12 @@ import numpy as np
 
 from mpirpc._memory.views import pieces
 from mpirpc._mpi import library
-from mpirpc._mpi.messages import highest_tag, post, takes_cuda_pointers
+from mpirpc._mpi.transfer.p2p import highest_tag, post, takes_cuda_pointers
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Request
-    from mpirpc._mpi.team import Team
+    from mpirpc._mpi.teams.team import Team
 
 # MPI's own collectives are used up to this many bytes for each rank of the team.
 SMALL_BYTES = 32 << 10

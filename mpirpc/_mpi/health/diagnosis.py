@@ -7,11 +7,12 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from mpirpc._mpi import library, roster, watcher
-from mpirpc._mpi.roster import Report, Wait
+from mpirpc._mpi import library, registry
+from mpirpc._mpi.health import monitor_thread
+from mpirpc._mpi.registry import Report, Wait
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.member import Member
+    from mpirpc._mpi.health.membership import Member
 
 ROLL_CALL_SECONDS = 2.0
 _RANKS_DESCRIBED = 4  # in the message of an error
@@ -19,16 +20,16 @@ _RANKS_DESCRIBED = 4  # in the message of an error
 
 def diagnose(timeout: float = ROLL_CALL_SECONDS) -> str:
     """Ask every rank that shares an open team with this one what it is doing."""
-    if not roster.teams:
+    if not registry.teams:
         return "Nothing of mpirpc is running on this rank."
     me = library.start().COMM_WORLD.rank
-    reports = {me: roster.report(me, (), full=True)}
+    reports = {me: registry.report(me, (), full=True)}
     excuses: dict[int, str] = {}
-    for watch in watcher.watches.copy().values():
+    for watch in monitor_thread.watches.copy().values():
         if watch.teams:
             known = reports.keys() | excuses.keys()
             ranks = [rank for rank, name in enumerate(watch.job_ranks) if name not in known]
-            answers = watcher.roll_call(watch, ranks, (), timeout, full=True)
+            answers = monitor_thread.roll_call(watch, ranks, (), timeout, full=True)
             reports |= {report.rank: report for report in answers.values()}
             excuses |= {watch.job_ranks[r]: watch.excuse(r) for r in ranks if r not in answers}
     return render(reports, excuses)

@@ -7,12 +7,13 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from mpirpc._mpi import roster, watcher
-from mpirpc._mpi.diagnosis import ROLL_CALL_SECONDS
+from mpirpc._mpi import registry
+from mpirpc._mpi.health import monitor_thread
+from mpirpc._mpi.health.diagnosis import ROLL_CALL_SECONDS
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.roster import Report, TeamId
-    from mpirpc._mpi.watch import Watch
+    from mpirpc._mpi.health.monitor import Watch
+    from mpirpc._mpi.registry import Report, TeamId
 
 _lock = threading.Lock()  # guards every member's callbacks, and whether it is listed
 
@@ -35,10 +36,10 @@ class Member:
     def join(self, watch: Watch | None = None, watched_ranks: Sequence[int] = ()) -> None:
         """List this team on the roster, and have it watched."""
         self._is_listed = True
-        roster.teams[self.id] = self
+        registry.teams[self.id] = self
         if watch is not None:
             self.watch, self.watched_ranks = watch, watched_ranks
-            watcher.add(watch, self)
+            monitor_thread.add(watch, self)
 
     def leave(self, clean: bool) -> bool:
         """Undo `join`. False if there was nothing to undo."""
@@ -46,12 +47,12 @@ class Member:
             was_listed, self._is_listed = self._is_listed, False
             self._callbacks = []
         if was_listed:
-            roster.remove(self)
+            registry.remove(self)
             self.reporter = None
             if self.watch is not None:
                 if not clean:
-                    self.watch.unclean.append(roster.root_of(self.id))
-                watcher.remove(self.watch, self)
+                    self.watch.unclean.append(registry.root_of(self.id))
+                monitor_thread.remove(self.watch, self)
         return was_listed
 
     def on_lost(self, callback: Callable[[int, str], None]) -> None:
@@ -67,7 +68,7 @@ class Member:
     def tell_lost(self) -> None:
         if self.watch is None or not self._callbacks:
             return
-        deserted = self.watch.liveness.news.deserted.get(roster.root_of(self.id), 0)
+        deserted = self.watch.liveness.news.deserted.get(registry.root_of(self.id), 0)
         lost = {r: "has exited" for r, w in enumerate(self.watched_ranks) if deserted >> w & 1}
         for rank, reason in (lost | self.dead()).items():
             for callback, told in self._callbacks:
@@ -87,7 +88,7 @@ class Member:
         ranks = range(self.size) if ranks is None else ranks
         reports = self._ask([rank for rank in ranks if rank != self.rank], timeout, full=True)
         if self.rank in ranks:
-            reports[self.rank] = roster.report(self.job_ranks[self.rank], self.id, full=True)
+            reports[self.rank] = registry.report(self.job_ranks[self.rank], self.id, full=True)
         return dict(sorted(reports.items()))
 
     def counts(self, ranks: Sequence[int]) -> dict[int, int | None]:
@@ -106,11 +107,11 @@ class Member:
 
     @property
     def is_watched(self) -> bool:
-        return self.watch is not None and not watcher.has_left
+        return self.watch is not None and not monitor_thread.has_left
 
     def has_losses(self) -> bool:
         """Whether any rank of the watch is gone: a quick test before the two below."""
-        if self.watch is None or watcher.has_left:
+        if self.watch is None or monitor_thread.has_left:
             return False
         return bool(self.watch.liveness.news.exited or self.watch.liveness.news.died)
 
@@ -132,5 +133,5 @@ class Member:
         if self.watch is None:
             return {}
         asked = {self.watched_ranks[rank]: rank for rank in ranks}
-        answers = watcher.roll_call(self.watch, list(asked), self.id, timeout, full)
+        answers = monitor_thread.roll_call(self.watch, list(asked), self.id, timeout, full)
         return {asked[rank]: report for rank, report in answers.items()}

@@ -16,16 +16,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpirpc._mpi import assembly, library, roster
-from mpirpc._mpi.member import Member
-from mpirpc._mpi.vigil import Vigil
+from mpirpc._mpi import library, registry
+from mpirpc._mpi.health.membership import Member
+from mpirpc._mpi.teams import create
+from mpirpc._mpi.teams.slow_wait import Vigil
 from mpirpc._mpi.waiting import SPIN_SECONDS
 from mpirpc._process import ending
 from mpirpc.errors import DeadlineError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
-    from mpirpc._mpi.roster import TeamId
+    from mpirpc._mpi.registry import TeamId
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -69,12 +70,12 @@ class Team(Member):
         if ending.is_forked():
             library.refuse_child(world.rank)
         comm = world if comm is None else comm
-        job_ranks = assembly.job_ranks_of(comm)
+        job_ranks = create.job_ranks_of(comm)
         if ranks is not None and list(ranks) != list(range(comm.size)):
             job_ranks = tuple(job_ranks[rank] for rank in ranks)
-            team = cls(job_ranks, purpose, timeout, assembly.local_id())
-            return team._start(assembly.from_some, comm, ranks)
-        return cls(job_ranks, purpose, timeout, assembly.local_id())._start(assembly.from_all, comm)
+            team = cls(job_ranks, purpose, timeout, create.local_id())
+            return team._start(create.from_some, comm, ranks)
+        return cls(job_ranks, purpose, timeout, create.local_id())._start(create.from_all, comm)
 
     def subteam(self, ranks: Sequence[int], purpose: str) -> Team:
         """Make a team of these ranks, in this order. Only they call this."""
@@ -83,7 +84,7 @@ class Team(Member):
         self._made[members] += 1
         team = Team(job_ranks, purpose, self.timeout, (*self.id, members, self._made[members]))
         watched = [self.watched_ranks[rank] for rank in ranks] if self.watch else []
-        return team._start(assembly.within, self.watch, watched)
+        return team._start(create.within, self.watch, watched)
 
     def _start(self, assemble: Callable[..., Comm], *arguments: Any) -> Team:
         try:
@@ -102,7 +103,7 @@ class Team(Member):
             return
         clean, self._clean = clean and self._clean, False
         if self.leave(clean) and clean:
-            roster.retire(self.id, self.comm)
+            registry.retire(self.id, self.comm)
 
     def enter(self, operation: str) -> None:
         """Note that this rank starts a collective, so that a timeout can name who did not."""

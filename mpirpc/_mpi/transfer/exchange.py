@@ -12,7 +12,7 @@ from mpirpc._memory import views
 from mpirpc._mpi import library
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.team import Team
+    from mpirpc._mpi.teams.team import Team
 
 Transfer = tuple[int, torch.Tensor]  # a rank of the team, and a contiguous CPU tensor
 

@@ -9,15 +9,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from mpirpc._mpi import diagnosis, library, roster
-from mpirpc._mpi.diagnosis import name_ranks
+from mpirpc._mpi import library, registry
+from mpirpc._mpi.health import diagnosis
+from mpirpc._mpi.health.diagnosis import name_ranks
 from mpirpc._mpi.waiting import nap
 from mpirpc._process import settings
 from mpirpc.errors import DeadlineError, WorkerLostError
 
 if TYPE_CHECKING:
+    from mpirpc._mpi.health.membership import Member
     from mpirpc._mpi.library import Request
-    from mpirpc._mpi.member import Member
 
 _LOOK_SECONDS = 0.1
 # What a rank sent before it exited may arrive after the news of its exit.
@@ -49,7 +50,9 @@ class Vigil:
         deadline = math.inf if timeout is None else began + timeout
         reminder = began + settings.warn_after() if self._collective == 0 else math.inf
         look = began
-        wait = roster.Wait(team.id, team.purpose, self._operation, self._collective, team.job_ranks)
+        wait = registry.Wait(
+            team.id, team.purpose, self._operation, self._collective, team.job_ranks
+        )
         try:
             while not done():
                 now = time.monotonic()
@@ -57,7 +60,7 @@ class Vigil:
                     look = now + _LOOK_SECONDS
                     if self._peers is not None:
                         wait = wait._replace(ranks=[team.job_ranks[r] for r in self._awaited()])
-                    roster.waits[thread] = (wait, began)
+                    registry.waits[thread] = (wait, began)
                     self._check_for_losses(now)
                     if now >= deadline:
                         raise DeadlineError(self._explain(deadline - began))
@@ -69,7 +72,7 @@ class Vigil:
                         )
                 nap(now - began)
         finally:
-            roster.waits.pop(thread, None)
+            registry.waits.pop(thread, None)
 
     def blame(self, error: BaseException) -> WorkerLostError | None:
         """The error to raise in place of one from MPI, if the cause is a rank's death."""

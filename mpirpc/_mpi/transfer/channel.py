@@ -25,7 +25,7 @@ from mpirpc._mpi import library
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Request
-    from mpirpc._mpi.team import Team
+    from mpirpc._mpi.teams.team import Team
 
 Arrival = tuple[int, Any, Any]  # source, message, the storages that came beside it
 _Transfer = tuple[list["Request"], Any]  # with what it delivers or must keep alive

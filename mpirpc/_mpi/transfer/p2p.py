@@ -14,7 +14,7 @@ from mpirpc._mpi import library
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Request
-    from mpirpc._mpi.team import Team
+    from mpirpc._mpi.teams.team import Team
 
 
 @functools.cache

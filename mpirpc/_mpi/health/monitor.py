@@ -17,9 +17,9 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mpirpc._mpi import library, roster
+from mpirpc._mpi import library, registry
 from mpirpc._mpi.mailbox import Mailbox
-from mpirpc._mpi.roster import Report, TeamId
+from mpirpc._mpi.registry import Report, TeamId
 from mpirpc._process import ending, settings
 from mpirpc._process.processes import Process
 from mpirpc._protocol.liveness import Liveness
@@ -46,7 +46,7 @@ class Watch:
         self.comm = comm
         self._for_barriers = for_barriers
         self.job_ranks = job_ranks
-        self.teams: dict[TeamId, roster.Listed] = {}
+        self.teams: dict[TeamId, registry.Listed] = {}
         self.opens = 0  # root teams that this rank has begun to open
         self.made: Counter[int] = Counter()  # teams of only some ranks, by a hash of those
         self.unclean: deque[int] = deque(maxlen=16)  # root teams that it left with work undone
@@ -88,7 +88,7 @@ class Watch:
         self._answer(questions)
         with self._lock:
             self._mailbox.behind()
-            message = ("beat", self.liveness.beat(self.opens), roster.last_closed(8))
+            message = ("beat", self.liveness.beat(self.opens), registry.last_closed(8))
             for listener in self.liveness.listeners:
                 self._send(listener, message)
 
@@ -191,7 +191,7 @@ class Watch:
             waited = time.monotonic() - self._leaving_since
             if waited >= _SECONDS_BEFORE_EXIT_NEWS and not self.liveness.has_exited(self._rank):
                 with self._lock:
-                    self.liveness.exit({*self.unclean, *map(roster.root_of, self.teams.copy())})
+                    self.liveness.exit({*self.unclean, *map(registry.root_of, self.teams.copy())})
             self.step()
         else:
             with self._lock:
@@ -243,7 +243,7 @@ class Watch:
     def _answer(self, questions: list[tuple[int, Any]]) -> None:
         me, exited = self.job_ranks[self._rank], self._leaving_since is not None
         for rank, (number, team, full) in questions:
-            report = roster.report(me, team, full=full, exited=exited)
+            report = registry.report(me, team, full=full, exited=exited)
             self._answered = time.monotonic()
             with self._lock:
                 try:

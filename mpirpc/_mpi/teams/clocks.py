@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from array import array
 
-from mpirpc._mpi.team import Team
+from mpirpc._mpi.teams.team import Team
 
 _ROUND_TRIPS = 20
 _OPERATION = "aligning clocks"

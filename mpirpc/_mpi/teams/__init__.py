@@ -1,0 +1,1 @@
+"""Private communicators whose waits have deadlines."""
