@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Sequence
 
 import torch
 
@@ -13,6 +14,7 @@ PIECE_BYTES = 1 << 30
 _view_of_memory = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
+_address_of = torch.UntypedStorage.data_ptr
 _WRITABLE = 0x200
 # Every address but 0. A slice of this takes a quarter of the time of a call through ctypes.
 _MEMORY: memoryview = _view_of_memory(1, sys.maxsize, _WRITABLE)
@@ -44,3 +46,31 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 def pieces(buffer: memoryview, piece_bytes: int = PIECE_BYTES) -> list[memoryview]:
     """Cut a buffer of bytes into parts that every MPI can send."""
     return [buffer[at : at + piece_bytes] for at in range(0, len(buffer), piece_bytes)]
+
+
+class Loan:
+    """Memory that is lent to MPI, and what keeps it alive.
+
+    It holds storages, since a tensor can be given another one, as `Module.to` does. Nothing can
+    stop a storage from being resized, which frees its memory, but `is_intact` then says so.
+    """
+
+    __slots__ = ("_addresses", "_is_intact", "storages", "view")
+
+    def __init__(self, view: memoryview, storages: Sequence[torch.UntypedStorage] = ()) -> None:
+        """Without `storages`, the view itself owns its memory."""
+        self.view = view
+        self.storages = storages
+        self._addresses = [*map(_address_of, storages)]
+        self._is_intact = True
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Loan:
+        """The bytes of a contiguous tensor."""
+        storage = tensor.untyped_storage()
+        return cls(bytes_of(tensor), [storage])
+
+    def is_intact(self) -> bool:
+        """Once false it stays so, even if the storage gets its old address back."""
+        self._is_intact &= self._addresses == [*map(_address_of, self.storages)]
+        return self._is_intact

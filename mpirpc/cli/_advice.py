@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
-from mpirpc._mpi.health.diagnosis import name_ranks
+from mpirpc._text import name_ranks
 from mpirpc.cli._facts import Facts
 
 T = TypeVar("T")

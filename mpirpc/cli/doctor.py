@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpirpc._mpi import library
-from mpirpc._mpi.health.diagnosis import name_ranks
 from mpirpc._mpi.teams.team import Team
 from mpirpc._process import launch_checks, launcher
+from mpirpc._text import name_ranks
 from mpirpc.cli import _advice, _facts
 from mpirpc.cli._advice import spread
 from mpirpc.errors import MpirpcError

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mpirpc._mpi.health.diagnosis import name_ranks
+from mpirpc._text import name_ranks
 
 
 @dataclass

@@ -6,8 +6,8 @@ import itertools
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mpirpc._mpi.health.diagnosis import name_ranks
 from mpirpc._mpi.teams.team import Team
+from mpirpc._text import name_ranks
 from mpirpc.errors import LaunchError, MpirpcError
 from mpirpc.rpc._agent import Agent
 from mpirpc.rpc._messenger import Place

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from mpirpc._mpi.health.diagnosis import name_ranks
+from mpirpc._text import name_ranks
 
 
 def pack(config: pytest.Config, report: pytest.TestReport) -> Any:

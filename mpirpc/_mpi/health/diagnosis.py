@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.registry import Report, Wait
+from mpirpc._text import name_ranks
 
 if TYPE_CHECKING:
     from mpirpc._mpi.health.membership import Member
@@ -41,15 +41,6 @@ def describe(team: Member, ranks: Sequence[int], timeout: float = ROLL_CALL_SECO
     answers = team.roll_call(ranks, timeout)
     excuses = {team.job_ranks[rank]: team.excuse(rank) for rank in ranks if rank not in answers}
     return render({report.rank: report for report in answers.values()}, excuses)
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0, 2, 5-9`."""
-    ordered, parts = sorted(set(ranks)), []
-    for _, group in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [str(rank) for _, rank in group]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(parts)}"
 
 
 def render(reports: Mapping[int, Report], excuses: Mapping[int, str]) -> str:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import diagnosis
-from mpirpc._mpi.health.diagnosis import name_ranks
 from mpirpc._mpi.waiting import nap
 from mpirpc._process import settings
+from mpirpc._text import name_ranks
 from mpirpc.errors import DeadlineError, WorkerLostError
 
 if TYPE_CHECKING:

@@ -15,7 +15,8 @@ import numpy as np
 
 from mpirpc._memory.views import pieces
 from mpirpc._mpi import library
-from mpirpc._mpi.transfer.p2p import highest_tag, post, takes_cuda_pointers
+from mpirpc._mpi.transfer.bulk import post_whole
+from mpirpc._mpi.transfer.p2p import highest_tag, takes_cuda_pointers
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
@@ -73,18 +74,18 @@ class Collectives:
         """Send to and receive from these ranks, which may include this one."""
         rank, tag, comm = self.rank, self._tag, self._comm
         requests = [
-            post(comm.Irecv, buffer, peer, tag)
+            post_whole(comm.Irecv, buffer, peer, tag)
             for peer, buffer in receives.items()
             if peer != rank and len(buffer)
         ]
         # Each rank starts with the one after it, so that they do not all send to rank 0 at once.
         for peer in sorted(sends, key=lambda peer: (peer - rank) % self.size):
             if peer != rank and len(sends[peer]):
-                requests.append(post(comm.Isend, sends[peer], peer, tag))
+                requests.append(post_whole(comm.Isend, sends[peer], peer, tag))
         if rank in sends and not self._same(sends[rank], receives[rank]):
             if takes_cuda_pointers():  # only MPI can tell where this memory is
-                requests.append(post(comm.Irecv, receives[rank], rank, tag))
-                requests.append(post(comm.Isend, sends[rank], rank, tag))
+                requests.append(post_whole(comm.Irecv, receives[rank], rank, tag))
+                requests.append(post_whole(comm.Isend, sends[rank], rank, tag))
             else:
                 np.copyto(np.asarray(receives[rank]), np.asarray(sends[rank]))
         self._wait(requests)

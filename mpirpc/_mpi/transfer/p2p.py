@@ -6,11 +6,10 @@ import collections
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from mpirpc._memory import views
 from mpirpc._mpi import library
+from mpirpc._mpi.transfer.bulk import post_whole
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Request
@@ -28,21 +27,6 @@ def takes_cuda_pointers() -> bool:
     """Whether the MPI library says that it can send from and receive into CUDA memory."""
     query = getattr(ctypes.CDLL(library.start().__file__), "MPIX_Query_cuda_support", None)
     return query is not None and query() == 1
-
-
-def post(start: Callable[..., Request], buffer: memoryview, peer: int, tag: int) -> Request:
-    """Call `Isend` or `Irecv`. Were a huge buffer cut up, another receive could take a piece."""
-    if len(buffer) <= views.PIECE_BYTES:
-        return start(buffer, peer, tag)
-    mpi = library.start()
-    count, rest = divmod(len(buffer), views.PIECE_BYTES)
-    piece = mpi.BYTE.Create_contiguous(views.PIECE_BYTES)
-    whole = mpi.Datatype.Create_struct([count, rest], [0, len(buffer) - rest], [piece, mpi.BYTE])
-    try:
-        return start((buffer, 1, whole.Commit()), peer, tag)
-    finally:
-        whole.Free()
-        piece.Free()
 
 
 def has_unreceived(team: Team) -> bool:
@@ -106,7 +90,7 @@ class Port:
 
     def send(self, buffer: memoryview, peer: int, tag: int) -> Message:
         message = Message(self, buffer, peer, tag)
-        message.request = post(self._comm.Isend, buffer, peer, tag)
+        message.request = post_whole(self._comm.Isend, buffer, peer, tag)
         return message
 
     def receive(self, buffer: memoryview, peer: int | None, tag: int) -> Message:
@@ -126,7 +110,7 @@ class Port:
                     if not self._comm.Iprobe(self._mpi.ANY_SOURCE, tag, status):
                         return
                     peer = status.source
-                held[0].request = post(self._comm.Irecv, held[0].buffer, peer, tag)
+                held[0].request = post_whole(self._comm.Irecv, held[0].buffer, peer, tag)
                 held.popleft()
             self._held.pop(tag, None)
 

@@ -1,0 +1,150 @@
+"""Moves large buffers between two ranks, for RPC, the backend and resharding.
+
+A flow carries a list of buffers, straight from and into their memory. Its pieces have a tag that
+no other flow between the two ranks has at the time, so a flow that fails cannot shift the data of
+a later one. Only a few pieces are posted at a time. MPI searches its posted requests one by one,
+and each send to a rank that is not polling takes a buffer from a pool that all peers share.
+
+`post_whole` is for the backend's messages, which must stay one MPI message each.
+
+One thread at a time may use a flow. Its owner calls `advance` until that is true, or `abandon`.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from mpirpc._memory import quarantine, views
+from mpirpc._memory.views import Loan
+from mpirpc._mpi import library
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm, Request
+
+TAGS = 32768  # all that MPI guarantees
+PIECE_BYTES = 16 << 20  # at most, so that a rank with no memory for a flow can still drain it
+_PIECES_IN_FLIGHT = 8
+
+_NOTHING = memoryview(b"")
+_INTACT, _SPOILED = memoryview(b"\1"), memoryview(b"\0")
+
+
+class _Flow:
+    def __init__(self, start: Callable[..., Request], peer: int, tag: int) -> None:
+        self.peer = peer
+        self._start, self._tag = start, tag
+        self._pieces: Iterator[memoryview] = iter(())
+        self._requests: deque[Request] = deque()
+
+    def _move_pieces(self) -> bool:
+        requests = self._requests
+        while True:
+            while len(requests) < _PIECES_IN_FLIGHT:
+                if (piece := next(self._pieces, None)) is None:
+                    break
+                requests.append(self._start(piece, self.peer, self._tag))
+            if not requests:
+                return True
+            if not requests[0].Test():
+                return False
+            requests.popleft()
+
+    def abandon(self) -> None:
+        """Give up, as when the peer is lost."""
+        quarantine.keep_for_good(self)
+
+
+class Outflow(_Flow):
+    """The sending end.
+
+    If `is_guarded`, a last byte says whether the memory stayed in place until all had been read.
+    """
+
+    def __init__(
+        self,
+        comm: Comm,
+        peer: int,
+        tag: int,
+        loans: Sequence[Loan],
+        piece_bytes: int = PIECE_BYTES,
+        is_guarded: bool = False,
+    ) -> None:
+        # Synchronous sends, or MPI would buffer small pieces without limit.
+        super().__init__(comm.Issend, peer, tag)
+        self._loans = loans
+        self._pieces = _pieces_to_send(loans, piece_bytes)
+        self._owes_verdict = is_guarded
+
+    def advance(self) -> bool:
+        if not self._move_pieces():
+            return False
+        if not self._owes_verdict:
+            return True
+        self._owes_verdict = False
+        self._pieces = iter([_INTACT if all(map(Loan.is_intact, self._loans)) else _SPOILED])
+        return self._move_pieces()
+
+
+class Inflow(_Flow):
+    """The receiving end. Its buffers' sizes and its options are those of the sender."""
+
+    def __init__(
+        self,
+        comm: Comm,
+        peer: int,
+        tag: int,
+        loans: Sequence[Loan],
+        piece_bytes: int = PIECE_BYTES,
+        is_guarded: bool = False,
+    ) -> None:
+        super().__init__(comm.Irecv, peer, tag)
+        self._loans = loans
+        self._verdict = bytearray(_INTACT)
+        buffers = [loan.view for loan in loans] + [memoryview(self._verdict)] * is_guarded
+        self._pieces = (piece for each in buffers for piece in views.pieces(each, piece_bytes))
+
+    advance = _Flow._move_pieces
+
+    @property
+    def is_intact(self) -> bool:
+        """False if the sender's memory was freed under it, so that the data mean nothing."""
+        return self._verdict == _INTACT
+
+
+class Sink:
+    """Room for one piece, set aside while there is memory. Its content is never read."""
+
+    def __init__(self) -> None:
+        self._room = memoryview(mmap.mmap(-1, PIECE_BYTES))  # no page is touched until needed
+
+    def in_place_of(self, sizes: Iterable[int], piece_bytes: int) -> list[Loan]:
+        """What to give an `Inflow` whose buffers cannot be allocated, so that it is drained."""
+        cut = functools.cache(lambda length: Loan(self._room[:length]))
+        return [
+            cut(min(piece_bytes, size - at)) for size in sizes for at in range(0, size, piece_bytes)
+        ]
+
+
+def _pieces_to_send(loans: Sequence[Loan], piece_bytes: int) -> Iterator[memoryview]:
+    for loan in loans:
+        for piece in views.pieces(loan.view, piece_bytes):
+            yield piece if loan.is_intact() else _NOTHING
+
+
+def post_whole(start: Callable[..., Request], buffer: memoryview, peer: int, tag: int) -> Request:
+    """Call `Isend` or `Irecv`. Were a huge buffer cut up, another receive could take a piece."""
+    if len(buffer) <= views.PIECE_BYTES:
+        return start(buffer, peer, tag)
+    mpi = library.start()
+    count, rest = divmod(len(buffer), views.PIECE_BYTES)
+    piece = mpi.BYTE.Create_contiguous(views.PIECE_BYTES)
+    whole = mpi.Datatype.Create_struct([count, rest], [0, len(buffer) - rest], [piece, mpi.BYTE])
+    try:
+        return start((buffer, 1, whole.Commit()), peer, tag)
+    finally:
+        whole.Free()
+        piece.Free()
