@@ -46,7 +46,6 @@ def uninterruptible(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Make a function a step, which holds signals back. It may raise a handler's exception after
     it has finished, so a caller must not take an exception to mean that nothing was done."""
 
-    @functools.wraps(function)
     def step(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             return function(*args, **kwargs)
@@ -55,7 +54,7 @@ def uninterruptible(function: Callable[_P, _R]) -> Callable[_P, _R]:
                 _deliver_after_step()
 
     _holds_signals[step.__code__] = True
-    return step
+    return functools.wraps(function)(step)
 
 
 def all_or_broken(method: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -65,7 +64,6 @@ def all_or_broken(method: Callable[_P, _R]) -> Callable[_P, _R]:
     halfway, as a RecursionError can. The method's object is told, through its `on_broken(error)`.
     """
 
-    @functools.wraps(method)
     def step(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             return method(*args, **kwargs)
@@ -79,7 +77,7 @@ def all_or_broken(method: Callable[_P, _R]) -> Callable[_P, _R]:
                 _deliver_after_step()
 
     _holds_signals[step.__code__] = True
-    return step
+    return functools.wraps(method)(step)
 
 
 @interruptible
