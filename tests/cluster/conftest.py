@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mpirpc._process import launcher
-from tests.jobs.launch import launcher_version, run, succeeded
+from tests.support.launch import launcher_version, run, succeeded
 
 HERE = Path(__file__).parent
 PACKAGES = "slurmctld slurmd slurm-client munge libpmix-dev iproute2"

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from tests.jobs.failures import ulfm
-from tests.jobs.failures.test_endings import VICTIM
-from tests.jobs.launch import ROOT, succeeded, write_script
+from tests.support import ulfm
+from tests.support.endings import VICTIM
+from tests.support.launch import ROOT, succeeded, write_script
 
 
 def test_rpc_the_backend_and_checkpoints_work_across_hosts(hosts, tmp_path):

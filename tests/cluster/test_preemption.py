@@ -7,7 +7,7 @@ import time
 import pytest
 
 from mpirpc._process import launcher
-from tests.jobs.launch import ROOT, mpiexec, succeeded
+from tests.support.launch import ROOT, mpiexec, succeeded
 
 STEPS = ["--steps", 30, "--sample", 1]
 

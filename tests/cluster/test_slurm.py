@@ -4,8 +4,8 @@ import shlex
 import pytest
 
 from mpirpc._process import launcher
-from tests.jobs.failures.test_endings import EARLY_FAILURE, VICTIM
-from tests.jobs.launch import succeeded
+from tests.support.endings import EARLY_FAILURE, VICTIM
+from tests.support.launch import succeeded
 
 START = ["-c", "from mpirpc._mpi import library; print('size', library.start().COMM_WORLD.size)"]
 

@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from tests.jobs.launch import ROOT, mpiexec, succeeded, write_script
+from tests.support.launch import ROOT, mpiexec, succeeded, write_script
 
 pytestmark = pytest.mark.any_mpi
 

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from tests.jobs.launch import ROOT, mpiexec, run, succeeded, write_script
+from tests.support.launch import ROOT, mpiexec, run, succeeded, write_script
 
 pytestmark = pytest.mark.any_mpi
 

@@ -1,7 +1,7 @@
 """What other jobs have left on this machine does not fail these tests."""
 
 from mpirpc._process import launcher
-from tests.jobs.launch import run, succeeded
+from tests.support.launch import run, succeeded
 
 LEAVE_A_FOLDER = """
     mkdir "$TMPDIR/ompi.$$"

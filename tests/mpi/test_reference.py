@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.jobs.launch import ROOT
+from tests.support.launch import ROOT
 
 
 @pytest.mark.mpi

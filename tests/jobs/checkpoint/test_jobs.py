@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mpirpc import checkpoint
-from tests.jobs.launch import ROOT, mpiexec, run, succeeded, write_script
+from tests.support.launch import ROOT, mpiexec, run, succeeded, write_script
 
 pytestmark = pytest.mark.any_mpi
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from tests.jobs import launch
+from tests.support import launch
 
 pytestmark = pytest.mark.any_mpi
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import launch
+from tests.support import launch
 
 pytestmark = pytest.mark.any_mpi
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.jobs.launch import ROOT, mpiexec, run, succeeded, write_script
+from tests.support.launch import ROOT, mpiexec, run, succeeded, write_script
 
 
 @pytest.mark.any_mpi

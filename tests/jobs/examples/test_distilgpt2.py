@@ -6,7 +6,7 @@ import string
 import pytest
 import torch
 
-from tests.jobs.launch import ROOT, mpiexec, succeeded
+from tests.support.launch import ROOT, mpiexec, succeeded
 
 pytestmark = pytest.mark.any_mpi
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.jobs.launch import ROOT, mpiexec, succeeded
+from tests.support.launch import ROOT, mpiexec, succeeded
 
 pytestmark = pytest.mark.any_mpi
 

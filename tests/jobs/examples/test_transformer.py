@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from mpirpc._process import launcher
-from tests.jobs.launch import ROOT, run, succeeded
+from tests.support.launch import ROOT, run, succeeded
 
 pytestmark = pytest.mark.any_mpi
 

@@ -1,6 +1,6 @@
 import sys
 
-from tests.jobs.launch import mpiexec, run, succeeded, write_script
+from tests.support.launch import mpiexec, run, succeeded, write_script
 
 
 def test_plain_python_is_a_world_of_one_and_may_forget_shutdown(tmp_path):

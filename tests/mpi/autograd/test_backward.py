@@ -8,7 +8,8 @@ from torch.utils.checkpoint import checkpoint
 import mpirpc
 from mpirpc import autograd
 from mpirpc.functions import async_execution
-from tests.mpi.rpc.peers import (
+from tests.support.gradients import remote_gradients
+from tests.support.peers import (
     barrier,
     echo,
     eventually,
@@ -30,15 +31,6 @@ def leaf(*values):
 
 def gradient(context, tensor):
     return autograd.get_gradients(context)[tensor].tolist()
-
-
-def gradients_of(context, module):
-    held = autograd.get_gradients(context)
-    return {name: held.get(value) for name, value in module.local_value().named_parameters()}
-
-
-def remote_gradients(context, module):
-    return mpirpc.rpc_sync(module.owner(), gradients_of, (context, module))
 
 
 def test_gradients_belong_to_the_context_and_not_to_grad(rpc):

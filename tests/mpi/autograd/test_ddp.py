@@ -7,8 +7,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mpirpc.distributed  # noqa: F401
 from mpirpc import autograd
-from tests.mpi.autograd.test_backward import remote_gradients
-from tests.mpi.rpc.peers import me, peer, size
+from tests.support.gradients import remote_gradients
+from tests.support.peers import me, peer, size
 
 pytestmark = pytest.mark.mpi
 

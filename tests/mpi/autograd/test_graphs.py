@@ -10,7 +10,7 @@ import torch
 import mpirpc
 from mpirpc import autograd
 from mpirpc.autograd._leaves import grad_lock
-from tests.mpi.rpc.peers import me, size, token
+from tests.support.peers import me, size, token
 
 pytestmark = pytest.mark.mpi
 

@@ -1,9 +1,5 @@
 import pytest
 
-from tests.mpi.sharding.conftest import process_group, world
-
-__all__ = ["path", "process_group", "world"]
-
 
 @pytest.fixture
 def path(world, tmp_path):

@@ -21,8 +21,8 @@ from mpirpc.checkpoint import (
     _safetensors,
 )
 from mpirpc.sharding import ChunkShardingSpec
-from tests.unit.checkpoint.ranks import assert_same, data_files, flip
-from tests.unit.sharding.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
+from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
+from tests.support.ranks import assert_same, data_files, flip
 
 pytestmark = [
     pytest.mark.mpi,

@@ -23,8 +23,8 @@ from mpirpc.checkpoint import (
 )
 from mpirpc.nn import RemoteModule
 from mpirpc.optim import DistributedOptimizer
-from tests.unit.checkpoint.ranks import assert_same, async_save, data_files, flip, load, save
-from tests.unit.sharding.cuts import counting
+from tests.support.cuts import counting
+from tests.support.ranks import assert_same, async_save, data_files, flip, load, save
 
 pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("rpc")]
 

@@ -14,8 +14,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from mpirpc import checkpoint
 from mpirpc.checkpoint import CheckpointError, MetadataIndex, PerRank, find_state_dict_object
 from mpirpc.sharding import ChunkShardingSpec
-from tests.unit.checkpoint.ranks import assert_same, data_files
-from tests.unit.sharding.cuts import assert_holds, counting, cpus, cut
+from tests.support.cuts import assert_holds, counting, cpus, cut
+from tests.support.ranks import assert_same, data_files
 
 pytestmark = [
     pytest.mark.mpi,

@@ -5,7 +5,7 @@ from torch.distributed import _functional_collectives as functional
 
 from mpirpc._memory import views
 from mpirpc._mpi.transfer import collectives
-from tests.mpi.distributed.data import on_devices, same, strided, values
+from tests.support.data import on_devices, same, strided, values
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning")]
 

@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 from mpirpc._mpi.transfer import collectives
-from tests.mpi.distributed.data import DTYPES, on_devices, ops_for, reduced, same, strided, values
+from tests.support.data import DTYPES, on_devices, ops_for, reduced, same, strided, values
 
 pytestmark = pytest.mark.mpi
 

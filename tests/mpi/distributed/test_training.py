@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from mpirpc._mpi import library
-from tests.mpi.distributed.data import on_devices
+from tests.support.data import on_devices
 
 pytestmark = pytest.mark.mpi
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from mpirpc._memory import views
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.errors import DeadlineError, MpirpcError
-from tests.mpi.distributed.data import on_devices, same, strided, values
+from tests.support.data import on_devices, same, strided, values
 
 pytestmark = pytest.mark.mpi
 

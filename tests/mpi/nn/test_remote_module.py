@@ -10,7 +10,7 @@ from torch import nn
 import mpirpc
 import mpirpc.autograd as dist_autograd
 from mpirpc.nn import RemoteModule
-from tests.mpi.nn.models import INPUT, assert_same_state, driver, linear, loss_of, normed, pair
+from tests.support.models import INPUT, assert_same_state, driver, linear, loss_of, normed, pair
 
 pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("rpc")]
 

@@ -9,7 +9,7 @@ import torch
 
 import mpirpc
 from mpirpc.functions import async_execution
-from tests.mpi.rpc.peers import (
+from tests.support.peers import (
     barrier,
     echo,
     event,

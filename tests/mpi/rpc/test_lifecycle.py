@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mpirpc
-from tests.mpi.rpc.peers import (
+from tests.support.peers import (
     barrier,
     echo,
     event,

@@ -7,7 +7,7 @@ import torch
 
 import mpirpc
 from mpirpc.functions import async_execution
-from tests.mpi.rpc.peers import (
+from tests.support.peers import (
     PATIENCE,
     barrier,
     echo,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mpirpc
-from tests.mpi.rpc.peers import echo, me, peer, size
+from tests.support.peers import echo, me, peer, size
 
 pytestmark = pytest.mark.mpi
 

@@ -7,7 +7,7 @@ from mpirpc import sharding
 from mpirpc._memory import views
 from mpirpc._mpi.transfer import exchange
 from mpirpc.sharding import ChunkShardingSpec, Shard, ShardedTensor
-from tests.unit.sharding.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
+from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
 
 pytestmark = pytest.mark.mpi
 

@@ -13,8 +13,8 @@ from mpirpc.checkpoint import (
     _safetensors,
     read,
 )
-from tests.unit.checkpoint.ranks import assert_same, async_save, load, save
-from tests.unit.sharding.cuts import counting
+from tests.support.cuts import counting
+from tests.support.ranks import assert_same, async_save, load, save
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from mpirpc.checkpoint import CheckpointManager, PerRank, read
 from mpirpc.cli import ckpt, main
 from mpirpc.sharding import ChunkShardingSpec
-from tests.unit.checkpoint.ranks import assert_same, data_files, flip, on_ranks, save_together
-from tests.unit.sharding.cuts import counting, cpus, cut
+from tests.support.cuts import counting, cpus, cut
+from tests.support.ranks import assert_same, data_files, flip, on_ranks, save_together
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import torch
 
 from mpirpc.checkpoint import CheckpointError, DamagedCheckpointError, PerRank, _manifest, read
 from mpirpc.sharding import ChunkShardingSpec
-from tests.unit.checkpoint.ranks import (
+from tests.support.cuts import counting, cpus, cut
+from tests.support.ranks import (
     assert_same,
     data_files,
     flip,
@@ -20,7 +21,6 @@ from tests.unit.checkpoint.ranks import (
     save,
     save_together,
 )
-from tests.unit.sharding.cuts import counting, cpus, cut
 
 
 @pytest.fixture

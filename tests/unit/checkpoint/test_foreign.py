@@ -19,8 +19,8 @@ from mpirpc.checkpoint import (
     read,
 )
 from mpirpc.testing import fake_world
-from tests.unit.checkpoint.ranks import assert_same, load, load_together, on_ranks
-from tests.unit.sharding.cuts import assert_holds, counting, cpus
+from tests.support.cuts import assert_holds, counting, cpus
+from tests.support.ranks import assert_same, load, load_together, on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -15,8 +15,8 @@ from safetensors import safe_open
 
 from mpirpc.checkpoint import PerRank, read
 from mpirpc.sharding import ChunkShardingSpec
-from tests.unit.checkpoint.ranks import assert_same, load_together, on_ranks, save_together
-from tests.unit.sharding.cuts import assert_holds, counting, cpus, cut
+from tests.support.cuts import assert_holds, counting, cpus, cut
+from tests.support.ranks import assert_same, load_together, on_ranks, save_together
 
 VERSION_1 = Path(__file__).parents[2] / "data" / "checkpoint-v1"
 

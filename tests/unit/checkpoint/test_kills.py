@@ -13,8 +13,8 @@ import pytest
 
 from mpirpc.checkpoint import CheckpointError, CheckpointManager, _folder, read
 from mpirpc.sharding import ChunkShardingSpec
-from tests.unit.checkpoint.ranks import assert_same, data_files, on_ranks, save, save_together
-from tests.unit.sharding.cuts import counting, cpus, cut
+from tests.support.cuts import counting, cpus, cut
+from tests.support.ranks import assert_same, data_files, on_ranks, save, save_together
 
 OPERATIONS = ["mkdir", "open", "pwrite", "fsync", "close", "replace", "unlink", "rmdir", "listdir"]
 

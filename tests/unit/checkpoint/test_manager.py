@@ -12,7 +12,7 @@ from mpirpc.checkpoint import (
     StateMismatchError,
 )
 from mpirpc.testing import fake_world
-from tests.unit.checkpoint.ranks import assert_same, data_files, flip
+from tests.support.ranks import assert_same, data_files, flip
 
 
 @pytest.fixture(autouse=True)

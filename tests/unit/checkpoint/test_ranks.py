@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from mpirpc import sharding
 from mpirpc.checkpoint import CheckpointError, PerRank, StateMismatchError, _plan, read
 from mpirpc.sharding import ChunkShardingSpec, EnumerableShardingSpec, ShardMetadata
-from tests.unit.checkpoint.ranks import (
+from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
+from tests.support.ranks import (
     assert_same,
     data_files,
     load,
@@ -20,7 +21,6 @@ from tests.unit.checkpoint.ranks import (
     save,
     save_together,
 )
-from tests.unit.sharding.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
 
 
 def by_rows(whole, ranks):

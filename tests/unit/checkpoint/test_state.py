@@ -14,8 +14,8 @@ from torch import nn
 
 from mpirpc.checkpoint import CheckpointError, PerRank, StateMismatchError, _manifest, read
 from mpirpc.checkpoint._values import DTYPES
-from tests.unit.checkpoint.ranks import assert_same, data_files, load, save
-from tests.unit.sharding.cuts import counting
+from tests.support.cuts import counting
+from tests.support.ranks import assert_same, data_files, load, save
 
 TEXT = st.text(st.characters(), max_size=5)
 KEYS = st.one_of(

@@ -1,6 +1,6 @@
 import runpy
 
-from tests.jobs.launch import ROOT
+from tests.support.launch import ROOT
 
 
 def test_the_simulation_counts_messages_that_grow_with_the_job_and_no_faster():

@@ -10,7 +10,7 @@ import torch
 
 from mpirpc.sharding._boxes import Box, boxes_between, find_gap, find_overlap, span, tile_exactly
 from mpirpc.sharding._layout import cells_in, chunked, layout_of
-from tests.unit.sharding.cuts import random_boxes, random_shape
+from tests.support.cuts import random_boxes, random_shape
 
 
 def index(box):

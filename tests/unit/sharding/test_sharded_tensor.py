@@ -17,7 +17,7 @@ from mpirpc.sharding import (
     _torch_private,
 )
 from mpirpc.testing import fake_world
-from tests.unit.sharding.cuts import assert_holds, counting, cpus
+from tests.support.cuts import assert_holds, counting, cpus
 
 
 def rows(start, count, rank=0):

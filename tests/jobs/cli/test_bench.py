@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.jobs.launch import run, succeeded
+from tests.support.launch import run, succeeded
 
 pytestmark = pytest.mark.any_mpi
 

@@ -1,7 +1,5 @@
 import pytest
-import torch.distributed as dist
 
-import mpirpc.distributed  # noqa: F401  (registers the backend)
 from mpirpc._mpi import library
 
 
@@ -12,6 +10,10 @@ def world():
 
 @pytest.fixture(scope="module")
 def process_group():
+    import torch.distributed as dist
+
+    import mpirpc.distributed  # noqa: F401  (registers the backend)
+
     dist.init_process_group("mpi")
     yield
     dist.destroy_process_group()

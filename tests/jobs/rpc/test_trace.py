@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.jobs.launch import mpiexec, succeeded, write_script
+from tests.support.launch import mpiexec, succeeded, write_script
 
 # Each rank's clock is hours from the others', as on different hosts.
 SKEWED = """

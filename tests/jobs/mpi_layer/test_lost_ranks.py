@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.jobs.failures.test_endings import VICTIM
-from tests.jobs.launch import mpiexec, succeeded, write_script
+from tests.support.endings import VICTIM
+from tests.support.launch import mpiexec, succeeded, write_script
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Traffic over MPI's network path, which differs from shared memory, with no need for two hosts."""
 
-from tests.jobs.launch import mpiexec, succeeded, write_script
+from tests.support.launch import mpiexec, succeeded, write_script
 
 NO_SHARED_MEMORY = {
     "MPIR_CVAR_NOLOCAL": "1",

@@ -11,7 +11,7 @@ import mpirpc
 import mpirpc.autograd as dist_autograd
 from mpirpc.nn import RemoteModule
 from mpirpc.optim import DistributedOptimizer
-from tests.mpi.nn.models import (
+from tests.support.models import (
     INPUT,
     assert_same_state,
     driver,

@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.jobs.launch import mpiexec, run, succeeded, write_script
+from tests.support.launch import mpiexec, run, succeeded, write_script
 
 CHILDREN = """
     import multiprocessing, os, sys

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from tests.jobs.failures import ulfm
-from tests.jobs.launch import ROOT, mpiexec, succeeded
+from tests.support import ulfm
+from tests.support.launch import ROOT, mpiexec, succeeded
 
 ACTOR_LEARNER = ROOT / "examples" / "actor_learner.py"
 

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from tests.jobs.failures import ulfm
-from tests.jobs.failures.test_endings import OPENING, VICTIM
-from tests.jobs.launch import succeeded, write_script
+from tests.support import ulfm
+from tests.support.endings import OPENING, VICTIM
+from tests.support.launch import succeeded, write_script
 
 SURVIVORS = """
 told, record = [], open(f"rank{team.rank}.txt", "w")

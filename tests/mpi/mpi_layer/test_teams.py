@@ -1,4 +1,4 @@
-"""Teams and their watch, while every rank stays alive. Deaths are in tests/jobs/failures."""
+"""Teams and their watch, while every rank stays alive. Deaths are in tests/jobs."""
 
 import gc
 import threading

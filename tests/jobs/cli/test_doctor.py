@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from mpirpc._process import launcher
-from tests.jobs.launch import mpiexec, run, succeeded, write_script
+from tests.support.launch import mpiexec, run, succeeded, write_script
 
 DOCTOR = ["-m", "mpirpc", "doctor"]
 

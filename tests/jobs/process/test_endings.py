@@ -3,26 +3,11 @@
 import re
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
-from tests.jobs.launch import launcher_version, mpiexec, run, succeeded, write_script
-
-VICTIM = Path(__file__).with_name("victim.py")
-OPENING = """
-import atexit, ctypes, os, signal, sys, threading, time
-from mpirpc._mpi import library
-from mpirpc._mpi.health import diagnosis
-from mpirpc._mpi.teams.team import Team
-from mpirpc._mpi.waiting import wait_until
-from mpirpc.errors import DeadlineError, WorkerLostError
-
-def say(*words):
-    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
-
-team = Team.open("test", timeout=60)
-"""
+from tests.support.endings import EARLY_FAILURE, OPENING, VICTIM
+from tests.support.launch import launcher_version, mpiexec, run, succeeded, write_script
 
 
 def job(folder, source, ranks=2, **options):
@@ -61,18 +46,6 @@ def test_a_failure_aborts_at_once_whatever_else_is_running(tmp_path, ending, sta
     assert result.returncode == status
     assert text in result.stderr
     assert "callback" not in result.stdout
-
-
-EARLY_FAILURE = """
-import os, sys
-{first}
-import mpirpc
-
-if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
-    {failure}
-from mpi4py import MPI
-MPI.COMM_WORLD.Barrier()
-"""
 
 
 @pytest.mark.parametrize(

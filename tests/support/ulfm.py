@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from mpirpc._process import launcher
-from tests.jobs.launch import launcher_version, run
+from tests.support.launch import launcher_version, run
 
 
 def is_available():
