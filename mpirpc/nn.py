@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
 import torch
 
+from mpirpc._state import remote
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc import _current
 from mpirpc.rpc._api import rpc_async, rpc_sync
@@ -20,17 +19,6 @@ from mpirpc.rpc._rref import RRef
 __all__ = ["RemoteModule"]
 
 _SUBTREE = "mpirpc_subtree"  # a child is shown only its own entry of a state dict's metadata
-_leaves_remote_state_out = contextvars.ContextVar("leaves_remote_state_out", default=False)
-
-
-@contextlib.contextmanager
-def _remote_state_left_out() -> Iterator[None]:
-    """Have `state_dict` and `load_state_dict` skip RemoteModules, whose owners see to them."""
-    token = _leaves_remote_state_out.set(True)
-    try:
-        yield
-    finally:
-        _leaves_remote_state_out.reset(token)
 
 
 def _refused(name: str) -> Any:
@@ -95,6 +83,10 @@ class RemoteModule(torch.nn.Module):
     def get_module_rref(self) -> RRef[torch.nn.Module]:
         return self.module_rref
 
+    def __remote_parts__(self) -> list[tuple[RRef[Any], list[int]]]:
+        """What a checkpoint has the owners save. See `_state/remote.py`."""
+        return [(self.get_module_rref(), [])]
+
     def train(self, mode: bool = True) -> RemoteModule:
         super().train(mode)
         rpc_sync(self.on, _train, (self.module_rref, mode))
@@ -114,7 +106,7 @@ class RemoteModule(torch.nn.Module):
         return f"{self.module_rref.owner_name()}/{self.device}"
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if _leaves_remote_state_out.get():
+        if remote.is_left_out():
             return
         state, metadata = rpc_sync(self.on, _state_of, (self.module_rref,))
         destination.update((prefix + key, value) for key, value in state.items())
@@ -134,7 +126,7 @@ class RemoteModule(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        if _leaves_remote_state_out.get():
+        if remote.is_left_out():
             return
         state = {key[len(prefix) :]: v for key, v in state_dict.items() if key.startswith(prefix)}
         whole = getattr(state_dict, "_metadata", None)  # only the root module is shown it

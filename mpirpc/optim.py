@@ -121,6 +121,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for group, loaded in zip(self.param_groups, settings, strict=True):
             group.update(loaded)
 
+    def __remote_parts__(self) -> list[tuple[RRef[Any], list[int]]]:
+        """What a checkpoint has the owners save. See `_state/remote.py`."""
+        return [(optimizer, list(indices)) for optimizer, indices in self._shards]
+
     def __reduce__(self) -> Any:
         state = {
             name: getattr(self, name) for name in ("_shards", "defaults", "param_groups", "state")

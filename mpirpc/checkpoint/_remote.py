@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 import mpirpc
+from mpirpc._state import remote
 from mpirpc.checkpoint import _signals
 from mpirpc.checkpoint._crew import Crew, MakeMember
 from mpirpc.checkpoint._state import Holding, ModuleState, OptimizerState
@@ -28,20 +29,15 @@ from mpirpc.errors import CheckpointError, MpirpcError, WorkerLostError
 Mount = tuple[Path, Callable[[Any], Any], Any]  # a place, how to wrap an object, and its RRef
 
 
-def _loaded(module: str, name: str) -> Any:
-    """A class for `isinstance`, which matches nothing if its module has not been imported."""
-    return getattr(sys.modules.get(f"mpirpc.{module}"), name, ())
-
-
 class _DriversModule(ModuleState):
     """A module without the RemoteModules in it."""
 
     def state_dict(self) -> dict[str, Any]:
-        with sys.modules["mpirpc.nn"]._remote_state_left_out():
+        with remote.left_out():
             return super().state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        with sys.modules["mpirpc.nn"]._remote_state_left_out():
+        with remote.left_out():
             super().load_state_dict(state)
 
 
@@ -112,29 +108,25 @@ class _Split:
     def __init__(self) -> None:
         self.stand_ins: dict[Path, Any] = {}
         self.mounts: dict[str, list[Mount]] = defaultdict(list)  # by the owner's name
-        self._module = _loaded("nn", "RemoteModule")
-        self._optimizer = _loaded("optim", "DistributedOptimizer")
 
     def walk(self, value: Any, path: Path) -> None:
-        if not self._module and not self._optimizer:
-            return
         check_depth(path)
-        if isinstance(value, self._optimizer):
-            stand_in = self.stand_ins[path] = _DriversOptimizer(value)
-            for shard in value._shards:
-                wrap = functools.partial(
-                    _OwnersOptimizer, list(shard.indices), stand_in.group_sizes
-                )
-                self._mount(path, wrap, shard.optimizer)
-        elif isinstance(value, torch.nn.Module):
+        if isinstance(value, torch.nn.Module):
             for name, module in value.named_modules(remove_duplicate=False):
-                if isinstance(module, self._module):
+                if remote.has_parts(module):
                     self.stand_ins[path] = _DriversModule(value)
                     prefixed = functools.partial(_OwnersModule, f"{name}." if name else "")
-                    self._mount(path, prefixed, module.get_module_rref())
+                    for rref, _ in module.__remote_parts__():
+                        self._mount(path, prefixed, rref)
+        elif remote.has_parts(value):
+            stand_in = self.stand_ins[path] = _DriversOptimizer(value)
+            for rref, numbers in value.__remote_parts__():
+                wrap = functools.partial(_OwnersOptimizer, numbers, stand_in.group_sizes)
+                self._mount(path, wrap, rref)
         elif isinstance(value, Mapping | list | tuple):
             for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-                self.walk(child, (*path, key))
+                if type(child) not in (bool, int, float, str):  # a list may hold millions
+                    self.walk(child, (*path, key))
 
     def _mount(self, path: Path, wrap: Callable[[Any], Any], rref: Any) -> None:
         self.mounts[rref.owner().name].append((path, wrap, rref))
