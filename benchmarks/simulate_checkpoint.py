@@ -25,8 +25,7 @@ from mpirpc.checkpoint import PerRank, _load, _manifest, _save
 from mpirpc.checkpoint._crew import Crew
 from mpirpc.checkpoint._safetensors import Seal
 from mpirpc.checkpoint._state import Holding
-from mpirpc.sharding._boxes import Box
-from mpirpc.sharding._layout import cells_in, chunk
+from mpirpc.sharding.internal import Box, cells_in, chunk
 from mpirpc.testing import fake_world
 
 STAGES = {"sharded": 1, "replicated": 1, "32 stages, sharded": 32}

@@ -17,7 +17,7 @@ import torch
 
 from mpirpc._mpi import library
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding._moving import Part
+from mpirpc.sharding.internal import Part
 
 Buffers = dict[Hashable, list[torch.Tensor]]
 

@@ -15,7 +15,7 @@ from mpirpc._mpi.teams.team import Team
 from mpirpc.checkpoint._errors import DamagedCheckpointError, StateMismatchError, some_ranks
 from mpirpc.checkpoint._state import Holding
 from mpirpc.errors import CheckpointError, DeadlineError, WorkerLostError
-from mpirpc.sharding import _world
+from mpirpc.sharding.internal import current_world, open_team
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
@@ -167,8 +167,8 @@ def assemble(make: MakeMember, state: Any, operation: str, callers: Callers) -> 
         from mpirpc.checkpoint import _remote  # which builds on this module
 
         return _remote.assemble(make, state, operation, callers.timeout)
-    team = _world.open_team(operation, callers.comm, callers.timeout)
-    rank, job_size = _world.current()
+    team = open_team(operation, callers.comm, callers.timeout)
+    rank, job_size = current_world()
     holding = Holding([((), state)], rank=rank, job_size=job_size, collective=True)
     if team is None:
         return Crew(make(holding), operation)

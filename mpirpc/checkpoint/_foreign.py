@@ -21,8 +21,7 @@ from mpirpc.checkpoint._safetensors import BLOCK_BYTES, CODES, SHARDING, DataFil
 from mpirpc.checkpoint._source import SavedTensor, SavedValue, Source
 from mpirpc.checkpoint._values import DTYPES, MAX_DEPTH, dtype_name
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding._boxes import Box
-from mpirpc.sharding._layout import Tiling, layout_of
+from mpirpc.sharding.internal import Box, Tiling, layout_of
 
 _DCP_METADATA = ".metadata"
 _DCP_MAX_BYTES = 1 << 30  # it lists every shard

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mpirpc.sharding import ShardedTensor
-from mpirpc.sharding._torch_private import is_dtensor, is_torch_sharded
+from mpirpc.sharding.internal import is_dtensor, is_torch_sharded
 
 
 @dataclass(frozen=True, init=False)

@@ -18,7 +18,7 @@ from mpirpc.checkpoint._crew import Callers, Crew
 from mpirpc.checkpoint._errors import DamagedCheckpointError, warn
 from mpirpc.checkpoint._retention import Retention
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding import _world
+from mpirpc.sharding.internal import open_team
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
@@ -108,7 +108,7 @@ class CheckpointManager:
         mine = _signals.received() or 0
         if not collective:
             return _remote.any_worker_signalled(timeout) or mine > 0
-        self._team = self._team or _world.open_team("CheckpointManager", comm, timeout)
+        self._team = self._team or open_team("CheckpointManager", comm, timeout)
         if self._team is None:
             return mine > 0
         return exchange.greatest(self._team, mine, "CheckpointManager.preempted") > 0

@@ -16,8 +16,7 @@ from mpirpc.checkpoint._plan import Stored
 from mpirpc.checkpoint._safetensors import Seal, shape_from, sizes
 from mpirpc.checkpoint._values import DTYPES, decode, encode, to_json
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding._boxes import Box, Shape, tile_exactly
-from mpirpc.sharding._layout import Layout, Repeat, Tiling
+from mpirpc.sharding.internal import Box, Layout, Repeat, Shape, Tiling, tile_exactly
 
 NAME = "manifest.json"
 FORMAT = "mpirpc-checkpoint"

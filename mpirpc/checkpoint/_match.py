@@ -26,8 +26,7 @@ from mpirpc.checkpoint._state import (
 )
 from mpirpc.checkpoint._values import DTYPES, Path, check_depth, dotted, dtype_name
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding._boxes import Box
-from mpirpc.sharding._torch_private import is_dtensor
+from mpirpc.sharding.internal import Box, is_dtensor
 
 # State that has its parameter's shape in every optimizer of torch's that keeps it.
 _LIKE_PARAMETER = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "step_size"}

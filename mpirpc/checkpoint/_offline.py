@@ -28,8 +28,7 @@ from mpirpc.checkpoint._source import (
 )
 from mpirpc.checkpoint._values import Path, dotted
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding._boxes import Box
-from mpirpc.sharding._layout import cells_in
+from mpirpc.sharding.internal import Box, cells_in
 
 Progress = Callable[[int], object]  # told of each further number of bytes
 

@@ -17,8 +17,7 @@ from mpirpc.checkpoint import _collector
 from mpirpc.checkpoint._errors import some_ranks
 from mpirpc.checkpoint._values import DTYPES, Path, dotted, encode, quoted
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding._boxes import Box, Shape
-from mpirpc.sharding._layout import Cell, Layout, layout_of
+from mpirpc.sharding.internal import Box, Cell, Layout, Shape, layout_of
 
 # Every rank reads every replicated tensor, so few files should hold them, unless they are large.
 FEW_WRITERS = 8

@@ -18,8 +18,7 @@ from mpirpc.checkpoint._files import Reader, start_flushing, write_at
 from mpirpc.checkpoint._tensors import pieces_of
 from mpirpc.checkpoint._values import DTYPES, to_json
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding._boxes import Box, Shape, boxes_between, span
-from mpirpc.sharding._moving import is_plain_memory
+from mpirpc.sharding.internal import Box, Shape, boxes_between, is_plain_memory, span
 
 BLOCK_BYTES = 1 << 20
 FLUSH_BYTES = 16 << 20

@@ -26,8 +26,7 @@ from mpirpc.checkpoint._state import Holding
 from mpirpc.checkpoint._tensors import pieces_of
 from mpirpc.checkpoint._values import Path, quoted, to_json
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding._boxes import Box
-from mpirpc.sharding._layout import Layout, cells_in
+from mpirpc.sharding.internal import Box, Layout, cells_in
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm

@@ -13,8 +13,7 @@ from mpirpc.checkpoint._plan import Item
 from mpirpc.checkpoint._state import Holding, PerRank, as_stateful, is_plain
 from mpirpc.checkpoint._values import Path, check_depth, dtype_name, encode, encode_key, quoted
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding._layout import Layout
-from mpirpc.sharding._moving import Part
+from mpirpc.sharding.internal import Layout, Part
 
 
 class Snapshot:

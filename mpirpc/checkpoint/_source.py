@@ -21,8 +21,7 @@ from mpirpc.checkpoint._safetensors import PER_RANK, DataFile, shape_from
 from mpirpc.checkpoint._tensors import ARRAY_DTYPES
 from mpirpc.checkpoint._values import Path, decode, nested
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding._boxes import Box
-from mpirpc.sharding._layout import cells_in, layout_of
+from mpirpc.sharding.internal import Box, cells_in, layout_of
 
 MOST_OPEN_FILES = 64
 

@@ -14,12 +14,24 @@ import torch
 from mpirpc._memory import views
 from mpirpc.checkpoint._values import Path, quoted
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding import ShardedTensor, _dtensor
-from mpirpc.sharding._boxes import Box, Shape, boxes_between
-from mpirpc.sharding._layout import Layout, chunked, layout_of
-from mpirpc.sharding._metadata import box_of
-from mpirpc.sharding._moving import Part, is_plain_memory
-from mpirpc.sharding._torch_private import is_dtensor, is_torch_sharded
+from mpirpc.sharding import ShardedTensor
+from mpirpc.sharding.internal import (
+    Box,
+    Layout,
+    Part,
+    Shape,
+    box_of,
+    boxes_between,
+    chunked,
+    cuts_of,
+    is_dtensor,
+    is_plain_memory,
+    is_torch_sharded,
+    layout_of,
+    local_parts,
+    mesh_ranks,
+    sharded_layout,
+)
 
 ARRAY_DTYPES = {  # those that torch and NumPy share
     "bool",
@@ -61,7 +73,7 @@ def local_view(value: Any, path: Path) -> Local:
             shape = tuple(value.shape)
             return Local(value.dtype, shape, [(Box.whole(shape), value.detach())])
         if is_dtensor(value):
-            parts = _dtensor.local_parts(value, _dtensor.cuts_of(value))
+            parts = local_parts(value, cuts_of(value))
         else:
             parts = [(box_of(shard.metadata), shard.tensor) for shard in value.local_shards()]
         for box, tensor in parts:
@@ -111,18 +123,16 @@ class Layouts:
 
     def __init__(self, job_size: int) -> None:
         self._job_size = job_size
-        self._replicas = functools.cache(
-            lambda mesh, cuts: cuts.replicas(_dtensor.mesh_ranks(mesh))
-        )
+        self._replicas = functools.cache(lambda mesh, cuts: cuts.replicas(mesh_ranks(mesh)))
         self._given: Counter[int] = Counter()  # elements so far, by a replica's first rank
 
     def of(self, value: Any) -> Layout:
         if isinstance(value, ShardedTensor):
-            return value._layout()
+            return sharded_layout(value)
         if is_torch_sharded(value):
             places = value.metadata().shards_metadata
             return layout_of(((box_of(p), p.placement.rank()) for p in places), self._job_size)
-        cuts = _dtensor.cuts_of(value)
+        cuts = cuts_of(value)
         replicas = self._replicas(value.device_mesh, cuts)
         firsts = replicas.reshape(len(replicas), -1)[:, 0].tolist()
         chosen = min(firsts, key=self._given.__getitem__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from mpirpc.sharding import _world
+from mpirpc.sharding.internal import World, pretended_world
 
 
 @contextlib.contextmanager
@@ -16,8 +16,8 @@ def fake_world(rank: int, world_size: int) -> Iterator[None]:
     """
     if not 0 <= rank < world_size:
         raise ValueError(f"there is no rank {rank} in a world of {world_size}")
-    before = _world.pretended.set(_world.World(rank, world_size))
+    before = pretended_world.set(World(rank, world_size))
     try:
         yield
     finally:
-        _world.pretended.reset(before)
+        pretended_world.reset(before)
