@@ -31,3 +31,11 @@ class RemoteError(MpirpcError):
 
 class CheckpointError(MpirpcError):
     """A checkpoint could not be saved or loaded."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A file of the checkpoint is missing, or is not as it was written."""
+
+
+class StateMismatchError(CheckpointError):
+    """The state and the checkpoint have different keys or shapes. Nothing was loaded."""

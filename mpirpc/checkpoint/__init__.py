@@ -7,14 +7,14 @@ their state against the saved tree (`_match`), and read the boxes that they want
 """
 
 from mpirpc.checkpoint._background import SaveFuture
-from mpirpc.checkpoint._errors import CheckpointWarning, DamagedCheckpointError, StateMismatchError
+from mpirpc.checkpoint._errors import CheckpointWarning
 from mpirpc.checkpoint._index import MetadataIndex, find_state_dict_object
 from mpirpc.checkpoint._load import LoadReport, load, read
 from mpirpc.checkpoint._manager import CheckpointManager
 from mpirpc.checkpoint._save import async_save, save
 from mpirpc.checkpoint._signals import watch_signals
 from mpirpc.checkpoint._state import PerRank
-from mpirpc.errors import CheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError, StateMismatchError
 
 __all__ = [
     "CheckpointError",

@@ -12,9 +12,15 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from mpirpc._mpi.teams.team import Team
-from mpirpc.checkpoint._errors import DamagedCheckpointError, StateMismatchError, some_ranks
+from mpirpc.checkpoint._errors import some_ranks
 from mpirpc.checkpoint._state import Holding
-from mpirpc.errors import CheckpointError, DeadlineError, WorkerLostError
+from mpirpc.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    DeadlineError,
+    StateMismatchError,
+    WorkerLostError,
+)
 from mpirpc.sharding.internal import current_world, open_team
 
 if TYPE_CHECKING:

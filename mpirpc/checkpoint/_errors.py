@@ -1,4 +1,4 @@
-"""The kinds of CheckpointError that a program may want to tell apart, and the warning."""
+"""The warning of a save or a load, and how a malformed file becomes an error."""
 
 from __future__ import annotations
 
@@ -8,17 +8,11 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 
-from mpirpc.errors import CheckpointError
+import mpirpc
+from mpirpc.errors import DamagedCheckpointError
+from mpirpc.errors import StateMismatchError as StateMismatchError  # older pickles look here
 
-_PACKAGE = os.path.dirname(__file__)
-
-
-class DamagedCheckpointError(CheckpointError):
-    """A file of the checkpoint is missing, or is not as it was written."""
-
-
-class StateMismatchError(CheckpointError):
-    """The state and the checkpoint have different keys or shapes. Nothing was loaded."""
+_PACKAGE = os.path.join(os.path.dirname(mpirpc.__file__), "")
 
 
 class CheckpointWarning(UserWarning):
@@ -26,7 +20,7 @@ class CheckpointWarning(UserWarning):
 
 
 def warn(messages: Iterable[str]) -> None:
-    """Warn at the line that called into this package."""
+    """Warn at the line that called into mpirpc."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1

@@ -7,8 +7,7 @@ import errno
 import os
 import stat
 
-from mpirpc.checkpoint._errors import DamagedCheckpointError
-from mpirpc.errors import CheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError
 
 _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux only

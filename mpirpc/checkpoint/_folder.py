@@ -19,9 +19,8 @@ import time
 from typing import Any
 
 from mpirpc.checkpoint import _manifest
-from mpirpc.checkpoint._errors import DamagedCheckpointError
 from mpirpc.checkpoint._files import Reader, sync_folder, write_at
-from mpirpc.errors import CheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError
 
 VISIBLE_WITHIN = 2.0  # seconds for a network file system to show another host's new folder
 

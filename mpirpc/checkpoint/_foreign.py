@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from mpirpc.checkpoint import _manifest
-from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
+from mpirpc.checkpoint._errors import parsing
 from mpirpc.checkpoint._files import Reader
 from mpirpc.checkpoint._plan import Stored
 from mpirpc.checkpoint._safetensors import BLOCK_BYTES, CODES, SHARDING, DataFile, shape_from, sizes
 from mpirpc.checkpoint._source import SavedTensor, SavedValue, Source
 from mpirpc.checkpoint._values import DTYPES, MAX_DEPTH, dtype_name
-from mpirpc.errors import CheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, Tiling, layout_of
 
 _DCP_METADATA = ".metadata"

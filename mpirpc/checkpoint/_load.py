@@ -16,14 +16,13 @@ import torch
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc.checkpoint import _background, _folder
 from mpirpc.checkpoint._crew import Callers, Crew, assemble
-from mpirpc.checkpoint._errors import DamagedCheckpointError, StateMismatchError
 from mpirpc.checkpoint._foreign import open_foreign
 from mpirpc.checkpoint._match import Match
 from mpirpc.checkpoint._save import absolute
 from mpirpc.checkpoint._source import Checkpoint, Pieces, Source, children, leaves
 from mpirpc.checkpoint._state import Holding
 from mpirpc.checkpoint._values import Path, dotted
-from mpirpc.errors import CheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError, StateMismatchError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm

@@ -15,9 +15,9 @@ from mpirpc._mpi.transfer import exchange
 from mpirpc.checkpoint import _background, _folder, _load, _remote, _save, _signals
 from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._crew import Callers, Crew
-from mpirpc.checkpoint._errors import DamagedCheckpointError, warn
+from mpirpc.checkpoint._errors import warn
 from mpirpc.checkpoint._retention import Retention
-from mpirpc.errors import CheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import open_team
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import xxhash
 
 from mpirpc.checkpoint import _collector
-from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
+from mpirpc.checkpoint._errors import parsing
 from mpirpc.checkpoint._plan import Stored
 from mpirpc.checkpoint._safetensors import Seal, shape_from, sizes
 from mpirpc.checkpoint._values import DTYPES, decode, encode, to_json
-from mpirpc.errors import CheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, Layout, Repeat, Shape, Tiling, tile_exactly
 
 NAME = "manifest.json"

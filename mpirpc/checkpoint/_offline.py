@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from mpirpc.checkpoint import _manifest, _safetensors
-from mpirpc.checkpoint._errors import DamagedCheckpointError
 from mpirpc.checkpoint._load import read_tree
 from mpirpc.checkpoint._plan import Names, Stored
 from mpirpc.checkpoint._source import (
@@ -27,7 +26,7 @@ from mpirpc.checkpoint._source import (
     leaves,
 )
 from mpirpc.checkpoint._values import Path, dotted
-from mpirpc.errors import CheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, cells_in
 
 Progress = Callable[[int], object]  # told of each further number of bytes

@@ -13,11 +13,11 @@ import xxhash
 
 from mpirpc._memory import views
 from mpirpc.checkpoint import _collector
-from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
+from mpirpc.checkpoint._errors import parsing
 from mpirpc.checkpoint._files import Reader, start_flushing, write_at
 from mpirpc.checkpoint._tensors import pieces_of
 from mpirpc.checkpoint._values import DTYPES, to_json
-from mpirpc.errors import CheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, Shape, boxes_between, is_plain_memory, span
 
 BLOCK_BYTES = 1 << 20

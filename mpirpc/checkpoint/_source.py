@@ -14,13 +14,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from mpirpc.checkpoint import _collector, _folder, _manifest
-from mpirpc.checkpoint._errors import DamagedCheckpointError, parsing
+from mpirpc.checkpoint._errors import parsing
 from mpirpc.checkpoint._files import Reader
 from mpirpc.checkpoint._plan import Stored
 from mpirpc.checkpoint._safetensors import PER_RANK, DataFile, shape_from
 from mpirpc.checkpoint._tensors import ARRAY_DTYPES
 from mpirpc.checkpoint._values import Path, decode, nested
-from mpirpc.errors import CheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, cells_in, layout_of
 
 MOST_OPEN_FILES = 64
