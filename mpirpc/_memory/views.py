@@ -38,6 +38,11 @@ def is_freed(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's bytes on the host are its values, in row-major order."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The bytes of a contiguous CPU tensor, valid while the caller keeps the tensor alive."""
     return memory_at(tensor.data_ptr(), tensor.nbytes)

@@ -51,11 +51,6 @@ def check_memory(tensors: Iterable[torch.Tensor]) -> None:
         raise ValueError("a tensor's storage has been freed")
 
 
-def is_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's bytes on the host are its values, in row-major order."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
 @torch.no_grad()
 def move(
     team: Team | None,
@@ -100,7 +95,7 @@ def move(
 
 
 def _on_host(view: torch.Tensor, copy: bool) -> torch.Tensor:
-    if is_plain_memory(view):
+    if views.is_plain_memory(view):
         return view
     buffer = torch.empty(view.shape, dtype=view.dtype, device="cpu")
     return buffer.copy_(view) if copy else buffer
