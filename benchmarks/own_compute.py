@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import mpirpc
+from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc.cli.bench.timing import markdown
 from mpirpc.cli.bench.workloads import nothing
@@ -58,7 +59,7 @@ def idle_load() -> float:
 
 def main() -> None:
     torch.set_num_threads(1)
-    team = Team.open("bench")
+    team = open_team("bench")
     speeds = defaultdict(list)
     for _ in range(ROUNDS):
         without = rates(team, 0)

@@ -9,6 +9,7 @@ import time
 from rpc_growth import resident_mib
 
 import mpirpc
+from mpirpc._mpi.teams.create import open_subteam, open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc.cli.bench.timing import duration, markdown
 
@@ -32,13 +33,13 @@ def one_life(team: Team) -> tuple[float, ...]:
 
 
 def main() -> None:
-    world = Team.open("bench")
+    world = open_team("bench")
     rows = [
         ["ranks", "init_rpc", "shutdown", "idle, of a core", "memory added", "shutdown's bytes"]
     ]
     for size in (2**power for power in range(1, world.size.bit_length())):
         if world.rank < size:
-            team = world.subteam(range(size), "bench")
+            team = open_subteam(world, range(size), "bench")
             mine = [one_life(team) for _ in range(ROUNDS)]
             lives = [life for lives in team.allgather(mine, "bench") for life in lives]
             team.close()

@@ -21,12 +21,12 @@ from typing import Any, NamedTuple, Protocol
 # before. The first two numbers are therefore the id of the root.
 TeamId = tuple[int, ...]
 
-WATCH_THREAD = "mpirpc-watch"
+MONITOR_THREAD = "mpirpc-monitor"
 _RETIRED_KEPT = 64
 _CLOSED_TEAMS_KEPT = 256
 _FRAMES_SHOWN = 16
 _LIBRARIES = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    *(folder + os.sep for folder in sys.modules[__name__.partition(".")[0]].__path__),
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
     "<frozen",
 )
@@ -143,7 +143,7 @@ def _stacks(frames: dict[int, FrameType]) -> dict[str, str]:
         name = names.get(thread, "thread")
         frame = frames[thread]
         is_asleep = frame.f_code.co_filename == threading.__file__ and not _users_place(frame)
-        if name == WATCH_THREAD or (name.startswith("mpirpc") and is_asleep):
+        if name == MONITOR_THREAD or (name.startswith("mpirpc") and is_asleep):
             continue
         stack = traceback.extract_stack(frame, _FRAMES_SHOWN)
         shown = itertools.dropwhile(lambda entry: entry.filename == threading.__file__, stack)

@@ -2,7 +2,7 @@
 
 A program that fails aborts the job. One that ends well goes through, in this order: the user's
 other threads, the `at_exit` callbacks, the user's atexit handlers, the `before_finalize` callbacks,
-the farewell to the other ranks, and MPI_Finalize.
+the final barrier with the other ranks, and MPI_Finalize.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _together = False
 _skip_finalize = False
 _at_exit: dict[object, Callable[[], object]] = {}
 _before_finalize: dict[object, Callable[[], object]] = {}
-_farewell: dict[object, Callable[[], object]] = {}
+_final_barrier: dict[object, Callable[[], object]] = {}
 _end_others: Callable[[int], None] | None = None
 
 
@@ -104,9 +104,9 @@ def before_finalize(callback: Callable[[], object]) -> None:
     _before_finalize[callback] = callback
 
 
-def set_farewell(callback: Callable[[], object]) -> None:
+def set_final_barrier(callback: Callable[[], object]) -> None:
     """Set the very last thing to do before MPI is finalized."""
-    _farewell[None] = callback
+    _final_barrier[None] = callback
 
 
 def set_way_to_end_others(end_others: Callable[[int], None]) -> None:
@@ -230,7 +230,7 @@ def _when_python_exits(key: int) -> None:
 def _finish() -> None:
     _run(_at_exit)
     _run(_before_finalize)
-    _run(_farewell)
+    _run(_final_barrier)
 
 
 def _exit_before_finalize(status: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpirpc._mpi import library
+from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._process import launch_checks, launcher
 from mpirpc._text import name_ranks
@@ -32,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     options = parser.parse_args(arguments)
     try:
-        team = Team.open("doctor", timeout=options.timeout)
+        team = open_team("doctor", timeout=options.timeout)
         status = _examine(team, options.checkpoint)
     except MpirpcError as error:
         sys.stderr.write(f"error: {error}\n")

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Sequence
 
 from mpirpc._mpi import library
-from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.teams.create import open_team
 from mpirpc._process import ending, launcher
 
 hosts: list[str] = []  # each rank's
@@ -24,7 +24,7 @@ def is_rank() -> bool:
 
 def fill() -> None:
     """Every rank calls this."""
-    team = Team.open("mpirpc.compat.install")
+    team = open_team("mpirpc.compat.install")
     process = multiprocessing.current_process()
     try:
         hosts[:] = team.allgather(socket.gethostname(), "install")

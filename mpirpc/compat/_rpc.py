@@ -16,7 +16,7 @@ from torch.distributed import rpc
 
 from mpirpc import functions
 from mpirpc._mpi import library
-from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.teams.create import open_team
 from mpirpc.compat import _pickling, _script, _spawn, _torch_private
 from mpirpc.errors import LaunchError, MpirpcError, SerializationError
 from mpirpc.rpc import _api, _current
@@ -51,7 +51,7 @@ def init_rpc(
     rank, size = operator.index(rank), operator.index(world_size or -1)
     _torch_private.forget_gathers()
     options = given
-    with contextlib.closing(Team.open("init_rpc", ranks=_members(name, rank, size))) as team:
+    with contextlib.closing(open_team("init_rpc", ranks=_members(name, rank, size))) as team:
         _api.init_rpc(name, None, rank, None, native, comm=team.comm)
     agent = _current.agent()
     agent.server.on_error = _print_error

@@ -22,6 +22,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from mpirpc._mpi import library
+from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc.compat import _environment
 from mpirpc.errors import LaunchError
@@ -116,7 +117,7 @@ def start_processes(
 def _open_team() -> Team:
     global _team
     if _team is None:
-        _team = Team.open(_HERE, timeout=None)
+        _team = open_team(_HERE, timeout=None)
         library.at_exit(_close_team)
     return _team
 

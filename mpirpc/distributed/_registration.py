@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from mpirpc._mpi import library
-from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.teams.create import open_subteam, open_team
 from mpirpc.distributed import _torch_private
 from mpirpc.distributed._group import Group
 from mpirpc.distributed._store import MpiStore
@@ -107,10 +107,10 @@ def _make_group(
         base = base.underlying_store
     purpose, seconds = "a process group", timeout.total_seconds()
     if not isinstance(base, MpiStore):
-        team = Team.open(purpose, timeout=seconds, ranks=_job_ranks(store, rank, size))
+        team = open_team(purpose, timeout=seconds, ranks=_job_ranks(store, rank, size))
         return Group(backend, team, store)
     base.team.timeout = seconds  # a subteam takes its parent's; the store's own waits do not
-    team = base.team.subteam(ranks or range(base.team.size), purpose)
+    team = open_subteam(base.team, ranks or range(base.team.size), purpose)
     return Group(backend, team, store, after_shutdown=None if ranks else base.close)
 
 

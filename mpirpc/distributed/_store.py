@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import torch.distributed as dist
 
 from mpirpc._mpi import library
+from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.p2p import has_unreceived
 from mpirpc._mpi.waiting import wait_until
@@ -53,7 +54,7 @@ class MpiStore(dist.Store):
     @classmethod
     def open(cls, ranks: Sequence[int], timeout: timedelta) -> MpiStore:
         """These ranks of the job call this."""
-        team = Team.open("torch.distributed", timeout=timeout.total_seconds(), ranks=ranks)
+        team = open_team("torch.distributed", timeout=timeout.total_seconds(), ranks=ranks)
         if not dist.is_initialized():
             cls.close_all()  # a gloo or NCCL default group does not close its own
         return cls(team, timeout)

@@ -84,7 +84,7 @@ class Reports:
                 for worker in agent.workers.all
                 if line.startswith(f"waits for {worker.name} ")
             ]
-        excuses = {team.job_ranks[rank]: team.excuse(rank) for rank in silent}
+        excuses = {team.job_ranks[rank]: team.why_silent(rank) for rank in silent}
         report = diagnosis.render({r.rank: r for r in reports.values()}, excuses)
         log.warning("%s: a call timed out.\n%s", agent.workers.label(agent.rank), report)
 

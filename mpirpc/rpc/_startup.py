@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._text import name_ranks
 from mpirpc.errors import LaunchError, MpirpcError
@@ -32,7 +33,7 @@ def make_agent(
     name: str | None, rank: int, world_size: int | None, options: Options, comm: Comm | None
 ) -> Agent:
     global _next_epoch
-    team = Team.open("rpc", comm)
+    team = open_team("rpc", comm)
     try:
         rank = team.rank if rank is None or rank == -1 else rank
         name = f"worker{rank}" if name is None else name

@@ -12,7 +12,7 @@ from typing import Any
 
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.clocks import offset_from_first
-from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.teams.create import open_team
 from mpirpc.errors import LaunchError
 from mpirpc.rpc import _spans
 from mpirpc.rpc._spans import Span
@@ -23,7 +23,7 @@ _FUNCTIONS_SHOWN = 10
 def start(path: Path) -> None:
     """Record from now on, and write the file when the program ends. Every rank calls this."""
     path = path.absolute()  # the program may change folder
-    team = Team.open("tracing", timeout=None)
+    team = open_team("tracing", timeout=None)
     problem = team.broadcast(_cannot_write(path) if team.rank == 0 else None, "--trace")
     if problem:
         team.close()

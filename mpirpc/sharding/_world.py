@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirpc._mpi import library
+from mpirpc._mpi.teams import create
 from mpirpc._mpi.teams.team import Team
 from mpirpc.errors import MpirpcError
 
@@ -35,7 +36,7 @@ def open_team(operation: str, comm: Comm | None, timeout: float | None) -> Team 
     """A team for a collective operation, or None in a fake world of one rank."""
     world = pretended.get()
     if world is None:
-        return Team.open(operation, comm, timeout)
+        return create.open_team(operation, comm, timeout)
     if world.size > 1:
         raise MpirpcError(
             f"{operation} needs the other ranks, and inside fake_world({world.rank}, {world.size}) "

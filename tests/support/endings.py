@@ -7,14 +7,14 @@ OPENING = """
 import atexit, ctypes, os, signal, sys, threading, time
 from mpirpc._mpi import library
 from mpirpc._mpi.health import diagnosis
-from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.teams.create import open_subteam, open_team
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.errors import DeadlineError, WorkerLostError
 
 def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\\n").encode())
 
-team = Team.open("test", timeout=60)
+team = open_team("test", timeout=60)
 """
 EARLY_FAILURE = """
 import os, sys

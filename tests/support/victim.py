@@ -24,10 +24,10 @@ FATES = {
 
 
 def team(meet_fate, timeout):
-    from mpirpc._mpi.teams.team import Team
+    from mpirpc._mpi.teams.create import open_subteam, open_team
 
-    everyone = Team.open("test")
-    pair = everyone.subteam([1, 0], "pair") if everyone.rank < 2 else everyone
+    everyone = open_team("test")
+    pair = open_subteam(everyone, [1, 0], "pair") if everyone.rank < 2 else everyone
     meet_fate()
     pair.timeout = timeout
     pair.barrier("the meeting")

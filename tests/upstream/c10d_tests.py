@@ -15,7 +15,7 @@ import traceback
 from pathlib import Path
 
 from mpirpc._mpi import library
-from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.teams.create import open_team
 
 SECONDS_PER_TEST = 60
 
@@ -23,7 +23,7 @@ SECONDS_PER_TEST = 60
 def main() -> int:
     substring = sys.argv.pop() if len(sys.argv) > 1 else ""
     names = [n for n in Path(__file__).with_suffix(".txt").read_text().split() if substring in n]
-    team = Team.open("the upstream tests")
+    team = open_team("the upstream tests")
     os.environ.update(BACKEND="mpi", WORLD_SIZE=str(team.size))  # the suite reads these on import
     importlib.import_module("mpirpc.distributed")
     import torch.distributed as dist

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import monitor_thread
+from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 from mpirpc._mpi.registry import Report, Wait
 from mpirpc._text import name_ranks
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.health.membership import Member
+    from mpirpc._mpi.health.membership import Membership
 
-ROLL_CALL_SECONDS = 2.0
 _RANKS_DESCRIBED = 4  # in the message of an error
 
 
@@ -24,30 +24,32 @@ def diagnose(timeout: float = ROLL_CALL_SECONDS) -> str:
         return "Nothing of mpirpc is running on this rank."
     me = library.start().COMM_WORLD.rank
     reports = {me: registry.report(me, (), full=True)}
-    excuses: dict[int, str] = {}
-    for watch in monitor_thread.watches.copy().values():
-        if watch.teams:
-            known = reports.keys() | excuses.keys()
-            ranks = [rank for rank, name in enumerate(watch.job_ranks) if name not in known]
-            answers = monitor_thread.roll_call(watch, ranks, (), timeout, full=True)
+    silent: dict[int, str] = {}
+    for monitor in monitor_thread.monitors.copy().values():
+        if monitor.teams:
+            known = reports.keys() | silent.keys()
+            ranks = [rank for rank, name in enumerate(monitor.job_ranks) if name not in known]
+            answers = monitor_thread.roll_call(monitor, ranks, (), timeout, full=True)
             reports |= {report.rank: report for report in answers.values()}
-            excuses |= {watch.job_ranks[r]: watch.excuse(r) for r in ranks if r not in answers}
-    return render(reports, excuses)
+            silent |= {
+                monitor.job_ranks[r]: monitor.why_silent(r) for r in ranks if r not in answers
+            }
+    return render(reports, silent)
 
 
-def describe(team: Member, ranks: Sequence[int], timeout: float = ROLL_CALL_SECONDS) -> str:
+def describe(team: Membership, ranks: Sequence[int], timeout: float = ROLL_CALL_SECONDS) -> str:
     """What the first few of these ranks of `team` are doing, for the message of an error."""
     ranks = ranks[:_RANKS_DESCRIBED]
     answers = team.roll_call(ranks, timeout)
-    excuses = {team.job_ranks[rank]: team.excuse(rank) for rank in ranks if rank not in answers}
-    return render({report.rank: report for report in answers.values()}, excuses)
+    silent = {team.job_ranks[rank]: team.why_silent(rank) for rank in ranks if rank not in answers}
+    return render({report.rank: report for report in answers.values()}, silent)
 
 
-def render(reports: Mapping[int, Report], excuses: Mapping[int, str]) -> str:
+def render(reports: Mapping[int, Report], silent: Mapping[int, str]) -> str:
     """First what each rank waits for, then the stacks. Ranks are those of COMM_WORLD."""
     lines = []
-    for rank in sorted({*reports, *excuses}):
-        doings = _doings(reports[rank], reports, excuses) if rank in reports else [excuses[rank]]
+    for rank in sorted({*reports, *silent}):
+        doings = _doings(reports[rank], reports, silent) if rank in reports else [silent[rank]]
         lines += [f"rank {rank} {doing}" for doing in doings]
 
     # In a large job most threads are in one of a few places.
@@ -62,18 +64,18 @@ def render(reports: Mapping[int, Report], excuses: Mapping[int, str]) -> str:
     return "\n".join(lines)
 
 
-def _doings(report: Report, reports: Mapping[int, Report], excuses: Mapping[int, str]) -> list[str]:
+def _doings(report: Report, reports: Mapping[int, Report], silent: Mapping[int, str]) -> list[str]:
     if report.exited:
         return ["has exited"]
-    doings = [_waiting(wait, reports, excuses) for wait in report.waits]
+    doings = [_waiting(wait, reports, silent) for wait in report.waits]
     for data in report.all_data.values():
         doings += map(str, data) if isinstance(data, list) else [str(data)]
     return doings or ["is not waiting in mpirpc"]
 
 
-def _waiting(wait: Wait, reports: Mapping[int, Report], excuses: Mapping[int, str]) -> str:
+def _waiting(wait: Wait, reports: Mapping[int, Report], silent: Mapping[int, str]) -> str:
     def is_absent(rank: int) -> bool:
-        if wait.collective is None or rank in excuses:
+        if wait.collective is None or rank in silent:
             return True
         return (
             rank in reports and reports[rank].all_collectives.get(wait.team, -1) < wait.collective

@@ -1,4 +1,4 @@
-"""The side of a team that faces its watch: lost members, and roll calls."""
+"""The side of a team that faces its monitor: lost members, and roll calls."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi import registry
 from mpirpc._mpi.health import monitor_thread
-from mpirpc._mpi.health.diagnosis import ROLL_CALL_SECONDS
+from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.health.monitor import Watch
+    from mpirpc._mpi.health.monitor import Monitor
     from mpirpc._mpi.registry import Report, TeamId
 
 _lock = threading.Lock()  # guards every member's callbacks, and whether it is listed
 
 
-class Member:
+class Membership:
     def __init__(self, identity: TeamId, purpose: str, job_ranks: Sequence[int], rank: int) -> None:
         self.id = identity
         self.purpose = purpose
@@ -26,20 +26,20 @@ class Member:
         self.rank = rank
         self.size = len(job_ranks)
         self.collectives = 0  # how many this rank has entered; making the team is number 0
-        # Called on the watch's thread. It returns lines that read well after "rank 3 ".
+        # Called on the monitor's thread. It returns lines that read well after "rank 3 ".
         self.reporter: Callable[[], Any] | None = None
-        self.watch: Watch | None = None
-        self.watched_ranks: Sequence[int] = ()  # each member's rank in the watch
+        self.monitor: Monitor | None = None
+        self.monitored_ranks: Sequence[int] = ()  # each member's rank in the monitor
         self._callbacks: list[tuple[Callable[[int, str], None], set[int]]] = []
         self._is_listed = False
 
-    def join(self, watch: Watch | None = None, watched_ranks: Sequence[int] = ()) -> None:
-        """List this team on the roster, and have it watched."""
+    def join(self, monitor: Monitor | None = None, monitored_ranks: Sequence[int] = ()) -> None:
+        """List this team in the registry, and have it monitored."""
         self._is_listed = True
         registry.teams[self.id] = self
-        if watch is not None:
-            self.watch, self.watched_ranks = watch, watched_ranks
-            monitor_thread.add(watch, self)
+        if monitor is not None:
+            self.monitor, self.monitored_ranks = monitor, monitored_ranks
+            monitor_thread.add(monitor, self)
 
     def leave(self, clean: bool) -> bool:
         """Undo `join`. False if there was nothing to undo."""
@@ -49,15 +49,15 @@ class Member:
         if was_listed:
             registry.remove(self)
             self.reporter = None
-            if self.watch is not None:
+            if self.monitor is not None:
                 if not clean:
-                    self.watch.unclean.append(registry.root_of(self.id))
-                monitor_thread.remove(self.watch, self)
+                    self.monitor.unclean.append(registry.root_of(self.id))
+                monitor_thread.remove(self.monitor, self)
         return was_listed
 
     def on_lost(self, callback: Callable[[int, str], None]) -> None:
         """Have `callback(rank, reason)` called once for each member that dies, or that exits
-        without closing its team cleanly. It runs on the watch's thread, or now for earlier losses.
+        without closing its team cleanly. It runs on the monitor thread, or now for earlier losses.
 
         The reason reads well after the rank's name: "has died".
         """
@@ -66,10 +66,10 @@ class Member:
         self.tell_lost()
 
     def tell_lost(self) -> None:
-        if self.watch is None or not self._callbacks:
+        if self.monitor is None or not self._callbacks:
             return
-        deserted = self.watch.liveness.news.deserted.get(registry.root_of(self.id), 0)
-        lost = {r: "has exited" for r, w in enumerate(self.watched_ranks) if deserted >> w & 1}
+        deserted = self.monitor.liveness.news.deserted.get(registry.root_of(self.id), 0)
+        lost = {r: "has exited" for r, w in enumerate(self.monitored_ranks) if deserted >> w & 1}
         for rank, reason in (lost | self.dead()).items():
             for callback, told in self._callbacks:
                 with _lock:
@@ -98,40 +98,42 @@ class Member:
         """
         reports = self._ask(ranks, ROLL_CALL_SECONDS, full=False)
         counts = {rank: report.collectives for rank, report in reports.items()}
-        if self.watch is not None:
+        if self.monitor is not None:
             for rank in ranks:
-                count = self.watch.last_count(self.watched_ranks[rank], self.id)
+                count = self.monitor.last_count(self.monitored_ranks[rank], self.id)
                 if count is not None:
                     counts[rank] = count
         return counts
 
     @property
-    def is_watched(self) -> bool:
-        return self.watch is not None and not monitor_thread.has_left
+    def is_monitored(self) -> bool:
+        return self.monitor is not None and not monitor_thread.has_left
 
     def has_losses(self) -> bool:
-        """Whether any rank of the watch is gone: a quick test before the two below."""
-        if self.watch is None or monitor_thread.has_left:
+        """Whether any rank of the monitor is gone: a quick test before the two below."""
+        if self.monitor is None or monitor_thread.has_left:
             return False
-        return bool(self.watch.liveness.news.exited or self.watch.liveness.news.died)
+        return bool(self.monitor.liveness.news.exited or self.monitor.liveness.news.died)
 
     def has_exited(self, rank: int) -> bool:
-        return self.watch is not None and self.watch.liveness.has_exited(self.watched_ranks[rank])
+        return self.monitor is not None and self.monitor.liveness.has_exited(
+            self.monitored_ranks[rank]
+        )
 
     def dead(self) -> dict[int, str]:
         """The members that have died, each with the reason."""
-        died = {} if self.watch is None else self.watch.liveness.news.died
-        return {r: died[w] for r, w in enumerate(self.watched_ranks) if w in died} if died else {}
+        died = {} if self.monitor is None else self.monitor.liveness.news.died
+        return {r: died[w] for r, w in enumerate(self.monitored_ranks) if w in died} if died else {}
 
-    def excuse(self, rank: int) -> str:
+    def why_silent(self, rank: int) -> str:
         """Why a member has not answered a roll call."""
-        if self.watch is None:
+        if self.monitor is None:
             return "cannot be asked"
-        return self.watch.excuse(self.watched_ranks[rank])
+        return self.monitor.why_silent(self.monitored_ranks[rank])
 
     def _ask(self, ranks: Sequence[int], timeout: float, full: bool) -> dict[int, Report]:
-        if self.watch is None:
+        if self.monitor is None:
             return {}
-        asked = {self.watched_ranks[rank]: rank for rank in ranks}
-        answers = monitor_thread.roll_call(self.watch, list(asked), self.id, timeout, full)
+        asked = {self.monitored_ranks[rank]: rank for rank in ranks}
+        answers = monitor_thread.roll_call(self.monitor, list(asked), self.id, timeout, full)
         return {asked[rank]: report for rank, report in answers.items()}

@@ -1,8 +1,8 @@
 """Watches one group of ranks, and answers their roll calls, on a communicator of its own.
 
-All teams that are opened on the same ranks share one watch, and so do their subteams. It lasts as
+All teams that are opened on the same ranks share one monitor, and so do their subteams. It lasts as
 long as the process, so closing a team needs no agreement, and no late message can go astray.
-`watcher` steps it on a thread while it has open teams, and once more while the rank exits.
+`monitor_thread` steps it on a thread while it has open teams, and once more while the rank exits.
 
 `_lock` guards the mailbox and the liveness. Reporters and callbacks run outside it.
 """
@@ -31,13 +31,13 @@ if TYPE_CHECKING:
 _SECONDS_AFTER_DEATH = 3.0
 # Ranks that exit at about the same time need not tell each other.
 _SECONDS_BEFORE_EXIT_NEWS = 0.3
-_SECONDS_OF_HURRY = 0.3
+_SECONDS_OF_POLLING = 0.3
 _DIED = "has died"  # of a rank whose process is known to be gone
 
 _log = logging.getLogger("mpirpc")
 
 
-class Watch:
+class Monitor:
     """Ranks are numbered as in `comm`, and named to people by their `job_ranks`."""
 
     def __init__(
@@ -67,9 +67,9 @@ class Watch:
         self._last_words: dict[int, dict[TeamId, int]] = {}  # of resting subjects
         self._questions = itertools.count()
         self._answers: dict[int, dict[int, Report]] = {}
-        self._mourned: set[int] = set()
-        self._answered = -_SECONDS_OF_HURRY
-        self._doomed: tuple[float, str] | None = None
+        self._noted_dead: set[int] = set()
+        self._answered = -_SECONDS_OF_POLLING
+        self._abort_due: tuple[float, str] | None = None
         self._aborting: dict[int, int] = {}  # ranks that have said so, with their exit status
         self._leaving_since: float | None = None
         self._barrier: Request | None = None
@@ -114,8 +114,8 @@ class Watch:
             self._passed_on = self.liveness.version
             for team in self.teams.copy().values():
                 team.tell_lost()
-        if self._doomed is not None and now >= self._doomed[0]:
-            library.abort(1, self._doomed[1])
+        if self._abort_due is not None and now >= self._abort_due[0]:
+            library.abort(1, self._abort_due[1])
 
     def announce_abort(self, status: int) -> None:
         """Tell every rank to end. One that was told itself only has to tell its own host."""
@@ -141,7 +141,7 @@ class Watch:
         host, _, pid = self._processes[rank]
         return f"rank {self.job_ranks[rank]} (process {pid} on {host})"
 
-    def excuse(self, rank: int) -> str:
+    def why_silent(self, rank: int) -> str:
         """Why a rank has not answered."""
         if rank in self.liveness.news.died:
             return self.liveness.news.died[rank]
@@ -158,9 +158,9 @@ class Watch:
                 self._send(rank, ("question", number, team, full))
         return number
 
-    def is_in_a_hurry(self) -> bool:
+    def wants_polling(self) -> bool:
         """Whether a roll call is out, or an answer to one: it moves only as fast as we poll."""
-        return bool(self._answers) or time.monotonic() < self._answered + _SECONDS_OF_HURRY
+        return bool(self._answers) or time.monotonic() < self._answered + _SECONDS_OF_POLLING
 
     def may_yet_answer(self, number: int, rank: int) -> bool:
         return not (
@@ -178,7 +178,7 @@ class Watch:
         return self._last_words.get(rank, {}).get(team)
 
     def leave(self) -> bool:
-        """Take a step towards MPI_Finalize, and say whether this watch is ready for it.
+        """Take a step towards MPI_Finalize, and say whether this monitor is ready for it.
 
         A rank that has exited answers until all have: the first barrier. Then nobody sends, and
         the second barrier tells that every message has been received.
@@ -205,7 +205,7 @@ class Watch:
                 version == self.liveness.version or listener in self.liveness.news.died
                 for listener, (version, _) in self._told.items()
             )
-            return self._doomed is None and self.liveness.all_gone() and told
+            return self._abort_due is None and self.liveness.all_gone() and told
         with self._lock:
             return self._pass_barriers()
 
@@ -289,17 +289,17 @@ class Watch:
             if seconds >= self._lost_after:
                 reason = f"has been silent for MPIRPC_LOST_AFTER={self._lost_after:g} s"
                 self.liveness.bury(rank, reason)
-                self._doom(rank, now)  # even with ULFM: the launcher would wait for it
+                self._plan_abort(rank, now)  # even with ULFM: the launcher would wait for it
         died = self.liveness.news.died
-        for rank in died.keys() - self._mourned:
+        for rank in died.keys() - self._noted_dead:
             # With no MPI_Finalize after a death, ranks that leave look like more deaths.
-            is_leaving = bool(self._mourned) and self._leaving_since is not None
-            self._mourned.add(rank)
+            is_leaving = bool(self._noted_dead) and self._leaving_since is not None
+            self._noted_dead.add(rank)
             if self.liveness.next_alive(rank) == self._rank and not is_leaving:
                 me = self.job_ranks[self._rank]
                 _log.warning("mpirpc: rank %d: %s %s", me, self.name(rank), died[rank])
             if not self._tolerant:
-                self._doom(rank, now)
+                self._plan_abort(rank, now)
 
     def _look_at_neighbour(self) -> None:
         # srun does not end a job that has lost a task, and MPICH does not notice.
@@ -309,7 +309,7 @@ class Watch:
         if rank is not None and state == "gone" and not self._tolerant:
             self.liveness.bury(rank, _DIED)
 
-    def _doom(self, rank: int, now: float) -> None:
-        if self._doomed is None:
+    def _plan_abort(self, rank: int, now: float) -> None:
+        if self._abort_due is None:
             why = f"{self.name(rank)} {self.liveness.news.died[rank]}"
-            self._doomed = (now + _SECONDS_AFTER_DEATH, why)
+            self._abort_due = (now + _SECONDS_AFTER_DEATH, why)

@@ -1,6 +1,6 @@
-"""The one thread that steps every watch. It exists only while a watched team is open.
+"""The one thread that steps every monitor. It exists only while a monitored team is open.
 
-`_lock` guards which teams each watch has, and the thread.
+`_lock` guards which teams each monitor has, and the thread.
 """
 
 from __future__ import annotations
@@ -11,23 +11,24 @@ import traceback
 from collections.abc import Sequence
 
 from mpirpc._mpi import library, registry
-from mpirpc._mpi.health.monitor import Watch
+from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.registry import Report, TeamId
 from mpirpc._process import ending
 
+ROLL_CALL_SECONDS = 2.0
 _TICK = 0.2
-_HURRIED_TICK = 0.005
+_POLLING_TICK = 0.005
 _SECONDS_TO_JOIN_AN_ABORT = 1.5
 
-watches: dict[tuple[int, ...], Watch] = {}  # by their ranks in COMM_WORLD
-has_left = False  # an atexit handler can still open teams, but nothing watches them
+monitors: dict[tuple[int, ...], Monitor] = {}  # by their ranks in COMM_WORLD
+has_left = False  # an atexit handler can still open teams, but nothing monitors them
 _lock = threading.Lock()
 _thread: _Thread | None = None
 
 
 class _Thread(threading.Thread):
     def __init__(self) -> None:
-        super().__init__(name=registry.WATCH_THREAD, daemon=True)
+        super().__init__(name=registry.MONITOR_THREAD, daemon=True)
         self.alarm = threading.Event()
         self.is_wanted = True
 
@@ -39,10 +40,10 @@ class _Thread(threading.Thread):
                     self.alarm.clear()
                 if not self.is_wanted:
                     return
-                active = [watch for watch in watches.copy().values() if watch.teams]
-                for watch in active:
-                    watch.step()
-                tick = _HURRIED_TICK if any(each.is_in_a_hurry() for each in active) else _TICK
+                active = [monitor for monitor in monitors.copy().values() if monitor.teams]
+                for monitor in active:
+                    monitor.step()
+                tick = _POLLING_TICK if any(each.wants_polling() for each in active) else _TICK
         except Exception:
             traceback.print_exc()
             library.abort(1, "cannot watch the other ranks any more")
@@ -54,14 +55,14 @@ class _Thread(threading.Thread):
             self.join()
 
 
-def add(watch: Watch, team: registry.Listed) -> None:
+def add(monitor: Monitor, team: registry.Listed) -> None:
     global _thread
     with _lock:
-        ending.set_farewell(_leave)
+        ending.set_final_barrier(_leave)
         ending.set_way_to_end_others(_end_others)
-        if not watch.teams:
-            watch.wake()
-        watch.teams[team.id] = team
+        if not monitor.teams:
+            monitor.wake()
+        monitor.teams[team.id] = team
         if _thread is None and not has_left:
             thread = _Thread()
             try:
@@ -71,35 +72,35 @@ def add(watch: Watch, team: registry.Listed) -> None:
             _thread = thread
 
 
-def remove(watch: Watch, team: registry.Listed) -> None:
+def remove(monitor: Monitor, team: registry.Listed) -> None:
     with _lock:
-        del watch.teams[team.id]
-        if watch.teams or has_left:
+        del monitor.teams[team.id]
+        if monitor.teams or has_left:
             return
-        is_last = not any(each.teams for each in watches.copy().values())
+        is_last = not any(each.teams for each in monitors.copy().values())
         thread = _take_thread() if is_last else None
     if thread is not None:
         thread.stop()
-    watch.rest()
+    monitor.rest()
 
 
 def roll_call(
-    watch: Watch, ranks: Sequence[int], team: TeamId, timeout: float, full: bool
+    monitor: Monitor, ranks: Sequence[int], team: TeamId, timeout: float, full: bool
 ) -> dict[int, Report]:
     """The reports of those of `ranks` that answer in time."""
     if has_left or not ranks:
         return {}
     deadline = time.monotonic() + timeout
-    number = watch.ask(ranks, team, full)
+    number = monitor.ask(ranks, team, full)
     try:
         if (thread := _thread) is not None:
             thread.alarm.set()
-        while time.monotonic() < deadline and any(watch.may_yet_answer(number, r) for r in ranks):
+        while time.monotonic() < deadline and any(monitor.may_yet_answer(number, r) for r in ranks):
             if thread is None or thread is threading.current_thread():
-                watch.step()
-            time.sleep(_HURRIED_TICK)
+                monitor.step()
+            time.sleep(_POLLING_TICK)
     finally:
-        answers = watch.end_roll_call(number)
+        answers = monitor.end_roll_call(number)
     return answers
 
 
@@ -110,25 +111,25 @@ def _take_thread() -> _Thread | None:
 
 
 def _end_others(status: int) -> None:
-    everyone, end = list(watches.values()), time.monotonic() + _SECONDS_TO_JOIN_AN_ABORT
-    for watch in everyone:
-        watch.announce_abort(status)
+    everyone, end = list(monitors.values()), time.monotonic() + _SECONDS_TO_JOIN_AN_ABORT
+    for monitor in everyone:
+        monitor.announce_abort(status)
     while time.monotonic() < end:
-        for watch in everyone:
-            watch.listen()
-        time.sleep(_HURRIED_TICK)
-    for watch in everyone:
-        watch.kill_stragglers()
+        for monitor in everyone:
+            monitor.listen()
+        time.sleep(_POLLING_TICK)
+    for monitor in everyone:
+        monitor.kill_stragglers()
 
 
 def _leave() -> None:
-    """Wait for the other ranks here, where that can be watched, and not in MPI_Finalize."""
+    """Wait for the other ranks here, where that can be monitored, and not in MPI_Finalize."""
     global has_left
     with _lock:
         thread = _take_thread()
     if thread is not None:
         thread.stop()
-    began, remaining = time.monotonic(), list(watches.values())
-    while remaining := [watch for watch in remaining if not watch.leave()]:
+    began, remaining = time.monotonic(), list(monitors.values())
+    while remaining := [monitor for monitor in remaining if not monitor.leave()]:
         time.sleep(min(0.001 + (time.monotonic() - began) / 50, _TICK / 2))
     has_left = True

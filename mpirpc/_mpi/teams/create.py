@@ -1,7 +1,7 @@
-"""Makes a team's communicator and finds its watch, with a deadline on every step.
+"""Opens teams: makes the communicator and finds the monitor, with a deadline on every step.
 
 Making a team is its collective number 0, so that a timeout names the ranks that did not come. That
-takes a watch: the first time that some ranks meet, only the deadline is there.
+takes a monitor: the first time that some ranks meet, only the deadline is there.
 """
 
 from __future__ import annotations
@@ -18,16 +18,16 @@ import numpy as np
 
 from mpirpc._mpi import library
 from mpirpc._mpi.health import monitor_thread
-from mpirpc._mpi.health.monitor import Watch
+from mpirpc._mpi.health.monitor import Monitor
+from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._process import ending
 from mpirpc._process.processes import Process
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
     from mpirpc._mpi.registry import TeamId
-    from mpirpc._mpi.teams.team import Team
 
-# On a watch's communicator, whose mailbox has tag 0. Tags may end at 32767.
+# On a monitor's communicator, whose mailbox has tag 0. Tags may end at 32767.
 _GREETING_TAG = 1
 _TAGS = 16000
 _WORD = struct.Struct("qB")
@@ -37,12 +37,55 @@ _PROCESS_BYTES = 256
 _local_ids = itertools.count()
 
 
-def local_id() -> TeamId:
-    """The id of a team that has no watch."""
+def open_team(
+    purpose: str,
+    comm: Comm | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    *,
+    ranks: Sequence[int] | None = None,
+) -> Team:
+    """Make a team of `comm`, by default the job, or of only these `ranks` of it, in this order.
+
+    The members call this, and nobody else. They open their teams in the same order.
+    """
+    world = library.start().COMM_WORLD
+    if ending.is_forked():
+        library.refuse_child(world.rank)
+    parent = world if comm is None else comm
+    job_ranks = _job_ranks_of(parent)
+    if ranks is None or list(ranks) == list(range(parent.size)):
+        team = Team(job_ranks, purpose, timeout, _local_id())
+        return _connect(team, lambda: _from_all(team, parent))
+    team = Team(tuple(job_ranks[rank] for rank in ranks), purpose, timeout, _local_id())
+    return _connect(team, lambda: _from_some(team, parent, ranks))
+
+
+def open_subteam(parent: Team, ranks: Sequence[int], purpose: str) -> Team:
+    """Make a team of these ranks of `parent`, in this order. Only they call this."""
+    job_ranks = tuple(parent.job_ranks[rank] for rank in ranks)
+    members = hash(job_ranks)
+    parent.subteams_made[members] += 1
+    identity = (*parent.id, members, parent.subteams_made[members])
+    team = Team(job_ranks, purpose, parent.timeout, identity)
+    monitored = [parent.monitored_ranks[rank] for rank in ranks] if parent.monitor else []
+    return _connect(team, lambda: _within(team, parent.monitor, monitored))
+
+
+def _connect(team: Team, make_comm: Callable[[], Comm]) -> Team:
+    try:
+        team.comm = make_comm()
+    except BaseException:
+        team.leave(clean=False)
+        raise
+    return team
+
+
+def _local_id() -> TeamId:
+    """The id of a team that has no monitor."""
     return (0, next(_local_ids))
 
 
-def job_ranks_of(comm: Comm) -> tuple[int, ...]:
+def _job_ranks_of(comm: Comm) -> tuple[int, ...]:
     """The rank in COMM_WORLD of each rank of `comm`."""
     mpi = library.start()
     if not isinstance(comm, mpi.Intracomm):
@@ -58,35 +101,37 @@ def job_ranks_of(comm: Comm) -> tuple[int, ...]:
     return ranks
 
 
-def from_all(team: Team, comm: Comm) -> Comm:
+def _from_all(team: Team, comm: Comm) -> Comm:
     """Every rank of `comm` calls this."""
     key = tuple(team.job_ranks)
     if team.size == 1:
         team.join()
         return comm.Dup()
-    watch = monitor_thread.watches.get(key)
-    if watch is None:
-        watch = monitor_thread.watches[key] = _new_watch(team, comm)
-    watch.opens += 1
-    team.id = (hash(key), watch.opens)
-    team.join(watch, range(team.size))
+    monitor = monitor_thread.monitors.get(key)
+    if monitor is None:
+        monitor = monitor_thread.monitors[key] = _new_monitor(team, comm)
+    monitor.opens += 1
+    team.id = (hash(key), monitor.opens)
+    team.join(monitor, range(team.size))
     copy = _duplicate(team, comm)
-    watch.liveness.opened = team.id[1]
+    monitor.liveness.opened = team.id[1]
     return copy
 
 
-def from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Comm:
+def _from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Comm:
     """Only these ranks of `comm` call this."""
     members = set(team.job_ranks)
-    key = min((key for key in monitor_thread.watches.copy() if members.issubset(key)), default=None)
+    key = min(
+        (key for key in monitor_thread.monitors.copy() if members.issubset(key)), default=None
+    )
     if team.size == 1:
-        return within(team, None, ())
+        return _within(team, None, ())
     if key is not None:
-        watch, name = monitor_thread.watches[key], hash((-1, *team.job_ranks))
-        watch.made[name] += 1
-        team.id = (name, watch.made[name])
+        monitor, name = monitor_thread.monitors[key], hash((-1, *team.job_ranks))
+        monitor.made[name] += 1
+        team.id = (name, monitor.made[name])
         places = {job_rank: rank for rank, job_rank in enumerate(key)}
-        return within(team, watch, [places[job_rank] for job_rank in team.job_ranks])
+        return _within(team, monitor, [places[job_rank] for job_rank in team.job_ranks])
 
     # MPI has no such call that does not block.
     made: Future[Comm] = Future()
@@ -105,18 +150,18 @@ def from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Comm:
         ending.before_finalize(lambda: _abort_unless(made, team.purpose))
         raise
     thread.join()
-    own = from_all(team, made.result())
+    own = _from_all(team, made.result())
     made.result().Free()
     return own
 
 
-def within(team: Team, watch: Watch | None, ranks: Sequence[int]) -> Comm:
-    """Only these ranks of the watch call this."""
-    if watch is None or team.size == 1:
+def _within(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Comm:
+    """Only these ranks of the monitor call this."""
+    if monitor is None or team.size == 1:
         team.join()
         return library.start().COMM_SELF.Dup()
-    team.join(watch, ranks)
-    comm, tag = watch.comm, 2 + 2 * (hash(team.id) % _TAGS)
+    team.join(monitor, ranks)
+    comm, tag = monitor.comm, 2 + 2 * (hash(team.id) % _TAGS)
     leader, *others = ranks
 
     # Create_group has no deadline, so first make sure that all are here. The leader opens the
@@ -179,7 +224,7 @@ def _duplicate(team: Team, comm: Comm) -> Comm:
     return copy
 
 
-def _new_watch(team: Team, comm: Comm) -> Watch:
+def _new_monitor(team: Team, comm: Comm) -> Monitor:
     own = _duplicate(team, comm)
     mine = pickle.dumps(tuple(Process.current())).ljust(_PROCESS_BYTES)
     joined = np.zeros((team.size, _PROCESS_BYTES), np.uint8)
@@ -187,12 +232,12 @@ def _new_watch(team: Team, comm: Comm) -> Watch:
     team.wait([request], _starting(team), keep=(mine, joined))
     # In Open MPI, a collective that fails holds up all later messages on its communicator.
     for_barriers = _duplicate(team, own) if library.tolerates_faults() else own
-    watch = Watch(
+    monitor = Monitor(
         own, for_barriers, team.job_ranks, [Process(*pickle.loads(row.data)) for row in joined]
     )
 
     # Connections are made on first use, which takes progress that a resting rank does not make.
-    greetings = [own.Isend(_NOTHING, rank, _GREETING_TAG) for rank in watch.liveness.listeners]
-    greetings += [own.Irecv(_NOTHING, rank, _GREETING_TAG) for rank in watch.liveness.subjects]
+    greetings = [own.Isend(_NOTHING, rank, _GREETING_TAG) for rank in monitor.liveness.listeners]
+    greetings += [own.Irecv(_NOTHING, rank, _GREETING_TAG) for rank in monitor.liveness.subjects]
     team.wait(greetings, _starting(team))
-    return watch
+    return monitor

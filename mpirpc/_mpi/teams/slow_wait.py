@@ -17,7 +17,7 @@ from mpirpc._text import name_ranks
 from mpirpc.errors import DeadlineError, WorkerLostError
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.health.membership import Member
+    from mpirpc._mpi.health.membership import Membership
     from mpirpc._mpi.library import Request
 
 _LOOK_SECONDS = 0.1
@@ -28,11 +28,15 @@ _RANKS_ASKED_AT_ONCE = 8
 _log = logging.getLogger("mpirpc")
 
 
-class Vigil:
+class SlowWait:
     """One wait: for the team's last collective, or for messages with `peers`."""
 
     def __init__(
-        self, team: Member, operation: str, peers: Sequence[int] | None, requests: Sequence[Request]
+        self,
+        team: Membership,
+        operation: str,
+        peers: Sequence[int] | None,
+        requests: Sequence[Request],
     ) -> None:
         self._team = team
         self._requests = requests
@@ -40,11 +44,11 @@ class Vigil:
         self._peers = None if peers is None else peers or range(team.size)
         self._collective = team.collectives if peers is None else None
         self._is_paired = peers is not None and len(peers) == len(requests) > 0
-        self._excused: set[int] = set()  # exited, but after doing their part
+        self._did_their_part: set[int] = set()  # exited, but after doing their part
         self._deserted_since: float | None = None
         self._me = f"rank {team.job_ranks[team.rank]}"
 
-    def keep(self, done: Callable[[], object], began: float, timeout: float | None) -> None:
+    def wait(self, done: Callable[[], object], began: float, timeout: float | None) -> None:
         """Return when `done`, or raise."""
         team, thread = self._team, threading.get_ident()
         deadline = math.inf if timeout is None else began + timeout
@@ -82,7 +86,7 @@ class Vigil:
         failures = (mpi.ERR_PROC_FAILED, mpi.ERR_PROC_FAILED_PENDING, mpi.ERR_IN_STATUS)
         if error.Get_error_class() not in failures:
             return None
-        deadline = time.monotonic() + _SECONDS_IN_FLIGHT  # the watch finds out at its next step
+        deadline = time.monotonic() + _SECONDS_IN_FLIGHT  # the monitor finds out at its next step
         while not (dead := self._team.dead()) and time.monotonic() < deadline:
             time.sleep(0.02)
         concerned = [rank for rank in dead if self._peers is None or rank in self._peers]
@@ -110,13 +114,15 @@ class Vigil:
         for rank in awaited:
             if rank in dead:
                 raise self._lost(rank, dead[rank])
-        exited = [rank for rank in awaited if team.has_exited(rank) and rank not in self._excused]
+        exited = [
+            rank for rank in awaited if team.has_exited(rank) and rank not in self._did_their_part
+        ]
         if self._collective is not None:
             counts = team.counts(exited[:_RANKS_ASKED_AT_ONCE])
             for rank, count in counts.items():
                 if self._is_behind(count):
                     raise self._lost(rank, "has exited without entering it")
-            self._excused.update(counts)
+            self._did_their_part.update(counts)
         elif exited and (self._is_paired or exited == awaited):
             if self._deserted_since is None:
                 self._deserted_since = now
@@ -142,7 +148,7 @@ class Vigil:
 
         if not awaited:
             return text
-        if not team.is_watched:
+        if not team.is_monitored:
             return f"{text}, waiting for {'one or more of ' * (len(awaited) > 1)}{names(awaited)}"
         if self._collective is None:
             return f"{text}, waiting for {names(awaited)}\n{diagnosis.describe(team, awaited)}"
@@ -157,7 +163,7 @@ class Vigil:
                 "every rank entered it, so they may disagree on the collective or its sizes, or it "
                 "needs more time"
             ]
-        details = [f"rank {team.job_ranks[rank]} {team.excuse(rank)}" for rank in mute[:4]]
+        details = [f"rank {team.job_ranks[rank]} {team.why_silent(rank)}" for rank in mute[:4]]
         if absent or not mute:
             details.append(diagnosis.describe(team, absent or awaited))
         return "\n".join([f"{text}: {'; '.join(findings)}", *details])

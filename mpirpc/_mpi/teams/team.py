@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mpirpc._memory import quarantine
 from mpirpc._mpi import library, registry
-from mpirpc._mpi.health.membership import Member
-from mpirpc._mpi.teams import create
-from mpirpc._mpi.teams.slow_wait import Vigil
+from mpirpc._mpi.health.membership import Membership
+from mpirpc._mpi.teams.slow_wait import SlowWait
 from mpirpc._mpi.waiting import SPIN_SECONDS
 from mpirpc._process import ending
 from mpirpc.errors import DeadlineError
@@ -30,15 +30,12 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 1800.0
 
-# A collective cannot be cancelled, so MPI may still use the buffers of one that timed out.
-_abandoned: list[object] = []
 
-
-class Team(Member):
+class Team(Membership):
     """Some ranks of the job, on a communicator that nothing else uses.
 
-    `timeout` bounds each wait, in seconds; None waits for ever. A team is made by `open` or
-    `subteam`, and must be closed.
+    `timeout` bounds each wait, in seconds; None waits for ever. A team is made in `create.py`,
+    and must be closed.
     """
 
     comm: Comm
@@ -50,54 +47,13 @@ class Team(Member):
         super().__init__(identity, purpose, job_ranks, job_ranks.index(mpi.COMM_WORLD.rank))
         self.timeout = timeout
         self._clean = True
-        self._made: Counter[int] = Counter()  # subteams, by a hash of their members
+        self.subteams_made: Counter[int] = Counter()  # by a hash of their members
         self._test_all = mpi.Request.Testall
-
-    @classmethod
-    def open(
-        cls,
-        purpose: str,
-        comm: Comm | None = None,
-        timeout: float | None = DEFAULT_TIMEOUT,
-        *,
-        ranks: Sequence[int] | None = None,
-    ) -> Team:
-        """Make a team of `comm`, by default the job, or of only these `ranks` of it, in this order.
-
-        The members call this, and nobody else. They open their teams in the same order.
-        """
-        world = library.start().COMM_WORLD
-        if ending.is_forked():
-            library.refuse_child(world.rank)
-        comm = world if comm is None else comm
-        job_ranks = create.job_ranks_of(comm)
-        if ranks is not None and list(ranks) != list(range(comm.size)):
-            job_ranks = tuple(job_ranks[rank] for rank in ranks)
-            team = cls(job_ranks, purpose, timeout, create.local_id())
-            return team._start(create.from_some, comm, ranks)
-        return cls(job_ranks, purpose, timeout, create.local_id())._start(create.from_all, comm)
-
-    def subteam(self, ranks: Sequence[int], purpose: str) -> Team:
-        """Make a team of these ranks, in this order. Only they call this."""
-        job_ranks = tuple(self.job_ranks[rank] for rank in ranks)
-        members = hash(job_ranks)
-        self._made[members] += 1
-        team = Team(job_ranks, purpose, self.timeout, (*self.id, members, self._made[members]))
-        watched = [self.watched_ranks[rank] for rank in ranks] if self.watch else []
-        return team._start(create.within, self.watch, watched)
-
-    def _start(self, assemble: Callable[..., Comm], *arguments: Any) -> Team:
-        try:
-            self.comm = assemble(self, *arguments)
-        except BaseException:
-            self.leave(clean=False)
-            raise
-        return self
 
     def close(self, clean: bool = True) -> None:
         """Free the communicator, unless messages may be on their way: a later one would get them.
 
-        Closing the last team waits for the watch's thread, and so for its callbacks.
+        Closing the last team waits for the monitor's thread, and so for its callbacks.
         """
         if ending.is_forked() or library.start().Is_finalized():
             return
@@ -155,13 +111,13 @@ class Team(Member):
             while not done():
                 if time.monotonic() - began > SPIN_SECONDS:
                     timeout = self.timeout if timeout is None else timeout
-                    Vigil(self, operation, peers, requests).keep(done, began, timeout)
+                    SlowWait(self, operation, peers, requests).wait(done, began, timeout)
                     return
                 os.sched_yield()
         except BaseException as error:
             self._clean = False
-            _abandoned.append((done, keep))
-            if lost := Vigil(self, operation, peers, requests).blame(error):
+            quarantine.keep_for_good((done, keep))
+            if lost := SlowWait(self, operation, peers, requests).blame(error):
                 raise lost from error
             # Being asked tells the others to keep their communicators too. A timeout has asked.
             is_unasked = isinstance(error, Exception) and not isinstance(error, DeadlineError)

@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 import mpirpc.distributed  # noqa: F401  (lets gloo start without a port)
 from mpirpc import checkpoint
 from mpirpc._memory import views
+from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc.cli.bench.timing import OURS, Row, medians
 
@@ -30,7 +31,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 def run(quick: bool) -> list[Row]:
-    team = Team.open("the checkpoint benchmark")
+    team = open_team("the checkpoint benchmark")
     folder = team.broadcast(
         None if team.rank else tempfile.mkdtemp(prefix="mpirpc-bench-", dir=os.getcwd()), "bench"
     )

@@ -10,7 +10,7 @@ import torch
 
 import mpirpc
 from mpirpc._mpi import library
-from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.teams.create import open_team
 from mpirpc.cli.bench import workloads
 from mpirpc.cli.bench.timing import OURS, Row, medians, sample_for
 
@@ -36,7 +36,7 @@ def measure_ours(seconds: float, sizes: list[int]) -> Iterator[tuple[str, list[f
 
 
 def measure_bare(seconds: float, sizes: list[int]) -> Iterator[tuple[str, list[float]]]:
-    team = Team.open("bench")
+    team = open_team("bench")
     comm, status = team.comm, library.start().Status()
     for size in [0, *sizes]:
         tensor = torch.ones(size, dtype=torch.uint8)  # the same kind of memory as RPC sends

@@ -22,7 +22,7 @@ for wait in (
         print(error, file=record)
 assert wait_until(lambda: told, 30) and told == [(1, "has died")]
 assert "rank 1 has died" in diagnosis.diagnose(30)
-rest = team.subteam([0, 2, 3], "the rest")
+rest = open_subteam(team, [0, 2, 3], "the rest")
 print(rest.allgather(team.rank, "x"), file=record)  # left for Python to flush as it exits
 """
 

@@ -8,18 +8,19 @@ CHILDREN = """
     import multiprocessing, os, sys
     from mpi4py import MPI
     from mpirpc._mpi import library
+    from mpirpc._mpi.teams.create import open_team
     from mpirpc._mpi.teams.team import Team
     from mpirpc.errors import LaunchError
 
     def try_to_join():
         try:
-            Team.open("child", timeout=5).close()
+            open_team("child", timeout=5).close()
         except LaunchError as error:
             assert "is a child of rank" in str(error)
             sys.exit(7)
 
     if __name__ == "__main__":
-        team, pid = Team.open("test", timeout=60), os.getpid()
+        team, pid = open_team("test", timeout=60), os.getpid()
         library.at_exit(lambda: os.getpid() == pid or os._exit(99))
         for method in ("fork", "spawn", "forkserver"):
             child = multiprocessing.get_context(method).Process(target=try_to_join)

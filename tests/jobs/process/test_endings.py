@@ -116,10 +116,10 @@ def test_a_rank_that_exits_early_fails_only_the_waits_that_need_it(tmp_path):
             except WorkerLostError as error:
                 say(error)
 
-        told, done = [], Team.open("done")
+        told, done = [], open_team("done")
         team.on_lost(lambda *news: told.append(news))
         done.on_lost(lambda *news: told.append("it closed this one cleanly"))
-        pair = team.subteam([4, 0], "pair") if team.rank in (0, 4) else None
+        pair = open_subteam(team, [4, 0], "pair") if team.rank in (0, 4) else None
         if team.rank == 4:
             done.close()
         if team.rank == 3:  # the others wait in a collective that rank 4 has done its part of
@@ -136,7 +136,7 @@ def test_a_rank_that_exits_early_fails_only_the_waits_that_need_it(tmp_path):
 
         if team.rank == 0:
             lost(lambda: pair.barrier("the pair's barrier"))
-            lost(lambda: team.subteam([0, 4], "another"))
+            lost(lambda: open_subteam(team, [0, 4], "another"))
             assert "rank 4 has exited" in diagnosis.diagnose(30)
         if team.rank == 1:
             receive = team.comm.Irecv(bytearray(1), 4, 2)
@@ -144,7 +144,7 @@ def test_a_rank_that_exits_early_fails_only_the_waits_that_need_it(tmp_path):
             receive.Cancel()
             receive.Wait()
         assert wait_until(lambda: told, 30)
-        team.subteam(range(4), "the rest").barrier("goodbye")
+        open_subteam(team, range(4), "the rest").barrier("goodbye")
         assert told == [(4, "has exited")], told
     """
     assert sorted(succeeded(job(tmp_path, source, ranks=5)).splitlines()) == [
@@ -191,12 +191,13 @@ def test_ranks_that_wait_to_start_say_so(tmp_path):
     source = """
         import os, time
         from mpirpc._mpi import library
+        from mpirpc._mpi.teams.create import open_subteam, open_team
         from mpirpc._mpi.teams.team import Team
 
         if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
             time.sleep(2)
         if library.start().COMM_WORLD.rank == 0:
-            Team.open("training", timeout=1.5)
+            open_team("training", timeout=1.5)
         time.sleep(60)
     """
     script = write_script(tmp_path, source)
@@ -213,12 +214,13 @@ def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path, request):
         request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     source = """
         from mpi4py import MPI
+        from mpirpc._mpi.teams.create import open_subteam, open_team
         from mpirpc._mpi.teams.team import Team
 
         world, into = MPI.COMM_WORLD, bytearray(1000)
         anything = world.Irecv(into, MPI.ANY_SOURCE, MPI.ANY_TAG)
         if world.rank > 0:
-            team = Team.open("some", ranks=[2, 1], timeout=20)
+            team = open_team("some", ranks=[2, 1], timeout=20)
             assert team.allgather(world.rank, "x") == [2, 1]
         world.Barrier()
         world.Send(b"mine", (world.rank + 1) % 3)

@@ -1,4 +1,4 @@
-"""Teams and their watch, while every rank stays alive. Deaths are in tests/jobs."""
+"""Teams and their monitor, while every rank stays alive. Deaths are in tests/jobs."""
 
 import gc
 import threading
@@ -10,7 +10,7 @@ import pytest
 from mpirpc._mpi import library
 from mpirpc._mpi.health import diagnosis
 from mpirpc._mpi.teams import create
-from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.teams.create import open_subteam, open_team
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.errors import DeadlineError
 
@@ -24,7 +24,7 @@ def world():
 
 @pytest.fixture
 def team():
-    team = Team.open("test", timeout=60)
+    team = open_team("test", timeout=60)
     yield team
     team.close()
 
@@ -46,7 +46,7 @@ def test_values_travel(team):
 @pytest.mark.parametrize("closes_first", [False, True])
 def test_a_collective_that_timed_out_leaves_nothing_for_later_teams(world, team, closes_first):
     """MPI would give the absent ranks its communicator again, with the unread messages on it."""
-    failed = Team.open("test", timeout=60)
+    failed = open_team("test", timeout=60)
     if world.rank > 0 and closes_first:
         failed.close()
     meet(world)
@@ -57,22 +57,22 @@ def test_a_collective_that_timed_out_leaves_nothing_for_later_teams(world, team,
     meet(world)
     failed.close()
     for _ in range(100):
-        team.subteam([team.rank], "one more").close()
+        open_subteam(team, [team.rank], "one more").close()
     assert failed.comm != library.start().COMM_NULL
     others = world.Split(world.rank > 0)
-    later = Team.open("test", others, timeout=60)
+    later = open_team("test", others, timeout=60)
     assert later.allgather(later.rank, "x") == list(range(later.size))
     later.close()
     others.Free()
 
 
-def test_the_watch_thread_lasts_as_long_as_the_last_team():
+def test_the_monitor_thread_lasts_as_long_as_the_last_team():
     before = our_threads()
-    first, second = Team.open("first"), Team.open("second")
-    child = first.subteam(range(first.size), "child")
+    first, second = open_team("first"), open_team("second")
+    child = open_subteam(first, range(first.size), "child")
     first.close()
     second.close()
-    assert our_threads().count("mpirpc-watch") == 1
+    assert our_threads().count("mpirpc-monitor") == 1
     child.barrier("a subteam outlives its parent")
     child.close()
     child.close()
@@ -82,7 +82,7 @@ def test_the_watch_thread_lasts_as_long_as_the_last_team():
 @pytest.mark.parametrize("on_subteam", [False, True])
 def test_a_timeout_names_the_rank_that_never_entered_and_shows_its_stack(world, team, on_subteam):
     late = world.size - 1
-    used = team.subteam(range(late, -1, -1), "reversed") if on_subteam else team
+    used = open_subteam(team, range(late, -1, -1), "reversed") if on_subteam else team
     used.barrier("an earlier one")
     used.timeout = 0.2
     if world.rank != late:
@@ -118,14 +118,14 @@ def test_making_a_subteam_has_a_deadline(world, team, absent, monkeypatch):
     team.timeout = 0.2
     if team.rank != absent:
         with pytest.raises(DeadlineError, match=f"start of part .*: rank {absent} never entered"):
-            team.subteam(range(team.size), "part")
+            open_subteam(team, range(team.size), "part")
     meet(world)
     if team.rank == absent:  # too late: it must not be left waiting for those that gave up
         with pytest.raises(DeadlineError):
-            team.subteam(range(team.size), "part")
+            open_subteam(team, range(team.size), "part")
     meet(world)
     team.timeout = 60
-    later = team.subteam(range(team.size), "later")
+    later = open_subteam(team, range(team.size), "later")
     assert later.allgather(later.rank, "x") == list(range(team.size))
     later.close()
 
@@ -175,11 +175,11 @@ def test_a_report_keeps_no_variables_alive(team):
 def test_the_users_messages_are_left_alone(world):
     mpi, status, into = library.start(), library.start().Status(), bytearray(1000)
     anything = world.Irecv(into, mpi.ANY_SOURCE, mpi.ANY_TAG)
-    team = Team.open("test")
+    team = open_team("test")
     theirs = team.comm.Irecv(bytearray(1000), mpi.ANY_SOURCE, mpi.ANY_TAG)
-    team.subteam(range(team.size), "part").close()
+    open_subteam(team, range(team.size), "part").close()
     if team.rank < 2:
-        Team.open("pair", ranks=[1, 0]).close()
+        open_team("pair", ranks=[1, 0]).close()
     team.roll_call()
     team.barrier("x")
     theirs.Cancel()
@@ -194,7 +194,7 @@ def test_the_users_messages_are_left_alone(world):
 def test_a_team_of_some_ranks_involves_only_those(world):
     half = world.Split(world.rank % 2, -world.rank)
     if world.rank % 2:
-        team = Team.open("odd", half, timeout=60)
+        team = open_team("odd", half, timeout=60)
         assert team.allgather(world.rank, "x") == list(range(1, world.size, 2))[::-1]
         assert list(team.job_ranks) == list(range(1, world.size, 2))[::-1]
         team.close()
@@ -204,13 +204,13 @@ def test_a_team_of_some_ranks_involves_only_those(world):
 
 def test_a_null_communicator_is_refused():
     with pytest.raises(ValueError, match="COMM_NULL"):
-        Team.open("test", library.start().Intracomm())
+        open_team("test", library.start().Intracomm())
 
 
 def test_many_subteams_leave_nothing_behind(world, team):
     def make(count):
         for _ in range(count):
-            team.subteam([0, 1], "pair").close()
+            open_subteam(team, [0, 1], "pair").close()
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
