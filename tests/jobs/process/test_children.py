@@ -9,7 +9,6 @@ CHILDREN = """
     from mpi4py import MPI
     from mpirpc._mpi import library
     from mpirpc._mpi.teams.create import open_team
-    from mpirpc._mpi.teams.team import Team
     from mpirpc.errors import LaunchError
 
     def try_to_join():

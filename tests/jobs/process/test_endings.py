@@ -192,7 +192,6 @@ def test_ranks_that_wait_to_start_say_so(tmp_path):
         import os, time
         from mpirpc._mpi import library
         from mpirpc._mpi.teams.create import open_subteam, open_team
-        from mpirpc._mpi.teams.team import Team
 
         if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
             time.sleep(2)
@@ -215,7 +214,6 @@ def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path, request):
     source = """
         from mpi4py import MPI
         from mpirpc._mpi.teams.create import open_subteam, open_team
-        from mpirpc._mpi.teams.team import Team
 
         world, into = MPI.COMM_WORLD, bytearray(1000)
         anything = world.Irecv(into, MPI.ANY_SOURCE, MPI.ANY_TAG)
