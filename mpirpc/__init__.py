@@ -35,9 +35,9 @@ if TYPE_CHECKING:
         stats,
         workers,
     )
+    from mpirpc.rpc._handles.rref import RRef
     from mpirpc.rpc._options import Options
     from mpirpc.rpc._picklers import Pickler, SharedMemoryPickler
-    from mpirpc.rpc._rref import RRef
     from mpirpc.rpc._workers import WorkerInfo
 
 __version__ = "0.1.0"
@@ -75,7 +75,7 @@ _SUBMODULES = ("autograd", "checkpoint", "compat", "errors", "functions", "nn", 
 _HOMES = {
     "Options": "rpc._options",
     "Pickler": "rpc._picklers",
-    "RRef": "rpc._rref",
+    "RRef": "rpc._handles.rref",
     "SharedMemoryPickler": "rpc._picklers",
     "WorkerInfo": "rpc._workers",
     "diagnose": "_mpi.health.diagnosis",

@@ -11,10 +11,10 @@ import torch
 
 from mpirpc._state import remote
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc import _current
+from mpirpc.rpc._agent import current
 from mpirpc.rpc._api import rpc_async, rpc_sync
-from mpirpc.rpc._local import local
-from mpirpc.rpc._rref import RRef
+from mpirpc.rpc._handles.rref import RRef
+from mpirpc.rpc._threads.local import local
 
 __all__ = ["RemoteModule"]
 
@@ -64,7 +64,7 @@ class RemoteModule(torch.nn.Module):
     ) -> RemoteModule:
         """A RemoteModule for a module that exists already. It is shared, not copied or moved."""
         on, device = _parse(remote_device)
-        if _current.agent().workers.rank_of(on) != module_rref.owner().id:
+        if current.agent().workers.rank_of(on) != module_rref.owner().id:
             raise ValueError(
                 f"{remote_device!r} does not name the module's owner, {module_rref.owner_name()}"
             )

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from mpirpc.autograd._leaves import grad_lock
-from mpirpc.rpc import _current
+from mpirpc.rpc._agent import current
 from mpirpc.rpc._api import rpc_async, rpc_sync
-from mpirpc.rpc._calls import wait_for_all
-from mpirpc.rpc._local import local
-from mpirpc.rpc._rref import RRef
+from mpirpc.rpc._handles.future import wait_for_all
+from mpirpc.rpc._handles.rref import RRef
+from mpirpc.rpc._threads.local import local
 
 __all__ = ["DistributedOptimizer"]
 
@@ -165,7 +165,7 @@ def _on_each(function: Callable[..., Any], calls: Sequence[tuple[int, Any]]) -> 
 
 @contextlib.contextmanager
 def _inside(context_id: int) -> Iterator[None]:
-    outer, local.context = local.context, _current.agent().contexts.find(context_id)
+    outer, local.context = local.context, current.agent().contexts.find(context_id)
     try:
         yield
     finally:

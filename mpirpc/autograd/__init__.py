@@ -12,8 +12,8 @@ import torch
 
 from mpirpc.autograd import _driver
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc import _current
-from mpirpc.rpc._local import local
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._threads.local import local
 
 __all__ = ["backward", "context", "get_gradients"]
 
@@ -22,7 +22,7 @@ class context:
     """`with context() as context_id:` records the calls made in the block, on every rank."""
 
     def __enter__(self) -> int:
-        self._agent = _current.agent()
+        self._agent = current.agent()
         self._outer = local.context
         # A handler may begin a context of its own inside its caller's.
         outer = self._outer
@@ -50,7 +50,7 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
             "backward(): incompatible function arguments; it takes a context id and a list of "
             "tensors, as in backward(context_id, [loss])"
         )
-    agent = _current.agent()
+    agent = current.agent()
     found = agent.contexts.find(context_id)
     if not roots:
         raise MpirpcError("No tensors provided for gradient computation: `roots` is empty")
@@ -69,4 +69,4 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
     """The gradients that a context holds on this rank, by leaf tensor."""
-    return dict(_current.agent().contexts.find(context_id).gradients)
+    return dict(current.agent().contexts.find(context_id).gradients)

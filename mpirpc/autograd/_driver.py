@@ -17,13 +17,13 @@ import torch
 from mpirpc._protocol.wire import SERVICE
 from mpirpc.autograd import _pass
 from mpirpc.autograd._pass import Aborted, Origin, Pass
-from mpirpc.rpc import _spans
-from mpirpc.rpc._agent import Agent
-from mpirpc.rpc._calls import wait_for_all
-from mpirpc.rpc._contexts import Context
-from mpirpc.rpc._failure import error_of
-from mpirpc.rpc._local import local
-from mpirpc.rpc._rref import UNSET
+from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._grad.contexts import Context
+from mpirpc.rpc._handles.failure import error_of
+from mpirpc.rpc._handles.future import wait_for_all
+from mpirpc.rpc._handles.rref import UNSET
+from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._tracing import spans
 
 _pass_numbers = itertools.count()
 
@@ -50,7 +50,7 @@ def run(agent: Agent, context: Context, roots: Sequence[torch.Tensor], retain_gr
             )
             future._on_failure(lambda: abort("it failed on another rank"))
             futures.append(future)
-        with _spans.handling(agent, _pass.backward_pass, agent.rank):
+        with spans.handling(agent, _pass.backward_pass, agent.rank):
             own.run(roots, retain_graph, agent.rpc_timeout)
         wait_for_all(futures)
     except BaseException as error:

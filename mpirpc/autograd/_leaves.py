@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from mpirpc.autograd import _torch_private
-from mpirpc.rpc._local import local
+from mpirpc.rpc._threads.local import local
 
 grad_lock = threading.RLock()
 _borrowed: dict[int, _Leaf] = {}

@@ -16,11 +16,11 @@ import torch
 from mpirpc.autograd import _torch_private
 from mpirpc.autograd._leaves import Leaves
 from mpirpc.errors import DeadlineError, MpirpcError
-from mpirpc.rpc import _current, _links
-from mpirpc.rpc._agent import Agent
-from mpirpc.rpc._contexts import Context
-from mpirpc.rpc._local import local
-from mpirpc.rpc._messenger import Parcel
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._calls.endpoint import Parcel
+from mpirpc.rpc._grad.contexts import Context
+from mpirpc.rpc._threads.local import local
 
 Origin = tuple[int, int]  # a rank, and its id for a send
 
@@ -77,7 +77,7 @@ class Pass:
                 continue
             self._inner.append(node)
             if isinstance(node, torch.autograd.function.FunctionCtx):
-                if origin := _links.origin_of(node):
+                if origin := origin_of(node):
                     origins.append(origin)
                     continue
                 self.leaves.visit(node)
@@ -146,7 +146,7 @@ class Pass:
 
 def mark_graph(pass_id: Any, send_ids: list[int]) -> list[Origin]:
     context = local.context
-    found = context.passes.get(pass_id) or Pass(_current.agent(), context, pass_id)
+    found = context.passes.get(pass_id) or Pass(current.agent(), context, pass_id)
     return found.mark_sends(send_ids)
 
 
@@ -158,6 +158,6 @@ def backward_pass(pass_id: Any, retain_graph: bool, timeout: float) -> None:
 
 
 def abort_pass(context_id: int, pass_id: Any, reason: str) -> None:
-    context = _current.agent().contexts.live.get(context_id)
+    context = current.agent().contexts.live.get(context_id)
     if context is not None and (found := context.passes.get(pass_id)):
         found.abort(reason)

@@ -201,7 +201,7 @@ def assemble(make: MakeMember, state: Any, operation: str, timeout: float | None
 
 def any_worker_signalled(timeout: float | None) -> bool:
     """Whether a watched signal has reached a worker. False while RPC is not running."""
-    current = sys.modules.get("mpirpc.rpc._current")
+    current = sys.modules.get("mpirpc.rpc._agent.current")
     if current is None or not current.is_running():
         return False
     others = [worker for worker in mpirpc.workers() if worker != mpirpc.get_worker_info()]

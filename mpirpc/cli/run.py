@@ -54,7 +54,7 @@ def main(arguments: Sequence[str]) -> int:
     importlib.import_module("mpirpc.distributed")
     importlib.import_module("mpirpc.compat").install()
     if options.trace is not None:
-        importlib.import_module("mpirpc.rpc._trace").start(Path(options.trace))
+        importlib.import_module("mpirpc.rpc._tracing.timeline").start(Path(options.trace))
     # Not runpy, which takes `__main__` away at the end, while this rank may still serve calls.
     module = types.ModuleType("__main__")
     code = _load_module(module, program) if options.m else _load_script(module, program)

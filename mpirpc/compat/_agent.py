@@ -8,7 +8,8 @@ import torch
 
 from mpirpc.compat import _rpc
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc import _api, _current
+from mpirpc.rpc import _api
+from mpirpc.rpc._agent import current
 from mpirpc.rpc._workers import Worker, WorkerInfo
 
 
@@ -39,7 +40,7 @@ class AgentView:
 
 
 def require_agent() -> None:
-    if not _current.is_running():
+    if not current.is_running():
         raise MpirpcError(
             "Current RPC agent is not set! Did you initialize the RPC framework with init_rpc?"
         )

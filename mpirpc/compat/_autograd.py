@@ -8,8 +8,9 @@ from typing import Any
 
 from mpirpc import autograd
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc import _api, _current
-from mpirpc.rpc._local import local
+from mpirpc.rpc import _api
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._threads.local import local
 
 
 def backward(context_id: int, roots: Any, retain_graph: bool = False) -> None:
@@ -27,7 +28,7 @@ def backward(context_id: int, roots: Any, retain_graph: bool = False) -> None:
 
 
 def autograd_counts() -> dict[str, int]:
-    contexts = list(_current.agent().contexts.live.values())
+    contexts = list(current.agent().contexts.live.values())
     return {
         "num_autograd_contexts": len(contexts),
         "num_current_backward_passes": sum(len(context.passes) for context in contexts),
@@ -38,7 +39,7 @@ class ContextView:
     """What `_retrieve_context` and `_current_context` return."""
 
     def __init__(self, context_id: int) -> None:
-        self._context = _current.agent().contexts.find(context_id)
+        self._context = current.agent().contexts.find(context_id)
 
     def _context_id(self) -> int:
         return self._context.id
@@ -54,12 +55,12 @@ def current_context() -> ContextView:
 
 
 def new_context() -> ContextView:
-    local.context = _current.agent().contexts.begin()
+    local.context = current.agent().contexts.begin()
     return current_context()
 
 
 def release_context(context_id: int) -> None:
-    agent = _current.agent()
+    agent = current.agent()
     if agent.contexts.find(context_id) is local.context:
         local.context = None
     agent.end_context(context_id)

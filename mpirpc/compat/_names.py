@@ -11,8 +11,9 @@ import torch
 
 from mpirpc import autograd
 from mpirpc.compat import _agent, _autograd, _pickling, _rpc, _rref, _script, _torch_private
-from mpirpc.rpc import _api, _current
-from mpirpc.rpc._rref import RRef
+from mpirpc.rpc import _api
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._workers import WorkerInfo
 
 _RPC = {
@@ -20,7 +21,7 @@ _RPC = {
     "RRef": RRef,
     "WorkerInfo": WorkerInfo,
     "_get_current_rpc_agent": _agent.AgentView,
-    "_is_current_rpc_agent_set": _current.is_running,
+    "_is_current_rpc_agent_set": current.is_running,
     "get_rpc_timeout": _rpc.get_rpc_timeout,
     "get_worker_info": _api.get_worker_info,
     "remote": _rpc.remote,

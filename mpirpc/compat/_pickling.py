@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from mpirpc.compat import _script, _torch_private
-from mpirpc.rpc import _current
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._handles.rref import Method, RRef
 from mpirpc.rpc._picklers import Pickler
-from mpirpc.rpc._rref import Method, RRef
 
 _standard = _torch_private.standard_pickler
 _register = _torch_private.register_reducer
@@ -32,9 +32,9 @@ class Rules(Pickler):
 
 
 def refresh() -> None:
-    if _current.is_running():
+    if current.is_running():
         is_standard = _torch_private.active_pickler() is _standard
-        _current.agent().codec.use(Rules().dispatch_table, None if is_standard else _wrap)
+        current.agent().codec.use(Rules().dispatch_table, None if is_standard else _wrap)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import torch
 from mpirpc import nn
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._api import rpc_sync
-from mpirpc.rpc._local import local
+from mpirpc.rpc._threads.local import local
 
 _REFUSED = (
     "add_module apply bfloat16 buffers children cpu cuda double extra_repr float half ipu "

@@ -19,10 +19,11 @@ from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc.compat import _pickling, _script, _spawn, _torch_private
 from mpirpc.errors import LaunchError, MpirpcError, SerializationError
-from mpirpc.rpc import _api, _current
-from mpirpc.rpc._failure import error_of
+from mpirpc.rpc import _api
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._handles.failure import error_of
+from mpirpc.rpc._handles.rref import UNSET
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._rref import UNSET
 from mpirpc.rpc._torch_private import AnyFuture
 
 _ScriptFunction = torch.jit.ScriptFunction
@@ -40,7 +41,7 @@ def init_rpc(
 ) -> None:
     global options
     given = _checked_options(backend, rpc_backend_options)
-    if _current.is_running():
+    if current.is_running():
         raise MpirpcError("RPC is already initialized: call shutdown() before another init_rpc()")
     native = Options(
         rpc_timeout=given.rpc_timeout,
@@ -53,7 +54,7 @@ def init_rpc(
     options = given
     with contextlib.closing(open_team("init_rpc", ranks=_members(name, rank, size))) as team:
         _api.init_rpc(name, None, rank, None, native, comm=team.comm)
-    agent = _current.agent()
+    agent = current.agent()
     agent.server.on_error = _print_error
     _pickling.refresh()
     _torch_private.set_gatherers({worker.name for worker in agent.workers.all})
@@ -102,10 +103,10 @@ def _members(name: str, rank: int, size: int) -> list[int]:
 
 
 def _print_error(error: BaseException) -> None:
-    assert _current.last is not None
+    assert current.last is not None
     story = "".join(traceback.format_exception(error))
     with contextlib.suppress(OSError, ValueError):  # the caller must get its answer regardless
-        sys.stderr.write(f"On {_current.last.workers.me}:\n{story}")
+        sys.stderr.write(f"On {current.last.workers.me}:\n{story}")
 
 
 def _raise_as_torch(error: SerializationError) -> NoReturn:
@@ -183,9 +184,9 @@ def wait_all(futures: Sequence[Any]) -> list[Any]:
 
 
 def get_rpc_timeout() -> float:
-    return _current.agent().rpc_timeout
+    return current.agent().rpc_timeout
 
 
 def set_rpc_timeout(seconds: float) -> None:
-    agent = _current.agent()
+    agent = current.agent()
     agent.rpc_timeout = agent.seconds(seconds)

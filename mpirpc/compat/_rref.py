@@ -8,10 +8,11 @@ import weakref
 from typing import Any
 
 from mpirpc.compat._agent import require_agent
-from mpirpc.rpc import _api, _current
-from mpirpc.rpc._calls import Future
-from mpirpc.rpc._failure import Failure
-from mpirpc.rpc._rref import UNSET, RRef
+from mpirpc.rpc import _api
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._handles.future import Future
+from mpirpc.rpc._handles.rref import UNSET, RRef
 from mpirpc.rpc._torch_private import fail_with
 
 _make_rref = RRef.__init__
@@ -20,7 +21,7 @@ _made_here: set[weakref.ref[RRef[Any]]] = set()  # a WeakSet cannot be read whil
 
 
 def rref_counts() -> dict[str, str]:
-    agent = _current.agent()
+    agent = current.agent()
     # torch counts a value only while someone besides its maker's own handle refers to it.
     own = {rref._id for rref in _alive() if rref._agent is agent}
     forks = [count - (at in own) for at, count in agent.references.counts.owned_counts().items()]

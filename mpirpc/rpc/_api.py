@@ -9,13 +9,13 @@ import torch
 
 from mpirpc._mpi import library
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc import _current
-from mpirpc.rpc._agent import Agent
-from mpirpc.rpc._caller import Args, Kwargs
-from mpirpc.rpc._calls import gather, wait_for_all
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._agent.startup import make_agent
+from mpirpc.rpc._calls.caller import Args, Kwargs
+from mpirpc.rpc._handles.future import gather, wait_for_all
+from mpirpc.rpc._handles.rref import UNSET, RRef
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._rref import UNSET, RRef
-from mpirpc.rpc._startup import make_agent
 from mpirpc.rpc._workers import Worker, WorkerInfo
 
 if TYPE_CHECKING:
@@ -49,12 +49,12 @@ def init_rpc(
 
     `backend` is accepted for torch's sake, and unused.
     """
-    if _current.is_running():
+    if current.is_running():
         raise MpirpcError("RPC is already initialized: call shutdown() before another init_rpc()")
     if not isinstance(rpc_backend_options, Options | None):
         raise TypeError(f"rpc_backend_options must be mpirpc.Options, not {rpc_backend_options!r}")
     agent = make_agent(name, rank, world_size, rpc_backend_options or Options(), comm)
-    _current.last = agent
+    current.last = agent
     agent.shutdown.cancel_at_exit = library.at_exit(lambda: agent.shutdown.run(True, 0, True))
     agent.start()
     return _Session(agent)
@@ -62,7 +62,7 @@ def init_rpc(
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Stop RPC. If `graceful`, serve until every rank has called this and no call is left."""
-    agent = _current.agent()
+    agent = current.agent()
     agent.shutdown.run(graceful, agent.seconds(timeout))
 
 
@@ -74,7 +74,7 @@ def rpc_sync(
     timeout: float = UNSET,
 ) -> Any:
     """Run `func(*args, **kwargs)` on a worker, and return its result."""
-    agent = _current.agent()
+    agent = current.agent()
     _check(func, args)
     return agent.call(agent.workers.rank_of(to), func, args, kwargs, timeout)
 
@@ -93,7 +93,7 @@ def rpc_async(
     With `copy=False` large arguments are sent from where they lie, and must not change until the
     call is answered.
     """
-    agent = _current.agent()
+    agent = current.agent()
     _check(func, args)
     return agent.call_async(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
 
@@ -108,7 +108,7 @@ def remote(
     copy: bool = True,
 ) -> RRef[Any]:
     """Start a call whose result stays on that worker, and return a reference to it."""
-    agent = _current.agent()
+    agent = current.agent()
     _check(func, args)
     return agent.call_remote(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
 
@@ -140,7 +140,7 @@ def rpc_all_async(
 def _call_all(
     func: Any, args: Args, kwargs: Kwargs, to: Iterable[Worker] | None, timeout: float, copy: bool
 ) -> list[Any]:
-    agent = _current.agent()
+    agent = current.agent()
     _check(func, args)
     if isinstance(to, str):
         raise TypeError(f"workers must be a list of workers, such as [{to!r}]")
@@ -160,18 +160,18 @@ def _check(func: object, args: object) -> None:
 
 def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
     """The name and rank of a worker, by default this one."""
-    workers = _current.agent().workers
+    workers = current.agent().workers
     return workers.me if worker_name is None else workers.all[workers.rank_of(worker_name)]
 
 
 def workers() -> list[WorkerInfo]:
     """Every worker, by rank."""
-    return list(_current.agent().workers.all)
+    return list(current.agent().workers.all)
 
 
 def stats() -> dict[str, int]:
     """This rank's counts, for the current or the last `init_rpc`."""
-    agent = _current.last or _current.agent()
+    agent = current.last or current.agent()
     scheduler, counts = agent.scheduler, agent.references.counts
     return {
         "pending_calls": len(agent.pending),

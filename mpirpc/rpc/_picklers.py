@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mpirpc.errors import SerializationError
-from mpirpc.rpc._rref import RRef
+from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._torch_private import open_shared, shared_name
 
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from mpirpc._memory._torch_private import storage_users
-from mpirpc.rpc import _links, _torch_private
+from mpirpc.rpc import _torch_private
+from mpirpc.rpc._grad import nodes
 
 
 def test_a_storage_counts_its_tensors():
@@ -62,8 +63,8 @@ def test_profiling_is_noticed():
 
 
 def test_a_custom_functions_node_is_its_context():
-    result = 2 * _links.linked(torch.ones(2), 3, 4)
+    result = 2 * nodes.linked(torch.ones(2), 3, 4)
     node = result.grad_fn.next_functions[0][0]
     assert isinstance(node, torch.autograd.function.FunctionCtx)
-    assert _links.origin_of(node) == (3, 4)
-    assert _links.origin_of(result.grad_fn) is None
+    assert nodes.origin_of(node) == (3, 4)
+    assert nodes.origin_of(result.grad_fn) is None

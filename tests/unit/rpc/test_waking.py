@@ -1,6 +1,6 @@
 import threading
 
-from mpirpc.rpc._waking import Bell
+from mpirpc.rpc._threads.events import Bell
 
 
 def ends(work):

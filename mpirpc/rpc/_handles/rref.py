@@ -11,15 +11,15 @@ import torch
 
 from mpirpc._protocol import wire
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
-from mpirpc.rpc import _current
-from mpirpc.rpc._failure import Failure
-from mpirpc.rpc._local import local
-from mpirpc.rpc._references import CREATOR_SHIFT, Cell
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._handles.rref_table import CREATOR_SHIFT, Cell
+from mpirpc.rpc._threads.local import local
 from mpirpc.rpc._workers import WorkerInfo
 
 if TYPE_CHECKING:
-    from mpirpc.rpc._agent import Agent
-    from mpirpc.rpc._calls import Call
+    from mpirpc.rpc._agent.agent import Agent
+    from mpirpc.rpc._handles.future import Call
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class RRef(Generic[T]):
     _is_confirmed = False
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
-        agent = _current.agent()
+        agent = current.agent()
         self._owner = agent.rank
         self._id, self._cell = agent.references.create(agent.rank)
         self._agent = agent

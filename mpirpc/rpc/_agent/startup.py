@@ -10,8 +10,8 @@ from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._text import name_ranks
 from mpirpc.errors import LaunchError, MpirpcError
-from mpirpc.rpc._agent import Agent
-from mpirpc.rpc._messenger import Place
+from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._calls.endpoint import Place
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._workers import Directory, WorkerInfo
 

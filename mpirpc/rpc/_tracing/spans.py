@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from mpirpc.rpc._calls import Call, name_of
+from mpirpc.rpc._handles.future import Call, name_of
 from mpirpc.rpc._torch_private import is_profiling
 
 if TYPE_CHECKING:
-    from mpirpc.rpc._caller import Caller
+    from mpirpc.rpc._calls.caller import Caller
 
 MAX_SPANS = 1_000_000  # for each rank; later ones are only counted
 _NO_CALL = -1

@@ -17,9 +17,9 @@ import torch
 
 from mpirpc._memory.pool import StoragePool, array_on
 from mpirpc._protocol.wire import Message
-from mpirpc.rpc import _blocks, _tensors
-from mpirpc.rpc._local import local
-from mpirpc.rpc._tensors import is_dense
+from mpirpc.rpc._serialization import dense, reducers
+from mpirpc.rpc._serialization.reducers import is_dense
+from mpirpc.rpc._threads.local import local
 
 Reducer = Callable[[Any], Any]
 
@@ -34,7 +34,7 @@ class Parts:
     __slots__ = ("blocks", "buffers", "inline", "keep", "rrefs", "size", "tensors")
 
     rrefs: list[Any]
-    tensors: list[_blocks.Record]
+    tensors: list[dense.Record]
     blocks: list[int]
     inline: list[memoryview]
     buffers: list[memoryview]
@@ -87,7 +87,7 @@ class Codec:
         """`blocks` starts with the pickle's own buffers, which is where `decode` looks for them."""
         parts = Parts()
         parts.rrefs, parts.keep = rrefs, tensors
-        parts.tensors = _blocks.describe(tensors, blocks) if tensors else []
+        parts.tensors = dense.describe(tensors, blocks) if tensors else []
         parts.blocks = sizes = list(map(len, blocks))
         parts.size, parts.inline, parts.buffers = sum(sizes), blocks, []
         if parts.size > self.inline_bytes and max(sizes) > self.inline_bytes:
@@ -122,7 +122,7 @@ def decode(message: Message, rrefs: Sequence[Any]) -> Any:
             blocks.append(body[end - size : end])
             end -= size
     blocks.reverse()
-    tensors = _blocks.rebuild(envelope.tensors, blocks) if blocks else []
+    tensors = dense.rebuild(envelope.tensors, blocks) if blocks else []
     if not end:
         return tensors[0]
     outer = local.attachments
@@ -238,9 +238,9 @@ class _Encoder:
         if cls is torch.Tensor:
             ours = self._reduce_tensor
         elif issubclass(cls, torch.Tensor):
-            ours = _tensors.reduce_subclass
+            ours = reducers.reduce_subclass
         elif issubclass(cls, torch.jit.ScriptModule):
-            ours = _tensors.reduce_script_module
+            ours = reducers.reduce_script_module
         theirs = self._table.get(cls)
         if theirs is None or ours is None:
             return theirs or ours
@@ -248,9 +248,9 @@ class _Encoder:
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.requires_grad:
-            return _tensors.reduce_gradient(tensor, self._context)
+            return reducers.reduce_gradient(tensor, self._context)
         if tensor.__dict__:
-            return _tensors.reduce_attributes(tensor)
+            return reducers.reduce_attributes(tensor)
         target = (self._devices or {}).get(str(tensor.device))
         is_staged = id(tensor) in self._on_host or (tensor.is_cpu and not is_dense(tensor))
         if not (is_staged or tensor.is_meta) and (target or not tensor.is_cpu):
@@ -258,7 +258,7 @@ class _Encoder:
         if is_dense(tensor):
             self.tensors.append(tensor)
             return _tensor, (len(self.tensors) - 1,)
-        return _tensors.reduce_layout(tensor)
+        return reducers.reduce_layout(tensor)
 
     def _reduce_device(self, tensor: torch.Tensor, target: str) -> Any:
         """Go through host memory. Tensors that are the same view are moved once, and stay tied."""
@@ -270,4 +270,4 @@ class _Encoder:
             return torch.Tensor.detach, (first,)
         on_host = tensor.detach().cpu()
         self._on_host.add(id(on_host))
-        return _tensors.on_device, (on_host, target)
+        return reducers.on_device, (on_host, target)

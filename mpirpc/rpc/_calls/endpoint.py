@@ -10,13 +10,14 @@ from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.channel import Transport
 from mpirpc._protocol import wire
 from mpirpc.errors import LimitError, SerializationError
-from mpirpc.rpc import _codec, _rref
-from mpirpc.rpc._codec import Codec, Parts
-from mpirpc.rpc._contexts import Context, Contexts
+from mpirpc.rpc._grad.contexts import Context, Contexts
+from mpirpc.rpc._handles import rref
+from mpirpc.rpc._handles.rref_table import Cell, References
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._references import Cell, References
-from mpirpc.rpc._scheduler import Scheduler
-from mpirpc.rpc._waking import Latch
+from mpirpc.rpc._serialization import codec
+from mpirpc.rpc._serialization.codec import Codec, Parts
+from mpirpc.rpc._threads.events import Latch
+from mpirpc.rpc._threads.scheduler import Scheduler
 from mpirpc.rpc._workers import Directory
 
 _pack_header = wire.HEADER.pack
@@ -92,11 +93,11 @@ class Messenger:
             self.codec.copy_buffers(parts)
         return data, parts
 
-    def rref_handle(self, rref_id: int, owner: int, cell: Cell | None) -> _rref.RRef[Any]:
+    def rref_handle(self, rref_id: int, owner: int, cell: Cell | None) -> rref.RRef[Any]:
         """The object for a handle that has been counted."""
-        rref: Any = object.__new__(_rref.RRef)
-        rref._id, rref._owner, rref._cell, rref._agent = rref_id, owner, cell, self
-        return rref
+        made: Any = object.__new__(rref.RRef)
+        made._id, made._owner, made._cell, made._agent = rref_id, owner, cell, self
+        return made
 
     def handles(self, message: wire.Message) -> list[Any]:
         """Take over the RRefs that a message carries. This must happen once for each message."""
@@ -108,7 +109,7 @@ class Messenger:
 
     def decode(self, message: wire.Message, what: str) -> Any:
         try:
-            return _codec.decode(message, self.handles(message) if message.envelope.rrefs else ())
+            return codec.decode(message, self.handles(message) if message.envelope.rrefs else ())
         except Exception as error:
             hint = ""
             if isinstance(error, AttributeError | ImportError):

@@ -14,8 +14,8 @@ from mpirpc._mpi import library
 from mpirpc._mpi.teams.clocks import offset_from_first
 from mpirpc._mpi.teams.create import open_team
 from mpirpc.errors import LaunchError
-from mpirpc.rpc import _spans
-from mpirpc.rpc._spans import Span
+from mpirpc.rpc._tracing import spans as recording
+from mpirpc.rpc._tracing.spans import Span
 
 _FUNCTIONS_SHOWN = 10
 
@@ -28,7 +28,7 @@ def start(path: Path) -> None:
     if problem:
         team.close()
         raise LaunchError(f"cannot write the trace to {path}: {problem}")
-    tracer = _spans.tracer = _spans.Tracer()
+    tracer = recording.tracer = recording.Tracer()
     began, first_offset = time.monotonic(), offset_from_first(team)
 
     def finish() -> None:

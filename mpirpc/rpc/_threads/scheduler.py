@@ -22,10 +22,10 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from mpirpc._mpi import library
-from mpirpc.rpc import _gil
-from mpirpc.rpc._failure import log
-from mpirpc.rpc._local import local
-from mpirpc.rpc._waking import Bell, Latch
+from mpirpc.rpc._handles.failure import log
+from mpirpc.rpc._threads import gil
+from mpirpc.rpc._threads.events import Bell, Latch
+from mpirpc.rpc._threads.local import local
 
 _TICK = 0.001
 _LONGEST_TICK = 0.003  # in a long run of quick calls, which every other thread's wake-up slows
@@ -112,7 +112,7 @@ class Scheduler:
             bell.ring()
             if thread is not threading.current_thread():
                 thread.join(max(end - _now(), 0.01))
-        _gil.relax()
+        gil.relax()
 
     @property
     def is_idle(self) -> bool:
@@ -314,7 +314,7 @@ class Scheduler:
                     continue
                 if not self.settled:
                     free_at = now
-                _gil.relax()
+                gil.relax()
                 # Each wake-up interrupts the caller, so the longer it goes on the fewer they are.
                 bell.sleep(min(max((now - busy_since) / 4, _ENGAGED), _LONGEST_TICK))
                 continue
@@ -348,12 +348,12 @@ class Scheduler:
     def _nap(self, bell: Bell, quiet: float) -> None:
         """After a long quiet, a nap adds only a small share to the time between two messages."""
         seconds = min(max(min(quiet / 2, _NAP), quiet / 64, _SHORTEST_NAP), _LONGEST_NAP)
-        _gil.relax()
+        gil.relax()
         self._is_dozing, due = seconds > _ENGAGED, _now() + seconds
         bell.sleep(seconds)
         self._is_dozing = False
         if _now() - due > _TICK:  # another thread kept the GIL
-            _gil.hurry()
+            gil.hurry()
 
     def drain(self) -> None:
         for _ in range(_DRAINED):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._local import local
+from mpirpc.rpc._threads.local import local
 
 _ANCHOR = torch.empty(0, requires_grad=True, device="cpu")  # makes Recv's output require grad
 

@@ -11,13 +11,13 @@ from collections import Counter, deque
 
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
-from mpirpc.rpc._caller import Caller
-from mpirpc.rpc._messenger import Place
+from mpirpc.rpc._agent.shutdown import Shutdown
+from mpirpc.rpc._agent.status import Reports
+from mpirpc.rpc._calls.callee import Request, Server
+from mpirpc.rpc._calls.caller import Caller
+from mpirpc.rpc._calls.endpoint import Place
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._reports import Reports
-from mpirpc.rpc._scheduler import Scheduler
-from mpirpc.rpc._serving import Request, Server
-from mpirpc.rpc._shutdown import Shutdown
+from mpirpc.rpc._threads.scheduler import Scheduler
 
 _COLLECTION_SECONDS = 0.005  # releases go in batches
 

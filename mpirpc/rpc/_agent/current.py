@@ -9,7 +9,7 @@ from mpirpc._process import ending
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
-    from mpirpc.rpc._agent import Agent
+    from mpirpc.rpc._agent.agent import Agent
 
 last: Agent | None = None
 

@@ -25,15 +25,17 @@ from mpirpc.errors import (
     SerializationError,
     WorkerLostError,
 )
-from mpirpc.rpc import _codec, _rref, _spans
-from mpirpc.rpc._calls import Call, Future, name_of
-from mpirpc.rpc._failure import Failure
-from mpirpc.rpc._local import local
-from mpirpc.rpc._messenger import Messenger, Place
+from mpirpc.rpc._agent.status import Reports
+from mpirpc.rpc._calls.endpoint import Messenger, Place
+from mpirpc.rpc._handles import rref
+from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._handles.future import Call, Future, name_of
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._reports import Reports
+from mpirpc.rpc._serialization import codec
+from mpirpc.rpc._threads.events import Latch
+from mpirpc.rpc._threads.local import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling
-from mpirpc.rpc._waking import Latch
+from mpirpc.rpc._tracing import spans
 
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
@@ -47,7 +49,7 @@ class Caller(Messenger):
     def __init__(self, place: Place, options: Options) -> None:
         super().__init__(place, options)
         self.rpc_timeout = options.rpc_timeout
-        self.tracer = _spans.tracer
+        self.tracer = spans.tracer
         self.pending: dict[int, Call] = {}
         self.deadlines = Deadlines()
         self.creating: dict[int, Any] = {}  # RRefs, kept until their `remote` call is answered
@@ -65,7 +67,7 @@ class Caller(Messenger):
 
     def seconds(self, timeout: float | None) -> float:
         """A caller's timeout in seconds, with 0 for none."""
-        if timeout is None or timeout == _rref.UNSET:
+        if timeout is None or timeout == rref.UNSET:
             return self.rpc_timeout
         if not timeout >= 0:
             raise ValueError(f"a timeout is in seconds, 0 for none; not {timeout!r}")
@@ -82,7 +84,7 @@ class Caller(Messenger):
     ) -> Any:
         call = Call(next(self._call_ids), to, function, self.seconds(timeout), _now())
         if is_profiling():
-            with _spans.calling(self, "rpc_sync", function, to):
+            with spans.calling(self, "rpc_sync", function, to):
                 self._send_and_wait(call, kind, args, kwargs)
         else:
             self._send_and_wait(call, kind, args, kwargs)
@@ -135,20 +137,20 @@ class Caller(Messenger):
 
     def call_remote(
         self, to: int, function: Any, args: Args, kwargs: Kwargs, timeout: float, copy: bool = True
-    ) -> _rref.RRef[Any]:
+    ) -> rref.RRef[Any]:
         call = Call(next(self._call_ids), to, function, self.seconds(timeout), _now())
         call.creates, cell = self.references.create(to)
-        rref = self.rref_handle(call.creates, to, cell)
-        rref._creation = call
-        self.creating[call.id] = rref
+        made = self.rref_handle(call.creates, to, cell)
+        made._creation = call
+        self.creating[call.id] = made
         try:
             self._launch(call, "remote", wire.CALL, args, kwargs, copy)
         except BaseException:
             if call.id not in self.pending:
                 self.creating.pop(call.id, None)
-                self.references.withdraw(rref._id)
+                self.references.withdraw(made._id)
             raise
-        return rref
+        return made
 
     def notify(self, to: int, function: Callable[..., object], args: Args) -> None:
         """Have one of our own functions run on a rank, with no answer."""
@@ -159,7 +161,7 @@ class Caller(Messenger):
         self, call: Call, how: str, kind: int, args: Args, kwargs: Kwargs, copy: bool
     ) -> None:
         if is_profiling():
-            with _spans.calling(self, how, call.function, call.to):
+            with spans.calling(self, how, call.function, call.to):
                 data, parts = self._encode_call(call, kind, args, kwargs, copy)
         else:
             data, parts = self._encode_call(call, kind, args, kwargs, copy)
@@ -185,7 +187,7 @@ class Caller(Messenger):
 
     def _encode_call(
         self, call: Call, kind: int, args: Args, kwargs: Kwargs, copy: bool
-    ) -> tuple[bytes, _codec.Parts | None]:
+    ) -> tuple[bytes, codec.Parts | None]:
         context = local.context
         if context is not None and not context.ended:
             call.context = context
@@ -202,7 +204,7 @@ class Caller(Messenger):
         return shared[key]
 
     def _send_call(
-        self, call: Call, kind: int, data: bytes, parts: _codec.Parts | None, flags: int
+        self, call: Call, kind: int, data: bytes, parts: codec.Parts | None, flags: int
     ) -> None:
         to, context, devices = call.to, call.context, None
         if self._devices and kind != wire.SERVICE and to in self._devices:
@@ -244,7 +246,7 @@ class Caller(Messenger):
 
     def _settle(self, call: Call, outcome: Message | Failure | None) -> None:
         if self.tracer is not None:
-            _spans.answered(self, call, outcome.size() if isinstance(outcome, Message) else 0)
+            spans.answered(self, call, outcome.size() if isinstance(outcome, Message) else 0)
         if call.future is not None or call.creates is not None:
             with self._lock:
                 self.deadlines.cancel(call.id)

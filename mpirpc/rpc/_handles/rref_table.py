@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mpirpc._protocol.ownership import Ownership
-from mpirpc.rpc._failure import Failure
-from mpirpc.rpc._waking import Latch
+from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._threads.events import Latch
 
 CREATOR_SHIFT = 48
 

@@ -7,11 +7,11 @@ import time
 from typing import TYPE_CHECKING
 
 from mpirpc._mpi.health import diagnosis
-from mpirpc.rpc._calls import Call, name_of
-from mpirpc.rpc._failure import log
+from mpirpc.rpc._handles.failure import log
+from mpirpc.rpc._handles.future import Call, name_of
 
 if TYPE_CHECKING:
-    from mpirpc.rpc._agent import Agent
+    from mpirpc.rpc._agent.agent import Agent
 
 IN_SHUTDOWN = "is in shutdown"
 

@@ -10,16 +10,16 @@ import torch
 
 from mpirpc._protocol import wire
 from mpirpc.errors import LimitError, MpirpcError, SerializationError
-from mpirpc.rpc import _spans
-from mpirpc.rpc._calls import name_of
-from mpirpc.rpc._failure import Failure, error_of, log
-from mpirpc.rpc._local import local
-from mpirpc.rpc._rref import Method
+from mpirpc.rpc._handles.failure import Failure, error_of, log
+from mpirpc.rpc._handles.future import name_of
+from mpirpc.rpc._handles.rref import Method
+from mpirpc.rpc._threads.local import local
 from mpirpc.rpc._torch_private import AnyFuture, is_profiling
+from mpirpc.rpc._tracing import spans
 
 if TYPE_CHECKING:
-    from mpirpc.rpc._agent import Agent
-    from mpirpc.rpc._references import Cell
+    from mpirpc.rpc._agent.agent import Agent
+    from mpirpc.rpc._handles.rref_table import Cell
 
 _now = time.monotonic
 
@@ -91,7 +91,7 @@ class Server:
         request.is_async = is_async = getattr(function, "_mpirpc_async", False) is True
         began = _now()
         if agent.tracer is not None or is_profiling():
-            with _spans.handling(agent, request.function, request.source, request.call_id, size):
+            with spans.handling(agent, request.function, request.source, request.call_id, size):
                 result = function(*args, **kwargs) if kwargs else function(*args)
         else:
             result = function(*args, **kwargs) if kwargs else function(*args)

@@ -16,12 +16,12 @@ from mpirpc._process import settings
 from mpirpc._protocol import wire
 from mpirpc._protocol.termination import Outgoing, Termination
 from mpirpc.errors import DeadlineError, MpirpcError
-from mpirpc.rpc._failure import Failure, log
-from mpirpc.rpc._local import local
-from mpirpc.rpc._reports import IN_SHUTDOWN
+from mpirpc.rpc._agent.status import IN_SHUTDOWN
+from mpirpc.rpc._handles.failure import Failure, log
+from mpirpc.rpc._threads.local import local
 
 if TYPE_CHECKING:
-    from mpirpc.rpc._agent import Agent
+    from mpirpc.rpc._agent.agent import Agent
 
 _FLUSH_SECONDS = 1.0
 _LONGEST_PAUSE = 0.05

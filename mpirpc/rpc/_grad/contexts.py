@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._links import Send
+from mpirpc.rpc._grad.nodes import Send
 
 _RANK_SHIFT = 48
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from mpirpc._memory.views import is_freed
-from mpirpc.rpc._links import linked
+from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._torch_private import coo_parts, is_symbolic_zero
 
 _ROWS = (torch.sparse_csr, torch.sparse_bsr)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from mpirpc.rpc._failure import error_of
+from mpirpc.rpc._handles.failure import error_of
+from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._torch_private import AnyFuture, fail_with
-from mpirpc.rpc._waking import Latch
 
 if TYPE_CHECKING:
-    from mpirpc.rpc._caller import Caller
+    from mpirpc.rpc._calls.caller import Caller
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""One `init_rpc` on this rank: its parts, its start and its end."""

@@ -1,0 +1,1 @@
+"""The two sides of a call, and the endpoint that both send through."""

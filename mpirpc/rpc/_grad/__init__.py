@@ -1,0 +1,1 @@
+"""What calls record for distributed autograd."""

@@ -1,0 +1,1 @@
+"""What a program holds in place of a value: RRefs, futures and failures."""

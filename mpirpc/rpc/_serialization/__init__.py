@@ -1,0 +1,1 @@
+"""Values as the parts of a message, and back."""

@@ -1,0 +1,1 @@
+"""Calls as spans of time, for torch.profiler and for `mpirpc run --trace`."""
