@@ -39,19 +39,25 @@ class _Flow:
         self._start, self._tag = start, tag
         self._pieces: Iterator[memoryview] = iter(())
         self._requests: deque[Request] = deque()
+        self.pieces_moved = 0
+
+    def post(self) -> None:
+        """Post the next pieces and test none. `advance` does this too."""
+        while len(self._requests) < _PIECES_IN_FLIGHT:
+            if (piece := next(self._pieces, None)) is None:
+                return
+            self._requests.append(self._start(piece, self.peer, self._tag))
 
     def _move_pieces(self) -> bool:
         requests = self._requests
         while True:
-            while len(requests) < _PIECES_IN_FLIGHT:
-                if (piece := next(self._pieces, None)) is None:
-                    break
-                requests.append(self._start(piece, self.peer, self._tag))
+            self.post()
             if not requests:
                 return True
             if not requests[0].Test():
                 return False
             requests.popleft()
+            self.pieces_moved += 1
 
     def abandon(self) -> None:
         """Give up, as when the peer is lost."""
@@ -62,6 +68,7 @@ class Outflow(_Flow):
     """The sending end.
 
     If `is_guarded`, a last byte says whether the memory stayed in place until all had been read.
+    With `may_buffer`, a small piece is done without an answer from the peer.
     """
 
     def __init__(
@@ -72,9 +79,10 @@ class Outflow(_Flow):
         loans: Sequence[Loan],
         piece_bytes: int = PIECE_BYTES,
         is_guarded: bool = False,
+        may_buffer: bool = False,
     ) -> None:
         # Synchronous sends, or MPI would buffer small pieces without limit.
-        super().__init__(comm.Issend, peer, tag)
+        super().__init__(comm.Isend if may_buffer else comm.Issend, peer, tag)
         self._loans = loans
         self._pieces = _pieces_to_send(loans, piece_bytes)
         self._owes_verdict = is_guarded
