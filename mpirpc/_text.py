@@ -5,18 +5,34 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 log = logging.getLogger("mpirpc")
 
+FEW = 8  # as `most`, keeps a message short in a job of any size
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0, 2, 5-9`."""
-    ordered, parts = sorted(set(ranks)), []
+
+def name_ranks(ranks: Iterable[int], most: int | None = None) -> str:
+    """`rank 3`, or `ranks 0, 2, 5-9`. Past `most` numbers or ranges, the rest are only counted."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
     for _, group in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [str(rank) for _, rank in group]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(parts)}"
+        run = [rank for _, rank in group]
+        runs += [run] if len(run) > 2 else [[rank] for rank in run]
+    shown = runs[:most]
+    parts = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in shown]
+    rest = len(ordered) - sum(map(len, shown))
+    return f"rank{'s' if len(ordered) > 1 else ''} {_listed(parts, rest)}"
+
+
+def name_workers(names: Mapping[int, str], most: int | None = None) -> str:
+    """`ps (rank 0), trainer (rank 2)`, given each rank's name."""
+    parts = [f"{name} ({name_ranks([rank])})" for rank, name in names.items()][:most]
+    return _listed(parts, len(names) - len(parts))
+
+
+def _listed(parts: list[str], rest: int) -> str:
+    return ", ".join(parts) + (f" and {rest} more" if rest else "")
 
 
 def name_of(function: object) -> str:

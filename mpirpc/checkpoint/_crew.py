@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from mpirpc._mpi.teams.team import Team
-from mpirpc.checkpoint._errors import some_ranks
+from mpirpc._text import FEW, name_ranks
 from mpirpc.checkpoint._state import Holding
 from mpirpc.errors import (
     CheckpointError,
@@ -123,7 +123,7 @@ class TeamCrew(Crew):
         self._in_step = False  # if so, the ranks no longer agree on what comes next
 
     def name(self, ranks: Sequence[int]) -> str:
-        return f"{some_ranks(ranks)}: "
+        return f"{name_ranks(ranks, FEW)}: "
 
     def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
         self._in_step = True

@@ -37,10 +37,3 @@ def parsing(what: str) -> Iterator[None]:
         raise DamagedCheckpointError(f"{what} is nested too deeply") from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise DamagedCheckpointError(f"{what} is malformed: {error!r:.300}") from error
-
-
-def some_ranks(ranks: Iterable[int]) -> str:
-    """Ranks for a message, which stays short in a job of any size."""
-    numbers = [str(rank) for rank in ranks]
-    more = f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers[:8])}{more}"

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpirpc._text import FEW, name_ranks
 from mpirpc.checkpoint import _collector
-from mpirpc.checkpoint._errors import some_ranks
 from mpirpc.checkpoint._values import DTYPES, Path, dotted, encode, quoted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Box, Cell, Layout, Shape, layout_of
@@ -142,7 +142,7 @@ class Planner:
         return [
             f"{', '.join(map(quoted, paths))} differ{'s' * (len(paths) == 1)} between ranks: the "
             f"copy of rank {self._groups[self._holders[paths[0]][0]].ranks[0]} was saved, not that "
-            f"of {some_ranks(sorted(self.differing[paths[0]]))}. To keep each, mark it PerRank."
+            f"of {name_ranks(self.differing[paths[0]], FEW)}. To keep each, mark it PerRank."
             for paths in by_key.values()
         ]
 

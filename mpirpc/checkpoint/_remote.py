@@ -20,6 +20,7 @@ import torch
 
 import mpirpc
 from mpirpc._state import remote
+from mpirpc._text import FEW, name_workers
 from mpirpc.checkpoint import _signals
 from mpirpc.checkpoint._crew import Crew, MakeMember
 from mpirpc.checkpoint._state import Holding, ModuleState, OptimizerState
@@ -220,5 +221,4 @@ def any_worker_signalled(timeout: float | None) -> bool:
 
 
 def _named(workers: Sequence[Any]) -> str:
-    names = [f"{worker.name} (rank {worker.id})" for worker in workers[:8]]
-    return ", ".join(names) + (f" and {len(workers) - 8} more" if len(workers) > 8 else "")
+    return name_workers({worker.id: worker.name for worker in workers}, FEW)
