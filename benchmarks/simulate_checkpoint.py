@@ -12,19 +12,18 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 import pickle
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from mpirpc import sharding
-from mpirpc.checkpoint import PerRank, _load, _manifest, _save
-from mpirpc.checkpoint._crew import Crew
-from mpirpc.checkpoint._safetensors import Seal
-from mpirpc.checkpoint._state import Holding
+from mpirpc._state.stateful import Holding
+from mpirpc._state.steps import Crew
+from mpirpc.checkpoint import PerRank, internal
 from mpirpc.sharding.internal import Box, cells_in, chunk
 from mpirpc.testing import fake_world
 
@@ -56,7 +55,7 @@ class SimulatedCrew(Crew):
             holding = Holding(
                 [((), state_of(case, rank, ranks, tensors))], {}, rank, ranks, rank, ranks, True
             )
-            self.real[rank] = Crew(_save.Saver(folder, None, holding), "save")
+            self.real[rank] = Crew(internal.Saver(folder, None, holding), "save")
         super().__init__(self.real[0].member, "save")
         self.steps = self.bytes_down = self.bytes_up = 0
         self.member_seconds = self.outside_leader = 0.0
@@ -87,15 +86,18 @@ class SimulatedCrew(Crew):
         elements = sum(math.prod(stored.shape) for stored in plan.tensors.values())
         elements -= sum(count for _, count in replies.values())
         others = [rank for rank in range(self.ranks) if rank not in replies]
-        size = _manifest.nbytes(plan.tensors.values()) // len(others) + 1
+        size = internal.nbytes(plan.tensors.values()) // len(others) + 1
         for turn, rank in enumerate(others):
-            replies[rank] = {rank: Seal(size, "0" * 16)}, len(range(turn, elements, len(others)))
+            replies[rank] = (
+                {rank: internal.Seal(size, "0" * 16)},
+                len(range(turn, elements, len(others))),
+            )
 
 
 def plan_a_load(folder: str, ranks: int) -> float:
     """The seconds for one of half as many ranks to read the manifest and find its row shards."""
     start = time.perf_counter()
-    for stored in _load.open_source(folder).tensors.values():
+    for stored in internal.open_source(folder).tensors.values():
         list(cells_in(stored.layout, chunk(Box.whole(stored.shape), 0, ranks // 2, 1)))
     return time.perf_counter() - start
 
@@ -104,8 +106,8 @@ def simulate(case: str, ranks: int, tensors: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         crew = SimulatedCrew(case, ranks, tensors, folder)
         start = time.perf_counter()
-        _save.capture(crew)
-        _save.write_and_commit(crew, _save.Extras())
+        internal.capture(crew)
+        internal.write_and_commit(crew, internal.Extras())
         leader = time.perf_counter() - start - crew.outside_leader
         return [
             case,
@@ -115,7 +117,7 @@ def simulate(case: str, ranks: int, tensors: int) -> list[str]:
             f"{crew.bytes_up / 1e3:,.0f} kB",
             f"{leader * 1e3:,.0f} ms",
             f"{crew.member_seconds * 1e3:,.0f} ms",
-            f"{Path(folder, _manifest.NAME).stat().st_size / 1e3:,.0f} kB",
+            f"{os.path.getsize(internal.manifest_path(folder)) / 1e3:,.0f} kB",
             f"{plan_a_load(folder, ranks) * 1e3:,.0f} ms",
         ]
 

@@ -1,11 +1,11 @@
 """Checkpoints that survive a kill, are checksummed, and load on any number of ranks.
 
-A save or a load is a few steps that one rank directs and every member performs (`_crew`). To save,
-members flatten their state (`_snapshot`), the leader plans who writes what (`_plan`), members write
-(`_safetensors`), and the leader commits a manifest (`_manifest`, `_folder`). To load, members match
-their state against the saved tree (`_match`), and read the boxes that they want (`_source`).
+A save or a load is a few steps that one rank directs and every participant performs. `_save` and
+`_load` hold the steps, and `_participants` picks who performs them. `mpirpc._state` turns a state
+into boxes of tensors and back, and `_format` holds all that reads or writes a checkpoint's files.
 """
 
+from mpirpc._state.stateful import PerRank
 from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._errors import CheckpointWarning
 from mpirpc.checkpoint._index import MetadataIndex, find_state_dict_object
@@ -13,7 +13,6 @@ from mpirpc.checkpoint._load import LoadReport, load, read
 from mpirpc.checkpoint._manager import CheckpointManager
 from mpirpc.checkpoint._save import async_save, save
 from mpirpc.checkpoint._signals import watch_signals
-from mpirpc.checkpoint._state import PerRank
 from mpirpc.errors import CheckpointError, DamagedCheckpointError, StateMismatchError
 
 __all__ = [

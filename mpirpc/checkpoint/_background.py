@@ -1,4 +1,4 @@
-"""The thread behind `async_save`, its staging buffers, and the errors that nobody has seen yet.
+"""The thread behind `async_save`, and the errors that nobody has seen yet.
 
 A process has one background save at a time, so it keeps one copy of the state. `_lock` guards
 `_latest`.
@@ -11,19 +11,13 @@ import concurrent.futures
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable
-
-import torch
+from collections.abc import Callable
 
 from mpirpc._mpi import library
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding.internal import Part
-
-Buffers = dict[Hashable, list[torch.Tensor]]
 
 _lock = threading.Lock()
 _latest: SaveFuture | None = None
-_idle_buffers: dict[int, Buffers] = {}  # by member: a driver that is also an owner has two
 
 
 class SaveFuture(concurrent.futures.Future[None]):
@@ -106,36 +100,3 @@ def _report_at_exit_without_mpi() -> None:
 
     atexit.register(report)
     os.register_at_fork(after_in_child=forget_in_child)
-
-
-class Staging:
-    """Copies of a member's tensors, in the buffers of the last save where those fit."""
-
-    def __init__(self, member: int) -> None:
-        self._member = member
-        self._used: Buffers = {}
-
-    def copy(self, part_lists: Iterable[list[Part]]) -> None:
-        """Replace each part's tensor by a copy on the host."""
-        idle = _idle_buffers.pop(self._member, {})
-        slots = [(parts, at) for parts in part_lists for at in range(len(parts))]
-        keys = [(t.shape, t.dtype, not t.is_cpu) for t in (parts[at][1] for parts, at in slots)]
-        reused = [idle[key].pop() if idle.get(key) else None for key in keys]
-        del idle  # frees what no longer fits before more is allocated
-        devices = set()
-        with torch.inference_mode():
-            for (parts, at), key, buffer in zip(slots, keys, reused, strict=True):
-                (box, tensor), (shape, dtype, pinned) = parts[at], key
-                if buffer is None:
-                    buffer = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
-                parts[at] = box, buffer.copy_(tensor, non_blocking=pinned)
-                self._used.setdefault(key, []).append(buffer)
-                if pinned:
-                    devices.add(tensor.device)
-        for device in devices:
-            torch.accelerator.current_stream(device).synchronize()
-
-    def give_back(self) -> None:
-        if self._used:
-            _idle_buffers[self._member] = {key: used[::-1] for key, used in self._used.items()}
-            self._used = {}

@@ -1,16 +1,17 @@
-"""The warning of a save or a load, and how a malformed file becomes an error."""
+"""The warning of a save or a load."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import mpirpc
-from mpirpc.errors import DamagedCheckpointError
-from mpirpc.errors import StateMismatchError as StateMismatchError  # older pickles look here
+
+# Older pickles look for these here.
+from mpirpc.errors import DamagedCheckpointError as DamagedCheckpointError
+from mpirpc.errors import StateMismatchError as StateMismatchError
 
 _PACKAGE = os.path.join(os.path.dirname(mpirpc.__file__), "")
 
@@ -26,14 +27,3 @@ def warn(messages: Iterable[str]) -> None:
         frame, level = frame.f_back, level + 1
     for message in messages:
         warnings.warn(message, CheckpointWarning, stacklevel=level)
-
-
-@contextlib.contextmanager
-def parsing(what: str) -> Iterator[None]:
-    """Report whatever is wrong with the contents of a file as damage to it."""
-    try:
-        yield
-    except RecursionError:
-        raise DamagedCheckpointError(f"{what} is nested too deeply") from None
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise DamagedCheckpointError(f"{what} is malformed: {error!r:.300}") from error

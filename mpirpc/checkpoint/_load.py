@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,15 +14,17 @@ import numpy as np
 import torch
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
-from mpirpc.checkpoint import _background, _folder
-from mpirpc.checkpoint._crew import Callers, Crew, assemble
-from mpirpc.checkpoint._foreign import open_foreign
-from mpirpc.checkpoint._match import Match
-from mpirpc.checkpoint._save import absolute
-from mpirpc.checkpoint._source import Checkpoint, Pieces, Source, children, leaves
-from mpirpc.checkpoint._state import Holding
-from mpirpc.checkpoint._values import Path, dotted
-from mpirpc.errors import CheckpointError, DamagedCheckpointError, StateMismatchError
+from mpirpc._state.match import Match, read_tree
+from mpirpc._state.source import Pieces, Source, children, leaves
+from mpirpc._state.stateful import Holding
+from mpirpc._state.steps import Crew
+from mpirpc._state.values import Path, dotted
+from mpirpc.checkpoint import _background
+from mpirpc.checkpoint._format.commit import absolute
+from mpirpc.checkpoint._format.foreign import open_foreign
+from mpirpc.checkpoint._format.reader import Checkpoint, manifest_in, open_source
+from mpirpc.checkpoint._participants import Callers, assemble
+from mpirpc.errors import StateMismatchError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
@@ -86,7 +88,7 @@ class Loader:
 def direct_load(crew: Crew, strict: bool, subfolder: str = "") -> LoadReport:
     path = os.path.join(crew.member.path, subfolder) if subfolder else crew.member.path
     # One rank reads the manifest, so all load the same generation even if another job saves.
-    findings: dict[int, _Findings] = crew.each("match", subfolder, _manifest_in(path))
+    findings: dict[int, _Findings] = crew.each("match", subfolder, manifest_in(path))
     masks = [np.frombuffer(found.claimed, np.uint8) for found in findings.values()]
     claimed = iter(np.unpackbits(functools.reduce(np.bitwise_or, masks)).tolist())
     unclaimed = _unclaimed(crew.member.source.tree, (), claimed)[0]
@@ -110,18 +112,6 @@ def direct_load(crew: Crew, strict: bool, subfolder: str = "") -> LoadReport:
     for step in ("locate", "read", "apply"):
         crew.each(step)
     return LoadReport(list(missing), unexpected, dict(list(mismatched)))
-
-
-def _manifest_in(path: str) -> bytes | None:
-    """The manifest of a checkpoint of ours, or None for anything else."""
-    if not _folder.has_manifest(path):
-        return None
-    for _ in range(3):
-        manifest = _folder.read_manifest(path)
-        generation = os.path.join(path, _folder.document_in(path, manifest)["generation"])
-        if os.path.isdir(generation):
-            return manifest
-    raise DamagedCheckpointError(f"{generation} is missing, with every tensor")
 
 
 def _with_ranks(lists: Mapping[int, list[Any]]) -> dict[Any, list[int]]:
@@ -163,22 +153,6 @@ def load(
     """
     with contextlib.closing(crew_for(state, path, Callers(collective, comm, timeout))) as crew:
         return crew.run(functools.partial(direct_load, strict=strict))
-
-
-def open_source(path: str | os.PathLike[str]) -> Source:
-    path = absolute(path)
-    try:
-        manifest = _manifest_in(path)
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
-    return open_foreign(path) if manifest is None else Checkpoint(path, manifest)
-
-
-def read_tree(source: Source, tree: Any, progress: Callable[[int], object] = lambda n: None) -> Any:
-    match = Match(source, Holding([]))
-    state = match.take(tree, per_rank_as_lists=True)
-    source.fill(source.locate(match.reads), progress)
-    return state
 
 
 def read(path: str | os.PathLike[str]) -> Any:

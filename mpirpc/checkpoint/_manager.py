@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._mpi.transfer import exchange
-from mpirpc.checkpoint import _background, _folder, _load, _remote, _save, _signals
+from mpirpc._state.steps import Crew
+from mpirpc.checkpoint import _background, _driver, _load, _save, _signals
 from mpirpc.checkpoint._background import SaveFuture
-from mpirpc.checkpoint._crew import Callers, Crew
 from mpirpc.checkpoint._errors import warn
+from mpirpc.checkpoint._format import commit
+from mpirpc.checkpoint._participants import Callers
 from mpirpc.checkpoint._retention import Retention
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import open_team
@@ -53,7 +55,7 @@ class CheckpointManager:
         comm: Comm | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
-        self._folder = _save.absolute(folder)
+        self._folder = commit.absolute(folder)
         self._retention = Retention(keep, keep_every, keep_best, mode)
         self._callers = Callers(collective, comm, timeout)
         self._damaged: set[int] = set()
@@ -107,7 +109,7 @@ class CheckpointManager:
         collective, comm, timeout = self._callers
         mine = _signals.received() or 0
         if not collective:
-            return _remote.any_worker_signalled(timeout) or mine > 0
+            return _driver.any_worker_signalled(timeout) or mine > 0
         self._team = self._team or open_team("CheckpointManager", comm, timeout)
         if self._team is None:
             return mine > 0
@@ -150,7 +152,7 @@ class CheckpointManager:
         return sorted({step for step in steps if os.path.isdir(self.path(step))})
 
     def _committed(self) -> list[int]:
-        return [step for step in self._folders() if _folder.has_manifest(self.path(step))]
+        return [step for step in self._folders() if commit.has_manifest(self.path(step))]
 
     def _survey(self) -> tuple[dict[int, float | None], set[int]]:
         """The good steps with their metrics, and the damaged ones."""
@@ -172,21 +174,21 @@ class CheckpointManager:
         return good, damaged
 
     def _metric(self, step: int) -> float | None:
-        status = os.stat(_folder.manifest_path(self.path(step)))
+        status = os.stat(commit.manifest_path(self.path(step)))
         stamp = (status.st_ino, status.st_mtime_ns)
         if step not in self._metrics or self._metrics[step][0] != stamp:
-            metric = _folder.read_document(self.path(step))["notes"].get("metric")
+            metric = commit.read_document(self.path(step))["notes"].get("metric")
             self._metrics[step] = stamp, metric if isinstance(metric, float) else None
         return self._metrics[step][1]
 
     def _prune(self, saved: int) -> None:
         self._damaged.discard(saved)
         for step in self._retention.expired(*self._survey(), saved):
-            _folder.delete(self.path(step))
+            commit.delete(self.path(step))
         for step in self._folders():
             path = self.path(step)
-            if not _folder.has_manifest(path) and (step < saved or not _lost_manifest(path)):
-                _folder.clear_debris(path)
+            if not commit.has_manifest(path) and (step < saved or not _lost_manifest(path)):
+                commit.clear_debris(path)
 
     def _direct_restore(
         self, crew: Crew, step: int | None, strict: bool
@@ -197,10 +199,10 @@ class CheckpointManager:
         damaged, warnings = [], []
         for candidate in reversed(self._folders()):
             path = self.path(candidate)
-            if not _folder.has_manifest(path):
+            if not commit.has_manifest(path):
                 if _lost_manifest(path):
                     warnings.append(
-                        f"skipped step {candidate}: {_folder.manifest_path(path)} is missing"
+                        f"skipped step {candidate}: {commit.manifest_path(path)} is missing"
                     )
                 continue
             try:
@@ -219,6 +221,6 @@ class CheckpointManager:
 def _lost_manifest(path: str) -> bool:
     """Whether a folder without a manifest has a generation that was committed."""
     try:
-        return not all(_folder.generations(path).values())
+        return not all(commit.generations(path).values())
     except FileNotFoundError:
         return False

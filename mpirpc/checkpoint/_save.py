@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 import os
-import pathlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,16 +14,20 @@ import torch
 import xxhash
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
-from mpirpc.checkpoint import _background, _collector, _folder, _manifest, _safetensors
-from mpirpc.checkpoint._background import SaveFuture, Staging
-from mpirpc.checkpoint._crew import Callers, Crew, assemble
+from mpirpc._state import gc_pause
+from mpirpc._state.plan import Group, Item, Names, Plan, Planner, trees
+from mpirpc._state.snapshot import Snapshot
+from mpirpc._state.staging import Staging
+from mpirpc._state.stateful import Holding
+from mpirpc._state.steps import Crew
+from mpirpc._state.tensors import pieces_of
+from mpirpc._state.values import Path, quoted, to_json
+from mpirpc.checkpoint import _background
+from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._errors import warn
-from mpirpc.checkpoint._plan import Group, Item, Names, Plan, Planner, trees
-from mpirpc.checkpoint._safetensors import Seal, Shard
-from mpirpc.checkpoint._snapshot import Snapshot
-from mpirpc.checkpoint._state import Holding
-from mpirpc.checkpoint._tensors import pieces_of
-from mpirpc.checkpoint._values import Path, quoted, to_json
+from mpirpc.checkpoint._format import commit, manifest, safetensors
+from mpirpc.checkpoint._format.safetensors import Seal, Shard
+from mpirpc.checkpoint._participants import Callers, assemble
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Box, Layout, cells_in
 
@@ -41,10 +44,11 @@ class Saver:
         self.earlier_error: CheckpointError | None = None
         self._step = step
         self._snapshot = Snapshot(holding)
-        self._staging = Staging(holding.rank)
+        # By rank, since a driver that is also an owner stages twice.
+        self._staging = Staging(("checkpoint", holding.rank))
         self._written: Counter[Path] = Counter()
 
-    @_collector.paused()
+    @gc_pause.paused()
     def capture(self) -> int | None:
         if self.earlier_error:
             raise self.earlier_error
@@ -52,14 +56,14 @@ class Saver:
             self._snapshot.add(value, path)
         return self._step
 
-    @_collector.paused()
+    @gc_pause.paused()
     def stage(self) -> None:
         snapshots = [self._snapshot, self._per_rank]
         self._staging.copy(parts for snapshot in snapshots for parts in snapshot.parts.values())
         for snapshot in snapshots:
             snapshot.release()
 
-    @_collector.paused()
+    @gc_pause.paused()
     def outline(self) -> bytes:
         """A digest of the keys, shapes and layouts, but not the values."""
         places = [(path, item.kind, item[2:]) for path, item in self._snapshot.items.items()]
@@ -81,7 +85,7 @@ class Saver:
             parts = [(cell, tensor) for cell, _, tensor in self._cells(path, item.layout)]
         for box, tensor in parts:
             digest = xxhash.xxh3_64(repr(box).encode())
-            for piece in pieces_of(tensor, _safetensors.BLOCK_BYTES):
+            for piece in pieces_of(tensor, safetensors.BLOCK_BYTES):
                 digest.update(piece)
             total += digest.intdigest()
         return (total % 2**64).to_bytes(8, "little")
@@ -95,9 +99,9 @@ class Saver:
 
     def write(self, generation: str, plan: Plan) -> tuple[dict[int, Seal], int]:
         """This member's files, and how many elements of the plan's tensors they hold."""
-        _folder.check_visible(self.folder, generation)
+        commit.check_visible(self.folder, generation)
         files: dict[int, list[Shard]] = defaultdict(list)
-        with _collector.paused():
+        with gc_pause.paused():
             for path, stored in plan.tensors.items():
                 for cell, file, tensor in self._cells(path, stored.layout):
                     files[file].append(Shard(stored.name, stored.dtype, cell, tensor.detach))
@@ -105,11 +109,11 @@ class Saver:
         metadata = {}
         if self._per_rank.items:
             document = self._add_per_rank(plan, files[self.holding.rank])
-            metadata[self.holding.rank] = {_safetensors.PER_RANK: to_json(document)}
+            metadata[self.holding.rank] = {safetensors.PER_RANK: to_json(document)}
         seals = {}
         for file, shards in files.items():
-            target = os.path.join(self.folder, generation, _manifest.file_name(file))
-            seals[file] = _safetensors.write(target, shards, metadata.get(file, {}))
+            target = os.path.join(self.folder, generation, manifest.file_name(file))
+            seals[file] = safetensors.write(target, shards, metadata.get(file, {}))
         return seals, self._written.total()
 
     @property
@@ -175,10 +179,10 @@ def write_and_commit(crew: Crew, extras: Extras) -> list[str]:
     holding, folder = crew.member.holding, crew.member.folder
     planner, ranks = make_plan(crew)
     plan, tree = planner.plan(holding.job_size)
-    generation = _folder.Generation(folder)
+    generation = commit.Generation(folder)
     tensors = {stored.name: stored for stored in plan.tensors.values()}
-    callers, block_bytes = tuple(ranks[: holding.callers]), _safetensors.BLOCK_BYTES
-    manifest = _manifest.Manifest(
+    callers, block_bytes = tuple(ranks[: holding.callers]), safetensors.BLOCK_BYTES
+    draft = manifest.Manifest(
         generation.name, block_bytes, callers, {}, tensors, tree, extras.notes
     )
     try:
@@ -187,8 +191,8 @@ def write_and_commit(crew: Crew, extras: Extras) -> list[str]:
         if sum(count for _, count in reports) != sum(math.prod(t.shape) for t in tensors.values()):
             raise _unwritten(crew, plan)
         files = {number: seal for seals, _ in reports for number, seal in seals.items()}
-        data = _manifest.to_bytes(manifest._replace(files=files))
-        if len(data) > _manifest.MAX_BYTES:
+        data = manifest.to_bytes(draft._replace(files=files))
+        if len(data) > manifest.MAX_BYTES:
             raise _too_large(planner, len(data))
         generation.commit(data)
     except BaseException:
@@ -196,7 +200,7 @@ def write_and_commit(crew: Crew, extras: Extras) -> list[str]:
         raise
     warnings = planner.warnings()
     try:
-        _folder.sweep(folder)
+        commit.sweep(folder)
         extras.after_commit()
     except OSError as error:
         warnings.append(f"{folder} is saved, but older files could not be deleted: {error}")
@@ -216,13 +220,13 @@ def _unwritten(crew: Crew, plan: Plan) -> CheckpointError:
 
 def _too_large(planner: Planner, size: int) -> CheckpointError:
     return CheckpointError(
-        f"the manifest would have {size:,} bytes, over the limit of {_manifest.MAX_BYTES:,}. Its "
+        f"the manifest would have {size:,} bytes, over the limit of {manifest.MAX_BYTES:,}. Its "
         f"largest entry is {quoted(planner.largest())}; keep bulk data in tensors or arrays."
     )
 
 
 def _crew_for(state: Any, path: str | os.PathLike[str], callers: Callers, extras: Extras) -> Crew:
-    make = functools.partial(Saver, absolute(path), extras.notes.get("step"))
+    make = functools.partial(Saver, commit.absolute(path), extras.notes.get("step"))
     earlier_error = _background.unseen_error()
     try:
         crew = assemble(make, state, "checkpoint.save", callers)
@@ -230,13 +234,6 @@ def _crew_for(state: Any, path: str | os.PathLike[str], callers: Callers, extras
         raise error from earlier_error or error.__cause__
     crew.member.earlier_error = earlier_error
     return crew
-
-
-def absolute(path: str | os.PathLike[str]) -> str:
-    """Other threads and other workers may have another working directory."""
-    if not os.fspath(path):
-        raise ValueError("the path of a checkpoint cannot be empty")
-    return str(pathlib.Path(os.fsdecode(path)).absolute())
 
 
 def save_now(state: Any, path: str | os.PathLike[str], callers: Callers, extras: Extras) -> None:

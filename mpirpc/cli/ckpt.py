@@ -13,7 +13,7 @@ from tqdm import tqdm
 from mpirpc.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from mpirpc.checkpoint._source import Source
+    from mpirpc.checkpoint.internal import Source
 
 _SECONDS_BEFORE_PROGRESS = 1.0
 
@@ -39,15 +39,15 @@ def main(arguments: list[str]) -> int:
         command.error(f"{options.output} must end in .safetensors, .pt or .pth")
 
     # Only now, so that --help need not wait for torch.
-    from mpirpc.checkpoint import CheckpointManager, _load
+    from mpirpc.checkpoint import CheckpointManager, internal
 
     try:
         manager = CheckpointManager(options.path)
-        steps = manager._committed() if os.path.isdir(options.path) else []
+        steps = internal.committed_steps(manager) if os.path.isdir(options.path) else []
         if steps:
             _say(f"{options.path} has the steps {', '.join(map(str, steps))}; using the last")
         path = manager.path(steps[-1]) if steps else options.path
-        with contextlib.closing(_load.open_source(path)) as source:
+        with contextlib.closing(internal.open_source(path)) as source:
             return int(options.run(source, options))
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -79,24 +79,18 @@ def _progress(total: int) -> tqdm:
 
 
 def _totals(source: Source) -> tuple[int, str]:
-    from mpirpc.checkpoint import _manifest
+    from mpirpc.checkpoint import internal
 
-    nbytes = _manifest.nbytes(source.tensors.values())
+    nbytes = internal.nbytes(source.tensors.values())
     count = len(source.tensors)
     return nbytes, f"{count:,} tensor{'s' * (count != 1)}, {nbytes:,} bytes"
 
 
 def _inspect(source: Source, options: argparse.Namespace) -> int:
-    from mpirpc.checkpoint import _offline
-    from mpirpc.checkpoint._source import Checkpoint
+    from mpirpc.checkpoint import internal
 
-    rows = [("format", source.format), ("holds", _totals(source)[1])]
-    if isinstance(source, Checkpoint):
-        manifest = source.manifest
-        rows += [("ranks", str(source.callers))]
-        rows += [("files", f"{len(manifest.files)} in {manifest.generation}")]
-        rows += [(key, repr(value)) for key, value in manifest.notes.items() if value is not None]
-    for table in (rows, [("", "")], list(_offline.rows(source))):
+    rows = [("format", source.format), ("holds", _totals(source)[1]), *internal.details(source)]
+    for table in (rows, [("", "")], list(internal.rows(source))):
         width = min(60, max(len(_printable(key)) for key, _ in table))
         for key, text in table:
             _say(f"{_printable(key):{width}}  {text}".rstrip())
@@ -104,11 +98,11 @@ def _inspect(source: Source, options: argparse.Namespace) -> int:
 
 
 def _verify(source: Source, options: argparse.Namespace) -> int:
-    from mpirpc.checkpoint import _offline
+    from mpirpc.checkpoint import internal
 
     nbytes, totals = _totals(source)
     with _progress(nbytes) as bar:
-        faults = _offline.verify(source, bar.update)
+        faults = internal.verify(source, bar.update)
     for fault in faults:
         _say(f"damaged: {fault}")
     if not faults:
@@ -118,15 +112,15 @@ def _verify(source: Source, options: argparse.Namespace) -> int:
 
 
 def _export(source: Source, options: argparse.Namespace) -> int:
-    from mpirpc.checkpoint import _offline
+    from mpirpc.checkpoint import internal
 
     if os.path.lexists(options.output) and not options.force:
         raise CheckpointError(f"{options.output} exists; pass --force to replace it")
-    tree = _offline.subtree(source.tree, options.key)
+    tree = internal.subtree(source.tree, options.key)
     if tree is None:
         raise CheckpointError(f"no key {options.key!r}; `mpirpc ckpt inspect` lists them")
-    with _progress(_offline.nbytes(tree)) as bar:
-        left_out = _offline.export(source, tree, options.output, bar.update)
+    with _progress(internal.tree_nbytes(tree)) as bar:
+        left_out = internal.export(source, tree, options.output, bar.update)
     if left_out:
         _say(f"left out, since safetensors holds only tensors: {', '.join(left_out)}")
     _say(f"wrote {options.output}")

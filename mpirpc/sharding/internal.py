@@ -13,7 +13,7 @@ from mpirpc.sharding._layout import (
     layout_of,
 )
 from mpirpc.sharding._metadata import box_of
-from mpirpc.sharding._moving import Part, is_plain_memory
+from mpirpc.sharding._moving import Part
 from mpirpc.sharding._tensor import ShardedTensor
 from mpirpc.sharding._torch_private import is_dtensor, is_torch_sharded
 from mpirpc.sharding._world import World, open_team
@@ -37,7 +37,6 @@ __all__ = [
     "current_world",
     "cuts_of",
     "is_dtensor",
-    "is_plain_memory",
     "is_torch_sharded",
     "layout_of",
     "local_parts",

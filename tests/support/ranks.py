@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from mpirpc import checkpoint
+from mpirpc._state.stateful import Holding
+from mpirpc._state.steps import Crew
 from mpirpc.checkpoint import _load, _save
-from mpirpc.checkpoint._crew import Crew
-from mpirpc.checkpoint._state import Holding
 from mpirpc.testing import fake_world
 
 save = functools.partial(checkpoint.save, collective=False)

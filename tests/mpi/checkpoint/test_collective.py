@@ -17,9 +17,8 @@ from mpirpc.checkpoint import (
     DamagedCheckpointError,
     PerRank,
     StateMismatchError,
-    _folder,
-    _safetensors,
 )
+from mpirpc.checkpoint._format import commit, safetensors
 from mpirpc.sharding import ChunkShardingSpec
 from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
 from tests.support.ranks import assert_same, data_files, flip
@@ -104,7 +103,7 @@ def test_a_failure_on_one_rank_raises_on_all_and_keeps_the_old(
 
 
 def test_a_folder_that_one_rank_cannot_see_raises_on_all(world, path, tmp_path, monkeypatch):
-    monkeypatch.setattr(_folder, "VISIBLE_WITHIN", 0)
+    monkeypatch.setattr(commit, "VISIBLE_WITHIN", 0)
     checkpoint.save(make(world, 1), path)
     mine = tmp_path if world.rank == 1 else path
     for call in (checkpoint.save, checkpoint.load):
@@ -132,8 +131,8 @@ def test_one_ranks_bad_state_raises_on_all_before_any_changes(world, path):
 
 
 def test_training_and_its_collectives_go_on_during_an_async_save(world, path, monkeypatch):
-    go, write = threading.Event(), _safetensors.write
-    monkeypatch.setattr(_safetensors, "write", lambda *args: go.wait(60) and write(*args))
+    go, write = threading.Event(), safetensors.write
+    monkeypatch.setattr(safetensors, "write", lambda *args: go.wait(60) and write(*args))
     state = make(world, 1)
     future = checkpoint.async_save(state, path)
     state["b"].zero_()

@@ -18,9 +18,9 @@ from mpirpc.checkpoint import (
     CheckpointWarning,
     PerRank,
     StateMismatchError,
-    _remote,
-    _safetensors,
+    _driver,
 )
+from mpirpc.checkpoint._format import safetensors
 from mpirpc.nn import RemoteModule
 from mpirpc.optim import DistributedOptimizer
 from tests.support.cuts import counting
@@ -104,9 +104,9 @@ def test_the_checkpoint_is_that_of_one_process_and_each_owner_writes_its_part(
     local, remote = build([None] * 3), build([None, 1, world.size - 1])
     train(local, 1)
     train(remote, 1)
-    crossed, everyone = [], _remote._DriverCrew._everyone
+    crossed, everyone = [], _driver._DriverCrew._everyone
     monkeypatch.setattr(
-        _remote._DriverCrew,
+        _driver._DriverCrew,
         "_everyone",
         lambda *args: crossed.append((args[1:], everyone(*args))) or crossed[-1][1],
     )
@@ -148,7 +148,7 @@ def test_an_owners_failure_names_it_and_keeps_the_old_checkpoint(world, path, mo
             manager.save(step, state)
     world.Barrier()
     if world.rank == 1:
-        monkeypatch.setattr(_safetensors, "write_at", fill_the_disk)
+        monkeypatch.setattr(safetensors, "write_at", fill_the_disk)
     world.Barrier()
     if world.rank == 0:
         with pytest.raises(CheckpointError, match=r"^\w+ \(rank 1\): cannot write .*No space"):

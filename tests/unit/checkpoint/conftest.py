@@ -2,19 +2,19 @@ import os
 
 import pytest
 
-from mpirpc.checkpoint import _folder, _safetensors
+from mpirpc.checkpoint._format import commit, safetensors
 
 
 @pytest.fixture(autouse=True)
 def quick_disk(monkeypatch):
     """No test here cuts the power, and thousands of flushes would take minutes."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr(_folder, "VISIBLE_WITHIN", 0)
+    monkeypatch.setattr(commit, "VISIBLE_WITHIN", 0)
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(_safetensors, "BLOCK_BYTES", 48)
+    monkeypatch.setattr(safetensors, "BLOCK_BYTES", 48)
 
 
 @pytest.fixture

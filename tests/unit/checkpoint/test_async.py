@@ -5,14 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from mpirpc.checkpoint import (
-    CheckpointError,
-    CheckpointManager,
-    PerRank,
-    _background,
-    _safetensors,
-    read,
-)
+from mpirpc._state import staging
+from mpirpc.checkpoint import CheckpointError, CheckpointManager, PerRank, read
+from mpirpc.checkpoint._format import safetensors
 from tests.support.cuts import counting
 from tests.support.ranks import assert_same, async_save, load, save
 
@@ -20,8 +15,8 @@ from tests.support.ranks import assert_same, async_save, load, save
 @pytest.fixture
 def go(monkeypatch):
     """Holds back the writing until it is set."""
-    event, write = threading.Event(), _safetensors.write
-    monkeypatch.setattr(_safetensors, "write", lambda *args: event.wait(60) and write(*args))
+    event, write = threading.Event(), safetensors.write
+    monkeypatch.setattr(safetensors, "write", lambda *args: event.wait(60) and write(*args))
     yield event
     event.set()
 
@@ -48,7 +43,9 @@ def test_staging_buffers_are_reused_and_not_pinned(path):
     def buffers(state):
         async_save(state, path).wait()
         assert_same(read(path), state)
-        return [buffer for kept in _background._idle_buffers[0].values() for buffer in kept]
+        return [
+            buffer for kept in staging._idle_buffers["checkpoint", 0].values() for buffer in kept
+        ]
 
     first, second = (buffers([counting(5) + n, counting(5) - n, counting(2)]) for n in (1, 2))
     assert list(map(id, first)) == list(map(id, second)) and len(first) == 3
@@ -92,4 +89,6 @@ def test_a_relative_path_is_fixed_at_the_call(tmp_path, monkeypatch, go):
 def test_tensors_on_a_gpu_are_staged_in_pinned_memory(path):
     async_save([counting(9).cuda()], path).result()
     assert_same(read(path), [counting(9)])
-    assert all(b.is_pinned() for kept in _background._idle_buffers[0].values() for b in kept)
+    assert all(
+        b.is_pinned() for kept in staging._idle_buffers["checkpoint", 0].values() for b in kept
+    )

@@ -9,7 +9,8 @@ from random import Random
 import pytest
 import torch
 
-from mpirpc.checkpoint import CheckpointError, DamagedCheckpointError, PerRank, _manifest, read
+from mpirpc.checkpoint import CheckpointError, DamagedCheckpointError, PerRank, read
+from mpirpc.checkpoint._format.manifest import sealed
 from mpirpc.sharding import ChunkShardingSpec
 from tests.support.cuts import counting, cpus, cut
 from tests.support.ranks import (
@@ -41,7 +42,7 @@ def rewrite(path, document):
     """A manifest with a right checksum, whatever it says."""
     document = {key: value for key, value in document.items() if key != "checksum"}
     text = json.dumps(document, separators=(",", ":"))
-    (path / "manifest.json").write_bytes(_manifest.sealed(text.encode()[:-1]))
+    (path / "manifest.json").write_bytes(sealed(text.encode()[:-1]))
 
 
 def test_a_flipped_bit_in_any_byte_is_found_and_the_file_named(saved):
@@ -171,7 +172,7 @@ def test_the_reader_survives_any_change_to_the_manifests_structure(saved):
 def test_manifests_past_the_limits_and_newer_versions_are_refused(path):
     save({}, path)
     manifest, start = path / "manifest.json", b'{"format":"mpirpc-checkpoint","version":'
-    manifest.write_bytes(_manifest.sealed(start + b'1,"tree":' + b"[" * 10**6))
+    manifest.write_bytes(sealed(start + b'1,"tree":' + b"[" * 10**6))
     with pytest.raises(CheckpointError, match="nested too deeply"):
         read(path)
     os.truncate(manifest, 2**40)

@@ -11,7 +11,8 @@ import warnings
 
 import pytest
 
-from mpirpc.checkpoint import CheckpointError, CheckpointManager, _folder, read
+from mpirpc.checkpoint import CheckpointError, CheckpointManager, read
+from mpirpc.checkpoint._format import commit
 from mpirpc.sharding import ChunkShardingSpec
 from tests.support.cuts import counting, cpus, cut
 from tests.support.ranks import assert_same, data_files, on_ranks, save, save_together
@@ -259,7 +260,7 @@ def test_a_failed_save_spares_the_files_of_a_damaged_manifest_and_a_good_one_rep
     files = data_files(path)
     (path / "manifest.json").write_bytes(b"")
     with monkeypatch.context() as patch, pytest.raises(CheckpointError):
-        patch.setattr(_folder, "write_at", lambda *arguments: fail("pwrite", arguments))
+        patch.setattr(commit, "write_at", lambda *arguments: fail("pwrite", arguments))
         save(whole(2), path)
     assert data_files(path) == files
     save(whole(3), path)

@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from mpirpc import sharding
-from mpirpc.checkpoint import CheckpointError, PerRank, StateMismatchError, _plan, read
+from mpirpc._state import plan
+from mpirpc.checkpoint import CheckpointError, PerRank, StateMismatchError, read
 from mpirpc.sharding import ChunkShardingSpec, EnumerableShardingSpec, ShardMetadata
 from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
 from tests.support.ranks import (
@@ -29,7 +30,7 @@ def by_rows(whole, ranks):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_sharding_loads_as_any_other(path, small_blocks, monkeypatch, seed):
-    monkeypatch.setattr(_plan, "SMALLEST_SPLIT", 64)
+    monkeypatch.setattr(plan, "SMALLEST_SPLIT", 64)
     random = Random(seed)
     dtypes = [torch.float32, torch.int16, torch.complex128]
     wholes = [counting(*random_shape(random), dtype=random.choice(dtypes)) for _ in range(8)]

@@ -12,8 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from mpirpc.checkpoint import CheckpointError, PerRank, StateMismatchError, _manifest, read
-from mpirpc.checkpoint._values import DTYPES
+from mpirpc._state.values import DTYPES
+from mpirpc.checkpoint import CheckpointError, PerRank, StateMismatchError, read
+from mpirpc.checkpoint._format import manifest
 from tests.support.cuts import counting
 from tests.support.ranks import assert_same, data_files, load, save
 
@@ -388,7 +389,7 @@ def test_whatever_depth_saves_also_loads(path, wrap, core):
 
 def test_a_manifest_too_large_to_load_is_not_saved(path, monkeypatch):
     save({"step": 1}, path)
-    monkeypatch.setattr(_manifest, "MAX_BYTES", 1000)
+    monkeypatch.setattr(manifest, "MAX_BYTES", 1000)
     with pytest.raises(CheckpointError, match="over the limit of 1,000.*'blob'"):
         save({"step": 2, "blob": bytes(1000)}, path)
     assert read(path) == {"step": 1}

@@ -13,13 +13,19 @@ from typing import Any
 
 import torch
 
-from mpirpc.checkpoint import _manifest
-from mpirpc.checkpoint._errors import parsing
-from mpirpc.checkpoint._files import Reader
-from mpirpc.checkpoint._plan import Stored
-from mpirpc.checkpoint._safetensors import BLOCK_BYTES, CODES, SHARDING, DataFile, shape_from, sizes
-from mpirpc.checkpoint._source import SavedTensor, SavedValue, Source
-from mpirpc.checkpoint._values import DTYPES, MAX_DEPTH, dtype_name
+from mpirpc._state.plan import Stored
+from mpirpc._state.source import SavedTensor, SavedValue, Source
+from mpirpc._state.values import DTYPES, MAX_DEPTH, dtype_name
+from mpirpc.checkpoint._format import manifest
+from mpirpc.checkpoint._format.io import Reader, parsing
+from mpirpc.checkpoint._format.safetensors import (
+    BLOCK_BYTES,
+    CODES,
+    SHARDING,
+    DataFile,
+    shape_from,
+    sizes,
+)
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, Tiling, layout_of
 
@@ -45,7 +51,7 @@ def open_foreign(path: str) -> Source:
         hint = "; a first save never finished, or the manifest was deleted"
     elif steps := [name for name in names if name.startswith("step-")]:
         hint = f"; it belongs to a CheckpointManager, so name a step, such as {steps[-1]}"
-    raise CheckpointError(f"no checkpoint at {path}: {_manifest.NAME} is missing{hint}")
+    raise CheckpointError(f"no checkpoint at {path}: {manifest.NAME} is missing{hint}")
 
 
 class Safetensors(Source):
@@ -200,7 +206,7 @@ class Dcp(Source):
             if box.volume:
                 tilings.append(Tiling(box, len(self._chunks)))
                 self._chunks.append(_Chunk(self.path, places[name, box.offsets]))
-        _manifest.check_cover(name, tuple(tilings), shape)
+        manifest.check_cover(name, tuple(tilings), shape)
         dtype = dtype_name(DTYPES[dtype_name(entry["properties"].state[0])])
         self.tensors[name] = Stored(name, dtype, shape, tuple(tilings))
         return SavedTensor(self.tensors[name])

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mpirpc._mpi.teams.team import Team
+from mpirpc._state.stateful import Holding
 from mpirpc._text import FEW, name_ranks
-from mpirpc.checkpoint._state import Holding
 from mpirpc.errors import (
     CheckpointError,
     DamagedCheckpointError,
@@ -21,10 +21,6 @@ from mpirpc.errors import (
     StateMismatchError,
     WorkerLostError,
 )
-from mpirpc.sharding.internal import current_world, open_team
-
-if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
 
 T = TypeVar("T")
 _KINDS = {kind.__name__: kind for kind in (DamagedCheckpointError, StateMismatchError)}
@@ -37,14 +33,6 @@ class Member(Protocol):
 
 
 MakeMember = Callable[[Holding], Member]
-
-
-class Callers(NamedTuple):
-    """Who calls a save or a load together, and how long each waits for the others."""
-
-    collective: bool
-    comm: Comm | None
-    timeout: float | None
 
 
 class Failure(NamedTuple):
@@ -163,20 +151,3 @@ class TeamCrew(Crew):
             super().close()
         finally:
             self._team.close(clean=not self._in_step)
-
-
-def assemble(make: MakeMember, state: Any, operation: str, callers: Callers) -> Crew:
-    """The crew for one operation on a state. The caller closes it."""
-    if not callers.collective:
-        if callers.comm is not None:
-            raise ValueError("with collective=False one rank calls alone, so there is no comm")
-        from mpirpc.checkpoint import _remote  # which builds on this module
-
-        return _remote.assemble(make, state, operation, callers.timeout)
-    team = open_team(operation, callers.comm, callers.timeout)
-    rank, job_size = current_world()
-    holding = Holding([((), state)], rank=rank, job_size=job_size, collective=True)
-    if team is None:
-        return Crew(make(holding), operation)
-    holding.position, holding.callers = team.rank, team.size
-    return TeamCrew(make(holding), operation, team)

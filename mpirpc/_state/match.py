@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc.checkpoint import _collector, _tensors
-from mpirpc.checkpoint._source import Read, SavedPerRank, SavedTensor, SavedValue, Source, leaves
-from mpirpc.checkpoint._state import (
+from mpirpc._state import gc_pause, tensors
+from mpirpc._state.source import Read, SavedPerRank, SavedTensor, SavedValue, Source, leaves
+from mpirpc._state.stateful import (
     Holding,
     ModuleState,
     OptimizerState,
@@ -24,7 +24,7 @@ from mpirpc.checkpoint._state import (
     as_stateful,
     is_plain,
 )
-from mpirpc.checkpoint._values import DTYPES, Path, check_depth, dotted, dtype_name
+from mpirpc._state.values import DTYPES, Path, check_depth, dotted, dtype_name
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Box, is_dtensor
 
@@ -45,7 +45,7 @@ class Match:
         self._filled: set[Hashable] = set()
         self._taken: dict[int, torch.Tensor] = {}
 
-    @_collector.paused()
+    @gc_pause.paused()
     def mount(self, value: Any, path: Path) -> None:
         """Match a value that belongs at `path`."""
         saved = self._source.tree
@@ -113,7 +113,7 @@ class Match:
         if isinstance(value, PerRank) or (isinstance(saved, SavedPerRank) and value is not None):
             why = "is not marked" if isinstance(saved, SavedPerRank) else "is marked"
             return self._mismatch(value, saved, path, f"{why} PerRank, unlike the saved one")
-        if _tensors.is_tensor(value):
+        if tensors.is_tensor(value):
             return self._tensor(value, saved, path)
         local = value if ours else self._holding.stand_ins.get(path, value)
         if (stateful := as_stateful(local)) is not None:
@@ -162,7 +162,7 @@ class Match:
         self.claimed.add(id(saved))
         changed = {}
         for key, item in items.items():
-            child = self._child(saved, key, may_nest=not _tensors.is_tensor(item))
+            child = self._child(saved, key, may_nest=not tensors.is_tensor(item))
             if child is not None:
                 if (new := self._match(item, child, (*path, key), ours)) is not item:
                     changed[key] = new
@@ -189,7 +189,7 @@ class Match:
     def _tensor(self, value: Any, saved: Any, path: Path) -> Any:
         if not isinstance(saved, SavedTensor):
             return self._mismatch(value, saved, path, f"is a tensor, but {_kind(saved)} was saved")
-        stored, local = saved.stored, _tensors.local_view(value, path)
+        stored, local = saved.stored, tensors.local_view(value, path)
         if local.shape != stored.shape:
             why = f"has the shape {list(local.shape)}, but {list(stored.shape)} was saved"
             return self._mismatch(value, saved, path, why)
@@ -202,9 +202,9 @@ class Match:
         if isinstance(value, np.ndarray):
             if not value.flags.writeable:
                 return self._tensor(value.copy(), saved, path)
-            if not _tensors.shares_memory_with_torch(value):
+            if not tensors.shares_memory_with_torch(value):
                 self.actions.append(functools.partial(np.copyto, value, local.parts[0][1].numpy()))
-        if (key := (stored.name, _tensors.identity(local))) not in self._filled:
+        if (key := (stored.name, tensors.identity(local))) not in self._filled:
             self._filled.add(key)
             self.reads += [Read(stored, box, part) for box, part in local.parts if box.volume]
         return value
@@ -267,10 +267,17 @@ class Match:
         shape, dtype = saved.stored.shape, DTYPES[saved.stored.dtype]
         if isinstance(present, torch.Tensor) and (present.shape, present.dtype) == (shape, dtype):
             return self._tensor(present, saved, path)
-        like = is_dtensor(parameter) or not _tensors.is_sharded(parameter)
+        like = is_dtensor(parameter) or not tensors.is_sharded(parameter)
         if like and parameter.shape == shape and path[-1] != "step":
             return self._tensor(torch.empty_like(parameter, dtype=dtype), saved, path)
         return self.take(saved)
+
+
+def read_tree(source: Source, tree: Any, progress: Callable[[int], object] = lambda n: None) -> Any:
+    match = Match(source, Holding([]))
+    state = match.take(tree, per_rank_as_lists=True)
+    source.fill(source.locate(match.reads), progress)
+    return state
 
 
 def _misfit(optimizer: Any, parameter: torch.Tensor, entry: Any) -> str:

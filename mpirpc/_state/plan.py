@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpirpc._state import gc_pause
+from mpirpc._state.values import DTYPES, Path, dotted, encode, quoted
 from mpirpc._text import FEW, name_ranks
-from mpirpc.checkpoint import _collector
-from mpirpc.checkpoint._values import DTYPES, Path, dotted, encode, quoted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Box, Cell, Layout, Shape, layout_of
 
@@ -84,7 +84,7 @@ class Names:
 class Planner:
     """Joins the groups' states. Ask the members for fingerprints of `shared`, then `plan`."""
 
-    @_collector.paused()
+    @gc_pause.paused()
     def __init__(self, groups: Sequence[Group]) -> None:
         self._groups = groups
         self._holders: dict[Path, list[int]] = defaultdict(list)  # positions in `groups`
@@ -146,7 +146,7 @@ class Planner:
             for paths in by_key.values()
         ]
 
-    @_collector.paused()
+    @gc_pause.paused()
     def plan(self, job_size: int) -> tuple[Plan, Any]:
         """The plan, and the state's tree for the manifest."""
         items = {path: self._groups[held[0]].items[path] for path, held in self._holders.items()}

@@ -12,13 +12,12 @@ import torch
 import xxhash
 
 from mpirpc._memory import views
-from mpirpc.checkpoint import _collector
-from mpirpc.checkpoint._errors import parsing
-from mpirpc.checkpoint._files import Reader, start_flushing, write_at
-from mpirpc.checkpoint._tensors import pieces_of
-from mpirpc.checkpoint._values import DTYPES, to_json
+from mpirpc._state import gc_pause
+from mpirpc._state.tensors import pieces_of
+from mpirpc._state.values import DTYPES, to_json
+from mpirpc.checkpoint._format.io import Reader, parsing, start_flushing, write_at
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
-from mpirpc.sharding.internal import Box, Shape, boxes_between, is_plain_memory, span
+from mpirpc.sharding.internal import Box, Shape, boxes_between, span
 
 BLOCK_BYTES = 1 << 20
 FLUSH_BYTES = 16 << 20
@@ -73,7 +72,7 @@ def _form(dtype: str, shape: Shape) -> tuple[str, Shape]:
 class _Header:
     """It has its final length from the start, so the data can be written before the checksums."""
 
-    @_collector.paused()
+    @gc_pause.paused()
     def __init__(self, shards: Sequence[Shard], metadata: Mapping[str, str]) -> None:
         self.checksums: dict[str, str] = {}
         entries, offsets, end = {}, {}, 0
@@ -87,7 +86,7 @@ class _Header:
         self._entries = entries
         self._metadata = {"format": "pt", SHARDING: to_json(offsets), **metadata}
 
-    @_collector.paused()
+    @gc_pause.paused()
     def to_bytes(self) -> bytes:
         metadata = {**self._metadata, CHECKSUMS: to_json(self.checksums)}
         text = to_json({"__metadata__": metadata, **self._entries})
@@ -155,7 +154,7 @@ class DataFile:
         data = self._file.read(0, start)
         if seal and xxhash.xxh3_64_hexdigest(data) != seal.header_checksum:
             raise DamagedCheckpointError(f"{self.path} has a wrong checksum in its header")
-        with parsing(f"the header of {self.path}"), _collector.paused():
+        with parsing(f"the header of {self.path}"), gc_pause.paused():
             header = json.loads(data[8:])
             self.metadata: dict[str, str] = dict(header.pop("__metadata__", None) or {})
             self._checksums = dict(json.loads(self.metadata[CHECKSUMS])) if seal else None
@@ -178,7 +177,7 @@ class DataFile:
         """Copy a region of a cell into a tensor of its size, reading only the blocks it touches."""
         saved, region = DTYPES[dtype], region.within(cell)
         first, end = span(region, cell.sizes)
-        if end - first == region.volume and into.dtype == saved and is_plain_memory(into):
+        if end - first == region.volume and into.dtype == saved and views.is_plain_memory(into):
             self._read_bytes(name, first * saved.itemsize, views.bytes_of(into))
             return
         count = self._block_bytes // saved.itemsize

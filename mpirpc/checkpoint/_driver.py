@@ -20,11 +20,11 @@ import torch
 
 import mpirpc
 from mpirpc._state import remote
+from mpirpc._state.stateful import Holding, ModuleState, OptimizerState
+from mpirpc._state.steps import Crew, MakeMember
+from mpirpc._state.values import Path, check_depth
 from mpirpc._text import FEW, name_workers
 from mpirpc.checkpoint import _signals
-from mpirpc.checkpoint._crew import Crew, MakeMember
-from mpirpc.checkpoint._state import Holding, ModuleState, OptimizerState
-from mpirpc.checkpoint._values import Path, check_depth
 from mpirpc.errors import CheckpointError, MpirpcError, WorkerLostError
 
 Mount = tuple[Path, Callable[[Any], Any], Any]  # a place, how to wrap an object, and its RRef

@@ -13,13 +13,14 @@ import contextlib
 import errno
 import fcntl
 import os
+import pathlib
 import re
 import secrets
 import time
 from typing import Any
 
-from mpirpc.checkpoint import _manifest
-from mpirpc.checkpoint._files import Reader, sync_folder, write_at
+from mpirpc.checkpoint._format import manifest
+from mpirpc.checkpoint._format.io import Reader, sync_folder, write_at
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 
 VISIBLE_WITHIN = 2.0  # seconds for a network file system to show another host's new folder
@@ -28,8 +29,15 @@ _TICKET = ".pending"
 _DATA_FILE = re.compile(r"[0-9]{5,}\.safetensors")
 
 
+def absolute(path: str | os.PathLike[str]) -> str:
+    """Other threads and other workers may have another working directory."""
+    if not os.fspath(path):
+        raise ValueError("the path of a checkpoint cannot be empty")
+    return str(pathlib.Path(os.fsdecode(path)).absolute())
+
+
 def manifest_path(folder: str) -> str:
-    return os.path.join(folder, _manifest.NAME)
+    return os.path.join(folder, manifest.NAME)
 
 
 def has_manifest(folder: str) -> bool:
@@ -41,16 +49,16 @@ def has_manifest(folder: str) -> bool:
 
 
 def read_manifest(folder: str) -> bytes:
-    with contextlib.closing(Reader(folder, _manifest.NAME)) as file:
-        if file.size > _manifest.MAX_BYTES:
+    with contextlib.closing(Reader(folder, manifest.NAME)) as file:
+        if file.size > manifest.MAX_BYTES:
             raise DamagedCheckpointError(
-                f"{file.path} has {file.size:,} bytes, over the limit of {_manifest.MAX_BYTES:,}"
+                f"{file.path} has {file.size:,} bytes, over the limit of {manifest.MAX_BYTES:,}"
             )
         return file.read(0, file.size)
 
 
-def document_in(folder: str, manifest: bytes) -> dict[str, Any]:
-    return _manifest.document_of(manifest, manifest_path(folder))
+def document_in(folder: str, data: bytes) -> dict[str, Any]:
+    return manifest.document_of(data, manifest_path(folder))
 
 
 def read_document(folder: str) -> dict[str, Any]:
@@ -94,12 +102,12 @@ class Generation:
         _lock(self._descriptor)
         os.mkdir(os.path.join(self.folder, self.name))
 
-    def commit(self, manifest: bytes) -> None:
+    def commit(self, data: bytes) -> None:
         assert self._descriptor is not None
         try:
             sync_folder(os.path.join(self.folder, self.name))
             sync_folder(self.folder)
-            write_at(self._descriptor, manifest, 0)
+            write_at(self._descriptor, data, 0)
             os.fsync(self._descriptor)
             os.replace(self._ticket, manifest_path(self.folder))
         except FileNotFoundError:
@@ -128,13 +136,11 @@ def _why_untouchable(folder: str) -> str:
     """A manifest is ours if it starts like one or, however damaged, lies beside a generation."""
     if not has_manifest(folder):
         return ""
-    with contextlib.closing(Reader(folder, _manifest.NAME)) as file:
-        data = file.read(0, min(file.size, _manifest.MAX_BYTES))
-    if _manifest.is_newer(data):
+    with contextlib.closing(Reader(folder, manifest.NAME)) as file:
+        data = file.read(0, min(file.size, manifest.MAX_BYTES))
+    if manifest.is_newer(data):
         return "has a newer format than this release knows"
-    return (
-        "" if _manifest.version_of(data) is not None or generations(folder) else "is not mpirpc's"
-    )
+    return "" if manifest.version_of(data) is not None or generations(folder) else "is not mpirpc's"
 
 
 def _make_folders(folder: str) -> None:
@@ -164,7 +170,7 @@ def generations(folder: str) -> dict[str, bool]:
     """The generations in a folder, and for each whether its save is unfinished."""
     names = set(os.listdir(folder))
     found = {name.removesuffix(_TICKET) for name in names}
-    return {n: n + _TICKET in names for n in sorted(found) if _manifest.GENERATION.fullmatch(n)}
+    return {n: n + _TICKET in names for n in sorted(found) if manifest.GENERATION.fullmatch(n)}
 
 
 def sweep(folder: str) -> None:

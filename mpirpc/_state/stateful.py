@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-from mpirpc.checkpoint._tensors import is_tensor
-from mpirpc.checkpoint._values import Path, check_depth
+from mpirpc._state.tensors import is_tensor
+from mpirpc._state.values import Path, check_depth
 
 
 @dataclass

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mpirpc.checkpoint import _tensors
-from mpirpc.checkpoint._plan import Item
-from mpirpc.checkpoint._state import Holding, PerRank, as_stateful, is_plain
-from mpirpc.checkpoint._values import Path, check_depth, dtype_name, encode, encode_key, quoted
+from mpirpc._state import tensors
+from mpirpc._state.plan import Item
+from mpirpc._state.stateful import Holding, PerRank, as_stateful, is_plain
+from mpirpc._state.values import Path, check_depth, dtype_name, encode, encode_key, quoted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Layout, Part
 
@@ -24,7 +24,7 @@ class Snapshot:
         self.parts: dict[Path, list[Part]] = {}  # tied places appear once
         self.per_rank = None if inside_per_rank else Snapshot(holding, inside_per_rank=True)
         self._holding = holding
-        self._layouts = _tensors.Layouts(holding.job_size)
+        self._layouts = tensors.Layouts(holding.job_size)
         self._first_places: dict[Hashable, Path] = {}
         self._same_layouts: dict[Layout | None, Layout | None] = {}
         self._seen: list[Any] = []  # so that no id or address is used twice
@@ -36,7 +36,7 @@ class Snapshot:
     def add(self, value: Any, path: Path) -> None:
         check_depth(path)
         value = self._holding.stand_ins.get(path, value)
-        if _tensors.is_tensor(value):
+        if tensors.is_tensor(value):
             self._add_tensor(value, path)
         elif isinstance(value, PerRank):
             if self.per_rank is None:
@@ -58,20 +58,20 @@ class Snapshot:
             self.items[path] = Item("list" if isinstance(value, list) else "tuple")
             for position, child in enumerate(value):
                 self.add(child, (*path, position))
-        elif _tensors.is_tensor(value):
+        elif tensors.is_tensor(value):
             self._add_tensor(value, path)
         else:
             self.items[path] = Item("value", encode(value, path))
 
     def _add_tensor(self, value: Any, path: Path) -> None:
-        local, sharded = _tensors.local_view(value, path), _tensors.is_sharded(value)
+        local, sharded = tensors.local_view(value, path), tensors.is_sharded(value)
         if sharded and (self.per_rank is None or not self._holding.collective):
             where = "inside a PerRank" if self.per_rank is None else "with collective=False"
             raise CheckpointError(
                 f"cannot store {quoted(path)} {where}: it is sharded, so all ranks save it together"
             )
         self._seen.append(value)
-        identity = (sharded, _tensors.identity(local)) if local.parts else id(value)
+        identity = (sharded, tensors.identity(local)) if local.parts else id(value)
         first = self._first_places.setdefault(identity, path)
         kind = "array" if isinstance(value, np.ndarray) else "tensor"
         if first != path:

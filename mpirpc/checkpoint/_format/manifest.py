@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from mpirpc.checkpoint import _collector
-from mpirpc.checkpoint._errors import parsing
-from mpirpc.checkpoint._plan import Stored
-from mpirpc.checkpoint._safetensors import Seal, shape_from, sizes
-from mpirpc.checkpoint._values import DTYPES, decode, encode, to_json
+from mpirpc._state import gc_pause
+from mpirpc._state.plan import Stored
+from mpirpc._state.values import DTYPES, decode, encode, to_json
+from mpirpc.checkpoint._format.io import parsing
+from mpirpc.checkpoint._format.safetensors import Seal, shape_from, sizes
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, Layout, Repeat, Shape, Tiling, tile_exactly
 
@@ -43,7 +43,7 @@ def file_name(number: int) -> str:
     return f"{number:05d}.safetensors"
 
 
-@_collector.paused()
+@gc_pause.paused()
 def to_bytes(manifest: Manifest) -> bytes:
     layouts: dict[Layout, int] = {}
     tensors = {
@@ -86,7 +86,7 @@ def is_newer(data: bytes) -> bool:
     return sealed(as_ours[:-_END_BYTES]) != as_ours
 
 
-@_collector.paused()
+@gc_pause.paused()
 def document_of(data: bytes, path: str) -> dict[str, Any]:
     """The manifest's JSON, once its version and its checksum are right."""
     version = version_of(data)

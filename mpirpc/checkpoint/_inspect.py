@@ -13,23 +13,25 @@ from typing import Any
 
 import torch
 
-from mpirpc.checkpoint import _manifest, _safetensors
-from mpirpc.checkpoint._load import read_tree
-from mpirpc.checkpoint._plan import Names, Stored
-from mpirpc.checkpoint._source import (
-    Checkpoint,
-    SavedPerRank,
-    SavedTensor,
-    SavedValue,
-    Source,
-    children,
-    leaves,
-)
-from mpirpc.checkpoint._values import Path, dotted
+from mpirpc._state.match import read_tree
+from mpirpc._state.plan import Names, Stored
+from mpirpc._state.source import SavedPerRank, SavedTensor, SavedValue, Source, children, leaves
+from mpirpc._state.values import Path, dotted
+from mpirpc.checkpoint._format import manifest, safetensors
+from mpirpc.checkpoint._format.reader import Checkpoint
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, cells_in
 
 Progress = Callable[[int], object]  # told of each further number of bytes
+
+
+def details(source: Source) -> list[tuple[str, str]]:
+    """What only our own format records: the ranks, the files, and a manager's notes."""
+    if not isinstance(source, Checkpoint):
+        return []
+    files = f"{len(source.manifest.files)} in {source.manifest.generation}"
+    notes = [(k, repr(value)) for k, value in source.manifest.notes.items() if value is not None]
+    return [("ranks", str(source.callers)), ("files", files), *notes]
 
 
 def rows(source: Source) -> Iterator[tuple[str, str]]:
@@ -102,10 +104,8 @@ def subtree(tree: Any, key: str) -> Any:
     } or None
 
 
-def nbytes(tree: Any) -> int:
-    return _manifest.nbytes(
-        leaf.stored for _, leaf in leaves(tree) if isinstance(leaf, SavedTensor)
-    )
+def tree_nbytes(tree: Any) -> int:
+    return manifest.nbytes(leaf.stored for _, leaf in leaves(tree) if isinstance(leaf, SavedTensor))
 
 
 def export(source: Source, tree: Any, target: str, progress: Progress) -> list[str]:
@@ -137,10 +137,10 @@ def _export_tensors(source: Source, tree: Any, target: str, progress: Progress) 
             stored = leaf.stored
             tensor = functools.partial(read_tree, source, SavedTensor(stored), progress)
             name = names.new(path or (stored.name,))
-            shards.append(_safetensors.Shard(name, stored.dtype, Box.whole(stored.shape), tensor))
+            shards.append(safetensors.Shard(name, stored.dtype, Box.whole(stored.shape), tensor))
         elif isinstance(leaf, SavedValue):
             left_out.append(dotted(path))
-    _safetensors.write(target, shards, {})
+    safetensors.write(target, shards, {})
     return left_out
 
 

@@ -1,27 +1,21 @@
-"""A checkpoint that is open for reading: the tree that was saved, and the files behind it."""
+"""A saved state that is open for reading: its tree, and the files that a subclass opens."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
-import json
-import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from mpirpc.checkpoint import _collector, _folder, _manifest
-from mpirpc.checkpoint._errors import parsing
-from mpirpc.checkpoint._files import Reader
-from mpirpc.checkpoint._plan import Stored
-from mpirpc.checkpoint._safetensors import PER_RANK, DataFile, shape_from
-from mpirpc.checkpoint._tensors import ARRAY_DTYPES
-from mpirpc.checkpoint._values import Path, decode, nested
-from mpirpc.errors import CheckpointError, DamagedCheckpointError
-from mpirpc.sharding.internal import Box, cells_in, layout_of
+from mpirpc._state import gc_pause
+from mpirpc._state.plan import Stored
+from mpirpc._state.values import Path
+from mpirpc.errors import DamagedCheckpointError
+from mpirpc.sharding.internal import Box, cells_in
 
 MOST_OPEN_FILES = 64
 
@@ -123,7 +117,7 @@ class Source(abc.ABC):
     def locate(self, reads: Iterable[Read]) -> Pieces:
         """Find the files for some reads, and check all that can be checked without reading data."""
         pieces: Pieces = defaultdict(list)
-        with _collector.paused():
+        with gc_pause.paused():
             for read in reads:
                 for cell, number in cells_in(read.stored.layout, read.box):
                     pieces[number].append((read, cell))
@@ -143,84 +137,3 @@ class Source(abc.ABC):
                         target = region.view(into, box)
                         file.read(stored.name, stored.dtype, cell, region, target)
                         progress(target.nbytes)
-
-
-class Checkpoint(Source):
-    """A checkpoint in our own format."""
-
-    format = f"mpirpc, version {_manifest.VERSION}"
-    foreign = False
-
-    @_collector.paused()
-    def __init__(self, path: str, data: bytes) -> None:
-        super().__init__(path)
-        where = _folder.manifest_path(path)
-        self.manifest = _manifest.from_bytes(data, where)
-        self.tensors = self.manifest.tensors
-        self.callers = len(self.manifest.ranks)
-        self._per_rank: dict[int, dict[str, Any]] = {}
-        with parsing(where):
-            self.tree = _tree(self.manifest.tree, self.tensors)
-
-    def _open_file(self, number: int) -> DataFile:
-        name = os.path.join(self.manifest.generation, _manifest.file_name(number))
-        if number not in self.manifest.files:
-            raise DamagedCheckpointError(f"the manifest in {self.path} does not list {name}")
-        try:
-            file = Reader(self.path, name)
-        except DamagedCheckpointError:
-            self._check_current()
-            raise
-        return DataFile(file, self.manifest.files[number], self.manifest.block_bytes)
-
-    def check_visible(self) -> None:
-        try:
-            _folder.check_visible(self.path, self.manifest.generation)
-        except CheckpointError:
-            self._check_current()
-            raise
-
-    def _check_current(self) -> None:
-        """Tell files that a save has replaced from files that are lost."""
-        with contextlib.suppress(DamagedCheckpointError):
-            if _folder.read_document(self.path)["generation"] != self.manifest.generation:
-                raise CheckpointError(f"{self.path} was saved to while it was read; read it again")
-
-    def per_rank(self, name: str, position: int) -> Any:
-        number = self.manifest.ranks[position]
-        if number not in self._per_rank and number in self.manifest.files:
-            with self.file(number, [name]) as file, parsing(f"the header of {file.path}"):
-                self._per_rank[number] = _per_rank_trees(file, number)
-        return self._per_rank.get(number, {}).get(name)
-
-
-def _per_rank_trees(file: DataFile, number: int) -> dict[str, Any]:
-    if PER_RANK not in file.metadata:
-        return {}
-    document, tensors = json.loads(file.metadata[PER_RANK]), {}
-    for name, entry in document["tensors"].items():
-        whole = Box.whole(shape_from(entry["shape"]))
-        tensors[name] = Stored(name, entry["dtype"], whole.sizes, layout_of([(whole, number)], 1))
-        if _manifest.nbytes([tensors[name]]):
-            file.check(name, entry["dtype"], whole)
-    trees = {name: _tree(node, tensors) for name, node in document["values"].items()}
-    if any(isinstance(leaf, SavedPerRank) for _, leaf in leaves(trees)):
-        raise ValueError("a PerRank lies inside another")
-    return trees
-
-
-def _tree(node: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Any:
-    ((kind, body),) = node.items()
-    if kind == "dict":
-        return {decode(key): _tree(child, tensors, depth + 1) for key, child in nested(body, depth)}
-    if kind in ("list", "tuple"):
-        items: Sequence[Any] = [_tree(child, tensors, depth + 1) for child in nested(body, depth)]
-        return items if kind == "list" else tuple(items)
-    if kind in ("tensor", "array"):
-        if kind == "array" and tensors[body].dtype not in ARRAY_DTYPES:
-            raise ValueError(f"NumPy has no {tensors[body].dtype}")
-        return SavedTensor(tensors[body], is_array=kind == "array")
-    if kind == "per_rank":
-        return SavedPerRank(str(body))
-    value = decode(node["value"], depth)
-    return SavedValue(lambda: value)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from mpirpc._memory import views
-from mpirpc.checkpoint._values import Path, quoted
+from mpirpc._state.values import Path, quoted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding import ShardedTensor
 from mpirpc.sharding.internal import (
@@ -25,7 +25,6 @@ from mpirpc.sharding.internal import (
     chunked,
     cuts_of,
     is_dtensor,
-    is_plain_memory,
     is_torch_sharded,
     layout_of,
     local_parts,
@@ -142,7 +141,7 @@ class Layouts:
 
 def pieces_of(tensor: torch.Tensor, piece_bytes: int) -> Iterator[memoryview]:
     """A tensor's bytes in row-major order. Each piece is valid until the next is asked for."""
-    if is_plain_memory(tensor):
+    if views.is_plain_memory(tensor):
         yield from views.pieces(views.bytes_of(tensor), piece_bytes)
         return
     shape, count = tuple(tensor.shape), piece_bytes // tensor.itemsize

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import os
 import stat
+from collections.abc import Iterator
 
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 
@@ -60,6 +62,17 @@ class Reader:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+@contextlib.contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Report whatever is wrong with the contents of a file as damage to it."""
+    try:
+        yield
+    except RecursionError:
+        raise DamagedCheckpointError(f"{what} is nested too deeply") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise DamagedCheckpointError(f"{what} is malformed: {error!r:.300}") from error
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:

@@ -1,0 +1,1 @@
+"""The files of a checkpoint, ours and others'. docs/checkpoint-format.md specifies ours."""

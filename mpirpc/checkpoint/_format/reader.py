@@ -1,0 +1,123 @@
+"""Opens whatever is at a path, and reads a checkpoint in our own format."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mpirpc._state import gc_pause
+from mpirpc._state.plan import Stored
+from mpirpc._state.source import SavedPerRank, SavedTensor, SavedValue, Source, leaves
+from mpirpc._state.tensors import ARRAY_DTYPES
+from mpirpc._state.values import decode, nested
+from mpirpc.checkpoint._format import commit, manifest
+from mpirpc.checkpoint._format.foreign import open_foreign
+from mpirpc.checkpoint._format.io import Reader, parsing
+from mpirpc.checkpoint._format.safetensors import PER_RANK, DataFile, shape_from
+from mpirpc.errors import CheckpointError, DamagedCheckpointError
+from mpirpc.sharding.internal import Box, layout_of
+
+
+def open_source(path: str | os.PathLike[str]) -> Source:
+    path = commit.absolute(path)
+    try:
+        data = manifest_in(path)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    return open_foreign(path) if data is None else Checkpoint(path, data)
+
+
+def manifest_in(path: str) -> bytes | None:
+    """The manifest of a checkpoint of ours, or None for anything else."""
+    if not commit.has_manifest(path):
+        return None
+    for _ in range(3):
+        data = commit.read_manifest(path)
+        generation = os.path.join(path, commit.document_in(path, data)["generation"])
+        if os.path.isdir(generation):
+            return data
+    raise DamagedCheckpointError(f"{generation} is missing, with every tensor")
+
+
+class Checkpoint(Source):
+    """A checkpoint in our own format."""
+
+    format = f"mpirpc, version {manifest.VERSION}"
+    foreign = False
+
+    @gc_pause.paused()
+    def __init__(self, path: str, data: bytes) -> None:
+        super().__init__(path)
+        where = commit.manifest_path(path)
+        self.manifest = manifest.from_bytes(data, where)
+        self.tensors = self.manifest.tensors
+        self.callers = len(self.manifest.ranks)
+        self._per_rank: dict[int, dict[str, Any]] = {}
+        with parsing(where):
+            self.tree = _tree(self.manifest.tree, self.tensors)
+
+    def _open_file(self, number: int) -> DataFile:
+        name = os.path.join(self.manifest.generation, manifest.file_name(number))
+        if number not in self.manifest.files:
+            raise DamagedCheckpointError(f"the manifest in {self.path} does not list {name}")
+        try:
+            file = Reader(self.path, name)
+        except DamagedCheckpointError:
+            self._check_current()
+            raise
+        return DataFile(file, self.manifest.files[number], self.manifest.block_bytes)
+
+    def check_visible(self) -> None:
+        try:
+            commit.check_visible(self.path, self.manifest.generation)
+        except CheckpointError:
+            self._check_current()
+            raise
+
+    def _check_current(self) -> None:
+        """Tell files that a save has replaced from files that are lost."""
+        with contextlib.suppress(DamagedCheckpointError):
+            if commit.read_document(self.path)["generation"] != self.manifest.generation:
+                raise CheckpointError(f"{self.path} was saved to while it was read; read it again")
+
+    def per_rank(self, name: str, position: int) -> Any:
+        number = self.manifest.ranks[position]
+        if number not in self._per_rank and number in self.manifest.files:
+            with self.file(number, [name]) as file, parsing(f"the header of {file.path}"):
+                self._per_rank[number] = _per_rank_trees(file, number)
+        return self._per_rank.get(number, {}).get(name)
+
+
+def _per_rank_trees(file: DataFile, number: int) -> dict[str, Any]:
+    if PER_RANK not in file.metadata:
+        return {}
+    document, tensors = json.loads(file.metadata[PER_RANK]), {}
+    for name, entry in document["tensors"].items():
+        whole = Box.whole(shape_from(entry["shape"]))
+        tensors[name] = Stored(name, entry["dtype"], whole.sizes, layout_of([(whole, number)], 1))
+        if manifest.nbytes([tensors[name]]):
+            file.check(name, entry["dtype"], whole)
+    trees = {name: _tree(node, tensors) for name, node in document["values"].items()}
+    if any(isinstance(leaf, SavedPerRank) for _, leaf in leaves(trees)):
+        raise ValueError("a PerRank lies inside another")
+    return trees
+
+
+def _tree(node: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Any:
+    ((kind, body),) = node.items()
+    if kind == "dict":
+        return {decode(key): _tree(child, tensors, depth + 1) for key, child in nested(body, depth)}
+    if kind in ("list", "tuple"):
+        items: Sequence[Any] = [_tree(child, tensors, depth + 1) for child in nested(body, depth)]
+        return items if kind == "list" else tuple(items)
+    if kind in ("tensor", "array"):
+        if kind == "array" and tensors[body].dtype not in ARRAY_DTYPES:
+            raise ValueError(f"NumPy has no {tensors[body].dtype}")
+        return SavedTensor(tensors[body], is_array=kind == "array")
+    if kind == "per_rank":
+        return SavedPerRank(str(body))
+    value = decode(node["value"], depth)
+    return SavedValue(lambda: value)

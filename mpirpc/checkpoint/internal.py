@@ -1,0 +1,34 @@
+"""All that `mpirpc ckpt` and the benchmarks may use of checkpoint, beside its public names."""
+
+from mpirpc._state.source import Source
+from mpirpc.checkpoint._format.commit import manifest_path
+from mpirpc.checkpoint._format.manifest import nbytes
+from mpirpc.checkpoint._format.reader import open_source
+from mpirpc.checkpoint._format.safetensors import Seal
+from mpirpc.checkpoint._inspect import details, export, rows, subtree, tree_nbytes, verify
+from mpirpc.checkpoint._manager import CheckpointManager
+from mpirpc.checkpoint._save import Extras, Saver, capture, write_and_commit
+
+__all__ = [
+    "Extras",
+    "Saver",
+    "Seal",
+    "Source",
+    "capture",
+    "committed_steps",
+    "details",
+    "export",
+    "manifest_path",
+    "nbytes",
+    "open_source",
+    "rows",
+    "subtree",
+    "tree_nbytes",
+    "verify",
+    "write_and_commit",
+]
+
+
+def committed_steps(manager: CheckpointManager) -> list[int]:
+    """The steps that have a manifest, even a damaged one."""
+    return manager._committed()
