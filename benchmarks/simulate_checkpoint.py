@@ -21,8 +21,8 @@ from typing import Any
 import torch
 
 from mpirpc import sharding
-from mpirpc._state.stateful import Holding
-from mpirpc._state.steps import Crew
+from mpirpc._state.stateful import LocalState
+from mpirpc._state.steps import Participants
 from mpirpc.checkpoint import PerRank, internal
 from mpirpc.sharding.internal import Box, cells_in, chunk
 from mpirpc.testing import fake_world
@@ -47,25 +47,25 @@ def state_of(case: str, rank: int, ranks: int, tensors: int) -> dict[str, Any]:
     return {"model": model, "step": 1, "rng": PerRank(torch.get_rng_state())}
 
 
-class SimulatedCrew(Crew):
+class SimulatedParticipants(Participants):
     def __init__(self, case: str, ranks: int, tensors: int, folder: str) -> None:
         self.ranks, self.width = ranks, ranks // STAGES[case]
         self.real = {}
         for rank in range(0, ranks, self.width):
-            holding = Holding(
+            local_state = LocalState(
                 [((), state_of(case, rank, ranks, tensors))], {}, rank, ranks, rank, ranks, True
             )
-            self.real[rank] = Crew(internal.Saver(folder, None, holding), "save")
-        super().__init__(self.real[0].member, "save")
+            self.real[rank] = Participants(internal.Saver(folder, None, local_state), "save")
+        super().__init__(self.real[0].own, "save")
         self.steps = self.bytes_down = self.bytes_up = 0
         self.member_seconds = self.outside_leader = 0.0
 
     def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
         began = time.perf_counter()
         request, replies, slowest = pickle.dumps((step, arguments)), {}, 0.0
-        for rank, crew in self.real.items():
+        for rank, participants in self.real.items():
             start = time.perf_counter()
-            replies[rank] = crew.perform(*pickle.loads(request))[1]
+            replies[rank] = participants.perform(*pickle.loads(request))[1]
             slowest = max(slowest, time.perf_counter() - start)
         if step == "write":
             self._complete_the_write(arguments[1], replies)
@@ -104,19 +104,19 @@ def plan_a_load(folder: str, ranks: int) -> float:
 
 def simulate(case: str, ranks: int, tensors: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        crew = SimulatedCrew(case, ranks, tensors, folder)
+        participants = SimulatedParticipants(case, ranks, tensors, folder)
         start = time.perf_counter()
-        internal.capture(crew)
-        internal.write_and_commit(crew, internal.Extras())
-        leader = time.perf_counter() - start - crew.outside_leader
+        internal.capture(participants)
+        internal.write_and_commit(participants, internal.Extras())
+        leader = time.perf_counter() - start - participants.outside_leader
         return [
             case,
             f"{ranks:,}",
-            f"{(2 * crew.steps + 1) * (ranks - 1):,}",  # the last broadcast is the outcome
-            f"{crew.bytes_down / 1e3:,.0f} kB",
-            f"{crew.bytes_up / 1e3:,.0f} kB",
+            f"{(2 * participants.steps + 1) * (ranks - 1):,}",  # the last broadcast is the outcome
+            f"{participants.bytes_down / 1e3:,.0f} kB",
+            f"{participants.bytes_up / 1e3:,.0f} kB",
             f"{leader * 1e3:,.0f} ms",
-            f"{crew.member_seconds * 1e3:,.0f} ms",
+            f"{participants.member_seconds * 1e3:,.0f} ms",
             f"{os.path.getsize(internal.manifest_path(folder)) / 1e3:,.0f} kB",
             f"{plan_a_load(folder, ranks) * 1e3:,.0f} ms",
         ]

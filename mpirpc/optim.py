@@ -19,10 +19,10 @@ from mpirpc.rpc._threads.local import local
 
 __all__ = ["DistributedOptimizer"]
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 
 
-class _Shard(NamedTuple):
+class _OwnerPart(NamedTuple):
     optimizer: RRef[torch.optim.Optimizer]
     indices: list[int]  # the number in the whole of each of its parameters
 
@@ -43,7 +43,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
     ) -> None:
         # Not the base's constructor, which takes only local tensors.
         groups = _groups_of(params_rref)
-        owned: dict[int, list[Group]] = defaultdict(lambda: [{**g, "params": []} for g in groups])
+        owned: dict[int, list[ParamGroup]] = defaultdict(
+            lambda: [{**g, "params": []} for g in groups]
+        )
         indices = defaultdict(list)
         members = [(at, rref) for at, group in enumerate(groups) for rref in group["params"]]
         for index, (at, rref) in enumerate(members):
@@ -53,7 +55,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             _build,
             [(owner, (optimizer_class, part, args, kwargs)) for owner, part in owned.items()],
         )
-        self._shards = [_Shard(made[0], indices[at]) for at, made in zip(owned, built, strict=True)]
+        self._parts = [
+            _OwnerPart(made[0], indices[at]) for at, made in zip(owned, built, strict=True)
+        ]
         _, self.defaults, settings = built[0]
         self.param_groups = [
             {**filled, "params": group["params"]}
@@ -62,7 +66,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self.state = defaultdict(dict)  # stays empty: the owners have it
 
     def _on_owners(self, function: Callable[..., Any], *args: Any) -> list[Any]:
-        calls = [(shard.optimizer.owner().id, (shard.optimizer, *args)) for shard in self._shards]
+        calls = [(part.optimizer.owner().id, (part.optimizer, *args)) for part in self._parts]
         return _on_each(function, calls)
 
     def step(self, context_id: int) -> None:  # type: ignore[override]
@@ -93,14 +97,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Does nothing: each context starts without gradients."""
 
-    def add_param_group(self, param_group: Group) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         raise NotImplementedError("give DistributedOptimizer all of its groups when it is made")
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as the same optimizer in one process would give it."""
         state = {}
-        for shard, part in zip(self._shards, self._on_owners(_state_of), strict=True):
-            state.update({shard.indices[at]: entry for at, entry in part.items()})
+        for part, entries in zip(self._parts, self._on_owners(_state_of), strict=True):
+            state.update({part.indices[at]: entry for at, entry in entries.items()})
         groups = _numbered(_settings(self), [len(group["params"]) for group in self.param_groups])
         return {"state": dict(sorted(state.items())), "param_groups": groups}
 
@@ -114,7 +118,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         entries = [state_dict["state"].get(key) for group in saved for key in group["params"]]
         settings = [_without_parameters(group) for group in saved]
         calls = []
-        for optimizer, indices in self._shards:
+        for optimizer, indices in self._parts:
             part = {at: entries[i] for at, i in enumerate(indices) if entries[i] is not None}
             calls.append((optimizer.owner().id, (optimizer, part, settings)))
         _on_each(_load, calls)
@@ -123,11 +127,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def __remote_parts__(self) -> list[tuple[RRef[Any], list[int]]]:
         """What a checkpoint has the owners save. See `_state/remote.py`."""
-        return [(optimizer, list(indices)) for optimizer, indices in self._shards]
+        return [(optimizer, list(indices)) for optimizer, indices in self._parts]
 
     def __reduce__(self) -> Any:
         state = {
-            name: getattr(self, name) for name in ("_shards", "defaults", "param_groups", "state")
+            name: getattr(self, name) for name in ("_parts", "defaults", "param_groups", "state")
         }
         return _rebuild, (type(self), state)
 
@@ -138,7 +142,7 @@ def _rebuild(cls: type[DistributedOptimizer], state: dict[str, Any]) -> Distribu
     return optimizer
 
 
-def _groups_of(params_rref: Iterable[Any]) -> list[Group]:
+def _groups_of(params_rref: Iterable[Any]) -> list[ParamGroup]:
     given = list(params_rref)
     if not (given and all(isinstance(group, dict) for group in given)):
         given = [{"params": given}]
@@ -172,15 +176,15 @@ def _inside(context_id: int) -> Iterator[None]:
         local.context = outer
 
 
-def _without_parameters(group: Group) -> Group:
+def _without_parameters(group: ParamGroup) -> ParamGroup:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def _settings(optimizer: torch.optim.Optimizer) -> list[Group]:
+def _settings(optimizer: torch.optim.Optimizer) -> list[ParamGroup]:
     return [_without_parameters(group) for group in optimizer.param_groups]
 
 
-def _numbered(settings: list[Group], sizes: list[int]) -> list[Group]:
+def _numbered(settings: list[ParamGroup], sizes: list[int]) -> list[ParamGroup]:
     starts = [sum(sizes[:at]) for at in range(len(sizes))]
     return [
         {**group, "params": list(range(start, start + size))}
@@ -191,7 +195,7 @@ def _numbered(settings: list[Group], sizes: list[int]) -> list[Group]:
 # What runs on the owners.
 
 
-def _build(optimizer_class: Any, groups: list[Group], args: Any, kwargs: Any) -> Any:
+def _build(optimizer_class: Any, groups: list[ParamGroup], args: Any, kwargs: Any) -> Any:
     groups = [{**g, "params": [rref.local_value() for rref in g["params"]]} for g in groups]
     is_plain = len(groups) == 1 and len(groups[0]) == 1
     optimizer = optimizer_class(groups[0]["params"] if is_plain else groups, *args, **kwargs)
@@ -202,7 +206,7 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _step(rref: RRef[Any], settings: list[Group]) -> list[Group]:
+def _step(rref: RRef[Any], settings: list[ParamGroup]) -> list[ParamGroup]:
     """Returns the settings that the step has changed."""
     optimizer, gradients = rref.local_value(), local.context.gradients
     parameters = _parameters(optimizer)
@@ -244,7 +248,7 @@ def _state_of(rref: RRef[Any]) -> dict[int, Any]:
         return copy.deepcopy(rref.local_value().state_dict()["state"])
 
 
-def _load(rref: RRef[Any], state: dict[int, Any], settings: list[Group]) -> None:
+def _load(rref: RRef[Any], state: dict[int, Any], settings: list[ParamGroup]) -> None:
     optimizer = rref.local_value()
     groups = _numbered(settings, [len(group["params"]) for group in optimizer.param_groups])
     with grad_lock:

@@ -1,4 +1,4 @@
-"""Matches a member's state against a saved tree, and changes nothing yet.
+"""Matches a participant's state against a saved tree, and changes nothing yet.
 
 The result is the reads that fill tensors, the actions that follow them, and what did not match.
 """
@@ -17,7 +17,7 @@ import torch
 from mpirpc._state import gc_pause, tensors
 from mpirpc._state.source import Read, SavedPerRank, SavedTensor, SavedValue, Source, leaves
 from mpirpc._state.stateful import (
-    Holding,
+    LocalState,
     ModuleState,
     OptimizerState,
     PerRank,
@@ -33,7 +33,7 @@ _LIKE_PARAMETER = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "su
 
 
 class Match:
-    def __init__(self, source: Source, holding: Holding) -> None:
+    def __init__(self, source: Source, local_state: LocalState) -> None:
         self.reads: list[Read] = []
         self.actions: list[Callable[[], object]] = []
         self.claimed: set[int] = set()  # the ids of the saved leaves that the state has a place for
@@ -41,7 +41,7 @@ class Match:
         self.unexpected: list[str] = []  # inside a PerRank, which no other rank could claim
         self.mismatched: list[tuple[str, str]] = []
         self._source = source
-        self._holding = holding
+        self._local_state = local_state
         self._filled: set[Hashable] = set()
         self._taken: dict[int, torch.Tensor] = {}
 
@@ -115,7 +115,7 @@ class Match:
             return self._mismatch(value, saved, path, f"{why} PerRank, unlike the saved one")
         if tensors.is_tensor(value):
             return self._tensor(value, saved, path)
-        local = value if ours else self._holding.stand_ins.get(path, value)
+        local = value if ours else self._local_state.stand_ins.get(path, value)
         if (stateful := as_stateful(local)) is not None:
             self._stateful(stateful, saved, path)
             return value
@@ -211,7 +211,11 @@ class Match:
 
     def _per_rank(self, mark: PerRank, saved: SavedPerRank, path: Path, ours: bool) -> PerRank:
         self.claimed.add(id(saved))
-        position, then, now = self._holding.position, self._source.callers, self._holding.callers
+        position, then, now = (
+            self._local_state.position,
+            self._source.callers,
+            self._local_state.callers,
+        )
         if then != now and callable(choose := mark.on_resize):
             values = self._every_rank(saved)
             self.actions.append(lambda: setattr(mark, "value", choose(values)))
@@ -274,7 +278,7 @@ class Match:
 
 
 def read_tree(source: Source, tree: Any, progress: Callable[[int], object] = lambda n: None) -> Any:
-    match = Match(source, Holding([]))
+    match = Match(source, LocalState([]))
     state = match.take(tree, per_rank_as_lists=True)
     source.fill(source.locate(match.reads), progress)
     return state

@@ -1,6 +1,6 @@
-"""Plans a save: from what the members hold to who writes what. Plain data, with no I/O.
+"""Plans a save: from what the participants hold to who writes what. Plain data, with no I/O.
 
-Members that hold the same keys, shapes and layouts form a group, which is described only once. A
+Participants with the same keys, shapes and layouts form a cohort, which is described only once. A
 layout does not list its shards, so the work here grows with ranks plus tensors, not their product.
 """
 
@@ -44,7 +44,7 @@ class Item(NamedTuple):
         return self.kind in ("value", "tensor", "array") and self.layout is None
 
 
-class Group(NamedTuple):
+class Cohort(NamedTuple):
     ranks: tuple[int, ...]
     items: dict[Path, Item]  # a container comes before what it holds
 
@@ -59,7 +59,7 @@ class Stored(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """What every member needs in order to write its files."""
+    """What every participant needs in order to write its files."""
 
     tensors: dict[Path, Stored]
     per_rank: dict[Path, str]
@@ -82,57 +82,57 @@ class Names:
 
 
 class Planner:
-    """Joins the groups' states. Ask the members for fingerprints of `shared`, then `plan`."""
+    """Joins the cohorts' states. Ask the participants for fingerprints of `shared`, then `plan`."""
 
     @gc_pause.paused()
-    def __init__(self, groups: Sequence[Group]) -> None:
-        self._groups = groups
-        self._holders: dict[Path, list[int]] = defaultdict(list)  # positions in `groups`
-        for number, group in enumerate(groups):
-            for path in group.items:
+    def __init__(self, cohorts: Sequence[Cohort]) -> None:
+        self._cohorts = cohorts
+        self._holders: dict[Path, list[int]] = defaultdict(list)  # positions in `cohorts`
+        for number, cohort in enumerate(cohorts):
+            for path in cohort.items:
                 self._holders[path].append(number)
         self.shared = [path for path in self._holders if self._has_copies(path)]
         self.differing: dict[Path, list[int]] = {}  # the ranks whose copy is not the one saved
 
     def _versions(self, path: Path) -> list[Item]:
-        return [self._groups[number].items[path] for number in self._holders[path]]
+        return [self._cohorts[number].items[path] for number in self._holders[path]]
 
     def _ranks(self, holders: Iterable[int]) -> list[int]:
-        return sorted(rank for number in holders for rank in self._groups[number].ranks)
+        return sorted(rank for number in holders for rank in self._cohorts[number].ranks)
 
     def _has_copies(self, path: Path) -> bool:
         first, *others = self._versions(path)
         for number, other in zip(self._holders[path][1:], others, strict=True):
             if not (first.is_whole and other.is_whole) and _summary(first) != _summary(other):
-                ranks = [self._groups[n].ranks[0] for n in (self._holders[path][0], number)]
+                ranks = [self._cohorts[n].ranks[0] for n in (self._holders[path][0], number)]
                 raise CheckpointError(
                     f"{quoted(path)} is {_summary(first)} on rank {ranks[0]}, but "
                     f"{_summary(other)} on rank {ranks[1]}. Mark it PerRank, or use two keys."
                 )
         if first.is_whole:
-            return bool(others) or len(self._groups[self._holders[path][0]].ranks) > 1
+            return bool(others) or len(self._cohorts[self._holders[path][0]].ranks) > 1
         return any(other.layout != first.layout for other in others)
 
     def compare(self, fingerprints: Mapping[int, bytes]) -> None:
         """Take each rank's 64-bit fingerprints of those `shared` places that it holds."""
         firsts: dict[Path, int] = {}
         totals: dict[Path, Counter[Layout]] = defaultdict(Counter)
-        for group in self._groups:
-            paths = [path for path in self.shared if path in group.items]
-            joined = b"".join(fingerprints[rank] for rank in group.ranks)
-            table = np.frombuffer(joined, np.uint64).reshape(len(group.ranks), len(paths))
+        for cohort in self._cohorts:
+            paths = [path for path in self.shared if path in cohort.items]
+            joined = b"".join(fingerprints[rank] for rank in cohort.ranks)
+            table = np.frombuffer(joined, np.uint64).reshape(len(cohort.ranks), len(paths))
             uneven = (table != table[0]).any(axis=0)
             for column, (path, first) in enumerate(zip(paths, table[0].tolist(), strict=True)):
-                if (layout := group.items[path].layout) is not None:
+                if (layout := cohort.items[path].layout) is not None:
                     totals[path][layout] += int(table[:, column].sum())
                 elif firsts.setdefault(path, first) != first or uneven[column]:
                     odd = np.flatnonzero(table[:, column] != np.uint64(firsts[path]))
-                    self.differing.setdefault(path, []).extend(np.take(group.ranks, odd).tolist())
+                    self.differing.setdefault(path, []).extend(np.take(cohort.ranks, odd).tolist())
         for path, by_layout in totals.items():
             saved = by_layout[self._versions(path)[0].layout or ()] % 2**64
             pairs = zip(self._holders[path], self._versions(path), strict=True)
-            if odd_groups := [n for n, i in pairs if by_layout[i.layout or ()] % 2**64 != saved]:
-                self.differing[path] = self._ranks(odd_groups)
+            if odd_cohorts := [n for n, i in pairs if by_layout[i.layout or ()] % 2**64 != saved]:
+                self.differing[path] = self._ranks(odd_cohorts)
 
     def warnings(self) -> list[str]:
         """One for each first key: BatchNorm alone makes hundreds of values differ."""
@@ -141,19 +141,19 @@ class Planner:
             by_key[path[:1]].append(path)
         return [
             f"{', '.join(map(quoted, paths))} differ{'s' * (len(paths) == 1)} between ranks: the "
-            f"copy of rank {self._groups[self._holders[paths[0]][0]].ranks[0]} was saved, not that "
-            f"of {name_ranks(self.differing[paths[0]], FEW)}. To keep each, mark it PerRank."
+            f"copy of rank {self._cohorts[self._holders[paths[0]][0]].ranks[0]} was saved, not "
+            f"that of {name_ranks(self.differing[paths[0]], FEW)}. To keep each, mark it PerRank."
             for paths in by_key.values()
         ]
 
     @gc_pause.paused()
     def plan(self, job_size: int) -> tuple[Plan, Any]:
         """The plan, and the state's tree for the manifest."""
-        items = {path: self._groups[held[0]].items[path] for path, held in self._holders.items()}
+        items = {path: self._cohorts[held[0]].items[path] for path, held in self._holders.items()}
         names, layouts = Names(), {}
         named: dict[Path, str] = {}
         replicated: dict[tuple[int, ...], list[Path]] = defaultdict(list)
-        given: Counter[int] = Counter()  # bytes so far, by the group whose layout was taken
+        given: Counter[int] = Counter()  # bytes so far, by the cohort whose layout was taken
         for path, item in items.items():
             if item.kind not in ("tensor", "array", "per_rank"):
                 continue
@@ -169,15 +169,15 @@ class Planner:
                     holders[0] if path in self.differing else min(holders, key=given.__getitem__)
                 )
                 given[chosen] += item.nbytes
-                layouts[path] = self._groups[chosen].items[path].layout or ()
+                layouts[path] = self._cohorts[chosen].items[path].layout or ()
             elif path in self.differing:
-                first = self._groups[holders[0]].ranks[0]
+                first = self._cohorts[holders[0]].ranks[0]
                 layouts[path] = layout_of([(Box.whole(item.shape), first)], job_size)
             else:
                 layouts[path] = ()
                 replicated[tuple(holders)].append(path)
-        for groups, paths in replicated.items():
-            spread = _spread([items[path] for path in paths], self._ranks(groups))
+        for cohorts, paths in replicated.items():
+            spread = _spread([items[path] for path in paths], self._ranks(cohorts))
             for path, cells in zip(paths, spread, strict=True):
                 layouts[path] = layout_of(cells, job_size)
         tensors = {

@@ -1,4 +1,4 @@
-"""Flattens a member's state into what a save needs of it."""
+"""Flattens a participant's state into what a save needs of it."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ import numpy as np
 
 from mpirpc._state import tensors
 from mpirpc._state.plan import Item
-from mpirpc._state.stateful import Holding, PerRank, as_stateful, is_plain
+from mpirpc._state.stateful import LocalState, PerRank, as_stateful, is_plain
 from mpirpc._state.values import Path, check_depth, dtype_name, encode, encode_key, quoted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Layout, Part
 
 
 class Snapshot:
-    """The places in a state, and this member's memory behind them. Plain values are copied."""
+    """The places in a state, and this participant's memory behind them. Plain values are copied."""
 
-    def __init__(self, holding: Holding, inside_per_rank: bool = False) -> None:
+    def __init__(self, local_state: LocalState, inside_per_rank: bool = False) -> None:
         self.items: dict[Path, Item] = {}
         self.parts: dict[Path, list[Part]] = {}  # tied places appear once
-        self.per_rank = None if inside_per_rank else Snapshot(holding, inside_per_rank=True)
-        self._holding = holding
-        self._layouts = tensors.Layouts(holding.job_size)
+        self.per_rank = None if inside_per_rank else Snapshot(local_state, inside_per_rank=True)
+        self._local_state = local_state
+        self._layouts = tensors.Layouts(local_state.job_size)
         self._first_places: dict[Hashable, Path] = {}
         self._same_layouts: dict[Layout | None, Layout | None] = {}
         self._seen: list[Any] = []  # so that no id or address is used twice
@@ -35,7 +35,7 @@ class Snapshot:
 
     def add(self, value: Any, path: Path) -> None:
         check_depth(path)
-        value = self._holding.stand_ins.get(path, value)
+        value = self._local_state.stand_ins.get(path, value)
         if tensors.is_tensor(value):
             self._add_tensor(value, path)
         elif isinstance(value, PerRank):
@@ -65,7 +65,7 @@ class Snapshot:
 
     def _add_tensor(self, value: Any, path: Path) -> None:
         local, sharded = tensors.local_view(value, path), tensors.is_sharded(value)
-        if sharded and (self.per_rank is None or not self._holding.collective):
+        if sharded and (self.per_rank is None or not self._local_state.collective):
             where = "inside a PerRank" if self.per_rank is None else "with collective=False"
             raise CheckpointError(
                 f"cannot store {quoted(path)} {where}: it is sharded, so all ranks save it together"

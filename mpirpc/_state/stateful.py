@@ -32,8 +32,8 @@ class PerRank:
 
 
 @dataclass
-class Holding:
-    """One member's share of a state, and the member's place among the others."""
+class LocalState:
+    """One participant's share of a state, and its place among the others."""
 
     mounts: list[tuple[Path, Any]]  # values, and where in the whole state each belongs
     stand_ins: dict[Path, Any] = field(default_factory=dict)  # local halves of remote objects

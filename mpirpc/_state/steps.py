@@ -1,8 +1,8 @@
-"""How the steps of a save or a load reach its members.
+"""How the steps of a save or a load reach its participants.
 
-The leader's code is the same for every crew: it calls `each(step)`, which runs that method of every
-member and gives their results, or raises one error that names the ranks that failed. Over MPI, the
-other ranks serve steps until the leader sends the outcome, so that all raise or none does.
+The leader's code is the same wherever they are: it calls `each(step)`, which runs that method of
+every participant and gives their results, or raises one error that names the ranks that failed.
+Over MPI, the other ranks serve steps until the leader sends the outcome, so all raise or none does.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mpirpc._mpi.teams.team import Team
-from mpirpc._state.stateful import Holding
+from mpirpc._state.stateful import LocalState
 from mpirpc._text import FEW, name_ranks
 from mpirpc.errors import (
     CheckpointError,
@@ -26,21 +26,21 @@ T = TypeVar("T")
 _KINDS = {kind.__name__: kind for kind in (DamagedCheckpointError, StateMismatchError)}
 
 
-class Member(Protocol):
-    holding: Holding
+class Participant(Protocol):
+    local_state: LocalState
 
     def close(self) -> None: ...
 
 
-MakeMember = Callable[[Holding], Member]
+MakeParticipant = Callable[[LocalState], Participant]
 
 
-class Failure(NamedTuple):
+class StepFailure(NamedTuple):
     kind: str
     message: str
 
     @classmethod
-    def of(cls, error: BaseException) -> Failure:
+    def of(cls, error: BaseException) -> StepFailure:
         if isinstance(error, CheckpointError):
             return cls(type(error).__name__, str(error))
         return cls("", f"{type(error).__name__}: {error}")
@@ -49,20 +49,20 @@ class Failure(NamedTuple):
         return _KINDS.get(self.kind, CheckpointError)(self.message)
 
 
-class Crew:
-    """A crew of one member. The others extend `_everyone`."""
+class Participants:
+    """This process alone, with its participant `own`. Subclasses reach others in `_everyone`."""
 
-    def __init__(self, member: Any, operation: str) -> None:
-        self.member = member
+    def __init__(self, own: Any, operation: str) -> None:
+        self.own = own
         self.operation = operation
         self._cause: Exception | None = None  # of this rank's last failure
 
     def each(self, step: str, *arguments: Any) -> dict[int, Any]:
-        """The result of a step on every member, by rank, the leader's first."""
+        """The result of a step on every participant, by rank, the leader's first."""
         results = dict(self._everyone(step, arguments))
-        failed: dict[Failure, list[int]] = defaultdict(list)
+        failed: dict[StepFailure, list[int]] = defaultdict(list)
         for rank, result in results.items():
-            if isinstance(result, Failure):
+            if isinstance(result, StepFailure):
                 failed[result].append(rank)
         if not failed:
             return results
@@ -71,10 +71,10 @@ class Crew:
         if len(lines) > 8:
             lines[8:] = [f"and {len(lines) - 8} more failures"]
         kind = kinds.pop() if len(kinds) == 1 else ""
-        raise Failure(kind, "\n".join(lines)).error() from self._cause
+        raise StepFailure(kind, "\n".join(lines)).error() from self._cause
 
     def name(self, ranks: Sequence[int]) -> str:
-        """The start of a message about these members."""
+        """The start of a message about these participants."""
         return ""
 
     def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
@@ -82,31 +82,31 @@ class Crew:
 
     def perform(self, step: str, arguments: tuple[Any, ...]) -> tuple[int, Any]:
         try:
-            if not hasattr(self.member, step):
+            if not hasattr(self.own, step):
                 raise CheckpointError(f"called {self.operation} while the leading rank did not")
-            return self.member.holding.rank, getattr(self.member, step)(*arguments)
+            return self.own.local_state.rank, getattr(self.own, step)(*arguments)
         except Exception as error:
             self._cause = error
-            return self.member.holding.rank, Failure.of(error)
+            return self.own.local_state.rank, StepFailure.of(error)
 
-    def run(self, direct: Callable[[Crew], T]) -> T:
+    def run(self, direct: Callable[[Participants], T]) -> T:
         """Have the leader run `direct`. Every caller gets its result or its error."""
         try:
             return direct(self)
         except OSError as error:
             if isinstance(error, DeadlineError):
                 raise
-            leader = self.name([self.member.holding.rank])
+            leader = self.name([self.own.local_state.rank])
             raise CheckpointError(f"{leader}{self.operation} failed: {error}") from error
 
     def close(self) -> None:
         self._cause = None
-        self.member.close()
+        self.own.close()
 
 
-class TeamCrew(Crew):
-    def __init__(self, member: Any, operation: str, team: Team) -> None:
-        super().__init__(member, operation)
+class TeamParticipants(Participants):
+    def __init__(self, own: Any, operation: str, team: Team) -> None:
+        super().__init__(own, operation)
         self._team = team
         self._in_step = False  # if so, the ranks no longer agree on what comes next
 
@@ -122,14 +122,14 @@ class TeamCrew(Crew):
         assert results is not None
         return [mine, *results[1:]]
 
-    def run(self, direct: Callable[[Crew], T]) -> T:
+    def run(self, direct: Callable[[Participants], T]) -> T:
         if self._team.rank:
             return self._serve()
         try:
             outcome = super().run(direct)
         except Exception as error:
             if not self._in_step and not isinstance(error, DeadlineError | WorkerLostError):
-                self._team.broadcast((None, Failure.of(error)), self.operation)
+                self._team.broadcast((None, StepFailure.of(error)), self.operation)
             raise
         self._team.broadcast((None, outcome), self.operation)
         return outcome
@@ -142,7 +142,7 @@ class TeamCrew(Crew):
                 break
             self._team.gather(self.perform(step, message), self.operation)
         self._in_step = False
-        if isinstance(message, Failure):
+        if isinstance(message, StepFailure):
             raise message.error() from self._cause
         return message
 

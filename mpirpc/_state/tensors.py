@@ -39,7 +39,7 @@ ARRAY_DTYPES = {  # those that torch and NumPy share
 }
 
 
-class Local(NamedTuple):
+class LocalView(NamedTuple):
     dtype: torch.dtype
     shape: Shape
     parts: list[Part]
@@ -62,7 +62,7 @@ def shares_memory_with_torch(array: np.ndarray) -> bool:
     return array.dtype.isnative and array.flags.aligned and strides_fit
 
 
-def local_view(value: Any, path: Path) -> Local:
+def local_view(value: Any, path: Path) -> LocalView:
     """Views of the value's memory, except for NumPy arrays that torch cannot view."""
     if isinstance(value, np.ndarray):
         value = _from_numpy(value)
@@ -70,7 +70,7 @@ def local_view(value: Any, path: Path) -> Local:
         if not is_sharded(value):
             _check_dense(value)
             shape = tuple(value.shape)
-            return Local(value.dtype, shape, [(Box.whole(shape), value.detach())])
+            return LocalView(value.dtype, shape, [(Box.whole(shape), value.detach())])
         if is_dtensor(value):
             parts = local_parts(value, cuts_of(value))
         else:
@@ -81,7 +81,9 @@ def local_view(value: Any, path: Path) -> Local:
                 raise ValueError(f"its shard {box} holds {list(tensor.shape)} of {tensor.dtype}")
     except ValueError as error:
         raise CheckpointError(f"cannot save or load {quoted(path)}: {error}") from None
-    return Local(value.dtype, tuple(value.size()), [(box, part.detach()) for box, part in parts])
+    return LocalView(
+        value.dtype, tuple(value.size()), [(box, part.detach()) for box, part in parts]
+    )
 
 
 def _from_numpy(array: np.ndarray) -> torch.Tensor:
@@ -108,7 +110,7 @@ def _check_dense(tensor: torch.Tensor) -> None:
         raise ValueError("its storage has been freed")
 
 
-def identity(local: Local) -> Hashable:
+def identity(local: LocalView) -> Hashable:
     """Equal for tied tensors, also on a rank whose shard of them is empty."""
     memory = tuple(
         (box, t.data_ptr() or t.untyped_storage(), t.stride(), t.device, t.is_conj(), t.is_neg())

@@ -1,4 +1,4 @@
-"""`collective=False`: a driver leads, and the owners of its remote objects are the other members.
+"""`collective=False`: a driver leads, and the owners of its remote objects take part.
 
 Each RemoteModule and DistributedOptimizer is split in two. The driver keeps a stand-in for what it
 holds itself, and each owner mounts the real object at the same place in the state. Only plans,
@@ -20,8 +20,8 @@ import torch
 
 import mpirpc
 from mpirpc._state import remote
-from mpirpc._state.stateful import Holding, ModuleState, OptimizerState
-from mpirpc._state.steps import Crew, MakeMember
+from mpirpc._state.stateful import LocalState, ModuleState, OptimizerState
+from mpirpc._state.steps import MakeParticipant, Participants
 from mpirpc._state.values import Path, check_depth
 from mpirpc._text import FEW, name_workers
 from mpirpc.checkpoint import _signals
@@ -133,26 +133,28 @@ class _Split:
         self.mounts[rref.owner().name].append((path, wrap, rref))
 
 
-def _join(make: MakeMember, operation: str, mounts: list[Mount], number: int, size: int) -> Crew:
-    """On an owner: its member, in a crew of its own that performs the driver's steps."""
+def _join(
+    make: MakeParticipant, operation: str, mounts: list[Mount], number: int, size: int
+) -> Participants:
+    """On an owner: its participant alone, which performs the driver's steps."""
     real = [(path, wrap(rref.local_value())) for path, wrap, rref in mounts]
-    return Crew(make(Holding(real, rank=number, job_size=size)), operation)
+    return Participants(make(LocalState(real, rank=number, job_size=size)), operation)
 
 
-def _perform(crew: Any, step: str, arguments: tuple[Any, ...]) -> tuple[int, Any]:
-    return crew.local_value().perform(step, arguments)
+def _perform(participants: Any, step: str, arguments: tuple[Any, ...]) -> tuple[int, Any]:
+    return participants.local_value().perform(step, arguments)
 
 
-def _leave(crew: Any) -> None:
-    crew.local_value().close()
+def _leave(participants: Any) -> None:
+    participants.local_value().close()
 
 
-class _DriverCrew(Crew):
-    """Members are numbered from 0, the driver, whatever their ranks in the job."""
+class _DriverParticipants(Participants):
+    """Participants are numbered from 0, the driver, whatever their ranks in the job."""
 
-    def __init__(self, member: Any, operation: str, owners: list[Any], timeout: float) -> None:
-        super().__init__(member, operation)
-        self._owners = owners  # RRefs to their crews
+    def __init__(self, own: Any, operation: str, owners: list[Any], timeout: float) -> None:
+        super().__init__(own, operation)
+        self._owners = owners  # RRefs to what `_join` made
         self._timeout = timeout
 
     def name(self, ranks: Sequence[int]) -> str:
@@ -186,18 +188,20 @@ class _DriverCrew(Crew):
         self._owners.clear()
 
 
-def assemble(make: MakeMember, state: Any, operation: str, timeout: float | None) -> Crew:
+def assemble(
+    make: MakeParticipant, state: Any, operation: str, timeout: float | None
+) -> Participants:
     split = _Split()
     split.walk(state, ())
     size, seconds = 1 + len(split.mounts), timeout or 0.0  # to RPC, 0 means for ever
-    member = make(Holding([((), state)], split.stand_ins, job_size=size))
+    own = make(LocalState([((), state)], split.stand_ins, job_size=size))
     if not split.mounts:
-        return Crew(member, operation)
+        return Participants(own, operation)
     owners = [
         mpirpc.remote(name, _join, (make, operation, mounts, number, size), timeout=seconds)
         for number, (name, mounts) in enumerate(split.mounts.items(), start=1)
     ]
-    return _DriverCrew(member, operation, owners, seconds)
+    return _DriverParticipants(own, operation, owners, seconds)
 
 
 def any_worker_signalled(timeout: float | None) -> bool:

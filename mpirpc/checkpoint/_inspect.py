@@ -131,16 +131,18 @@ def export(source: Source, tree: Any, target: str, progress: Progress) -> list[s
 
 def _export_tensors(source: Source, tree: Any, target: str, progress: Progress) -> list[str]:
     """One tensor at a time is in memory. Tied ones are written under each of their keys."""
-    names, shards, left_out = Names(), [], []
+    names, writes, left_out = Names(), [], []
     for path, leaf in _every_leaf(source, tree):
         if isinstance(leaf, SavedTensor):
             stored = leaf.stored
             tensor = functools.partial(read_tree, source, SavedTensor(stored), progress)
             name = names.new(path or (stored.name,))
-            shards.append(safetensors.Shard(name, stored.dtype, Box.whole(stored.shape), tensor))
+            writes.append(
+                safetensors.PendingWrite(name, stored.dtype, Box.whole(stored.shape), tensor)
+            )
         elif isinstance(leaf, SavedValue):
             left_out.append(dotted(path))
-    safetensors.write(target, shards, {})
+    safetensors.write(target, writes, {})
     return left_out
 
 

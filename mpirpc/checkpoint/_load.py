@@ -1,4 +1,4 @@
-"""Loading: a member's steps, the leader's order of them, and the public calls."""
+"""Loading: a participant's steps, the leader's order of them, and the public calls."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ import torch
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._state.match import Match, read_tree
 from mpirpc._state.source import Pieces, Source, children, leaves
-from mpirpc._state.stateful import Holding
-from mpirpc._state.steps import Crew
+from mpirpc._state.stateful import LocalState
+from mpirpc._state.steps import Participants
 from mpirpc._state.values import Path, dotted
 from mpirpc.checkpoint import _background
 from mpirpc.checkpoint._format.commit import absolute
 from mpirpc.checkpoint._format.foreign import open_foreign
 from mpirpc.checkpoint._format.reader import Checkpoint, manifest_in, open_source
-from mpirpc.checkpoint._participants import Callers, assemble
+from mpirpc.checkpoint._participants import Scope, assemble
 from mpirpc.errors import StateMismatchError
 
 if TYPE_CHECKING:
@@ -47,13 +47,13 @@ class _Findings(NamedTuple):
 
 
 class Loader:
-    """One member of a load. Its public methods are the steps, in order."""
+    """One participant of a load. Its public methods are the steps, in order."""
 
     source: Source
 
-    def __init__(self, path: str, holding: Holding) -> None:
+    def __init__(self, path: str, local_state: LocalState) -> None:
         self.path = path
-        self.holding = holding
+        self.local_state = local_state
         self._opened = contextlib.ExitStack()
 
     def match(self, subfolder: str, manifest: bytes | None) -> _Findings:
@@ -63,8 +63,8 @@ class Loader:
         self._opened.callback(self.source.close)
         if isinstance(self.source, Checkpoint):
             self.source.check_visible()
-        match = self._match = Match(self.source, self.holding)
-        for place, value in self.holding.mounts:
+        match = self._match = Match(self.source, self.local_state)
+        for place, value in self.local_state.mounts:
             match.mount(value, place)
         claimed = np.packbits([id(leaf) in match.claimed for _, leaf in leaves(self.source.tree)])
         return _Findings(claimed.tobytes(), match.missing, match.unexpected, match.mismatched)
@@ -85,13 +85,13 @@ class Loader:
         self._opened.close()
 
 
-def direct_load(crew: Crew, strict: bool, subfolder: str = "") -> LoadReport:
-    path = os.path.join(crew.member.path, subfolder) if subfolder else crew.member.path
+def direct_load(participants: Participants, strict: bool, subfolder: str = "") -> LoadReport:
+    path = os.path.join(participants.own.path, subfolder) if subfolder else participants.own.path
     # One rank reads the manifest, so all load the same generation even if another job saves.
-    findings: dict[int, _Findings] = crew.each("match", subfolder, manifest_in(path))
+    findings: dict[int, _Findings] = participants.each("match", subfolder, manifest_in(path))
     masks = [np.frombuffer(found.claimed, np.uint8) for found in findings.values()]
     claimed = iter(np.unpackbits(functools.reduce(np.bitwise_or, masks)).tolist())
-    unclaimed = _unclaimed(crew.member.source.tree, (), claimed)[0]
+    unclaimed = _unclaimed(participants.own.source.tree, (), claimed)[0]
     missing = _with_ranks({rank: found.missing for rank, found in findings.items()})
     mismatched = _with_ranks({rank: found.mismatched for rank, found in findings.items()})
     inside_per_rank = _with_ranks({rank: found.unexpected for rank, found in findings.items()})
@@ -99,7 +99,7 @@ def direct_load(crew: Crew, strict: bool, subfolder: str = "") -> LoadReport:
     if strict and (missing or unexpected or mismatched):
 
         def on(ranks: list[int]) -> str:
-            return "" if len(ranks) == len(findings) else crew.name(ranks)
+            return "" if len(ranks) == len(findings) else participants.name(ranks)
 
         lines = [
             f"the state does not match the checkpoint at {path}, so nothing was loaded:",
@@ -110,7 +110,7 @@ def direct_load(crew: Crew, strict: bool, subfolder: str = "") -> LoadReport:
         ]
         raise StateMismatchError("\n".join(lines))
     for step in ("locate", "read", "apply"):
-        crew.each(step)
+        participants.each(step)
     return LoadReport(list(missing), unexpected, dict(list(mismatched)))
 
 
@@ -131,9 +131,9 @@ def _unclaimed(node: Any, path: Path, claimed: Iterator[int]) -> tuple[list[Path
     return [place for places, _ in below for place in places], False
 
 
-def crew_for(state: Any, path: str | os.PathLike[str], callers: Callers) -> Crew:
+def participants_for(state: Any, path: str | os.PathLike[str], scope: Scope) -> Participants:
     _background.wait()
-    return assemble(functools.partial(Loader, absolute(path)), state, "checkpoint.load", callers)
+    return assemble(functools.partial(Loader, absolute(path)), state, "checkpoint.load", scope)
 
 
 def load(
@@ -151,8 +151,10 @@ def load(
     shapes that do not match are one error, before anything changes; with `strict=False` they are
     skipped and reported. The other options are those of `save`.
     """
-    with contextlib.closing(crew_for(state, path, Callers(collective, comm, timeout))) as crew:
-        return crew.run(functools.partial(direct_load, strict=strict))
+    with contextlib.closing(
+        participants_for(state, path, Scope(collective, comm, timeout))
+    ) as participants:
+        return participants.run(functools.partial(direct_load, strict=strict))
 
 
 def read(path: str | os.PathLike[str]) -> Any:

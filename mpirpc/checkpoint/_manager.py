@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._mpi.transfer import exchange
-from mpirpc._state.steps import Crew
+from mpirpc._state.steps import Participants
 from mpirpc.checkpoint import _background, _driver, _load, _save, _signals
 from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._errors import warn
 from mpirpc.checkpoint._format import commit
-from mpirpc.checkpoint._participants import Callers
+from mpirpc.checkpoint._participants import Scope
 from mpirpc.checkpoint._retention import Retention
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import open_team
@@ -57,12 +57,12 @@ class CheckpointManager:
     ) -> None:
         self._folder = commit.absolute(folder)
         self._retention = Retention(keep, keep_every, keep_best, mode)
-        self._callers = Callers(collective, comm, timeout)
+        self._scope = Scope(collective, comm, timeout)
         self._damaged: set[int] = set()
         self._metrics: dict[int, tuple[tuple[int, int], float | None]] = {}
         self._team: Team | None = None
         numbers = _signals.PREEMPTION if signals is True else tuple(signals or ())
-        self._watch = _signals.Watch(numbers) if numbers else None
+        self._signal_flag = _signals.SignalFlag(numbers) if numbers else None
 
     def path(self, step: int) -> str:
         """The folder of a step's checkpoint, for `load`, `read` and `mpirpc ckpt`."""
@@ -82,11 +82,11 @@ class CheckpointManager:
         return next(iter(self._retention.by_merit(self._survey()[0])), None)
 
     def save(self, step: int, state: Any, metric: float | None = None) -> None:
-        _save.save_now(state, self.path(step), self._callers, self._extras(step, metric))
+        _save.save_now(state, self.path(step), self._scope, self._extras(step, metric))
         self._damaged.discard(step)
 
     def async_save(self, step: int, state: Any, metric: float | None = None) -> SaveFuture:
-        future = _save.save_later(state, self.path(step), self._callers, self._extras(step, metric))
+        future = _save.save_later(state, self.path(step), self._scope, self._extras(step, metric))
         self._damaged.discard(step)
         return future
 
@@ -96,17 +96,19 @@ class CheckpointManager:
         A damaged one is passed over with a warning. If all are damaged, that is an error.
         """
         direct = functools.partial(self._direct_restore, step=step, strict=strict)
-        with contextlib.closing(_load.crew_for(state, self._folder, self._callers)) as crew:
-            restored, damaged, warnings = crew.run(direct)
+        with contextlib.closing(
+            _load.participants_for(state, self._folder, self._scope)
+        ) as participants:
+            restored, damaged, warnings = participants.run(direct)
         self._damaged.update(damaged)
         warn(warnings)
         return restored
 
     def preempted(self) -> bool:
         """Whether a watched signal has reached any rank. Those that call `save` call this."""
-        if self._watch is None:
+        if self._signal_flag is None:
             raise ValueError("this manager watches no signals: build it with signals=True")
-        collective, comm, timeout = self._callers
+        collective, comm, timeout = self._scope
         mine = _signals.received() or 0
         if not collective:
             return _driver.any_worker_signalled(timeout) or mine > 0
@@ -127,17 +129,21 @@ class CheckpointManager:
         try:
             _background.raise_unseen_error()
         finally:
-            if self._watch is not None:
-                self._watch.close()
+            if self._signal_flag is not None:
+                self._signal_flag.close()
             if self._team is not None:
                 self._team.close()
-            self._watch = self._team = None
+            self._signal_flag = self._team = None
 
     def __enter__(self) -> CheckpointManager:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        renamed = {"_callers": "_scope", "_watch": "_signal_flag"}  # since mpirpc 0.1.0
+        vars(self).update({renamed.get(name, name): value for name, value in state.items()})
 
     def _extras(self, step: int, metric: float | None) -> _save.Extras:
         notes = {"step": operator.index(step), "metric": None if metric is None else float(metric)}
@@ -191,10 +197,10 @@ class CheckpointManager:
                 commit.clear_debris(path)
 
     def _direct_restore(
-        self, crew: Crew, step: int | None, strict: bool
+        self, participants: Participants, step: int | None, strict: bool
     ) -> tuple[int | None, list[int], list[str]]:
         if step is not None:
-            _load.direct_load(crew, strict, _name(step))
+            _load.direct_load(participants, strict, _name(step))
             return step, [], []
         damaged, warnings = [], []
         for candidate in reversed(self._folders()):
@@ -206,7 +212,7 @@ class CheckpointManager:
                     )
                 continue
             try:
-                _load.direct_load(crew, strict, _name(candidate))
+                _load.direct_load(participants, strict, _name(candidate))
             except DamagedCheckpointError as error:
                 damaged.append(candidate)
                 warnings.append(f"skipped step {candidate}, which is damaged: {error}")

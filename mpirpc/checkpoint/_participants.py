@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mpirpc._state.stateful import Holding
-from mpirpc._state.steps import Crew, MakeMember, TeamCrew
+from mpirpc._state.stateful import LocalState
+from mpirpc._state.steps import MakeParticipant, Participants, TeamParticipants
 from mpirpc.checkpoint import _driver
 from mpirpc.sharding.internal import current_world, open_team
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
 
 
-class Callers(NamedTuple):
+class Scope(NamedTuple):
     """Who calls a save or a load together, and how long each waits for the others."""
 
     collective: bool
@@ -21,16 +21,16 @@ class Callers(NamedTuple):
     timeout: float | None
 
 
-def assemble(make: MakeMember, state: Any, operation: str, callers: Callers) -> Crew:
-    """The crew for one operation on a state. The caller closes it."""
-    if not callers.collective:
-        if callers.comm is not None:
+def assemble(make: MakeParticipant, state: Any, operation: str, scope: Scope) -> Participants:
+    """The participants for one operation on a state. The caller closes it."""
+    if not scope.collective:
+        if scope.comm is not None:
             raise ValueError("with collective=False one rank calls alone, so there is no comm")
-        return _driver.assemble(make, state, operation, callers.timeout)
-    team = open_team(operation, callers.comm, callers.timeout)
+        return _driver.assemble(make, state, operation, scope.timeout)
+    team = open_team(operation, scope.comm, scope.timeout)
     rank, job_size = current_world()
-    holding = Holding([((), state)], rank=rank, job_size=job_size, collective=True)
+    local_state = LocalState([((), state)], rank=rank, job_size=job_size, collective=True)
     if team is None:
-        return Crew(make(holding), operation)
-    holding.position, holding.callers = team.rank, team.size
-    return TeamCrew(make(holding), operation, team)
+        return Participants(make(local_state), operation)
+    local_state.position, local_state.callers = team.rank, team.size
+    return TeamParticipants(make(local_state), operation, team)

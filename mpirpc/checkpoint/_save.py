@@ -1,4 +1,4 @@
-"""Saving: a member's steps, the leader's order of them, and the public calls."""
+"""Saving: a participant's steps, the leader's order of them, and the public calls."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ import xxhash
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._state import gc_pause
-from mpirpc._state.plan import Group, Item, Names, Plan, Planner, trees
+from mpirpc._state.plan import Cohort, Item, Names, Plan, Planner, trees
 from mpirpc._state.snapshot import Snapshot
 from mpirpc._state.staging import Staging
-from mpirpc._state.stateful import Holding
-from mpirpc._state.steps import Crew
+from mpirpc._state.stateful import LocalState
+from mpirpc._state.steps import Participants
 from mpirpc._state.tensors import pieces_of
 from mpirpc._state.values import Path, quoted, to_json
 from mpirpc.checkpoint import _background
 from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._errors import warn
 from mpirpc.checkpoint._format import commit, manifest, safetensors
-from mpirpc.checkpoint._format.safetensors import Seal, Shard
-from mpirpc.checkpoint._participants import Callers, assemble
+from mpirpc.checkpoint._format.safetensors import PendingWrite, Seal
+from mpirpc.checkpoint._participants import Scope, assemble
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Box, Layout, cells_in
 
@@ -36,23 +36,23 @@ if TYPE_CHECKING:
 
 
 class Saver:
-    """One member of a save. Its public methods are the steps, in order."""
+    """One participant of a save. Its public methods are the steps, in order."""
 
-    def __init__(self, folder: str, step: int | None, holding: Holding) -> None:
+    def __init__(self, folder: str, step: int | None, local_state: LocalState) -> None:
         self.folder = folder
-        self.holding = holding
+        self.local_state = local_state
         self.earlier_error: CheckpointError | None = None
         self._step = step
-        self._snapshot = Snapshot(holding)
+        self._snapshot = Snapshot(local_state)
         # By rank, since a driver that is also an owner stages twice.
-        self._staging = Staging(("checkpoint", holding.rank))
+        self._staging = Staging(("checkpoint", local_state.rank))
         self._written: Counter[Path] = Counter()
 
     @gc_pause.paused()
     def capture(self) -> int | None:
         if self.earlier_error:
             raise self.earlier_error
-        for path, value in self.holding.mounts:
+        for path, value in self.local_state.mounts:
             self._snapshot.add(value, path)
         return self._step
 
@@ -70,7 +70,7 @@ class Saver:
         return xxhash.xxh3_128_digest(repr(places).encode(errors="backslashreplace"))
 
     def describe(self, speakers: Collection[int]) -> dict[Path, Item] | None:
-        return self._snapshot.items if self.holding.rank in speakers else None
+        return self._snapshot.items if self.local_state.rank in speakers else None
 
     def fingerprints(self, shared: Sequence[Path]) -> bytes:
         items, known = self._snapshot.items, functools.cache(self._fingerprint)
@@ -91,29 +91,32 @@ class Saver:
         return (total % 2**64).to_bytes(8, "little")
 
     def _cells(self, path: Path, layout: Layout) -> Iterator[tuple[Box, int, torch.Tensor]]:
-        """The cells that a layout gives to this member, with their files and their data."""
+        """The cells that a layout gives to this participant, with their files and their data."""
         for box, tensor in self._snapshot.parts_at(path):
             for cell, file in cells_in(layout, box):
-                if file % self.holding.job_size == self.holding.rank and cell.overlap(box) == cell:
+                if (
+                    file % self.local_state.job_size == self.local_state.rank
+                    and cell.overlap(box) == cell
+                ):
                     yield cell, file, cell.view(tensor, box)
 
     def write(self, generation: str, plan: Plan) -> tuple[dict[int, Seal], int]:
-        """This member's files, and how many elements of the plan's tensors they hold."""
+        """This participant's files, and how many elements of the plan's tensors they hold."""
         commit.check_visible(self.folder, generation)
-        files: dict[int, list[Shard]] = defaultdict(list)
+        files: dict[int, list[PendingWrite]] = defaultdict(list)
         with gc_pause.paused():
             for path, stored in plan.tensors.items():
                 for cell, file, tensor in self._cells(path, stored.layout):
-                    files[file].append(Shard(stored.name, stored.dtype, cell, tensor.detach))
+                    files[file].append(PendingWrite(stored.name, stored.dtype, cell, tensor.detach))
                     self._written[path] += cell.volume
         metadata = {}
         if self._per_rank.items:
-            document = self._add_per_rank(plan, files[self.holding.rank])
-            metadata[self.holding.rank] = {safetensors.PER_RANK: to_json(document)}
+            document = self._add_per_rank(plan, files[self.local_state.rank])
+            metadata[self.local_state.rank] = {safetensors.PER_RANK: to_json(document)}
         seals = {}
-        for file, shards in files.items():
+        for file, writes in files.items():
             target = os.path.join(self.folder, generation, manifest.file_name(file))
-            seals[file] = safetensors.write(target, shards, metadata.get(file, {}))
+            seals[file] = safetensors.write(target, writes, metadata.get(file, {}))
         return seals, self._written.total()
 
     @property
@@ -121,7 +124,7 @@ class Saver:
         assert self._snapshot.per_rank is not None
         return self._snapshot.per_rank
 
-    def _add_per_rank(self, plan: Plan, shards: list[Shard]) -> dict[str, Any]:
+    def _add_per_rank(self, plan: Plan, writes: list[PendingWrite]) -> dict[str, Any]:
         """PerRank values go into the rank's own file, so that they do not swell the manifest."""
         names, tensors = Names(stored.name for stored in plan.tensors.values()), {}
         named: dict[Path, str] = {}
@@ -129,10 +132,12 @@ class Saver:
             if item.tied_to is not None:
                 named[path] = named[item.tied_to]
             elif item.dtype:
-                name = named[path] = names.new(path, f"@{self.holding.position}")
+                name = named[path] = names.new(path, f"@{self.local_state.position}")
                 tensors[name] = {"dtype": item.dtype, "shape": item.shape}
                 parts = self._per_rank.parts[path]
-                shards += [Shard(name, item.dtype, box, tensor.detach) for box, tensor in parts]
+                writes += [
+                    PendingWrite(name, item.dtype, box, tensor.detach) for box, tensor in parts
+                ]
         nodes = trees(self._per_rank.items, named)
         values = {name: nodes[path] for path, name in plan.per_rank.items() if path in nodes}
         return {"values": values, "tensors": tensors}
@@ -151,9 +156,9 @@ class Extras(NamedTuple):
     after_commit: Callable[[], None] = lambda: None
 
 
-def capture(crew: Crew) -> None:
-    steps = crew.each("capture")
-    leader = crew.member.holding.rank
+def capture(participants: Participants) -> None:
+    steps = participants.each("capture")
+    leader = participants.own.local_state.rank
     for rank, step in steps.items():
         if step != steps[leader]:
             raise CheckpointError(
@@ -161,35 +166,35 @@ def capture(crew: Crew) -> None:
             )
 
 
-def make_plan(crew: Crew) -> tuple[Planner, list[int]]:
-    """The planner, ready to plan, and the members' ranks."""
-    outlines = crew.each("outline")
+def make_plan(participants: Participants) -> tuple[Planner, list[int]]:
+    """The planner, ready to plan, and the participants' ranks."""
+    outlines = participants.each("outline")
     alike: dict[bytes, list[int]] = defaultdict(list)
     for rank, outline in outlines.items():
         alike[outline].append(rank)
-    items = crew.each("describe", {ranks[0] for ranks in alike.values()})
-    planner = Planner([Group(tuple(ranks), items[ranks[0]]) for ranks in alike.values()])
+    items = participants.each("describe", {ranks[0] for ranks in alike.values()})
+    planner = Planner([Cohort(tuple(ranks), items[ranks[0]]) for ranks in alike.values()])
     if planner.shared:
-        planner.compare(crew.each("fingerprints", planner.shared))
+        planner.compare(participants.each("fingerprints", planner.shared))
     return planner, list(outlines)
 
 
-def write_and_commit(crew: Crew, extras: Extras) -> list[str]:
+def write_and_commit(participants: Participants, extras: Extras) -> list[str]:
     """The rest of a save, after `capture`. Returns its warnings."""
-    holding, folder = crew.member.holding, crew.member.folder
-    planner, ranks = make_plan(crew)
-    plan, tree = planner.plan(holding.job_size)
+    local_state, folder = participants.own.local_state, participants.own.folder
+    planner, ranks = make_plan(participants)
+    plan, tree = planner.plan(local_state.job_size)
     generation = commit.Generation(folder)
     tensors = {stored.name: stored for stored in plan.tensors.values()}
-    callers, block_bytes = tuple(ranks[: holding.callers]), safetensors.BLOCK_BYTES
+    callers, block_bytes = tuple(ranks[: local_state.callers]), safetensors.BLOCK_BYTES
     draft = manifest.Manifest(
         generation.name, block_bytes, callers, {}, tensors, tree, extras.notes
     )
     try:
         generation.begin()
-        reports = crew.each("write", generation.name, plan).values()
+        reports = participants.each("write", generation.name, plan).values()
         if sum(count for _, count in reports) != sum(math.prod(t.shape) for t in tensors.values()):
-            raise _unwritten(crew, plan)
+            raise _unwritten(participants, plan)
         files = {number: seal for seals, _ in reports for number, seal in seals.items()}
         data = manifest.to_bytes(draft._replace(files=files))
         if len(data) > manifest.MAX_BYTES:
@@ -207,8 +212,8 @@ def write_and_commit(crew: Crew, extras: Extras) -> list[str]:
     return warnings
 
 
-def _unwritten(crew: Crew, plan: Plan) -> CheckpointError:
-    written: Counter[Path] = sum(crew.each("written").values(), Counter())
+def _unwritten(participants: Participants, plan: Plan) -> CheckpointError:
+    written: Counter[Path] = sum(participants.each("written").values(), Counter())
     short = [
         quoted(p) for p, stored in plan.tensors.items() if written[p] < math.prod(stored.shape)
     ]
@@ -225,45 +230,47 @@ def _too_large(planner: Planner, size: int) -> CheckpointError:
     )
 
 
-def _crew_for(state: Any, path: str | os.PathLike[str], callers: Callers, extras: Extras) -> Crew:
+def _participants_for(
+    state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras
+) -> Participants:
     make = functools.partial(Saver, commit.absolute(path), extras.notes.get("step"))
     earlier_error = _background.unseen_error()
     try:
-        crew = assemble(make, state, "checkpoint.save", callers)
+        participants = assemble(make, state, "checkpoint.save", scope)
     except Exception as error:
         raise error from earlier_error or error.__cause__
-    crew.member.earlier_error = earlier_error
-    return crew
+    participants.own.earlier_error = earlier_error
+    return participants
 
 
-def save_now(state: Any, path: str | os.PathLike[str], callers: Callers, extras: Extras) -> None:
-    def direct(crew: Crew) -> list[str]:
-        capture(crew)
-        return write_and_commit(crew, extras)
+def save_now(state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras) -> None:
+    def direct(participants: Participants) -> list[str]:
+        capture(participants)
+        return write_and_commit(participants, extras)
 
-    with contextlib.closing(_crew_for(state, path, callers, extras)) as crew:
-        warnings = crew.run(direct)
+    with contextlib.closing(_participants_for(state, path, scope, extras)) as participants:
+        warnings = participants.run(direct)
     warn(warnings)
 
 
 def save_later(
-    state: Any, path: str | os.PathLike[str], callers: Callers, extras: Extras
+    state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras
 ) -> SaveFuture:
-    def stage(crew: Crew) -> None:
-        capture(crew)
-        crew.each("stage")
+    def stage(participants: Participants) -> None:
+        capture(participants)
+        participants.each("stage")
 
     def finish() -> None:
-        with contextlib.closing(crew):
-            warnings = crew.run(functools.partial(write_and_commit, extras=extras))
+        with contextlib.closing(participants):
+            warnings = participants.run(functools.partial(write_and_commit, extras=extras))
         warn(warnings)
 
-    crew = _crew_for(state, path, callers, extras)
+    participants = _participants_for(state, path, scope, extras)
     try:
-        crew.run(stage)
+        participants.run(stage)
         return _background.start(finish)
     except BaseException:
-        crew.close()
+        participants.close()
         raise
 
 
@@ -281,7 +288,7 @@ def save(
     With `collective=False` one rank calls it, and the owners of its RemoteModules and
     DistributedOptimizers write their own files. `timeout` bounds each wait for other ranks.
     """
-    save_now(state, path, Callers(collective, comm, timeout), Extras())
+    save_now(state, path, Scope(collective, comm, timeout), Extras())
 
 
 def async_save(
@@ -296,4 +303,4 @@ def async_save(
 
     A failure is raised by the future or, if nobody asks it, by the next save or at exit.
     """
-    return save_later(state, path, Callers(collective, comm, timeout), Extras())
+    return save_later(state, path, Scope(collective, comm, timeout), Extras())

@@ -9,11 +9,11 @@ from typing import Any
 
 PREEMPTION = (signal.SIGUSR1, signal.SIGTERM)
 
-_watches: list[Watch] = []
+_flags: list[SignalFlag] = []
 _earlier_handlers: dict[int, Any] = {}
 
 
-class Watch:
+class SignalFlag:
     """Catches some signals until it is closed."""
 
     def __init__(self, signals: Iterable[int]) -> None:
@@ -21,36 +21,39 @@ class Watch:
             raise ValueError("Python lets only the main thread start to watch for signals")
         self._signals = [signal.Signals(number) for number in signals]
         self._received = 0
-        _watches.append(self)
+        _flags.append(self)
         for number in self._signals:
             earlier = signal.signal(number, _note)
             _earlier_handlers.setdefault(number, signal.SIG_DFL if earlier is None else earlier)
 
     def close(self) -> None:
         """Put the earlier handlers back, unless a signal came: the next must not cut the exit."""
-        if self not in _watches or threading.current_thread() is not threading.main_thread():
+        if self not in _flags or threading.current_thread() is not threading.main_thread():
             return
-        _watches.remove(self)
+        _flags.remove(self)
         for number in self._signals:
-            wanted = self._received or any(number in watch._signals for watch in _watches)
+            wanted = self._received or any(number in flag._signals for flag in _flags)
             if not wanted and signal.getsignal(number) is _note:
                 signal.signal(number, _earlier_handlers.pop(number))
 
 
+Watch = SignalFlag  # its name in pickles from mpirpc 0.1.0
+
+
 def _note(number: int, frame: object) -> None:
-    for watch in _watches:
-        if number in watch._signals:
-            watch._received = number
+    for flag in _flags:
+        if number in flag._signals:
+            flag._received = number
 
 
 def received() -> int | None:
     """The signal that this process has caught, or 0. None if it is not watching."""
-    return max((watch._received for watch in _watches), default=None)
+    return max((flag._received for flag in _flags), default=None)
 
 
-def watch_signals(signals: Iterable[int] = PREEMPTION) -> Watch:
+def watch_signals(signals: Iterable[int] = PREEMPTION) -> SignalFlag:
     """Let a worker survive these signals, for a driver's `CheckpointManager` to learn of them.
 
     Call it on the main thread. The result's `close()` puts the earlier handlers back.
     """
-    return Watch(signals)
+    return SignalFlag(signals)

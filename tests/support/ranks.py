@@ -1,4 +1,4 @@
-"""Many ranks in one process: the real members and the real leader, without MPI between them."""
+"""Many ranks in one process: the real participants and the real leader, without MPI."""
 
 import contextlib
 import functools
@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from mpirpc import checkpoint
-from mpirpc._state.stateful import Holding
-from mpirpc._state.steps import Crew
+from mpirpc._state.stateful import LocalState
+from mpirpc._state.steps import Participants
 from mpirpc.checkpoint import _load, _save
 from mpirpc.testing import fake_world
 
@@ -18,24 +18,27 @@ load = functools.partial(checkpoint.load, collective=False)
 async_save = functools.partial(checkpoint.async_save, collective=False)
 
 
-class Together(Crew):
+class Together(Participants):
     def __init__(self, make, states):
         size = len(states)
-        self.crews = [
-            Crew(make(Holding([((), state)], {}, rank, size, rank, size, True)), "test")
+        self.everyone = [
+            Participants(make(LocalState([((), state)], {}, rank, size, rank, size, True)), "test")
             for rank, state in enumerate(states)
         ]
-        super().__init__(self.crews[0].member, "test")
+        super().__init__(self.everyone[0].own, "test")
 
     def name(self, ranks):
         return f"ranks {ranks}: "
 
     def _everyone(self, step, arguments):
-        return [pickle.loads(pickle.dumps(crew.perform(step, arguments))) for crew in self.crews]
+        return [
+            pickle.loads(pickle.dumps(participants.perform(step, arguments)))
+            for participants in self.everyone
+        ]
 
     def close(self):
-        for crew in self.crews:
-            crew.close()
+        for participants in self.everyone:
+            participants.close()
 
 
 def on_ranks(size, build):
@@ -50,14 +53,18 @@ def save_together(states, path):
     """Returns the warnings."""
     with contextlib.closing(
         Together(functools.partial(_save.Saver, str(path), None), states)
-    ) as crew:
-        crew.run(_save.capture)
-        return crew.run(lambda crew: _save.write_and_commit(crew, _save.Extras()))
+    ) as participants:
+        participants.run(_save.capture)
+        return participants.run(
+            lambda participants: _save.write_and_commit(participants, _save.Extras())
+        )
 
 
 def load_together(states, path, strict=True):
-    with contextlib.closing(Together(functools.partial(_load.Loader, str(path)), states)) as crew:
-        return crew.run(lambda crew: _load.direct_load(crew, strict))
+    with contextlib.closing(
+        Together(functools.partial(_load.Loader, str(path)), states)
+    ) as participants:
+        return participants.run(lambda participants: _load.direct_load(participants, strict))
 
 
 def data_files(path):

@@ -20,7 +20,7 @@ import time
 from typing import Any
 
 from mpirpc.checkpoint._format import manifest
-from mpirpc.checkpoint._format.io import Reader, sync_folder, write_at
+from mpirpc.checkpoint._format.io import InputFile, sync_folder, write_at
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 
 VISIBLE_WITHIN = 2.0  # seconds for a network file system to show another host's new folder
@@ -49,7 +49,7 @@ def has_manifest(folder: str) -> bool:
 
 
 def read_manifest(folder: str) -> bytes:
-    with contextlib.closing(Reader(folder, manifest.NAME)) as file:
+    with contextlib.closing(InputFile(folder, manifest.NAME)) as file:
         if file.size > manifest.MAX_BYTES:
             raise DamagedCheckpointError(
                 f"{file.path} has {file.size:,} bytes, over the limit of {manifest.MAX_BYTES:,}"
@@ -136,7 +136,7 @@ def _why_untouchable(folder: str) -> str:
     """A manifest is ours if it starts like one or, however damaged, lies beside a generation."""
     if not has_manifest(folder):
         return ""
-    with contextlib.closing(Reader(folder, manifest.NAME)) as file:
+    with contextlib.closing(InputFile(folder, manifest.NAME)) as file:
         data = file.read(0, min(file.size, manifest.MAX_BYTES))
     if manifest.is_newer(data):
         return "has a newer format than this release knows"

@@ -17,7 +17,7 @@ from mpirpc._state.plan import Stored
 from mpirpc._state.source import SavedTensor, SavedValue, Source
 from mpirpc._state.values import DTYPES, MAX_DEPTH, dtype_name
 from mpirpc.checkpoint._format import manifest
-from mpirpc.checkpoint._format.io import Reader, parsing
+from mpirpc.checkpoint._format.io import InputFile, parsing
 from mpirpc.checkpoint._format.safetensors import (
     BLOCK_BYTES,
     CODES,
@@ -69,7 +69,7 @@ class Safetensors(Source):
         self.tree = {name: SavedTensor(stored) for name, stored in self.tensors.items()}
 
     def _open_file(self, number: int) -> DataFile:
-        return DataFile(Reader(self.path, self._names[number]), None, BLOCK_BYTES)
+        return DataFile(InputFile(self.path, self._names[number]), None, BLOCK_BYTES)
 
     def _add(self, file: DataFile, number: int) -> None:
         shards = json.loads(file.metadata.get(SHARDING, "{}"))
@@ -127,13 +127,13 @@ class _Chunk:
 
     def check(self, name: str, dtype: str, cell: Box) -> None:
         try:
-            with contextlib.closing(Reader(self._folder, self._name)) as file:
+            with contextlib.closing(InputFile(self._folder, self._name)) as file:
                 file.read(self._offset + self._length, 0)
         except DamagedCheckpointError as error:
             raise DamagedCheckpointError(f"{error}; it holds {name!r}") from error
 
     def load(self, name: str) -> Any:
-        with contextlib.closing(Reader(self._folder, self._name)) as file:
+        with contextlib.closing(InputFile(self._folder, self._name)) as file:
             data = io.BytesIO(file.read(self._offset, self._length))
         try:
             return torch.load(data, map_location="cpu", weights_only=True)
@@ -160,7 +160,7 @@ class Dcp(Source):
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
-        with contextlib.closing(Reader(path, _DCP_METADATA)) as file:
+        with contextlib.closing(InputFile(path, _DCP_METADATA)) as file:
             if file.size > _DCP_MAX_BYTES:
                 raise CheckpointError(f"{file.path} is over the limit of {_DCP_MAX_BYTES:,} bytes")
             data = file.read(0, file.size)

@@ -15,7 +15,7 @@ _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux only
 
 
-class Reader:
+class InputFile:
     """A regular file that lies inside `folder`, wherever links lead on the way."""
 
     def __init__(self, folder: str, name: str) -> None:

@@ -15,7 +15,7 @@ from mpirpc._state.tensors import ARRAY_DTYPES
 from mpirpc._state.values import decode, nested
 from mpirpc.checkpoint._format import commit, manifest
 from mpirpc.checkpoint._format.foreign import open_foreign
-from mpirpc.checkpoint._format.io import Reader, parsing
+from mpirpc.checkpoint._format.io import InputFile, parsing
 from mpirpc.checkpoint._format.safetensors import PER_RANK, DataFile, shape_from
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, layout_of
@@ -64,7 +64,7 @@ class Checkpoint(Source):
         if number not in self.manifest.files:
             raise DamagedCheckpointError(f"the manifest in {self.path} does not list {name}")
         try:
-            file = Reader(self.path, name)
+            file = InputFile(self.path, name)
         except DamagedCheckpointError:
             self._check_current()
             raise

@@ -15,7 +15,7 @@ from mpirpc._memory import views
 from mpirpc._state import gc_pause
 from mpirpc._state.tensors import pieces_of
 from mpirpc._state.values import DTYPES, to_json
-from mpirpc.checkpoint._format.io import Reader, parsing, start_flushing, write_at
+from mpirpc.checkpoint._format.io import InputFile, parsing, start_flushing, write_at
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, Shape, boxes_between, span
 
@@ -39,7 +39,7 @@ CODES = {
 _DIGITS = 16  # of a checksum, in hexadecimal
 
 
-class Shard(NamedTuple):
+class PendingWrite(NamedTuple):
     """A box of a tensor, on its way into a file."""
 
     name: str
@@ -73,10 +73,10 @@ class _Header:
     """It has its final length from the start, so the data can be written before the checksums."""
 
     @gc_pause.paused()
-    def __init__(self, shards: Sequence[Shard], metadata: Mapping[str, str]) -> None:
+    def __init__(self, writes: Sequence[PendingWrite], metadata: Mapping[str, str]) -> None:
         self.checksums: dict[str, str] = {}
         entries, offsets, end = {}, {}, 0
-        for name, dtype, box, _ in shards:
+        for name, dtype, box, _ in writes:
             code, shape = _form(dtype, box.sizes)
             nbytes = box.volume * DTYPES[dtype].itemsize
             entries[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + nbytes]}
@@ -94,10 +94,11 @@ class _Header:
         return len(padded).to_bytes(8, "little") + padded
 
 
-def write(path: str, shards: Iterable[Shard], metadata: Mapping[str, str]) -> Seal:
+def write(path: str, writes: Iterable[PendingWrite], metadata: Mapping[str, str]) -> Seal:
     """Write a new file, straight from the tensors' memory, and flush it to the disk."""
-    shards = sorted(shards, key=lambda shard: -DTYPES[shard.dtype].itemsize)  # keeps each aligned
-    header = _Header(shards, metadata)
+    # The widest first, which keeps each aligned.
+    writes = sorted(writes, key=lambda pending: -DTYPES[pending.dtype].itemsize)
+    header = _Header(writes, metadata)
     position = flushing = len(header.to_bytes())
     if position > MAX_HEADER_BYTES:
         raise CheckpointError(
@@ -107,16 +108,16 @@ def write(path: str, shards: Iterable[Shard], metadata: Mapping[str, str]) -> Se
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
-            for shard in shards:
+            for pending in writes:
                 sums = []
-                for block in pieces_of(shard.tensor(), BLOCK_BYTES):
+                for block in pieces_of(pending.tensor(), BLOCK_BYTES):
                     sums.append(xxhash.xxh3_64_hexdigest(block))
                     write_at(descriptor, block, position)
                     position += len(block)
                     if position - flushing >= FLUSH_BYTES:
                         start_flushing(descriptor, flushing, position)
                         flushing = position
-                header.checksums[shard.name] = "".join(sums)
+                header.checksums[pending.name] = "".join(sums)
             final = header.to_bytes()
             write_at(descriptor, final, 0)
             os.fsync(descriptor)
@@ -130,7 +131,7 @@ def write(path: str, shards: Iterable[Shard], metadata: Mapping[str, str]) -> Se
 class DataFile:
     """An open file. With a seal, every byte that is read from it is checked."""
 
-    def __init__(self, file: Reader, seal: Seal | None, block_bytes: int) -> None:
+    def __init__(self, file: InputFile, seal: Seal | None, block_bytes: int) -> None:
         self.path = file.path
         self._file = file
         self._block_bytes = block_bytes
