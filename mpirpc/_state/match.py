@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mpirpc._memory.dtypes import DTYPES, dtype_name
 from mpirpc._state import gc_pause, tensors
 from mpirpc._state.source import Read, SavedPerRank, SavedTensor, SavedValue, Source, leaves
 from mpirpc._state.stateful import (
@@ -24,7 +25,7 @@ from mpirpc._state.stateful import (
     as_stateful,
     is_plain,
 )
-from mpirpc._state.values import DTYPES, Path, check_depth, dotted, dtype_name
+from mpirpc._state.values import Path, check_depth, dotted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Box, is_dtensor
 

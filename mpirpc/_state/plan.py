@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpirpc._memory.dtypes import DTYPES
 from mpirpc._state import gc_pause
-from mpirpc._state.values import DTYPES, Path, dotted, encode, quoted
+from mpirpc._state.values import Path, dotted, encode, quoted
 from mpirpc._text import FEW, name_ranks
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Box, Cell, Layout, Shape, layout_of

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from mpirpc._memory.dtypes import dtype_name
 from mpirpc._state import tensors
 from mpirpc._state.plan import Item
 from mpirpc._state.stateful import LocalState, PerRank, as_stateful, is_plain
-from mpirpc._state.values import Path, check_depth, dtype_name, encode, encode_key, quoted
+from mpirpc._state.values import Path, check_depth, encode, encode_key, quoted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Layout, Part
 

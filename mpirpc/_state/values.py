@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mpirpc._memory.dtypes import DTYPES, dtype_name
 from mpirpc.errors import CheckpointError
 
 Path = tuple[Hashable, ...]  # the keys that lead from the root of a state to one of its values
@@ -23,11 +24,6 @@ MAX_DEPTH = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NUMPY_DTYPE = re.compile(r"[<>|][biufcSUMm][0-9]{1,9}(\[[0-9a-zA-Z]+\])?")
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
-DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")  # quantized
-}
 
 
 def dotted(path: Path) -> str:
@@ -36,10 +32,6 @@ def dotted(path: Path) -> str:
 
 def quoted(path: Path) -> str:
     return repr(dotted(path)) if path else "the state"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def to_json(document: Any) -> str:

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from mpirpc._memory.dtypes import DTYPES, dtype_name
 from mpirpc._state.plan import Stored
 from mpirpc._state.source import SavedTensor, SavedValue, Source
-from mpirpc._state.values import DTYPES, MAX_DEPTH, dtype_name
+from mpirpc._state.values import MAX_DEPTH
 from mpirpc.checkpoint._format import manifest
 from mpirpc.checkpoint._format.io import InputFile, parsing
 from mpirpc.checkpoint._format.safetensors import (

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from mpirpc._memory.dtypes import DTYPES
 from mpirpc._state import gc_pause
 from mpirpc._state.plan import Stored
-from mpirpc._state.values import DTYPES, decode, encode, to_json
+from mpirpc._state.values import decode, encode, to_json
 from mpirpc.checkpoint._format.io import parsing
 from mpirpc.checkpoint._format.safetensors import Seal, shape_from, sizes
 from mpirpc.errors import CheckpointError, DamagedCheckpointError

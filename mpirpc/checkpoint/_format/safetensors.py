@@ -12,9 +12,10 @@ import torch
 import xxhash
 
 from mpirpc._memory import views
+from mpirpc._memory.dtypes import DTYPES
 from mpirpc._state import gc_pause
 from mpirpc._state.tensors import pieces_of
-from mpirpc._state.values import DTYPES, to_json
+from mpirpc._state.values import to_json
 from mpirpc.checkpoint._format.io import InputFile, parsing, start_flushing, write_at
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, Shape, boxes_between, span
