@@ -47,7 +47,7 @@ def state_of(case: str, rank: int, ranks: int, tensors: int) -> dict[str, Any]:
     return {"model": model, "step": 1, "rng": PerRank(torch.get_rng_state())}
 
 
-class SimulatedParticipants(Participants):
+class SimulatedParticipants(Participants[internal.Saver]):
     def __init__(self, case: str, ranks: int, tensors: int, folder: str) -> None:
         self.ranks, self.width = ranks, ranks // STAGES[case]
         self.real = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -83,7 +83,7 @@ class RemoteModule(torch.nn.Module):
     def get_module_rref(self) -> RRef[torch.nn.Module]:
         return self.module_rref
 
-    def __remote_parts__(self) -> list[tuple[RRef[Any], list[int]]]:
+    def __remote_parts__(self) -> list[tuple[RRef[torch.nn.Module], list[int]]]:
         """What a checkpoint has the owners save. See `_state/remote.py`."""
         return [(self.get_module_rref(), [])]
 
@@ -94,7 +94,7 @@ class RemoteModule(torch.nn.Module):
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, *more: Any, **named: Any
-    ) -> Any:
+    ) -> Iterator[tuple[str, torch.nn.Parameter]]:
         if recurse:  # otherwise a parent, such as DDP, is listing what is local
             raise ValueError(
                 f"the parameters of a RemoteModule are on {self.module_rref.owner_name()}: use "
@@ -156,7 +156,7 @@ class RemoteModule(torch.nn.Module):
 
 
 def _attached(
-    cls: type[RemoteModule], on: str | int, device: str, rref: RRef[Any], training: bool
+    cls: type[RemoteModule], on: str | int, device: str, rref: RRef[torch.nn.Module], training: bool
 ) -> RemoteModule:
     module = cls.__new__(cls)
     module._attach(on, device, rref)
@@ -179,7 +179,12 @@ def _parse(remote_device: str) -> tuple[str | int, str]:
 # What runs on the owner.
 
 
-def _build(module_cls: Any, args: Any, kwargs: Any, device: str) -> RRef[torch.nn.Module]:
+def _build(
+    module_cls: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    device: str,
+) -> RRef[torch.nn.Module]:
     module = module_cls(*args, **kwargs)
     if not isinstance(module, torch.nn.Module):
         raise ValueError(
@@ -189,7 +194,9 @@ def _build(module_cls: Any, args: Any, kwargs: Any, device: str) -> RRef[torch.n
     return RRef(module.to(device))
 
 
-def _forward(rref: RRef[Any], device: str, args: Any, kwargs: Any) -> Any:
+def _forward(
+    rref: RRef[torch.nn.Module], device: str, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     return rref.local_value()(*_moved(args, device), **_moved(kwargs, device))
 
 
@@ -207,21 +214,21 @@ def _moved(value: Any, device: str) -> Any:
     return value
 
 
-def _parameter_rrefs(rref: RRef[Any], recurse: bool) -> list[RRef[Any]]:
+def _parameter_rrefs(rref: RRef[torch.nn.Module], recurse: bool) -> list[RRef[torch.nn.Parameter]]:
     return [RRef(parameter) for parameter in rref.local_value().parameters(recurse)]
 
 
-def _train(rref: RRef[Any], mode: bool) -> None:
+def _train(rref: RRef[torch.nn.Module], mode: bool) -> None:
     rref.local_value().train(mode)
 
 
-def _state_of(rref: RRef[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _state_of(rref: RRef[torch.nn.Module]) -> tuple[dict[str, Any], dict[str, Any]]:
     state = rref.local_value().state_dict()
     return dict(state), dict(getattr(state, "_metadata", {}))
 
 
 def _load(
-    rref: RRef[Any], values: Any, metadata: Any, assign_on: str | Literal[False]
+    rref: RRef[torch.nn.Module], values: Any, metadata: Any, assign_on: str | Literal[False]
 ) -> tuple[list[str], list[str], str | None]:
     state: Any = OrderedDict(_moved(values, assign_on) if assign_on else values)
     state._metadata = metadata

@@ -125,7 +125,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for group, loaded in zip(self.param_groups, settings, strict=True):
             group.update(loaded)
 
-    def __remote_parts__(self) -> list[tuple[RRef[Any], list[int]]]:
+    def __remote_parts__(self) -> list[tuple[RRef[torch.optim.Optimizer], list[int]]]:
         """What a checkpoint has the owners save. See `_state/remote.py`."""
         return [(optimizer, list(indices)) for optimizer, indices in self._parts]
 
@@ -195,7 +195,12 @@ def _numbered(settings: list[ParamGroup], sizes: list[int]) -> list[ParamGroup]:
 # What runs on the owners.
 
 
-def _build(optimizer_class: Any, groups: list[ParamGroup], args: Any, kwargs: Any) -> Any:
+def _build(
+    optimizer_class: Callable[..., torch.optim.Optimizer],
+    groups: list[ParamGroup],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> tuple[RRef[torch.optim.Optimizer], dict[str, Any], list[ParamGroup]]:
     groups = [{**g, "params": [rref.local_value() for rref in g["params"]]} for g in groups]
     is_plain = len(groups) == 1 and len(groups[0]) == 1
     optimizer = optimizer_class(groups[0]["params"] if is_plain else groups, *args, **kwargs)
@@ -206,7 +211,7 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _step(rref: RRef[Any], settings: list[ParamGroup]) -> list[ParamGroup]:
+def _step(rref: RRef[torch.optim.Optimizer], settings: list[ParamGroup]) -> list[ParamGroup]:
     """Returns the settings that the step has changed."""
     optimizer, gradients = rref.local_value(), local.context.gradients
     parameters = _parameters(optimizer)
@@ -227,28 +232,30 @@ def _step(rref: RRef[Any], settings: list[ParamGroup]) -> list[ParamGroup]:
         ]
 
 
-def _gradients(rref: RRef[Any]) -> list[torch.Tensor]:
+def _gradients(rref: RRef[torch.optim.Optimizer]) -> list[torch.Tensor]:
     gradients = local.context.gradients
     return [gradients[p] for p in dict.fromkeys(_parameters(rref.local_value())) if p in gradients]
 
 
-def _norms(rref: RRef[Any], norm_type: float) -> list[torch.Tensor]:
+def _norms(rref: RRef[torch.optim.Optimizer], norm_type: float) -> list[torch.Tensor]:
     dense = [g.coalesce().values() if g.is_sparse else g for g in _gradients(rref)]
     return [torch.linalg.vector_norm(g, norm_type).cpu() for g in dense if g.numel()]
 
 
-def _scale(rref: RRef[Any], factor: float) -> None:
+def _scale(rref: RRef[torch.optim.Optimizer], factor: float) -> None:
     with grad_lock:
         for gradient in _gradients(rref):
             gradient.mul_(factor)
 
 
-def _state_of(rref: RRef[Any]) -> dict[int, Any]:
+def _state_of(rref: RRef[torch.optim.Optimizer]) -> dict[int, Any]:
     with grad_lock:  # and copied, since the next step may come before the reply has left
         return copy.deepcopy(rref.local_value().state_dict()["state"])
 
 
-def _load(rref: RRef[Any], state: dict[int, Any], settings: list[ParamGroup]) -> None:
+def _load(
+    rref: RRef[torch.optim.Optimizer], state: dict[int, Any], settings: list[ParamGroup]
+) -> None:
     optimizer = rref.local_value()
     groups = _numbered(settings, [len(group["params"]) for group in optimizer.param_groups])
     with grad_lock:

@@ -16,12 +16,13 @@ import torch
 
 from mpirpc._memory.dtypes import DTYPES, dtype_name
 from mpirpc._state import gc_pause, tensors
-from mpirpc._state.source import Read, SavedPerRank, SavedTensor, SavedValue, Source, leaves
+from mpirpc._state.source import Read, Saved, SavedPerRank, SavedTensor, SavedValue, Source, leaves
 from mpirpc._state.stateful import (
     LocalState,
     ModuleState,
     OptimizerState,
     PerRank,
+    Stateful,
     as_stateful,
     is_plain,
 )
@@ -47,21 +48,21 @@ class Match:
         self._taken: dict[int, torch.Tensor] = {}
 
     @gc_pause.paused()
-    def mount(self, value: Any, path: Path) -> None:
+    def mount(self, value: object, path: Path) -> None:
         """Match a value that belongs at `path`."""
         saved = self._source.tree
         for depth, key in enumerate(path):
-            saved = self._child(saved, key)
-            if saved is None:
+            if (child := self._child(saved, key)) is None:
                 self.missing.append(dotted(path[: depth + 1]))
                 return
+            saved = child
         if self._match(value, saved, path, ours=False) is not value:
             raise CheckpointError(
                 f"a {type(value).__qualname__} of plain values cannot be loaded in place; "
                 "put it in a dict"
             )
 
-    def take(self, saved: Any, per_rank_as_lists: bool = False) -> Any:
+    def take(self, saved: Saved | None, per_rank_as_lists: bool = False) -> Any:
         """A new value for a saved tree. Its tensors are filled by `reads`."""
         self.claimed.add(id(saved))
         if isinstance(saved, dict):
@@ -85,7 +86,7 @@ class Match:
         positions = range(self._source.callers)
         return [self.take(self._source.per_rank(saved.name, position)) for position in positions]
 
-    def _child(self, saved: Any, key: Hashable, may_nest: bool = True) -> Any:
+    def _child(self, saved: Saved, key: Hashable, may_nest: bool = True) -> Saved | None:
         if isinstance(saved, list | tuple):
             return saved[key] if isinstance(key, int) and 0 <= key < len(saved) else None
         if not isinstance(saved, dict):
@@ -95,14 +96,15 @@ class Match:
         if str(key) in saved or not may_nest:
             return saved.get(str(key))
         prefix = f"{key}."
-        return {k.removeprefix(prefix): v for k, v in saved.items() if k.startswith(prefix)} or None
+        below = (name for name in map(str, saved) if name.startswith(prefix))
+        return {name.removeprefix(prefix): saved[name] for name in below} or None
 
-    def _mismatch(self, value: Any, saved: Any, path: Path, why: str) -> Any:
+    def _mismatch(self, value: Any, saved: Saved, path: Path, why: str) -> Any:
         self.mismatched.append((dotted(path), why))
         self.claimed.update(id(leaf) for _, leaf in leaves(saved))
         return value
 
-    def _match(self, value: Any, saved: Any, path: Path, ours: bool, fixed: bool = False) -> Any:
+    def _match(self, value: Any, saved: Saved, path: Path, ours: bool, fixed: bool = False) -> Any:
         """What should stand in the place of `value` afterwards.
 
         `ours` marks a container from a `state_dict()`, which may be the object's own and so is
@@ -135,7 +137,7 @@ class Match:
             value, saved, path, f"is a {type(value).__qualname__}, but {_kind(saved)} was saved"
         )
 
-    def _stateful(self, stateful: Any, saved: Any, path: Path) -> None:
+    def _stateful(self, stateful: Stateful, saved: Saved, path: Path) -> None:
         if isinstance(stateful, OptimizerState):
             self._optimizer(stateful, saved, path)
             return
@@ -158,7 +160,7 @@ class Match:
         return new
 
     def _container(
-        self, value: Any, items: dict[Any, Any], saved: Any, path: Path, ours: bool
+        self, value: Any, items: dict[Any, Any], saved: Saved, path: Path, ours: bool
     ) -> Any:
         self.claimed.add(id(saved))
         changed = {}
@@ -187,7 +189,7 @@ class Match:
             value, (list if isinstance(value, list) else tuple)(items.values()), True
         )
 
-    def _tensor(self, value: Any, saved: Any, path: Path) -> Any:
+    def _tensor(self, value: Any, saved: Saved, path: Path) -> Any:
         if not isinstance(saved, SavedTensor):
             return self._mismatch(value, saved, path, f"is a tensor, but {_kind(saved)} was saved")
         stored, local = saved.stored, tensors.local_view(value, path)
@@ -234,12 +236,14 @@ class Match:
             self.unexpected += map(dotted, left)
         return mark
 
-    def _optimizer(self, optimizer: OptimizerState, saved: Any, path: Path) -> None:
+    def _optimizer(self, optimizer: OptimizerState, saved: Saved, path: Path) -> None:
         groups = self._child(saved, "param_groups")
         if not isinstance(saved, dict) or groups is None:
             self._mismatch(optimizer, saved, path, "is an optimizer, but none was saved")
             return
-        loaded = {key: self.take(child) for key, child in saved.items() if key != "state"}
+        loaded: dict[Any, Any] = {
+            key: self.take(child) for key, child in saved.items() if key != "state"
+        }
         found = [len(group["params"]) for group in loaded["param_groups"]]
         if found != list(optimizer.group_sizes):
             why = f"has groups of {list(optimizer.group_sizes)} parameters, but {found} were saved"
@@ -265,7 +269,7 @@ class Match:
                 loaded["state"][key] = self.take(entry)
         self.actions.append(functools.partial(optimizer.load_state_dict, loaded))
 
-    def _slot(self, parameter: torch.Tensor, present: Any, saved: Any, path: Path) -> Any:
+    def _slot(self, parameter: torch.Tensor, present: object, saved: Saved, path: Path) -> Any:
         """A state tensor: the one that the parameter has, or one laid out like the parameter."""
         if not isinstance(saved, SavedTensor):
             return self.take(saved)
@@ -278,19 +282,24 @@ class Match:
         return self.take(saved)
 
 
-def read_tree(source: Source, tree: Any, progress: Callable[[int], object] = lambda n: None) -> Any:
+def read_tree(
+    source: Source, tree: Saved, progress: Callable[[int], object] = lambda n: None
+) -> Any:
     match = Match(source, LocalState([]))
     state = match.take(tree, per_rank_as_lists=True)
     source.fill(source.locate(match.reads), progress)
     return state
 
 
-def _misfit(optimizer: Any, parameter: torch.Tensor, entry: Any) -> str:
+def _misfit(optimizer: torch.optim.Optimizer, parameter: torch.Tensor, entry: Saved) -> str:
     """Why saved state cannot be this parameter's. torch would load it, and fail at a later step."""
     if isinstance(entry, dict) and type(optimizer).__module__.startswith("torch.optim"):
         for name, child in entry.items():
-            known = name in _LIKE_PARAMETER and isinstance(child, SavedTensor)
-            if known and child.stored.shape != parameter.shape:
+            if (
+                name in _LIKE_PARAMETER
+                and isinstance(child, SavedTensor)
+                and child.stored.shape != parameter.shape
+            ):
                 return (
                     f"is for a parameter of the shape {list(parameter.shape)}, but "
                     f"{list(child.stored.shape)} was saved"
@@ -298,6 +307,6 @@ def _misfit(optimizer: Any, parameter: torch.Tensor, entry: Any) -> str:
     return ""
 
 
-def _kind(saved: Any) -> str:
+def _kind(saved: Saved) -> str:
     names = {SavedTensor: "a tensor", SavedValue: "a plain value", SavedPerRank: "a PerRank"}
     return names.get(type(saved), f"a {type(saved).__name__}")

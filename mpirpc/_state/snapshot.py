@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -28,13 +27,13 @@ class Snapshot:
         self._layouts = tensors.Layouts(local_state.job_size)
         self._first_places: dict[Hashable, Path] = {}
         self._same_layouts: dict[Layout | None, Layout | None] = {}
-        self._seen: list[Any] = []  # so that no id or address is used twice
+        self._seen: list[object] = []  # so that no id or address is used twice
 
     def parts_at(self, path: Path) -> list[Part]:
         item = self.items.get(path)
         return [] if item is None else self.parts.get(item.tied_to or path, [])
 
-    def add(self, value: Any, path: Path) -> None:
+    def add(self, value: object, path: Path) -> None:
         check_depth(path)
         value = self._local_state.stand_ins.get(path, value)
         if tensors.is_tensor(value):
@@ -49,7 +48,7 @@ class Snapshot:
         else:
             self._add_data(value, path)
 
-    def _add_data(self, value: Any, path: Path) -> None:
+    def _add_data(self, value: object, path: Path) -> None:
         if isinstance(value, Mapping) and type(value) is not Counter:
             self.items[path] = Item("dict")
             for key, child in value.items():
@@ -64,7 +63,7 @@ class Snapshot:
         else:
             self.items[path] = Item("value", encode(value, path))
 
-    def _add_tensor(self, value: Any, path: Path) -> None:
+    def _add_tensor(self, value: object, path: Path) -> None:
         local, sharded = tensors.local_view(value, path), tensors.is_sharded(value)
         if sharded and (self.per_rank is None or not self._local_state.collective):
             where = "inside a PerRank" if self.per_rank is None else "with collective=False"

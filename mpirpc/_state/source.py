@@ -7,7 +7,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -22,7 +22,7 @@ MOST_OPEN_FILES = 64
 
 @dataclass(eq=False)
 class SavedValue:
-    get: Callable[[], Any]
+    get: Callable[[], object]
 
 
 @dataclass(eq=False)
@@ -36,14 +36,23 @@ class SavedPerRank:
     name: str
 
 
-def children(node: Any) -> Iterable[tuple[Hashable, Any]]:
-    """A saved tree is dicts, lists and tuples of the three classes above."""
+Saved: TypeAlias = (
+    dict[Hashable, "Saved"]
+    | list["Saved"]
+    | tuple["Saved", ...]
+    | SavedValue
+    | SavedTensor
+    | SavedPerRank
+)
+
+
+def children(node: Saved) -> Iterable[tuple[Hashable, Saved]]:
     if isinstance(node, dict):
         return node.items()
     return enumerate(node) if isinstance(node, list | tuple) else ()
 
 
-def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(node: Saved, path: Path = ()) -> Iterator[tuple[Path, Saved]]:
     """An empty container counts as a leaf."""
     if isinstance(node, dict | list | tuple) and node:
         for key, child in children(node):
@@ -74,7 +83,7 @@ class Source(abc.ABC):
     """What all formats have in common."""
 
     format: str
-    tree: Any
+    tree: Saved
     tensors: Mapping[str, Stored]
     callers = 1  # how many ranks saved PerRank values
     foreign = True  # then keys are strings, and may be whole dotted paths
@@ -86,7 +95,7 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def _open_file(self, number: int) -> File: ...
 
-    def per_rank(self, name: str, position: int) -> Any:
+    def per_rank(self, name: str, position: int) -> Saved | None:
         """The tree that one rank saved under a PerRank, or None."""
         return None
 
@@ -95,7 +104,7 @@ class Source(abc.ABC):
             self._open.popitem()[1].close()
 
     @contextlib.contextmanager
-    def file(self, number: int, wanted: Iterable[str]) -> Iterator[Any]:
+    def file(self, number: int, wanted: Iterable[str]) -> Iterator[File]:
         """Files stay open where they can, so that a save that deletes them cannot stop a load."""
         file = self._open.get(number)
         if file is None:

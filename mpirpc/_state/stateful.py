@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -31,12 +31,17 @@ class PerRank:
             )
 
 
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
 @dataclass
 class LocalState:
     """One participant's share of a state, and its place among the others."""
 
-    mounts: list[tuple[Path, Any]]  # values, and where in the whole state each belongs
-    stand_ins: dict[Path, Any] = field(default_factory=dict)  # local halves of remote objects
+    mounts: Sequence[tuple[Path, object]]  # values, and where in the whole state each belongs
+    stand_ins: dict[Path, Stateful] = field(default_factory=dict)  # local halves of remote objects
     rank: int = 0  # in the job: shards are placed by it, and files numbered
     job_size: int = 1
     position: int = 0  # among the ranks that called
@@ -60,7 +65,7 @@ class ModuleState:
 class OptimizerState:
     """An optimizer, or part of one. Its state comes into being as it loads."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
         self.group_sizes: Sequence[int] = [len(group["params"]) for group in optimizer.param_groups]
         self.parameters = dict(
@@ -85,7 +90,7 @@ class _GeneratorState:
         self.generator.set_state(state["state"])
 
 
-def as_stateful(value: Any) -> Any:
+def as_stateful(value: Any) -> Stateful | None:
     """An object with `state_dict` and `load_state_dict` for this value, or None."""
     if isinstance(value, torch.nn.Module):
         return ModuleState(value)
@@ -100,7 +105,7 @@ def as_stateful(value: Any) -> Any:
     return value if all(map(callable, methods)) else None
 
 
-def is_plain(value: Any, path: Path) -> bool:
+def is_plain(value: object, path: Path) -> bool:
     """Whether a value holds no tensor, no stateful object and no PerRank, at any depth."""
     if value is None or type(value) in (bool, int, float, str, bytes):
         return True

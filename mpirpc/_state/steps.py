@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from mpirpc._mpi.teams.team import Team
 from mpirpc._state.stateful import LocalState
@@ -23,6 +23,7 @@ from mpirpc.errors import (
 )
 
 T = TypeVar("T")
+Reply = tuple[int, object]  # a rank, and the result of its step or a StepFailure
 _KINDS = {kind.__name__: kind for kind in (DamagedCheckpointError, StateMismatchError)}
 
 
@@ -32,7 +33,7 @@ class Participant(Protocol):
     def close(self) -> None: ...
 
 
-MakeParticipant = Callable[[LocalState], Participant]
+P = TypeVar("P", bound=Participant)
 
 
 class StepFailure(NamedTuple):
@@ -49,15 +50,15 @@ class StepFailure(NamedTuple):
         return _KINDS.get(self.kind, CheckpointError)(self.message)
 
 
-class Participants:
+class Participants(Generic[P]):
     """This process alone, with its participant `own`. Subclasses reach others in `_everyone`."""
 
-    def __init__(self, own: Any, operation: str) -> None:
+    def __init__(self, own: P, operation: str) -> None:
         self.own = own
         self.operation = operation
         self._cause: Exception | None = None  # of this rank's last failure
 
-    def each(self, step: str, *arguments: Any) -> dict[int, Any]:
+    def each(self, step: str, *arguments: object) -> dict[int, Any]:
         """The result of a step on every participant, by rank, the leader's first."""
         results = dict(self._everyone(step, arguments))
         failed: dict[StepFailure, list[int]] = defaultdict(list)
@@ -77,10 +78,10 @@ class Participants:
         """The start of a message about these participants."""
         return ""
 
-    def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
+    def _everyone(self, step: str, arguments: tuple[object, ...]) -> list[Reply]:
         return [self.perform(step, arguments)]
 
-    def perform(self, step: str, arguments: tuple[Any, ...]) -> tuple[int, Any]:
+    def perform(self, step: str, arguments: tuple[object, ...]) -> Reply:
         try:
             if not hasattr(self.own, step):
                 raise CheckpointError(f"called {self.operation} while the leading rank did not")
@@ -89,7 +90,7 @@ class Participants:
             self._cause = error
             return self.own.local_state.rank, StepFailure.of(error)
 
-    def run(self, direct: Callable[[Participants], T]) -> T:
+    def run(self, direct: Callable[[Participants[P]], T]) -> T:
         """Have the leader run `direct`. Every caller gets its result or its error."""
         try:
             return direct(self)
@@ -104,8 +105,8 @@ class Participants:
         self.own.close()
 
 
-class TeamParticipants(Participants):
-    def __init__(self, own: Any, operation: str, team: Team) -> None:
+class TeamParticipants(Participants[P]):
+    def __init__(self, own: P, operation: str, team: Team) -> None:
         super().__init__(own, operation)
         self._team = team
         self._in_step = False  # if so, the ranks no longer agree on what comes next
@@ -113,7 +114,7 @@ class TeamParticipants(Participants):
     def name(self, ranks: Sequence[int]) -> str:
         return f"{name_ranks(ranks, FEW)}: "
 
-    def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
+    def _everyone(self, step: str, arguments: tuple[object, ...]) -> list[Reply]:
         self._in_step = True
         self._team.broadcast((step, arguments), self.operation)
         mine = self.perform(step, arguments)
@@ -122,7 +123,7 @@ class TeamParticipants(Participants):
         assert results is not None
         return [mine, *results[1:]]
 
-    def run(self, direct: Callable[[Participants], T]) -> T:
+    def run(self, direct: Callable[[Participants[P]], T]) -> T:
         if self._team.rank:
             return self._serve()
         try:

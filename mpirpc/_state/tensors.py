@@ -51,7 +51,7 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor | ShardedTensor)
 
 
-def is_sharded(value: Any) -> bool:
+def is_sharded(value: object) -> bool:
     if type(value) is torch.Tensor:
         return False
     return isinstance(value, ShardedTensor) or is_torch_sharded(value) or is_dtensor(value)

@@ -14,20 +14,24 @@ import functools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 import mpirpc
 from mpirpc._state import remote
-from mpirpc._state.stateful import LocalState, ModuleState, OptimizerState
-from mpirpc._state.steps import MakeParticipant, Participants
+from mpirpc._state.stateful import LocalState, ModuleState, OptimizerState, Stateful
+from mpirpc._state.steps import P, Participants, Reply, T
 from mpirpc._state.values import Path, check_depth
 from mpirpc._text import FEW, name_workers
 from mpirpc.checkpoint import _signals
 from mpirpc.errors import CheckpointError, MpirpcError, WorkerLostError
 
-Mount = tuple[Path, Callable[[Any], Any], Any]  # a place, how to wrap an object, and its RRef
+if TYPE_CHECKING:
+    from mpirpc import RRef, WorkerInfo
+
+# A place, how to wrap an object, and the object.
+Mount = tuple[Path, Callable[[Any], Stateful], "RRef[Any]"]
 
 
 class _DriversModule(ModuleState):
@@ -61,7 +65,7 @@ class _OwnersModule(ModuleState):
 class _DriversOptimizer(OptimizerState):
     """The hyperparameters of a DistributedOptimizer."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
         self.parameters = {}
 
@@ -80,7 +84,9 @@ class _DriversOptimizer(OptimizerState):
 class _OwnersOptimizer(OptimizerState):
     """The state of one owner's parameters, under their numbers in the whole optimizer."""
 
-    def __init__(self, numbers: Sequence[int], group_sizes: Sequence[int], optimizer: Any) -> None:
+    def __init__(
+        self, numbers: Sequence[int], group_sizes: Sequence[int], optimizer: torch.optim.Optimizer
+    ) -> None:
         super().__init__(optimizer)
         self._numbers = numbers
         self.group_sizes = group_sizes
@@ -107,7 +113,7 @@ class _Split:
     """Finds the remote objects in a state."""
 
     def __init__(self) -> None:
-        self.stand_ins: dict[Path, Any] = {}
+        self.stand_ins: dict[Path, Stateful] = {}
         self.mounts: dict[str, list[Mount]] = defaultdict(list)  # by the owner's name
 
     def walk(self, value: Any, path: Path) -> None:
@@ -129,30 +135,34 @@ class _Split:
                 if type(child) not in (bool, int, float, str):  # a list may hold millions
                     self.walk(child, (*path, key))
 
-    def _mount(self, path: Path, wrap: Callable[[Any], Any], rref: Any) -> None:
+    def _mount(self, path: Path, wrap: Callable[[Any], Stateful], rref: RRef[Any]) -> None:
         self.mounts[rref.owner().name].append((path, wrap, rref))
 
 
 def _join(
-    make: MakeParticipant, operation: str, mounts: list[Mount], number: int, size: int
-) -> Participants:
+    make: Callable[[LocalState], P], operation: str, mounts: list[Mount], number: int, size: int
+) -> Participants[P]:
     """On an owner: its participant alone, which performs the driver's steps."""
     real = [(path, wrap(rref.local_value())) for path, wrap, rref in mounts]
     return Participants(make(LocalState(real, rank=number, job_size=size)), operation)
 
 
-def _perform(participants: Any, step: str, arguments: tuple[Any, ...]) -> tuple[int, Any]:
+def _perform(
+    participants: RRef[Participants[P]], step: str, arguments: tuple[object, ...]
+) -> Reply:
     return participants.local_value().perform(step, arguments)
 
 
-def _leave(participants: Any) -> None:
+def _leave(participants: RRef[Participants[P]]) -> None:
     participants.local_value().close()
 
 
-class _DriverParticipants(Participants):
+class _DriverParticipants(Participants[P]):
     """Participants are numbered from 0, the driver, whatever their ranks in the job."""
 
-    def __init__(self, own: Any, operation: str, owners: list[Any], timeout: float) -> None:
+    def __init__(
+        self, own: P, operation: str, owners: list[RRef[Participants[P]]], timeout: float
+    ) -> None:
         super().__init__(own, operation)
         self._owners = owners  # RRefs to what `_join` made
         self._timeout = timeout
@@ -161,13 +171,15 @@ class _DriverParticipants(Participants):
         workers = [mpirpc.get_worker_info(), *(owner.owner() for owner in self._owners)]
         return f"{_named([workers[number] for number in ranks])}: "
 
-    def _call(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    def _call(
+        self, function: Callable[..., T], *arguments: object
+    ) -> list[torch.futures.Future[T]]:
         return [
             mpirpc.rpc_async(owner.owner(), function, (owner, *arguments), timeout=self._timeout)
             for owner in self._owners
         ]
 
-    def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
+    def _everyone(self, step: str, arguments: tuple[object, ...]) -> list[Reply]:
         calls = self._call(_perform, step, arguments)
         results, errors = [self.perform(step, arguments)], []
         for owner, call in zip(list(self._owners), calls, strict=True):
@@ -189,8 +201,8 @@ class _DriverParticipants(Participants):
 
 
 def assemble(
-    make: MakeParticipant, state: Any, operation: str, timeout: float | None
-) -> Participants:
+    make: Callable[[LocalState], P], state: object, operation: str, timeout: float | None
+) -> Participants[P]:
     split = _Split()
     split.walk(state, ())
     size, seconds = 1 + len(split.mounts), timeout or 0.0  # to RPC, 0 means for ever
@@ -224,5 +236,5 @@ def any_worker_signalled(timeout: float | None) -> bool:
     return any(answers.values())
 
 
-def _named(workers: Sequence[Any]) -> str:
+def _named(workers: Sequence[WorkerInfo]) -> str:
     return name_workers({worker.id: worker.name for worker in workers}, FEW)

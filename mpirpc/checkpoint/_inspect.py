@@ -9,13 +9,20 @@ import os
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
 from mpirpc._state.match import read_tree
 from mpirpc._state.plan import Names, Stored
-from mpirpc._state.source import SavedPerRank, SavedTensor, SavedValue, Source, children, leaves
+from mpirpc._state.source import (
+    Saved,
+    SavedPerRank,
+    SavedTensor,
+    SavedValue,
+    Source,
+    children,
+    leaves,
+)
 from mpirpc._state.values import Path, dotted
 from mpirpc.checkpoint._format import manifest, safetensors
 from mpirpc.checkpoint._format.reader import Checkpoint
@@ -88,7 +95,7 @@ def verify(source: Source, progress: Progress) -> list[str]:
     return faults
 
 
-def subtree(tree: Any, key: str) -> Any:
+def subtree(tree: Saved, key: str) -> Saved | None:
     """What is saved under a dotted key. Keys may hold dots themselves."""
     if not key:
         return tree
@@ -104,11 +111,11 @@ def subtree(tree: Any, key: str) -> Any:
     } or None
 
 
-def tree_nbytes(tree: Any) -> int:
+def tree_nbytes(tree: Saved) -> int:
     return manifest.nbytes(leaf.stored for _, leaf in leaves(tree) if isinstance(leaf, SavedTensor))
 
 
-def export(source: Source, tree: Any, target: str, progress: Progress) -> list[str]:
+def export(source: Source, tree: Saved, target: str, progress: Progress) -> list[str]:
     """Write a tree as one file, which appears whole or not at all. Returns the keys left out."""
     folder, name = os.path.split(target)
     partial = os.path.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.partial")
@@ -129,7 +136,7 @@ def export(source: Source, tree: Any, target: str, progress: Progress) -> list[s
     return left_out
 
 
-def _export_tensors(source: Source, tree: Any, target: str, progress: Progress) -> list[str]:
+def _export_tensors(source: Source, tree: Saved, target: str, progress: Progress) -> list[str]:
     """One tensor at a time is in memory. Tied ones are written under each of their keys."""
     names, writes, left_out = Names(), [], []
     for path, leaf in _every_leaf(source, tree):
@@ -146,10 +153,11 @@ def _export_tensors(source: Source, tree: Any, target: str, progress: Progress) 
     return left_out
 
 
-def _every_leaf(source: Source, tree: Any) -> Iterator[tuple[Path, Any]]:
+def _every_leaf(source: Source, tree: Saved) -> Iterator[tuple[Path, Saved]]:
     for path, leaf in leaves(tree):
         if isinstance(leaf, SavedPerRank):
             for position in range(source.callers):
-                yield from leaves(source.per_rank(leaf.name, position), (*path, position))
+                if (own := source.per_rank(leaf.name, position)) is not None:
+                    yield from leaves(own, (*path, position))
         else:
             yield path, leaf

@@ -15,9 +15,9 @@ import torch
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._state.match import Match, read_tree
-from mpirpc._state.source import Pieces, Source, children, leaves
+from mpirpc._state.source import Pieces, Saved, Source, children, leaves
 from mpirpc._state.stateful import LocalState
-from mpirpc._state.steps import Participants
+from mpirpc._state.steps import Participants, T
 from mpirpc._state.values import Path, dotted
 from mpirpc.checkpoint import _background
 from mpirpc.checkpoint._format.commit import absolute
@@ -85,7 +85,9 @@ class Loader:
         self._opened.close()
 
 
-def direct_load(participants: Participants, strict: bool, subfolder: str = "") -> LoadReport:
+def direct_load(
+    participants: Participants[Loader], strict: bool, subfolder: str = ""
+) -> LoadReport:
     path = os.path.join(participants.own.path, subfolder) if subfolder else participants.own.path
     # One rank reads the manifest, so all load the same generation even if another job saves.
     findings: dict[int, _Findings] = participants.each("match", subfolder, manifest_in(path))
@@ -114,15 +116,15 @@ def direct_load(participants: Participants, strict: bool, subfolder: str = "") -
     return LoadReport(list(missing), unexpected, dict(list(mismatched)))
 
 
-def _with_ranks(lists: Mapping[int, list[Any]]) -> dict[Any, list[int]]:
-    ranks: dict[Any, list[int]] = defaultdict(list)
+def _with_ranks(lists: Mapping[int, list[T]]) -> dict[T, list[int]]:
+    ranks: dict[T, list[int]] = defaultdict(list)
     for rank, items in lists.items():
         for item in dict.fromkeys(items):
             ranks[item].append(rank)
     return ranks
 
 
-def _unclaimed(node: Any, path: Path, claimed: Iterator[int]) -> tuple[list[Path], bool]:
+def _unclaimed(node: Saved, path: Path, claimed: Iterator[int]) -> tuple[list[Path], bool]:
     """The topmost places that hold no claimed leaf, and whether `node` is one."""
     below = [_unclaimed(child, (*path, key), claimed) for key, child in children(node)]
     unused = all(wholly for _, wholly in below) if below else not next(claimed)
@@ -131,7 +133,9 @@ def _unclaimed(node: Any, path: Path, claimed: Iterator[int]) -> tuple[list[Path
     return [place for places, _ in below for place in places], False
 
 
-def participants_for(state: Any, path: str | os.PathLike[str], scope: Scope) -> Participants:
+def participants_for(
+    state: Any, path: str | os.PathLike[str], scope: Scope
+) -> Participants[Loader]:
     _background.wait()
     return assemble(functools.partial(Loader, absolute(path)), state, "checkpoint.load", scope)
 

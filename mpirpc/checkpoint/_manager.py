@@ -197,7 +197,7 @@ class CheckpointManager:
                 commit.clear_debris(path)
 
     def _direct_restore(
-        self, participants: Participants, step: int | None, strict: bool
+        self, participants: Participants[_load.Loader], step: int | None, strict: bool
     ) -> tuple[int | None, list[int], list[str]]:
         if step is not None:
             _load.direct_load(participants, strict, _name(step))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpirpc._state.stateful import LocalState
-from mpirpc._state.steps import MakeParticipant, Participants, TeamParticipants
+from mpirpc._state.steps import P, Participants, TeamParticipants
 from mpirpc.checkpoint import _driver
 from mpirpc.sharding.internal import current_world, open_team
 
@@ -21,7 +22,9 @@ class Scope(NamedTuple):
     timeout: float | None
 
 
-def assemble(make: MakeParticipant, state: Any, operation: str, scope: Scope) -> Participants:
+def assemble(
+    make: Callable[[LocalState], P], state: object, operation: str, scope: Scope
+) -> Participants[P]:
     """The participants for one operation on a state. The caller closes it."""
     if not scope.collective:
         if scope.comm is not None:

@@ -156,7 +156,7 @@ class Extras(NamedTuple):
     after_commit: Callable[[], None] = lambda: None
 
 
-def capture(participants: Participants) -> None:
+def capture(participants: Participants[Saver]) -> None:
     steps = participants.each("capture")
     leader = participants.own.local_state.rank
     for rank, step in steps.items():
@@ -166,7 +166,7 @@ def capture(participants: Participants) -> None:
             )
 
 
-def make_plan(participants: Participants) -> tuple[Planner, list[int]]:
+def make_plan(participants: Participants[Saver]) -> tuple[Planner, list[int]]:
     """The planner, ready to plan, and the participants' ranks."""
     outlines = participants.each("outline")
     alike: dict[bytes, list[int]] = defaultdict(list)
@@ -179,7 +179,7 @@ def make_plan(participants: Participants) -> tuple[Planner, list[int]]:
     return planner, list(outlines)
 
 
-def write_and_commit(participants: Participants, extras: Extras) -> list[str]:
+def write_and_commit(participants: Participants[Saver], extras: Extras) -> list[str]:
     """The rest of a save, after `capture`. Returns its warnings."""
     local_state, folder = participants.own.local_state, participants.own.folder
     planner, ranks = make_plan(participants)
@@ -212,7 +212,7 @@ def write_and_commit(participants: Participants, extras: Extras) -> list[str]:
     return warnings
 
 
-def _unwritten(participants: Participants, plan: Plan) -> CheckpointError:
+def _unwritten(participants: Participants[Saver], plan: Plan) -> CheckpointError:
     written: Counter[Path] = sum(participants.each("written").values(), Counter())
     short = [
         quoted(p) for p, stored in plan.tensors.items() if written[p] < math.prod(stored.shape)
@@ -232,7 +232,7 @@ def _too_large(planner: Planner, size: int) -> CheckpointError:
 
 def _participants_for(
     state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras
-) -> Participants:
+) -> Participants[Saver]:
     make = functools.partial(Saver, commit.absolute(path), extras.notes.get("step"))
     earlier_error = _background.unseen_error()
     try:
@@ -244,7 +244,7 @@ def _participants_for(
 
 
 def save_now(state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras) -> None:
-    def direct(participants: Participants) -> list[str]:
+    def direct(participants: Participants[Saver]) -> list[str]:
         capture(participants)
         return write_and_commit(participants, extras)
 
@@ -256,7 +256,7 @@ def save_now(state: Any, path: str | os.PathLike[str], scope: Scope, extras: Ext
 def save_later(
     state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras
 ) -> SaveFuture:
-    def stage(participants: Participants) -> None:
+    def stage(participants: Participants[Saver]) -> None:
         capture(participants)
         participants.each("stage")
 

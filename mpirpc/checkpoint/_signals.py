@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from types import FrameType
 
 PREEMPTION = (signal.SIGUSR1, signal.SIGTERM)
 
 _flags: list[SignalFlag] = []
-_earlier_handlers: dict[int, Any] = {}
+_earlier_handlers: dict[int, Callable[[int, FrameType | None], object] | int] = {}
 
 
 class SignalFlag:

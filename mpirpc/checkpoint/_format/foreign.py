@@ -15,7 +15,7 @@ import torch
 
 from mpirpc._memory.dtypes import DTYPES, dtype_name
 from mpirpc._state.plan import Stored
-from mpirpc._state.source import SavedTensor, SavedValue, Source
+from mpirpc._state.source import Saved, SavedTensor, SavedValue, Source
 from mpirpc._state.values import MAX_DEPTH
 from mpirpc.checkpoint._format import manifest
 from mpirpc.checkpoint._format.io import InputFile, parsing
@@ -94,7 +94,7 @@ class _Record:
 
     state: Any = None
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         pass
 
     def __setstate__(self, state: Any) -> None:
@@ -133,7 +133,7 @@ class _Chunk:
         except DamagedCheckpointError as error:
             raise DamagedCheckpointError(f"{error}; it holds {name!r}") from error
 
-    def load(self, name: str) -> Any:
+    def load(self, name: str) -> object:
         with contextlib.closing(InputFile(self._folder, self._name)) as file:
             data = io.BytesIO(file.read(self._offset, self._length))
         try:
@@ -177,7 +177,7 @@ class Dcp(Source):
     def _open_file(self, number: int) -> _Chunk:
         return self._chunks[number]
 
-    def _tree(self, metadata: dict[str, Any]) -> Any:
+    def _tree(self, metadata: dict[str, Any]) -> Saved:
         places = {
             (index.state["fqn"], index.state.get("offset")): place.state
             for index, place in metadata["storage_data"].items()
@@ -186,7 +186,7 @@ class Dcp(Source):
         root: dict[Any, Any] = {}
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.state:
-                leaf: Any = self._tensor(name, entry.state, places)
+                leaf: Saved = self._tensor(name, entry.state, places)
             else:
                 leaf = SavedValue(
                     functools.partial(_Chunk(self.path, places[name, None]).load, name)
@@ -213,7 +213,7 @@ class Dcp(Source):
         return SavedTensor(self.tensors[name])
 
 
-def _with_lists(node: Any) -> Any:
+def _with_lists(node: Saved) -> Saved:
     """torch records a list's positions as numbers, and a dict's keys as strings."""
     if not isinstance(node, dict):
         return node

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from mpirpc._state import gc_pause
 from mpirpc._state.plan import Stored
-from mpirpc._state.source import SavedPerRank, SavedTensor, SavedValue, Source, leaves
+from mpirpc._state.source import Saved, SavedPerRank, SavedTensor, SavedValue, Source, leaves
 from mpirpc._state.tensors import ARRAY_DTYPES
 from mpirpc._state.values import decode, nested
 from mpirpc.checkpoint._format import commit, manifest
@@ -55,7 +55,7 @@ class Checkpoint(Source):
         self.manifest = manifest.from_bytes(data, where)
         self.tensors = self.manifest.tensors
         self.callers = len(self.manifest.ranks)
-        self._per_rank: dict[int, dict[str, Any]] = {}
+        self._per_rank: dict[int, dict[str, Saved]] = {}
         with parsing(where):
             self.tree = _tree(self.manifest.tree, self.tensors)
 
@@ -83,15 +83,17 @@ class Checkpoint(Source):
             if commit.read_document(self.path)["generation"] != self.manifest.generation:
                 raise CheckpointError(f"{self.path} was saved to while it was read; read it again")
 
-    def per_rank(self, name: str, position: int) -> Any:
+    def per_rank(self, name: str, position: int) -> Saved | None:
         number = self.manifest.ranks[position]
         if number not in self._per_rank and number in self.manifest.files:
-            with self.file(number, [name]) as file, parsing(f"the header of {file.path}"):
-                self._per_rank[number] = _per_rank_trees(file, number)
+            with self.file(number, [name]) as file:
+                assert isinstance(file, DataFile)
+                with parsing(f"the header of {file.path}"):
+                    self._per_rank[number] = _per_rank_trees(file, number)
         return self._per_rank.get(number, {}).get(name)
 
 
-def _per_rank_trees(file: DataFile, number: int) -> dict[str, Any]:
+def _per_rank_trees(file: DataFile, number: int) -> dict[str, Saved]:
     if PER_RANK not in file.metadata:
         return {}
     document, tensors = json.loads(file.metadata[PER_RANK]), {}
@@ -101,17 +103,17 @@ def _per_rank_trees(file: DataFile, number: int) -> dict[str, Any]:
         if manifest.nbytes([tensors[name]]):
             file.check(name, entry["dtype"], whole)
     trees = {name: _tree(node, tensors) for name, node in document["values"].items()}
-    if any(isinstance(leaf, SavedPerRank) for _, leaf in leaves(trees)):
+    if any(isinstance(leaf, SavedPerRank) for _, leaf in leaves(list(trees.values()))):
         raise ValueError("a PerRank lies inside another")
     return trees
 
 
-def _tree(node: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Any:
+def _tree(node: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Saved:
     ((kind, body),) = node.items()
     if kind == "dict":
         return {decode(key): _tree(child, tensors, depth + 1) for key, child in nested(body, depth)}
     if kind in ("list", "tuple"):
-        items: Sequence[Any] = [_tree(child, tensors, depth + 1) for child in nested(body, depth)]
+        items = [_tree(child, tensors, depth + 1) for child in nested(body, depth)]
         return items if kind == "list" else tuple(items)
     if kind in ("tensor", "array"):
         if kind == "array" and tensors[body].dtype not in ARRAY_DTYPES:
