@@ -1,6 +1,6 @@
 """What a state may hold beside tensors and plain values, and how each kind is opened."""
 
-from __future__ import annotations
+# Annotations are not postponed, since `get_type_hints` would look them up in the public module.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ class PerRank:
     as it is; "wrap", the value of the saved rank `rank % saved_ranks`; or a function from the list
     of all saved values to this rank's new one.
     """
+
+    __module__ = "mpirpc.checkpoint"
 
     value: Any
     on_resize: Literal["error", "keep", "wrap"] | Callable[[list[Any]], Any] = "error"

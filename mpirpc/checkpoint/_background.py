@@ -23,6 +23,8 @@ _latest: SaveFuture | None = None
 class SaveFuture(concurrent.futures.Future[None]):
     """Completes once the checkpoint is committed. It cannot be cancelled."""
 
+    __module__ = "mpirpc.checkpoint"
+
     _seen = False
     _forget: Callable[[], object]  # takes back the check at exit
 

@@ -19,6 +19,8 @@ _PACKAGE = os.path.join(os.path.dirname(mpirpc.__file__), "")
 class CheckpointWarning(UserWarning):
     """A save or a load went on, past something that the user should know."""
 
+    __module__ = "mpirpc.checkpoint"
+
 
 def warn(messages: Iterable[str]) -> None:
     """Warn at the line that called into mpirpc."""

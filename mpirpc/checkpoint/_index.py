@@ -1,6 +1,6 @@
 """Finds a shard in a flat state dict, as torch.distributed.checkpoint's planners do."""
 
-from __future__ import annotations
+# Annotations are not postponed, since `get_type_hints` would look them up in the public module.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from mpirpc.sharding.internal import is_dtensor, is_torch_sharded
 @dataclass(frozen=True, init=False)
 class MetadataIndex:
     """A name in a state dict, and the offset of a shard. `index` only hints where to look first."""
+
+    __module__ = "mpirpc.checkpoint"
 
     fqn: str
     offset: torch.Size | None

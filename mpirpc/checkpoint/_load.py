@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 class LoadReport:
     """The dotted keys that did not load, on any rank. With `strict=True` there are none."""
 
+    __module__ = "mpirpc.checkpoint"
+
     missing_keys: list[str]  # in the state, but not in the checkpoint
     unexpected_keys: list[str]  # in the checkpoint, but in no rank's state
     mismatched_keys: dict[str, str]  # in both, and how they differ

@@ -42,6 +42,8 @@ class CheckpointManager:
     neither communicates nor touches the folder.
     """
 
+    __module__ = "mpirpc.checkpoint"
+
     def __init__(
         self,
         folder: str | os.PathLike[str],
