@@ -18,7 +18,7 @@ from mpirpc.sharding import ChunkShardingSpec
 from tests.support.cuts import assert_holds, counting, cpus, cut
 from tests.support.ranks import assert_same, load_together, on_ranks, save_together
 
-VERSION_1 = Path(__file__).parents[2] / "data" / "checkpoint-v1"
+VERSION_1 = Path(__file__).parents[3] / "data" / "checkpoint-v1"
 
 
 def expected():

@@ -1,0 +1,1 @@
+from tests.support.disk import path, quick_disk  # noqa: F401
