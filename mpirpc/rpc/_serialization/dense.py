@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from mpirpc._memory.dtypes import DTYPES
 from mpirpc._memory.views import memory_at
 
-_DTYPES = {str(v)[6:]: v for v in vars(torch).values() if isinstance(v, torch.dtype)}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MODELS: dict[str, torch.Tensor] = {}  # `new_empty` on one of these is quicker than `torch.empty`
 _GAP_BYTES = 256  # gaps this small are cheaper to send than to squeeze out
 _COMPARED = 64
@@ -123,7 +123,7 @@ def _any_share(tensors: list[torch.Tensor], start: int, size: int) -> bool:
 
 def _model(name: str) -> torch.Tensor:
     with torch.inference_mode(False):
-        return _MODELS.setdefault(name, torch.empty(0, dtype=_DTYPES[name], device="cpu"))
+        return _MODELS.setdefault(name, torch.empty(0, dtype=DTYPES[name], device="cpu"))
 
 
 def rebuild(records: Sequence[Record], blocks: list[Any]) -> list[torch.Tensor]:
