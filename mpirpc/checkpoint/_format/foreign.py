@@ -89,7 +89,7 @@ class Safetensors(Source):
             self.tensors[name] = Stored(name, dtype, whole.sizes, layout_of([(whole, number)], 1))
 
 
-class _Record:
+class _Placeholder:
     """Stands for every class in torch's metadata. It only keeps what the pickle gives it."""
 
     state: Any = None
@@ -107,9 +107,9 @@ class _MetadataUnpickler(pickle.Unpickler):
             return tuple
         if module == "torch" and name in DTYPES:
             return DTYPES[name]
-        # Nothing is imported, so a pickle can reach only `_Record`.
+        # Nothing is imported, so a pickle can reach only `_Placeholder`.
         if module.startswith(("torch.distributed.", "pathlib")) or name == "_get_layout":
-            return type("Record", (_Record,), {})
+            return type("Placeholder", (_Placeholder,), {})
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which loading will not run")
 
 

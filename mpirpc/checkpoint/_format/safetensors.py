@@ -56,7 +56,7 @@ class Seal(NamedTuple):
     header_checksum: str
 
 
-class Entry(NamedTuple):
+class HeaderEntry(NamedTuple):
     code: str
     shape: Shape
     start: int
@@ -160,13 +160,15 @@ class DataFile:
             header = json.loads(data[8:])
             self.metadata: dict[str, str] = dict(header.pop("__metadata__", None) or {})
             self._checksums = dict(json.loads(self.metadata[CHECKSUMS])) if seal else None
-            self.entries: dict[str, Entry] = {}
+            self.entries: dict[str, HeaderEntry] = {}
             for name, entry in header.items():
                 first, end = sizes(entry["data_offsets"])
                 if not first <= end <= size - start:
                     raise DamagedCheckpointError(f"{self.path} is truncated, within {name!r}")
                 shape = sizes(entry["shape"])
-                self.entries[name] = Entry(str(entry["dtype"]), shape, start + first, end - first)
+                self.entries[name] = HeaderEntry(
+                    str(entry["dtype"]), shape, start + first, end - first
+                )
 
     def check(self, name: str, dtype: str, cell: Box) -> None:
         """Raise unless the file holds this cell of a tensor."""

@@ -104,9 +104,9 @@ def test_the_checkpoint_is_that_of_one_process_and_each_owner_writes_its_part(
     local, remote = build([None] * 3), build([None, 1, world.size - 1])
     train(local, 1)
     train(remote, 1)
-    crossed, everyone = [], _driver._DriverCrew._everyone
+    crossed, everyone = [], _driver._DriverParticipants._everyone
     monkeypatch.setattr(
-        _driver._DriverCrew,
+        _driver._DriverParticipants,
         "_everyone",
         lambda *args: crossed.append((args[1:], everyone(*args))) or crossed[-1][1],
     )
