@@ -4,7 +4,7 @@ A process has one background save at a time, so it keeps one copy of the state. 
 `_latest`.
 """
 
-from __future__ import annotations
+# Annotations are not postponed, since `get_type_hints` would look them up in the public module.
 
 import atexit
 import concurrent.futures
@@ -17,7 +17,7 @@ from mpirpc._mpi import library
 from mpirpc.errors import CheckpointError
 
 _lock = threading.Lock()
-_latest: SaveFuture | None = None
+_latest: "SaveFuture | None" = None
 
 
 class SaveFuture(concurrent.futures.Future[None]):

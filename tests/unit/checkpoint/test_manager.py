@@ -1,5 +1,7 @@
 import os
+import pickle
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -166,3 +168,12 @@ def test_a_signal_makes_the_next_step_save(path, collective):
     signal.raise_signal(signal.SIGUSR2)  # a second one must not kill a job that is leaving
     signal.signal(signal.SIGUSR2, before)
     assert manager.latest_step() == 7
+
+
+def test_a_manager_that_an_earlier_release_pickled_still_saves_and_prunes(path):
+    """It was built with keep=2, collective=False and signals=True, and pickled as text."""
+    data = (Path(__file__).parents[2] / "data" / "manager-0.1.0.pickle").read_bytes()
+    with pickle.loads(data.replace(b"/FOLDER", bytes(path))) as manager:
+        for step in (1, 2, 3):
+            manager.save(step, at(step))
+        assert manager.steps() == [2, 3] and not manager.preempted()
