@@ -20,6 +20,7 @@ from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._calls.endpoint import Parcel
 from mpirpc.rpc._grad.contexts import Context
+from mpirpc.rpc._grad.nodes import origin_of
 from mpirpc.rpc._threads.local import local
 
 Origin = tuple[int, int]  # a rank, and its id for a send
