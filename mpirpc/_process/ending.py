@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
-import importlib
 import os
 import sys
 import threading
@@ -19,12 +17,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from mpirpc._process import exit_status, launch_checks, launcher
+from mpirpc._process import exit_status, interpreter, launch_checks, launcher
 
 # Launchers drop the output that they have not forwarded when an abort reaches them.
 _SECONDS_FOR_OUTPUT = 0.5
 
-_exit_now = os._exit
 _mpi: Any = None
 _pid: int | None = None
 _stderr = 2
@@ -69,23 +66,19 @@ def install(mpi: Any, is_needed: Callable[[], bool]) -> None:
     with contextlib.suppress(OSError):
         _stderr = os.dup(2)  # whoever captures output later would never get to show the last words
     exit_status.observe()
-    # Later hooks run first, and this module's hook joins threads that may be waiting for a peer.
-    importlib.import_module("concurrent.futures.thread")
-    with contextlib.suppress(RuntimeError):  # MPI is being started during shutdown
-        threading._register_atexit(_when_main_returns)  # type: ignore[attr-defined]
+    interpreter.when_main_returns(_when_main_returns)
 
     # MPI_Finalize deletes the attributes of COMM_SELF first, while everything still works.
     key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _finish())
     mpi.COMM_SELF.Set_attr(key, None)
     atexit.register(_when_python_exits, key)
 
-    def _exit(status: int) -> NoReturn:
+    def check_os_exit(status: int) -> None:
         # On os._exit(0), MPICH's launcher would kill the other ranks and report success.
         if _has_peers() and is_needed() and not tolerates_faults():
             abort(status or 1, f"called os._exit({status}) without shutting down")
-        _exit_now(status)
 
-    os._exit = _exit
+    interpreter.before_os_exit(check_os_exit)
 
 
 def at_exit(callback: Callable[[], object]) -> Callable[[], object]:
@@ -155,7 +148,7 @@ def abort(status: int, message: str | None = None) -> NoReturn:
         # Under ULFM, Abort ends only its caller, and can make the launcher hang or report success.
         if _has_peers() and not tolerates_faults():
             _mpi.COMM_WORLD.Abort(status)
-        _exit_now(status)  # MPICH's Abort can return
+        interpreter.exit_now(status)  # MPICH's Abort can return
 
 
 def _flush() -> None:
@@ -224,18 +217,10 @@ def _when_python_exits(key: int) -> None:
         _finish()
         _mpi.COMM_SELF.Delete_attr(key)
     if is_forked() or _skip_finalize:
-        _exit_before_finalize(exit_status.current())
+        interpreter.exit_before_finalize(exit_status.current())
 
 
 def _finish() -> None:
     _run(_at_exit)
     _run(_before_finalize)
     _run(_final_barrier)
-
-
-def _exit_before_finalize(status: int) -> None:
-    """Let Python clean up and close its files, but exit before mpi4py's last hook finalizes MPI."""
-    libc = ctypes.CDLL(None)
-    # Both kinds of hook run newest first. Python's take no argument, so C's carries the status.
-    libc.__cxa_atexit(libc._exit, ctypes.c_void_p(status), None)
-    ctypes.pythonapi.Py_AtExit(libc.exit)

@@ -1,22 +1,20 @@
 """Learns why the program is ending, which Python tells no exit handler.
 
-Wrapping `sys.exit` would miss `raise SystemExit(1)`, and mistake a caught exit for a real one. But
-the interpreter reads `code` from the SystemExit that ends it, with no Python frame left on the
-stack, and nothing else does that. An uncaught exception is left in `sys.last_traceback`, whichever
-`sys.excepthook` printed it.
+An uncaught exception is left in `sys.last_traceback`, whichever `sys.excepthook` printed it. A
+SystemExit leaves no trace, so `sys.monitoring` shows us the one that leaves the outermost frame.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import gc
 import sys
 import threading
-from types import BuiltinFunctionType, CodeType, ModuleType
-from typing import NoReturn
+from types import CodeType
 
-_METH_VARARGS = 1
+from mpirpc._text import log
+
+_TOOL_IDS = (4, 3, 5)  # the rest are those of debuggers, coverage and profilers
+_PROGRAMS = ("<module>", "_run_module_as_main")  # exit handlers have no frame below them either
 
 _requested = 0
 _entry_point: CodeType | None = None
@@ -29,61 +27,42 @@ def observe() -> None:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None:
         _entry_point, frame = frame.f_code, frame.f_back
-
-    member = SystemExit.__dict__["code"]
-
-    def read_code(error: SystemExit) -> object:
-        global _requested
-        code = member.__get__(error)
-        if sys._getframe().f_back is None:
-            _requested = 0 if code is None else code & 0xFF if isinstance(code, int) else 1
-        return code
-
-    (attributes,) = gc.get_referents(SystemExit.__dict__)
-    attributes["code"] = property(read_code, member.__set__, member.__delete__, member.__doc__)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
-    if sys.version_info < (3, 12):
-        _make_exit_raise_an_instance()
+    _observe_system_exit()
 
 
-class _Definition(ctypes.Structure):  # PyMethodDef
-    _fields_ = (
-        ("name", ctypes.c_void_p),
-        ("call", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_void_p),
-    )
+def _note(code: object) -> None:
+    global _requested
+    _requested = 0 if code is None else code & 0xFF if isinstance(code, int) else 1
 
 
-class _Builtin(ctypes.Structure):  # PyCFunctionObject, after its head
-    _fields_ = tuple(
-        (name, ctypes.c_void_p) for name in ("definition", "self", "module", "weak", "vectorcall")
-    )
+if sys.version_info >= (3, 12):
 
+    def _observe_system_exit() -> None:
+        monitoring, entry_point, programs = sys.monitoring, _entry_point, _PROGRAMS
 
-class _Exit(ModuleType):  # a builtin that is bound to a module pickles by its name
-    def __call__(self, status: object = None, /) -> NoReturn:
-        arguments = () if status is None else status if isinstance(status, tuple) else (status,)
-        raise SystemExit(*arguments)
+        # Python calls this for each frame that an exception leaves, also once globals are cleared.
+        def on_unwind(code: CodeType, _: int, error: BaseException) -> None:
+            is_program = code is entry_point or code.co_name in programs
+            if is_program and isinstance(error, SystemExit) and sys._getframe(1).f_back is None:
+                _note(error.code)
 
+        tool = next((each for each in _TOOL_IDS if monitoring.get_tool(each) is None), None)
+        if tool is None:
+            log.warning(
+                "mpirpc: other tools hold sys.monitoring's ids 3, 4 and 5, so a rank that calls "
+                "sys.exit(1) will wait for the others and not end the job. Free one of the ids."
+            )
+            return
+        monitoring.use_tool_id(tool, "mpirpc")
+        monitoring.register_callback(tool, monitoring.events.PY_UNWIND, on_unwind)
+        monitoring.set_events(tool, monitoring.events.PY_UNWIND)
 
-def _make_exit_raise_an_instance() -> None:
-    """Before Python 3.12, `sys.exit` raises a bare value, which has no `code` to read.
+else:
 
-    The function is changed in place, because in `sys.exit(main())` it has been looked up already.
-    """
-    if not isinstance(sys.exit, BuiltinFunctionType):
-        return
-    builtin = _Builtin.from_address(id(sys.exit) + object.__basicsize__)
-    if builtin.self != id(sys):
-        return
-    old, target = _Definition.from_address(builtin.definition), _Exit("sys")
-    call = ctypes.cast(ctypes.pythonapi.PyObject_CallObject, ctypes.c_void_p)
-    new = _Definition(old.name, call, _METH_VARARGS, old.doc)
-    for lasting in (new, target):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(lasting))
-    fields = _Builtin(ctypes.addressof(new), id(target), builtin.module, builtin.weak, None)
-    memoryview(builtin).cast("B")[:] = bytes(fields)  # in one step, with the GIL
+    def _observe_system_exit() -> None:
+        from mpirpc._process import exit_status_311
+
+        exit_status_311.on_system_exit(_note)
 
 
 def uncaught() -> BaseException | None:
