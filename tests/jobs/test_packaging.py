@@ -37,7 +37,7 @@ def test_the_wheel_holds_every_module_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     modules = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("mpirpc/**/*.py")}
-    assert names == modules | {"mpirpc/py.typed"}
+    assert names == modules | {"mpirpc/py.typed", "mpirpc/__init__.pyi"}
     assert wheel.name.endswith("-py3-none-any.whl")
 
 
