@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi import registry
-from mpirpc._process import ending, launch_checks, launcher, settings
+from mpirpc._process import ending, interrupts, launch_checks, launcher, settings
 from mpirpc._process.ending import abort, at_exit, before_finalize, exit_together, tolerates_faults
 from mpirpc.errors import LaunchError
 
@@ -73,6 +73,7 @@ def start() -> Any:
             raise LaunchError("MPI has been finalized, and a process can start it only once.")
         if not mpi.Is_initialized():
             _initialize(mpi)
+        interrupts.install()
         ending.install(mpi, is_needed=lambda: bool(registry.teams))
     world = mpi.COMM_WORLD
     if launcher.is_launched():

@@ -1,8 +1,16 @@
-"""Small pickled messages that never block, whatever state the peer is in. Not thread-safe."""
+"""Small pickled messages that never block, whatever state the peer is in. Not thread-safe.
+
+For each send that its receiver has yet to see, MPI takes a buffer from a pool that all peers share:
+64 of them in MPICH. So only a few sends to one peer are under way at a time. Later messages wait
+here, and leave together in one send.
+"""
 
 from __future__ import annotations
 
+import itertools
 import pickle
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi import library
@@ -11,6 +19,7 @@ if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
 
 TAG = 0
+LIMIT = 3
 
 
 class Mailbox:
@@ -21,20 +30,48 @@ class Mailbox:
         self._mpi = library.start()
         self._comm = comm
         self._status = self._mpi.Status()
-        self._sends: list[tuple[int, Request, bytes]] = []
+        self._numbers = itertools.count()
+        self._sends: dict[int, dict[int, tuple[Request, bytes]]] = {}  # by peer and number
+        self._under_way: dict[int, set[int]] = defaultdict(set)  # the sends that count, by peer
+        # By peer and topic: a message, and its limit.
+        self._waiting: dict[int, dict[Hashable, tuple[bytes, float]]] = defaultdict(dict)
         self._receives: list[tuple[int, Request, bytearray]] = []
 
-    def send(self, peer: int, message: object) -> None:
+    def send(
+        self, peer: int, message: object, topic: Hashable = None, limit: float = LIMIT
+    ) -> None:
+        """Send once fewer than `limit` sends to `peer` are under way.
+
+        Until then, a later message on the same `topic` takes this one's place.
+        """
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        try:
-            self._sends.append((peer, self._comm.Issend(data, peer, TAG), data))
-        except self._mpi.Exception as error:
-            self.errors[peer] = str(error)
+        self._waiting[peer][object() if topic is None else topic] = (data, limit)
+        self._forget_finished(peer)
+        self._post(peer)
+
+    def withdraw(self, peer: int, topic: Hashable) -> bool:
+        """Take back a message. False if it has left."""
+        messages = self._waiting.get(peer, {})
+        was_waiting = messages.pop(topic, None) is not None
+        if was_waiting and not messages:
+            del self._waiting[peer]
+        return was_waiting
+
+    def note_running(self, peer: int) -> None:
+        """The peer has just been in MPI, which took in the earlier sends, matched or not."""
+        self._under_way.pop(peer, None)
+
+    def flush(self, limit: float = 0) -> None:
+        """Send what has waited and now may leave, by its own limit or by this one."""
+        for peer in list(self._sends):
+            self._forget_finished(peer)
+        for peer in list(self._waiting):
+            self._post(peer, limit)
 
     def behind(self) -> set[int]:
-        """The peers that have not yet taken all that was sent to them."""
-        self._sends = [send for send in self._sends if not self._is_over(*send[:2])]
-        return {peer for peer, _, _ in self._sends}
+        """The peers that have not yet taken all that is meant for them."""
+        self.flush()
+        return self._sends.keys() | self._waiting.keys()
 
     def is_receiving(self) -> bool:
         return bool(self._receives)
@@ -50,9 +87,32 @@ class Mailbox:
             if not self._is_over(peer, request):
                 pending.append((peer, request, data))
             elif peer not in self.errors:
-                arrived.append((peer, pickle.loads(data)))
+                arrived += [(peer, pickle.loads(each)) for each in pickle.loads(data)]
         self._receives = pending
+        if self._waiting:
+            self.flush()
         return arrived
+
+    def _post(self, peer: int, limit: float = 0) -> None:
+        messages, limits = zip(*self._waiting[peer].values(), strict=True)
+        if len(self._under_way[peer]) >= max(limit, *limits):
+            return
+        del self._waiting[peer]
+        data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+        try:
+            request = self._comm.Issend(data, peer, TAG)
+        except self._mpi.Exception as error:
+            self.errors[peer] = str(error)
+            return
+        number = next(self._numbers)
+        self._sends.setdefault(peer, {})[number] = (request, data)
+        self._under_way[peer].add(number)
+
+    def _forget_finished(self, peer: int) -> None:
+        sends = self._sends.pop(peer, {})
+        if left := {n: send for n, send in sends.items() if not self._is_over(peer, send[0])}:
+            self._sends[peer] = left
+        self._under_way[peer].intersection_update(left)
 
     def _probe(self) -> Any:
         try:

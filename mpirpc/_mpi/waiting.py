@@ -6,6 +6,8 @@ import os
 import time
 from collections.abc import Callable
 
+from mpirpc._process import interrupts
+
 SPIN_SECONDS = 0.002
 LONGEST_NAP = 0.002
 
@@ -26,6 +28,12 @@ def wait_until(done: Callable[[], object], timeout: float | None) -> bool:
     return True
 
 
+@interrupts.interruptible
 def nap(waited: float) -> None:
-    """Sleep between two polls, for a small part of the time waited so far."""
+    """Sleep between two polls, for a small part of the time waited so far.
+
+    In a step that holds signals back, this is where their handlers run.
+    """
+    if interrupts.held:
+        interrupts.deliver()
     time.sleep(min(waited / 50, LONGEST_NAP))

@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from mpirpc._process import exit_status, interpreter, launch_checks, launcher
+from mpirpc._process import exit_status, interpreter, interrupts, launch_checks, launcher
 
 # Launchers drop the output that they have not forwarded when an abort reaches them.
 _SECONDS_FOR_OUTPUT = 0.5
@@ -57,6 +57,7 @@ def abort_on_uncaught() -> None:
         atexit.register(check, os.getpid())
 
 
+@interrupts.uninterruptible
 def install(mpi: Any, is_needed: Callable[[], bool]) -> None:
     """Take charge of the end of this process. `is_needed` says whether other ranks count on it."""
     global _mpi, _pid, _stderr

@@ -10,6 +10,7 @@ from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 from mpirpc._mpi.registry import Report, Wait
+from mpirpc._process.interrupts import uninterruptible
 from mpirpc._text import name_ranks
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _RANKS_DESCRIBED = 4  # in the message of an error
 
 
+@uninterruptible
 def diagnose(timeout: float = ROLL_CALL_SECONDS) -> str:
     """Ask every rank that shares an open team with this one what it is doing."""
     if not registry.teams:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from mpirpc._mpi import registry
 from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
+from mpirpc._process.interrupts import uninterruptible
 
 if TYPE_CHECKING:
     from mpirpc._mpi.health.monitor import Monitor
@@ -41,6 +42,7 @@ class Membership:
             self.monitor, self.monitored_ranks = monitor, monitored_ranks
             monitor_thread.add(monitor, self)
 
+    @uninterruptible
     def leave(self, clean: bool) -> bool:
         """Undo `join`. False if there was nothing to undo."""
         with _lock:
@@ -55,6 +57,7 @@ class Membership:
                 monitor_thread.remove(self.monitor, self)
         return was_listed
 
+    @uninterruptible
     def on_lost(self, callback: Callable[[int, str], None]) -> None:
         """Have `callback(rank, reason)` called once for each member that dies, or that exits
         without closing its team cleanly. It runs on the monitor thread, or now for earlier losses.
@@ -81,6 +84,7 @@ class Membership:
                 except Exception:
                     traceback.print_exc()
 
+    @uninterruptible
     def roll_call(
         self, ranks: Sequence[int] | None = None, timeout: float = ROLL_CALL_SECONDS
     ) -> dict[int, Report]:
@@ -91,12 +95,14 @@ class Membership:
             reports[self.rank] = registry.report(self.job_ranks[self.rank], self.id, full=True)
         return dict(sorted(reports.items()))
 
-    def counts(self, ranks: Sequence[int]) -> dict[int, int | None]:
+    def counts(
+        self, ranks: Sequence[int], timeout: float = ROLL_CALL_SECONDS
+    ) -> dict[int, int | None]:
         """How many collectives each of `ranks` has entered, for those that can be found out.
 
         None stands for a rank that does not know this team.
         """
-        reports = self._ask(ranks, ROLL_CALL_SECONDS, full=False)
+        reports = self._ask(ranks, timeout, full=False)
         counts = {rank: report.collectives for rank, report in reports.items()}
         if self.monitor is not None:
             for rank in ranks:

@@ -10,11 +10,11 @@ long as the process, so closing a team needs no agreement, and no late message c
 from __future__ import annotations
 
 import itertools
-import logging
+import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi import library, registry
@@ -23,6 +23,7 @@ from mpirpc._mpi.registry import Report, TeamId
 from mpirpc._process import ending, settings
 from mpirpc._process.processes import Process
 from mpirpc._protocol.liveness import Liveness
+from mpirpc._text import log, name_ranks
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
@@ -33,8 +34,9 @@ _SECONDS_AFTER_DEATH = 3.0
 _SECONDS_BEFORE_EXIT_NEWS = 0.3
 _SECONDS_OF_POLLING = 0.3
 _DIED = "has died"  # of a rank whose process is known to be gone
-
-_log = logging.getLogger("mpirpc")
+# How many sends to one rank may be under way. Beats leave room for a roll call, and both leave room
+# for the last beat before a rest: nothing would send that later, and this rank would look frozen.
+_LIMIT_FOR_BEATS, _LIMIT_FOR_ROLL_CALLS, _LIMIT_BEFORE_REST = 2, 3, 4
 
 
 class Monitor:
@@ -87,10 +89,16 @@ class Monitor:
             questions = self._receive()
         self._answer(questions)
         with self._lock:
-            self._mailbox.behind()
             message = ("beat", self.liveness.beat(self.opens), registry.last_closed(8))
             for listener in self.liveness.listeners:
-                self._send(listener, message)
+                self._send(listener, message, "beat", _LIMIT_BEFORE_REST)
+            self._mailbox.flush(_LIMIT_BEFORE_REST)
+
+    def note_running(self, ranks: Iterable[int]) -> None:
+        """These ranks have just made a team with this one."""
+        with self._lock:
+            for rank in filter(self._told.__contains__, ranks):
+                self._mailbox.note_running(rank)
 
     def step(self) -> None:
         now = time.monotonic()
@@ -105,10 +113,11 @@ class Monitor:
                 library.abort(status, f"{self.name(rank)} is aborting")
         self._answer(questions)
         for rank in silent:
-            _log.warning(
-                "mpirpc: rank %d: %s has been silent for %.0f s. It is frozen, or holds the GIL in "
-                "a long call. Set MPIRPC_LOST_AFTER to end the job after so many seconds.",
+            log.warning(
+                "mpirpc: rank %d: %s has been silent for %.0f s: %s. Set MPIRPC_LOST_AFTER to end "
+                "the job after so many seconds.",
                 *(self.job_ranks[self._rank], self.name(rank), self.liveness.quiet[rank]),
+                self._held_up(rank) or "it is frozen, or holds the GIL in a long call",
             )
         if self._passed_on != self.liveness.version and self._leaving_since is None:
             self._passed_on = self.liveness.version
@@ -122,14 +131,14 @@ class Monitor:
         with self._lock:
             everyone = set(range(len(self.job_ranks))) - {self._rank}
             for rank in self._neighbours if self._aborting else everyone:
-                self._send(rank, ("abort", status))
+                self._send(rank, ("abort", status), limit=math.inf)
             self._aborting[self._rank] = status
 
     def listen(self) -> None:
         """Keep messages moving, and answer none."""
         with self._lock:
             self._receive()
-            self._mailbox.behind()
+            self._mailbox.flush()
 
     def kill_stragglers(self) -> None:
         """The launcher would wait for ever for a rank of this host that has not joined an abort."""
@@ -147,7 +156,18 @@ class Monitor:
             return self.liveness.news.died[rank]
         if self.liveness.is_resting(rank):
             return "is not using mpirpc at present"
-        return "does not answer: it is frozen, holds the GIL in a long call, or is not using mpirpc"
+        usual = "it is frozen, holds the GIL in a long call, or is not using mpirpc"
+        return f"does not answer: {self._held_up(rank) or usual}"
+
+    def _held_up(self, rank: int) -> str | None:
+        """The program's own sends to a stopped rank can use up the buffers of its whole host."""
+        if rank not in self._neighbours or self._processes[rank].state() != "running":
+            return None
+        stopped = [r for r in self._neighbours if self._processes[r].state() == "stopped"]
+        if not stopped:
+            return None
+        names = name_ranks(self.job_ranks[each] for each in stopped)
+        return f"its process runs, so its messages may be stuck behind those for the frozen {names}"
 
     def ask(self, ranks: Sequence[int], team: TeamId, full: bool) -> int:
         """Send out a roll call, and return its number. `step` collects the answers."""
@@ -155,7 +175,7 @@ class Monitor:
             number = next(self._questions)
             self._answers[number] = {}
             for rank in ranks:
-                self._send(rank, ("question", number, team, full))
+                self._send(rank, ("question", number, team, full), topic=number)
         return number
 
     def wants_polling(self) -> bool:
@@ -169,8 +189,15 @@ class Monitor:
             or (self.liveness.is_resting(rank) and not self.liveness.has_exited(rank))
         )
 
-    def end_roll_call(self, number: int) -> dict[int, Report]:
+    def end_roll_call(
+        self, number: int, ranks: Sequence[int], team: TeamId, full: bool
+    ) -> dict[int, Report]:
+        """The answers to `ask`. Questions that have yet to leave are taken back."""
         with self._lock:
+            for rank in ranks:
+                # One that is not `full` also tells the rank that a collective has failed.
+                if self._mailbox.withdraw(rank, number) and not full:
+                    self._send(rank, ("question", number, team, full), topic=team)
             return self._answers.pop(number)
 
     def last_count(self, rank: int, team: TeamId) -> int | None:
@@ -205,7 +232,11 @@ class Monitor:
                 version == self.liveness.version or listener in self.liveness.news.died
                 for listener, (version, _) in self._told.items()
             )
-            return self._abort_due is None and self.liveness.all_gone() and told
+            if self._abort_due is not None or not (self.liveness.all_gone() and told):
+                return False
+            with self._lock:
+                self._mailbox.flush(math.inf)
+            return True
         with self._lock:
             return self._pass_barriers()
 
@@ -222,9 +253,15 @@ class Monitor:
             )  # a rank has died, as the next step will find
         return self._barriers_passed == 2 and not self._mailbox.is_receiving()
 
-    def _send(self, rank: int, message: object) -> None:
+    def _send(
+        self,
+        rank: int,
+        message: object,
+        topic: Hashable = None,
+        limit: float = _LIMIT_FOR_ROLL_CALLS,
+    ) -> None:
         if rank not in self.liveness.news.died and self._barriers_passed == 0:
-            self._mailbox.send(rank, message)
+            self._mailbox.send(rank, message, topic, limit)
 
     def _receive(self) -> list[tuple[int, Any]]:
         questions = []
@@ -261,12 +298,11 @@ class Monitor:
             if known != version or now - at >= self._period
         ]
         if due:
-            behind, message = self._mailbox.behind(), ("beat", self.liveness.beat(), None)
+            message = ("beat", self.liveness.beat(), None)
             for listener in due:
-                # Beats must not pile up at a rank that takes none. News comes to an end by itself.
-                if listener not in behind or self._told[listener][0] < version > 0:
-                    self._send(listener, message)
-                    self._told[listener] = (version, now)
+                self._send(listener, message, "beat", _LIMIT_FOR_BEATS)
+                self._told[listener] = (version, now)
+            self._mailbox.flush()  # which is also how an error on an earlier send shows
 
     def _ask_mpi_for_the_dead(self) -> None:
         if self._tolerant:
@@ -297,7 +333,7 @@ class Monitor:
             self._noted_dead.add(rank)
             if self.liveness.next_alive(rank) == self._rank and not is_leaving:
                 me = self.job_ranks[self._rank]
-                _log.warning("mpirpc: rank %d: %s %s", me, self.name(rank), died[rank])
+                log.warning("mpirpc: rank %d: %s %s", me, self.name(rank), died[rank])
             if not self._tolerant:
                 self._plan_abort(rank, now)
 

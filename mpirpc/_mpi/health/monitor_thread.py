@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.registry import Report, TeamId
-from mpirpc._process import ending
+from mpirpc._process import ending, interrupts
 
 ROLL_CALL_SECONDS = 2.0
 _TICK = 0.2
@@ -84,24 +84,34 @@ def remove(monitor: Monitor, team: registry.Listed) -> None:
     monitor.rest()
 
 
+@interrupts.uninterruptible
 def roll_call(
     monitor: Monitor, ranks: Sequence[int], team: TeamId, timeout: float, full: bool
 ) -> dict[int, Report]:
     """The reports of those of `ranks` that answer in time."""
     if has_left or not ranks:
         return {}
-    deadline = time.monotonic() + timeout
     number = monitor.ask(ranks, team, full)
     try:
         if (thread := _thread) is not None:
             thread.alarm.set()
-        while time.monotonic() < deadline and any(monitor.may_yet_answer(number, r) for r in ranks):
+        left, last = timeout, time.monotonic()
+        while left > 0 and any(monitor.may_yet_answer(number, rank) for rank in ranks):
             if thread is None or thread is threading.current_thread():
                 monitor.step()
-            time.sleep(_POLLING_TICK)
+            _pause()
+            # If this rank was itself held up, the others are not to blame for that time.
+            before, last = last, time.monotonic()
+            left -= min(last - before, _TICK)
     finally:
-        answers = monitor.end_roll_call(number)
+        answers = monitor.end_roll_call(number, ranks, team, full)
     return answers
+
+
+@interrupts.interruptible
+def _pause() -> None:
+    interrupts.deliver()
+    time.sleep(_POLLING_TICK)
 
 
 def _take_thread() -> _Thread | None:

@@ -6,11 +6,13 @@ import time
 from array import array
 
 from mpirpc._mpi.teams.team import Team
+from mpirpc._process.interrupts import uninterruptible
 
 _ROUND_TRIPS = 20
 _OPERATION = "aligning clocks"
 
 
+@uninterruptible
 def offset_from_first(team: Team) -> float:
     """What to add to this rank's clock to get rank 0's. Every rank calls this.
 

@@ -20,7 +20,7 @@ from mpirpc._mpi import library
 from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
-from mpirpc._process import ending
+from mpirpc._process import ending, interrupts
 from mpirpc._process.processes import Process
 
 if TYPE_CHECKING:
@@ -71,9 +71,13 @@ def open_subteam(parent: Team, ranks: Sequence[int], purpose: str) -> Team:
     return _connect(team, lambda: _within(team, parent.monitor, monitored))
 
 
+@interrupts.uninterruptible
 def _connect(team: Team, make_comm: Callable[[], Comm]) -> Team:
     try:
         team.comm = make_comm()
+        if team.monitor is not None:
+            team.monitor.note_running(team.monitored_ranks)
+        interrupts.deliver()  # any later, and nobody would close the team
     except BaseException:
         team.leave(clean=False)
         raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 import time
@@ -13,7 +12,8 @@ from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import diagnosis
 from mpirpc._mpi.waiting import nap
 from mpirpc._process import settings
-from mpirpc._text import name_ranks
+from mpirpc._process.interrupts import uninterruptible
+from mpirpc._text import log, name_ranks
 from mpirpc.errors import DeadlineError, WorkerLostError
 
 if TYPE_CHECKING:
@@ -24,8 +24,6 @@ _LOOK_SECONDS = 0.1
 # What a rank sent before it exited may arrive after the news of its exit.
 _SECONDS_IN_FLIGHT = 2.0
 _RANKS_ASKED_AT_ONCE = 8
-
-_log = logging.getLogger("mpirpc")
 
 
 class SlowWait:
@@ -48,6 +46,7 @@ class SlowWait:
         self._deserted_since: float | None = None
         self._me = f"rank {team.job_ranks[team.rank]}"
 
+    @uninterruptible
     def wait(self, done: Callable[[], object], began: float, timeout: float | None) -> None:
         """Return when `done`, or raise."""
         team, thread = self._team, threading.get_ident()
@@ -70,7 +69,7 @@ class SlowWait:
                         raise DeadlineError(self._explain(deadline - began))
                     if now >= reminder:
                         reminder += now - began
-                        _log.warning(
+                        log.warning(
                             "mpirpc: %s: has waited %.0f s for every rank to arrive at %s",
                             *(self._me, now - began, self._operation),
                         )

@@ -2,6 +2,8 @@
 
 One thread at a time may run a team's collectives; `wait` may be called from any. Ranks are the
 team's own in arguments and results, and those of COMM_WORLD in messages to people.
+
+A signal's handler runs only while a collective naps, where its buffers are kept if it raises.
 """
 
 from __future__ import annotations
@@ -19,9 +21,11 @@ import numpy as np
 from mpirpc._memory import quarantine
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health.membership import Membership
+from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 from mpirpc._mpi.teams.slow_wait import SlowWait
 from mpirpc._mpi.waiting import SPIN_SECONDS
 from mpirpc._process import ending
+from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import DeadlineError
 
 if TYPE_CHECKING:
@@ -50,6 +54,7 @@ class Team(Membership):
         self.subteams_made: Counter[int] = Counter()  # by a hash of their members
         self._test_all = mpi.Request.Testall
 
+    @uninterruptible
     def close(self, clean: bool = True) -> None:
         """Free the communicator, unless messages may be on their way: a later one would get them.
 
@@ -120,15 +125,17 @@ class Team(Membership):
             if lost := SlowWait(self, operation, peers, requests).blame(error):
                 raise lost from error
             # Being asked tells the others to keep their communicators too. A timeout has asked.
-            is_unasked = isinstance(error, Exception) and not isinstance(error, DeadlineError)
-            if peers is None and is_unasked and not self.has_losses():
-                self.counts([rank for rank in range(self.size) if rank != self.rank])
+            if peers is None and not isinstance(error, DeadlineError) and not self.has_losses():
+                others = [rank for rank in range(self.size) if rank != self.rank]
+                self.counts(others, ROLL_CALL_SECONDS if isinstance(error, Exception) else 0)
             raise
 
+    @uninterruptible
     def barrier(self, operation: str) -> None:
         self.enter(operation)
         self.wait([self.comm.Ibarrier()], operation)
 
+    @uninterruptible
     def allgather(self, value: Any, operation: str) -> list[Any]:
         """Every rank's value, by rank. Values are pickled."""
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -140,6 +147,7 @@ class Team(Membership):
         self.wait([request], operation, keep=(data, joined))
         return _unpickle_each(joined, sizes.tolist())
 
+    @uninterruptible
     def gather(self, value: Any, operation: str, root: int = 0) -> list[Any] | None:
         """Every rank's value on `root`, and None elsewhere."""
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -152,6 +160,7 @@ class Team(Membership):
         self.wait([self.comm.Igatherv(data, into, root)], operation, keep=(data, joined))
         return _unpickle_each(joined, sizes.tolist()) if self.rank == root else None
 
+    @uninterruptible
     def broadcast(self, value: Any, operation: str, root: int = 0) -> Any:
         """The value of `root`, on every rank."""
         data = bytearray(pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.rank == root else b"")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.endings import VICTIM
+from tests.support.endings import OPENING, VICTIM
 from tests.support.launch import mpiexec, succeeded, write_script
 
 
@@ -61,3 +61,49 @@ def test_a_rank_that_freezes_before_shutdown_is_named_while_the_others_wait_in_i
     result = mpiexec(2, write_script(tmp_path, source), env=env, timeout=60)
     assert result.returncode != 0
     assert re.search(r"rank 1 \(.*\) has been silent for 1 s", result.stderr)
+
+
+FROZEN = """
+from mpirpc._process.processes import Process
+
+sends = []
+_, frozen, _ = team.allgather(Process.current(), "pids")
+if team.rank == 0:
+    os.kill(frozen.pid, signal.SIGSTOP)
+    assert wait_until(lambda: frozen.state() == "stopped", 30)
+    try:
+        {action}
+    finally:
+        os.kill(frozen.pid, signal.SIGCONT)
+count = team.broadcast(len(sends), "the meeting")
+if team.rank == 1:
+    for _ in range(count):
+        team.comm.Recv(bytearray(400), 0, 5)
+team.wait(sends, "send", peers=[1])
+team.close()
+"""
+
+
+def beside_a_frozen_rank(tmp_path, *lines):
+    source = OPENING + FROZEN.format(action="\n        ".join(lines))
+    return succeeded(mpiexec(3, write_script(tmp_path, source), timeout=60))
+
+
+def test_asking_a_frozen_rank_again_and_again_does_not_cut_off_a_healthy_one(tmp_path):
+    out = beside_a_frozen_rank(
+        tmp_path,
+        "for _ in range(2000): team.roll_call([1], 0)",
+        "say(*team.roll_call([2], 20))",
+        "say(diagnosis.diagnose(0.5).splitlines()[1])",
+    )
+    assert out.startswith("2\nrank 1 does not answer: it is frozen")
+
+
+def test_a_healthy_rank_is_not_called_frozen_when_the_program_has_used_up_the_buffers(tmp_path):
+    out = beside_a_frozen_rank(
+        tmp_path,
+        "sends += [team.comm.Isend(bytes(400), 1, 5) for _ in range(2000)]",
+        "say(diagnosis.diagnose(0.5))",
+    )
+    assert "\nrank 1 does not answer: it is frozen" in out
+    assert re.search(r"^rank 2 (waits for|.* stuck behind those for the frozen rank 1$)", out, re.M)

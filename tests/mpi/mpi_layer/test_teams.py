@@ -1,18 +1,20 @@
 """Teams and their monitor, while every rank stays alive. Deaths are in tests/jobs."""
 
 import gc
+import signal
 import threading
 import tracemalloc
 import weakref
 
 import pytest
 
-from mpirpc._mpi import library
+from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import diagnosis
 from mpirpc._mpi.teams import create
 from mpirpc._mpi.teams.create import open_subteam, open_team
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.errors import DeadlineError
+from tests.support import injection
 
 pytestmark = pytest.mark.mpi
 
@@ -157,6 +159,62 @@ def test_a_broken_reporter_does_not_stop_the_answers(world, team, reporter):
     if team.rank == 0:
         assert "could not report" in team.roll_call([1], 30)[1].data[0]
     meet(world)
+
+
+def test_a_caught_interrupt_anywhere_in_diagnose_leaves_everything_working(world, team):
+    def scenario(run):
+        outcome = run(lambda: diagnosis.diagnose(30))
+        assert outcome.error is outcome.injected
+        assert not team.monitor._answers, "a roll call is still out"
+        assert list(team.roll_call([1], 30)) == [1]
+
+    if team.rank == 0:
+        assert injection.everywhere(scenario, injection.SIGNAL, visits=1) > 100
+    meet(world)
+
+
+def test_a_caught_interrupt_anywhere_in_a_teams_life_leaves_the_other_teams_working(world, team):
+    def life():
+        alone = open_subteam(team, [0], "alone")
+        try:
+            assert alone.allgather("mine", "x") == ["mine"]
+        finally:
+            alone.close()
+
+    def scenario(run):
+        outcome = run(life)
+        assert outcome.error is outcome.injected
+        for each in list(registry.teams.values()):
+            if each.purpose == "alone":
+                each.close()
+        assert list(registry.teams) == before and not registry.waits
+
+    before = list(registry.teams)
+    if team.rank == 0:
+        assert injection.everywhere(scenario, injection.SIGNAL, visits=1) > 100
+    assert team.allgather(team.rank, "x") == list(range(team.size))
+
+
+def test_an_interrupted_collective_leaves_nothing_for_later_teams(world, team):
+    def interrupt():
+        assert wait_until(lambda: registry.waits, 60)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
+
+    failed = open_team("test", timeout=60)
+    if team.rank == 0:
+        previous = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+        thread = threading.Thread(target=interrupt)
+        thread.start()
+        with pytest.raises(KeyboardInterrupt):
+            failed.barrier("x")
+        thread.join()
+        signal.signal(signal.SIGUSR2, previous)
+        assert not registry.waits and len(team.roll_call(timeout=30)) == team.size
+    meet(world)
+    failed.close()
+    for _ in range(100):
+        open_subteam(team, [team.rank], "one more").close()
+    assert failed.comm != library.start().COMM_NULL
 
 
 def test_a_report_keeps_no_variables_alive(team):
