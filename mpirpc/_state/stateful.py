@@ -1,6 +1,6 @@
 """What a state may hold beside tensors and plain values, and how each kind is opened."""
 
-# Annotations are not postponed, since `get_type_hints` would look them up in the public module.
+from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,10 +8,12 @@ from typing import Any, Literal, Protocol
 
 import torch
 
+from mpirpc._public import exported_by
 from mpirpc._state.tensors import is_tensor
 from mpirpc._state.values import Path, check_depth
 
 
+@exported_by("mpirpc.checkpoint")
 @dataclass
 class PerRank:
     """Marks state that differs between ranks: each rank saves its own and gets its own back.
@@ -20,8 +22,6 @@ class PerRank:
     as it is; "wrap", the value of the saved rank `rank % saved_ranks`; or a function from the list
     of all saved values to this rank's new one.
     """
-
-    __module__ = "mpirpc.checkpoint"
 
     value: Any
     on_resize: Literal["error", "keep", "wrap"] | Callable[[list[Any]], Any] = "error"

@@ -4,7 +4,7 @@ A process has one background save at a time, so it keeps one copy of the state. 
 `_latest`.
 """
 
-# Annotations are not postponed, since `get_type_hints` would look them up in the public module.
+from __future__ import annotations
 
 import atexit
 import concurrent.futures
@@ -14,16 +14,16 @@ import threading
 from collections.abc import Callable
 
 from mpirpc._mpi import library
+from mpirpc._public import exported_by
 from mpirpc.errors import CheckpointError
 
 _lock = threading.Lock()
-_latest: "SaveFuture | None" = None
+_latest: SaveFuture | None = None
 
 
+@exported_by("mpirpc.checkpoint")
 class SaveFuture(concurrent.futures.Future[None]):
     """Completes once the checkpoint is committed. It cannot be cancelled."""
-
-    __module__ = "mpirpc.checkpoint"
 
     _seen = False
     _forget: Callable[[], object]  # takes back the check at exit

@@ -10,16 +10,16 @@ from collections.abc import Iterable
 import mpirpc
 
 # Older pickles look for these here.
+from mpirpc._public import exported_by
 from mpirpc.errors import DamagedCheckpointError as DamagedCheckpointError
 from mpirpc.errors import StateMismatchError as StateMismatchError
 
 _PACKAGE = os.path.join(os.path.dirname(mpirpc.__file__), "")
 
 
+@exported_by("mpirpc.checkpoint")
 class CheckpointWarning(UserWarning):
     """A save or a load went on, past something that the user should know."""
-
-    __module__ = "mpirpc.checkpoint"
 
 
 def warn(messages: Iterable[str]) -> None:

@@ -1,6 +1,6 @@
 """Finds a shard in a flat state dict, as torch.distributed.checkpoint's planners do."""
 
-# Annotations are not postponed, since `get_type_hints` would look them up in the public module.
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from mpirpc._public import exported_by
 from mpirpc.sharding import ShardedTensor
 from mpirpc.sharding.internal import is_dtensor, is_torch_sharded
 
 
+@exported_by("mpirpc.checkpoint")
 @dataclass(frozen=True, init=False)
 class MetadataIndex:
     """A name in a state dict, and the offset of a shard. `index` only hints where to look first."""
-
-    __module__ = "mpirpc.checkpoint"
 
     fqn: str
     offset: torch.Size | None

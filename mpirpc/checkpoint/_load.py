@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
+from mpirpc._public import exported_by
 from mpirpc._state.match import Match, read_tree
 from mpirpc._state.source import Pieces, Saved, Source, children, leaves
 from mpirpc._state.stateful import LocalState
@@ -30,11 +31,10 @@ if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
 
 
+@exported_by("mpirpc.checkpoint")
 @dataclass(frozen=True)
 class LoadReport:
     """The dotted keys that did not load, on any rank. With `strict=True` there are none."""
-
-    __module__ = "mpirpc.checkpoint"
 
     missing_keys: list[str]  # in the state, but not in the checkpoint
     unexpected_keys: list[str]  # in the checkpoint, but in no rank's state

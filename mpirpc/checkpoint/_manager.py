@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._mpi.transfer import exchange
+from mpirpc._public import exported_by
 from mpirpc._state.steps import Participants
 from mpirpc.checkpoint import _background, _driver, _load, _save, _signals
 from mpirpc.checkpoint._background import SaveFuture
@@ -33,6 +34,7 @@ def _name(step: int) -> str:
     return f"step-{step:08d}"
 
 
+@exported_by("mpirpc.checkpoint")
 class CheckpointManager:
     """Keeps checkpoints in `folder`, one for each step, and deletes those no longer wanted.
 
@@ -41,8 +43,6 @@ class CheckpointManager:
     SIGTERM; see `save_if_preempted`. The other options are those of `save`. Building a manager
     neither communicates nor touches the folder.
     """
-
-    __module__ = "mpirpc.checkpoint"
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mpirpc._memory.views import PIECE_BYTES
+from mpirpc._public import exported_by
 from mpirpc.rpc._picklers import Pickler
 
 Device = int | str | torch.device
@@ -24,6 +25,7 @@ _RANGES = {
 }
 
 
+@exported_by("mpirpc")
 @dataclass
 class Options:
     """Pass one to `init_rpc` as `rpc_backend_options`. docs/api.md describes each field."""

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from mpirpc._public import exported_by
 from mpirpc.errors import SerializationError
 from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._torch_private import open_shared, shared_name
 
 
+@exported_by("mpirpc")
 class Pickler:
     """Subclass this with a `dispatch_table`, and pass an instance in `Options`.
 
@@ -26,6 +28,7 @@ class Pickler:
     dispatch_table: Mapping[type, Callable[[Any], Any]] = {}
 
 
+@exported_by("mpirpc")
 class SharedMemoryPickler(Pickler):
     """Sends tensors that are in shared memory by name, so that both ranks see each other's writes.
 

@@ -7,12 +7,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mpirpc._public import exported_by
 from mpirpc.errors import MpirpcError
 
 _NAME = re.compile(r"[A-Za-z0-9_:-]+")
 _LISTED = 16
 
 
+@exported_by("mpirpc")
 @dataclass(frozen=True, repr=False)
 class WorkerInfo:
     """A worker's name, and its rank as `id`."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from mpirpc._public import exported_by
 from mpirpc.sharding._boxes import Box, find_gap, find_overlap, tile_exactly
 
 
@@ -53,6 +54,7 @@ def whole_numbers(values: Iterable[int], what: str) -> list[int]:
     return numbers
 
 
+@exported_by("mpirpc.sharding")
 @dataclass(init=False)
 class ShardMetadata:
     """Where a shard starts in the whole tensor, its size, and where it lives."""
@@ -85,6 +87,7 @@ def named(shard: ShardMetadata) -> str:
     return f"shard {box_of(shard)} on {shard.placement}"
 
 
+@exported_by("mpirpc.sharding")
 @dataclass
 class Shard:
     """A local tensor, and its place in the whole."""
@@ -113,6 +116,7 @@ class Shard:
         )
 
 
+@exported_by("mpirpc.sharding")
 @dataclass
 class TensorProperties:
     """What all shards of a tensor have in common."""
@@ -130,6 +134,7 @@ class TensorProperties:
         )
 
 
+@exported_by("mpirpc.sharding")
 @dataclass
 class ShardedTensorMetadata:
     """Every shard of a tensor, on all ranks."""

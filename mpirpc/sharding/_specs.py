@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from mpirpc._public import exported_by
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Layout, chunk, chunked, layout_of
 from mpirpc.sharding._metadata import (
@@ -25,6 +26,7 @@ from mpirpc.sharding._metadata import (
 from mpirpc.sharding._world import World
 
 
+@exported_by("mpirpc.sharding")
 class ShardingSpec(abc.ABC):
     """The base of `ChunkShardingSpec` and `EnumerableShardingSpec`."""
 
@@ -53,6 +55,7 @@ class ShardingSpec(abc.ABC):
         return layout_of(cells, ranks)
 
 
+@exported_by("mpirpc.sharding")
 @dataclass(init=False)
 class ChunkShardingSpec(ShardingSpec):
     """Cuts along `dim` as `torch.chunk` does, one chunk for each placement in turn."""
@@ -92,6 +95,7 @@ class ChunkShardingSpec(ShardingSpec):
         return chunked(Box.whole(size), self._ranks, [self._dim(size)])
 
 
+@exported_by("mpirpc.sharding")
 @dataclass(init=False)
 class EnumerableShardingSpec(ShardingSpec):
     """Lists every shard. They may have any sizes, and a rank may have several or none."""

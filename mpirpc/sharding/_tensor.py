@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
+from mpirpc._public import exported_by
 from mpirpc.sharding import _dtensor, _moving, _world
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell, Layout, cells_in, chunked
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
 
 
+@exported_by("mpirpc.sharding")
 class ShardedTensor:
     """A tensor whose parts lie on different ranks. It has no arithmetic: work on `local_shards()`.
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import torch
 
 from mpirpc._protocol import wire
+from mpirpc._public import exported_by
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 from mpirpc.rpc._agent import current
 from mpirpc.rpc._handles.failure import Failure
@@ -29,6 +30,7 @@ UNSET = -1.0  # as a timeout: use the one in Options
 _AUTOGRAD = "mpirpc.autograd"
 
 
+@exported_by("mpirpc")
 class RRef(Generic[T]):
     """A reference to a value on its owner, which keeps it while any rank has a reference.
 
