@@ -1,0 +1,175 @@
+"""What each release promised still holds. `scripts/record_release.py` made the records."""
+
+import base64
+import dataclasses
+import inspect
+import json
+import pickle
+import runpy
+import sys
+import typing
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.launch import ROOT, run, succeeded
+
+SCRIPT = ROOT / "scripts" / "record_release.py"
+RELEASES = sorted((ROOT / "tests" / "data" / "releases").iterdir())
+PICKLES = [
+    pytest.param(expression, data, id=f"{release.name}-{expression.partition('(')[0]}")
+    for release in RELEASES
+    for expression, data in json.loads((release / "pickles.json").read_text()).items()
+]
+POSITIONAL = ("positional_only", "positional_or_keyword")
+MAY_GROW = ("attribute", "bases", "choices")
+
+recorder = runpy.run_path(str(SCRIPT))
+
+
+def breaks(old, new):
+    """What a program written for the interface `old` could trip over in `new`."""
+    for name, entry in old.items():
+        if name not in new:
+            yield f"{name} is gone"
+            continue
+        for key, was in entry.items():
+            now = new[name].get(key)
+            if now is None and was is not None:
+                yield f"{name} was {entry}, and is now {new[name]}"
+            elif key == "parameters":
+                yield from (f"{name}: {each}" for each in parameter_breaks(was, now))
+            elif key in MAY_GROW:
+                yield from (f"{name}: {each} has left its {key}" for each in was if each not in now)
+            elif key == "required":
+                yield from (f"{name}: {each} is now required" for each in now if each not in was)
+            elif was != now:
+                yield f"{name}: its {key} was {was}, and is now {now}"
+
+
+def parameter_breaks(old, new):
+    kept = []
+    for at, (name, kind, *default) in enumerate(old):
+        if kind.startswith("var_"):
+            # A new parameter before `*args` would take its first value.
+            candidates = new[at : at + 1] if kind == "var_positional" else new
+            found = [each for each in candidates if each[1] == kind]
+        elif kind == "keyword_only":
+            found = [e for e in new if e[0] == name and e[1] in (kind, "positional_or_keyword")]
+        elif kind == "positional_only":
+            found = [each for each in new[at : at + 1] if each[1] in POSITIONAL]
+        else:
+            found = [each for each in new[at : at + 1] if each[:2] == [name, kind]]
+        if not found:
+            yield f"{name} is gone, has moved, or is passed in another way"
+        elif default and found[0][2:] != default:
+            yield f"the default of {name} is no longer {default[0]}"
+        kept += found
+    for each in new:
+        if each not in kept and len(each) == 2 and not each[1].startswith("var_"):
+            yield f"{each[0]} is now required"
+
+
+@pytest.fixture(scope="module")
+def interface():
+    return json.loads(succeeded(run([sys.executable, SCRIPT, ROOT])))
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_nothing_public_has_gone_or_changed(release, interface):
+    found = list(breaks(json.loads((release / "interface.json").read_text()), interface))
+    assert not found, f"programs written for release {release.name} break:\n" + "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    ("new", "is_compatible"),
+    [
+        (lambda a, b=1, *, c=2: None, True),
+        (lambda a=0, b=1, c=2, *more, d=3, **named: None, True),
+        (lambda a, b=1: None, False),
+        (lambda a, b=5, *, c=2: None, False),
+        (lambda a, b, *, c=2: None, False),
+        (lambda x, b=1, *, c=2: None, False),
+        (lambda a, /, b=1, *, c=2: None, False),
+        (lambda a, x=0, b=1, *, c=2: None, False),
+        (lambda a, *, b=1, c=2: None, False),
+        (lambda a, b=1, *, c=2, d: None, False),
+    ],
+)
+def test_a_signature_may_only_grow(new, is_compatible):
+    old, parameters = (lambda a, b=1, *, c=2: None), recorder["parameters"]
+    found = list(parameter_breaks(parameters(old), parameters(new)))
+    assert (not found) == is_compatible, found
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("mpirpc.RRef.to_here", None, "is gone"),
+        ("environment variable MPIRPC_WARN_AFTER", None, "is gone"),
+        ("mpirpc.sharding.ShardedTensor.shape", {"attribute": None}, "and is now"),
+        ("mpirpc.DeadlineError", {"bases": ["MpirpcError"]}, "TimeoutError has left its bases"),
+        ("mpirpc doctor --timeout", {"default": "5"}, "its default was 120"),
+        ("mpirpc doctor", {"required": [["--new"]]}, "is now required"),
+    ],
+)
+def test_a_break_is_named(interface, name, change, message):
+    changed = {key: entry for key, entry in interface.items() if key != name}
+    if change is not None:
+        changed[name] = interface[name] | change
+    found = list(breaks(interface, changed))
+    assert all(each.startswith(name) for each in found) and message in "\n".join(found)
+
+
+def assert_alike(loaded, fresh, path):
+    """`loaded` has all that this version would have put into it, private attributes too."""
+    assert type(loaded) is type(fresh), path
+    if isinstance(fresh, torch.Tensor):
+        assert loaded.dtype == fresh.dtype and torch.equal(loaded, fresh), path
+    elif isinstance(fresh, np.ndarray):
+        np.testing.assert_array_equal(loaded, fresh, path)
+    elif isinstance(fresh, dict):
+        assert loaded.keys() == fresh.keys(), path
+        for key in fresh:
+            assert_alike(loaded[key], fresh[key], f"{path}[{key!r}]")
+    elif isinstance(fresh, list | tuple):
+        for at, pair in enumerate(zip(loaded, fresh, strict=True)):
+            assert_alike(*pair, f"{path}[{at}]")
+    elif isinstance(fresh, BaseException):
+        assert loaded.args == fresh.args, path
+    elif type(fresh).__module__.startswith("mpirpc"):
+        assert not isinstance(fresh, str) or loaded == fresh, path
+        for name, value in vars(fresh).items():
+            assert_alike(getattr(loaded, name), value, f"{path}.{name}")
+    else:
+        assert loaded == fresh, path
+
+
+@pytest.mark.parametrize(("expression", "data"), PICKLES)
+def test_old_pickles_load(expression, data, request):
+    strategy = torch.multiprocessing.get_sharing_strategy()  # SharedMemoryPickler() changes it
+    request.addfinalizer(lambda: torch.multiprocessing.set_sharing_strategy(strategy))
+    fresh = recorder["evaluate"](expression)
+    assert_alike(pickle.loads(base64.b64decode(data)), fresh, "old")
+    assert_alike(pickle.loads(pickle.dumps(fresh)), fresh, "new")
+
+
+@pytest.fixture(scope="module")
+def classes():
+    found = recorder["public_objects"]()
+    return {path: value for path, value in found.items() if inspect.isclass(value)}
+
+
+def test_public_classes_carry_a_public_path(classes):
+    paths = {f"{cls.__module__}.{cls.__qualname__}": cls for cls in classes.values()}
+    assert [path for path, cls in paths.items() if classes.get(path) is not cls] == []
+
+
+def test_the_annotations_of_public_dataclasses_can_be_resolved(classes):
+    for cls in filter(dataclasses.is_dataclass, classes.values()):
+        if sys.version_info < (3, 11) and "_" in cls.__annotations__:
+            continue  # typing refuses KW_ONLY there
+        assert typing.get_type_hints(cls).keys() >= cls.__annotations__.keys()
+    hints = typing.get_type_hints(classes["mpirpc.sharding.Shard"])
+    assert hints == {"tensor": torch.Tensor, "metadata": classes["mpirpc.sharding.ShardMetadata"]}
