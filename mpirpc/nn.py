@@ -9,12 +9,10 @@ from typing import Any, Literal, NoReturn
 
 import torch
 
+from mpirpc import RRef, get_worker_info, rpc_async, rpc_sync
 from mpirpc._state import remote
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._api import rpc_async, rpc_sync
-from mpirpc.rpc._handles.rref import RRef
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc.internal import is_encoding
 
 __all__ = ["RemoteModule"]
 
@@ -64,7 +62,7 @@ class RemoteModule(torch.nn.Module):
     ) -> RemoteModule:
         """A RemoteModule for a module that exists already. It is shared, not copied or moved."""
         on, device = _parse(remote_device)
-        if current.agent().workers.rank_of(on) != module_rref.owner().id:
+        if get_worker_info(on).id != module_rref.owner().id:
             raise ValueError(
                 f"{remote_device!r} does not name the module's owner, {module_rref.owner_name()}"
             )
@@ -140,7 +138,7 @@ class RemoteModule(torch.nn.Module):
             error_msgs.append(f"in {prefix[:-1] or 'the module'} at {self.extra_repr()}: {error}")
 
     def __reduce__(self) -> Any:
-        if local.encoder is None:
+        if not is_encoding():
             raise MpirpcError(
                 "Cannot pickle RemoteModule in python pickler. RemoteModule can only be pickled "
                 "when using RPC; to store it, use its state_dict() or mpirpc.checkpoint."

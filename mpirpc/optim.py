@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from mpirpc.autograd._leaves import grad_lock
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._api import rpc_async, rpc_sync
-from mpirpc.rpc._handles.future import wait_for_all
-from mpirpc.rpc._handles.rref import RRef
-from mpirpc.rpc._threads.local import local
+from mpirpc import RRef
+from mpirpc.autograd.internal import current_context, grad_lock, inside
+from mpirpc.rpc.internal import call_each
 
 __all__ = ["DistributedOptimizer"]
 
@@ -51,7 +47,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for index, (at, rref) in enumerate(members):
             owned[rref.owner().id][at]["params"].append(rref)
             indices[rref.owner().id].append(index)
-        built = _on_each(
+        built = call_each(
             _build,
             [(owner, (optimizer_class, part, args, kwargs)) for owner, part in owned.items()],
         )
@@ -67,11 +63,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _on_owners(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         calls = [(part.optimizer.owner().id, (part.optimizer, *args)) for part in self._parts]
-        return _on_each(function, calls)
+        return call_each(function, calls)
 
     def step(self, context_id: int) -> None:  # type: ignore[override]
         """Step on every owner, with the gradients that the context holds there."""
-        with _inside(context_id):
+        with inside(context_id):
             changes = self._on_owners(_step, _settings(self))
         for changed in changes:  # some optimizers keep a count or an estimate in their groups
             for group, values in zip(self.param_groups, changed, strict=True):
@@ -84,7 +80,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         Returns that norm as it was.
         """
-        with _inside(context_id):
+        with inside(context_id):
             norms = [norm for part in self._on_owners(_norms, float(norm_type)) for norm in part]
             if not norms:
                 return torch.tensor(0.0)
@@ -121,7 +117,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         for optimizer, indices in self._parts:
             part = {at: entries[i] for at, i in enumerate(indices) if entries[i] is not None}
             calls.append((optimizer.owner().id, (optimizer, part, settings)))
-        _on_each(_load, calls)
+        call_each(_load, calls)
         for group, loaded in zip(self.param_groups, settings, strict=True):
             group.update(loaded)
 
@@ -161,21 +157,6 @@ def _groups_of(params_rref: Iterable[Any]) -> list[ParamGroup]:
     return groups
 
 
-def _on_each(function: Callable[..., Any], calls: Sequence[tuple[int, Any]]) -> list[Any]:
-    if len(calls) == 1:
-        return [rpc_sync(calls[0][0], function, calls[0][1])]
-    return wait_for_all([rpc_async(owner, function, args, copy=False) for owner, args in calls])
-
-
-@contextlib.contextmanager
-def _inside(context_id: int) -> Iterator[None]:
-    outer, local.context = local.context, current.agent().contexts.find(context_id)
-    try:
-        yield
-    finally:
-        local.context = outer
-
-
 def _without_parameters(group: ParamGroup) -> ParamGroup:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
@@ -211,9 +192,15 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _context_gradients() -> dict[torch.Tensor, torch.Tensor]:
+    context = current_context()
+    assert context is not None
+    return context.gradients
+
+
 def _step(rref: RRef[torch.optim.Optimizer], settings: list[ParamGroup]) -> list[ParamGroup]:
     """Returns the settings that the step has changed."""
-    optimizer, gradients = rref.local_value(), local.context.gradients
+    optimizer, gradients = rref.local_value(), _context_gradients()
     parameters = _parameters(optimizer)
     with grad_lock:
         for group, values in zip(optimizer.param_groups, settings, strict=True):
@@ -233,7 +220,7 @@ def _step(rref: RRef[torch.optim.Optimizer], settings: list[ParamGroup]) -> list
 
 
 def _gradients(rref: RRef[torch.optim.Optimizer]) -> list[torch.Tensor]:
-    gradients = local.context.gradients
+    gradients = _context_gradients()
     return [gradients[p] for p in dict.fromkeys(_parameters(rref.local_value())) if p in gradients]
 
 

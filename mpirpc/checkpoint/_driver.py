@@ -4,14 +4,13 @@ Each RemoteModule and DistributedOptimizer is split in two. The driver keeps a s
 holds itself, and each owner mounts the real object at the same place in the state. Only plans,
 checksums and hyperparameters pass through the driver.
 
-RPC is looked up, not imported: a program that has such objects has imported it already.
+RPC is imported on first use, so a program that only saves tensors does not pay for it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -218,8 +217,9 @@ def assemble(
 
 def any_worker_signalled(timeout: float | None) -> bool:
     """Whether a watched signal has reached a worker. False while RPC is not running."""
-    current = sys.modules.get("mpirpc.rpc._agent.current")
-    if current is None or not current.is_running():
+    from mpirpc.rpc.internal import is_running
+
+    if not is_running():
         return False
     others = [worker for worker in mpirpc.workers() if worker != mpirpc.get_worker_info()]
     calls = [mpirpc.rpc_async(to, _signals.received, timeout=timeout or 0.0) for to in others]

@@ -11,10 +11,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from mpirpc import nn
+from mpirpc import nn, rpc_sync
+from mpirpc.autograd.internal import current_context
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._api import rpc_sync
-from mpirpc.rpc._threads.local import local
 
 _REFUSED = (
     "add_module apply bfloat16 buffers children cpu cuda double extra_repr float half ipu "
@@ -41,7 +40,7 @@ class RemoteModule(StandIn):
 
 @ignore
 def in_context() -> bool:
-    return local.context is not None
+    return current_context() is not None
 
 @ignore
 def call({parameters}) -> Result:
@@ -170,7 +169,7 @@ def _stand_in(remote: RemoteModule) -> torch.nn.Module:
         "ignore": torch.jit.ignore,
         "fork": torch.jit.fork,
         "is_scripting": torch.jit.is_scripting,
-        "local": local,
+        "current_context": current_context,
         "remote": remote,
     }
     names, parameters = [], []
