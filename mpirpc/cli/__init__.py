@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mpirpc import __version__
 
@@ -27,5 +26,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND")
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = parser.parse_args(arguments[:1]).command
-    # Imported on demand: most commands need torch, which takes seconds.
-    return int(importlib.import_module(f"mpirpc.cli.{command}").main(arguments[1:]))
+    return _load(command)(arguments[1:])
+
+
+def _load(command: str) -> Callable[[list[str]], int]:
+    """On demand: most commands need torch, which takes seconds."""
+    if command == "run":
+        from mpirpc.cli.run import main as run
+
+        return run
+    if command == "doctor":
+        from mpirpc.cli.doctor import main as doctor
+
+        return doctor
+    if command == "bench":
+        from mpirpc.cli.bench import main as bench
+
+        return bench
+    from mpirpc.cli.ckpt import main as ckpt
+
+    return ckpt

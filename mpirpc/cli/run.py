@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import builtins
-import importlib
 import importlib.machinery
 import importlib.util
 import os
@@ -51,8 +50,10 @@ def main(arguments: Sequence[str]) -> int:
         print(f"mpirpc run: {error}", file=sys.stderr)
         return 1
 
-    importlib.import_module("mpirpc.distributed")
-    importlib.import_module("mpirpc.compat").install()
+    # Only now, since they load torch, and `distributed` registers its backend.
+    from mpirpc import compat, distributed  # noqa: F401
+
+    compat.install()
     if options.trace is not None:
         importlib.import_module("mpirpc.rpc._tracing.timeline").start(Path(options.trace))
     # Not runpy, which takes `__main__` away at the end, while this rank may still serve calls.

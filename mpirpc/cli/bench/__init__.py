@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import importlib
 import json
 import subprocess
 from pathlib import Path
@@ -35,9 +34,24 @@ def main(arguments: list[str]) -> int:
         parser.error("a benchmark needs two ranks or more")
     results: dict[str, list[Row]] = {}
     for suite in options.suites or _SUITES:
-        results[suite] = importlib.import_module(f"{__name__}.{suite}").run(options.quick)
+        results[suite] = _run(suite, options.quick)
         if world.rank == 0:
             print(f"{suite}, {world.size} ranks\n\n{table(results[suite])}\n", flush=True)
     if options.json and world.rank == 0:
         options.json.write_text(json.dumps(results, default=dataclasses.asdict, indent=1))
     return 0
+
+
+def _run(suite: str, quick: bool) -> list[Row]:
+    """A suite is imported only when it runs, since that loads torch and can register a backend."""
+    if suite == "rpc":
+        from mpirpc.cli.bench import rpc
+
+        return rpc.run(quick)
+    if suite == "collectives":
+        from mpirpc.cli.bench import collectives
+
+        return collectives.run(quick)
+    from mpirpc.cli.bench import checkpoint
+
+    return checkpoint.run(quick)
