@@ -1,4 +1,4 @@
-"""The private parts of torch.nn.Module that mpirpc/nn.py relies on."""
+"""The private parts of torch.nn.Module that mpirpc.nn relies on."""
 
 import inspect
 

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from mpirpc import RRef
+from mpirpc._public import exported_by
 from mpirpc.autograd.internal import current_context, grad_lock, inside
 from mpirpc.rpc.internal import call_each
-
-__all__ = ["DistributedOptimizer"]
 
 ParamGroup = dict[str, Any]
 
@@ -23,6 +22,7 @@ class _OwnerPart(NamedTuple):
     indices: list[int]  # the number in the whole of each of its parameters
 
 
+@exported_by("mpirpc.optim")
 class DistributedOptimizer(torch.optim.Optimizer):
     """`params_rref` holds RRefs to parameters, or groups of them as torch's optimizers take them.
 

@@ -10,11 +10,10 @@ from typing import Any, Literal, NoReturn
 import torch
 
 from mpirpc import RRef, get_worker_info, rpc_async, rpc_sync
+from mpirpc._public import exported_by
 from mpirpc._state import remote
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import is_encoding
-
-__all__ = ["RemoteModule"]
 
 _SUBTREE = "mpirpc_subtree"  # a child is shown only its own entry of a state dict's metadata
 
@@ -31,6 +30,7 @@ def _refused(name: str) -> Any:
     return refuse
 
 
+@exported_by("mpirpc.nn")
 class RemoteModule(torch.nn.Module):
     """Builds `module_cls(*args, **kwargs)` at `remote_device`: "worker1/cpu" or "rank:1/cuda:0"."""
 

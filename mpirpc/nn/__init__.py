@@ -1,0 +1,5 @@
+"""Modules that live on other workers, and are used like local ones."""
+
+from mpirpc.nn._module import RemoteModule
+
+__all__ = ["RemoteModule"]
