@@ -1,4 +1,4 @@
-"""The private torch names that the MPI layer uses."""
+"""The private torch names that the pool uses."""
 
 import torch
 
