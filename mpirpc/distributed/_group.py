@@ -20,11 +20,11 @@ from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer import p2p
 from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc.distributed import _operations as operations
+from mpirpc.distributed._access import TensorAccess
 from mpirpc.distributed._agreement import disagreement
-from mpirpc.distributed._lane import Lane, QueuedWork, Refusal
 from mpirpc.distributed._operations import Operation
+from mpirpc.distributed._queue import OperationQueue, QueuedWork, Refusal
 from mpirpc.distributed._shortcut import Shortcut
-from mpirpc.distributed._staging import Staging
 from mpirpc.distributed._torch_private import PythonGroup, is_profiling
 from mpirpc.distributed._transfers import Transfer, Transfers
 from mpirpc.distributed._work import Batch, Work, profile, seconds_of
@@ -51,10 +51,10 @@ class Group(PythonGroup):
         self._after_shutdown = after_shutdown
         self._who = f"rank {team.job_ranks[team.rank]}"
         self._wire = Collectives(team)
-        self._lane = Lane(self._wire, self._who)
+        self._queue = OperationQueue(self._wire, self._who)
         self._transfers = Transfers(team, self._who)
         self._compares_calls = dist.get_debug_level() == dist.DebugLevel.DETAIL
-        self._shortcut = Shortcut(self._lane, self._wire, enabled=not self._compares_calls)
+        self._shortcut = Shortcut(self._queue, self._wire, enabled=not self._compares_calls)
         self._batch: list[Work] | None = None
         self._closed = False
         _open[self] = None
@@ -72,11 +72,11 @@ class Group(PythonGroup):
     def shutdown(self) -> None:
         if self._closed:
             return
-        self._lane.close()
+        self._queue.close()
         self._closed, self._shortcut.enabled = True, False
         del _open[self]
         self._transfers.close(deliver=not self._wire.aborted)
-        clean = self._lane.failure is None and self._transfers.clean
+        clean = self._queue.failure is None and self._transfers.clean
         self._team.close(clean and not p2p.has_unreceived(self._team))
         if self._after_shutdown is not None:
             self._after_shutdown()
@@ -227,27 +227,27 @@ class Group(PythonGroup):
     def _launch(self, operation: Operation, opts: Any) -> Work:
         name = operation.name
         self._check_open(name)
-        staging = Staging(name, [*operation.inputs, *operation.outputs])
-        step, timeout = functools.partial(self._run, operation, staging), seconds_of(opts.timeout)
+        access = TensorAccess(name, [*operation.inputs, *operation.outputs])
+        step, timeout = functools.partial(self._run, operation, access), seconds_of(opts.timeout)
         blocking, profiling = not opts.asyncOp, is_profiling()
-        if blocking and not profiling and self._lane.run_if_idle(name, timeout, step):
+        if blocking and not profiling and self._queue.run_if_idle(name, timeout, step):
             return _DONE
         end_profile = profile(f"{self._backend}:{name}", operation.inputs) if profiling else None
-        work = QueuedWork(f"{self._who}: {name}", operation.outputs, staging.device, end_profile)
-        self._lane.submit(name, timeout, step, work)
+        work = QueuedWork(f"{self._who}: {name}", operation.outputs, access.device, end_profile)
+        self._queue.submit(name, timeout, step, work)
         if blocking:
             work.wait()
         elif self._batch is not None:
             self._batch.append(work)
         return work
 
-    def _run(self, operation: Operation, staging: Staging) -> None:
+    def _run(self, operation: Operation, access: TensorAccess) -> None:
         if self._compares_calls:
             self._compare(operation)
-        with staging.after_stream():
-            operation.run(staging)
+        with access.after_stream():
+            operation.run(access)
             try:
-                staging.finish()
+                access.finish()
             except RuntimeError as error:
                 raise Refusal(
                     f"{self._who}: {operation.name} cannot store its result: {error}"

@@ -15,9 +15,9 @@ from mpirpc._memory.views import bytes_of, pieces
 from mpirpc._mpi.transfer import collectives
 from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc.distributed import _torch_private
+from mpirpc.distributed._access import TensorAccess
 from mpirpc.distributed._agreement import Terms, describe
-from mpirpc.distributed._reductions import reduction
-from mpirpc.distributed._staging import Staging
+from mpirpc.distributed._reductions import reducer_for
 
 
 @dataclass(slots=True)
@@ -25,16 +25,16 @@ class Operation:
     name: str
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    run: Callable[[Staging], None]
+    run: Callable[[TensorAccess], None]
     terms: Callable[[], Terms]
 
 
 def in_sequence(name: str, steps: Sequence[Operation]) -> Operation:
     """A coalesced collective."""
 
-    def run(staging: Staging) -> None:
+    def run(access: TensorAccess) -> None:
         for step in steps:
-            step.run(staging)
+            step.run(access)
 
     inputs = [tensor for step in steps for tensor in step.inputs]
     outputs = [tensor for step in steps for tensor in step.outputs]
@@ -50,41 +50,41 @@ def barrier(wire: Collectives, name: str = "barrier") -> Operation:
 def broadcast(wire: Collectives, tensor: Tensor, root: int) -> Operation:
     _check_root(wire, "broadcast", root)
 
-    def run(staging: Staging) -> None:
-        wire.broadcast((staging.read if wire.rank == root else staging.write)(tensor), root)
+    def run(access: TensorAccess) -> None:
+        wire.broadcast((access.read if wire.rank == root else access.write)(tensor), root)
 
     return Operation("broadcast", [tensor], [tensor], run, _terms("broadcast", [tensor], root=root))
 
 
 def all_reduce(wire: Collectives, tensor: Tensor, op: dist.ReduceOp) -> Operation:
-    how = reduction(op, tensor.dtype)
+    how = reducer_for(op, tensor.dtype)
     if tensor.is_sparse and how.op not in ("SUM", "AVG"):
         raise ValueError(f"all_reduce of a sparse tensor takes SUM or AVG, not {how.op}")
 
-    def run(staging: Staging) -> None:
+    def run(access: TensorAccess) -> None:
         if tensor.is_sparse:
-            _sum_sparse(wire, staging, tensor, average=how.op == "AVG")
+            _sum_sparse(wire, access, tensor, average=how.op == "AVG")
         else:
-            buffer = staging.update(tensor, host=True)
+            buffer = access.update(tensor, host=True)
             if how.op == "PREMUL_SUM":
-                buffer[:] = _contribution(staging, tensor, op)
+                buffer[:] = _contribution(access, tensor, op)
             wire.allreduce(buffer, how)
 
     terms = _terms("all_reduce", [tensor], op=how.op)
     return Operation("all_reduce", [tensor], [tensor], run, terms)
 
 
-def _sum_sparse(wire: Collectives, staging: Staging, tensor: Tensor, average: bool) -> None:
+def _sum_sparse(wire: Collectives, access: TensorAccess, tensor: Tensor, average: bool) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         mine = tensor.coalesce()
-        count = staging.copy(torch.tensor([mine.values().shape[0]], device="cpu"))
-        counts = staging.copy(count.expand(wire.size))
+        count = access.copy(torch.tensor([mine.values().shape[0]], device="cpu"))
+        counts = access.copy(count.expand(wire.size))
         wire.allgather(bytes_of(count), bytes_of(counts))
         gathered = []
         for part in (mine.indices().T, mine.values()):
-            joined = staging.allocate((int(counts.sum()), *part.shape[1:]), part)
+            joined = access.allocate((int(counts.sum()), *part.shape[1:]), part)
             blocks = dict(enumerate(map(bytes_of, joined.split(counts.tolist()))))
-            wire.exchange(dict.fromkeys(blocks, bytes_of(staging.copy(part))), blocks)
+            wire.exchange(dict.fromkeys(blocks, bytes_of(access.copy(part))), blocks)
             gathered.append(joined.to(tensor.device, copy=True))
         indices, values = gathered
         total = torch.sparse_coo_tensor(
@@ -101,15 +101,15 @@ def _is_inexact(tensor: Tensor) -> bool:
 
 def reduce(wire: Collectives, tensor: Tensor, op: dist.ReduceOp, root: int) -> Operation:
     _check_root(wire, "reduce", root)
-    how = reduction(op, tensor.dtype)
+    how = reducer_for(op, tensor.dtype)
 
-    def run(staging: Staging) -> None:
+    def run(access: TensorAccess) -> None:
         if wire.rank != root:
-            buffer = _contribution(staging, tensor, op)
+            buffer = _contribution(access, tensor, op)
         else:
-            buffer = staging.update(tensor, host=True)
+            buffer = access.update(tensor, host=True)
             if how.op == "PREMUL_SUM":
-                buffer[:] = _contribution(staging, tensor, op)
+                buffer[:] = _contribution(access, tensor, op)
         wire.reduce(buffer, how, root)
 
     terms = _terms("reduce", [tensor], op=how.op, root=root)
@@ -120,11 +120,11 @@ def reduce_scatter(
     wire: Collectives, output: Tensor, inputs: Sequence[Tensor], op: dist.ReduceOp
 ) -> Operation:
     _check_list(wire, "reduce_scatter", inputs, output)
-    how = reduction(op, output.dtype)
+    how = reducer_for(op, output.dtype)
 
-    def run(staging: Staging) -> None:
-        blocks = [_contribution(staging, tensor, op) for tensor in inputs]
-        wire.reduce_scatter(blocks, staging.write(output, host=True), how)
+    def run(access: TensorAccess) -> None:
+        blocks = [_contribution(access, tensor, op) for tensor in inputs]
+        wire.reduce_scatter(blocks, access.write(output, host=True), how)
 
     terms = _terms("reduce_scatter", inputs, op=how.op)
     return Operation("reduce_scatter", inputs, [output], run, terms)
@@ -134,35 +134,35 @@ def reduce_scatter_single(
     wire: Collectives, output: Tensor, joined: Tensor, op: dist.ReduceOp
 ) -> Operation:
     _check_joined(wire, "reduce_scatter", joined, output)
-    how = reduction(op, output.dtype)
+    how = reducer_for(op, output.dtype)
 
-    def run(staging: Staging) -> None:
-        if into := staging.write(output, host=True):
-            wire.reduce_scatter(pieces(_contribution(staging, joined, op), len(into)), into, how)
+    def run(access: TensorAccess) -> None:
+        if into := access.write(output, host=True):
+            wire.reduce_scatter(pieces(_contribution(access, joined, op), len(into)), into, how)
 
     terms = _terms("reduce_scatter_single", [joined], op=how.op)
     return Operation("reduce_scatter", [joined], [output], run, terms)
 
 
-def _contribution(staging: Staging, tensor: Tensor, op: dist.ReduceOp) -> memoryview:
+def _contribution(access: TensorAccess, tensor: Tensor, op: dist.ReduceOp) -> memoryview:
     if op != dist.ReduceOp.PREMUL_SUM:
-        return staging.read(tensor, host=True)
-    return bytes_of(staging.copy(tensor.detach() * _torch_private.scale_of(op)))
+        return access.read(tensor, host=True)
+    return bytes_of(access.copy(tensor.detach() * _torch_private.scale_of(op)))
 
 
 def all_gather(wire: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> Operation:
     _check_list(wire, "all_gather", outputs, tensor)
     length = tensor.nbytes
 
-    def run(staging: Staging) -> None:
+    def run(access: TensorAccess) -> None:
         if 0 < length <= collectives.SMALL_BYTES and all(each.nbytes == length for each in outputs):
-            joined = bytes_of(staging.allocate((wire.size, tensor.numel()), tensor))
-            wire.allgather(staging.read(tensor, host=True), joined)
+            joined = bytes_of(access.allocate((wire.size, tensor.numel()), tensor))
+            wire.allgather(access.read(tensor, host=True), joined)
             for output, block in zip(outputs, pieces(joined, length), strict=True):
-                staging.write(output, host=True)[:] = block
+                access.write(output, host=True)[:] = block
         else:
-            blocks = dict(enumerate(map(staging.write, outputs)))
-            wire.exchange(dict.fromkeys(blocks, staging.read(tensor)), blocks)
+            blocks = dict(enumerate(map(access.write, outputs)))
+            wire.exchange(dict.fromkeys(blocks, access.read(tensor)), blocks)
 
     # Each rank's own place shows its input, whose shape is otherwise not compared.
     shown = [tensor if rank == wire.rank else each for rank, each in enumerate(outputs)]
@@ -172,10 +172,10 @@ def all_gather(wire: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> 
 def all_gather_single(wire: Collectives, joined: Tensor, tensor: Tensor) -> Operation:
     _check_joined(wire, "all_gather", joined, tensor)
 
-    def run(staging: Staging) -> None:
-        into = staging.write(joined)
+    def run(access: TensorAccess) -> None:
+        into = access.write(joined)
         in_place = tensor.data_ptr() == joined.data_ptr() + wire.rank * tensor.nbytes
-        wire.allgather(staging.read(tensor) if in_place else _apart(staging, tensor, joined), into)
+        wire.allgather(access.read(tensor) if in_place else _apart(access, tensor, joined), into)
 
     return Operation("all_gather", [tensor], [joined], run, _terms("all_gather_single", [tensor]))
 
@@ -213,13 +213,13 @@ def _exchange(
     receives: Mapping[int, Tensor],
     show: Callable[[Tensor], str],
 ) -> Operation:
-    def run(staging: Staging) -> None:
+    def run(access: TensorAccess) -> None:
         written = {each.data_ptr() for each in receives.values()}
         sources = {
-            peer: bytes_of(staging.copy(each)) if each.data_ptr() in written else staging.read(each)
+            peer: bytes_of(access.copy(each)) if each.data_ptr() in written else access.read(each)
             for peer, each in sends.items()
         }
-        wire.exchange(sources, {peer: staging.write(each) for peer, each in receives.items()})
+        wire.exchange(sources, {peer: access.write(each) for peer, each in receives.items()})
 
     def terms() -> Terms:
         sides = ({peer: show(each) for peer, each in side.items()} for side in (sends, receives))
@@ -248,9 +248,9 @@ def all_to_all_single(
         edges = [0, *itertools.accumulate(count * tensor.itemsize for count in counts)]
         return {peer: buffer[edges[peer] : edges[peer + 1]] for peer in range(wire.size)}
 
-    def run(staging: Staging) -> None:
-        source = _apart(staging, tensor, output)
-        wire.exchange(cut(source, sent), cut(staging.write(output), received))
+    def run(access: TensorAccess) -> None:
+        source = _apart(access, tensor, output)
+        wire.exchange(cut(source, sent), cut(access.write(output), received))
 
     def terms() -> Terms:
         sides = (
@@ -271,11 +271,11 @@ def _counts(wire: Collectives, tensor: Tensor, splits: Sequence[int]) -> list[in
     return [split * math.prod(tensor.shape[1:]) for split in splits]
 
 
-def _apart(staging: Staging, tensor: Tensor, output: Tensor) -> memoryview:
+def _apart(access: TensorAccess, tensor: Tensor, output: Tensor) -> memoryview:
     """The tensor's values, copied if they lie where MPI will write."""
     distance = tensor.data_ptr() - output.data_ptr()
     overlaps = -tensor.nbytes < distance < output.nbytes
-    return bytes_of(staging.copy(tensor)) if overlaps else staging.read(tensor)
+    return bytes_of(access.copy(tensor)) if overlaps else access.read(tensor)
 
 
 def _terms(name: str, tensors: Sequence[Tensor], **arguments: object) -> Callable[[], Terms]:

@@ -42,13 +42,13 @@ _INTEGERS = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 
 _SERIAL_ELEMENTS = 32768  # torch runs an operation on no more than this in the calling thread
 
 
-def reduction(op: ReduceOp, dtype: torch.dtype) -> Reduction:
+def reducer_for(op: ReduceOp, dtype: torch.dtype) -> Reducer:
     """Raises ValueError if the operation has no meaning for the dtype."""
-    return _reduction(op.op.name, dtype)  # type: ignore[attr-defined]
+    return _reducer(op.op.name, dtype)  # type: ignore[attr-defined]
 
 
 @functools.cache
-def _reduction(op: str, dtype: torch.dtype) -> Reduction:
+def _reducer(op: str, dtype: torch.dtype) -> Reducer:
     if dtype.is_complex:
         allowed = op in _SUMS
     elif dtype.is_floating_point:
@@ -59,14 +59,14 @@ def _reduction(op: str, dtype: torch.dtype) -> Reduction:
         raise ValueError(f"Cannot use ReduceOp.{op} with {dtype}")
     dtype = dtype.to_real()
     is_narrow = dtype.is_floating_point and dtype.itemsize < 4
-    return (NarrowFloatReduction if is_narrow else Reduction)(op, dtype)
+    return (NarrowFloatReducer if is_narrow else Reducer)(op, dtype)
 
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-class Reduction:
+class Reducer:
     def __init__(self, op: str, dtype: torch.dtype) -> None:
         self.op, self.dtype, self.itemsize = op, dtype, dtype.itemsize
         self._name = _name(dtype)
@@ -105,7 +105,7 @@ def _integer_mean(parts: list[Any]) -> Any:
     return floor + ((floor < 0) & (remainder % count != 0))
 
 
-class NarrowFloatReduction(Reduction):
+class NarrowFloatReducer(Reducer):
     """Floats of 16 bits or fewer. The running total is a float32, and is rounded once."""
 
     def fold(self, into: memoryview, parts: Sequence[memoryview]) -> None:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer import collectives
 from mpirpc._mpi.transfer.collectives import Collectives
-from mpirpc.distributed._lane import Lane
+from mpirpc.distributed._queue import OperationQueue
 from mpirpc.distributed._reductions import NATIVE
 from mpirpc.distributed._torch_private import is_profiling
 
@@ -23,21 +23,21 @@ _SUM = dist.ReduceOp.SUM
 
 
 class Shortcut:
-    def __init__(self, lane: Lane, wire: Collectives, enabled: bool) -> None:
+    def __init__(self, queue: OperationQueue, wire: Collectives, enabled: bool) -> None:
         self.enabled = enabled
-        self._lane, self._wire = lane, wire
+        self._queue, self._wire = queue, wire
         mpi = library.start()
         self._datatypes = {dtype: getattr(mpi, name) for dtype, (name, _) in NATIVE.items()}
 
     def barrier(self, opts: Any) -> bool:
         if opts.asyncOp or not self.enabled or is_profiling() or opts.timeout != _NO_TIMEOUT:
             return False
-        return self._lane.run_if_idle("barrier", None, self._wire.barrier)
+        return self._queue.run_if_idle("barrier", None, self._wire.barrier)
 
     def all_reduce(self, tensors: Any, opts: Any) -> bool:
         if opts.asyncOp or type(tensors) is not list or len(tensors) != 1:
             return False
-        tensor, lane = tensors[0], self._lane
+        tensor, queue = tensors[0], self._queue
         if not (
             type(tensor) is torch.Tensor
             and (datatype := self._datatypes.get(tensor.dtype)) is not None
@@ -52,13 +52,13 @@ class Shortcut:
             and opts.timeout == _NO_TIMEOUT
             and self.enabled
             and not is_profiling()
-            and lane.take_if_idle()
+            and queue.take_if_idle()
         ):
             return False
         try:
             self._wire.sum_small(address, length, datatype)
         except BaseException as error:
-            lane.fail("all_reduce", error, tensor)
+            queue.fail("all_reduce", error, tensor)
         finally:
-            lane.release()
+            queue.release()
         return True

@@ -19,7 +19,7 @@ from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.p2p import has_unreceived
 from mpirpc._mpi.waiting import wait_until
-from mpirpc.distributed._staging import abandon
+from mpirpc.distributed._access import abandon
 from mpirpc.errors import DeadlineError
 
 _SERVER = 0

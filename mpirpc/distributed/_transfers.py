@@ -17,7 +17,7 @@ import torch
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.p2p import Port
 from mpirpc._mpi.waiting import wait_until
-from mpirpc.distributed._staging import Staging, abandon
+from mpirpc.distributed._access import TensorAccess, abandon
 from mpirpc.distributed._work import Work, explained
 from mpirpc.errors import MpirpcError
 
@@ -41,17 +41,17 @@ class Transfer(Work):
         name = "send" if sending else "recv"
         whom = "any rank" if peer is None else f"rank {owner.team.job_ranks[peer]}"
         self._operation = f"{name} {'to' if sending else 'from'} {whom} with tag {tag}"
-        self._staging = staging = Staging(name, [tensor])
-        super().__init__(f"{owner.who}: {self._operation}", [tensor], staging.device, end_profile)
+        self._access = access = TensorAccess(name, [tensor])
+        super().__init__(f"{owner.who}: {self._operation}", [tensor], access.device, end_profile)
         self.sending, self._peer, self._owner = sending, peer, owner
         self._testing = threading.Lock()
         self._settled = False  # MPI is not to be asked again
         self.watched = False  # a thread of its own waits for it
-        with staging.after_stream():
+        with access.after_stream():
             if sending and peer is not None:
-                self._message = owner.port.send(staging.read(tensor), peer, tag)
+                self._message = owner.port.send(access.read(tensor), peer, tag)
             else:  # `update`, since a message may be shorter than the tensor
-                self._message = owner.port.receive(staging.update(tensor), peer, tag)
+                self._message = owner.port.receive(access.update(tensor), peer, tag)
 
     def advance(self) -> bool:
         """Test the message, and finish if it is through."""
@@ -64,7 +64,7 @@ class Transfer(Work):
                     return False
                 self._deliver()
             except Exception as failure:
-                abandon(self._staging)
+                abandon(self._access)
                 error = explained(failure, self.title)
             self._settled = True
         self.finish(error)
@@ -83,7 +83,7 @@ class Transfer(Work):
                     self._message.cancel()
                     ended = wait_until(self._message.test, _CANCEL_SECONDS)
             if not ended:
-                abandon((self._staging, self._message))
+                abandon((self._access, self._message))
                 self._owner.clean = False
             elif not self._message.was_cancelled:
                 self._deliver()
@@ -111,8 +111,8 @@ class Transfer(Work):
         return future
 
     def _deliver(self) -> None:
-        with self._staging.after_stream():
-            self._staging.finish()
+        with self._access.after_stream():
+            self._access.finish()
 
     def _block(self, seconds: float | None = None) -> None:
         team = self._owner.team

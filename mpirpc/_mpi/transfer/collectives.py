@@ -32,7 +32,7 @@ _SCRATCH_BYTES = 32 << 20  # in a large team, steps shrink to fit in this
 _TESTS_BEFORE_YIELDING = range(32)
 
 
-class Reduction(Protocol):
+class Reducer(Protocol):
     itemsize: int
     native: tuple[str, str] | None  # the names of MPI's datatype and operation, if it has them
 
@@ -101,21 +101,21 @@ class Collectives:
             in_place = self._same(mine, joined[self.rank * len(mine) :])
             self._wait([self._comm.Iallgather(self._in_place if in_place else mine, joined)])
 
-    def allreduce(self, buffer: memoryview, reduction: Reduction) -> None:
+    def allreduce(self, buffer: memoryview, reducer: Reducer) -> None:
         length, size = len(buffer), self.size
-        if reduction.native and length <= SMALL_BYTES * size:
-            datatype, operation = self._native(reduction.native)
+        if reducer.native and length <= SMALL_BYTES * size:
+            datatype, operation = self._native(reducer.native)
             self._wait([self._comm.Iallreduce(self._in_place, (buffer, datatype), operation)])
-            reduction.finish_native(buffer, size)
+            reducer.finish_native(buffer, size)
         elif 0 < length * size <= SMALL_BYTES * 4:
             joined = self._borrow(length * size)
             self.allgather(buffer, joined)
-            reduction.fold(buffer, pieces(joined, length))
+            reducer.fold(buffer, pieces(joined, length))
         else:
             for window in pieces(buffer, self._step() * size):
-                blocks = self._split(window, reduction.itemsize)
+                blocks = self._split(window, reducer.itemsize)
                 mine = blocks[self.rank]
-                self._reduce_blocks(blocks, mine, reduction)
+                self._reduce_blocks(blocks, mine, reducer)
                 others = self._of_others(blocks)
                 self.exchange(dict.fromkeys(others, mine), others)
 
@@ -130,38 +130,38 @@ class Collectives:
                 return
         self._wait([request])
 
-    def reduce(self, buffer: memoryview, reduction: Reduction, root: int) -> None:
+    def reduce(self, buffer: memoryview, reducer: Reducer, root: int) -> None:
         """Only the buffer of `root` changes."""
         is_root = self.rank == root
-        if reduction.native and len(buffer) <= SMALL_BYTES * self.size:
-            datatype, operation = self._native(reduction.native)
+        if reducer.native and len(buffer) <= SMALL_BYTES * self.size:
+            datatype, operation = self._native(reducer.native)
             total = self._borrow(len(buffer))
             into = (total, datatype) if is_root else None
             self._wait([self._comm.Ireduce((buffer, datatype), into, operation, root)])
             if is_root:
                 buffer[:] = total
-                reduction.finish_native(buffer, self.size)
+                reducer.finish_native(buffer, self.size)
             return
         for window in pieces(buffer, self._step() * self.size):
-            blocks = self._split(window, reduction.itemsize)
+            blocks = self._split(window, reducer.itemsize)
             mine = blocks[self.rank]
             if is_root:
-                self._reduce_blocks(blocks, mine, reduction)
+                self._reduce_blocks(blocks, mine, reducer)
                 self.exchange({}, self._of_others(blocks))
             else:
-                self.exchange({root: self._reduce_blocks(blocks, None, reduction)}, {})
+                self.exchange({root: self._reduce_blocks(blocks, None, reducer)}, {})
 
     def reduce_scatter(
-        self, blocks: Sequence[memoryview], into: memoryview, reduction: Reduction
+        self, blocks: Sequence[memoryview], into: memoryview, reducer: Reducer
     ) -> None:
         """Reduce every rank's block for this rank. `into` may be one of the blocks."""
         step = self._step()
         for at in range(0, max(map(len, blocks)), step):
             parts = [block[at : at + step] for block in blocks]
-            self._reduce_blocks(parts, into[at : at + step], reduction)
+            self._reduce_blocks(parts, into[at : at + step], reducer)
 
     def _reduce_blocks(
-        self, blocks: Sequence[memoryview], into: memoryview | None, reduction: Reduction
+        self, blocks: Sequence[memoryview], into: memoryview | None, reducer: Reducer
     ) -> memoryview:
         """One step of a reduce-scatter. Without `into`, the result lies in scratch memory."""
         mine = blocks[self.rank]
@@ -172,7 +172,7 @@ class Collectives:
         theirs = self._of_others(rows)
         self.exchange(self._of_others(blocks), theirs)
         if length:
-            reduction.fold(into, [mine, *theirs.values()])
+            reducer.fold(into, [mine, *theirs.values()])
         return into
 
     def _step(self) -> int:

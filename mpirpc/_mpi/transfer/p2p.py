@@ -44,7 +44,7 @@ def explain(error: BaseException) -> str | None:
     return str(error)
 
 
-class Message:
+class P2pRequest:
     """A send or receive. One thread at a time may use it; the caller owns the memory."""
 
     def __init__(self, port: Port, buffer: memoryview, peer: int | None, tag: int) -> None:
@@ -85,16 +85,16 @@ class Port:
 
     def __init__(self, team: Team) -> None:
         self._comm, self._mpi = team.comm, library.start()
-        self._held: dict[int, collections.deque[Message]] = {}  # by tag
+        self._held: dict[int, collections.deque[P2pRequest]] = {}  # by tag
         self._lock = threading.Lock()
 
-    def send(self, buffer: memoryview, peer: int, tag: int) -> Message:
-        message = Message(self, buffer, peer, tag)
+    def send(self, buffer: memoryview, peer: int, tag: int) -> P2pRequest:
+        message = P2pRequest(self, buffer, peer, tag)
         message.request = post_whole(self._comm.Isend, buffer, peer, tag)
         return message
 
-    def receive(self, buffer: memoryview, peer: int | None, tag: int) -> Message:
-        message = Message(self, buffer, peer, tag)
+    def receive(self, buffer: memoryview, peer: int | None, tag: int) -> P2pRequest:
+        message = P2pRequest(self, buffer, peer, tag)
         with self._lock:
             self._held.setdefault(tag, collections.deque()).append(message)
         self.match(tag)
@@ -114,7 +114,7 @@ class Port:
                 held.popleft()
             self._held.pop(tag, None)
 
-    def withdraw(self, message: Message) -> bool:
+    def withdraw(self, message: P2pRequest) -> bool:
         """False if it has been posted."""
         with self._lock:
             if message.request is not None:

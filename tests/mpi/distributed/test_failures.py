@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from mpirpc.distributed import _lane
+from mpirpc.distributed import _queue
 from mpirpc.errors import DeadlineError, MpirpcError
 
 pytestmark = pytest.mark.mpi
@@ -96,7 +96,7 @@ def test_a_receive_that_timed_out_takes_no_later_message(rank, hasty):
 
 
 def test_a_callback_that_waits_for_a_later_future_times_out(rank, monkeypatch):
-    monkeypatch.setattr(_lane, "_GUARD_SECONDS", 0.01)
+    monkeypatch.setattr(_queue, "_GUARD_SECONDS", 0.01)
     group = dist.new_group()
     if rank == 0:
         first, later = (dist.barrier(group, async_op=True).get_future() for _ in range(2))

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from torch.distributed import ReduceOp
 
 from mpirpc._memory.views import bytes_of
-from mpirpc.distributed._reductions import reduction
+from mpirpc.distributed._reductions import reducer_for
 
 
 def fold(op, parts):
     result = torch.empty_like(parts[0])
-    reduction(ReduceOp(op), result.dtype).fold(bytes_of(result), [*map(bytes_of, parts)])
+    reducer_for(ReduceOp(op), result.dtype).fold(bytes_of(result), [*map(bytes_of, parts)])
     return result
 
 
@@ -38,4 +38,4 @@ def test_narrow_floats_are_rounded_once(dtype):
 )
 def test_a_reduction_without_a_meaning_is_refused(op, dtype):
     with pytest.raises(ValueError, match=f"ReduceOp.{op.name} with {dtype}"):
-        reduction(ReduceOp(op), dtype)
+        reducer_for(ReduceOp(op), dtype)

@@ -31,7 +31,7 @@ def abandon(owner: object) -> None:
     _abandoned.append(owner)
 
 
-class Staging:
+class TensorAccess:
     """Made on the caller's thread, and used on the one that runs the operation."""
 
     def __init__(self, operation: str, tensors: Sequence[torch.Tensor]) -> None:

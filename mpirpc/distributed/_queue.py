@@ -1,7 +1,7 @@
 """Runs one group's collectives in the order of their calls.
 
-A blocking call on an idle lane runs on the caller's thread, which saves two hand-offs. All others
-queue for the lane's thread. `_turn` is held while a collective runs. The lane stays busy through
+A blocking call on an idle queue runs on the caller's thread, which saves two hand-offs. All others
+queue for the queue's thread. `_turn` is held while a collective runs. The queue stays busy through
 a future's callbacks, and a collective that a callback starts goes before those queued (PowerSGD's
 hook does that). So every rank gets the same order, whatever the timing. A second thread fails
 the queue if callbacks hold it up for the group's timeout, since they may be waiting for it.
@@ -10,14 +10,14 @@ the queue if callbacks hold it up for the group's timeout, since they may be wai
 from __future__ import annotations
 
 import collections
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
+from queue import SimpleQueue
 from typing import NoReturn
 
 from mpirpc._mpi.transfer.collectives import Collectives
-from mpirpc.distributed._staging import abandon
+from mpirpc.distributed._access import abandon
 from mpirpc.distributed._work import Work, explained
 from mpirpc.errors import DeadlineError, MpirpcError
 
@@ -31,7 +31,7 @@ class Refusal(MpirpcError):
     """A failure after which the ranks' collectives still pair up, so that the group lives on."""
 
 
-class Lane:
+class OperationQueue:
     def __init__(self, wire: Collectives, who: str) -> None:
         self.failure: str | None = None  # after one, the ranks' collectives no longer pair up
         self._wire, self._who = wire, who
@@ -39,7 +39,7 @@ class Lane:
         self.release = self._turn.release
         self._queued: collections.deque[Entry] = collections.deque()
         self._busy = False  # set before an entry leaves the queue
-        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._wakeups: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._finishing_since: float | None = None
         self._starting = threading.Lock()
@@ -65,7 +65,7 @@ class Lane:
         raise ours from ours.__cause__
 
     def submit(self, name: str, timeout: float | None, step: Step, work: QueuedWork) -> None:
-        work.lane = self
+        work.queue = self
         if self.is_current():
             self._complete(name, timeout, step, work)
             return
@@ -159,10 +159,10 @@ class Lane:
 
 
 class QueuedWork(Work):
-    lane: Lane
+    queue: OperationQueue
 
     def _block(self, seconds: float | None) -> None:
-        if self.lane.is_current():
-            self.lane.run_until(self)
+        if self.queue.is_current():
+            self.queue.run_until(self)
         if not self._done:
             super()._block(seconds)
