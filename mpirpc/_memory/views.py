@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -16,6 +17,7 @@ _view_of_memory = ctypes.PYFUNCTYPE(
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
 _address_of = torch.UntypedStorage.data_ptr
 _WRITABLE = 0x200
+_NO_BYTES = memoryview(b"")
 # Every address but 0. A slice of this takes a quarter of the time of a call through ctypes.
 _MEMORY: memoryview = _view_of_memory(1, sys.maxsize, _WRITABLE)
 
@@ -48,6 +50,22 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memory_at(tensor.data_ptr(), tensor.nbytes)
 
 
+def host_tensor(shape: Sequence[int], dtype: torch.dtype, pinned: bool = False) -> torch.Tensor:
+    """New contiguous memory, or a MemoryError that gives the size."""
+    try:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise MemoryError(f"cannot allocate {math.prod(shape) * dtype.itemsize:,} bytes") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's allocator for the host has no class of error.
+    is_host = type(error) is RuntimeError and "can't allocate memory" in str(error)
+    return is_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 def pieces(buffer: memoryview, piece_bytes: int = PIECE_BYTES) -> list[memoryview]:
     """Cut a buffer of bytes into parts that every MPI can send."""
     return [buffer[at : at + piece_bytes] for at in range(0, len(buffer), piece_bytes)]
@@ -75,7 +93,24 @@ class Loan:
         storage = tensor.untyped_storage()
         return cls(bytes_of(tensor), [storage])
 
+    @classmethod
+    def behind(cls, tensor: torch.Tensor) -> Loan:
+        """No bytes, only a hold on the storage of a tensor with any strides."""
+        return cls(_NO_BYTES, [tensor.untyped_storage()])
+
     def is_intact(self) -> bool:
         """Once false it stays so, even if the storage gets its old address back."""
         self._is_intact &= self._addresses == [*map(_address_of, self.storages)]
         return self._is_intact
+
+
+def check_intact(loans: Iterable[Loan]) -> None:
+    if not all(map(Loan.is_intact, loans)):
+        raise resized()
+
+
+def resized() -> BufferError:
+    return BufferError(
+        "a tensor's storage was resized or freed while the operation used it. Wait for the "
+        "operation first."
+    )

@@ -17,11 +17,13 @@ from mpirpc._process.ending import abort, at_exit, before_finalize, exit_togethe
 from mpirpc.errors import LaunchError
 
 if TYPE_CHECKING:
+    from mpi4py.MPI import Datatype, Op, Request
     from mpi4py.MPI import Intracomm as Comm
-    from mpi4py.MPI import Request
 
 __all__ = [
     "Comm",
+    "Datatype",
+    "Op",
     "Request",
     "abort",
     "at_exit",

@@ -77,8 +77,15 @@ def retire(team: TeamId, comm: Any) -> None:
     _retired[team] = comm
     if len(_retired) > _RETIRED_KEPT:
         team, comm = _retired.popitem(last=False)
-        if team not in _missed:
+        if team not in _missed and not _has_message(comm):
             comm.Free()
+
+
+def _has_message(comm: Any) -> bool:
+    try:
+        return bool(comm.Iprobe())
+    except RuntimeError:  # MPI's, after the death of a rank
+        return True
 
 
 def root_of(team: TeamId) -> int:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from mpirpc._memory.views import bytes_of, is_freed
+from mpirpc._memory.views import Loan, bytes_of, host_tensor, is_freed, resized
+from mpirpc._mpi.transfer.failures import is_interruption
 from mpirpc._mpi.transfer.p2p import takes_cuda_pointers
+from mpirpc.distributed._state import Refusal
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may be a wrapper with no memory
 _NO_STREAM = contextlib.nullcontext()
-_abandoned: list[object] = []
 
 
 def _is_direct(tensor: torch.Tensor) -> bool:
@@ -26,20 +27,25 @@ def _is_direct(tensor: torch.Tensor) -> bool:
     )
 
 
-def abandon(owner: object) -> None:
-    """Keep this alive for good: MPI may still use its memory after a failure."""
-    _abandoned.append(owner)
-
-
 class TensorAccess:
-    """Made on the caller's thread, and used on the one that runs the operation."""
+    """Made on the caller's thread, and used on the one that runs the operation.
+
+    It holds the memory that the tensors had at the call, whatever they are given later.
+    """
 
     def __init__(self, operation: str, tensors: Sequence[torch.Tensor]) -> None:
         self.device: torch.device | None = None  # the accelerator, if any tensor is on one
+        self.lent: list[Loan] = []  # the caller's memory that is in use by the present step
         self._kept = list(tensors)
+        self._as_called: dict[int, tuple[torch.Tensor, Loan]] = {}  # by the tensor's id
         self._write_back: list[tuple[torch.Tensor, torch.Tensor]] = []
         for tensor in tensors:
+            if id(tensor) in self._as_called:
+                continue
             _check(operation, tensor)
+            if type(tensor) in _PLAIN and tensor.layout is torch.strided:
+                # Through `data`, as with gloo, autograd's version counter does not move.
+                self._as_called[id(tensor)] = tensor.data, Loan.behind(tensor)
             if not tensor.is_cpu:
                 if self.device not in (None, tensor.device):
                     raise ValueError(
@@ -61,40 +67,57 @@ class TensorAccess:
             yield
         stream.synchronize()
 
+    def as_called(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor's memory and shape at the call. The methods below ask this themselves."""
+        if (found := self._as_called.get(id(tensor))) is None:
+            return tensor
+        alias, loan = found
+        if not loan.is_intact():
+            raise resized()
+        self.lent.append(loan)
+        return alias
+
     def read(self, tensor: torch.Tensor, *, host: bool = False) -> memoryview:
         """The tensor's values. Pass `host` if anything but MPI's transport will touch them."""
+        tensor = self.as_called(tensor)
         return bytes_of(tensor if self._usable(tensor, host) else self.copy(tensor))
 
     def write(self, tensor: torch.Tensor, *, host: bool = False) -> memoryview:
         """Memory whose contents become the tensor's values by `finish`."""
-        if self._usable(tensor, host):
-            return bytes_of(tensor)
-        self._write_back.append((tensor, self.allocate(tensor.shape, tensor)))
+        alias = self.as_called(tensor)
+        if self._usable(alias, host):
+            return bytes_of(alias)
+        self._write_back.append((tensor, self.allocate(alias.shape, alias)))
         return bytes_of(self._write_back[-1][1])
 
     def update(self, tensor: torch.Tensor, *, host: bool = False) -> memoryview:
         """Both of the above."""
-        if self._usable(tensor, host):
-            return bytes_of(tensor)
-        self._write_back.append((tensor, self.copy(tensor)))
+        alias = self.as_called(tensor)
+        if self._usable(alias, host):
+            return bytes_of(alias)
+        self._write_back.append((tensor, self.copy(alias)))
         return bytes_of(self._write_back[-1][1])
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """A contiguous copy in host memory."""
+        tensor = self.as_called(tensor)
         with torch.inference_mode():
             return self.allocate(tensor.shape, tensor).copy_(tensor)
 
     def allocate(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
         """Host memory that lives as long as this object."""
-        pinned = like.is_cuda or like.is_xpu
-        self._kept.append(torch.empty(shape, dtype=like.dtype, device="cpu", pin_memory=pinned))
+        self._kept.append(host_tensor(shape, like.dtype, pinned=like.is_cuda or like.is_xpu))
         return self._kept[-1]
 
-    def finish(self) -> None:
-        for tensor, staged in self._write_back:
-            with torch.inference_mode():
-                # As with gloo, autograd's version counter does not move.
-                (tensor.data if type(tensor) in _PLAIN else tensor).copy_(staged)
+    def finish(self, title: str) -> None:
+        try:
+            for tensor, staged in self._write_back:
+                with torch.inference_mode():
+                    self.as_called(tensor).copy_(staged)
+        except RuntimeError as error:
+            if is_interruption(error):
+                raise
+            raise Refusal(f"{title} cannot store its result: {error}") from error
 
     def _usable(self, tensor: torch.Tensor, host: bool) -> bool:
         reachable = tensor.is_cpu or (not host and tensor.is_cuda and takes_cuda_pointers())

@@ -9,7 +9,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
@@ -19,23 +19,59 @@ from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer import p2p
 from mpirpc._mpi.transfer.collectives import Collectives
+from mpirpc._mpi.transfer.failures import is_interruption
+from mpirpc._process import interrupts
 from mpirpc.distributed import _operations as operations
 from mpirpc.distributed._access import TensorAccess
 from mpirpc.distributed._agreement import disagreement
 from mpirpc.distributed._operations import Operation
-from mpirpc.distributed._queue import OperationQueue, QueuedWork, Refusal
+from mpirpc.distributed._queue import OperationQueue, QueuedWork
 from mpirpc.distributed._shortcut import Shortcut
+from mpirpc.distributed._state import GroupState, Refusal
 from mpirpc.distributed._torch_private import PythonGroup, is_profiling
 from mpirpc.distributed._transfers import Transfer, Transfers
 from mpirpc.distributed._work import Batch, Work, profile, seconds_of
 from mpirpc.errors import MpirpcError
 
 Tensors = Tensor | Sequence[Tensor]
+TensorLists = Sequence[Tensor] | Sequence[Sequence[Tensor]]
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 _DONE = Work("", [])  # what every blocking call returns
 _DONE.finish()
 
 _open: dict[Group, None] = {}
+
+
+class _Options(Protocol):
+    """What torch's classes of options have between them."""
+
+    asyncOp: bool
+    timeout: timedelta
+    rootRank: int
+    reduceOp: dist.ReduceOp
+
+
+def _operation(
+    method: Callable[Concatenate[Group, _P], _R],
+) -> Callable[Concatenate[Group, _P], _R]:
+    """Fail the group if the call is interrupted, even before it has sent anything.
+
+    The caller cannot tell how far it got, and the next call might pair with this one on others.
+    """
+
+    @functools.wraps(method)
+    def operation(group: Group, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return method(group, *args, **kwargs)
+        except BaseException as error:
+            if group._closed or not is_interruption(error):
+                raise
+            ours = group._state.fail(method.__name__, error)
+            raise ours from ours.__cause__
+
+    return operation
 
 
 class Group(PythonGroup):
@@ -51,13 +87,15 @@ class Group(PythonGroup):
         self._after_shutdown = after_shutdown
         self._who = f"rank {team.job_ranks[team.rank]}"
         self._wire = Collectives(team)
-        self._queue = OperationQueue(self._wire, self._who)
-        self._transfers = Transfers(team, self._who)
+        self._state = GroupState(self._wire, self._who)
+        self._queue = OperationQueue(self._wire, self._state)
+        self._transfers = Transfers(team, self._state, self._wire.notices)
         self._compares_calls = dist.get_debug_level() == dist.DebugLevel.DETAIL
         self._shortcut = Shortcut(self._queue, self._wire, enabled=not self._compares_calls)
         self._batch: list[Work] | None = None
         self._closed = False
         _open[self] = None
+        interrupts.install()  # so that a handler's exception can be told from a bad argument
         library.before_finalize(_shut_down_all)
 
     def getBackendName(self) -> str:
@@ -76,7 +114,7 @@ class Group(PythonGroup):
         self._closed, self._shortcut.enabled = True, False
         del _open[self]
         self._transfers.close(deliver=not self._wire.aborted)
-        clean = self._queue.failure is None and self._transfers.clean
+        clean = self._state.failure is None and self._transfers.clean
         self._team.close(clean and not p2p.has_unreceived(self._team))
         if self._after_shutdown is not None:
             self._after_shutdown()
@@ -85,12 +123,14 @@ class Group(PythonGroup):
         self._wire.aborted = True
         self.shutdown()
 
-    def barrier(self, opts: Any = None, **named: Any) -> Work:
+    @_operation
+    def barrier(self, opts: object = None, **named: object) -> Work:
         if type(opts) is c10d.BarrierOptions and self._shortcut.barrier(opts):
             return _DONE
-        opts = _options(c10d.BarrierOptions, [opts], named)
-        return self._launch(operations.barrier(self._wire), opts)
+        given = _options(c10d.BarrierOptions, [opts], named)
+        return self._launch(operations.barrier(self._wire), given)
 
+    @_operation
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
@@ -99,32 +139,49 @@ class Group(PythonGroup):
         opts.asyncOp = False
         self._launch(operations.barrier(self._wire, "monitored_barrier"), opts)
 
-    def broadcast(self, tensors: Tensors, *options: Any, **named: Any) -> Work:
+    @_operation
+    def broadcast(self, tensors: Tensors, *options: object, **named: object) -> Work:
         opts = _options(c10d.BroadcastOptions, options, named)
         return self._launch(operations.broadcast(self._wire, _only(tensors), opts.rootRank), opts)
 
-    def allreduce(self, tensors: Tensors, opts: Any = None, *options: Any, **named: Any) -> Work:
+    @_operation
+    def allreduce(
+        self, tensors: Tensors, opts: object = None, *options: object, **named: object
+    ) -> Work:
         if type(opts) is c10d.AllreduceOptions and self._shortcut.all_reduce(tensors, opts):
             return _DONE
-        opts = _options(c10d.AllreduceOptions, [opts, *options], named)
-        return self._launch(operations.all_reduce(self._wire, _only(tensors), opts.reduceOp), opts)
+        given = _options(c10d.AllreduceOptions, [opts, *options], named)
+        operation = operations.all_reduce(self._wire, _only(tensors), given.reduceOp)
+        return self._launch(operation, given)
 
-    def allreduce_coalesced(self, tensors: Sequence[Tensor], *options: Any, **named: Any) -> Work:
+    @_operation
+    def allreduce_coalesced(
+        self, tensors: Sequence[Tensor], *options: object, **named: object
+    ) -> Work:
         opts = _options(c10d.AllreduceCoalescedOptions, options, named)
         steps = [operations.all_reduce(self._wire, each, opts.reduceOp) for each in tensors]
         return self._launch(operations.in_sequence("all_reduce", steps), opts)
 
-    def reduce(self, tensors: Tensors, *options: Any, **named: Any) -> Work:
+    @_operation
+    def reduce(self, tensors: Tensors, *options: object, **named: object) -> Work:
         opts = _options(c10d.ReduceOptions, options, named)
         operation = operations.reduce(self._wire, _only(tensors), opts.reduceOp, opts.rootRank)
         return self._launch(operation, opts)
 
-    def allgather(self, outputs: Any, inputs: Tensors, *options: Any, **named: Any) -> Work:
+    @_operation
+    def allgather(
+        self, outputs: TensorLists, inputs: Tensors, *options: object, **named: object
+    ) -> Work:
         opts = _options(c10d.AllgatherOptions, options, named)
         return self._launch(operations.all_gather(self._wire, _list(outputs), _only(inputs)), opts)
 
+    @_operation
     def allgather_coalesced(
-        self, by_rank: Any, inputs: Sequence[Tensor], *options: Any, **named: Any
+        self,
+        by_rank: Sequence[Sequence[Tensor]],
+        inputs: Sequence[Tensor],
+        *options: object,
+        **named: object,
     ) -> Work:
         opts = _options(c10d.AllgatherOptions, options, named)
         if any(len(outputs) != len(inputs) for outputs in by_rank):
@@ -137,42 +194,57 @@ class Group(PythonGroup):
         operation.outputs = [tensor for outputs in by_rank for tensor in outputs]
         return self._launch(operation, opts)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, *options: Any, **named: Any) -> Work:
+    @_operation
+    def all_gather_single(
+        self, output: Tensor, input: Tensor, *options: object, **named: object
+    ) -> Work:
         opts = _options(c10d.AllgatherOptions, options, named)
         return self._launch(operations.all_gather_single(self._wire, output, input), opts)
 
+    @_operation
     def all_gather_single_coalesced(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: Any, **named: Any
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.AllgatherOptions, options, named)
         pairs = zip(outputs, inputs, strict=True)
         steps = [operations.all_gather_single(self._wire, *pair) for pair in pairs]
         return self._launch(operations.in_sequence("all_gather", steps), opts)
 
-    def gather(self, outputs: Any, inputs: Tensors, *options: Any, **named: Any) -> Work:
+    @_operation
+    def gather(
+        self, outputs: TensorLists, inputs: Tensors, *options: object, **named: object
+    ) -> Work:
         opts = _options(c10d.GatherOptions, options, named)
         operation = operations.gather(self._wire, _list(outputs), _only(inputs), opts.rootRank)
         return self._launch(operation, opts)
 
-    def scatter(self, outputs: Tensors, inputs: Any, *options: Any, **named: Any) -> Work:
+    @_operation
+    def scatter(
+        self, outputs: Tensors, inputs: TensorLists, *options: object, **named: object
+    ) -> Work:
         opts = _options(c10d.ScatterOptions, options, named)
         operation = operations.scatter(self._wire, _only(outputs), _list(inputs), opts.rootRank)
         return self._launch(operation, opts)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Any, *options: Any, **named: Any) -> Work:
+    @_operation
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: TensorLists, *options: object, **named: object
+    ) -> Work:
         opts = _options(c10d.ReduceScatterOptions, options, named)
         output, op = _only(outputs), opts.reduceOp
         return self._launch(operations.reduce_scatter(self._wire, output, _list(inputs), op), opts)
 
+    @_operation
     def reduce_scatter_single(
-        self, output: Tensor, input: Tensor, *options: Any, **named: Any
+        self, output: Tensor, input: Tensor, *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.ReduceScatterOptions, options, named)
         operation = operations.reduce_scatter_single(self._wire, output, input, opts.reduceOp)
         return self._launch(operation, opts)
 
+    @_operation
     def reduce_scatter_single_coalesced(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: Any, **named: Any
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.ReduceScatterOptions, options, named)
         steps = [
@@ -181,20 +253,22 @@ class Group(PythonGroup):
         ]
         return self._launch(operations.in_sequence("reduce_scatter", steps), opts)
 
+    @_operation
     def alltoall(
-        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: Any, **named: Any
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.AllToAllOptions, options, named)
         return self._launch(operations.all_to_all(self._wire, outputs, inputs), opts)
 
+    @_operation
     def all_to_all_single(
         self,
         output: Tensor,
         input: Tensor,
         output_split_sizes: Sequence[int],
         input_split_sizes: Sequence[int],
-        *options: Any,
-        **named: Any,
+        *options: object,
+        **named: object,
     ) -> Work:
         opts = _options(c10d.AllToAllOptions, options, named)
         splits = output_split_sizes, input_split_sizes
@@ -205,12 +279,15 @@ class Group(PythonGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
+    @_operation
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
         return self._transfer("send", _only(tensors), dstRank, tag)
 
+    @_operation
     def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
         return self._transfer("recv", _only(tensors), srcRank, tag)
 
+    @_operation
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self._transfer("recvAnySource", _only(tensors), None, tag)
 
@@ -224,34 +301,37 @@ class Group(PythonGroup):
         works, self._batch = self._batch or [], None
         return Batch(f"{self._who}: a batch of operations", works)
 
-    def _launch(self, operation: Operation, opts: Any) -> Work:
+    def _launch(self, operation: Operation, opts: _Options) -> Work:
         name = operation.name
         self._check_open(name)
         access = TensorAccess(name, [*operation.inputs, *operation.outputs])
-        step, timeout = functools.partial(self._run, operation, access), seconds_of(opts.timeout)
-        blocking, profiling = not opts.asyncOp, is_profiling()
-        if blocking and not profiling and self._queue.run_if_idle(name, timeout, step):
+        step = functools.partial(self._run, operation, access, seconds_of(opts.timeout))
+        blocking, profiling, queue = not opts.asyncOp, is_profiling(), self._queue
+        if blocking and not (profiling or queue.entries or queue.is_busy):
+            queue.run(name, step)
             return _DONE
         end_profile = profile(f"{self._backend}:{name}", operation.inputs) if profiling else None
         work = QueuedWork(f"{self._who}: {name}", operation.outputs, access.device, end_profile)
-        self._queue.submit(name, timeout, step, work)
+        queue.submit(name, step, work)
         if blocking:
             work.wait()
         elif self._batch is not None:
             self._batch.append(work)
         return work
 
-    def _run(self, operation: Operation, access: TensorAccess) -> None:
+    def _run(self, operation: Operation, access: TensorAccess, timeout: float | None) -> None:
+        name, wire = operation.name, self._wire
+        wire.begin(name, timeout, access.lent)
         if self._compares_calls:
             self._compare(operation)
+        if not (operation.inputs or operation.outputs):
+            return operation.run(access)
         with access.after_stream():
+            wire.notices.check(name)  # or this would write to the tensors of a rank that gave up
             operation.run(access)
-            try:
-                access.finish()
-            except RuntimeError as error:
-                raise Refusal(
-                    f"{self._who}: {operation.name} cannot store its result: {error}"
-                ) from error
+            wire.notices.check(name)
+            wire.end()
+            access.finish(f"{self._who}: {name}")
 
     def _compare(self, operation: Operation) -> None:
         self._wire.barrier()  # under the call's own timeout
@@ -265,9 +345,9 @@ class Group(PythonGroup):
         self._check_open(name)
         if peer is not None and not 0 <= operator.index(peer) < self._team.size:
             raise ValueError(f"{name}: there is no rank {peer} in a group of {self._team.size}")
-        if not 0 <= operator.index(tag) < p2p.highest_tag():  # the highest is the collectives'
+        if not 0 <= operator.index(tag) <= p2p.highest_tag():
             raise ValueError(
-                f"{name}: tags go from 0 to {p2p.highest_tag() - 1} in this MPI, not {tag}"
+                f"{name}: tags go from 0 to {p2p.highest_tag()} in this MPI, not {tag}"
             )
         end_profile = profile(f"{self._backend}:{name}", [tensor]) if is_profiling() else None
         transfer = Transfer(self._transfers, tensor, peer, tag, name == "send", end_profile)
@@ -286,9 +366,9 @@ def _shut_down_all() -> None:
         group.shutdown()
 
 
-def _options(kind: type, given: Sequence[Any], named: dict[str, Any]) -> Any:
+def _options(kind: type, given: Sequence[object], named: dict[str, object]) -> _Options:
     """torch passes an options object. Direct callers may pass a root, a ReduceOp and a timeout."""
-    opts = named.get("opts", given[0] if given else None)
+    opts: Any = named.get("opts", given[0] if given else None)
     if hasattr(opts, "asyncOp"):
         return opts
     opts = kind()

@@ -34,6 +34,7 @@ def in_sequence(name: str, steps: Sequence[Operation]) -> Operation:
 
     def run(access: TensorAccess) -> None:
         for step in steps:
+            access.lent.clear()  # or each step would check the tensors of all before it
             step.run(access)
 
     inputs = [tensor for step in steps for tensor in step.inputs]
@@ -147,16 +148,18 @@ def reduce_scatter_single(
 def _contribution(access: TensorAccess, tensor: Tensor, op: dist.ReduceOp) -> memoryview:
     if op != dist.ReduceOp.PREMUL_SUM:
         return access.read(tensor, host=True)
-    return bytes_of(access.copy(tensor.detach() * _torch_private.scale_of(op)))
+    return bytes_of(access.copy(access.as_called(tensor).detach() * _torch_private.scale_of(op)))
 
 
 def all_gather(wire: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> Operation:
     _check_list(wire, "all_gather", outputs, tensor)
     length = tensor.nbytes
+    is_small = 0 < length <= collectives.SMALL_BYTES and all(t.nbytes == length for t in outputs)
 
     def run(access: TensorAccess) -> None:
-        if 0 < length <= collectives.SMALL_BYTES and all(each.nbytes == length for each in outputs):
-            joined = bytes_of(access.allocate((wire.size, tensor.numel()), tensor))
+        if is_small:
+            own = access.as_called(tensor)
+            joined = bytes_of(access.allocate((wire.size, own.numel()), own))
             wire.allgather(access.read(tensor, host=True), joined)
             for output, block in zip(outputs, pieces(joined, length), strict=True):
                 access.write(output, host=True)[:] = block
@@ -173,8 +176,8 @@ def all_gather_single(wire: Collectives, joined: Tensor, tensor: Tensor) -> Oper
     _check_joined(wire, "all_gather", joined, tensor)
 
     def run(access: TensorAccess) -> None:
-        into = access.write(joined)
-        in_place = tensor.data_ptr() == joined.data_ptr() + wire.rank * tensor.nbytes
+        into, part, whole = access.write(joined), access.as_called(tensor), access.as_called(joined)
+        in_place = part.data_ptr() == whole.data_ptr() + wire.rank * part.nbytes
         wire.allgather(access.read(tensor) if in_place else _apart(access, tensor, joined), into)
 
     return Operation("all_gather", [tensor], [joined], run, _terms("all_gather_single", [tensor]))
@@ -214,10 +217,10 @@ def _exchange(
     show: Callable[[Tensor], str],
 ) -> Operation:
     def run(access: TensorAccess) -> None:
-        written = {each.data_ptr() for each in receives.values()}
+        written = {access.as_called(each).data_ptr() for each in receives.values()}
         sources = {
             peer: bytes_of(access.copy(each)) if each.data_ptr() in written else access.read(each)
-            for peer, each in sends.items()
+            for peer, each in zip(sends, map(access.as_called, sends.values()), strict=True)
         }
         wire.exchange(sources, {peer: access.write(each) for peer, each in receives.items()})
 
@@ -244,8 +247,10 @@ def all_to_all_single(
             f"but expects {received[wire.rank]}"
         )
 
+    itemsize = tensor.itemsize
+
     def cut(buffer: memoryview, counts: list[int]) -> dict[int, memoryview]:
-        edges = [0, *itertools.accumulate(count * tensor.itemsize for count in counts)]
+        edges = [0, *itertools.accumulate(count * itemsize for count in counts)]
         return {peer: buffer[edges[peer] : edges[peer + 1]] for peer in range(wire.size)}
 
     def run(access: TensorAccess) -> None:
@@ -273,6 +278,7 @@ def _counts(wire: Collectives, tensor: Tensor, splits: Sequence[int]) -> list[in
 
 def _apart(access: TensorAccess, tensor: Tensor, output: Tensor) -> memoryview:
     """The tensor's values, copied if they lie where MPI will write."""
+    tensor, output = access.as_called(tensor), access.as_called(output)
     distance = tensor.data_ptr() - output.data_ptr()
     overlaps = -tensor.nbytes < distance < output.nbytes
     return bytes_of(access.copy(tensor)) if overlaps else access.read(tensor)

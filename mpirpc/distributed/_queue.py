@@ -14,69 +14,77 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
-from typing import NoReturn
 
+from mpirpc._memory import quarantine
 from mpirpc._mpi.transfer.collectives import Collectives
-from mpirpc.distributed._access import abandon
-from mpirpc.distributed._work import Work, explained
+from mpirpc.distributed._state import GroupState, Refusal
+from mpirpc.distributed._work import Work
 from mpirpc.errors import DeadlineError, MpirpcError
 
-Step = Callable[[], None]
-Entry = tuple[str, float | None, Step, Work]
+Step = Callable[..., None]
+Entry = tuple[str, Step, Work]
 
 _GUARD_SECONDS = 1.0
 
 
-class Refusal(MpirpcError):
-    """A failure after which the ranks' collectives still pair up, so that the group lives on."""
-
-
 class OperationQueue:
-    def __init__(self, wire: Collectives, who: str) -> None:
-        self.failure: str | None = None  # after one, the ranks' collectives no longer pair up
-        self._wire, self._who = wire, who
-        self._turn = threading.Lock()
-        self.release = self._turn.release
-        self._queued: collections.deque[Entry] = collections.deque()
-        self._busy = False  # set before an entry leaves the queue
+    def __init__(self, wire: Collectives, state: GroupState) -> None:
+        # While neither of these two is true, a caller may use `run` itself.
+        self.entries: collections.deque[Entry] = collections.deque()
+        self.is_busy = False  # set before an entry leaves the queue
+        self._wire, self._state = wire, state
+        self._turn = threading.RLock()  # a signal's handler may come back in
+        # Set before a collective starts and cleared after its end, so no exception can hide it.
+        self._unfinished: tuple[Step, tuple[object, ...]] | None = None
         self._wakeups: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._finishing_since: float | None = None
         self._starting = threading.Lock()
 
-    def take_if_idle(self) -> bool:
-        """If this is true, the caller runs one collective, and then calls `release`."""
-        return not (self._queued or self._busy or self.failure) and self._turn.acquire(False)
+    def run(self, name: str, step: Step, *arguments: object) -> None:
+        """Run a collective on this thread. `step` and its arguments hold all of its memory."""
+        with self._turn:
+            if self._state.failure is not None:
+                self._state.refuse(name)
+            if self._unfinished is not None:
+                raise self._state.fail(name, self._overlap(name))
+            try:
+                self._unfinished = step, arguments
+                step(*arguments)
+                self._unfinished = None
+            except Refusal:
+                self._unfinished = None
+                raise
+            except BaseException as error:
+                quarantine.keep_for_good((step, arguments, self._wire))
+                ours = self._state.fail(name, error)
+                self._unfinished = None
+                raise ours from ours.__cause__
 
-    def run_if_idle(self, name: str, timeout: float | None, step: Step) -> bool:
-        if not self.take_if_idle():
-            return False
-        try:
-            self._run(name, timeout, step)
-        finally:
-            self.release()
-        return True
+    def _overlap(self, name: str) -> MpirpcError:
+        return MpirpcError(
+            f"{self._state.who}: cannot run {name} in the middle of another collective of its "
+            "group, as from a signal handler. Destroy the group and make a new one."
+        )
 
-    def fail(self, name: str, error: BaseException, memory: object) -> NoReturn:
-        """Record that a collective broke off. MPI may still use its `memory`."""
-        abandon((memory, self._wire))
-        ours = explained(error, f"{self._who}: {name}")
-        self.failure = str(ours) or type(ours).__name__
-        raise ours from ours.__cause__
-
-    def submit(self, name: str, timeout: float | None, step: Step, work: QueuedWork) -> None:
+    def submit(self, name: str, step: Step, work: QueuedWork) -> None:
         work.queue = self
         if self.is_current():
-            self._complete(name, timeout, step, work)
+            self._complete(name, step, work)
             return
-        with self._starting:
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._serve, name="mpirpc-collectives", daemon=True
-                )
-                self._thread.start()
-        self._queued.append((name, timeout, step, work))
-        self._wakeups.put(True)
+        try:
+            with self._starting:
+                if self._thread is None:
+                    thread = threading.Thread(
+                        target=self._serve, name="mpirpc-collectives", daemon=True
+                    )
+                    thread.start()
+                    self._thread = thread
+            self.entries.append((name, step, work))
+            self._wakeups.put(True)
+        except BaseException as error:
+            self._state.fail(name, error)
+            raise
 
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
@@ -91,23 +99,30 @@ class OperationQueue:
     def close(self) -> None:
         """Finish what was started. The group's timeout bounds that."""
         if self.is_current():
-            raise MpirpcError(f"{self._who}: a future's callback cannot destroy its own group")
-        if self._thread is not None:
-            self._wakeups.put(False)
-            self._thread.join()
+            raise MpirpcError(
+                f"{self._state.who}: a future's callback cannot destroy its own group"
+            )
+        self._wakeups.put(False)
         with self._turn:
-            pass
+            # Then this is a signal's handler, and the queue's thread cannot get its turn.
+            is_in_collective = self._unfinished is not None
+        if is_in_collective:
+            quarantine.keep_for_good((self._unfinished, self._wire))
+            self._state.fail("a collective", MpirpcError("its group was destroyed under it"))
+        elif self._thread is not None:
+            self._thread.join()
 
     def _serve(self) -> None:
         ended = threading.Event()
         guard = threading.Thread(target=self._guard, args=[ended], name="mpirpc-guard", daemon=True)
         guard.start()
         while self._wakeups.get():
-            self._busy = True
+            self.is_busy = True
             for entry in self._drain():
                 self._complete(*entry)
                 del entry  # its tensors may be large
-            self._busy = False
+            self.is_busy = False
+        self._wakeups.put(False)  # an exception in `submit` may have left a second thread
         ended.set()
         guard.join()
 
@@ -115,47 +130,32 @@ class OperationQueue:
         while not ended.wait(_GUARD_SECONDS):
             since, timeout = self._finishing_since, self._wire.team.timeout
             if since and timeout and time.monotonic() > since + timeout:
-                for name, _, _, work in self._drain():
-                    self.failure = (
-                        f"{self._who}: {name} timed out after {timeout:g} s behind a callback of "
-                        "an earlier collective's future. A callback may wait for a later "
-                        "collective's Work, but not for its future."
+                for name, _, work in self._drain():
+                    self._state.failure = (
+                        f"{self._state.who}: {name} timed out after {timeout:g} s behind a "
+                        "callback of an earlier collective's future. A callback may wait for a "
+                        "later collective's Work, but not for its future."
                     )
-                    work.finish(DeadlineError(self.failure))
+                    work.finish(DeadlineError(self._state.failure))
 
     def _drain(self) -> Iterator[Entry]:
         try:
             while True:
-                yield self._queued.popleft()
+                yield self.entries.popleft()
         except IndexError:
             return
 
-    def _complete(self, name: str, timeout: float | None, step: Step, work: Work) -> None:
+    def _complete(self, name: str, step: Step, work: Work) -> None:
         error, is_nested = None, self._finishing_since is not None
         self._finishing_since = None
         try:
-            with self._turn:
-                self._run(name, timeout, step)
+            self.run(name, step)
         except BaseException as failure:
             error = failure
         self._finishing_since = time.monotonic()
         work.finish(error)
         if not is_nested:
             self._finishing_since = None
-
-    def _run(self, name: str, timeout: float | None, step: Step) -> None:
-        if self.failure is not None:
-            raise MpirpcError(
-                f"{self._who}: cannot run {name}, because an earlier collective of this group "
-                f"failed. Destroy the group and make a new one. The failure was: {self.failure}"
-            )
-        try:
-            self._wire.begin(name, timeout)
-            step()
-        except Refusal:
-            raise
-        except BaseException as error:
-            self.fail(name, error, step)
 
 
 class QueuedWork(Work):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -93,7 +92,7 @@ class Reducer:
                 values /= ranks
 
 
-def _integer_mean(parts: list[Any]) -> Any:
+def _integer_mean(parts: list[np.ndarray]) -> np.ndarray:
     """Rounds toward zero. Quotients and remainders are summed apart, so nothing overflows."""
     wide = np.uint64 if parts[0].dtype == np.uint64 else np.int64
     count = wide(len(parts))

@@ -132,7 +132,9 @@ def _extend_monitored_barrier() -> None:
 
     @functools.wraps(original)
     def monitored_barrier(
-        group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
+        group: dist.ProcessGroup | None = None,
+        timeout: timedelta | float | None = None,
+        wait_all_ranks: bool = False,
     ) -> None:
         ours = dist.group.WORLD if group is None else group
         if not isinstance(ours, Group):

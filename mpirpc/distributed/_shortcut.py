@@ -6,10 +6,11 @@ ranks need not agree on which way they take. Each method returns False if it did
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer import collectives
@@ -29,12 +30,17 @@ class Shortcut:
         mpi = library.start()
         self._datatypes = {dtype: getattr(mpi, name) for dtype, (name, _) in NATIVE.items()}
 
-    def barrier(self, opts: Any) -> bool:
+    def barrier(self, opts: c10d.BarrierOptions) -> bool:
         if opts.asyncOp or not self.enabled or is_profiling() or opts.timeout != _NO_TIMEOUT:
             return False
-        return self._queue.run_if_idle("barrier", None, self._wire.barrier)
+        if self._queue.entries or self._queue.is_busy:
+            return False
+        self._queue.run("barrier", self._wire.begin_barrier)
+        return True
 
-    def all_reduce(self, tensors: Any, opts: Any) -> bool:
+    def all_reduce(
+        self, tensors: torch.Tensor | Sequence[torch.Tensor], opts: c10d.AllreduceOptions
+    ) -> bool:
         if opts.asyncOp or type(tensors) is not list or len(tensors) != 1:
             return False
         tensor, queue = tensors[0], self._queue
@@ -52,13 +58,9 @@ class Shortcut:
             and opts.timeout == _NO_TIMEOUT
             and self.enabled
             and not is_profiling()
-            and queue.take_if_idle()
+            and not (queue.entries or queue.is_busy)
         ):
             return False
-        try:
-            self._wire.sum_small(address, length, datatype)
-        except BaseException as error:
-            queue.fail("all_reduce", error, tensor)
-        finally:
-            queue.release()
+        storage = tensor.untyped_storage()
+        queue.run("all_reduce", self._wire.sum_small, storage, address, length, datatype)
         return True

@@ -2,10 +2,13 @@
 
 A thread on the first rank serves a `HashStore`. A rank has one request out at a time, under
 `_asking`. Nothing blocks on the server: a rank that waits for a key asks again.
+Requests are numbered, so the reply to one that was interrupted is not taken for the next one's.
 """
 
 from __future__ import annotations
 
+import itertools
+import pickle
 import threading
 import time
 from collections.abc import Sequence
@@ -14,12 +17,13 @@ from typing import Any, ClassVar
 
 import torch.distributed as dist
 
+from mpirpc._memory import quarantine
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.p2p import has_unreceived
 from mpirpc._mpi.waiting import wait_until
-from mpirpc.distributed._access import abandon
+from mpirpc._process import interrupts
 from mpirpc.errors import DeadlineError
 
 _SERVER = 0
@@ -27,7 +31,7 @@ _REQUEST, _REPLY = 1, 2  # tags
 _LONGEST_NAP = 0.05
 # The server may close first, when it is no member of a gloo group that others are still making.
 _LINGER_SECONDS = 1.0
-_GOODBYE = "goodbye"
+_GOODBYE = pickle.dumps((None, ()))
 
 
 class MpiStore(dist.Store):
@@ -42,13 +46,16 @@ class MpiStore(dist.Store):
         self.team = team
         self._asking = threading.Lock()
         self._closed = threading.Event()
-        self._late = False  # a reply is still due, and would be taken for the next request's
+        self._late = False  # a request has timed out
+        self._numbers = itertools.count()
+        self._unanswered: list[bytes] = []  # requests, which MPI may still be reading
         self._quiet = True  # no message is left on its way
         self._table = dist.HashStore()
         self._server = threading.Thread(target=self._serve, name="mpirpc-store", daemon=True)
         if team.rank == _SERVER and team.size > 1:
             self._server.start()
         self._open.append(self)
+        interrupts.install()
         library.before_finalize(MpiStore.close_all)
 
     @classmethod
@@ -70,15 +77,16 @@ class MpiStore(dist.Store):
         self._closed.set()
         with self._asking:
             if self.team.rank != _SERVER:
-                self._quiet = wait_until(
-                    self.team.comm.isend(_GOODBYE, _SERVER, _REQUEST).Test, _LINGER_SECONDS
-                )
+                goodbye = self.team.comm.Isend(_GOODBYE, _SERVER, _REQUEST)
+                self._quiet = wait_until(goodbye.Test, _LINGER_SECONDS)
             elif self.team.size > 1:
                 self._server.join()
-            self.team.close(clean=self._quiet and not self._late)
+            if self._unanswered:
+                quarantine.keep_for_good(self._unanswered)
+            self.team.close(clean=self._quiet and not self._unanswered)
         self._open.remove(self)
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: str | bytes) -> None:
         self._ask("set", key, value)
 
     def get(self, key: str) -> bytes:
@@ -89,10 +97,12 @@ class MpiStore(dist.Store):
     def add(self, key: str, value: int) -> int:
         return self._ask("add", key, value)
 
-    def append(self, key: str, value: Any) -> None:
+    def append(self, key: str, value: str | bytes) -> None:
         self._ask("append", key, value)
 
-    def compare_set(self, key: str, expected_value: Any, desired_value: Any) -> bytes:
+    def compare_set(
+        self, key: str, expected_value: str | bytes, desired_value: str | bytes
+    ) -> bytes:
         return self._ask("compare_set", key, expected_value, desired_value)
 
     def delete_key(self, key: str) -> bool:
@@ -125,18 +135,27 @@ class MpiStore(dist.Store):
     def _call(self, request: tuple[Any, ...]) -> Any:
         comm, operation = self.team.comm, f"the store's {request[0]}"
         seconds = self.timeout.total_seconds() or None
-        sent = comm.isend(request, _SERVER, _REQUEST)
+        number, replies = next(self._numbers), []
+        data = pickle.dumps((number, request), pickle.HIGHEST_PROTOCOL)
+        self._unanswered.append(data)
+        sent = comm.Isend(data, _SERVER, _REQUEST)
 
         def answered() -> bool:
             self._check_open()
-            return sent.Test() and comm.iprobe(_SERVER, _REPLY)
+            while sent.Test() and comm.iprobe(_SERVER, _REPLY):
+                answers, reply = comm.recv(source=_SERVER, tag=_REPLY)
+                if answers == number:
+                    replies.append(reply)
+                    return True
+            return False
 
         try:
             self.team.wait_for(answered, operation, timeout=seconds, peers=[_SERVER], keep=sent)
         except DeadlineError:
             self._late = True
             raise
-        return comm.recv(source=_SERVER, tag=_REPLY)
+        self._unanswered.clear()  # the server takes them in order
+        return replies[0]
 
     def _check_open(self) -> None:
         if self._closed.is_set() or self._late:
@@ -149,11 +168,14 @@ class MpiStore(dist.Store):
                 return None
             return getattr(self._table, method)(*arguments)
         except Exception as error:
+            if interrupts.came_from_handler(error):
+                raise
             return RuntimeError(f"the store's {method} failed: {error}")
 
     def _serve(self) -> None:
         comm, status = self.team.comm, library.start().Status()
-        clients, replies = self.team.size - 1, list[Any]()
+        clients = self.team.size - 1
+        replies: list[library.Request] = []
         last_news, closing = time.monotonic(), False
         while not closing or (clients and time.monotonic() < last_news + _LINGER_SECONDS):
             nap = min((time.monotonic() - last_news) / 2, _LONGEST_NAP)
@@ -162,13 +184,14 @@ class MpiStore(dist.Store):
             elif closing := self._closed.wait(nap):
                 last_news = time.monotonic()
             while has_unreceived(self.team) and comm.iprobe(tag=_REQUEST, status=status):
-                request = comm.recv(source=status.source, tag=_REQUEST)
-                if request == _GOODBYE:
+                number, request = comm.recv(source=status.source, tag=_REQUEST)
+                if number is None:  # a goodbye
                     clients -= 1
                 else:
-                    replies.append(comm.isend(self._answer(*request), status.source, _REPLY))
+                    answer = number, self._answer(*request)
+                    replies.append(comm.isend(answer, status.source, _REPLY))
                 last_news = time.monotonic()
             replies = [reply for reply in replies if not reply.Test()]
         self._quiet = not (clients or replies)
         if replies:
-            abandon(replies)
+            quarantine.keep_for_good(replies)

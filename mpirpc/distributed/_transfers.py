@@ -2,6 +2,9 @@
 
 Whoever waits for a transfer polls it, and a thread polls those that nobody waits for. A transfer's
 `_testing` guards its message. `Transfers._lock` guards the start and the end of the thread.
+
+An interrupted transfer fails its group. torch's `send` and `recv` drop their handle, so nobody
+could tell whether the message went, and the next would take its place.
 """
 
 from __future__ import annotations
@@ -11,14 +14,20 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from datetime import timedelta
 
 import torch
 
+from mpirpc._memory import quarantine
+from mpirpc._memory.views import check_intact, is_out_of_memory
+from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
-from mpirpc._mpi.transfer.p2p import Port
+from mpirpc._mpi.transfer.failures import Notices, explained, is_interruption
+from mpirpc._mpi.transfer.p2p import P2pRequest, Port
 from mpirpc._mpi.waiting import wait_until
-from mpirpc.distributed._access import TensorAccess, abandon
-from mpirpc.distributed._work import Work, explained
+from mpirpc.distributed._access import TensorAccess
+from mpirpc.distributed._state import GroupState
+from mpirpc.distributed._work import Outputs, Work
 from mpirpc.errors import MpirpcError
 
 _NAP = 0.001
@@ -42,57 +51,101 @@ class Transfer(Work):
         whom = "any rank" if peer is None else f"rank {owner.team.job_ranks[peer]}"
         self._operation = f"{name} {'to' if sending else 'from'} {whom} with tag {tag}"
         self._access = access = TensorAccess(name, [tensor])
-        super().__init__(f"{owner.who}: {self._operation}", [tensor], access.device, end_profile)
+        super().__init__(
+            f"{owner.state.who}: {self._operation}", [tensor], access.device, end_profile
+        )
         self.sending, self._peer, self._owner = sending, peer, owner
-        self._testing = threading.Lock()
+        self._testing = threading.RLock()  # a signal's handler may destroy the group
+        self._is_posted = False
         self._settled = False  # MPI is not to be asked again
+        self._outcome: BaseException | None = None
         self.watched = False  # a thread of its own waits for it
         with access.after_stream():
-            if sending and peer is not None:
-                self._message = owner.port.send(access.read(tensor), peer, tag)
-            else:  # `update`, since a message may be shorter than the tensor
-                self._message = owner.port.receive(access.update(tensor), peer, tag)
+            # `update`, since a message may be shorter than the tensor
+            buffer = access.read(tensor) if sending else access.update(tensor)
+        self._message = P2pRequest(owner.port, buffer, peer, tag)
 
     def advance(self) -> bool:
-        """Test the message, and finish if it is through."""
+        """Post the message or test it, and finish if it is through."""
         with self._testing:
-            if self._settled:
-                return self._done
-            error = None
             try:
-                if not self._message.test():
+                if not (self._settled or self._test()):
                     return False
-                self._deliver()
-            except Exception as failure:
-                abandon(self._access)
-                error = explained(failure, self.title)
-            self._settled = True
-        self.finish(error)
+                self._settled = True
+            except BaseException as error:
+                is_foreseen = isinstance(error, MpirpcError | self._owner.mpi_error)
+                self._break_off(error, fails_group=not is_foreseen or is_interruption(error))
+                if is_interruption(error) and not is_out_of_memory(error):
+                    raise
+        self.finish(self._outcome)
         return True
+
+    def _test(self) -> bool:
+        owner = self._owner
+        if owner.state.stops_messages:
+            owner.state.refuse(self._operation)
+        check_intact(self._access.lent)
+        if not self._is_posted:
+            owner.notices.check(self._operation, only_urgent=True)
+            self._is_posted = True
+            (owner.port.send if self.sending else owner.port.receive)(self._message)
+        if not self._message.test():
+            owner.notices.check(self._operation, only_urgent=True)
+            return False
+        self._deliver()
+        return True
+
+    def stop(self, error: BaseException) -> None:
+        """An exception has left a call for this transfer halfway."""
+        with self._testing:
+            self._break_off(error, fails_group=True)
+        self.finish(self._outcome)
+
+    def _break_off(self, error: BaseException, fails_group: bool) -> None:
+        if self._is_posted and not self._settled:
+            self._quarantine()
+        if fails_group:
+            self._owner.state.fail(self._operation, error)
+        if self._settled:
+            return
+        outcome = explained(error, self.title)
+        if outcome is error and is_interruption(error):
+            outcome = MpirpcError(f"{self.title} was stopped by {error!r}")
+        self._outcome, self._settled = outcome, True
+        if not self.sending:
+            with contextlib.suppress(self._owner.mpi_error):  # it adds nothing here
+                self._message.cancel()
 
     def give_up(self, error: BaseException) -> None:
         """Fail with this error. A receive is withdrawn, so that it takes no later message."""
         with self._testing:
-            if self._settled:
-                return
-            self._settled = True
-            outcome: BaseException | None = error
-            ended = False
-            if not self.sending:
-                with contextlib.suppress(RuntimeError):  # MPI's own errors add nothing here
-                    self._message.cancel()
-                    ended = wait_until(self._message.test, _CANCEL_SECONDS)
-            if not ended:
-                abandon((self._access, self._message))
-                self._owner.clean = False
-            elif not self._message.was_cancelled:
-                self._deliver()
-                outcome = None
-        self.finish(outcome)
+            if not self._settled:
+                ended = False
+                if not self.sending:
+                    with contextlib.suppress(self._owner.mpi_error):  # it adds nothing here
+                        self._message.cancel()
+                        ended = wait_until(self._message.test, _CANCEL_SECONDS)
+                if not ended:
+                    self._quarantine()
+                if not ended or self._message.was_cancelled:
+                    self._outcome, self._settled = error, True
+        self.advance()  # which delivers a message that came before it could be withdrawn
+
+    def _quarantine(self) -> None:
+        quarantine.keep_for_good((self._access, self._message))
+        self._owner.clean = False
 
     def finish(self, error: BaseException | None = None) -> None:
         self._owner.pending.pop(self, None)
         super().finish(error)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        except BaseException as error:
+            if is_interruption(error):
+                self.stop(error)
+            raise
 
     def is_completed(self) -> bool:
         return self.advance()
@@ -102,17 +155,24 @@ class Transfer(Work):
             raise MpirpcError(f"{self.title}: only a completed receive has a source rank")
         return self._message.source
 
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+    def get_future(self) -> Outputs:
         future = super().get_future()
         if not (self._done or self.watched):
             # That thread applies the group's timeout, and callbacks that block hold up no others.
+            threading.Thread(target=self._watch, name="mpirpc-transfer", daemon=True).start()
             self.watched = True
-            threading.Thread(target=self._block, name="mpirpc-transfer", daemon=True).start()
         return future
 
+    def _watch(self) -> None:
+        self._block()
+        self._settle()  # in case an exception stopped the thread that finished
+
     def _deliver(self) -> None:
+        if not self.sending:
+            self._owner.notices.check(self._operation, only_urgent=True)
+        check_intact(self._access.lent)
         with self._access.after_stream():
-            self._access.finish()
+            self._access.finish(self.title)
 
     def _block(self, seconds: float | None = None) -> None:
         team = self._owner.team
@@ -124,15 +184,17 @@ class Transfer(Work):
         try:
             team.wait_for(self.advance, self._operation, timeout=seconds, peers=peers)
         except MpirpcError as error:
+            if is_interruption(error):
+                raise
             self.give_up(error)
-            super()._block(None)  # another thread may be the one that finishes
 
 
 class Transfers:
     """One group's transfers in progress. Holding them here keeps their tensors alive."""
 
-    def __init__(self, team: Team, who: str) -> None:
-        self.team, self.who, self.port = team, who, Port(team)
+    def __init__(self, team: Team, state: GroupState, notices: Notices) -> None:
+        self.team, self.state, self.notices, self.port = team, state, notices, Port(team)
+        self.mpi_error: type[Exception] = library.start().Exception
         self.pending: dict[Transfer, None] = {}
         self.clean = True
         self._lock = threading.Lock()
@@ -141,16 +203,21 @@ class Transfers:
         self._closed = threading.Event()
 
     def add(self, transfer: Transfer) -> None:
-        if transfer.advance():
-            return
-        with self._lock:
-            self.pending[transfer] = None
-            self._last_added = time.monotonic()
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._poll, name="mpirpc-transfers", daemon=True
-                )
-                self._thread.start()
+        try:
+            if transfer.advance():
+                return
+            with self._lock:
+                self.pending[transfer] = None
+                self._last_added = time.monotonic()
+                if self._thread is None:
+                    thread = threading.Thread(
+                        target=self._poll, name="mpirpc-transfers", daemon=True
+                    )
+                    thread.start()
+                    self._thread = thread
+        except BaseException as error:
+            transfer.stop(error)
+            raise
 
     def close(self, *, deliver: bool) -> None:
         """Withdraw the receives. Sends are first waited for, if `deliver` is set."""

@@ -1,33 +1,32 @@
-"""The handle of an operation in progress. `_state` orders `get_future` against `finish`."""
+"""The handle of an operation in progress.
+
+`_state` orders `get_future` against `finish`, and `_settling` lets one thread run the callbacks.
+An exception may leave any method at any line, and calling it again then does what was left.
+"""
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 
-from mpirpc._mpi.transfer import p2p
 from mpirpc.distributed import _torch_private
 from mpirpc.errors import DeadlineError, MpirpcError
+
+_LOOK_SECONDS = 0.1
+
+Outputs = torch.futures.Future[list[torch.Tensor]]
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:
     """torch writes "no timeout of its own" as zero or as -1 ms."""
     seconds = 0.0 if timeout is None else timeout.total_seconds()
     return seconds if seconds > 0 else None
-
-
-def explained(error: BaseException, title: str) -> BaseException:
-    """An error from MPI as one of ours, which says where it happened. Others stay as they are."""
-    reason = p2p.explain(error)
-    if reason is None:
-        return error
-    ours = MpirpcError(f"{title} failed: {reason}")
-    ours.__cause__ = error
-    return ours
 
 
 def profile(name: str, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
@@ -59,22 +58,24 @@ class Work(_torch_private.PythonWork):
         self._outputs, self._device, self._end_profile = list(outputs), device, end_profile
         self._done = False
         self._error: BaseException | None = None
-        self._promise: torch.futures.Future[Any] | None = None
-        self._future: Any = None
+        self._promise: Outputs | None = None
+        self._future: Outputs | None = None
         self._state = threading.Lock()
+        self._settling = threading.RLock()
         self._running = threading.Lock()  # held until the end; waiters pass through it
         self._running.acquire()
 
     def finish(self, error: BaseException | None = None) -> None:
-        """Called once. Runs the future's callbacks."""
-        if self._end_profile is not None:
-            self._end_profile()
+        """The first call gives the outcome, and runs the future's callbacks."""
         with self._state:
+            if self._done:
+                return
+            if self._end_profile is not None:
+                end, self._end_profile = self._end_profile, None
+                end()
             self._error, self._done = error, True
-            promise, self._promise = self._promise, None
         try:
-            if promise is not None:
-                self._settle(promise)
+            self._settle()
         finally:
             self._running.release()
 
@@ -105,29 +106,38 @@ class Work(_torch_private.PythonWork):
         self.wait()
         return self._outputs
 
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+    def get_future(self) -> Outputs:
         with self._state:
             if self._future is None:
                 devices: Any = [self._device] if self._device else None
-                promise: torch.futures.Future[Any] = torch.futures.Future(devices=devices)
+                promise: Outputs = torch.futures.Future(devices=devices)
+                self._promise = promise
                 # C++ takes `set_exception` for a result, and DDP crashes on it. `then` fails truly.
                 self._future = promise.then(torch.futures.Future.wait)
-                if self._done:
-                    self._settle(promise)
-                else:
-                    self._promise = promise
-            return self._future
+            future = self._future
+        if self._done:
+            self._settle()
+        return future
 
-    def _settle(self, promise: torch.futures.Future[Any]) -> None:
-        if self._error is None:
-            promise.set_result(self._outputs)
-        else:
-            promise.set_exception(MpirpcError(str(self._error)))
+    def _settle(self) -> None:
+        if (promise := self._promise) is None or promise.done():
+            return
+        with self._settling:
+            if promise.done():
+                return
+            if self._error is None:
+                promise.set_result(self._outputs)
+            else:
+                promise.set_exception(MpirpcError(str(self._error)))  # type: ignore[arg-type]
 
     def _block(self, seconds: float | None) -> None:
-        if not self._running.acquire(timeout=-1 if seconds is None else seconds):
-            raise self._still_running(seconds)
-        self._running.release()
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
+        # It looks now and then, since an exception can stop another waiter inside `_running`.
+        while not self._done:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise self._still_running(seconds)
+            if self._running.acquire(timeout=min(left, _LOOK_SECONDS)):
+                self._running.release()
 
     def _still_running(self, seconds: float | None) -> DeadlineError:
         return DeadlineError(f"{self.title} timed out: it is still running after {seconds:g} s")
@@ -155,6 +165,6 @@ class Batch(Work):
     def result(self) -> list[torch.Tensor]:
         return [tensor for work in self._works for tensor in work.result()]
 
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+    def get_future(self) -> Outputs:
         futures: list[Any] = [work.get_future() for work in self._works]
         return torch.futures.collect_all(futures).then(lambda _: self.result())

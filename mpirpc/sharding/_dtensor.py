@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,10 @@ from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell, cells_in, chunk, chunked
 from mpirpc.sharding._moving import Part
 from mpirpc.sharding._torch_private import split_factor
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import Shard
 
 
 class Cuts(NamedTuple):
@@ -28,7 +32,7 @@ class Cuts(NamedTuple):
         shape = [ranks.shape[axis] for axis in self.axes]
         return ranks.transpose([*others, *self.axes]).reshape([-1, *shape])
 
-    def box(self, size: Sequence[int], mesh: Any) -> Box | None:
+    def box(self, size: Sequence[int], mesh: DeviceMesh) -> Box | None:
         """This rank's box, or None if it is outside the mesh."""
         coordinate = mesh.get_coordinate()
         if coordinate is None:
@@ -80,11 +84,11 @@ def local_parts(tensor: Any, cuts: Cuts) -> list[Part]:
     return [(box, local)]
 
 
-def mesh_ranks(mesh: Any) -> np.ndarray:
+def mesh_ranks(mesh: DeviceMesh) -> np.ndarray:
     return np.array(mesh.mesh.tolist())
 
 
-def placements_for(cells: Sequence[Cell], size: Sequence[int], mesh: Any) -> list[Any]:
+def placements_for(cells: Sequence[Cell], size: Sequence[int], mesh: DeviceMesh) -> list[Shard]:
     """The `Shard` placements under which the mesh's ranks would hold exactly these cells."""
     from torch.distributed.tensor import Shard
 

@@ -26,6 +26,8 @@ from mpirpc.sharding._moving import Part
 from mpirpc.sharding._specs import EnumerableShardingSpec, ShardingSpec
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
     from mpirpc._mpi.library import Comm
 
 
@@ -167,7 +169,7 @@ class ShardedTensor:
         comm: Comm | None,
         timeout: float | None,
     ) -> torch.Tensor | None:
-        rank, whole, sources = self._world.rank, Box.whole(self._size), self._cells()
+        rank, whole = self._world.rank, Box.whole(self._size)
         wanted: list[Part] = []
 
         def prepare() -> object:
@@ -188,6 +190,7 @@ class ShardedTensor:
             return dst, self.dtype, sources
 
         with _world.meeting(operation, comm, timeout) as team:
+            sources = self._cells()
             members = _moving.agree(team, operation, rank, prepare)
             targets = [(whole, member) for member in (members if dst is None else [dst])]
             _moving.move(team, operation, members, sources, targets, self._parts(), wanted)
@@ -201,7 +204,7 @@ class ShardedTensor:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> ShardedTensor:
         """Replace the shards by those of another spec, and return this tensor."""
-        sources, made = self._cells(), []
+        made = []
 
         def prepare() -> object:
             _moving.check_memory(tensor for _, tensor in self._parts())
@@ -209,6 +212,7 @@ class ShardedTensor:
             return self.dtype, sources, made[0]._cells()
 
         with _world.meeting("reshard", comm, timeout) as team:
+            sources = self._cells()
             members = _moving.agree(team, "reshard", self._world.rank, prepare)
             targets, wanted = made[0]._cells(), made[0]._parts()
             _moving.move(team, "reshard", members, sources, targets, self._parts(), wanted)
@@ -235,7 +239,7 @@ class ShardedTensor:
         metadata = ShardedTensorMetadata(places, tensor.shape, TensorProperties(tensor.dtype))
         return cls._init_from_local_shards_and_global_metadata(shards, metadata)
 
-    def to_dtensor(self, device_mesh: Any) -> torch.Tensor:
+    def to_dtensor(self, device_mesh: DeviceMesh) -> torch.Tensor:
         """A DTensor that shares this tensor's memory, if the mesh can cut it this way."""
         from torch.distributed.tensor import DTensor
 

@@ -15,6 +15,7 @@ is stored. Left out are those that only a tracer can reach, where the compiler h
 import dis
 import functools
 import inspect
+import itertools
 import os
 import signal
 import sys
@@ -177,7 +178,7 @@ def _offsets(code):
     lines = {s.offset for at, s in enumerate(steps) if s.opname != "NOP" and not starts_exit(at)}
     after_calls = {
         step.offset
-        for call, step in zip(steps, steps[1:], strict=False)
+        for call, step in itertools.pairwise(steps)
         if call.opname in _CALLS and handler(call) == handler(step) and step.offset in lines
     }
     return {"line": lines, "opcode": after_calls}

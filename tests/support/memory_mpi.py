@@ -13,6 +13,7 @@ import functools
 import itertools
 import pickle
 import threading
+import weakref
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -22,6 +23,7 @@ from mpirpc._memory.views import memory_at
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer import p2p
+from mpirpc.errors import DeadlineError
 
 ANY = -1
 IN_PLACE = object()
@@ -63,11 +65,15 @@ class Request:
         self.copy = None  # of an eager send
         self.was_reported = False
 
+    def __bool__(self):
+        return not self.was_reported
+
     def Get_status(self):
         return self.done
 
     def Test(self, status=None):
         if not self.done:
+            self.comm.job.check_time()
             return False
         if self.was_reported:  # MPI has made it the null request, whose status is empty
             _fill(status, Status)
@@ -81,6 +87,7 @@ class Request:
     @staticmethod
     def Testall(requests):
         if not all(request.done for request in requests):
+            requests[0].comm.job.check_time()
             return False
         try:
             return all(request.Test() for request in requests)
@@ -142,7 +149,7 @@ class Comm:
     def Irecv(self, buffer, source=ANY, tag=ANY):
         receive = Request(self, [_bytes(buffer)], source, tag)
         with self.job.lock:
-            if send := self._find(source, tag, None):
+            if (send := self._find(source, tag, None)) is not None:
                 self.context.unmatched[self.rank].remove(send)
                 _deliver(send, receive)
             else:
@@ -272,6 +279,7 @@ class Job(contextlib.AbstractContextManager):
     def __init__(self, size, eager_bytes=1024):
         self.size, self.eager_bytes = size, eager_bytes
         self.lock = threading.RLock()
+        self.is_past_deadlines = False  # if set, every wait for a request ends at once
         self.contexts, self.faults, self._teams = [], [], []
         self.mpi = SimpleNamespace(
             __file__=None,
@@ -326,6 +334,22 @@ class Job(contextlib.AbstractContextManager):
             self._teams.append(team)
         self.mpi.COMM_WORLD.rank = 0
         return self._teams[-self.size :]
+
+    def check_time(self):
+        if self.is_past_deadlines:
+            raise DeadlineError("the test has moved the clock past this wait's deadline")
+
+    def guard(self, tensor):
+        """Fail the job if this tensor's storage is freed while MPI may still use it."""
+        storage = tensor.untyped_storage()
+        start, size = storage.data_ptr(), storage.nbytes()
+
+        def check():
+            if any(start <= address < start + size for address in self.lent()):
+                self.faults.append(f"{size} bytes were freed under MPI")
+
+        weakref.finalize(storage, check).atexit = False
+        return tensor
 
     def unmatched(self, rank):
         """How many sends to this rank, on any communicator, it has yet to match."""

@@ -2,25 +2,28 @@
 
 Small ones are MPI's own, which take a logarithmic number of steps. Large ones go directly between
 each pair of ranks. The choice depends only on what all ranks know, so they make the same one.
-One thread at a time may use an instance. The caller keeps all memory alive, for good if a call
-fails, since MPI cannot cancel a collective.
+One thread at a time may use an instance. The caller keeps all memory alive. If a call fails, it
+keeps that and this instance for good, since MPI cannot cancel a collective.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from mpirpc._memory.views import pieces
+from mpirpc._memory.views import Loan, check_intact, pieces, resized
 from mpirpc._mpi import library
-from mpirpc._mpi.transfer.bulk import post_whole
+from mpirpc._mpi.transfer.exchange import TESTS_BEFORE_YIELDING, Exchange
+from mpirpc._mpi.transfer.failures import Notices
 from mpirpc._mpi.transfer.p2p import highest_tag, takes_cuda_pointers
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Request
+    from torch import UntypedStorage
+
+    from mpirpc._mpi.library import Datatype, Op, Request
     from mpirpc._mpi.teams.team import Team
 
 # MPI's own collectives are used up to this many bytes for each rank of the team.
@@ -29,7 +32,6 @@ SMALL_BYTES = 32 << 10
 # when it is added. At 64 MiB that takes a third of the time of MPI's own.
 STEP_BYTES = 1 << 20
 _SCRATCH_BYTES = 32 << 20  # in a large team, steps shrink to fit in this
-_TESTS_BEFORE_YIELDING = range(32)
 
 
 class Reducer(Protocol):
@@ -44,7 +46,7 @@ class Reducer(Protocol):
 
 
 class Collectives:
-    """Call `begin`, and then the steps of one operation."""
+    """Call `begin`, the steps of one operation, and `end`."""
 
     def __init__(self, team: Team) -> None:
         self.team = team
@@ -52,43 +54,57 @@ class Collectives:
         self.aborted = False  # any thread may set this, to end the wait in progress
         self._mpi = library.start()
         self._comm = team.comm
-        self._test_all = self._mpi.Request.Testall
         self._view, self._in_place = self._mpi.buffer.fromaddress, self._mpi.IN_PLACE
-        self._tag = highest_tag()
+        self.notices = Notices(team, highest_tag() + 1)
+        self._tag = highest_tag() + 2
         self._operation = ""
         self._timeout: float | None = None
+        self._lent: Sequence[Loan] = ()
         self._scratch = memoryview(b"")
+        self._small = memoryview(bytearray(SMALL_BYTES))
 
-    def begin(self, operation: str, timeout: float | None = None) -> None:
-        self._operation, self._timeout = operation, timeout
+    def begin(self, operation: str, timeout: float | None, lent: Sequence[Loan] = ()) -> None:
+        """The caller keeps `lent` up to date. A step raises if one of those is no longer intact."""
+        self._operation, self._timeout, self._lent = operation, timeout, lent
         self.team.enter(operation)
 
+    def end(self) -> None:
+        """Let go of the operation's memory. One that lent none need not call this."""
+        self._lent = ()
+
     def barrier(self) -> None:
-        self._wait([self._comm.Ibarrier()])
+        self._wait(self._comm.Ibarrier())
+
+    def begin_barrier(self) -> None:
+        """`begin` and `barrier` in the fewest calls."""
+        self._operation, self._timeout = "barrier", None
+        self.team.enter("barrier")
+        self._wait(self._comm.Ibarrier())
 
     def broadcast(self, buffer: memoryview, root: int) -> None:
         for piece in pieces(buffer):
-            self._wait([self._comm.Ibcast(piece, root)])
+            self._wait(self._comm.Ibcast(piece, root))
 
     def exchange(self, sends: Mapping[int, memoryview], receives: Mapping[int, memoryview]) -> None:
         """Send to and receive from these ranks, which may include this one."""
-        rank, tag, comm = self.rank, self._tag, self._comm
-        requests = [
-            post_whole(comm.Irecv, buffer, peer, tag)
-            for peer, buffer in receives.items()
-            if peer != rank and len(buffer)
-        ]
-        # Each rank starts with the one after it, so that they do not all send to rank 0 at once.
-        for peer in sorted(sends, key=lambda peer: (peer - rank) % self.size):
-            if peer != rank and len(sends[peer]):
-                requests.append(post_whole(comm.Isend, sends[peer], peer, tag))
-        if rank in sends and not self._same(sends[rank], receives[rank]):
-            if takes_cuda_pointers():  # only MPI can tell where this memory is
-                requests.append(post_whole(comm.Irecv, receives[rank], rank, tag))
-                requests.append(post_whole(comm.Isend, sends[rank], rank, tag))
-            else:
+        rank = self.rank
+        copies = rank in sends and not self._same(sends[rank], receives[rank])
+        # Only MPI can tell where the memory is, if it takes CUDA's.
+        local = None if copies and takes_cuda_pointers() else rank
+        outgoing, incoming = (
+            {peer: [Loan(view)] for peer, view in side.items() if peer != local and len(view)}
+            for side in (sends, receives)
+        )
+        exchange = Exchange(self.team, self._tag, outgoing, incoming)
+        try:
+            exchange.post()
+            if copies and local is not None:
                 np.copyto(np.asarray(receives[rank]), np.asarray(sends[rank]))
-        self._wait(requests)
+            exchange.finish(self._operation, self._check, self._timeout)
+        except BaseException:
+            exchange.abandon()
+            raise
+        check_intact(self._lent)
 
     def allgather(self, mine: memoryview, joined: memoryview) -> None:
         """Fill `joined` with equal blocks. `mine` may be this rank's block of it."""
@@ -99,13 +115,19 @@ class Collectives:
             self.exchange(dict.fromkeys(blocks, mine), blocks)
         else:
             in_place = self._same(mine, joined[self.rank * len(mine) :])
-            self._wait([self._comm.Iallgather(self._in_place if in_place else mine, joined)])
+            self._wait(self._comm.Iallgather(self._in_place if in_place else mine, joined))
 
     def allreduce(self, buffer: memoryview, reducer: Reducer) -> None:
         length, size = len(buffer), self.size
         if reducer.native and length <= SMALL_BYTES * size:
             datatype, operation = self._native(reducer.native)
-            self._wait([self._comm.Iallreduce(self._in_place, (buffer, datatype), operation)])
+            if length <= SMALL_BYTES:  # another rank may be in `sum_small`
+                total = self._small[:length]
+                total[:] = buffer
+                self._wait(self._comm.Iallreduce(self._in_place, (total, datatype), operation))
+                buffer[:] = total
+            else:
+                self._wait(self._comm.Iallreduce(self._in_place, (buffer, datatype), operation))
             reducer.finish_native(buffer, size)
         elif 0 < length * size <= SMALL_BYTES * 4:
             joined = self._borrow(length * size)
@@ -119,16 +141,26 @@ class Collectives:
                 others = self._of_others(blocks)
                 self.exchange(dict.fromkeys(others, mine), others)
 
-    def sum_small(self, address: int, length: int, datatype: Any) -> None:
-        """`begin` and `allreduce` in the fewest calls, for a small sum of one of MPI's types."""
+    def sum_small(
+        self, storage: UntypedStorage, address: int, length: int, datatype: Datatype
+    ) -> None:
+        """`begin` and `allreduce` in the fewest calls, for a small sum of one of MPI's types.
+
+        MPI gets a copy, which is cheaper than looking for notices.
+        """
         self._operation, self._timeout = "all_reduce", None
         self.team.enter("all_reduce")
-        buffer = self._view(address, length)
-        request = self._comm.Iallreduce(self._in_place, (buffer, datatype))
-        for _ in _TESTS_BEFORE_YIELDING:
+        start, buffer, total = storage.data_ptr(), self._view(address, length), self._small[:length]
+        total[:] = buffer
+        request = self._comm.Iallreduce(self._in_place, (total, datatype))
+        for _ in TESTS_BEFORE_YIELDING:
             if request.Test():
-                return
-        self._wait([request])
+                break
+        else:
+            self._wait(request)
+        if storage.data_ptr() != start:
+            raise resized()
+        buffer[:] = total
 
     def reduce(self, buffer: memoryview, reducer: Reducer, root: int) -> None:
         """Only the buffer of `root` changes."""
@@ -137,7 +169,7 @@ class Collectives:
             datatype, operation = self._native(reducer.native)
             total = self._borrow(len(buffer))
             into = (total, datatype) if is_root else None
-            self._wait([self._comm.Ireduce((buffer, datatype), into, operation, root)])
+            self._wait(self._comm.Ireduce((buffer, datatype), into, operation, root))
             if is_root:
                 buffer[:] = total
                 reducer.finish_native(buffer, self.size)
@@ -193,19 +225,26 @@ class Collectives:
     def _same(self, one: memoryview, other: memoryview) -> bool:
         return bool(self._mpi.Get_address(one) == self._mpi.Get_address(other))
 
-    def _native(self, names: tuple[str, str]) -> tuple[Any, Any]:
+    def _native(self, names: tuple[str, str]) -> tuple[Datatype, Op]:
         return getattr(self._mpi, names[0]), getattr(self._mpi, names[1])
 
-    def _wait(self, requests: list[Request]) -> None:
-        test_all = self._test_all
-        for _ in _TESTS_BEFORE_YIELDING:
-            if test_all(requests):
-                return
+    def _wait(self, request: Request) -> None:
+        for _ in TESTS_BEFORE_YIELDING:
+            if request.Test():
+                break
+        else:
 
-        def done() -> bool:
-            if self.aborted:
-                job_rank = self.team.job_ranks[self.rank]
-                raise MpirpcError(f"rank {job_rank}: {self._operation} was aborted")
-            return bool(test_all(requests))
+            def done() -> bool:
+                self._check()
+                return request.Test()
 
-        self.team.wait_for(done, self._operation, timeout=self._timeout, keep=requests)
+            self.team.wait_for(done, self._operation, timeout=self._timeout)
+        if self._lent:
+            check_intact(self._lent)
+
+    def _check(self) -> None:
+        if self.aborted:
+            job_rank = self.team.job_ranks[self.rank]
+            raise MpirpcError(f"rank {job_rank}: {self._operation} was aborted")
+        check_intact(self._lent)
+        self.notices.check(self._operation, only_urgent=True)

@@ -6,10 +6,11 @@ import collections
 import ctypes
 import functools
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer.bulk import post_whole
+from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Request
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
 
 @functools.cache
 def highest_tag() -> int:
+    """The highest for sends and receives. The next is for notices, and the last for collectives."""
     mpi = library.start()
-    return int(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB))
+    return int(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)) - 2
 
 
 @functools.cache
@@ -34,36 +36,29 @@ def has_unreceived(team: Team) -> bool:
     return any(team.comm.Iprobe() for _ in range(2))  # the first may only move it into the queue
 
 
-def explain(error: BaseException) -> str | None:
-    """What went wrong, if this is an error from MPI."""
-    mpi = library.start()
-    if not isinstance(error, mpi.Exception):
-        return None
-    if error.Get_error_class() in (mpi.ERR_TRUNCATE, mpi.ERR_IN_STATUS):
-        return f"a message may be larger than the tensor that receives it ({error})"
-    return str(error)
-
-
 class P2pRequest:
     """A send or receive. One thread at a time may use it; the caller owns the memory."""
 
     def __init__(self, port: Port, buffer: memoryview, peer: int | None, tag: int) -> None:
         self.buffer, self.peer, self.tag = buffer, peer, tag
         self.request: Request | None = None  # until it is posted
+        self.may_be_posted = False  # set first, since an exception can lose MPI's request
         self._port = port
-        self._status: Any = library.start().Status()
+        self._status = library.start().Status()
         self._withdrawn = False
 
     def test(self) -> bool:
-        """Call this until it is true, and not after."""
         if self.request is None:
             self._port.match(self.tag)
-        return self._withdrawn if self.request is None else self.request.Test(self._status)
+        if self.request is None:
+            return self._withdrawn
+        # A request is false once it has completed, and another test would then clear the status.
+        return not self.request or self.request.Test(self._status)
 
     def cancel(self) -> None:
         """Drop a receive. If it has begun to arrive, it completes as usual."""
         self._withdrawn = self._port.withdraw(self)
-        if self.request is not None:
+        if self.request:
             self.request.Cancel()
 
     @property
@@ -88,36 +83,35 @@ class Port:
         self._held: dict[int, collections.deque[P2pRequest]] = {}  # by tag
         self._lock = threading.Lock()
 
-    def send(self, buffer: memoryview, peer: int, tag: int) -> P2pRequest:
-        message = P2pRequest(self, buffer, peer, tag)
-        message.request = post_whole(self._comm.Isend, buffer, peer, tag)
-        return message
+    def send(self, message: P2pRequest) -> None:
+        assert message.peer is not None
+        message.request = post_whole(self._comm.Isend, message.buffer, message.peer, message.tag)
 
-    def receive(self, buffer: memoryview, peer: int | None, tag: int) -> P2pRequest:
-        message = P2pRequest(self, buffer, peer, tag)
+    def receive(self, message: P2pRequest) -> None:
         with self._lock:
-            self._held.setdefault(tag, collections.deque()).append(message)
-        self.match(tag)
-        return message
+            self._held.setdefault(message.tag, collections.deque()).append(message)
+        self.match(message.tag)
 
     def match(self, tag: int) -> None:
         """Post the receives with this tag, in order, for as long as their senders are known."""
         with self._lock:
             while held := self._held.get(tag):
-                peer = held[0].peer
+                first, peer = held[0], held[0].peer
+                if first.may_be_posted:
+                    raise MpirpcError(f"an earlier receive with tag {tag} failed as it was posted")
                 if peer is None:
                     status = self._mpi.Status()
                     if not self._comm.Iprobe(self._mpi.ANY_SOURCE, tag, status):
                         return
                     peer = status.source
-                held[0].request = post_whole(self._comm.Irecv, held[0].buffer, peer, tag)
+                first.may_be_posted = True
+                first.request = post_whole(self._comm.Irecv, first.buffer, peer, tag)
                 held.popleft()
             self._held.pop(tag, None)
 
     def withdraw(self, message: P2pRequest) -> bool:
         """False if it has been posted."""
         with self._lock:
-            if message.request is not None:
-                return False
-            self._held[message.tag].remove(message)
-            return True
+            if message in (held := self._held.get(message.tag, collections.deque())):
+                held.remove(message)
+            return message.request is None

@@ -4,16 +4,15 @@ import pytest
 import torch
 
 from mpirpc import sharding
-from mpirpc._memory import views
-from mpirpc._mpi.transfer import exchange
-from mpirpc.sharding import ChunkShardingSpec, Shard, ShardedTensor
+from mpirpc._mpi.transfer import bulk
+from mpirpc.sharding import ChunkShardingSpec, Shard, ShardedTensor, _moving
 from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
 
 pytestmark = pytest.mark.mpi
 
 
 def test_any_spec_scatters_reshards_and_gathers(world, monkeypatch):
-    monkeypatch.setattr(views, "PIECE_BYTES", 40)
+    monkeypatch.setattr(bulk, "PIECE_BYTES", 40)
     random = Random(0)
     for _ in range(40):
         dtype = random.choice([torch.bfloat16, torch.int64, torch.complex64, torch.bool])
@@ -34,13 +33,13 @@ def test_any_spec_scatters_reshards_and_gathers(world, monkeypatch):
 
 
 def test_no_rank_receives_more_than_its_new_shard(world, monkeypatch):
-    received, all_to_all = [], exchange.all_to_all
+    received, all_to_all = [], _moving._all_to_all
 
-    def counted(team, sends, receives, operation):
+    def counted(team, operation, sends, receives, check):
         received.extend(tensor.numel() for _, tensor in receives)
-        all_to_all(team, sends, receives, operation)
+        all_to_all(team, operation, sends, receives, check)
 
-    monkeypatch.setattr(exchange, "all_to_all", counted)
+    monkeypatch.setattr(_moving, "_all_to_all", counted)
     whole, everyone = counting(8 * world.size, 8 * world.size), cpus(range(world.size))
     tensor = cut(whole, ChunkShardingSpec(0, everyone)).reshard(ChunkShardingSpec(1, everyone))
     assert_holds(tensor, whole)
