@@ -112,8 +112,7 @@ def write(path: str, writes: Iterable[PendingWrite], metadata: Mapping[str, str]
             for pending in writes:
                 sums = []
                 for block in pieces_of(pending.tensor(), BLOCK_BYTES):
-                    sums.append(xxhash.xxh3_64_hexdigest(block))
-                    write_at(descriptor, block, position)
+                    sums.append(_write_block(descriptor, block, position))
                     position += len(block)
                     if position - flushing >= FLUSH_BYTES:
                         start_flushing(descriptor, flushing, position)
@@ -127,6 +126,15 @@ def write(path: str, writes: Iterable[PendingWrite], metadata: Mapping[str, str]
     except OSError as error:
         raise CheckpointError(f"cannot write {path}: {error.strerror}") from error
     return Seal(position, xxhash.xxh3_64_hexdigest(final))
+
+
+def _write_block(descriptor: int, block: memoryview, position: int) -> str:
+    """Returns the checksum of what was written, even if a forward changes a buffer meanwhile."""
+    checksum = xxhash.xxh3_64_hexdigest(block)
+    write_at(descriptor, block, position)
+    if xxhash.xxh3_64_hexdigest(block) == checksum:
+        return checksum
+    return _write_block(descriptor, memoryview(bytes(block)), position)
 
 
 class DataFile:

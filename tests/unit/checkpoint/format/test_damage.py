@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from mpirpc.checkpoint import CheckpointError, DamagedCheckpointError, PerRank, read
+from mpirpc.checkpoint._format import safetensors
 from mpirpc.checkpoint._format.manifest import sealed
 from mpirpc.sharding import ChunkShardingSpec
 from tests.support.cuts import counting, cpus, cut
@@ -192,3 +193,15 @@ def test_a_path_without_a_checkpoint_says_why(saved):
         read(saved)
     with pytest.raises(CheckpointError, match="holds only a shard or a second copy of 'weight'"):
         read(data_files(saved)[0].parent)
+
+
+def test_a_buffer_that_changes_while_it_is_written_does_no_damage(tmp_path, monkeypatch):
+    buffer, write_at = torch.zeros(8), safetensors.write_at
+
+    def write_beside_a_forward(*arguments):
+        buffer.add_(1)
+        write_at(*arguments)
+
+    monkeypatch.setattr(safetensors, "write_at", write_beside_a_forward)
+    save({"mean": buffer}, tmp_path / "saved")
+    assert read(tmp_path / "saved")["mean"].tolist() == [1] * 8
