@@ -254,7 +254,7 @@ class Match:
         states, loaded["state"] = saved.get("state", {}), {}
         self.claimed.add(id(states))
         for number, parameter in optimizer.parameters.items():
-            key, present = keys[number], optimizer.optimizer.state.get(parameter, {})
+            key, present = keys[number], optimizer.state_of(number)
             entry, place = self._child(states, key, may_nest=False), (*path, "state", key)
             if entry is None:
                 continue
@@ -269,13 +269,16 @@ class Match:
                 loaded["state"][key] = self.take(entry)
         self.actions.append(functools.partial(optimizer.load_state_dict, loaded))
 
-    def _slot(self, parameter: torch.Tensor, present: object, saved: Saved, path: Path) -> Any:
+    def _slot(self, parameter: Any, present: Any, saved: Saved, path: Path) -> Any:
         """A state tensor: the one that the parameter has, or one laid out like the parameter."""
         if not isinstance(saved, SavedTensor):
             return self.take(saved)
         shape, dtype = saved.stored.shape, DTYPES[saved.stored.dtype]
-        if isinstance(present, torch.Tensor) and (present.shape, present.dtype) == (shape, dtype):
+        is_usable = isinstance(present, torch.Tensor | tensors.Chunks)
+        if is_usable and (present.shape, present.dtype) == (shape, dtype):
             return self._tensor(present, saved, path)
+        if isinstance(parameter, tensors.Chunks) and shape[:1] == parameter.shape[:1]:
+            return self._tensor(parameter.new_empty(shape, dtype), saved, path)
         like = is_dtensor(parameter) or not tensors.is_sharded(parameter)
         if like and parameter.shape == shape and path[-1] != "step":
             return self._tensor(torch.empty_like(parameter, dtype=dtype), saved, path)

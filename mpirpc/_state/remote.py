@@ -1,17 +1,72 @@
 """What an object whose state lies on other workers agrees with whoever saves that state.
 
-Such a module or optimizer has a method `__remote_parts__`, which lists a pair for each part: an
-RRef to the real module or optimizer and, for an optimizer, the numbers that its parameters have in
-the whole. The owners save those parts themselves, so a module skips them inside `left_out`.
+Such a module or optimizer has a method `__remote_parts__`. A module's lists RRefs: to the real
+module, or to the chunks of its `weight`. An optimizer's lists an `OptimizerPart` for each owner.
+The owners save those parts themselves, so a module skips them inside `left_out`.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 _left_out = ContextVar("mpirpc.remote_state_left_out", default=False)
+_chunks = WeakIdKeyDictionary()  # not an attribute, which a copy of the parameter would keep
+
+
+class Place(NamedTuple):
+    owner: int
+    start: int
+    stop: int
+
+
+class Chunk(NamedTuple):
+    """Marks a parameter as some rows of a table, which counts as one parameter when it is saved."""
+
+    table: str  # unique to the table
+    places: tuple[Place, ...]  # of all its chunks, in order
+    number: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(*self.places[self.number][1:])
+
+    @property
+    def table_rows(self) -> int:
+        return self.places[-1].stop
+
+    def mark(self, parameter: torch.Tensor) -> None:
+        _chunks[parameter] = self
+
+    def is_by_row(self, state: object) -> bool:
+        """Whether a piece of an optimizer's state for this chunk has something for each row."""
+        rows = self.rows
+        return isinstance(state, torch.Tensor) and state.shape[:1] == (rows.stop - rows.start,)
+
+
+def chunk_of(parameter: torch.Tensor) -> Chunk | None:
+    return _chunks.get(parameter)
+
+
+class OptimizerPart(NamedTuple):
+    optimizer: Any  # an RRef to one owner's optimizer
+    groups: list[list[int]]  # the numbers that its parameters have in the whole, by group
+    chunks: dict[int, Chunk]  # by position here: those that share their number with their table
+
+    @property
+    def numbers(self) -> list[int]:
+        return [number for group in self.groups for number in group]
+
+
+def group_sizes(parts: Sequence[OptimizerPart]) -> list[int]:
+    """How many parameters each group would have in one process."""
+    groups = zip(*(part.groups for part in parts), strict=True)
+    return [len({number for numbers in group for number in numbers}) for group in groups]
 
 
 def has_parts(value: object) -> bool:

@@ -65,7 +65,8 @@ class Snapshot:
 
     def _add_tensor(self, value: object, path: Path) -> None:
         local, sharded = tensors.local_view(value, path), tensors.is_sharded(value)
-        if sharded and (self.per_rank is None or not self._local_state.collective):
+        is_collective = sharded and not isinstance(value, tensors.Chunks)
+        if is_collective and (self.per_rank is None or not self._local_state.collective):
             where = "inside a PerRank" if self.per_rank is None else "with collective=False"
             raise CheckpointError(
                 f"cannot store {quoted(path)} {where}: it is sharded, so all ranks save it together"

@@ -70,9 +70,13 @@ class OptimizerState:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
         self.group_sizes: Sequence[int] = [len(group["params"]) for group in optimizer.param_groups]
-        self.parameters = dict(
+        self.parameters: dict[int, Any] = dict(
             enumerate(param for group in optimizer.param_groups for param in group["params"])
         )
+
+    def state_of(self, number: int) -> dict[Any, Any]:
+        """What the optimizer holds for one of `parameters` now."""
+        return self.optimizer.state.get(self.parameters[number], {})
 
     def state_dict(self) -> dict[str, Any]:
         return self.optimizer.state_dict()

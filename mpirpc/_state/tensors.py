@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from mpirpc._memory import views
+from mpirpc._state.remote import Place
 from mpirpc._state.values import Path, quoted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding import ShardedTensor
@@ -45,16 +47,41 @@ class LocalView(NamedTuple):
     parts: list[Part]
 
 
+@dataclass
+class Chunks:
+    """What one owner holds of a remote table, or of an optimizer's state for one."""
+
+    rows: list[slice]
+    tensors: list[torch.Tensor]
+    places: Sequence[Place]  # of every chunk, with participants as their owners
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensors[0].dtype
+
+    @property
+    def shape(self) -> Shape:
+        return (self.places[-1].stop, *self.tensors[0].shape[1:])
+
+    def box(self, start: int, stop: int) -> Box:
+        return Box.whole(self.shape).along(0, start, stop - start)
+
+    def new_empty(self, shape: Shape, dtype: torch.dtype) -> Chunks:
+        """The same rows of another tensor that has as many."""
+        made = [tensor.new_empty((len(tensor), *shape[1:]), dtype=dtype) for tensor in self.tensors]
+        return Chunks(self.rows, made, self.places)
+
+
 def is_tensor(value: Any) -> bool:
     if type(value) in (np.ndarray, np.memmap):
         return value.dtype.name in ARRAY_DTYPES
-    return isinstance(value, torch.Tensor | ShardedTensor)
+    return isinstance(value, torch.Tensor | ShardedTensor | Chunks)
 
 
 def is_sharded(value: object) -> bool:
     if type(value) is torch.Tensor:
         return False
-    return isinstance(value, ShardedTensor) or is_torch_sharded(value) or is_dtensor(value)
+    return isinstance(value, ShardedTensor | Chunks) or is_torch_sharded(value) or is_dtensor(value)
 
 
 def shares_memory_with_torch(array: np.ndarray) -> bool:
@@ -71,7 +98,10 @@ def local_view(value: Any, path: Path) -> LocalView:
             _check_dense(value)
             shape = tuple(value.shape)
             return LocalView(value.dtype, shape, [(Box.whole(shape), value.detach())])
-        if is_dtensor(value):
+        if isinstance(value, Chunks):
+            boxes = [value.box(rows.start, rows.stop) for rows in value.rows]
+            parts = list(zip(boxes, value.tensors, strict=True))
+        elif is_dtensor(value):
             parts = local_parts(value, cuts_of(value))
         else:
             parts = [(box_of(shard.metadata), shard.tensor) for shard in value.local_shards()]
@@ -81,9 +111,8 @@ def local_view(value: Any, path: Path) -> LocalView:
                 raise ValueError(f"its shard {box} holds {list(tensor.shape)} of {tensor.dtype}")
     except ValueError as error:
         raise CheckpointError(f"cannot save or load {quoted(path)}: {error}") from None
-    return LocalView(
-        value.dtype, tuple(value.size()), [(box, part.detach()) for box, part in parts]
-    )
+    shape = value.shape if isinstance(value, Chunks) else tuple(value.size())
+    return LocalView(value.dtype, shape, [(box, part.detach()) for box, part in parts])
 
 
 def _from_numpy(array: np.ndarray) -> torch.Tensor:
@@ -130,6 +159,9 @@ class Layouts:
     def of(self, value: Any) -> Layout:
         if isinstance(value, ShardedTensor):
             return sharded_layout(value)
+        if isinstance(value, Chunks):
+            cells = [(value.box(start, stop), holder) for holder, start, stop in value.places]
+            return layout_of(cells, self._job_size)
         if is_torch_sharded(value):
             places = value.metadata().shards_metadata
             return layout_of(((box_of(p), p.placement.rank()) for p in places), self._job_size)

@@ -1,6 +1,6 @@
 """`collective=False`: a driver leads, and the owners of its remote objects take part.
 
-Each RemoteModule and DistributedOptimizer is split in two. The driver keeps a stand-in for what it
+Each remote module and DistributedOptimizer is split in two. The driver keeps a stand-in for what it
 holds itself, and each owner mounts the real object at the same place in the state. Only plans,
 checksums and hyperparameters pass through the driver.
 
@@ -11,139 +11,106 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
 import mpirpc
 from mpirpc._state import remote
-from mpirpc._state.stateful import LocalState, ModuleState, OptimizerState, Stateful
+from mpirpc._state.stateful import LocalState, Stateful
 from mpirpc._state.steps import P, Participants, Reply, T
 from mpirpc._state.values import Path, check_depth
 from mpirpc._text import FEW, name_workers
-from mpirpc.checkpoint import _signals
+from mpirpc.checkpoint import _halves, _signals
+from mpirpc.checkpoint._halves import Numbers
 from mpirpc.errors import CheckpointError, MpirpcError, WorkerLostError
 
 if TYPE_CHECKING:
     from mpirpc import RRef, WorkerInfo
 
-# A place, how to wrap an object, and the object.
-Mount = tuple[Path, Callable[[Any], Stateful], "RRef[Any]"]
+
+class Mount(NamedTuple):
+    path: Path
+    wrap: Callable[[list[Any], Numbers], Stateful]
+    rrefs: list[RRef[Any]]  # to the objects to wrap, all on one owner
 
 
-class _DriversModule(ModuleState):
-    """A module without the RemoteModules in it."""
-
-    def state_dict(self) -> dict[str, Any]:
-        with remote.left_out():
-            return super().state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        with remote.left_out():
-            super().load_state_dict(state)
-
-
-class _OwnersModule(ModuleState):
-    """The module behind a RemoteModule, under the keys that the RemoteModule's parent gives it."""
-
-    def __init__(self, prefix: str, module: torch.nn.Module) -> None:
-        super().__init__(module)
-        self._prefix = prefix
-
-    def state_dict(self) -> dict[str, Any]:
-        self._state = super().state_dict()
-        return {self._prefix + key: value for key, value in self._state.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state.update({key: state[self._prefix + key] for key in self._state})
-        super().load_state_dict(self._state)
+def _remote_children(module: object) -> list[tuple[str, list[RRef[Any]]]]:
+    """The prefix and the parts of each remote module in a module."""
+    if not isinstance(module, torch.nn.Module):
+        return []
+    return [
+        (f"{name}." if name else "", cast(Any, child).__remote_parts__())
+        for name, child in module.named_modules(remove_duplicate=False)
+        if remote.has_parts(child)
+    ]
 
 
-class _DriversOptimizer(OptimizerState):
-    """The hyperparameters of a DistributedOptimizer."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(optimizer)
-        self.parameters = {}
-
-    def state_dict(self) -> dict[str, Any]:
-        groups, start = [], 0
-        for group, size in zip(self.optimizer.param_groups, self.group_sizes, strict=True):
-            groups.append({**group, "params": list(range(start, start + size))})
-            start += size
-        return {"state": {}, "param_groups": groups}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for group, saved in zip(self.optimizer.param_groups, state["param_groups"], strict=True):
-            group.update(saved, params=group["params"])
-
-
-class _OwnersOptimizer(OptimizerState):
-    """The state of one owner's parameters, under their numbers in the whole optimizer."""
-
-    def __init__(
-        self, numbers: Sequence[int], group_sizes: Sequence[int], optimizer: torch.optim.Optimizer
-    ) -> None:
-        super().__init__(optimizer)
-        self._numbers = numbers
-        self.group_sizes = group_sizes
-        self.parameters = dict(zip(numbers, self.parameters.values(), strict=True))
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()["state"]
-        return {"state": {self._numbers[own]: entry for own, entry in state.items()}}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        keys = [key for group in state["param_groups"] for key in group["params"]]
-        saved = {own: keys[number] for own, number in enumerate(self._numbers)}
-        entries = {own: state["state"][key] for own, key in saved.items() if key in state["state"]}
-        groups = [
-            {**whole, "params": own["params"]}
-            for whole, own in zip(
-                state["param_groups"], super().state_dict()["param_groups"], strict=True
-            )
-        ]
-        super().load_state_dict({"state": entries, "param_groups": groups})
+def _remote_children_at(rref: RRef[Any]) -> list[tuple[str, list[RRef[Any]]]]:
+    return _remote_children(rref.local_value())
 
 
 class _Split:
-    """Finds the remote objects in a state."""
+    """Finds the remote objects in a state, and in the modules behind those."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float) -> None:
         self.stand_ins: dict[Path, Stateful] = {}
-        self.mounts: dict[str, list[Mount]] = defaultdict(list)  # by the owner's name
+        self.mounts: dict[int, list[Mount]] = defaultdict(list)  # by the owner's rank
+        self._timeout = timeout
 
     def walk(self, value: Any, path: Path) -> None:
         check_depth(path)
         if isinstance(value, torch.nn.Module):
-            for name, module in value.named_modules(remove_duplicate=False):
-                if remote.has_parts(module):
-                    self.stand_ins[path] = _DriversModule(value)
-                    prefixed = functools.partial(_OwnersModule, f"{name}." if name else "")
-                    for rref, _ in module.__remote_parts__():
-                        self._mount(path, prefixed, rref)
+            if children := _remote_children(value):
+                self.stand_ins[path] = _halves.LocalModule(value)
+                self._mount_modules(children, path)
         elif remote.has_parts(value):
-            stand_in = self.stand_ins[path] = _DriversOptimizer(value)
-            for rref, numbers in value.__remote_parts__():
-                wrap = functools.partial(_OwnersOptimizer, numbers, stand_in.group_sizes)
-                self._mount(path, wrap, rref)
+            parts = value.__remote_parts__()
+            sizes = remote.group_sizes(parts)
+            self.stand_ins[path] = _halves.DriversOptimizer(value, sizes)
+            for part in parts:
+                wrap = functools.partial(_halves.OwnersOptimizer, part, sizes)
+                self.mounts[part.optimizer.owner().id].append(Mount(path, wrap, [part.optimizer]))
         elif isinstance(value, Mapping | list | tuple):
             for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
                 if type(child) not in (bool, int, float, str):  # a list may hold millions
                     self.walk(child, (*path, key))
 
-    def _mount(self, path: Path, wrap: Callable[[Any], Stateful], rref: RRef[Any]) -> None:
-        self.mounts[rref.owner().name].append((path, wrap, rref))
+    def _mount_modules(self, modules: list[tuple[str, list[RRef[Any]]]], path: Path) -> None:
+        for depth in itertools.count():  # each round asks the owners for the next level
+            check_depth((*path, *range(depth)))
+            questions = []
+            for prefix, rrefs in modules:
+                owned = defaultdict(list)
+                for rref in rrefs:
+                    owned[rref.owner().id].append(rref)
+                for owner, own in owned.items():
+                    wrap = functools.partial(_halves.owners_module, prefix)
+                    self.mounts[owner].append(Mount(path, wrap, own))
+                if len(rrefs) == 1:  # more are the chunks of a table
+                    call = (rrefs[0].owner(), _remote_children_at, rrefs)
+                    questions.append((prefix, mpirpc.rpc_async(*call, timeout=self._timeout)))
+            modules = [
+                (prefix + name, rrefs) for prefix, call in questions for name, rrefs in call.wait()
+            ]
+            if not modules:
+                return
 
 
 def _join(
-    make: Callable[[LocalState], P], operation: str, mounts: list[Mount], number: int, size: int
-) -> Participants[P]:
+    make: Callable[[LocalState], P], operation: str, mounts: list[Mount], numbers: Numbers
+) -> RRef[Participants[P]]:
     """On an owner: its participant alone, which performs the driver's steps."""
-    real = [(path, wrap(rref.local_value())) for path, wrap, rref in mounts]
-    return Participants(make(LocalState(real, rank=number, job_size=size)), operation)
+    from mpirpc.checkpoint._owner import OwnerParticipants
+
+    values = [[rref.local_value() for rref in mount.rrefs] for mount in mounts]
+    real = [(m.path, m.wrap(own, numbers)) for m, own in zip(mounts, values, strict=True)]
+    number = numbers[mpirpc.get_worker_info().id]
+    own = make(LocalState(real, rank=number, job_size=1 + len(numbers)))
+    return mpirpc.RRef(OwnerParticipants(own, operation, list(itertools.chain(*values))))
 
 
 def _perform(
@@ -202,17 +169,28 @@ class _DriverParticipants(Participants[P]):
 def assemble(
     make: Callable[[LocalState], P], state: object, operation: str, timeout: float | None
 ) -> Participants[P]:
-    split = _Split()
+    seconds = timeout or 0.0  # to RPC, 0 means for ever
+    split = _Split(seconds)
     split.walk(state, ())
-    size, seconds = 1 + len(split.mounts), timeout or 0.0  # to RPC, 0 means for ever
-    own = make(LocalState([((), state)], split.stand_ins, job_size=size))
+    own = make(LocalState([((), state)], split.stand_ins, job_size=1 + len(split.mounts)))
     if not split.mounts:
         return Participants(own, operation)
-    owners = [
-        mpirpc.remote(name, _join, (make, operation, mounts, number, size), timeout=seconds)
-        for number, (name, mounts) in enumerate(split.mounts.items(), start=1)
+    numbers = {rank: number for number, rank in enumerate(split.mounts, start=1)}
+    calls = [
+        mpirpc.rpc_async(rank, _join, (make, operation, mounts, numbers), timeout=seconds)
+        for rank, mounts in split.mounts.items()
     ]
-    return _DriverParticipants(own, operation, owners, seconds)
+    owners, errors = [], []
+    for call in calls:
+        try:
+            owners.append(call.wait())
+        except Exception as error:
+            errors.append(error)
+    participants = _DriverParticipants(own, operation, owners, seconds)
+    if errors:
+        participants.close()  # so that the other owners' steps go on
+        raise errors[0]
+    return participants
 
 
 def any_worker_signalled(timeout: float | None) -> bool:

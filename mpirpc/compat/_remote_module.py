@@ -60,6 +60,7 @@ _serial_numbers = itertools.count()
 
 class RemoteModule(nn.RemoteModule):
     _interface: Any = None
+    _follows_modes = False
 
     def __init__(
         self,

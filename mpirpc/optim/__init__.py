@@ -1,5 +1,6 @@
-"""Optimizers for parameters on many workers."""
+"""Optimizers, gradient clipping and loss scaling for parameters on many workers."""
 
-from mpirpc.optim._optimizer import DistributedOptimizer
+from mpirpc.optim._optimizer import DistributedOptimizer, clip_grad_norm_
+from mpirpc.optim._scaler import GradScaler
 
-__all__ = ["DistributedOptimizer"]
+__all__ = ["DistributedOptimizer", "GradScaler", "clip_grad_norm_"]

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+import mpirpc
 from mpirpc import RRef
 from mpirpc._public import exported_by
-from mpirpc.autograd.internal import current_context, grad_lock, inside
+from mpirpc._state.remote import Chunk, OptimizerPart, group_sizes
+from mpirpc.autograd.internal import inside
+from mpirpc.optim import _owner, _torch_private
+from mpirpc.optim._owner import ParamGroup, Recipe, numbered, settings_of, without_parameters
 from mpirpc.rpc.internal import call_each
-
-ParamGroup = dict[str, Any]
-
-
-class _OwnerPart(NamedTuple):
-    optimizer: RRef[torch.optim.Optimizer]
-    indices: list[int]  # the number in the whole of each of its parameters
 
 
 @exported_by("mpirpc.optim")
@@ -28,47 +27,93 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     `param_groups` lives here and its settings go with every step, so torch's learning-rate
     schedulers work on this as on any optimizer.
+
+    With `concurrent=True`, several trainers may use and step these parameters at once: each
+    autograd context keeps the weights that it first saw, until its own step. The other arguments go
+    to `optimizer_class`.
     """
+
+    _step_supports_amp_scaling = True  # so torch's GradScaler leaves the gradients to `step`
 
     def __init__(
         self,
         optimizer_class: Callable[..., Any],
         params_rref: Iterable[Any],
         *args: Any,
+        concurrent: bool = False,
         **kwargs: Any,
     ) -> None:
         # Not the base's constructor, which takes only local tensors.
-        groups = _groups_of(params_rref)
-        owned: dict[int, list[ParamGroup]] = defaultdict(
-            lambda: [{**g, "params": []} for g in groups]
-        )
-        indices = defaultdict(list)
-        members = [(at, rref) for at, group in enumerate(groups) for rref in group["params"]]
-        for index, (at, rref) in enumerate(members):
-            owned[rref.owner().id][at]["params"].append(rref)
-            indices[rref.owner().id].append(index)
-        built = call_each(
-            _build,
-            [(owner, (optimizer_class, part, args, kwargs)) for owner, part in owned.items()],
-        )
-        self._parts = [
-            _OwnerPart(made[0], indices[at]) for at, made in zip(owned, built, strict=True)
-        ]
-        _, self.defaults, settings = built[0]
-        self.param_groups = [
-            {**filled, "params": group["params"]}
-            for filled, group in zip(settings, groups, strict=True)
-        ]
+        given = list(params_rref)
+        if not (given and all(isinstance(group, dict) for group in given)):
+            given = [{"params": given}]
+        groups = [_checked(group) for group in given]
+        if not any(group["params"] for group in groups):
+            raise ValueError("DistributedOptimizer got an empty parameter list")
+        self._recipe = Recipe(optimizer_class, args, kwargs, concurrent)
+        self._parts: list[OptimizerPart] = []
+        self.param_groups = []
         self.state = defaultdict(dict)  # stays empty: the owners have it
+        self._add(groups)
+
+    def add_param_group(self, param_group: ParamGroup) -> None:
+        """Add a group, whose RRefs may have any owners. If one refuses it, none keeps it."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
+        self._add([_checked(param_group)])
+
+    def _add(self, groups: list[ParamGroup]) -> None:
+        parts = {part.optimizer.owner().id: part for part in self._parts}
+        for rref in itertools.chain.from_iterable(group["params"] for group in groups):
+            parts.setdefault(
+                rref.owner().id, OptimizerPart(None, [[] for _ in self.param_groups], {})
+            )
+        earlier, token, calls = settings_of(self), _owner.new_token(), []
+        for owner, part in parts.items():
+            own = [
+                {**g, "params": [r for r in g["params"] if r.owner().id == owner]} for g in groups
+            ]
+            calls.append((owner, (part.optimizer, self._recipe, earlier, own, token)))
+        try:
+            added: list[_owner.Added] = call_each(_owner.add_groups, calls)
+        except Exception:
+            with contextlib.suppress(Exception):  # the first error is the one to report
+                self._on_owners(_owner.withdraw_group, token)
+            raise
+        chunks = {owner: iter(reply.chunks) for owner, reply in zip(parts, added, strict=True)}
+        grown = {
+            owner: OptimizerPart(reply.optimizer, list(part.groups), dict(part.chunks))
+            for (owner, part), reply in zip(parts.items(), added, strict=True)
+        }
+        numbers = itertools.count(sum(group_sizes(self._parts)))
+        for group in groups:
+            owners = [rref.owner().id for rref in group["params"]]
+            _number(grown, [(owner, next(chunks[owner])) for owner in owners], numbers.__next__)
+        if not self._parts:
+            self.defaults = added[0].defaults
+        self._parts = list(grown.values())
+        self.param_groups += [
+            {**filled, "params": group["params"]}
+            for filled, group in zip(added[0].settings[len(earlier) :], groups, strict=True)
+        ]
 
     def _on_owners(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         calls = [(part.optimizer.owner().id, (part.optimizer, *args)) for part in self._parts]
         return call_each(function, calls)
 
-    def step(self, context_id: int) -> None:  # type: ignore[override]
-        """Step on every owner, with the gradients that the context holds there."""
+    def step(  # type: ignore[override]
+        self, context_id: int, *, grad_scaler: torch.amp.GradScaler | None = None
+    ) -> None:
+        """Step on every owner, with the gradients that the context holds there.
+
+        A GradScaler passes itself as `grad_scaler`. Then no owner steps if any has an overflow.
+        """
+        if grad_scaler is not None:
+            unscale = functools.partial(unscale_gradients, self, context_id)
+            if _torch_private.has_overflowed(grad_scaler, self, unscale):
+                return
         with inside(context_id):
-            changes = self._on_owners(_step, _settings(self))
+            changes = self._on_owners(_owner.step, settings_of(self))
         for changed in changes:  # some optimizers keep a count or an estimate in their groups
             for group, values in zip(self.param_groups, changed, strict=True):
                 group.update(values)
@@ -80,56 +125,93 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         Returns that norm as it was.
         """
-        with inside(context_id):
-            norms = [norm for part in self._on_owners(_norms, float(norm_type)) for norm in part]
-            if not norms:
-                return torch.tensor(0.0)
-            total = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
-            factor = float(max_norm / (total + 1e-6))
-            if not factor >= 1:
-                self._on_owners(_scale, factor)
-        return total
+        return clip_grad_norm_(context_id, [self], max_norm, norm_type)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Does nothing: each context starts without gradients."""
 
-    def add_param_group(self, param_group: ParamGroup) -> None:
-        raise NotImplementedError("give DistributedOptimizer all of its groups when it is made")
-
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as the same optimizer in one process would give it."""
-        state = {}
-        for part, entries in zip(self._parts, self._on_owners(_state_of), strict=True):
-            state.update({part.indices[at]: entry for at, entry in entries.items()})
-        groups = _numbered(_settings(self), [len(group["params"]) for group in self.param_groups])
+        state: dict[int, Any] = {}
+        tables: dict[int, dict[Chunk, Any]] = defaultdict(dict)
+        for part, entries in zip(self._parts, self._on_owners(_owner.state_of), strict=True):
+            numbers = part.numbers
+            for at, entry in entries.items():
+                if at in part.chunks:
+                    tables[numbers[at]][part.chunks[at]] = entry
+                else:
+                    state[numbers[at]] = entry
+        state.update({number: _joined(entries) for number, entries in tables.items()})
+        groups = numbered(settings_of(self), group_sizes(self._parts))
         return {"state": dict(sorted(state.items())), "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict["param_groups"]
-        sizes = [[len(group["params"]) for group in side] for side in (saved, self.param_groups)]
-        if sizes[0] != sizes[1]:
+        sizes, own_sizes = [len(group["params"]) for group in saved], group_sizes(self._parts)
+        if sizes != own_sizes:
             raise ValueError(
-                f"the state has groups of {sizes[0]} parameters, and this optimizer of {sizes[1]}"
+                f"the state has groups of {sizes} parameters, and this optimizer of {own_sizes}"
             )
         entries = [state_dict["state"].get(key) for group in saved for key in group["params"]]
-        settings = [_without_parameters(group) for group in saved]
+        settings = [without_parameters(group) for group in saved]
         calls = []
-        for optimizer, indices in self._parts:
-            part = {at: entries[i] for at, i in enumerate(indices) if entries[i] is not None}
-            calls.append((optimizer.owner().id, (optimizer, part, settings)))
-        call_each(_load, calls)
+        for part in self._parts:
+            own = {
+                at: _rows_of(entry, part.chunks[at]) if at in part.chunks else entry
+                for at, number in enumerate(part.numbers)
+                if (entry := entries[number]) is not None
+            }
+            calls.append((part.optimizer.owner().id, (part.optimizer, own, settings)))
+        call_each(_owner.load, calls)
         for group, loaded in zip(self.param_groups, settings, strict=True):
             group.update(loaded)
 
-    def __remote_parts__(self) -> list[tuple[RRef[torch.optim.Optimizer], list[int]]]:
+    def __remote_parts__(self) -> list[OptimizerPart]:
         """What a checkpoint has the owners save. See `_state/remote.py`."""
-        return [(optimizer, list(indices)) for optimizer, indices in self._parts]
+        return list(self._parts)
 
     def __reduce__(self) -> Any:
-        state = {
-            name: getattr(self, name) for name in ("_parts", "defaults", "param_groups", "state")
-        }
-        return _rebuild, (type(self), state)
+        names = ("_recipe", "_parts", "defaults", "param_groups", "state")
+        return _rebuild, (type(self), {name: getattr(self, name) for name in names})
+
+
+def clip_grad_norm_(
+    context_id: int,
+    optimizers: Iterable[DistributedOptimizer],
+    max_norm: float,
+    norm_type: float = 2.0,
+) -> torch.Tensor:
+    """Scale the gradients of several optimizers, so that their joint norm is at most `max_norm`.
+
+    Returns that norm as it was. A parameter that is in more than one of them counts once.
+    """
+    owned = defaultdict(list)
+    for optimizer in [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else optimizers:
+        if not isinstance(optimizer, DistributedOptimizer):
+            raise TypeError(
+                f"clip_grad_norm_ takes DistributedOptimizers, not {type(optimizer).__name__}"
+            )
+        for part in optimizer._parts:
+            owned[part.optimizer.owner().id].append(part.optimizer)
+
+    def on_owners(function: Callable[..., Any], number: float) -> list[Any]:
+        return call_each(function, [(owner, (rrefs, number)) for owner, rrefs in owned.items()])
+
+    with inside(context_id):
+        norms = [norm for part in on_owners(_owner.norms, float(norm_type)) for norm in part]
+        if not norms:
+            return torch.tensor(0.0)
+        total = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
+        factor = float(max_norm / (total + 1e-6))
+        if not factor >= 1:
+            on_owners(_owner.scale, factor)
+    return total
+
+
+def unscale_gradients(optimizer: DistributedOptimizer, context_id: int, factor: float) -> bool:
+    """Multiply the context's gradients by `factor`. True if any owner's are not all finite."""
+    with inside(context_id):
+        return any(optimizer._on_owners(_owner.unscale, factor))
 
 
 def _rebuild(cls: type[DistributedOptimizer], state: dict[str, Any]) -> DistributedOptimizer:
@@ -138,112 +220,62 @@ def _rebuild(cls: type[DistributedOptimizer], state: dict[str, Any]) -> Distribu
     return optimizer
 
 
-def _groups_of(params_rref: Iterable[Any]) -> list[ParamGroup]:
-    given = list(params_rref)
-    if not (given and all(isinstance(group, dict) for group in given)):
-        given = [{"params": given}]
-    groups = []
-    for group in given:
-        rrefs = [group["params"]] if isinstance(group["params"], RRef) else list(group["params"])
-        for rref in rrefs:
-            if not isinstance(rref, RRef):
-                raise TypeError(
-                    f"DistributedOptimizer takes RRefs to parameters, not {type(rref).__name__}: "
-                    "use remote_parameters(), and RRef(parameter) for a local one"
-                )
-        groups.append({**group, "params": rrefs})
-    if not any(group["params"] for group in groups):
-        raise ValueError("DistributedOptimizer got an empty parameter list")
-    return groups
+def _checked(group: ParamGroup) -> ParamGroup:
+    rrefs = [group["params"]] if isinstance(group["params"], RRef) else list(group["params"])
+    for rref in rrefs:
+        if not isinstance(rref, RRef):
+            raise TypeError(
+                f"DistributedOptimizer takes RRefs to parameters, not {type(rref).__name__}: "
+                "use remote_parameters(), and RRef(parameter) for a local one"
+            )
+    return {**group, "params": rrefs}
 
 
-def _without_parameters(group: ParamGroup) -> ParamGroup:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
-
-
-def _settings(optimizer: torch.optim.Optimizer) -> list[ParamGroup]:
-    return [_without_parameters(group) for group in optimizer.param_groups]
-
-
-def _numbered(settings: list[ParamGroup], sizes: list[int]) -> list[ParamGroup]:
-    starts = [sum(sizes[:at]) for at in range(len(sizes))]
-    return [
-        {**group, "params": list(range(start, start + size))}
-        for group, start, size in zip(settings, starts, sizes, strict=True)
-    ]
-
-
-# What runs on the owners.
-
-
-def _build(
-    optimizer_class: Callable[..., torch.optim.Optimizer],
-    groups: list[ParamGroup],
-    args: Sequence[object],
-    kwargs: dict[str, object],
-) -> tuple[RRef[torch.optim.Optimizer], dict[str, Any], list[ParamGroup]]:
-    groups = [{**g, "params": [rref.local_value() for rref in g["params"]]} for g in groups]
-    is_plain = len(groups) == 1 and len(groups[0]) == 1
-    optimizer = optimizer_class(groups[0]["params"] if is_plain else groups, *args, **kwargs)
-    return RRef(optimizer), optimizer.defaults, _settings(optimizer)
-
-
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _context_gradients() -> dict[torch.Tensor, torch.Tensor]:
-    context = current_context()
-    assert context is not None
-    return context.gradients
-
-
-def _step(rref: RRef[torch.optim.Optimizer], settings: list[ParamGroup]) -> list[ParamGroup]:
-    """Returns the settings that the step has changed."""
-    optimizer, gradients = rref.local_value(), _context_gradients()
-    parameters = _parameters(optimizer)
-    with grad_lock:
-        for group, values in zip(optimizer.param_groups, settings, strict=True):
-            group.update(values)
-        own = [parameter.grad for parameter in parameters]
-        try:
-            for parameter in parameters:
-                parameter.grad = gradients.get(parameter)
-            optimizer.step()
-        finally:
-            for parameter, grad in zip(parameters, own, strict=True):
-                parameter.grad = grad
-        return [
-            {key: value for key, value in after.items() if value is not before.get(key)}
-            for before, after in zip(settings, _settings(optimizer), strict=True)
-        ]
-
-
-def _gradients(rref: RRef[torch.optim.Optimizer]) -> list[torch.Tensor]:
-    gradients = _context_gradients()
-    return [gradients[p] for p in dict.fromkeys(_parameters(rref.local_value())) if p in gradients]
-
-
-def _norms(rref: RRef[torch.optim.Optimizer], norm_type: float) -> list[torch.Tensor]:
-    dense = [g.coalesce().values() if g.is_sparse else g for g in _gradients(rref)]
-    return [torch.linalg.vector_norm(g, norm_type).cpu() for g in dense if g.numel()]
-
-
-def _scale(rref: RRef[torch.optim.Optimizer], factor: float) -> None:
-    with grad_lock:
-        for gradient in _gradients(rref):
-            gradient.mul_(factor)
-
-
-def _state_of(rref: RRef[torch.optim.Optimizer]) -> dict[int, Any]:
-    with grad_lock:  # and copied, since the next step may come before the reply has left
-        return copy.deepcopy(rref.local_value().state_dict()["state"])
-
-
-def _load(
-    rref: RRef[torch.optim.Optimizer], state: dict[int, Any], settings: list[ParamGroup]
+def _number(
+    parts: dict[int, OptimizerPart],
+    members: Sequence[tuple[int, Chunk | None]],
+    new_number: Callable[[], int],
 ) -> None:
-    optimizer = rref.local_value()
-    groups = _numbered(settings, [len(group["params"]) for group in optimizer.param_groups])
-    with grad_lock:
-        optimizer.load_state_dict({"state": state, "param_groups": groups})
+    """Add a group to the owners' parts. A table that is wholly in it gets one number."""
+    present = defaultdict(list)
+    for _, chunk in members:
+        if chunk is not None:
+            present[chunk.table].append(chunk.number)
+    counts = {owner: len(part.numbers) for owner, part in parts.items()}
+    for part in parts.values():
+        part.groups.append([])
+    tables: dict[str, int] = defaultdict(new_number)
+    for owner, chunk in members:
+        part = parts[owner]
+        if chunk is not None and sorted(present[chunk.table]) == [*range(len(chunk.places))]:
+            part.chunks[counts[owner] + len(part.groups[-1])] = chunk
+            part.groups[-1].append(tables[chunk.table])
+        else:
+            part.groups[-1].append(new_number())
+
+
+def _joined(entries: dict[Chunk, dict[str, Any]]) -> dict[str, Any]:
+    """A table's state, from that of its chunks."""
+    first, *_ = chunks = sorted(entries)
+    if len(chunks) < len(first.places):
+        raise mpirpc.MpirpcError(
+            "only some owners of a RemoteEmbedding have taken its first step, so its optimizer "
+            "has no state for the whole table yet. Call state_dict() between steps."
+        )
+    return {
+        name: torch.cat([entries[c][name] for c in chunks]) if first.is_by_row(value) else value
+        for name, value in entries[first].items()
+    }
+
+
+def _rows_of(entry: dict[str, Any], chunk: Chunk) -> dict[str, Any]:
+    """A chunk's state, from that of its table."""
+
+    def cut(value: torch.Tensor) -> torch.Tensor:
+        if value.shape[:1] != (chunk.table_rows,):
+            return value.clone()  # or two chunks on one owner would count their steps in one
+        if value.is_sparse:
+            return value.narrow_copy(0, chunk.rows.start, chunk.rows.stop - chunk.rows.start)
+        return value[chunk.rows]
+
+    return {name: cut(v) if isinstance(v, torch.Tensor) else v for name, v in entry.items()}

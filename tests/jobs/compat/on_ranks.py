@@ -267,6 +267,16 @@ def test_a_remote_module_refuses_what_torchs_does_and_passes_the_mode_on():
         torch.jit.script(parent)
 
 
+def test_a_remote_module_keeps_the_modes_of_a_handler_as_torchs_does():
+    class Probe(nn.Module):
+        def forward(self):
+            return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+
+    module = RemoteModule(PEER, Probe)
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert module.forward() == module.forward_async().wait() == (True, False)
+
+
 def test_torchs_sharded_tensor_makes_rrefs_to_its_shards():
     from torch.distributed._shard import sharded_tensor, sharding_spec
 

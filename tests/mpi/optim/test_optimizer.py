@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 import mpirpc
 import mpirpc.autograd as dist_autograd
 from mpirpc.nn import RemoteModule
-from mpirpc.optim import DistributedOptimizer
+from mpirpc.optim import DistributedOptimizer, clip_grad_norm_
 from tests.support.models import (
     INPUT,
     assert_same_state,
@@ -95,6 +95,65 @@ def test_groups_keep_their_own_settings_which_may_change():
     for _, optimizer in (local, spread):
         optimizer.param_groups[1]["lr"] = 0.7
     assert_train_alike(local, spread)
+
+
+@driver
+def test_groups_may_be_added_on_old_and_new_owners():
+    local_model, model = pair()
+    local = local_model, optim.AdamW(local_model[0].parameters(), lr=0.1)
+    spread = model, DistributedOptimizer(optim.AdamW, rrefs(model[0]), lr=0.1)
+    for layers, settings in [(slice(1, 2), {"lr": 0.3}), (slice(2, 4), {"betas": (0.5, 0.6)})]:
+        assert_train_alike(local, spread, steps=2)
+        local[1].add_param_group({"params": local_model[layers].parameters(), **settings})
+        spread[1].add_param_group({"params": rrefs(*model[layers]), **settings})
+    assert_train_alike(local, spread, steps=2)
+    actual, expected = spread[1].state_dict(), local[1].state_dict()
+    assert actual["param_groups"] == expected["param_groups"]
+    torch.testing.assert_close(actual["state"], expected["state"])
+
+
+@driver
+def test_a_group_that_one_owner_refuses_is_added_on_none():
+    local_model, model = pair()
+    local = local_model, optim.Adam(local_model[:2].parameters())
+    optimizer = DistributedOptimizer(optim.Adam, rrefs(*model[:2]))
+    sent_earlier = mpirpc.rpc_sync(1, lambda: optimizer)
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        optimizer.add_param_group({"params": rrefs(model[0], model[2], model[3])})
+    with pytest.raises(TypeError, match="takes RRefs"):
+        optimizer.add_param_group({"params": model[1].parameters()})
+    assert_train_alike(local, (model, optimizer))
+    local[1].add_param_group({"params": local_model[2:].parameters()})
+    optimizer.add_param_group({"params": rrefs(*model[2:])})
+    with pytest.raises(RuntimeError, match="has had a group added"):
+        step(model, sent_earlier)
+    assert_train_alike(local, (model, optimizer))
+
+
+@driver
+def test_one_norm_covers_a_sparse_and_a_dense_optimizer():
+    def table():
+        return seeded(nn.Embedding(9, 4, sparse=True), 0)
+
+    rows, (local, spread) = torch.tensor([1, 5, 5]), pair()
+    local.insert(0, seeded(nn.Embedding(9, 4), 0))
+    spread.insert(0, RemoteModule("worker1/cpu", table))
+    local(rows).square().sum().backward()
+    expected = nn.utils.clip_grad_norm_(local.parameters(), 0.5)
+    optim.SGD(local.parameters(), lr=1).step()
+    sparse, dense, overlapping = (
+        DistributedOptimizer(optim.SGD, rrefs(*part), lr=1)
+        for part in (spread[:1], spread[1:], spread[:2])
+    )
+    with dist_autograd.context() as context:
+        dist_autograd.backward(context, [spread(rows).square().sum()])
+        with pytest.raises(TypeError, match="takes DistributedOptimizers, not SGD"):
+            clip_grad_norm_(context, [sparse, optim.SGD(local.parameters())], 0.5)
+        actual = clip_grad_norm_(context, [sparse, dense, overlapping], 0.5)
+        sparse.step(context)
+        dense.step(context)
+    torch.testing.assert_close(actual, expected)
+    assert_same_state(spread, local)
 
 
 class Counting(optim.SGD):

@@ -1,0 +1,1 @@
+"""Changes to the parameters that this rank owns, while others use them."""

@@ -1,0 +1,174 @@
+"""What a RemoteModule's calls run on its owner.
+
+A result leaves after its handler has returned, when the next load or step may have begun. So what
+it holds of the module's own memory is copied first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from mpirpc import RRef
+from mpirpc._parameters.updates import updating
+from mpirpc._parameters.versions import update_lock
+from mpirpc.autograd.internal import current_context
+from mpirpc.nn._proxy import LoadResult, State, loads_put_off, states_fetched
+from mpirpc.nn._torch_private import base_of, tensors_in
+from mpirpc.nn._turns import Turn
+
+# Grad mode, inference mode, and each kind of device under autocast with its dtype.
+Modes = tuple[bool, bool, list[tuple[str, torch.dtype]]]
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")  # a module on one may hold RemoteModules on another
+
+
+def current_modes(device: str) -> Modes | None:
+    """This thread's modes, or None if they are those that a handler starts with."""
+    kinds: Sequence[str] = _AUTOCAST_DEVICES
+    if (own := device.partition(":")[0]) not in kinds and torch.amp.is_autocast_available(own):
+        kinds = (*kinds, own)
+    casts = [(k, torch.get_autocast_dtype(k)) for k in kinds if torch.is_autocast_enabled(k)]
+    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    if grad and not (inference or casts):
+        return None
+    return grad, inference, casts
+
+
+def _enter(modes: Modes, stack: contextlib.ExitStack) -> None:
+    grad, inference, casts = modes
+    if inference:
+        stack.enter_context(torch.inference_mode())
+    stack.enter_context(torch.enable_grad() if grad else torch.no_grad())
+    for kind, dtype in casts:
+        # Threads share autocast's cache, so it could hold another forward's cast of older weights.
+        stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+
+
+def build(
+    module_cls: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    device: str,
+) -> RRef[torch.nn.Module]:
+    module = module_cls(*args, **kwargs)
+    if not isinstance(module, torch.nn.Module):
+        raise ValueError(
+            "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, "
+            f"and {module_cls!r} gave {type(module)}"
+        )
+    return RRef(module.to(device))
+
+
+def forward(
+    rref: RRef[torch.nn.Module],
+    device: str,
+    modes: Modes | None,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> object:
+    module = rref.local_value()
+    args, kwargs = _moved((args, kwargs), device)
+    with Turn(module):
+        if modes is None:
+            return _apart_from(module, module(*args, **kwargs))
+        with contextlib.ExitStack() as stack:
+            _enter(modes, stack)
+            return _apart_from(module, module(*args, **kwargs))
+
+
+def parameter_rrefs(rref: RRef[torch.nn.Module], recurse: bool) -> list[RRef[torch.nn.Parameter]]:
+    return [RRef(parameter) for parameter in rref.local_value().parameters(recurse)]
+
+
+def train(rref: RRef[torch.nn.Module], mode: bool) -> None:
+    rref.local_value().train(mode)
+
+
+def state_of(rref: RRef[torch.nn.Module]) -> State:
+    module = rref.local_value()
+    with Turn(module), states_fetched(module), update_lock:
+        state = module.state_dict()
+        return _apart_from(module, dict(state)), dict(getattr(state, "_metadata", {}))
+
+
+def load(
+    rref: RRef[torch.nn.Module], values: dict[str, Any], metadata: Any, assign_on: str | None
+) -> LoadResult:
+    module = rref.local_value()
+    state: Any = OrderedDict(_moved(values, assign_on) if assign_on else values)
+    state._metadata = metadata
+    with Turn(module, is_load=True):
+        result = LoadResult([], [], [])
+        with loads_put_off() as loads, updating(tensors_in(module)):
+            try:
+                keys = module.load_state_dict(state, strict=False, assign=bool(assign_on))
+                result = LoadResult(keys.missing_keys, keys.unexpected_keys, [])
+            except RuntimeError as error:
+                result.errors.append(str(error))
+        for load_remote in loads:  # these add to the same lists of keys
+            result.errors.extend(load_remote())
+    return result
+
+
+def _mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Apply a function to the tensors in tuples, lists and dicts, and rebuild those that change."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (dict, OrderedDict):
+        items = _mapped(function, old := list(value.values()))
+        return value if items is old else type(value)(zip(value, items, strict=True))
+    if isinstance(value, PackedSequence):  # its batch sizes stay on the CPU
+        data, sizes, *indices = value
+        return PackedSequence(function(data), sizes, *_mapped(function, indices))
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items = [_mapped(function, item) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(value, "_make", type(value))(items)
+    return value
+
+
+def _moved(value: Any, device: str) -> Any:
+    return _mapped(lambda t: t if t.is_cpu and device == "cpu" else t.to(device), value)
+
+
+def _apart_from(module: torch.nn.Module, value: Any) -> Any:
+    """The value, with copies of those tensors that lie in the module's parameters and buffers."""
+    own: set[int] | None = None
+    copies: dict[Hashable, torch.Tensor] = {}  # so that tied weights stay tied
+
+    def apart(tensor: torch.Tensor) -> torch.Tensor:
+        nonlocal own
+        if base_of(tensor).grad_fn is not None or not (memory := _memory_of(tensor)):
+            return tensor  # as in training, where this saves a walk over the module
+        if own is None:
+            own = set(map(_memory_of, tensors_in(module)))
+        if memory not in own:
+            return tensor
+        if isinstance(tensor, torch.nn.Parameter):
+            if tensor.requires_grad and torch.is_grad_enabled() and current_context() is not None:
+                return tensor.clone()  # a Parameter would arrive as a new leaf
+            return torch.nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
+        if tensor.requires_grad or tensor.layout is not torch.strided:
+            return tensor.clone()
+        view = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj())
+        if view not in copies:
+            copies[view] = tensor.clone()
+        return copies[view]
+
+    return _mapped(apart, value)
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    """The same for tensors that may share memory, and 0 for those that have none."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return 0
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # it is sparse, or wraps other tensors
+        return -1
