@@ -1,5 +1,6 @@
 """Modules that live on other workers, and are used like local ones."""
 
+from mpirpc.nn._embedding import RemoteEmbedding, RemoteEmbeddingBag
 from mpirpc.nn._module import RemoteModule
 
-__all__ = ["RemoteModule"]
+__all__ = ["RemoteEmbedding", "RemoteEmbeddingBag", "RemoteModule"]

@@ -1,0 +1,342 @@
+"""RemoteEmbedding and RemoteEmbeddingBag: a table whose rows are spread over workers.
+
+A lookup fetches each distinct row once, and then runs torch's own function on those rows here. So
+modes, weights and offsets are torch's, and one gradient for each row goes back to its owner.
+"""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch.nn import Parameter, functional
+
+import mpirpc
+from mpirpc import RRef, WorkerInfo
+from mpirpc._public import exported_by
+from mpirpc._state.remote import Chunk, Place
+from mpirpc.autograd.internal import current_context
+from mpirpc.nn import _chunks
+from mpirpc.nn._proxy import LoadResult, Proxy, State, parse_place
+from mpirpc.rpc.internal import call_each
+from mpirpc.sharding.internal import Box, chunk
+
+Workers = Iterable[str | int | WorkerInfo]
+Device = torch.device | str | int | None
+_T = TypeVar("_T", bound="_RemoteTable")
+
+
+class _Fetched(NamedTuple):
+    """A lookup's distinct rows, as a small table that stands for the whole one."""
+
+    weight: torch.Tensor
+    input: torch.Tensor
+    padding_idx: int | None
+
+
+class _RemoteTable(Proxy):
+    _instead = "Give its device and dtype when you make it."
+
+    def _build(
+        self,
+        workers: Workers,
+        local: torch.nn.Embedding | torch.nn.EmbeddingBag,
+        weight: torch.Tensor | None,
+        device: Device,
+    ) -> None:
+        """`local` is torch's module on the meta device, which has checked the arguments."""
+        torch.nn.Module.__init__(self)
+        if local.sparse and local.scale_grad_by_freq:
+            raise ValueError(
+                "torch has no sparse gradient with scale_grad_by_freq: drop one of them"
+            )
+        self.num_embeddings, self.embedding_dim = local.num_embeddings, local.embedding_dim
+        self.padding_idx, self.max_norm = local.padding_idx, local.max_norm
+        self.norm_type, self.scale_grad_by_freq = local.norm_type, local.scale_grad_by_freq
+        self.sparse, self._trains = local.sparse, local.weight.requires_grad
+        places, devices = _cut(workers, self.num_embeddings, device)
+        table, dtype = uuid.uuid4().hex, local.weight.dtype
+        calls = []
+        for number, (owner, start, stop) in enumerate(places):
+            shape = (stop - start, self.embedding_dim)
+            arguments = (Chunk(table, places, number), shape, dtype, devices[number], self._trains)
+            calls.append((owner, arguments))
+        self._places = places
+        self._rrefs: list[RRef[Parameter]] = call_each(_chunks.build, calls)
+        if weight is None:
+            self.reset_parameters()
+        else:
+            self._write(weight, takes_dtype=False)
+
+    def _on_chunks(
+        self, function: Callable[..., Any], arguments: Callable[[Place], tuple[Any, ...]]
+    ) -> list[Any]:
+        pairs = zip(self._places, self._rrefs, strict=True)
+        return call_each(function, [(at.owner, (rref, *arguments(at))) for at, rref in pairs])
+
+    def _padding_row(self, place: Place) -> int | None:
+        row = self.padding_idx
+        return row - place.start if row is not None and place.start <= row < place.stop else None
+
+    def reset_parameters(self) -> None:
+        """Draw the table anew, from a seed that this process's generator gives."""
+        seed = int(torch.randint(1 << 32, (), device="cpu"))
+        self._on_chunks(_chunks.randomize, lambda place: (seed, self._padding_row(place)))
+
+    def remote_parameters(self, recurse: bool = True) -> list[RRef[Parameter]]:
+        """A reference to each worker's rows, in order, for DistributedOptimizer."""
+        return list(self._rrefs)
+
+    def __remote_parts__(self) -> list[RRef[Parameter]]:
+        """What a checkpoint has the owners save. See `_state/remote.py`."""
+        return list(self._rrefs)
+
+    def _fetch(self, input: torch.Tensor) -> _Fetched:
+        self._check(input)
+        ids, positions = np.unique(input.cpu().numpy().ravel(), return_inverse=True)
+        if len(ids) and not 0 <= ids[0] <= ids[-1] < self.num_embeddings:
+            raise IndexError(
+                f"index out of range: {type(self).__name__} has {self.num_embeddings:,} rows, and "
+                f"was asked for row {ids[0] if ids[0] < 0 else ids[-1]}"
+            )
+        ids = ids.astype(np.int64, copy=False)
+        ends = [0, *ids.searchsorted([place.stop for place in self._places]).tolist()]
+        has_gradient = self._trains and torch.is_grad_enabled()
+        settings = (self.max_norm, self.norm_type, self.sparse, has_gradient)
+        trains = has_gradient and current_context() is not None
+        calls: list[tuple[int, tuple[Any, ...]]] = []
+        for place, rref, span in zip(
+            self._places, self._rrefs, itertools.pairwise(ends), strict=True
+        ):
+            # An owner with no row to give still needs a gradient of zeros, since in one process the
+            # optimizer would count the step for its rows, and apply momentum and decay to them.
+            if span[0] < span[1] or trains or not (len(ids) or calls):
+                rows = torch.from_numpy(ids[slice(*span)] - place.start)
+                calls.append((place.owner, (rref, rows, self._padding_row(place), *settings)))
+        parts = [part.to(input.device) for part in call_each(_chunks.look_up, calls)]
+        padding = None
+        if self.padding_idx is not None:
+            at = int(ids.searchsorted(self.padding_idx))
+            padding = at if at < len(ids) and ids[at] == self.padding_idx else None
+        small = torch.from_numpy(positions).to(input.device, input.dtype).view(input.shape)
+        return _Fetched(_joined(parts), small, padding)
+
+    def _check(self, input: torch.Tensor) -> None:
+        kind = type(self).__name__
+        if not isinstance(input, torch.Tensor):
+            raise TypeError(f"{kind} takes a tensor of ids, not {type(input).__name__}")
+        if input.is_nested or input.layout is not torch.strided:
+            raise ValueError(f"{kind} takes no nested or sparse input: pass its values")
+        if input.dtype not in (torch.int32, torch.int64):
+            raise RuntimeError(f"{kind} takes ids of torch.int32 or torch.int64, not {input.dtype}")
+
+    def _write(self, weight: torch.Tensor, takes_dtype: bool) -> None:
+        rows = weight.detach()
+        self._on_chunks(_chunks.write, lambda at: (rows[at.start : at.stop], takes_dtype))
+
+    def _fetch_state(self) -> State:
+        return {"weight": _joined(self._on_chunks(_chunks.read, lambda _: ()))}, {}
+
+    def _send_state(self, state: State, assign: bool) -> LoadResult:
+        values, shape = state[0], (self.num_embeddings, self.embedding_dim)
+        result = LoadResult([], [key for key in values if key != "weight"], [])
+        if "weight" not in values:
+            result.missing.append("weight")
+        elif not isinstance(weight := values["weight"], torch.Tensor):
+            result.errors.append(f"expected a torch.Tensor for weight, not {type(weight)}")
+        elif weight.shape != shape:
+            result.errors.append(
+                f"size mismatch for weight: copying a param with shape {weight.shape} from "
+                f"checkpoint, the shape in current model is {torch.Size(shape)}."
+            )
+        else:
+            self._write(weight, assign)
+        return result
+
+    def _location(self) -> str:
+        return ", ".join(rref.owner_name() for rref in self._rrefs)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, on {self._location()}"
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(
+                f"the weight of a {type(self).__name__} is on {self._location()}: use "
+                "remote_parameters() for references to its chunks, or state_dict() for a copy"
+            )
+        return super().__getattr__(name)
+
+    def _note_own_attributes(self) -> None:
+        self._own_attributes = {*vars(self), "_own_attributes"}
+
+    def __reduce__(self) -> Any:
+        self._check_sendable()
+        names = self._own_attributes - {*vars(torch.nn.Module()), "_own_attributes"}
+        return _attached, (type(self), {name: vars(self)[name] for name in (*names, "training")})
+
+
+def _attached(cls: type[_T], attributes: dict[str, Any]) -> _T:
+    table = cls.__new__(cls)
+    torch.nn.Module.__init__(table)
+    vars(table).update(attributes)
+    table._note_own_attributes()
+    return table
+
+
+@exported_by("mpirpc.nn")
+class RemoteEmbedding(_RemoteTable):
+    """`torch.nn.Embedding`, with its rows cut over `workers` as `torch.chunk` would cut them.
+
+    A worker is a name, a rank, a WorkerInfo, or a place such as "ps0/cuda:0". The other arguments
+    are torch's. `device` is where the owners keep their rows, and `_weight` is copied to them.
+    """
+
+    def __init__(
+        self,
+        workers: Workers,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: torch.Tensor | None = None,
+        _freeze: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        shape = (num_embeddings, embedding_dim)
+        settings = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+        meta = _on_meta(_weight, shape, dtype)
+        local = torch.nn.Embedding(num_embeddings, embedding_dim, *settings, meta, _freeze)
+        self._build(workers, local, _weight, device)
+        self._note_own_attributes()
+
+    @classmethod
+    def from_pretrained(
+        cls, workers: Workers, embeddings: torch.Tensor, freeze: bool = True, **kwargs: Any
+    ) -> RemoteEmbedding:
+        """A table that starts as a copy of `embeddings`."""
+        rows, width = _shape_of(embeddings)
+        return cls(workers, rows, width, _weight=embeddings, _freeze=freeze, **kwargs)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight, input, _ = self._fetch(input)  # the padding row's owner drops its gradient
+        if self.scale_grad_by_freq:
+            return functional.embedding(input, weight, scale_grad_by_freq=True)
+        rows = weight.index_select(0, input.view(-1))  # whose backward is several times quicker
+        return rows.view(*input.shape, self.embedding_dim)
+
+
+@exported_by("mpirpc.nn")
+class RemoteEmbeddingBag(_RemoteTable):
+    """`torch.nn.EmbeddingBag`, with its rows cut over `workers` as in RemoteEmbedding."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: torch.Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        _freeze: bool = False,
+    ) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise ValueError(f"mode has to be one of sum, mean or max, not {mode!r}")
+        if mode == "max" and (sparse or scale_grad_by_freq):
+            raise ValueError("mode='max' supports neither sparse nor scale_grad_by_freq")
+        shape = (num_embeddings, embedding_dim)
+        settings = (max_norm, norm_type, scale_grad_by_freq, mode, sparse)
+        meta = _on_meta(_weight, shape, dtype)
+        local = torch.nn.EmbeddingBag(
+            num_embeddings, embedding_dim, *settings, meta, padding_idx=padding_idx
+        )
+        self._build(workers, local.requires_grad_(not _freeze), _weight, device)
+        self.mode, self.include_last_offset = mode, include_last_offset
+        self._note_own_attributes()
+
+    @classmethod
+    def from_pretrained(
+        cls, workers: Workers, embeddings: torch.Tensor, freeze: bool = True, **kwargs: Any
+    ) -> RemoteEmbeddingBag:
+        """A table that starts as a copy of `embeddings`."""
+        rows, width = _shape_of(embeddings)
+        return cls(workers, rows, width, _weight=embeddings, _freeze=freeze, **kwargs)
+
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        weight, input, padding_idx = self._fetch(input)
+        return functional.embedding_bag(
+            input,
+            weight,
+            offsets,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding_idx,
+        )
+
+
+def _on_meta(
+    weight: torch.Tensor | None, shape: tuple[int, int], dtype: torch.dtype | None
+) -> torch.Tensor:
+    if weight is not None:  # whose dtype counts, as in torch
+        return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _shape_of(embeddings: torch.Tensor) -> tuple[int, int]:
+    if embeddings.dim() != 2:
+        raise ValueError(f"embeddings must have 2 dimensions, not {embeddings.dim()}")
+    return embeddings.shape[0], embeddings.shape[1]
+
+
+def _cut(workers: Workers, rows: int, device: Device) -> tuple[tuple[Place, ...], list[str]]:
+    """The chunks that have rows, or else the first, and their devices."""
+    if isinstance(workers, str | int | WorkerInfo):
+        raise TypeError(f"workers must be a list of workers, such as [{workers!r}]")
+    if not (workers := list(workers)):
+        raise ValueError("workers is empty: a table needs at least one worker")
+    places, devices = [], []
+    for number, worker in enumerate(workers):
+        on, own_device = parse_place(worker) if isinstance(worker, str) else (worker, None)
+        if own_device is not None and device is not None:
+            raise ValueError(f"{worker!r} names a device, and so does device={device!r}: drop one")
+        chosen = own_device or str(torch.device("cpu" if device is None else device))
+        if chosen == "meta":
+            raise ValueError("device='meta' is not needed: only the owners allocate the table")
+        owner = mpirpc.get_worker_info(on).id
+        (start,), (size,) = chunk(Box.whole((rows,)), 0, len(workers), number)
+        if size or not number:
+            places.append(Place(owner, start, start + size))
+            devices.append(chosen)
+    return tuple(places), devices
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    if not torch.is_autocast_enabled(kind := parts[0].device.type):
+        return torch.cat(parts)
+    with torch.autocast(kind, enabled=False):  # under which `cat` refuses the other 16-bit dtype
+        return torch.cat(parts)
