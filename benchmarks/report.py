@@ -46,10 +46,12 @@ def job(ranks: int, *arguments: Any) -> str:
     return run([*launcher.command(ranks), *arguments])
 
 
-def turn(start: Sequence[Any], contender: str, *flags: str, **env: str) -> Any:
+def turn(
+    start: Sequence[Any], contender: str, *flags: str, script: str = "rpc_job.py", **env: str
+) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "samples.json"
-        run([*start, HERE / "rpc_job.py", contender, file, *flags], **env)
+        run([*start, HERE / script, contender, file, *flags], **env)
         return json.loads(file.read_text())
 
 
@@ -128,6 +130,17 @@ def example() -> str:
     return table(rows)
 
 
+def embedding() -> str:
+    names = {"mpirpc": OURS, "torch": "torch RPC, by hand", "torch-distinct": "with distinct ids"}
+    taken: Samples = defaultdict(lambda: defaultdict(list))
+    for _ in range(3):
+        for contender, name in names.items():
+            samples = turn(launcher.command(3), contender, script="embedding_job.py")
+            for work, times in samples.items():
+                taken[work][name] += times
+    return table([medians(work, times) for work, times in taken.items()])
+
+
 def bench(suite: str) -> str:
     return job(2, "-m", "mpirpc", "bench", suite).partition("\n\n")[2]
 
@@ -139,6 +152,7 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "clients": clients,
     "own-compute": lambda: job(2, HERE / "own_compute.py"),
     "example": example,
+    "embedding": embedding,
     "collectives": lambda: bench("collectives"),
     "checkpoint": lambda: bench("checkpoint"),
     "checkpoint-growth": lambda: job(2, HERE / "checkpoint_growth.py"),
