@@ -18,7 +18,7 @@ class WorkerLostError(MpirpcError):
 
 
 class LimitError(MpirpcError):
-    """A call went past one of the limits in `Options`."""
+    """A call went past one of the limits in `Options`, or a rank had no memory for it."""
 
 
 class SerializationError(MpirpcError):

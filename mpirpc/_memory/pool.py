@@ -33,12 +33,15 @@ class StoragePool:
         self._unused = _references(deque([torch.UntypedStorage(1)]), 0)
 
     def take(self, size: int) -> torch.UntypedStorage:
-        """An ordinary CPU storage of exactly this size, with arbitrary content."""
+        """An ordinary CPU storage of exactly this size, with arbitrary content.
+
+        Raises MemoryError if there is no room, even without what the pool keeps.
+        """
         if not _SMALLEST <= size <= self._capacity:
-            return _allocate(size)
+            return self._allocate(size)
         with self._lock:
+            storage = self._reclaim(size) or self._allocate(size)
             kept = self._by_size.pop(size, None) or deque()
-            storage = self._reclaim(kept, size) or _allocate(size)
             kept.append(storage)
             self._by_size[size] = kept
             self.size += size
@@ -49,12 +52,27 @@ class StoragePool:
     def take_array(self, size: int) -> np.ndarray:
         return array_on(self.take(size))
 
-    def _reclaim(self, kept: deque[torch.UntypedStorage], size: int) -> torch.UntypedStorage | None:
+    def _allocate(self, size: int) -> torch.UntypedStorage:
+        while True:
+            try:
+                return _allocate(size)
+            except RuntimeError as error:  # torch's word for it
+                with self._lock:
+                    if not self._by_size:
+                        raise MemoryError(f"cannot allocate {size:,} bytes") from error
+                    self._by_size.clear()
+                    self.size = 0
+
+    def _reclaim(self, size: int) -> torch.UntypedStorage | None:
+        if (kept := self._by_size.get(size)) is None:
+            return None
         for index in range(min(len(kept), _SEARCHED)):
             if _references(kept, index) == self._unused:
                 storage = kept[index]
                 del kept[index]
                 self.size -= size
+                if not kept:
+                    del self._by_size[size]
                 intact = storage.nbytes() == size and storage.resizable()
                 return storage if intact and not storage.is_shared() else None
         kept.rotate(-_SEARCHED)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 import torch
+import xxhash
 
 # Open MPI refuses counts of 2**31 and over.
 PIECE_BYTES = 1 << 30
@@ -78,7 +79,7 @@ class Loan:
     stop a storage from being resized, which frees its memory, but `is_intact` then says so.
     """
 
-    __slots__ = ("_addresses", "_is_intact", "storages", "view")
+    __slots__ = ("_addresses", "_digest", "_is_intact", "storages", "view")
 
     def __init__(self, view: memoryview, storages: Sequence[torch.UntypedStorage] = ()) -> None:
         """Without `storages`, the view itself owns its memory."""
@@ -86,6 +87,7 @@ class Loan:
         self.storages = storages
         self._addresses = [*map(_address_of, storages)]
         self._is_intact = True
+        self._digest: int | None = None
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Loan:
@@ -102,6 +104,17 @@ class Loan:
         """Once false it stays so, even if the storage gets its old address back."""
         self._is_intact &= self._addresses == [*map(_address_of, self.storages)]
         return self._is_intact
+
+    def seal(self) -> None:
+        """Note the content, since its owner has stopped waiting and may now write to it."""
+        if self._digest is None and self.is_intact():
+            self._digest = xxhash.xxh3_64_intdigest(self.view)
+
+    def is_unchanged(self) -> bool:
+        """Whether it is intact and, if it was sealed, holds what it held then."""
+        return self.is_intact() and (
+            self._digest is None or self._digest == xxhash.xxh3_64_intdigest(self.view)
+        )
 
 
 def check_intact(loans: Iterable[Loan]) -> None:

@@ -83,12 +83,17 @@ def all_or_broken(method: Callable[_P, _R]) -> Callable[_P, _R]:
 @interruptible
 def deliver() -> None:
     """Run the handlers of the signals that were held, if this is the main thread."""
-    if held and threading.current_thread() is threading.main_thread():
+    if is_due():
         number = next(iter(held))
         try:
             held.pop(number)[0](number, sys._getframe(1))
         finally:
             deliver()
+
+
+def is_due() -> bool:
+    """Whether `deliver` has anything to do on this thread."""
+    return bool(held) and threading.current_thread() is threading.main_thread()
 
 
 def came_from_handler(error: BaseException) -> bool:

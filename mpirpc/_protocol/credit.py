@@ -31,5 +31,8 @@ class Credit:
         self._asked[call_id], self._unasked = self._unasked, 0
         return True
 
-    def started(self, call_id: int) -> None:
-        self.available += self._asked.pop(call_id, 0)
+    def started(self, call_id: int) -> bool:
+        """Take back the credit of this call and those before it. False if none was asked for."""
+        cost = self._asked.pop(call_id, 0)
+        self.available += cost
+        return cost > 0

@@ -3,17 +3,13 @@
 A rank that holds an RRef remembers who gave it, its parent, and counts its own handles together
 with the copies that it passed on. At zero it sends its parent one release. A rank that gets a copy
 of one that it has releases that copy at once, so parents form a tree below the owner, who frees the
-value at zero. Messages may arrive in any order, and none is acknowledged.
-
-The creator of a remote value must keep a handle until its `remote` call is answered: otherwise its
-release could reach the owner before the call. A timeout is not an answer.
+value at zero. No message is acknowledged. They may arrive in any order, except that a creator's
+release must not overtake its own `remote` call.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-
-_NOBODY = -1
 
 
 class Ownership:
@@ -43,15 +39,14 @@ class Ownership:
         if owner != self._rank:
             self._parents[rref_id] = owner
 
-    def withdraw(self, rref_id: int) -> None:
-        """The `remote` call was never sent, so its owner must not get a release."""
-        if rref_id in self._parents:
-            self._parents[rref_id] = _NOBODY
+    def creation_arrived(self, rref_id: int, creator: int) -> bool:
+        """A `remote` call arrived. A copy of its RRef may have come first.
 
-    def creation_arrived(self, rref_id: int, creator: int) -> None:
-        """A `remote` call arrived. A copy of its RRef may have come first."""
+        False if nobody can reach the value: this rank made the call, and has dropped the RRef.
+        """
         if creator != self._rank:
             self._counts[rref_id] = self._counts.get(rref_id, 0) + 1
+        return rref_id in self._counts
 
     def lend(self, rref_id: int) -> None:
         """A copy leaves in a message."""
@@ -74,7 +69,7 @@ class Ownership:
             return False
         del self._counts[rref_id]
         parent = self._parents.pop(rref_id, None)
-        if parent is not None and parent != _NOBODY:
+        if parent is not None:
             self.releases[parent].append(rref_id)
         return parent is None
 

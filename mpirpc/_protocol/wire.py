@@ -8,24 +8,27 @@ from __future__ import annotations
 
 import marshal
 import struct
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-# Requests, which are answered.
 CALL = 0  # run a function
 SERVICE = 1  # run a function of ours, outside the limit on handlers
 FETCH = 2  # send the value of the RRef carried
-# Answers.
 RESULT = 3
 FAILURE = 4
-# Notices, which are not answered.
-NOTICE = 5  # run a function of ours
-CREDIT = 6
-RELEASE = 7
+NOTICE = 5  # run a function of ours, and do not answer
+CREDIT = 6  # this call has started
+RELEASE = 7  # of RRefs
 CONTEXT_END = 8
-PARCEL = 9  # a value for the thread that waits under its label
-# Notices that the count of messages in flight leaves out.
-WAVE = 10
-LEAVE = 11
+DELIVERY = 9  # a value for the thread that waits under its label
+WAVE = 10  # a step of a graceful shutdown
+LEAVE = 11  # the sender will answer nothing more
+ASK_CREDIT = 12  # waits in line as a call does, and then only returns credit
+
+REQUESTS = frozenset((CALL, SERVICE, FETCH, NOTICE, ASK_CREDIT))  # each becomes a task
+QUEUED = frozenset((CALL, ASK_CREDIT))  # requests that wait for a free slot
+ANSWERS = frozenset((RESULT, FAILURE))
+UNCOUNTED = frozenset((WAVE, LEAVE))  # left out of shutdown's count of messages in flight
 
 RETURN_CREDIT = 1  # a flag: say when this call starts
 
@@ -34,14 +37,19 @@ HEADER = struct.Struct("<BBIIQ")
 MAX_DEPTH = 2**32 - 1
 
 
+# block, dtype, shape, strides, offset; no strides means contiguous and alone in its block
+TensorRecord = tuple[int, str, tuple[int, ...], tuple[int, ...] | None, int]
+DeviceMap = Mapping[str, str]
+
+
 class Envelope(NamedTuple):
     context: int | None = None  # the autograd context
     creates: int | None = None  # the RRef that gets this call's result
-    rrefs: Any = ()  # (id, owner) of each RRef carried
-    tensors: Any = ()  # (block, dtype, shape, strides, offset) of each tensor
-    blocks: Any = ()  # the size of each block of memory; negative if it travels beside the message
-    devices: Any = None  # the device map for the reply
-    label: Any = None  # a parcel's address, or a failure as text
+    rrefs: Sequence[tuple[int, int]] = ()  # the id and the owner of each RRef carried
+    tensors: Sequence[TensorRecord] = ()
+    blocks: Sequence[int] = ()  # the size of each; negative if it travels beside the message
+    devices: DeviceMap | None = None  # for the answer
+    label: Hashable = None  # a delivery's address, or a failure as text
 
 
 NO_ENVELOPE = Envelope()
@@ -54,13 +62,22 @@ def pack(kind: int, flags: int, depth: int, call_id: int, envelope: tuple[Any, .
 
 
 class Message:
-    """A message as it arrived. `body` is the pickle and what follows; `buffers` came beside it."""
+    """A message as it arrived. `body` is the pickle and what follows."""
 
-    __slots__ = ("body", "buffers", "call_id", "depth", "envelope", "flags", "kind", "source")
+    kind: int
+    flags: int
+    depth: int
+    call_id: int
+    envelope: Envelope
+    body: bytes | bytearray | memoryview
+    # The receiver fills these in.
+    buffers: Sequence[Any] = ()  # the storages that came beside it
+    rrefs: Sequence[object] = ()  # handles for the envelope's, so a dropped message releases them
+    missing_bytes = 0  # its size, if there was no memory for it
+    is_intact = True  # false if the sender's memory was freed during the transfer
 
-    def __init__(self, source: int, data: Any, buffers: Any) -> None:
+    def __init__(self, source: int, data: bytes | bytearray) -> None:
         self.source = source
-        self.buffers = buffers
         self.kind, self.flags, self.depth, size, self.call_id = HEADER.unpack_from(data)
         if size:
             view = memoryview(data)[HEADER.size :]

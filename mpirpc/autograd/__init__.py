@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import torch
 
+from mpirpc._process.interrupts import uninterruptible
 from mpirpc.autograd import _driver
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc.internal import Runtime, recording
 
 __all__ = ["backward", "context", "get_gradients"]
 
@@ -22,21 +22,26 @@ class context:
     """`with context() as context_id:` records the calls made in the block, on every rank."""
 
     def __enter__(self) -> int:
-        self._agent = current.agent()
-        self._outer = local.context
+        self._runtime = Runtime()
+        self._outer = outer = recording.context
         # A handler may begin a context of its own inside its caller's.
-        outer = self._outer
         if outer is not None and outer.opened_on == threading.get_ident() and not outer.ended:
             raise MpirpcError(
                 "Already have an autograd context id for this thread: contexts do not nest"
             )
-        self._context = local.context = self._agent.contexts.begin()
-        self._context.opened_on = threading.get_ident()
-        return self._context.id
+        self._id = self._runtime.contexts.new_id()
+        try:
+            recording.context = self._runtime.contexts.join(self._id)
+            recording.context.opened_on = threading.get_ident()
+            return self._id
+        except BaseException:  # a signal's, after which `with` would not call this
+            self.__exit__()
+            raise
 
+    @uninterruptible
     def __exit__(self, *_: object) -> None:
-        local.context = self._outer
-        self._agent.end_context(self._context.id)
+        recording.context = self._outer
+        self._runtime.end_context(self._id)
 
 
 def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool = False) -> None:
@@ -50,8 +55,8 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
             "backward(): incompatible function arguments; it takes a context id and a list of "
             "tensors, as in backward(context_id, [loss])"
         )
-    agent = current.agent()
-    found = agent.contexts.find(context_id)
+    runtime = Runtime()
+    found = runtime.contexts.find(context_id)
     if not roots:
         raise MpirpcError("No tensors provided for gradient computation: `roots` is empty")
     for at, root in enumerate(roots):
@@ -64,9 +69,9 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
             )
         if root.grad_fn is None:
             raise MpirpcError(f"root {at} does not have a valid gradient function: it is a leaf")
-    _driver.run(agent, found, roots, retain_graph)
+    _driver.run(runtime, found, roots, retain_graph)
 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
     """The gradients that a context holds on this rank, by leaf tensor."""
-    return dict(current.agent().contexts.find(context_id).gradients)
+    return dict(Runtime().contexts.find(context_id).gradients)

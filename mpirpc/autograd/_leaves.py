@@ -17,8 +17,9 @@ from typing import Any
 
 import torch
 
+from mpirpc._process.interrupts import uninterruptible
 from mpirpc.autograd import _torch_private
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc.internal import Context, running
 
 grad_lock = threading.RLock()
 _borrowed: dict[int, _Leaf] = {}
@@ -32,15 +33,17 @@ class _Leaf:
         self._own, tensor.grad = tensor.grad, None
         self._hooks = (node.register_prehook(self._swap_in), node.register_hook(self._swap_out))
 
+    @uninterruptible
     def _swap_in(self, _: Any) -> None:
-        backward_pass = local.backward_pass
+        backward_pass = running.backward_pass
         if backward_pass is not None and id(self.tensor) not in backward_pass.leaves.pinned:
             grad_lock.acquire()
             backward_pass.leaves.swapped = self
             self.tensor.grad = backward_pass.context.gradients.get(self.tensor)
 
+    @uninterruptible
     def _swap_out(self, *_: Any) -> None:
-        backward_pass = local.backward_pass
+        backward_pass = running.backward_pass
         if backward_pass is not None:
             backward_pass.leaves.swap_out()
 
@@ -58,16 +61,16 @@ class _Recomputation:
 
     def __call__(self, *inputs: Any) -> Any:
         result = self._function(*inputs)
-        if local.backward_pass is not None:
+        if running.backward_pass is not None:
             outputs = result if isinstance(result, tuple | list) else (result,)
-            local.backward_pass.leaves.borrow_below(outputs, inputs)
+            running.backward_pass.leaves.borrow_below(outputs, inputs)
         return result
 
 
 class Leaves:
     """The leaves of one pass, borrowed for the length of a `with` block."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Context) -> None:
         self.nodes: list[Any] = []
         self.swapped: _Leaf | None = None
         self.pinned: dict[int, torch.Tensor] = {}  # these are never swapped out
@@ -103,6 +106,7 @@ class Leaves:
             nodes += [following for following, _ in node.next_functions]
         self._borrow()
 
+    @uninterruptible
     def _borrow(self) -> None:
         nodes, self.nodes = self.nodes, []
         with grad_lock:

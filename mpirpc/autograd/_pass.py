@@ -13,24 +13,21 @@ from typing import Any
 
 import torch
 
+from mpirpc._process.interrupts import interruptible
 from mpirpc.autograd import _torch_private
 from mpirpc.autograd._leaves import Leaves
 from mpirpc.errors import DeadlineError, MpirpcError
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._agent.agent import Agent
-from mpirpc.rpc._calls.endpoint import Parcel
-from mpirpc.rpc._grad.contexts import Context
-from mpirpc.rpc._grad.nodes import origin_of
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc.internal import Context, Delivery, Runtime, origin_of, recording, running
 
 Origin = tuple[int, int]  # a rank, and its id for a send
+PassId = tuple[int, int]  # the rank that began it, and its number there
 
 
 class Aborted(MpirpcError):
     """The pass ended here because of something that happened elsewhere."""
 
 
-class _Gate(Parcel):
+class _Gate(Delivery):
     gradient: torch.Tensor | None = None  # if it comes from this rank
 
     def __init__(self, end: torch.Tensor) -> None:
@@ -39,11 +36,11 @@ class _Gate(Parcel):
 
 
 class Pass:
-    def __init__(self, agent: Agent, context: Context, pass_id: Any) -> None:
+    def __init__(self, runtime: Runtime, context: Context, pass_id: PassId) -> None:
         self.id = pass_id
         self.context = context
         self.leaves = Leaves(context)
-        self._agent = agent
+        self._runtime = runtime
         self._seen: set[Any] = set()
         self._inner: list[Any] = []
         self._gates: dict[int, _Gate] = {}
@@ -54,14 +51,15 @@ class Pass:
     def mark_sends(self, send_ids: Iterable[int]) -> list[Origin]:
         starts = []
         for send_id in send_ids:
-            end = self._agent.contexts.sends.get(send_id)
+            end = self._runtime.contexts.sends.get(send_id)
             if end is None:
                 raise MpirpcError(
-                    f"rank {self._agent.rank}: the loss depends on a tensor that was sent in an "
+                    f"rank {self._runtime.rank}: the loss depends on a tensor that was sent in an "
                     "autograd context that has ended; detach() tensors that outlive their context"
                 )
             if send_id not in self._gates:
-                self._gates[send_id] = self._agent.parcels[self.id, send_id] = _Gate(end)
+                self._gates[send_id] = gate = _Gate(end)
+                self._runtime.expect((self.id, send_id), gate)
                 starts.append(end.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
         return self.mark(starts)
 
@@ -90,13 +88,13 @@ class Pass:
         ends = [gate.end for gate in self._gates.values()]
         if ends:
             self._order_nodes()
-        outer = local.backward_pass, local.context
-        local.backward_pass, local.context = self, None
+        outer = running.backward_pass, recording.context
+        running.backward_pass, recording.context = self, None
         try:
             with self.leaves, torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.backward([*ends, *roots], None, retain_graph)
+                _run_engine([*ends, *roots], retain_graph)
         finally:
-            local.backward_pass, local.context = outer
+            running.backward_pass, recording.context = outer
             self.forget()
 
     def _order_nodes(self) -> None:
@@ -111,29 +109,29 @@ class Pass:
     def forget(self) -> None:
         self.context.passes.pop(self.id, None)
         for send_id in list(self._gates):
-            self._agent.parcels.pop((self.id, send_id), None)
+            self._runtime.stop_expecting((self.id, send_id))
 
     def await_gradient(self, send_id: int) -> torch.Tensor | None:
         gate = self._gates[send_id]
         deadline = time.monotonic() + self._timeout if self._timeout else None
-        if not (gate.done or self._aborted or self._agent.scheduler.wait(gate, deadline)):
+        if not (gate.done or self._aborted or self._runtime.wait(gate, deadline)):
             raise DeadlineError(
-                f"rank {self._agent.rank}: RPC ran for more than its timeout of "
+                f"rank {self._runtime.rank}: RPC ran for more than its timeout of "
                 f"{self._timeout:g} s: a backward pass got no gradient for a tensor sent from here"
             )
         if self._aborted:
             raise Aborted(f"the backward pass stopped: {self._aborted}")
-        message, gradient, gate.message, gate.gradient = gate.message, gate.gradient, None, None
-        return gradient if message is None else self._agent.decode(message, "a gradient")
+        gradient, gate.gradient = gate.gradient, None
+        return gradient if gate.message is None else self._runtime.unpack(gate, "a gradient")
 
     def post_gradient(self, rank: int, send_id: int, gradient: torch.Tensor | None) -> None:
-        if rank == self._agent.rank:
+        if rank == self._runtime.rank:
             self._gates[send_id].gradient = gradient
             self._gates[send_id].set()
         else:
             # The engine changes no dense gradient that we still refer to.
             copy = gradient is not None and gradient.layout is not torch.strided
-            self._agent.send_parcel(rank, (self.id, send_id), gradient, copy)
+            self._runtime.deliver(rank, (self.id, send_id), gradient, copy)
 
     def abort(self, reason: str) -> None:
         self._aborted = reason
@@ -142,23 +140,33 @@ class Pass:
             gate.set()
 
 
+@interruptible
+def _run_engine(roots: list[torch.Tensor], retain_graph: bool) -> None:
+    torch.autograd.backward(roots, None, retain_graph)
+
+
 # What the ranks call on each other.
 
 
-def mark_graph(pass_id: Any, send_ids: list[int]) -> list[Origin]:
-    context = local.context
-    found = context.passes.get(pass_id) or Pass(current.agent(), context, pass_id)
+def mark_graph(pass_id: PassId, send_ids: list[int]) -> list[Origin]:
+    context = recording.context
+    assert context is not None
+    found = _find(context, pass_id) or Pass(Runtime(), context, pass_id)
     return found.mark_sends(send_ids)
 
 
-def backward_pass(pass_id: Any, retain_graph: bool, timeout: float) -> None:
-    found = local.context.passes.get(pass_id)
+def backward_pass(pass_id: PassId, retain_graph: bool, timeout: float) -> None:
+    found = _find(recording.context, pass_id)
     if found is None:
         raise Aborted("the backward pass stopped before it began here")
     found.run((), retain_graph, timeout)
 
 
-def abort_pass(context_id: int, pass_id: Any, reason: str) -> None:
-    context = current.agent().contexts.live.get(context_id)
-    if context is not None and (found := context.passes.get(pass_id)):
+def abort_pass(context_id: int, pass_id: PassId, reason: str) -> None:
+    if found := _find(Runtime().contexts.live.get(context_id), pass_id):
         found.abort(reason)
+
+
+def _find(context: Context | None, pass_id: PassId) -> Pass | None:
+    found = context and context.passes.get(pass_id)
+    return found if isinstance(found, Pass) else None

@@ -52,10 +52,11 @@ def main(arguments: Sequence[str]) -> int:
 
     # Only now, since they load torch, and `distributed` registers its backend.
     from mpirpc import compat, distributed  # noqa: F401
+    from mpirpc.rpc.internal import start_trace
 
     compat.install()
     if options.trace is not None:
-        importlib.import_module("mpirpc.rpc._tracing.timeline").start(Path(options.trace))
+        start_trace(Path(options.trace))
     # Not runpy, which takes `__main__` away at the end, while this rank may still serve calls.
     module = types.ModuleType("__main__")
     code = _load_module(module, program) if options.m else _load_script(module, program)

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+import mpirpc
+from mpirpc import WorkerInfo
 from mpirpc.compat import _rpc
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc import _api
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._workers import Worker, WorkerInfo
+from mpirpc.rpc.internal import Worker, is_running
 
 
 class AgentView:
@@ -22,13 +22,13 @@ class AgentView:
         require_agent()
 
     def get_worker_info(self, name: Worker | None = None) -> WorkerInfo:
-        return _api.get_worker_info(name)
+        return mpirpc.get_worker_info(name)
 
     def get_worker_infos(self) -> list[WorkerInfo]:
-        return _api.workers()
+        return mpirpc.workers()
 
     def get_debug_info(self) -> dict[str, str]:
-        return {f"agent.{name}": str(count) for name, count in _api.stats().items()}
+        return {f"agent.{name}": str(count) for name, count in mpirpc.stats().items()}
 
     get_metrics = get_debug_info
 
@@ -40,7 +40,7 @@ class AgentView:
 
 
 def require_agent() -> None:
-    if not current.is_running():
+    if not is_running():
         raise MpirpcError(
             "Current RPC agent is not set! Did you initialize the RPC framework with init_rpc?"
         )

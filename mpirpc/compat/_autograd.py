@@ -6,11 +6,10 @@ import re
 import traceback
 from typing import Any
 
+import mpirpc
 from mpirpc import autograd
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc import _api
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc.internal import Runtime, recording
 
 
 def backward(context_id: int, roots: Any, retain_graph: bool = False) -> None:
@@ -23,12 +22,12 @@ def backward(context_id: int, roots: Any, retain_graph: bool = False) -> None:
         if is_refusal or isinstance(error, MpirpcError):
             raise
         remote = re.match(r"on \S+ \(rank (\d+)\)", str(error.__cause__))
-        node = remote[1] if remote else _api.get_worker_info().id
+        node = remote[1] if remote else mpirpc.get_worker_info().id
         raise RuntimeError(f"Error on Node {node}: {error}") from error
 
 
 def autograd_counts() -> dict[str, int]:
-    contexts = list(current.agent().contexts.live.values())
+    contexts = list(Runtime().contexts.live.values())
     return {
         "num_autograd_contexts": len(contexts),
         "num_current_backward_passes": sum(len(context.passes) for context in contexts),
@@ -39,7 +38,7 @@ class ContextView:
     """What `_retrieve_context` and `_current_context` return."""
 
     def __init__(self, context_id: int) -> None:
-        self._context = current.agent().contexts.find(context_id)
+        self._context = Runtime().contexts.find(context_id)
 
     def _context_id(self) -> int:
         return self._context.id
@@ -49,21 +48,22 @@ class ContextView:
 
 
 def current_context() -> ContextView:
-    if local.context is None:
+    if recording.context is None:
         raise MpirpcError("Current thread doesn't have a valid autograd context")
-    return ContextView(local.context.id)
+    return ContextView(recording.context.id)
 
 
 def new_context() -> ContextView:
-    local.context = current.agent().contexts.begin()
+    contexts = Runtime().contexts
+    recording.context = contexts.join(contexts.new_id())
     return current_context()
 
 
 def release_context(context_id: int) -> None:
-    agent = current.agent()
-    if agent.contexts.find(context_id) is local.context:
-        local.context = None
-    agent.end_context(context_id)
+    runtime = Runtime()
+    if runtime.contexts.find(context_id) is recording.context:
+        recording.context = None
+    runtime.end_context(context_id)
 
 
 def check_context(context_id: int) -> None:

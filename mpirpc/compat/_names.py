@@ -9,25 +9,23 @@ from typing import Any
 
 import torch
 
-from mpirpc import autograd
+import mpirpc
+from mpirpc import RRef, WorkerInfo, autograd
 from mpirpc.compat import _agent, _autograd, _pickling, _rpc, _rref, _script, _torch_private
-from mpirpc.rpc import _api
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._handles.rref import RRef
-from mpirpc.rpc._workers import WorkerInfo
+from mpirpc.rpc.internal import is_running
 
 _RPC = {
     "PyRRef": RRef,
     "RRef": RRef,
     "WorkerInfo": WorkerInfo,
     "_get_current_rpc_agent": _agent.AgentView,
-    "_is_current_rpc_agent_set": current.is_running,
+    "_is_current_rpc_agent_set": is_running,
     "get_rpc_timeout": _rpc.get_rpc_timeout,
-    "get_worker_info": _api.get_worker_info,
+    "get_worker_info": mpirpc.get_worker_info,
     "remote": _rpc.remote,
     "rpc_async": _rpc.rpc_async,
     "rpc_sync": _rpc.rpc_sync,
-    "shutdown": _api.shutdown,
+    "shutdown": mpirpc.shutdown,
 }
 
 # In modules that `import torch` loads. `_all_gather`, `_barrier`, `_wait_all`, `_wait_all_workers`

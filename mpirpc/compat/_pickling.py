@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
+from mpirpc import Pickler, RRef
 from mpirpc.compat import _script, _torch_private
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._handles.rref import Method, RRef
-from mpirpc.rpc._picklers import Pickler
+from mpirpc.rpc.internal import Method, Runtime, is_running
 
 _standard = _torch_private.standard_pickler
 _register = _torch_private.register_reducer
@@ -32,9 +31,9 @@ class Rules(Pickler):
 
 
 def refresh() -> None:
-    if current.is_running():
+    if is_running():
         is_standard = _torch_private.active_pickler() is _standard
-        current.agent().codec.use(Rules().dispatch_table, None if is_standard else _wrap)
+        Runtime().use_pickling(Rules().dispatch_table, None if is_standard else _wrap)
 
 
 @contextlib.contextmanager
@@ -97,7 +96,7 @@ def _read_call(reader: type | None, no_kwargs: bool, data: bytes, tensors: list[
 
 
 def serialize_rref(rref: RRef[Any]) -> Any:
-    rref._live_agent("fork an UserRRef")
+    rref._live_host("fork an UserRRef")
     return _Reduced(rref.__reduce__)
 
 

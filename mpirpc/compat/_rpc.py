@@ -14,17 +14,13 @@ from typing import Any, NoReturn
 import torch
 from torch.distributed import rpc
 
-from mpirpc import functions
+import mpirpc
+from mpirpc import Options, functions
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc.compat import _pickling, _script, _spawn, _torch_private
 from mpirpc.errors import LaunchError, MpirpcError, SerializationError
-from mpirpc.rpc import _api
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._handles.failure import error_of
-from mpirpc.rpc._handles.rref import UNSET
-from mpirpc.rpc._options import Options
-from mpirpc.rpc._torch_private import AnyFuture
+from mpirpc.rpc.internal import UNSET, AnyFuture, Runtime, error_of, is_running
 
 _ScriptFunction = torch.jit.ScriptFunction
 _thread_state = _torch_private.wait_all_state
@@ -41,7 +37,7 @@ def init_rpc(
 ) -> None:
     global options
     given = _checked_options(backend, rpc_backend_options)
-    if current.is_running():
+    if is_running():
         raise MpirpcError("RPC is already initialized: call shutdown() before another init_rpc()")
     native = Options(
         rpc_timeout=given.rpc_timeout,
@@ -53,11 +49,10 @@ def init_rpc(
     _torch_private.forget_gathers()
     options = given
     with contextlib.closing(open_team("init_rpc", ranks=_members(name, rank, size))) as team:
-        _api.init_rpc(name, None, rank, None, native, comm=team.comm)
-    agent = current.agent()
-    agent.server.on_error = _print_error
+        mpirpc.init_rpc(name, None, rank, None, native, comm=team.comm)
+    Runtime().on_handler_error(functools.partial(_print_error, mpirpc.get_worker_info()))
     _pickling.refresh()
-    _torch_private.set_gatherers({worker.name for worker in agent.workers.all})
+    _torch_private.set_gatherers({worker.name for worker in mpirpc.workers()})
 
 
 def _checked_options(backend: Any, given: Any) -> Any:
@@ -102,11 +97,10 @@ def _members(name: str, rank: int, size: int) -> list[int]:
     raise SystemExit(0)
 
 
-def _print_error(error: BaseException) -> None:
-    assert current.last is not None
+def _print_error(me: mpirpc.WorkerInfo, error: BaseException) -> None:
     story = "".join(traceback.format_exception(error))
     with contextlib.suppress(OSError, ValueError):  # the caller must get its answer regardless
-        sys.stderr.write(f"On {current.last.workers.me}:\n{story}")
+        sys.stderr.write(f"On {me}:\n{story}")
 
 
 def _raise_as_torch(error: SerializationError) -> NoReturn:
@@ -123,7 +117,7 @@ def rpc_sync(
     if type(func) is _ScriptFunction:
         func = _script.target(func, args, kwargs)
     try:
-        return _api.rpc_sync(to, func, args, kwargs, timeout)
+        return mpirpc.rpc_sync(to, func, args, kwargs, timeout)
     except SerializationError as error:
         _raise_as_torch(error)
 
@@ -134,7 +128,7 @@ def rpc_async(
     if type(func) is _ScriptFunction:
         func = _script.target(func, args, kwargs)
     try:
-        future = _api.rpc_async(to, func, args, kwargs, timeout)
+        future = mpirpc.rpc_async(to, func, args, kwargs, timeout)
     except SerializationError as error:
         _raise_as_torch(error)
     if _thread_state.__dict__:  # inside `with _wait_all()`
@@ -146,7 +140,7 @@ def remote(to: Any, func: Any, args: Any = None, kwargs: Any = None, timeout: fl
     if type(func) is _ScriptFunction:
         func = _script.target(func, args, kwargs)
     try:
-        return _api.remote(to, func, args, kwargs, timeout)
+        return mpirpc.remote(to, func, args, kwargs, timeout)
     except SerializationError as error:
         _raise_as_torch(error)
 
@@ -184,9 +178,8 @@ def wait_all(futures: Sequence[Any]) -> list[Any]:
 
 
 def get_rpc_timeout() -> float:
-    return current.agent().rpc_timeout
+    return Runtime().timeout
 
 
 def set_rpc_timeout(seconds: float) -> None:
-    agent = current.agent()
-    agent.rpc_timeout = agent.seconds(seconds)
+    Runtime().timeout = seconds

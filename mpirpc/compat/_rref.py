@@ -7,13 +7,10 @@ import threading
 import weakref
 from typing import Any
 
+import mpirpc
+from mpirpc import RRef
 from mpirpc.compat._agent import require_agent
-from mpirpc.rpc import _api
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Future
-from mpirpc.rpc._handles.rref import UNSET, RRef
-from mpirpc.rpc._torch_private import fail_with
+from mpirpc.rpc.internal import UNSET, Failure, Future, Runtime, fail_with
 
 _make_rref = RRef.__init__
 _remote_proxy = RRef.remote
@@ -21,16 +18,15 @@ _made_here: set[weakref.ref[RRef[Any]]] = set()  # a WeakSet cannot be read whil
 
 
 def rref_counts() -> dict[str, str]:
-    agent = current.agent()
+    runtime, stats = Runtime(), mpirpc.stats()
     # torch counts a value only while someone besides its maker's own handle refers to it.
-    own = {rref._id for rref in _alive() if rref._agent is agent}
-    forks = [count - (at in own) for at, count in agent.references.counts.owned_counts().items()]
+    forks = runtime.forks(_alive())
     counts = {
         "num_owner_rrefs": sum(map(bool, forks)),
-        "num_user_rrefs": agent.references.counts.held,
+        "num_user_rrefs": stats["held_rrefs"],
         "num_forks": sum(forks),
-        "num_pending_users": len(agent.creating),
-        "num_pending_futures": len(agent.pending),
+        "num_pending_users": runtime.pending_creations(),
+        "num_pending_futures": stats["pending_calls"],
     }
     return {name: str(count) for name, count in counts.items()}
 
@@ -61,7 +57,7 @@ class RemoteProxy:
 
         def check_and_invoke(*args: Any, **kwargs: Any) -> Any:
             if name not in known:
-                _api.rpc_sync(rref.owner(), _look_up, (rref, name), None, timeout)
+                mpirpc.rpc_sync(rref.owner(), _look_up, (rref, name), None, timeout)
                 known.add(name)
             return invoke(*args, **kwargs)
 
@@ -77,7 +73,7 @@ def _look_up(rref: RRef[Any], name: str) -> None:
 
 
 def get_type(self: RRef[Any], timeout: float = UNSET, blocking: bool = True) -> Any:
-    future = _api.rpc_async(self.owner(), _type_of, (self,), None, timeout)
+    future = mpirpc.rpc_async(self.owner(), _type_of, (self,), None, timeout)
     return future.wait() if blocking else future
 
 
@@ -87,12 +83,12 @@ def _type_of(rref: RRef[Any]) -> type:
 
 def get_future(self: RRef[Any]) -> Any:
     """A future that is done when the `remote` call that made this handle is."""
-    agent, creation = self._live_agent("_get_future() on it"), self._creation
+    host, creation = self._live_host("_get_future() on it"), self._creation
     future: Future[None] = Future()
 
     def finish() -> None:
         if creation is not None:
-            agent.scheduler.wait(creation, None)
+            host.wait(creation, None)
         if creation is not None and isinstance(creation.outcome, Failure):
             fail_with(future, Failure.throw, creation.outcome)
         else:

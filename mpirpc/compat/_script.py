@@ -14,7 +14,7 @@ import torch
 
 from mpirpc.compat import _torch_private
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._torch_private import AnyFuture
+from mpirpc.rpc.internal import AnyFuture
 
 _RPC_IN_GRAPH = re.compile(r"prim::rpc_|aten::(get_gradients|dist_backward)\b|RRef[(\[]")
 

@@ -21,13 +21,13 @@ import cloudpickle
 import torch.distributed as dist
 import torch.multiprocessing
 
+import mpirpc
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc.compat import _environment
 from mpirpc.errors import LaunchError
-from mpirpc.rpc import _api
-from mpirpc.rpc._agent import current
+from mpirpc.rpc.internal import is_running
 
 _module: Any = importlib.import_module("torch.multiprocessing.spawn")
 _torchs_own = _module.start_processes
@@ -198,7 +198,7 @@ def _status(stop: SystemExit) -> int:
 def _be_child(rank: int, order: _Order, fn: Any, args: Any) -> None:
     global _is_child
     index = order.children.index(rank)
-    before, had_group, had_rpc = dict(os.environ), dist.is_initialized(), current.is_running()
+    before, had_group, had_rpc = dict(os.environ), dist.is_initialized(), is_running()
     os.environ.update(_environment.for_child(rank, order.children) | order.environment)
     fn = fn if order.function is None else pickle.loads(order.function)
     args = args if order.arguments is None else pickle.loads(order.arguments[index])
@@ -209,8 +209,8 @@ def _be_child(rank: int, order: _Order, fn: Any, args: Any) -> None:
         if stop.code not in (None, 0):
             raise
     # What the end of a process would have cleared away.
-    if current.is_running() and not had_rpc:
-        _api.shutdown()
+    if is_running() and not had_rpc:
+        mpirpc.shutdown()
     if dist.is_initialized() and not had_group:
         dist.destroy_process_group()
     for name in os.environ.keys() - before.keys():

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mpirpc._mpi import library
+from mpirpc._process import interrupts
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._agent.startup import make_agent
-from mpirpc.rpc._calls.caller import Args, Kwargs
-from mpirpc.rpc._handles.future import gather, wait_for_all
-from mpirpc.rpc._handles.rref import UNSET, RRef
+from mpirpc.rpc._calls.caller import Shared
+from mpirpc.rpc._handles.future import Future, gather, wait_for_all
+from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
+from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._workers import Worker, WorkerInfo
 
@@ -32,8 +34,17 @@ class _Session:
         return self._agent.workers.me
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not self._agent.shutdown.has_begun:
-            shutdown(graceful=error is None or (isinstance(error, SystemExit) and not error.code))
+        agent = self._agent
+        if agent.lifetime.failure is not None and error is None:
+            raise agent.lifetime.error()
+        if agent.lifetime.is_over or agent.status.is_in_shutdown:
+            return
+        is_success = error is None or (isinstance(error, SystemExit) and not error.code)
+        try:
+            agent.shutdown.run(is_success and not (error and agent.shutdown.was_interrupted), 0)
+        finally:
+            if agent.shutdown.was_interrupted:
+                agent.shutdown.close(is_quiet=False)
 
 
 def init_rpc(
@@ -49,21 +60,31 @@ def init_rpc(
 
     `backend` is accepted for torch's sake, and unused.
     """
+    if (last := current.last) and (last.lifetime.is_over or last.shutdown.was_interrupted):
+        last.shutdown.close(is_quiet=False)
     if current.is_running():
         raise MpirpcError("RPC is already initialized: call shutdown() before another init_rpc()")
     if not isinstance(rpc_backend_options, Options | None):
         raise TypeError(f"rpc_backend_options must be mpirpc.Options, not {rpc_backend_options!r}")
-    agent = make_agent(name, rank, world_size, rpc_backend_options or Options(), comm)
-    current.last = agent
-    agent.shutdown.cancel_at_exit = library.at_exit(lambda: agent.shutdown.run(True, 0, True))
+    interrupts.install()
+    return _Session(_start(name, rank, world_size, rpc_backend_options or Options(), comm))
+
+
+@interrupts.uninterruptible
+def _start(
+    name: str | None, rank: int, world_size: int | None, options: Options, comm: Comm | None
+) -> Agent:
+    agent = make_agent(name, rank, world_size, options, comm)
+    current.use(agent)
+    agent.shutdown.cancel_at_exit = library.at_exit(agent.shutdown.at_exit)
     agent.start()
-    return _Session(agent)
+    return agent
 
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Stop RPC. If `graceful`, serve until every rank has called this and no call is left."""
     agent = current.agent()
-    agent.shutdown.run(graceful, agent.seconds(timeout))
+    agent.shutdown.run(graceful, agent.caller.seconds(timeout))
 
 
 def rpc_sync(
@@ -76,7 +97,7 @@ def rpc_sync(
     """Run `func(*args, **kwargs)` on a worker, and return its result."""
     agent = current.agent()
     _check(func, args)
-    return agent.call(agent.workers.rank_of(to), func, args, kwargs, timeout)
+    return agent.caller.call(agent.workers.rank_of(to), func, args, kwargs, timeout)
 
 
 def rpc_async(
@@ -95,7 +116,7 @@ def rpc_async(
     """
     agent = current.agent()
     _check(func, args)
-    return agent.call_async(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
+    return agent.caller.call_async(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
 
 
 def remote(
@@ -110,7 +131,7 @@ def remote(
     """Start a call whose result stays on that worker, and return a reference to it."""
     agent = current.agent()
     _check(func, args)
-    return agent.call_remote(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
+    return agent.caller.call_remote(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
 
 
 def rpc_all(
@@ -121,7 +142,19 @@ def rpc_all(
     timeout: float = UNSET,
 ) -> list[Any]:
     """Make one call on many workers, by default all, and return the results in their order."""
-    return wait_for_all(_call_all(func, args, kwargs, workers, timeout, copy=False))
+    shared: Shared = {}
+    try:
+        return wait_for_all(_call_all(func, args, kwargs, workers, timeout, False, shared))
+    except BaseException as error:
+        if interrupts.came_from_handler(error):
+            _seal(shared)
+        raise
+
+
+def _seal(shared: Shared) -> None:
+    for _, parts in shared.values():
+        for loan in parts.loans if parts else ():
+            loan.seal()
 
 
 def rpc_all_async(
@@ -134,20 +167,26 @@ def rpc_all_async(
     copy: bool = True,
 ) -> torch.futures.Future[list[Any]]:
     """Like `rpc_all`, but returns a future for the list."""
-    return gather(_call_all(func, args, kwargs, workers, timeout, copy))
+    return gather(_call_all(func, args, kwargs, workers, timeout, copy, {}))
 
 
 def _call_all(
-    func: Any, args: Args, kwargs: Kwargs, to: Iterable[Worker] | None, timeout: float, copy: bool
-) -> list[Any]:
+    func: Callable[..., Any],
+    args: Args,
+    kwargs: Kwargs,
+    to: Iterable[Worker] | None,
+    timeout: float,
+    copy: bool,
+    shared: Shared,
+) -> list[Future[Any]]:
     agent = current.agent()
     _check(func, args)
     if isinstance(to, str):
         raise TypeError(f"workers must be a list of workers, such as [{to!r}]")
     ranks = [agent.workers.rank_of(worker) for worker in (agent.workers.all if to is None else to)]
-    shared: dict[Any, Any] = {}
     return [
-        agent.call_async(rank, func, args, kwargs, timeout, copy, shared=shared) for rank in ranks
+        agent.caller.call_async(rank, func, args, kwargs, timeout, copy, shared=shared)
+        for rank in ranks
     ]
 
 
@@ -172,17 +211,18 @@ def workers() -> list[WorkerInfo]:
 def stats() -> dict[str, int]:
     """This rank's counts, for the current or the last `init_rpc`."""
     agent = current.last or current.agent()
-    scheduler, counts = agent.scheduler, agent.references.counts
+    endpoint, admission = agent.endpoint, agent.scheduler.admission
+    counts = endpoint.rrefs.counts
     return {
-        "pending_calls": len(agent.pending),
-        "deadlines": len(agent.deadlines),
-        "running_handlers": scheduler.running + scheduler.blocked,
-        "queued_handlers": len(scheduler.nested) + len(scheduler.fresh),
+        "pending_calls": len(agent.pending.calls),
+        "deadlines": len(agent.pending.deadlines),
+        "running_handlers": admission.computing + admission.waiting,
+        "queued_handlers": admission.queued,
         "owned_rrefs": counts.owned,
         "held_rrefs": counts.held,
         "leaked_rrefs": agent.shutdown.leaked_rrefs,
-        "autograd_contexts": len(agent.contexts.live),
-        "bytes_sent": agent.transport.bytes_sent,
-        "bytes_received": agent.transport.bytes_received,
-        "pooled_bytes": agent.pool.size,
+        "autograd_contexts": len(endpoint.contexts.live),
+        "bytes_sent": endpoint.channel.bytes_sent,
+        "bytes_received": endpoint.channel.bytes_received,
+        "pooled_bytes": endpoint.pool.size,
     }

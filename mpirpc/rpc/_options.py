@@ -19,6 +19,7 @@ _RANGES = {
     "max_message_bytes": (1 << 16, None),
     "max_nesting_depth": (1, None),
     "max_calls_in_flight": (1, None),
+    "max_waiting_handlers": (1, None),
     "inline_bytes": (0, 1 << 24),
     "piece_bytes": (1, PIECE_BYTES),
     "buffer_pool_bytes": (0, None),
@@ -41,6 +42,7 @@ class Options:
     inline_bytes: int = 32 << 10
     piece_bytes: int = PIECE_BYTES
     buffer_pool_bytes: int = 512 << 20
+    max_waiting_handlers: int = 2048
 
     def __post_init__(self) -> None:
         if not (isinstance(self.rpc_timeout, int | float) and self.rpc_timeout >= 0):

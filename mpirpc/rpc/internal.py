@@ -1,26 +1,129 @@
-"""All that the packages above autograd may use of RPC, beside its public names."""
+"""All that other packages may use of RPC, beside its public names."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from mpirpc._protocol.wire import SERVICE
 from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.current import is_running
 from mpirpc.rpc._api import rpc_async, rpc_sync
-from mpirpc.rpc._handles.future import wait_for_all
+from mpirpc.rpc._calls.endpoint import Delivery
+from mpirpc.rpc._grad.contexts import Context, recording
+from mpirpc.rpc._grad.nodes import origin_of
+from mpirpc.rpc._grad.passes import running
+from mpirpc.rpc._handles.failure import Failure, error_of
+from mpirpc.rpc._handles.future import Future, on_failure, wait_for_all, wait_until_done
+from mpirpc.rpc._handles.host import UNSET
+from mpirpc.rpc._handles.rref import Method, RRef
+from mpirpc.rpc._serialization.encoder import Reducer, pickling
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._torch_private import AnyFuture, fail_with
+from mpirpc.rpc._tracing.timeline import start as start_trace
+from mpirpc.rpc._workers import Worker
 
 __all__ = [
+    "UNSET",
+    "AnyFuture",
+    "Context",
+    "Delivery",
+    "Failure",
+    "Future",
     "Latch",
+    "Method",
+    "Runtime",
+    "Worker",
     "call_each",
     "default_timeout",
+    "error_of",
+    "fail_with",
     "is_encoding",
     "is_running",
     "nesting_depth",
+    "on_failure",
+    "origin_of",
+    "recording",
+    "running",
+    "start_trace",
     "wait",
+    "wait_for_all",
+    "wait_until_done",
 ]
+
+
+class Runtime:
+    """The RPC that runs now. After `shutdown` this stays bound to the one that has ended."""
+
+    def __init__(self) -> None:
+        self._agent = agent = current.agent()
+        self.rank = agent.endpoint.rank
+        self.contexts = agent.endpoint.contexts
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that a call may take. 0 means for ever."""
+        return self._agent.caller.rpc_timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._agent.caller.rpc_timeout = self._agent.caller.seconds(seconds)
+
+    def wait(self, latch: Latch, deadline: float | None) -> bool:
+        return self._agent.scheduler.wait(latch, deadline)
+
+    def call_service(self, to: int, function: Callable[..., Any], *args: object) -> Any:
+        """Call a function of ours, which needs no free handler's slot."""
+        return self._agent.caller.call(to, function, args, None, UNSET, SERVICE)
+
+    def start_service(self, to: int, function: Callable[..., Any], *args: object) -> Future[Any]:
+        return self._agent.caller.call_async(to, function, args, None, UNSET, kind=SERVICE)
+
+    def notify(self, to: int, function: Callable[..., object], *args: object) -> None:
+        """Like `start_service`, with no answer."""
+        self._agent.caller.notify(to, function, args)
+
+    def end_context(self, context_id: int) -> None:
+        self._agent.endpoint.end_context(context_id)
+
+    def expect(self, label: Hashable, delivery: Delivery) -> None:
+        self._agent.endpoint.deliveries[label] = delivery
+
+    def stop_expecting(self, label: Hashable) -> None:
+        self._agent.endpoint.deliveries.pop(label, None)
+
+    def deliver(self, to: int, label: Hashable, value: object, copy: bool) -> None:
+        """Send a value that is dropped unread unless the receiver expects this label."""
+        self._agent.endpoint.deliver(to, label, value, copy)
+
+    def unpack(self, delivery: Delivery, what: str) -> Any:
+        """Take the value out of a delivery that has come."""
+        message, delivery.message = delivery.message, None
+        assert message is not None
+        return self._agent.endpoint.decode(message, what)
+
+    def span(self, function: object) -> contextlib.AbstractContextManager[None]:
+        """Show the block in traces as a handler."""
+        return self._agent.endpoint.spans.handling(function, self.rank)
+
+    def use_pickling(
+        self, table: Mapping[type, Reducer], wrap: Callable[[Any], object] | None
+    ) -> None:
+        self._agent.endpoint.codec.use(table, wrap)
+
+    def on_handler_error(self, callback: Callable[[BaseException], object]) -> None:
+        self._agent.callee.on_error = callback
+
+    def forks(self, uncounted: Sequence[RRef[Any]]) -> list[int]:
+        """For each value that this rank owns, its handles here and the copies that it lent."""
+        own = {rref._id for rref in uncounted if rref._host is self._agent.caller}
+        counts = self._agent.endpoint.rrefs.counts.owned_counts()
+        return [count - (rref_id in own) for rref_id, count in counts.items()]
+
+    def pending_creations(self) -> int:
+        return sum(call.creates is not None for call in self._agent.pending.calls.copy().values())
 
 
 def call_each(
@@ -42,7 +145,7 @@ def wait(latch: Latch, deadline: float | None) -> bool:
 
 def default_timeout() -> float:
     """The seconds that a call may take. 0 means for ever."""
-    return current.agent().rpc_timeout
+    return current.agent().caller.rpc_timeout
 
 
 def nesting_depth() -> int:
@@ -52,4 +155,4 @@ def nesting_depth() -> int:
 
 def is_encoding() -> bool:
     """Whether this thread is pickling a message."""
-    return local.encoder is not None
+    return pickling.encoder is not None

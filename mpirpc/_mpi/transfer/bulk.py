@@ -39,13 +39,24 @@ class _Flow:
         self._start, self._tag = start, tag
         self._pieces: Iterator[memoryview] = iter(())
         self._requests: deque[Request] = deque()
+        self._largest_piece = 0
         self.pieces_moved = 0
+
+    @property
+    def pieces_in_flight(self) -> int:
+        return len(self._requests)
+
+    @property
+    def bytes_in_flight(self) -> int:
+        """A rough figure, and at least 1."""
+        return max(self._largest_piece * len(self._requests), 1)
 
     def post(self) -> None:
         """Post the next pieces and test none. `advance` does this too."""
         while len(self._requests) < _PIECES_IN_FLIGHT:
             if (piece := next(self._pieces, None)) is None:
                 return
+            self._largest_piece = max(self._largest_piece, len(piece))
             self._requests.append(self._start(piece, self.peer, self._tag))
 
     def _move_pieces(self) -> bool:
@@ -67,7 +78,7 @@ class _Flow:
 class Outflow(_Flow):
     """The sending end.
 
-    If `is_guarded`, a last byte says whether the memory stayed in place until all had been read.
+    If `is_guarded`, a last byte says whether the memory stayed as it was until all had been read.
     With `may_buffer`, a small piece is done without an answer from the peer.
     """
 
@@ -93,7 +104,7 @@ class Outflow(_Flow):
         if not self._owes_verdict:
             return True
         self._owes_verdict = False
-        self._pieces = iter([_INTACT if all(map(Loan.is_intact, self._loans)) else _SPOILED])
+        self._pieces = iter([_INTACT if all(map(Loan.is_unchanged, self._loans)) else _SPOILED])
         return self._move_pieces()
 
 
@@ -119,7 +130,7 @@ class Inflow(_Flow):
 
     @property
     def is_intact(self) -> bool:
-        """False if the sender's memory was freed under it, so that the data mean nothing."""
+        """False if the sender's memory was freed or changed, so that the data mean nothing."""
         return self._verdict == _INTACT
 
 

@@ -1,46 +1,45 @@
 """Moves RPC messages between ranks, in order between each pair. It does not look inside them.
 
-A small message is one send. A large one is announced that way, and follows in pieces on a second
-communicator, straight from and into tensor memory. Messages are probed for, not received into
-posted buffers: on MPICH 5.0 a receive from any source never completes if its message has already
-arrived over the network.
+A small message is one send. A large one is announced that way, and follows as a flow on a second
+communicator. Messages are probed for, not received into posted buffers: on MPICH 5.0 a receive from
+any source never completes if its message has already arrived over the network.
 
-Any thread may `send`; `_send_lock` keeps an announcement and its pieces together. One thread at a
-time may `poll`, which the caller sees to.
+Any thread may send; `_lock` guards the outboxes. One thread at a time may `poll`, which the caller
+sees to. After an exception in `poll` the caller must not poll again. After one in a send, the
+channel reports it and sends nothing more.
 """
 
 from __future__ import annotations
 
 import functools
-import marshal
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from mpirpc._memory import quarantine
 from mpirpc._memory.pool import StoragePool
-from mpirpc._memory.views import memory_at, pieces
+from mpirpc._memory.views import Loan
 from mpirpc._mpi import library
+from mpirpc._mpi.transfer import bulk
+from mpirpc._mpi.transfer.inbox import Cargo, Inbox
+from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Outbox, Tags
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Request
     from mpirpc._mpi.teams.team import Team
 
-Arrival = tuple[int, Any, Any]  # source, message, the storages that came beside it
-_Transfer = tuple[list["Request"], Any]  # with what it delivers or must keep alive
+Arrival = tuple[int, bytes | bytearray, Cargo | None]  # the source comes first
 
-_EPOCHS = 16384  # two tags each, and tags may end at 32767
-_ANNOUNCEMENT_BYTES = 64  # at most, and so much more for each size in it:
-_SIZE_BYTES = 12
+_EPOCHS = bulk.TAGS // len(Tags._fields)
+_PATIENCE_SECONDS = 0.002
 _SLOWEST_BYTES_PER_SECOND = 1e8
 
-# A large transfer cannot be cancelled, so MPI may use its memory for as long as the process lives.
-_abandoned: list[object] = []
 
+class Channel:
+    """`order[r]` is the team's rank for the rank that callers know as `r`.
 
-class Transport:
-    """`order[r]` is the team's rank for the rank that callers know as `r`."""
+    A message may have a token, which `on_unsent` is given if the message never leaves.
+    """
 
     def __init__(
         self,
@@ -51,95 +50,162 @@ class Transport:
         message_bytes: int,
         piece_bytes: int,
         pool: StoragePool,
+        on_unsent: Callable[[Any], object],
+        on_broken: Callable[[BaseException], object],
     ) -> None:
         self._mpi = mpi = library.start()
         self._comm = team.comm
-        self._bulk, made = team.comm.Idup()
+        self._bulk_comm, made = team.comm.Idup()
         team.enter("init_rpc")
         team.wait([made], "init_rpc")
         self._order = order
         self._sources = sorted(range(len(order)), key=order.__getitem__)
-        self._whole = 2 * (epoch % _EPOCHS)
-        self._announced = self._whole + 1
+        first_tag = len(Tags._fields) * (epoch % _EPOCHS)
+        self._tags = Tags(first_tag, first_tag + 1, first_tag + 2)
+        self._whole = self._tags.whole
         self._message_bytes = message_bytes
-        self._piece_bytes = piece_bytes
-        self._pool = pool
-        self._send_lock = threading.RLock()
-        self._closed = False
+        self._piece_bytes = min(piece_bytes, bulk.PIECE_BYTES)
+        self._pool, self._sink = pool, bulk.Sink()
+        self._on_unsent, self._on_broken = on_unsent, on_broken
+        self._lock = threading.RLock()
+        self._is_open = self._is_sound = True
+        self._is_advancing = False
         self._lost: set[int] = set()
-        self._started: deque[tuple[int, _Transfer]] = deque()  # sends that `poll` has not seen
-        self._leaving: dict[int, deque[_Transfer]] = {}
-        self._arriving: dict[int, deque[_Transfer]] = {}
+        self._outboxes: dict[int, Outbox] = {}
+        self._sending: dict[int, Outbox] = {}  # those that are busy
+        self._inboxes: dict[int, Inbox] = {}  # only those that are not empty
         self._status = mpi.Status()
         self._probe = functools.partial(
             self._comm.Improbe, mpi.ANY_SOURCE, mpi.ANY_TAG, self._status
         )
-        self._hurry_until = 0.0
-        self.max_buffers = (message_bytes - _ANNOUNCEMENT_BYTES) // _SIZE_BYTES  # for one message
+        self._poll_until = 0.0
         self.bytes_sent = self.bytes_received = 0
-        self.sent: Counter[int] = Counter()  # messages by peer, for those that `send` counts
 
-    def send(
+    def send(self, to: int, message: bytes, token: object = None, is_counted: bool = True) -> bool:
+        """Start to send a small message. False if it must wait for a later `poll`."""
+        with self._lock:
+            try:
+                outbox = self._outboxes.get(to) or self._add_outbox(to)
+                if outbox.room <= 0 or outbox.backlog or not self._is_open:
+                    if not self._admit(outbox, len(message), token, is_counted):
+                        return True
+                    outbox.add(message, token)
+                    return self._advance(to, outbox)
+                outbox.counted += is_counted
+                outbox.room -= 1 + len(message) // BUFFER_BYTES
+                self.bytes_sent += len(message)
+                request = self._comm.Isend(message, outbox.rank, self._whole)
+                if request.Test():
+                    return True
+                outbox.unfinished.append(request)
+                self._sending[to] = outbox
+                return False
+            except BaseException as error:
+                self._fail(to, error)
+                return True
+
+    def send_large(
         self,
         to: int,
-        message: bytes,
-        buffers: Sequence[memoryview] = (),
-        keep: object = None,
-        counted: bool = True,
+        head: bytes,
+        body: bytes,
+        loans: Sequence[Loan],
+        is_guarded: bool,
+        token: object,
     ) -> None:
-        """Start a send. The memory of `buffers` must belong to `keep`, and stay unchanged."""
-        with self._send_lock:
-            if self._closed or to in self._lost:
-                return
-            self.sent[to] += counted
-            self.bytes_sent += len(message)
-            try:
-                if buffers or len(message) > self._message_bytes:
-                    self._send_large(to, message, buffers, keep)
-                    return
-                request = self._comm.Isend(message, self._order[to], self._whole)
-                if not request.Test():
-                    self._started.append((to, ([request], None)))
-            except self._mpi.Exception as error:
-                self._survive(error, (message, keep))
+        """Start to send `head + body`, and beside it memory that must stay unchanged.
 
-    def _send_large(
-        self, to: int, message: bytes, buffers: Sequence[memoryview], keep: object
-    ) -> None:
-        sizes = [len(buffer) for buffer in buffers]
-        size = sum(sizes)
-        self.bytes_sent += size
-        if len(message) + _SIZE_BYTES * len(sizes) + _ANNOUNCEMENT_BYTES <= self._message_bytes:
-            announcement = marshal.dumps((self._piece_bytes, sizes, message))
+        If `is_guarded`, the memory is not ours, and the receiver is told whether it did.
+        """
+        has_body = len(body) > self._message_bytes
+        if has_body:
+            loans = [Loan(memoryview(body)), *loans]
         else:
-            announcement = marshal.dumps((self._piece_bytes, sizes, len(message)))
-            buffers = [memoryview(message), *buffers]
-        rank = self._order[to]
-        requests = [self._comm.Isend(announcement, rank, self._announced)]
-        for buffer in buffers:
-            requests += [self._bulk.Isend(p, rank) for p in pieces(buffer, self._piece_bytes)]
-        self._started.append((to, (requests, keep)))
-        self._hurry(size + len(message))
+            head += body
+        size = len(head) + sum(len(loan.view) for loan in loans)
+        with self._lock:
+            try:
+                outbox = self._outboxes.get(to) or self._add_outbox(to)
+                if self._admit(outbox, size, token, True):
+                    outbox.add_large(head, has_body, loans, self._piece_bytes, is_guarded, token)
+                    self._advance(to, outbox)
+            except BaseException as error:
+                self._fail(to, error)
 
-    def _hurry(self, size: int) -> None:
-        start = max(self._hurry_until, time.monotonic() + 0.002)
-        self._hurry_until = start + size / _SLOWEST_BYTES_PER_SECOND
+    def _add_outbox(self, to: int) -> Outbox:
+        outbox = Outbox(self._comm, self._bulk_comm, self._order[to], self._tags)
+        return self._outboxes.setdefault(to, outbox)
+
+    def _admit(self, outbox: Outbox, size: int, token: object, is_counted: bool) -> bool:
+        if outbox.is_closed or not self._is_open:
+            if token:
+                self._on_unsent(token)
+            return False
+        outbox.counted += is_counted
+        self.bytes_sent += size
+        return True
+
+    def _advance(self, to: int, outbox: Outbox) -> bool:
+        """True if the outbox has finished."""
+        self._sending[to] = outbox
+        if self._is_advancing:  # a finalizer is sending from the middle of this
+            return False
+        self._is_advancing = True
+        moving = outbox.advance()
+        self._is_advancing = False
+        if moving:
+            self._expect(moving)
+        if outbox.is_busy:
+            return False
+        del self._sending[to]
+        if not (self._sending or self._inboxes):
+            self._poll_until = 0.0
+        return True
+
+    def _fail(self, to: int, error: BaseException) -> None:
+        self._is_advancing = False
+        quarantine.keep_for_good(error)  # its frames hold whatever was being sent
+        if self._is_death(error):
+            self.lose(to)
+            return
+        self._is_open = self._is_sound = False
+        self._on_broken(error)
+        raise error
+
+    def _is_death(self, error: BaseException) -> bool:
+        """Whether a dead rank caused this, and the job goes on. The monitor says who it was."""
+        if isinstance(error, self._mpi.Exception) and library.tolerates_faults():
+            self._comm.Ack_failed()
+            return True
+        return False
+
+    def _expect(self, size: int) -> None:
+        until = time.monotonic() + _PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+        self._poll_until = max(self._poll_until, until)
+
+    def wants_polling(self, now: float) -> bool:
+        """Whether a transfer is moving, which it does only as fast as it is polled."""
+        return now < self._poll_until
 
     @property
-    def transferring(self) -> bool:
-        return bool(self._started or self._leaving or self._arriving)
+    def is_busy(self) -> bool:
+        return bool(self._sending or self._inboxes)
 
-    def hurried(self, now: float) -> bool:
-        """Whether a large transfer is under way, which moves only as fast as it is polled."""
-        return now < self._hurry_until
+    def is_lending(self, to: int) -> bool:
+        """Whether memory is still to be read for this peer."""
+        return to in self._outboxes and bool(self._outboxes[to].flows)
+
+    def counts(self) -> dict[int, int]:
+        """How many counted messages have been sent to each peer."""
+        return {to: outbox.counted for to, outbox in self._outboxes.copy().items()}
 
     def poll(self) -> Arrival | None:
         """Make progress, and return the next whole message, if there is one."""
+        if self._sending:
+            self._advance_outboxes()
+        if self._inboxes and (arrival := self._take()):
+            return arrival
         try:
-            if self._started or self._leaving or self._arriving:
-                arrival = self._advance()
-                if arrival is not None:
-                    return arrival
             # A probe looks first and makes progress after, so a new message shows at the second.
             if (matched := self._probe()) is None and (matched := self._probe()) is None:
                 return None
@@ -149,92 +215,91 @@ class Transport:
             request = matched.Irecv(data)
             is_here = request.Test()
         except self._mpi.Exception as error:
-            self._survive(error, None)
+            if not self._is_death(error):
+                raise
             return None
         self.bytes_received += len(data)
-        if is_here and tag == self._whole and source not in self._arriving:
-            return source, data, ()
-        self._arriving.setdefault(source, deque()).append(([request], (tag, data, ())))
+        if is_here and tag == self._whole and source not in self._inboxes:
+            return source, data, None
+        if is_here and tag == self._tags.urgent:
+            return source, data, None
+        if tag not in self._tags or source in self._lost:  # such as one of an earlier `init_rpc`
+            if not is_here:
+                quarantine.keep_for_good(request)
+            return None
+        if source not in self._inboxes:
+            rank = self._order[source]
+            self._inboxes[source] = Inbox(self._bulk_comm, rank, self._pool, self._sink)
+        self._inboxes[source].add(request, data, tag == self._tags.batch)
         if not is_here:
-            self._hurry(len(data))
-        return self._advance()
+            self._expect(len(data))
+        return self._take()
 
-    def _receive_large(
-        self, source: int, piece_bytes: int, sizes: list[int], message: Any
-    ) -> _Transfer:
-        storages = [self._pool.take(size) for size in sizes]
-        buffers = [memory_at(s.data_ptr(), n) for s, n in zip(storages, sizes, strict=True)]
-        if isinstance(message, int):
-            message = self._pool.take_array(message).data
-            buffers.insert(0, message)
-        size = sum(map(len, buffers))
-        self.bytes_received += size
-        rank = self._order[source]
-        try:
-            parts = [piece for buffer in buffers for piece in pieces(buffer, piece_bytes)]
-            requests = [self._bulk.Irecv(part, rank) for part in parts]
-        except self._mpi.Exception as error:
-            self._survive(error, (message, storages))
-            return [], (None, None, None)
-        self._hurry(size)
-        return requests, (self._whole, message, storages)
+    def _advance_outboxes(self) -> None:
+        with self._lock:
+            for to, outbox in list(self._sending.items()) if self._is_open else ():
+                try:
+                    self._advance(to, outbox)
+                except BaseException as error:
+                    self._fail(to, error)
 
-    def _advance(self) -> Arrival | None:
-        while self._started:
-            to, started = self._started.popleft()
-            self._leaving.setdefault(to, deque()).append(started)
-        for to in list(self._leaving):
-            while to in self._leaving and self._pop_finished(self._leaving, to):
-                pass
-        for source in list(self._arriving):
-            while source in self._arriving:
-                transfer = self._pop_finished(self._arriving, source)
-                if transfer is None:
-                    break
-                tag, data, storages = transfer[1]
-                if tag == self._whole:
-                    return source, data, storages
-                # Any other tag is left over from an earlier `init_rpc`.
-                if tag == self._announced and source not in self._lost:
-                    large = self._receive_large(source, *marshal.loads(data))
-                    self._arriving.setdefault(source, deque()).appendleft(large)
+    def _take(self) -> Arrival | None:
+        for source, inbox in list(self._inboxes.items()):
+            try:
+                taken = inbox.take()
+            except self._mpi.Exception as error:
+                if not self._is_death(error):
+                    raise
+                taken = None
+                self.lose(source)
+            if taken is not None:
+                del self._inboxes[source]
+                if not inbox.is_empty:
+                    self._inboxes[source] = inbox  # at the end, so that peers take turns
+                elif not (self._sending or self._inboxes):
+                    self._poll_until = 0.0
+                data, cargo = taken
+                self.bytes_received += cargo.size if cargo else 0
+                return source, data, cargo
+            if source in self._lost:
+                self._inboxes.pop(source).abandon()
+            elif inbox.moving:
+                self._expect(inbox.moving)
         return None
-
-    def _pop_finished(self, queues: dict[int, deque[_Transfer]], peer: int) -> _Transfer | None:
-        queue = queues[peer]
-        try:
-            finished = self._mpi.Request.Testall(queue[0][0])
-        except self._mpi.Exception as error:
-            self._survive(error, queues.pop(peer))
-            return None
-        if not finished:
-            if peer in self._lost:
-                _abandoned.append(queues.pop(peer))
-            return None
-        transfer = queue.popleft()
-        if not queue:
-            del queues[peer]
-            if not self.transferring:
-                self._hurry_until = 0.0
-        return transfer
-
-    def _survive(self, error: Exception, keep: object) -> None:
-        """Go on after an error that a dead rank caused. The watch reports who it was."""
-        if not library.tolerates_faults():
-            raise error
-        if keep is not None:
-            _abandoned.append(keep)
-        self._comm.Ack_failed()
 
     def lose(self, rank: int) -> None:
         """Send nothing more to this rank, and give up on transfers with it."""
-        self._lost.add(rank)
+        with self._lock:
+            self._lost.add(rank)
+            self._sending.pop(rank, None)
+            for token in (self._outboxes.get(rank) or self._add_outbox(rank)).close():
+                self._on_unsent(token)
+
+    def send_last(self, peers: Sequence[int], message: bytes) -> None:
+        """Send a message that arrives whatever is stuck before it, and then no other."""
+        with self._lock:
+            self._is_open = False
+            for to in peers:
+                outbox = self._outboxes.get(to) or self._add_outbox(to)
+                try:
+                    if not outbox.is_closed:
+                        outbox.send_last(message, self._is_sound)
+                except self._mpi.Exception as error:
+                    if not self._is_death(error):
+                        raise
 
     def close(self, clean: bool) -> None:
         """Stop using MPI. Nobody may poll during this, or after it."""
-        with self._send_lock:
-            self._closed = True
-        if self.transferring:
-            _abandoned.append((self._started, self._leaving, self._arriving))
-        elif clean:
-            self._bulk.Free()
+        with self._lock:
+            self._is_open, clean = False, clean and not self.is_busy
+            if not self._is_sound:
+                quarantine.keep_for_good([list(box.flows) for box in self._outboxes.values()])
+            for outbox in self._outboxes.values():
+                if clean:
+                    outbox.settle_receipt()
+                outbox.close()
+            for inbox in self._inboxes.values():
+                inbox.abandon()
+            self._sending, self._inboxes = {}, {}
+        if clean:
+            self._bulk_comm.Free()

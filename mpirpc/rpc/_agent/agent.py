@@ -1,6 +1,6 @@
-"""The agent owns all of a rank's RPC state. This part routes what arrives, and does the chores.
+"""Builds the parts of a rank's RPC, routes what arrives to them, and keeps house.
 
-`poll` runs under the scheduler's poll lock. It only queues: no user's code runs in it.
+A route runs under the scheduler's poll lock. It only queues: no user's code runs in it.
 """
 
 from __future__ import annotations
@@ -8,131 +8,127 @@ from __future__ import annotations
 import marshal
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._agent.shutdown import Shutdown
-from mpirpc.rpc._agent.status import Reports
-from mpirpc.rpc._calls.callee import Request, Server
+from mpirpc.rpc._agent.status import Status
+from mpirpc.rpc._calls.callee import Callee
 from mpirpc.rpc._calls.caller import Caller
-from mpirpc.rpc._calls.endpoint import Place
+from mpirpc.rpc._calls.endpoint import Endpoint, Topology
+from mpirpc.rpc._calls.pending import Pending
+from mpirpc.rpc._handles import rref
 from mpirpc.rpc._options import Options
+from mpirpc.rpc._threads.lifetime import Lifetime
 from mpirpc.rpc._threads.scheduler import Scheduler
 
 _COLLECTION_SECONDS = 0.005  # releases go in batches
 
-_now = time.monotonic
 
-
-class Agent(Caller):
-    def __init__(self, place: Place, options: Options) -> None:
-        super().__init__(place, options)
-        self.scheduler = Scheduler(self, options.num_worker_threads)
-        self.server = Server(self, options.max_nesting_depth)
-        self.shutdown = Shutdown(self)
-        self.reports = Reports(self)
-        self.handle = self.server.handle
-        self.hurried = self.transport.hurried
-        self.received: Counter[int] = Counter()
+class Agent:
+    def __init__(self, topology: Topology, options: Options) -> None:
+        self.workers = workers = topology.workers
+        self.lifetime = Lifetime()
+        self.scheduler = Scheduler(
+            self.lifetime,
+            options.num_worker_threads,
+            options.max_waiting_handlers,
+            workers.label(workers.me.id),
+        )
+        self.endpoint = endpoint = Endpoint(topology, options, self.lifetime, self.scheduler)
+        self.pending = Pending(endpoint, on_timeout=lambda call: self.status.timed_out(call))
+        self.caller = Caller(endpoint, self.pending, options)
+        self.callee = Callee(endpoint, options.max_nesting_depth)
+        self.status: Status = Status(endpoint, self.pending)
+        self._received: Counter[int] = Counter()
         self._losses: deque[tuple[int, str]] = deque()
         self._collect_at = 0.0
+        self.shutdown = Shutdown(
+            endpoint, self.pending, self.caller, self.status, self._received, self._losses.append
+        )
+        self.routes: dict[int, Callable[[Message], object]] = {
+            **dict.fromkeys(wire.REQUESTS, self.callee.on_request),
+            **dict.fromkeys(wire.ANSWERS, self.pending.on_answer),
+            wire.CREDIT: self.caller.on_credit,
+            wire.RELEASE: self._on_release,
+            wire.CONTEXT_END: endpoint.on_context_end,
+            wire.DELIVERY: endpoint.on_delivery,
+            wire.WAVE: self.shutdown.on_wave,
+            wire.LEAVE: self._on_leave,
+        }
+        self._poll_channel = endpoint.channel.poll
+        self.handle: Callable[..., None] = self.callee.handle
+        self.complete: Callable[..., None] = self.pending.complete
+        self.wants_polling: Callable[[float], bool] = endpoint.channel.wants_polling
 
     def start(self) -> None:
-        self.team.reporter = self.reports.lines
-        self.team.on_lost(lambda rank, why: self._losses.append((self.order.index(rank), why)))
-        self.scheduler.start()
+        team, order = self.endpoint.team, self.endpoint.order
+        team.reporter = self.status.records
+        self.scheduler.start(self)
+        team.on_lost(lambda rank, why: self._losses.append((order.index(rank), why)))
 
     def poll(self) -> bool:
-        arrival = self.transport.poll()
+        arrival = self._poll_channel()
         if arrival is None:
             return False
-        message = Message(*arrival)
-        kind = message.kind
-        if kind <= wire.FETCH or kind == wire.NOTICE:
-            self._requested(message)
-        elif kind <= wire.FAILURE:
-            self._answered(message)
-        elif kind >= wire.WAVE:
-            self._noticed(message)
-            return True
-        else:
-            self._noticed(message)
-        self.received[message.source] += 1  # only now, so that shutdown sees the work it brought
+        source, data, cargo = arrival
+        message = Message(source, data)
+        if cargo is not None:
+            message.buffers, message.is_intact = cargo.storages, cargo.is_intact
+            message.missing_bytes = cargo.size if cargo.is_missing else 0
+            if cargo.body is not None:
+                message.body = cargo.body
+        if message.envelope.rrefs:
+            receive = self.endpoint.rrefs.receive
+            message.rrefs = [
+                rref.handle(self.caller, rref_id, owner, receive(rref_id, owner, source))
+                for rref_id, owner in message.envelope.rrefs
+            ]
+        self.routes[message.kind](message)
+        if message.kind not in wire.UNCOUNTED:
+            self._received[source] += 1  # only now, so that shutdown sees the work it brought
         return True
 
-    def _answered(self, message: Message) -> None:
-        call = self.pending.pop(message.call_id, None)
-        if self.creating and self.creating.pop(message.call_id, None) is not None:
-            if call is not None:
-                self._settle(call, None)
-        elif call is not None:
-            self._settle(call, message)
-        elif message.envelope.rrefs:  # too late; the handles die at once, which releases them
-            self.handles(message)
+    def _on_release(self, message: Message) -> None:
+        self.endpoint.rrefs.released(marshal.loads(message.body))
+        if self.endpoint.rrefs.has_much_garbage:
+            self.scheduler.urgent.append((self._release_rrefs, None))
 
-    def _requested(self, message: Message) -> None:
-        request, envelope = Request(message), message.envelope
-        if envelope.context is not None:
-            request.context = self.contexts.join(envelope.context)
-        if envelope.creates is not None:
-            request.cell = self.references.promise(envelope.creates, message.source)
-        if message.kind != wire.CALL:
-            self.scheduler.urgent.append((self.handle, request))
-        elif message.depth:
-            self.scheduler.nested.append(request)
-        else:
-            self.scheduler.fresh.append(request)
+    def _on_leave(self, message: Message) -> None:
+        self._losses.append((message.source, marshal.loads(message.body)))
 
-    def _noticed(self, message: Message) -> None:
-        kind = message.kind
-        if kind == wire.CREDIT:
-            with self._lock:
-                self._credit[message.source].started(message.call_id)
-            self.wake_senders()
-        elif kind == wire.PARCEL:
-            if (parcel := self.parcels.pop(message.envelope.label, None)) is not None:
-                parcel.message = message
-                parcel.set()
-        elif kind == wire.RELEASE:
-            self.references.released(marshal.loads(message.body))
-        elif kind == wire.CONTEXT_END:
-            if context := self.contexts.end(message.call_id):
-                self.scheduler.urgent.append((self.finish_context, context))
-        elif kind == wire.WAVE:
-            self.shutdown.hear(marshal.loads(message.body))
-        elif kind == wire.LEAVE:
-            self._losses.append((message.source, marshal.loads(message.body)))
-
-    def has_chores(self, now: float) -> bool:
-        if now > self._collect_at and self.references.has_garbage:
+    def needs_housekeeping(self, now: float) -> bool:
+        rrefs = self.endpoint.rrefs
+        if rrefs.has_garbage and (now > self._collect_at or rrefs.has_much_garbage):
             self._collect_at = now + _COLLECTION_SECONDS
             return True
-        return bool(self._losses) or self.deadlines.next() <= now
+        return bool(self._losses) or self.pending.deadlines.next() <= now
 
-    def do_chores(self, _: None) -> None:
-        if self._losses or self.deadlines.next() <= _now():
+    def keep_house(self, _: None) -> None:
+        if self._losses or self.pending.deadlines.next() <= time.monotonic():
             self.scheduler.drain()  # an answer that is already here is not late
         while self._losses:
             self._lose(*self._losses.popleft())
-        with self._lock:
-            expired = self.deadlines.expire(_now())
-        for call_id in expired:
-            self._time_out(call_id)
+        self.pending.expire()
+        self._release_rrefs(None)
+
+    def _release_rrefs(self, _: None) -> None:
         if not self.shutdown.is_confirming:
-            releases, _freed = self.references.collect()
-            for rank, rref_ids in releases.items():
-                self.post(rank, wire.RELEASE, 0, marshal.dumps(rref_ids))
+            self.endpoint.release_rrefs()
 
     def _lose(self, rank: int, reason: str) -> None:
-        if rank in self.lost:
+        if rank in self.pending.lost:
             return
-        self.lost[rank] = reason
-        self.transport.lose(rank)
-        creations = [rref._creation for rref in list(self.creating.values())]
-        for call in [*self.pending.copy().values(), *creations]:
+        self.endpoint.channel.lose(rank)
+        self.pending.lost[rank] = reason
+        for call in self.pending.calls.copy().values():
             if call.to == rank:
-                self.abandon(call.id)
-        for context_id in self.contexts.begun_by(rank):
-            self.end_context(context_id)
-        self.wake_senders()
+                self.pending.abandon(call)
+        for context_id in self.endpoint.contexts.begun_by(rank):
+            self.endpoint.end_context(context_id)
+        self.caller.stop_calling([rank])
         self.shutdown.lose(rank)
+
+    def on_failure(self) -> None:
+        self.shutdown.close(is_quiet=False)

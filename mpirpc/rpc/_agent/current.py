@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
-from mpirpc._process import ending
-from mpirpc.errors import MpirpcError
-
-if TYPE_CHECKING:
-    from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._handles import host
+from mpirpc.rpc._threads.lifetime import not_running
 
 last: Agent | None = None
 
 
+def use(made: Agent) -> None:
+    global last
+    last, host.last = made, made.caller
+
+
 def is_running() -> bool:
-    return last is not None and not last.closed
+    return last is not None and not last.lifetime.is_over
 
 
 def agent() -> Agent:
-    if last is None or last.closed:
-        state = "call mpirpc.init_rpc() first" if last is None else "it has been shut down"
-        if ending.is_forked():
-            state = "a forked child, such as a DataLoader worker, cannot make calls"
-        raise MpirpcError(f"RPC has not been initialized: {state}")
+    if last is None or last.lifetime.is_over:
+        raise not_running(last.lifetime if last else None)
     return last
 
 
 def _close_in_child() -> None:
     if last is not None:
-        last.closed = last.shutdown.has_begun = True
+        last.lifetime.is_over = last.shutdown.is_closed = True
 
 
 os.register_at_fork(after_in_child=_close_in_child)

@@ -1,6 +1,7 @@
 """Ends an agent: gracefully, once the whole job is quiet, or at once.
 
-`_lock` guards the termination state, which the poller and the thread in `shutdown` both change.
+`_lock` guards the waves, which the poller and the thread in `shutdown` both change. `_closing` is
+held by the thread that closes, which after a failure is the supervisor.
 """
 
 from __future__ import annotations
@@ -8,161 +9,188 @@ from __future__ import annotations
 import marshal
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
 
-from mpirpc._mpi.health import diagnosis
 from mpirpc._process import settings
+from mpirpc._process.interrupts import came_from_handler, uninterruptible
 from mpirpc._protocol import wire
 from mpirpc._protocol.termination import Outgoing, Termination
+from mpirpc._protocol.wire import Message
+from mpirpc._text import log
 from mpirpc.errors import DeadlineError, MpirpcError
-from mpirpc.rpc._agent.status import IN_SHUTDOWN
-from mpirpc.rpc._handles.failure import Failure, log
+from mpirpc.rpc._agent.status import Status
+from mpirpc.rpc._calls.caller import Caller
+from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc._calls.pending import Pending
+from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._threads.events import Wakeup
 from mpirpc.rpc._threads.local import local
-
-if TYPE_CHECKING:
-    from mpirpc.rpc._agent.agent import Agent
 
 _FLUSH_SECONDS = 1.0
 _LONGEST_PAUSE = 0.05
 
 
 class Shutdown:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._lock = threading.RLock()
-        self._news = threading.Event()
-        self._waves = Termination(agent.rank, len(agent.workers.all))
-        self.has_begun = False
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        pending: Pending,
+        caller: Caller,
+        status: Status,
+        received: Mapping[int, int],
+        on_lost: Callable[[tuple[int, str]], object],
+    ) -> None:
+        self._endpoint, self._pending, self._caller = endpoint, pending, caller
+        self._status, self._received, self._on_lost = status, received, on_lost
+        self._lifetime = endpoint.lifetime
+        self._peers = [worker.id for worker in endpoint.workers.all if worker.id != endpoint.rank]
+        self._lock, self._closing = threading.RLock(), threading.RLock()
+        self._news = Wakeup()
+        self._waves = Termination(endpoint.rank, len(endpoint.workers.all))
+        self._is_channel_closed = False
+        self.was_interrupted = self.is_closed = False
         self.leaked_rrefs = 0
         self.cancel_at_exit: Callable[[], object] = lambda: None
 
     @property
     def is_confirming(self) -> bool:
-        return self._waves.confirming
+        return self._waves.confirming and self._status.is_in_shutdown
 
-    def hear(self, message: Any) -> None:
+    def on_wave(self, message: Message) -> None:
         with self._lock:
-            self._send(self._waves.receive(message))
-        self._news.set()
+            self._send(self._waves.receive(marshal.loads(message.body)))
+            self._check_left_behind()
+        self._news.ring()
+
+    def _check_left_behind(self) -> None:
+        """The others may finish on this rank's last report, after a signal has called it away."""
+        if self._waves.done and not self._status.is_in_shutdown:
+            for rank in self._peers:
+                self._on_lost((rank, "has shut down"))
 
     def lose(self, rank: int) -> None:
         with self._lock:
             self._waves.lose(rank)
-        self._news.set()
+        self._news.ring()
 
     def _send(self, outgoing: Outgoing) -> None:
         for rank, message in outgoing:
-            self._agent.post(rank, wire.WAVE, 0, marshal.dumps(message))
+            self._endpoint.post(rank, wire.WAVE, 0, marshal.dumps(message))
 
+    @uninterruptible
     def run(self, graceful: bool, timeout: float, at_exit: bool = False) -> None:
-        agent = self._agent
+        """After a signal's exception in the wait, RPC goes on, and this may be called again."""
         if graceful and local.depth:
             raise MpirpcError(
                 "a graceful shutdown waits for every handler and callback, so it cannot be called "
                 "from one: signal the main thread, and call it there"
             )
         with self._lock:
-            if self.has_begun:
-                raise MpirpcError(f"rank {agent.rank}: shutdown has been called already")
-            self.has_begun = True
-        self.cancel_at_exit()
-        is_quiet = False
+            if self._status.is_in_shutdown:
+                raise MpirpcError(f"rank {self._endpoint.rank}: shutdown has been called already")
+            self._status.is_in_shutdown = True
         try:
             if graceful:
                 self._await_quiet(timeout, at_exit)
-                is_quiet = True
-        finally:
-            if not is_quiet:
-                farewell = marshal.dumps("has shut down without waiting")
-                for rank in range(len(agent.workers.all)):
-                    if rank != agent.rank:
-                        agent.post(rank, wire.LEAVE, 0, farewell)
-            self._close(is_quiet)
+        except BaseException as error:
+            if came_from_handler(error):
+                with self._lock:
+                    self._status.is_in_shutdown, self.was_interrupted = False, True
+                    self._check_left_behind()
+            else:
+                self.close(is_quiet=False)
+            raise
+        self.close(is_quiet=graceful)
+
+    def at_exit(self) -> None:
+        if self.was_interrupted or self._lifetime.is_over:
+            self.close(is_quiet=False)
+        elif not self._status.is_in_shutdown:  # else a daemon thread waits there
+            self.run(True, 0, at_exit=True)
 
     def _await_quiet(self, timeout: float, at_exit: bool) -> None:
-        began = time.monotonic()
+        began, holdup = time.monotonic(), self._status.holdup
         deadline = began + timeout if timeout else float("inf")
         # A server waits here for the whole job, which is no news. A rank that ran off its end is.
         warn_at = began + settings.warn_after() if at_exit else float("inf")
-        while True:
-            self._news.clear()
+        while not self._lifetime.is_over:
             with self._lock:
                 if self._waves.due and (counts := self._counts_if_idle()):
                     self._send(self._waves.report(*counts))
-                    self._agent.scheduler.expect()
+                    self._endpoint.scheduler.end_nap()
                 if self._waves.done:
                     return
                 is_due = self._waves.due
             now = time.monotonic()
             if now >= deadline:
-                raise DeadlineError(f"shutdown timed out after {timeout:g} s: {self._holdup()}")
+                raise DeadlineError(f"shutdown timed out after {timeout:g} s: {holdup()}")
             if now >= warn_at:
                 warn_at = float("inf")
-                log.warning("the program ended without shutdown and serves on: %s", self._holdup())
+                log.warning("the program ended without shutdown and serves on: %s", holdup())
             pause = min(0.0002 + (now - began) / 20, _LONGEST_PAUSE) if is_due else 3600
-            self._news.wait(min(pause, deadline - now, warn_at - now))
+            self._news.sleep(min(pause, deadline - now, warn_at - now))
+        raise self._lifetime.error()
 
     def _counts_if_idle(self) -> tuple[int, int] | None:
-        agent = self._agent
+        endpoint = self._endpoint
 
         def totals() -> tuple[int, int]:
             lost = set(self._waves.lost)
             sent, received = (
-                sum(count for rank, count in dict(counts).items() if rank not in lost)
-                for counts in (agent.transport.sent, agent.received)
+                sum(count for rank, count in counts.items() if rank not in lost)
+                for counts in (endpoint.channel.counts(), dict(self._received))
             )
             return sent, received
 
         before = totals()
-        has_garbage = agent.references.has_garbage and not self._waves.confirming
-        is_idle = not (agent.pending or has_garbage) and agent.scheduler.is_idle
+        has_garbage = endpoint.rrefs.has_garbage and not self._waves.confirming
+        is_idle = not (self._pending.calls or has_garbage) and endpoint.scheduler.is_idle
         return before if is_idle and totals() == before else None
 
-    def _holdup(self) -> str:
-        agent = self._agent
-        others = [w.id for w in agent.workers.all if w.id not in agent.lost]
-        reports = agent.team.roll_call([agent.order[rank] for rank in others])
-        absent, busy = [], []
-        for rank in others:
-            report = reports.get(agent.order[rank])
-            if report is None:
-                absent.append(rank)
-            elif report.data is not None and not report.exited:  # else it has given up as well
-                if IN_SHUTDOWN not in report.data:
-                    absent.append(rank)
-                elif len(report.data) > 1:
-                    busy.append(rank)
-        text = "; ".join(
-            f"{', '.join(map(agent.workers.label, ranks))} {state}"
-            for ranks, state in ((absent, "never arrived"), (busy, "had calls under way"))
-            if ranks
-        )
-        details = diagnosis.describe(agent.team, [agent.order[rank] for rank in absent + busy], 0.5)
-        return f"{agent.workers.label(agent.rank)} waits; {text or 'calls kept coming'}\n{details}"
+    @uninterruptible
+    def close(self, is_quiet: bool) -> None:
+        """Unless the job `is_quiet`, tell the others that this rank has left."""
+        if self.is_closed:
+            return
+        with self._closing:
+            try:
+                self._close(is_quiet)
+            except BaseException:  # such as a signal's, while a result was being read
+                self._close(is_quiet)
+                raise
 
     def _close(self, is_quiet: bool) -> None:
-        agent = self._agent
-        agent.flush(_FLUSH_SECONDS)
-        agent.closed = True
-        agent.scheduler.stop(_FLUSH_SECONDS if is_quiet else 0)
-        is_clean = is_quiet and not agent.lost
-        agent.transport.close(is_clean)
-        for call_id in [*agent.pending.copy(), *agent.creating.copy()]:
-            agent.abandon(call_id)
-        while agent.scheduler.settled:
-            agent.complete(agent.scheduler.settled.popleft())
-        while agent.scheduler.urgent:
-            function, argument = agent.scheduler.urgent.popleft()
-            if function == agent.complete:
-                function(argument)
-        agent.wake_senders()
-        for context_id in list(agent.contexts.live):
-            agent.end_context(context_id)
-        agent.contexts.sends.clear()
-        agent.references.close(Failure.own(MpirpcError, "RPC has been shut down"))
-        agent.references.collect()
-        self.leaked_rrefs = agent.references.handles
-        agent.pool.clear()
-        agent.reports.join()
-        agent.team.close(is_clean)
+        endpoint, lifetime = self._endpoint, self._lifetime
+        if self.is_closed:
+            return
+        endpoint.flush(_FLUSH_SECONDS)
+        lifetime.is_over = True
+        self._news.ring()
+        endpoint.scheduler.stop(_FLUSH_SECONDS if is_quiet else 0)
+        is_clean = is_quiet and not self._pending.lost and lifetime.failure is None
+        if not self._is_channel_closed:
+            self._is_channel_closed = True
+            if not is_quiet:
+                self._say_goodbye()
+            endpoint.channel.close(is_clean)
+        self._pending.close()
+        self._caller.stop_calling(range(len(endpoint.workers.all)))
+        for context_id in list(endpoint.contexts.live):
+            endpoint.end_context(context_id)
+        endpoint.contexts.sends.clear()
+        endpoint.rrefs.close(Failure.own(MpirpcError, f"RPC {lifetime.ending}"))
+        endpoint.rrefs.collect()
+        self.leaked_rrefs = endpoint.rrefs.handles
+        endpoint.pool.clear()
+        self._status.join()
+        endpoint.team.close(is_clean)
+        self.is_closed = True
+        self.cancel_at_exit()
+
+    def _say_goodbye(self) -> None:
+        reason, failure = "has shut down without waiting", self._lifetime.failure
+        if failure is not None:
+            reason = f"has left: its RPC {self._lifetime.ending}"
+            log.error("%s: RPC %s", self._endpoint.label, self._lifetime.ending, exc_info=failure)
+        head = wire.HEADER.pack(wire.LEAVE, 0, 0, 0, 0)
+        self._endpoint.channel.send_last(self._peers, head + marshal.dumps(reason[:500]))

@@ -11,7 +11,7 @@ from mpirpc._mpi.teams.team import Team
 from mpirpc._text import name_ranks
 from mpirpc.errors import LaunchError, MpirpcError
 from mpirpc.rpc._agent.agent import Agent
-from mpirpc.rpc._calls.endpoint import Place
+from mpirpc.rpc._calls.endpoint import Topology
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._workers import Directory, WorkerInfo
 
@@ -49,7 +49,7 @@ def make_agent(
         epoch = max(claim.epoch for claim in claims)
         _next_epoch = epoch + 1
         inline_bytes = min(claim.inline_bytes for claim in claims)
-        return Agent(Place(team, workers, order, epoch, inline_bytes), options)
+        return Agent(Topology(team, workers, order, epoch, inline_bytes), options)
     except BaseException:
         team.close()
         raise

@@ -2,91 +2,113 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from typing import TYPE_CHECKING
 
 from mpirpc._mpi.health import diagnosis
-from mpirpc.rpc._handles.failure import log
-from mpirpc.rpc._handles.future import Call, name_of
+from mpirpc._protocol.status import InShutdown, Queued, Record, Running, Waiting
+from mpirpc._text import log, name_of
+from mpirpc.rpc._calls.callee import Request
+from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc._calls.pending import Pending
+from mpirpc.rpc._handles.future import Call
 
-if TYPE_CHECKING:
-    from mpirpc.rpc._agent.agent import Agent
-
-IN_SHUTDOWN = "is in shutdown"
-
-_LINES = 12
+_RECORDS = 12  # of one kind
 _SECONDS_BETWEEN_REPORTS = 60.0
 _ROLL_CALL_SECONDS = 0.3  # an uncaught timeout ends the job half a second later
 _RANKS_FOLLOWED = 4
 
 
-class Reports:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+class Status:
+    def __init__(self, endpoint: Endpoint, pending: Pending) -> None:
+        self.is_in_shutdown = False
+        self._endpoint, self._pending = endpoint, pending
         self._next_at = 0.0
         self._thread: threading.Thread | None = None
         self._just_expired: Call | None = None
 
-    def lines(self) -> list[str]:
-        """Each reads well after the rank's name."""
-        agent, now = self._agent, time.monotonic()
-        calls = agent.pending.copy()
+    def records(self) -> list[Record]:
+        label, now = self._endpoint.workers.label, time.monotonic()
+        calls = self._pending.calls.copy()
         if (expired := self._just_expired) is not None:
             calls[expired.id] = expired
         alike: dict[tuple[int, str], list[float]] = {}
         for call in calls.values():
             alike.setdefault((call.to, name_of(call.function)), []).append(now - call.started)
-        lines = [
-            f"waits for {agent.workers.label(to)} in {name} for {max(ages):.1f} s"
-            + (f" ({len(ages)} calls)" if len(ages) > 1 else "")
-            for (to, name), ages in sorted(alike.items(), key=lambda item: -max(item[1]))[:_LINES]
+        records: list[Record] = [
+            Waiting(to, label(to), name, max(ages), len(ages))
+            for (to, name), ages in sorted(alike.items(), key=lambda it: -max(it[1]))[:_RECORDS]
         ]
-        scheduler = agent.scheduler
-        for request, began in list(scheduler.requests.items())[:_LINES]:
-            caller = agent.workers.label(request.source)
-            lines.append(
-                f"has run {name_of(request.function)} for {caller} for {now - began:.1f} s"
-            )
-        if queued := len(scheduler.nested) + len(scheduler.fresh):
-            lines.append(f"has {queued} calls waiting for a thread")
-        return [*lines, IN_SHUTDOWN] if agent.shutdown.has_begun else lines
+        scheduler = self._endpoint.scheduler
+        records += [
+            Running(label(request.source), name_of(request.function), now - began)
+            for request, began in list(scheduler.handlers.copy().items())[:_RECORDS]
+            if isinstance(request, Request)
+        ]
+        if queued := scheduler.admission.queued:
+            is_full = scheduler.admission.is_holding_back
+            limit = "max_waiting_handlers" if is_full else "num_worker_threads"
+            records.append(Queued(queued, limit))
+        return [*records, InShutdown()] if self.is_in_shutdown else records
 
     def timed_out(self, call: Call) -> None:
         """Log who waits for whom. On a thread, so that the error is not late; and not too often."""
-        if time.monotonic() >= self._next_at and not self._agent.closed:
+        if time.monotonic() >= self._next_at and not self._endpoint.lifetime.is_over:
             self._next_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-            self._just_expired = Call(call.id, call.to, name_of(call.function), 0, call.started)
-            thread = threading.Thread(target=self._log, name="mpirpc-report", daemon=True)
-            thread.start()
-            self._thread = thread
+            name = name_of(call.function)
+            self._just_expired = Call(call.id, call.to, call.kind, name, 0, call.started)
+            thread = threading.Thread(
+                target=self._log, args=(call.to,), name="mpirpc-report", daemon=True
+            )
+            with contextlib.suppress(RuntimeError):  # no thread is to be had
+                thread.start()
+                self._thread = thread
 
-    def _log(self) -> None:
-        agent, call = self._agent, self._just_expired
-        assert call is not None
-        team = agent.team
+    def _log(self, callee: int) -> None:
+        team, order = self._endpoint.team, self._endpoint.order
         # Follow the chain of waits from the callee.
         reports = team.roll_call([team.rank], _ROLL_CALL_SECONDS)
         self._just_expired = None
         silent: list[int] = []
-        ahead = [agent.order[call.to]]
+        ahead = [order[callee]]
         while ahead and len(reports) + len(silent) <= _RANKS_FOLLOWED:
             rank = ahead.pop(0)
             if rank in reports or rank in silent:
                 continue
             reports |= team.roll_call([rank], _ROLL_CALL_SECONDS)
-            if rank not in reports:
+            if rank in reports:
+                ahead += [
+                    order[it.callee] for it in reports[rank].data or () if type(it) is Waiting
+                ]
+            else:
                 silent.append(rank)
-                continue
-            ahead += [
-                agent.order[worker.id]
-                for line in reports[rank].data or ()
-                for worker in agent.workers.all
-                if line.startswith(f"waits for {worker.name} ")
-            ]
-        excuses = {team.job_ranks[rank]: team.why_silent(rank) for rank in silent}
-        report = diagnosis.render({r.rank: r for r in reports.values()}, excuses)
-        log.warning("%s: a call timed out.\n%s", agent.workers.label(agent.rank), report)
+        why_silent = {team.job_ranks[rank]: team.why_silent(rank) for rank in silent}
+        report = diagnosis.render({r.rank: r for r in reports.values()}, why_silent)
+        log.warning("%s: a call timed out.\n%s", self._endpoint.label, report)
+
+    def holdup(self) -> str:
+        """Who keeps a graceful shutdown waiting."""
+        team, order, workers = self._endpoint.team, self._endpoint.order, self._endpoint.workers
+        others = [worker.id for worker in workers.all if worker.id not in self._pending.lost]
+        reports = team.roll_call([order[rank] for rank in others])
+        absent, busy = [], []
+        for rank in others:
+            report = reports.get(order[rank])
+            if report is None:
+                absent.append(rank)
+            elif report.data is not None and not report.exited:  # else it has given up as well
+                if InShutdown() not in report.data:
+                    absent.append(rank)
+                elif len(report.data) > 1:
+                    busy.append(rank)
+        text = "; ".join(
+            f"{', '.join(map(workers.label, ranks))} {state}"
+            for ranks, state in ((absent, "never arrived"), (busy, "had calls under way"))
+            if ranks
+        )
+        details = diagnosis.describe(team, [order[rank] for rank in absent + busy], 0.5)
+        return f"{self._endpoint.label} waits; {text or 'calls kept coming'}\n{details}"
 
     def join(self) -> None:
         if self._thread is not None:

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import functools
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from mpirpc._process.interrupts import all_or_broken
 from mpirpc._protocol import wire
+from mpirpc._protocol.wire import Message
+from mpirpc._text import log, name_of
 from mpirpc.errors import LimitError, MpirpcError, SerializationError
-from mpirpc.rpc._handles.failure import Failure, error_of, log
-from mpirpc.rpc._handles.future import name_of
+from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc._grad.contexts import Context, recording
+from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._handles.rref import Method
+from mpirpc.rpc._handles.rref_table import OwnedValue
 from mpirpc.rpc._threads.local import local
 from mpirpc.rpc._torch_private import AnyFuture, is_profiling
-from mpirpc.rpc._tracing import spans
-
-if TYPE_CHECKING:
-    from mpirpc.rpc._agent.agent import Agent
-    from mpirpc.rpc._handles.rref_table import Cell
 
 _now = time.monotonic
 
@@ -27,61 +28,80 @@ _now = time.monotonic
 class Request:
     """A call from its arrival to its answer."""
 
-    def __init__(self, message: wire.Message) -> None:
-        self.message: Any = message  # dropped once it is decoded, with its buffers
+    def __init__(self, message: Message) -> None:
+        self.message = message  # deleted once it is decoded, with its buffers
         self.source = message.source
         self.call_id = message.call_id
         self.kind = message.kind
         self.devices = message.envelope.devices
-        self.function: Any = None
-        self.context: Any = None
-        self.cell: Cell | None = None  # for `remote`, where the result goes
+        self.function: object = None
+        self.context: Context | None = None
+        self.owned: OwnedValue | None = None  # for `remote`, where the result goes
         self.is_running = False
         self.is_async = False
         self.waits = 0
         self.seconds = 0.0  # in the function itself
 
 
-class Server:
-    def __init__(self, agent: Agent, max_depth: int) -> None:
-        self._agent = agent
-        self._label = agent.workers.label(agent.rank)
+class Callee:
+    def __init__(self, endpoint: Endpoint, max_depth: int) -> None:
+        self._endpoint, self._scheduler, self._spans = endpoint, endpoint.scheduler, endpoint.spans
+        self._label, self.on_broken = endpoint.label, endpoint.on_broken
         self._max_depth = max_depth
         # Calls that nobody waits for may hop on for ever. Calls nested past the limit leave at
-        # least this many handlers blocked on some rank.
-        self._blocked_when_nested = max(1, max_depth // len(agent.workers.all))
-        self.on_error: Any = None  # called with each exception that a handler raises
+        # least this many handlers waiting on some rank.
+        self._waiting_when_nested = max(1, max_depth // len(endpoint.workers.all))
+        self.on_error: Callable[[BaseException], object] | None = None  # hears what handlers raise
+        self.handle: Callable[..., None] = self._handle  # one object, which the scheduler knows
 
-    def handle(self, request: Request) -> None:
-        agent, message = self._agent, request.message
-        if message.flags & wire.RETURN_CREDIT:
-            agent.post(request.source, wire.CREDIT, message.call_id)
+    def on_request(self, message: Message) -> None:
+        request, envelope = Request(message), message.envelope
+        if envelope.context is not None:
+            request.context = self._endpoint.contexts.join(envelope.context)
+        if envelope.creates is not None:
+            request.owned = self._endpoint.rrefs.promise(envelope.creates, message.source)
+        if message.kind not in wire.QUEUED:
+            self._scheduler.urgent.append((self.handle, request))
+        elif message.depth:
+            self._scheduler.nested.append(request)
+        else:
+            self._scheduler.fresh.append(request)
+
+    def _handle(self, request: Request) -> None:
+        if request.message.flags & wire.RETURN_CREDIT:
+            self._endpoint.post(request.source, wire.CREDIT, request.call_id)
+            if request.kind == wire.ASK_CREDIT:
+                return
         if request.kind == wire.CALL:
             local.handler = request
-        local.depth = min(message.depth + 1, wire.MAX_DEPTH)
-        local.context = request.context
+        depth = request.message.depth
+        local.depth = depth + (depth < wire.MAX_DEPTH)
+        recording.context = request.context
         try:
-            self._run(request)
+            self._run(request, depth)
         except BaseException as error:
             self._fail(request, error)
         finally:
-            local.handler = local.context = request.function = None
+            local.handler = recording.context = request.function = None
             local.depth = 0
             if not torch.is_grad_enabled():
                 torch.set_grad_enabled(True)
 
-    def _run(self, request: Request) -> None:
-        agent, depth = self._agent, request.message.depth
-        message, request.message = request.message, None
-        function, args, kwargs = agent.decode(message, "a call")
-        size = message.size() if agent.tracer is not None else 0
+    def _run(self, request: Request, depth: int) -> None:
+        message, spans = request.message, self._spans
+        del request.message
+        function, args, kwargs = self._endpoint.decode(message, "a call")
+        size = message.size() if spans.tracer is not None else 0
         del message
         request.function = function
         if request.kind == wire.FETCH:
-            answer = functools.partial(self._answer_fetch, request, args[0])
-            agent.references.when_filled(args[0]._cell, answer)
+            answer = functools.partial(self._answer_fetch, request, args[0]._owned)
+            self._endpoint.rrefs.when_filled(args[0]._owned, answer)
             return
-        if depth >= self._max_depth and agent.scheduler.blocked >= self._blocked_when_nested:
+        if (
+            depth >= self._max_depth
+            and self._scheduler.admission.waiting >= self._waiting_when_nested
+        ):
             raise LimitError(
                 f"{self._label}: calls are nested more than {self._max_depth} deep, at "
                 f"{name_of(function)}. If that is meant, raise max_nesting_depth in Options."
@@ -90,8 +110,8 @@ class Server:
             function = function.resolve()
         request.is_async = is_async = getattr(function, "_mpirpc_async", False) is True
         began = _now()
-        if agent.tracer is not None or is_profiling():
-            with spans.handling(agent, request.function, request.source, request.call_id, size):
+        if spans.tracer is not None or is_profiling():
+            with spans.handling(request.function, request.source, request.call_id, size):
                 result = function(*args, **kwargs) if kwargs else function(*args)
         else:
             result = function(*args, **kwargs) if kwargs else function(*args)
@@ -106,66 +126,66 @@ class Server:
                 f"object, and {name_of(function)} returned {type(result).__name__}"
             )
 
-    def _answer_later(self, request: Request, future: Any) -> None:
+    @all_or_broken
+    def _answer_later(self, request: Request, future: torch.futures.Future[Any]) -> None:
         error = error_of(future)
         if error is None:
             self._succeed(request, future.value())
         else:
             self._fail(request, error)
 
-    def _answer_fetch(self, request: Request, rref: Any) -> None:
-        cell = rref._cell
-        if cell.failure is None:
-            self._succeed(request, cell.value)
+    def _answer_fetch(self, request: Request, owned: OwnedValue) -> None:
+        if owned.failure is None:
+            self._succeed(request, owned.value)
         else:
-            cell.failure.unseen = None
-            self._send_failure(request, cell.failure)
+            owned.failure.unseen = None
+            self._send_failure(request, owned.failure)
 
-    def _succeed(self, request: Request, value: Any) -> None:
-        agent = self._agent
-        if request.cell is not None:
+    def _succeed(self, request: Request, value: object) -> None:
+        endpoint = self._endpoint
+        if request.owned is not None:
             self._store(request, value, None)
         elif request.kind != wire.NOTICE:
             try:
-                encoded = agent.encode(value, "the result", request.context, request.devices)
+                encoded = endpoint.encode(value, "the result", request.context, request.devices)
             except (SerializationError, LimitError) as error:
                 self._fail(request, error)
             else:
-                agent.send(request.source, wire.RESULT, request.call_id, *encoded)
+                endpoint.send(request.source, wire.RESULT, request.call_id, *encoded)
 
     def _fail(self, request: Request, error: BaseException) -> None:
         if self.on_error is not None:
             self.on_error(error)
         failure = Failure.caught(error, self._label)
-        if request.cell is not None:
+        if request.owned is not None:
             failure.unseen = f"remote() of {name_of(request.function)}"
             self._store(request, None, failure)
         elif request.kind != wire.NOTICE:
             self._send_failure(request, failure)
-        elif not self._agent.closed:
+        elif not self._endpoint.lifetime.is_over:
             log.error("a notice from rank %d failed %s", request.source, failure.story)
 
-    def _store(self, request: Request, value: Any, failure: Failure | None) -> None:
-        cell, request.cell = request.cell, None
-        assert cell is not None
-        self._agent.post(request.source, wire.RESULT, request.call_id)
-        self._agent.references.fill(cell, value, failure)
+    def _store(self, request: Request, value: object, failure: Failure | None) -> None:
+        owned, request.owned = request.owned, None
+        assert owned is not None
+        self._endpoint.post(request.source, wire.RESULT, request.call_id)
+        self._endpoint.rrefs.fill(owned, value, failure)
 
     def _send_failure(self, request: Request, failure: Failure) -> None:
-        agent = self._agent
+        endpoint = self._endpoint
         try:
-            encoded = agent.encode(failure, "the exception")
+            encoded = endpoint.encode(failure, "the exception")
         except (SerializationError, LimitError):
             try:
-                encoded = agent.encode(failure.without(self._cannot_send), "the exception")
+                encoded = endpoint.encode(failure.without(self._cannot_send), "the exception")
             except (SerializationError, LimitError):
                 encoded = (b"", None)  # the caller falls back on the summary
         summary = failure.summary()
-        agent.send(request.source, wire.FAILURE, request.call_id, *encoded, label=summary)
+        endpoint.send(request.source, wire.FAILURE, request.call_id, *encoded, label=summary)
 
-    def _cannot_send(self, value: Any) -> bool:
+    def _cannot_send(self, value: object) -> bool:
         try:
-            self._agent.encode(value, "a field")
+            self._endpoint.encode(value, "a field")
         except (SerializationError, LimitError):
             return True
         return False

@@ -1,64 +1,49 @@
-"""The agent as a caller: it sends calls, and settles them.
+"""Sends calls.
 
-Whoever removes a call from `pending` settles it: its answer, its deadline, or a lost rank. `_lock`
-guards the deadlines, the credit, and who completes a future.
+A call is pickled first, which any exception may stop. All that follows is one step, so a signal's
+handler runs only before it, after it, or while it sleeps.
 """
 
 from __future__ import annotations
 
 import itertools
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-import torch
-
+from mpirpc._process.interrupts import all_or_broken
 from mpirpc._protocol import wire
-from mpirpc._protocol.credit import Credit
-from mpirpc._protocol.deadlines import Deadlines
 from mpirpc._protocol.wire import Message
-from mpirpc.errors import (
-    DeadlineError,
-    MpirpcError,
-    RemoteError,
-    SerializationError,
-    WorkerLostError,
-)
-from mpirpc.rpc._agent.status import Reports
-from mpirpc.rpc._calls.endpoint import Messenger, Place
+from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc._calls.pending import Pending
+from mpirpc.rpc._calls.window import Window
+from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles import rref
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call, Future, name_of
+from mpirpc.rpc._handles.future import Call, Future
+from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._serialization import codec
+from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.local import local
-from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling
-from mpirpc.rpc._tracing import spans
+from mpirpc.rpc._torch_private import is_profiling
 
-Args = Sequence[Any] | None
-Kwargs = Mapping[str, Any] | None
+Shared = dict[Hashable, Encoded]  # the encodings of one call to several workers
 
 _now = time.monotonic
 
 
-class Caller(Messenger):
-    reports: Reports
-
-    def __init__(self, place: Place, options: Options) -> None:
-        super().__init__(place, options)
+class Caller:
+    def __init__(self, endpoint: Endpoint, pending: Pending, options: Options) -> None:
+        self.rank, self.workers, self.rrefs = endpoint.rank, endpoint.workers, endpoint.rrefs
+        self.lifetime, self.on_broken = endpoint.lifetime, endpoint.on_broken
+        self.wait: Callable[[Latch, float | None], bool] = endpoint.scheduler.wait
         self.rpc_timeout = options.rpc_timeout
-        self.tracer = spans.tracer
-        self.pending: dict[int, Call] = {}
-        self.deadlines = Deadlines()
-        self.creating: dict[int, Any] = {}  # RRefs, kept until their `remote` call is answered
-        self.lost: dict[int, str] = {}
-        self._lock = threading.RLock()
+        self._endpoint, self._pending, self._scheduler = endpoint, pending, endpoint.scheduler
         self._call_ids = itertools.count()
-        self._window = options.max_calls_in_flight
-        self._credit: dict[int, Credit] = {}
-        self._credit_returned = Latch()
+        # Nested calls have a queue of their own, and must never wait for those in the other.
+        self._window = Window(options.max_calls_in_flight, self._scheduler)
+        self._nested_window = Window(options.max_calls_in_flight, self._scheduler)
         self._devices = {
             self.workers.rank_of(name): {str(here): str(there) for here, there in pairs.items()}
             for name, pairs in options.device_maps.items()
@@ -67,7 +52,7 @@ class Caller(Messenger):
 
     def seconds(self, timeout: float | None) -> float:
         """A caller's timeout in seconds, with 0 for none."""
-        if timeout is None or timeout == rref.UNSET:
+        if timeout is None or timeout == UNSET:
             return self.rpc_timeout
         if not timeout >= 0:
             raise ValueError(f"a timeout is in seconds, 0 for none; not {timeout!r}")
@@ -76,287 +61,205 @@ class Caller(Messenger):
     def call(
         self,
         to: int,
-        function: Any,
+        function: object,
         args: Args,
         kwargs: Kwargs,
         timeout: float,
         kind: int = wire.CALL,
     ) -> Any:
-        call = Call(next(self._call_ids), to, function, self.seconds(timeout), _now())
+        seconds = self.rpc_timeout if timeout is UNSET else self.seconds(timeout)
+        call = Call(next(self._call_ids), to, kind, function, seconds, _now())
         if is_profiling():
-            with spans.calling(self, "rpc_sync", function, to):
-                self._send_and_wait(call, kind, args, kwargs)
+            with self._endpoint.spans.calling("rpc_sync", call):
+                self._send_and_wait(call, self._encode(call, args, kwargs, False, None))
         else:
-            self._send_and_wait(call, kind, args, kwargs)
-        value, failure = self._read(call)
+            self._send_and_wait(call, self._encode(call, args, kwargs, False, None))
+        value, failure = self._pending.read(call)
         if failure is not None:
+            call.outcome = None  # the traceback keeps this frame
             failure.throw()
         return value
 
-    def _send_and_wait(self, call: Call, kind: int, args: Args, kwargs: Kwargs) -> None:
-        data, parts = self._encode_call(call, kind, args, kwargs, False)
+    @all_or_broken
+    def _send_and_wait(self, call: Call, encoded: Encoded) -> None:
+        window = self._nested_window if call.depth else self._window
+        if window.overdrawn and call.kind == wire.CALL and not window.await_room(call):
+            self._hold_back(call)
+            return
+        self._send(call, encoded, 0)
         try:
-            self._send_call(call, kind, data, parts, 0)
-            if not self.scheduler.wait(call, call.deadline):
-                self._time_out(call.id)
-                self.scheduler.wait(call, None)  # in case its answer came just now
+            if self._scheduler.wait_in_step(call, call.deadline):
+                return
+            if self._pending.time_out(call):
+                self._pay_late(call, window)
+            else:
+                self._scheduler.wait_in_step(call, None)  # its answer came just now
         except BaseException:
-            self.pending.pop(call.id, None)
+            if self._pending.calls.pop(call.id, None) is not None:
+                self._pending.seal(call)
+                self._pay_late(call, window)
             raise
+
+    def _pay_late(self, call: Call, window: Window) -> None:
+        if call.kind == wire.CALL and window.pay_late(call):
+            ask = (call.to, wire.ASK_CREDIT, call.id, b"", None, wire.RETURN_CREDIT, call.depth)
+            self._endpoint.send(*ask)
 
     def call_async(
         self,
         to: int,
-        function: Any,
+        function: object,
         args: Args,
         kwargs: Kwargs,
         timeout: float,
         copy: bool = True,
         kind: int = wire.CALL,
-        shared: dict[Any, Any] | None = None,
+        shared: Shared | None = None,
     ) -> Future[Any]:
         """Calls that differ only in `to`, given one dict as `shared`, are pickled once."""
-        call = Call(next(self._call_ids), to, function, self.seconds(timeout), _now())
+        seconds = self.rpc_timeout if timeout is UNSET else self.seconds(timeout)
+        call = Call(next(self._call_ids), to, kind, function, seconds, _now())
+        if is_profiling():
+            with self._endpoint.spans.calling("rpc_async", call):
+                encoded = self._encode(call, args, kwargs, copy, shared)
+        else:
+            encoded = self._encode(call, args, kwargs, copy, shared)
+        return self._launch(call, encoded)
+
+    @all_or_broken
+    def _launch(self, call: Call, encoded: Encoded) -> Future[Any]:
+        flags = self._window.pay(call) if call.kind == wire.CALL and not call.depth else 0
         future: Future[Any] = Future(call)
-        call.future, call.caller, call.shared = future, self, shared
-        handler = local.handler
+        call.future, call.completer = future, self._pending
+        handler = call.lender = local.handler
         if handler is not None:
-            call.lender = handler
-            self.scheduler.lend_slot(handler)
-        try:
-            self._launch(call, "rpc_async", kind, args, kwargs, copy)
-        except BaseException:
-            if call.id not in self.pending and not call.done:
-                call.future = None
-                if handler is not None:
-                    self.scheduler.reclaim_slot(handler)
-            raise
+            self._scheduler.lend_slot(handler)
+        if flags is None:
+            self._hold_back(call)
+        else:
+            self._send_and_go_on(call, encoded, flags)
         if handler is not None and not handler.is_async:
-            self.scheduler.rouse()  # it may be about to wait where we cannot see, as in `wait_all`
+            self._scheduler.wake_poller()  # it may wait where we cannot see, as in `wait_all`
         return future
 
     def call_remote(
-        self, to: int, function: Any, args: Args, kwargs: Kwargs, timeout: float, copy: bool = True
+        self,
+        to: int,
+        function: object,
+        args: Args,
+        kwargs: Kwargs,
+        timeout: float,
+        copy: bool = True,
     ) -> rref.RRef[Any]:
-        call = Call(next(self._call_ids), to, function, self.seconds(timeout), _now())
-        call.creates, cell = self.references.create(to)
-        made = self.rref_handle(call.creates, to, cell)
+        call = Call(next(self._call_ids), to, wire.CALL, function, self.seconds(timeout), _now())
+        if is_profiling():
+            with self._endpoint.spans.calling("remote", call):
+                encoded = self._encode(call, args, kwargs, copy, None)
+        else:
+            encoded = self._encode(call, args, kwargs, copy, None)
+        made = self._create(call, encoded)
+        if made is None:  # an RRef to a value that will never be made is of no use
+            assert isinstance(call.outcome, Failure)
+            call.outcome.throw()
+        return made
+
+    @all_or_broken
+    def _create(self, call: Call, encoded: Encoded) -> rref.RRef[Any] | None:
+        # In a burst, the poller's turn would come too late.
+        if self.rrefs.has_much_garbage and (freed := self._endpoint.release_rrefs()):
+            self._scheduler.submit(list.clear, freed)  # their finalizers are users' code
+            del freed
+        flags = 0 if call.depth else self._window.pay(call)
+        if flags is None:
+            self._hold_back(call)
+            return None
+        call.creates, owned = self.rrefs.create(call.to)
+        made = rref.handle(self, call.creates, call.to, owned)
         made._creation = call
-        self.creating[call.id] = made
-        try:
-            self._launch(call, "remote", wire.CALL, args, kwargs, copy)
-        except BaseException:
-            if call.id not in self.pending:
-                self.creating.pop(call.id, None)
-                self.references.withdraw(made._id)
-            raise
+        self._send_and_go_on(call, encoded, flags)
         return made
 
     def notify(self, to: int, function: Callable[..., object], args: Args) -> None:
         """Have one of our own functions run on a rank, with no answer."""
-        encoded = self.encode((function, args, None), "a notice")
-        self.send(to, wire.NOTICE, next(self._call_ids), *encoded)
+        self._notify(to, self._endpoint.encode((function, args, None), "a notice"))
 
-    def _launch(
-        self, call: Call, how: str, kind: int, args: Args, kwargs: Kwargs, copy: bool
-    ) -> None:
-        if is_profiling():
-            with spans.calling(self, how, call.function, call.to):
-                data, parts = self._encode_call(call, kind, args, kwargs, copy)
-        else:
-            data, parts = self._encode_call(call, kind, args, kwargs, copy)
-        flags: int | None = 0
-        if kind == wire.CALL and not call.depth:
-            flags = self._spend_credit(call, len(data) if parts is None else len(data) + parts.size)
-        if flags is None:
-            self.creating.pop(call.id, None)
-            self.pending[call.id] = call
-            self._time_out(call.id, f", held back by {self._window} calls that have yet to start")
-            if call.creates is not None and call.outcome is not None:
-                call.outcome.throw()  # an RRef to a value that will never be made is of no use
-            return
-        self._send_call(call, kind, data, parts, flags)
-        if call.deadline is not None:
-            with self._lock:
-                if call.id in self.pending:
-                    self.deadlines.add(call.id, call.deadline)
-        if call.depth:
-            self.scheduler.expect()
-        else:
-            self.scheduler.engage()
+    @all_or_broken
+    def _notify(self, to: int, encoded: Encoded) -> None:
+        self._endpoint.send(to, wire.NOTICE, next(self._call_ids), *encoded)
 
-    def _encode_call(
-        self, call: Call, kind: int, args: Args, kwargs: Kwargs, copy: bool
-    ) -> tuple[bytes, codec.Parts | None]:
-        context = local.context
+    def _encode(
+        self, call: Call, args: Args, kwargs: Kwargs, copy: bool, shared: Shared | None
+    ) -> Encoded:
+        context = recording.context
         if context is not None and not context.ended:
             call.context = context
         call.depth = local.depth
-        devices = self._devices.get(call.to) if self._devices and kind == wire.CALL else None
+        devices = self._devices.get(call.to) if self._devices and call.kind == wire.CALL else None
         value = (call.function, args or (), kwargs)
-        shared, call.shared = call.shared, None
         if shared is None:
-            return self.encode(value, "the call", call.context, devices, copy)
-        # In a context each callee needs sends of its own, since each returns a gradient.
-        key = (call.context and call.id, str(devices))
-        if key not in shared:
-            shared[key] = self.encode(value, "the call", call.context, devices, copy)
-        return shared[key]
+            encoded = self._endpoint.encode(value, "the call", call.context, devices, copy)
+        else:
+            # In a context each callee needs sends of its own, since each returns a gradient.
+            key = (call.context and call.id, str(devices))
+            if key not in shared:
+                shared[key] = self._endpoint.encode(value, "the call", call.context, devices, copy)
+            encoded = shared[key]
+        data, parts = encoded
+        call.size = len(data)
+        if parts is not None:
+            call.size += parts.size
+            call.loans = parts.loans if parts.is_borrowed else ()
+        return encoded
 
-    def _send_call(
-        self, call: Call, kind: int, data: bytes, parts: codec.Parts | None, flags: int
-    ) -> None:
+    def _send(self, call: Call, encoded: Encoded, flags: int) -> None:
         to, context, devices = call.to, call.context, None
-        if self._devices and kind != wire.SERVICE and to in self._devices:
+        if self._devices and call.kind != wire.SERVICE and to in self._devices:
             devices = {there: here for here, there in self._devices[to].items()}
-        if self.tracer is not None:
-            call.size = len(data) + (parts.size if parts else 0)
-        self.pending[call.id] = call
-        if context is None:
-            self.send(
-                to, kind, call.id, data, parts, flags, call.depth, None, call.creates, devices
-            )
-        else:
+        self._pending.calls[call.id] = call
+        data, parts = encoded
+        if context is not None:
             context.called.add(to)
-            self.send(
-                to, kind, call.id, data, parts, flags, call.depth, context.id, call.creates, devices
-            )
-            if context.ended:  # on another thread, whose word of it may have gone first
-                self.post(to, wire.CONTEXT_END, context.id)
-        if self.closed or to in self.lost:
-            self.abandon(call.id)
+        self._endpoint.send(
+            to,
+            call.kind,
+            call.id,
+            data,
+            parts,
+            flags,
+            call.depth,
+            None if context is None else context.id,
+            call.creates,
+            devices,
+        )
+        if context is not None and context.ended:  # another thread's word of it may have gone first
+            self._endpoint.post(to, wire.CONTEXT_END, context.id)
+        if self.lifetime.is_over or to in self._pending.lost:
+            self._pending.abandon(call)
 
-    def _spend_credit(self, call: Call, size: int) -> int | None:
-        """Wait for credit and pay. Returns the call's flags, or None if its time ran out."""
-        while True:
-            with self._lock:
-                credit = self._credit.get(call.to)
-                if credit is None:
-                    credit = self._credit[call.to] = Credit(self._window)
-                if credit.available > 0 or self.closed or call.to in self.lost:
-                    return wire.RETURN_CREDIT if credit.spend(call.id, size) else 0
-                returned = self._credit_returned
-            if not self.scheduler.wait(returned, call.deadline):
-                return None
-
-    def wake_senders(self) -> None:
-        with self._lock:
-            returned, self._credit_returned = self._credit_returned, Latch()
-        returned.set()
-
-    def _settle(self, call: Call, outcome: Message | Failure | None) -> None:
-        if self.tracer is not None:
-            spans.answered(self, call, outcome.size() if isinstance(outcome, Message) else 0)
-        if call.future is not None or call.creates is not None:
-            with self._lock:
-                self.deadlines.cancel(call.id)
-        call.outcome = outcome
-        call.set()
-        if call.creates is not None:
-            call.function = call.context = None  # the RRef keeps its call
-        elif call.future is not None and not call.is_awaited:
-            if call.has_callbacks or call.lender is not None:
-                self.scheduler.urgent.append((self.complete, call))
-            else:
-                self.scheduler.settled.append(call)
-
-    def _fail(self, call: Call, kind: type[Exception], problem: str) -> None:
-        failure = Failure.own(kind, f"{self.workers.label(self.rank)}: {problem}")
-        if call.creates is not None and kind is DeadlineError:
-            failure.unseen = f"remote() of {name_of(call.function)}"
-        self._settle(call, failure)
-        if call.future is not None:
-            self.scheduler.rouse()
-
-    def _time_out(self, call_id: int, why: str = "") -> None:
-        call = self.pending.get(call_id)
-        if call is None:
-            return
-        self.reports.timed_out(call)
-        if self.pending.pop(call_id, None) is not None:
-            self._fail(
-                call,
-                DeadlineError,
-                f"RPC ran for more than its timeout of {call.timeout:g} s: no answer from "
-                f"{self.workers.label(call.to)} to {name_of(call.function)}{why}",
-            )
-
-    def abandon(self, call_id: int) -> None:
-        """Fail a call whose callee is lost, or whose caller has shut down."""
-        self.creating.pop(call_id, None)
-        call = self.pending.pop(call_id, None)
-        if call is None:
-            return
-        name, callee = name_of(call.function), self.workers.label(call.to)
-        if call.to in self.lost:
-            self._fail(call, WorkerLostError, f"{callee} {self.lost[call.to]}, so {name} failed")
+    def _send_and_go_on(self, call: Call, encoded: Encoded, flags: int) -> None:
+        self._send(call, encoded, flags)
+        if call.deadline is not None:
+            self._pending.watch_deadline(call.id, call.deadline)
+        if call.depth:
+            self._scheduler.end_nap()
         else:
-            self._fail(call, MpirpcError, f"RPC was shut down before {callee} answered {name}")
-        if self.closed:
-            self.complete(call)
+            self._scheduler.caller_polls()
 
-    def _read(self, call: Call) -> tuple[Any, Failure | None]:
-        message, call.outcome = call.outcome, None
-        if type(message) is Failure:
-            return None, message
-        if message.kind == wire.RESULT:
-            return self.decode(message, "the result"), None
-        try:
-            return None, self.decode(message, "the exception")
-        except SerializationError:
-            summary = message.envelope.label
-            return None, Failure(RemoteError, (summary,), summary)
+    def _hold_back(self, call: Call) -> None:
+        """Time a call out that was never sent."""
+        self._pending.calls[call.id], call.loans = call, ()
+        self._pending.time_out(
+            call,
+            f", held back by {self._window.size} calls that have yet to start "
+            "(max_calls_in_flight in Options)",
+        )
 
-    def await_future(self, call: Call) -> None:
-        """Poll for a call's answer, and complete its future here if that is safe."""
-        # Callbacks may block, or want the waiter's locks; inference mode would mark the tensors.
-        completes_here = not (call.has_callbacks or torch.is_inference_mode_enabled())
-        if not call.done:
-            call.is_awaited = completes_here
-            try:
-                self.scheduler.wait(call, None)
-            except BaseException:
-                call.is_awaited = False
-                if call.done:
-                    self.scheduler.submit(self.complete, call)
-                raise
-        if completes_here:
-            self.complete(call)
-            if not local.depth:
-                self.scheduler.engage()
-        else:
-            self.scheduler.submit(self.complete, call)
+    def on_credit(self, message: Message) -> None:
+        if not self._window.take_back(message.source, message.call_id):
+            self._nested_window.take_back(message.source, message.call_id)
 
-    def complete(self, call: Call) -> None:
-        """Complete a settled call's future, unless another thread has."""
-        with self._lock:
-            future, call.future = call.future, None
-        if future is None:
-            return
-        future._call = None
-        outer = local.context, local.depth, local.handler
-        local.context, local.depth, local.handler = call.context, call.depth or 1, None
-        try:
-            if torch.is_grad_enabled():
-                self._resolve(future, call)
-            else:
-                with torch.enable_grad():
-                    self._resolve(future, call)
-        finally:
-            local.context, local.depth, local.handler = outer
-            if call.lender is not None:
-                self.scheduler.reclaim_slot(call.lender)
-
-    def _resolve(self, future: Future[Any], call: Call) -> None:
-        try:
-            value, failure = self._read(call)
-        except SerializationError as error:
-            value, failure = None, Failure.own(SerializationError, str(error))
-        if future.done():  # by the user's own `set_result`
-            return
-        if failure is None:
-            AnyFuture.set_result(future, value)
-            return
-        if not self.closed:
-            failure.unseen = f"rpc_async() of {name_of(call.function)}"
-        fail_with(future, Failure.throw, failure)
+    def stop_calling(self, ranks: Iterable[int]) -> None:
+        """Calls to these ranks fail from now on, so none waits for credit."""
+        for rank in ranks:
+            self._window.waive(rank)
+            self._nested_window.waive(rank)

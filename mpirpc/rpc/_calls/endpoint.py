@@ -1,30 +1,35 @@
-"""The base of the agent: values into messages and back, and the state that they touch."""
+"""Values into messages and back, and the state that messages touch on their way."""
 
 from __future__ import annotations
 
+import marshal
 import time
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from mpirpc._memory.pool import StoragePool
 from mpirpc._mpi.teams.team import Team
-from mpirpc._mpi.transfer.channel import Transport
+from mpirpc._mpi.transfer.channel import Channel
+from mpirpc._process.interrupts import all_or_broken, came_from_handler
 from mpirpc._protocol import wire
+from mpirpc._protocol.wire import DeviceMap, Message
 from mpirpc.errors import LimitError, SerializationError
 from mpirpc.rpc._grad.contexts import Context, Contexts
-from mpirpc.rpc._handles import rref
-from mpirpc.rpc._handles.rref_table import Cell, References
+from mpirpc.rpc._handles.rref_table import RRefTable
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization import codec
-from mpirpc.rpc._serialization.codec import Codec, Parts
+from mpirpc.rpc._serialization.codec import Codec, Encoded, Parts
 from mpirpc.rpc._threads.events import Latch
+from mpirpc.rpc._threads.lifetime import Lifetime
 from mpirpc.rpc._threads.scheduler import Scheduler
+from mpirpc.rpc._tracing.spans import Spans
 from mpirpc.rpc._workers import Directory
 
 _pack_header = wire.HEADER.pack
 _HEADROOM = 1024  # for a header, an envelope and a short pickle
 
 
-class Place(NamedTuple):
+class Topology(NamedTuple):
     """What the ranks agreed on at start-up."""
 
     team: Team
@@ -34,83 +39,90 @@ class Place(NamedTuple):
     inline_bytes: int
 
 
-class Parcel(Latch):
+class Delivery(Latch):
     """A value that goes from the poller straight to the thread that waits for it."""
 
-    message: wire.Message | None = None
+    message: Message | None = None
 
 
-class Messenger:
-    scheduler: Scheduler
+class Endpoint:
+    """A user's thread calls `send` and `post` only inside a step."""
 
-    def __init__(self, place: Place, options: Options) -> None:
-        team, workers, order, epoch, inline_bytes = place
-        self.team = team
-        self.workers = workers
-        self.rank = workers.me.id
-        self.order = order
-        self.epoch = epoch
-        self.closed = False
+    def __init__(
+        self, topology: Topology, options: Options, lifetime: Lifetime, scheduler: Scheduler
+    ) -> None:
+        self.team, self.workers, self.order, epoch, inline_bytes = topology
+        self.rank = self.workers.me.id
+        self.label = self.workers.label(self.rank)
+        self.lifetime, self.scheduler, self.on_broken = lifetime, scheduler, lifetime.on_broken
+        self.spans = Spans(self.workers, epoch)
         self.pool = StoragePool(options.buffer_pool_bytes)
-        self.transport = Transport(
-            team,
-            order,
+        self.rrefs = RRefTable(self.rank)
+        self.contexts = Contexts(self.rank)
+        self.deliveries: dict[Hashable, Delivery] = {}  # those that are expected, by label
+        self._max_bytes = options.max_message_bytes
+        self._small_bytes = 2 * inline_bytes + _HEADROOM
+        table = options.pickler.dispatch_table if options.pickler else {}
+        self.codec = Codec(table, inline_bytes, self.pool)
+        self.channel = Channel(
+            self.team,
+            self.order,
             epoch,
-            message_bytes=2 * inline_bytes + _HEADROOM,
+            message_bytes=self._small_bytes,
             piece_bytes=options.piece_bytes,
             pool=self.pool,
+            on_unsent=self.rrefs.released,
+            on_broken=lifetime.on_broken,
         )
-        table = options.pickler.dispatch_table if options.pickler else {}
-        self.codec = Codec(table, inline_bytes, self.transport.max_buffers, self.pool)
-        self.references = References(self.rank)
-        self.contexts = Contexts(self.rank)
-        self.parcels: dict[Any, Parcel] = {}  # those that are expected, by label
-        self._max_bytes = options.max_message_bytes
 
     def encode(
         self,
-        value: Any,
+        value: object,
         what: str,
         context: Context | None = None,
-        devices: Any = None,
+        devices: DeviceMap | None = None,
         copy: bool = False,
-    ) -> tuple[bytes, Parts | None]:
+    ) -> Encoded:
+        size = 0
         try:
-            data, parts = self.codec.encode(value, context, devices)
+            encoded = data, parts = self.codec.encode(value, context, devices)
+            size = len(data) if parts is None else len(data) + parts.size
+            if size <= self._max_bytes:
+                if copy and parts is not None and parts.loans:
+                    self.codec.copy_loans(parts)
+                return encoded
         except Exception as error:
+            if came_from_handler(error):
+                raise
+            if size and isinstance(error, MemoryError):
+                raise LimitError(
+                    f"{self.label} has no memory for a copy of {what}, of {size:,} bytes. With "
+                    "copy=False it is sent from where it lies."
+                ) from None
             raise SerializationError(
-                f"{self.workers.label(self.rank)}: cannot pickle {what}: "
-                f"{type(error).__name__}: {error}"
+                f"{self.label}: cannot pickle {what}: {type(error).__name__}: {error}"
             ) from error
-        size = len(data) if parts is None else len(data) + parts.size
-        if size > self._max_bytes:
-            raise LimitError(
-                f"{self.workers.label(self.rank)}: {what} would take {size:,} bytes, and "
-                f"max_message_bytes in Options is {self._max_bytes:,}. Send it in parts, or raise "
-                "the limit."
+        raise LimitError(
+            f"{self.label}: {what} would take {size:,} bytes, and max_message_bytes in Options is "
+            f"{self._max_bytes:,}. Send it in parts, or raise the limit."
+        )
+
+    def decode(self, message: Message, what: str) -> Any:
+        if message.missing_bytes:
+            raise self._no_memory(message, what, message.missing_bytes)
+        if not message.is_intact:
+            raise SerializationError(
+                f"{self.label}: {what} from {self.workers.label(message.source)} was spoiled: a "
+                "tensor or an array in it was resized while it was being sent, or changed after "
+                "its sender had stopped waiting"
             )
-        if copy and parts is not None and parts.buffers:
-            self.codec.copy_buffers(parts)
-        return data, parts
-
-    def rref_handle(self, rref_id: int, owner: int, cell: Cell | None) -> rref.RRef[Any]:
-        """The object for a handle that has been counted."""
-        made: Any = object.__new__(rref.RRef)
-        made._id, made._owner, made._cell, made._agent = rref_id, owner, cell, self
-        return made
-
-    def handles(self, message: wire.Message) -> list[Any]:
-        """Take over the RRefs that a message carries. This must happen once for each message."""
-        receive = self.references.receive
-        return [
-            self.rref_handle(rref_id, owner, receive(rref_id, owner, message.source))
-            for rref_id, owner in message.envelope.rrefs
-        ]
-
-    def decode(self, message: wire.Message, what: str) -> Any:
         try:
-            return codec.decode(message, self.handles(message) if message.envelope.rrefs else ())
+            return codec.decode(message)
         except Exception as error:
+            if came_from_handler(error):
+                raise
+            if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+                raise self._no_memory(message, what, message.size()) from error
             hint = ""
             if isinstance(error, AttributeError | ImportError):
                 hint = (
@@ -118,9 +130,13 @@ class Messenger:
                     "classes: define them on both ranks, before init_rpc."
                 )
             raise SerializationError(
-                f"{self.workers.label(self.rank)}: cannot unpickle {what} from "
+                f"{self.label}: cannot unpickle {what} from "
                 f"{self.workers.label(message.source)}: {type(error).__name__}: {error}{hint}"
             ) from error
+
+    def _no_memory(self, message: Message, what: str, size: int) -> LimitError:
+        sender = self.workers.label(message.source)
+        return LimitError(f"{self.label} has no memory for {what} of {size:,} bytes from {sender}")
 
     def send(
         self,
@@ -133,48 +149,75 @@ class Messenger:
         depth: int = 0,
         context: int | None = None,
         creates: int | None = None,
-        devices: Any = None,
-        label: Any = None,
+        devices: DeviceMap | None = None,
+        label: Hashable = None,
     ) -> None:
-        envelope: tuple[Any, ...]
+        lent = None
         if parts is not None:
-            rrefs = [(rref._id, rref._owner) for rref in parts.rrefs]
-            if rrefs:
-                self.references.lend(rrefs)
+            rrefs = []
+            if parts.rrefs:
+                rrefs = [(rref._id, rref._owner) for rref in parts.rrefs]
+                self.rrefs.lend(lent := [rref_id for rref_id, _ in rrefs])
             envelope = (context, creates, rrefs, parts.tensors, parts.blocks, devices, label)
-            message = b"".join(
-                (wire.pack(kind, flags, depth, call_id, envelope), data, *parts.inline)
-            )
-            self.transport.send(to, message, parts.buffers, parts.keep)
-            if parts.buffers:
-                self.scheduler.expect()
+            head = wire.pack(kind, flags, depth, call_id, envelope)
+            if parts.loans:
+                self.channel.send_large(to, head, data, parts.loans, parts.is_borrowed, lent)
+                self.scheduler.end_nap()
+                return
         elif context is None and creates is None and devices is None and label is None:
-            self.transport.send(to, _pack_header(kind, flags, depth, 0, call_id) + data)
+            head = _pack_header(kind, flags, depth, 0, call_id)
         else:
-            envelope = (context, creates, (), (), (), devices, label)
-            self.transport.send(to, wire.pack(kind, flags, depth, call_id, envelope) + data)
+            bare = (context, creates, (), (), (), devices, label)
+            head = wire.pack(kind, flags, depth, call_id, bare)
+        if len(data) > self._small_bytes:
+            self.channel.send_large(to, head, data, (), False, lent)
+        elif self.channel.send(to, head + data, lent):
+            return
+        self.scheduler.end_nap()
 
     def post(self, to: int, kind: int, number: int = 0, body: bytes = b"") -> None:
         """Send a message that has no pickle."""
         message = _pack_header(kind, 0, 0, 0, number) + body
-        self.transport.send(to, message, counted=kind < wire.WAVE)
+        if not self.channel.send(to, message, None, kind not in wire.UNCOUNTED):
+            self.scheduler.end_nap()
 
-    def send_parcel(self, to: int, label: Any, value: Any, copy: bool) -> None:
-        """The value may hold no RRefs: it is dropped unread if the receiver does not expect it."""
-        self.send(to, wire.PARCEL, 0, *self.encode(value, "a parcel", copy=copy), label=label)
+    def deliver(self, to: int, label: Hashable, value: object, copy: bool) -> None:
+        """Send a value that is dropped unread unless the receiver expects this label."""
+        self._deliver(to, label, self.encode(value, "a delivery", copy=copy))
 
+    @all_or_broken
+    def _deliver(self, to: int, label: Hashable, encoded: Encoded) -> None:
+        self.send(to, wire.DELIVERY, 0, *encoded, label=label)
+
+    def on_delivery(self, message: Message) -> None:
+        if (delivery := self.deliveries.pop(message.envelope.label, None)) is not None:
+            delivery.message = message
+            delivery.set()
+
+    def release_rrefs(self) -> list[Any]:
+        """Tell the ranks that must know of dropped RRefs. Returns values for the caller to drop."""
+        releases, freed = self.rrefs.collect()
+        for rank, rref_ids in releases.items():
+            self.post(rank, wire.RELEASE, 0, marshal.dumps(rref_ids))
+        return freed
+
+    @all_or_broken
     def end_context(self, context_id: int) -> None:
-        self.finish_context(self.contexts.end(context_id))
+        if context := self.contexts.end(context_id):
+            self._finish_context(context)
 
-    def finish_context(self, context: Context | None) -> None:
-        if context is not None:
-            for rank in list(context.called):
-                self.post(rank, wire.CONTEXT_END, context.id)
-            self.contexts.clear(context)
+    def on_context_end(self, message: Message) -> None:
+        if context := self.contexts.end(message.call_id):
+            self.scheduler.urgent.append((self._finish_context, context))
+
+    def _finish_context(self, context: Context) -> None:
+        for rank in list(context.called):
+            self.post(rank, wire.CONTEXT_END, context.id)
+        self.contexts.clear(context)
 
     def flush(self, seconds: float) -> None:
         """Give unfinished sends some time to leave."""
         end = time.monotonic() + seconds
-        self.scheduler.expect()
-        while self.transport.transferring and time.monotonic() < end:
+        while self.channel.is_busy and not self.lifetime.is_over and time.monotonic() < end:
+            self.scheduler.end_nap()
             time.sleep(0.001)

@@ -10,12 +10,14 @@ Each step here is one operation on a dict or a set, so there is no lock.
 from __future__ import annotations
 
 import itertools
-from typing import Any
+import threading
+from collections.abc import Hashable
 
 import torch
 
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._grad.nodes import Send
+from mpirpc.rpc._grad.passes import BackwardPass
 
 _RANK_SHIFT = 48
 
@@ -27,7 +29,7 @@ class Context:
         self.opened_on: int | None = None  # the thread whose `with` block this is
         self.called: set[int] = set()
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}
-        self.passes: dict[Any, Any] = {}  # mpirpc.autograd's
+        self.passes: dict[Hashable, BackwardPass] = {}
         self.send_ids: list[int] = []
         self._table = table
 
@@ -35,15 +37,22 @@ class Context:
         """Remember where this tensor's gradient goes. Returns how the receiver names the place."""
         table = self._table
         send_id = next(table.send_ids)
+        self.send_ids.append(send_id)
         if torch.is_grad_enabled():
             table.sends[send_id] = Send.apply(tensor, send_id)
         else:
             with torch.inference_mode(False), torch.enable_grad():
                 table.sends[send_id] = Send.apply(tensor, send_id)
-        self.send_ids.append(send_id)
         if self.ended:
             table.sends.pop(send_id, None)
         return table.rank, send_id
+
+
+class _Local(threading.local):
+    context: Context | None = None
+
+
+recording = _Local()  # the context of the calls that this thread makes
 
 
 class Contexts:
@@ -54,8 +63,8 @@ class Contexts:
         self.send_ids = itertools.count()
         self._ids = itertools.count(rank << _RANK_SHIFT)
 
-    def begin(self) -> Context:
-        return self.join(next(self._ids))
+    def new_id(self) -> int:
+        return next(self._ids)
 
     def join(self, context_id: int) -> Context:
         context = self.live.get(context_id)

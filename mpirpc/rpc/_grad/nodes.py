@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._grad.passes import running
 
 _ANCHOR = torch.empty(0, requires_grad=True, device="cpu")  # makes Recv's output require grad
 
@@ -26,7 +26,8 @@ class Send(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
-        gradient = local.backward_pass.await_gradient(ctx.send_id)
+        assert running.backward_pass is not None
+        gradient = running.backward_pass.await_gradient(ctx.send_id)
         return gradient if gradient is None else gradient.to(ctx.device), None
 
 
@@ -41,12 +42,13 @@ class Recv(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        if local.backward_pass is None:
+        if running.backward_pass is None:
             raise MpirpcError(
                 "this graph continues on another rank: use mpirpc.autograd.backward(context_id, "
                 "[loss]) in place of loss.backward(), or detach() the tensor that came by RPC"
             )
-        local.backward_pass.post_gradient(*ctx.mpirpc_origin, gradients[0])
+        rank, send_id = ctx.mpirpc_origin
+        running.backward_pass.post_gradient(rank, send_id, gradients[0])
         return None, None, None
 
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
-import logging
 import traceback
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from mpirpc._process.interrupts import came_from_handler
+from mpirpc._text import log
 from mpirpc.errors import RemoteError
-
-log = logging.getLogger("mpirpc")
 
 # A story includes those of the calls below it, so unwinding a deep nest would take quadratic time.
 _STORY_CHARACTERS = 32_000
@@ -75,7 +73,9 @@ class Failure:
     def _exception(self) -> BaseException:
         try:
             return self.rebuild(*self.recipe)
-        except Exception:
+        except Exception as error:
+            if came_from_handler(error):
+                raise
             return RemoteError(self.summary())
 
 
@@ -103,11 +103,14 @@ def _recipe(error: Exception) -> Any:
 def _rebuild(kind: type, own: Any, arguments: tuple[Any, ...], fields: dict[str, Any]) -> Any:
     if own is not None:
         # An inherited `__reduce__` may not suit a subclass's constructor.
-        with contextlib.suppress(Exception):
+        try:
             error = own[0](*own[1])
             if len(own) > 2 and own[2] is not None:
                 error.__setstate__(own[2])
             return error
+        except Exception as problem:
+            if came_from_handler(problem):
+                raise
     # Not through the class's own constructor, whose parameters need not be the exception's args.
     base = _builtin_base(kind)
     error = base.__new__(kind, *arguments)

@@ -3,59 +3,63 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import functools
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-from mpirpc.rpc._handles.failure import error_of
-from mpirpc.rpc._threads.events import Latch
+from mpirpc._memory.views import Loan
+from mpirpc._process.interrupts import came_from_handler, uninterruptible
+from mpirpc._protocol.admission import Handler
+from mpirpc._protocol.wire import Message
+from mpirpc.rpc._grad.contexts import Context
+from mpirpc.rpc._handles.failure import Failure, error_of
+from mpirpc.rpc._threads.events import Latch, Wakeup
 from mpirpc.rpc._torch_private import AnyFuture, fail_with
-
-if TYPE_CHECKING:
-    from mpirpc.rpc._calls.caller import Caller
 
 T = TypeVar("T")
 
 
+class Completer(Protocol):
+    def await_future(self, call: Call) -> None:
+        """Wait for the call's outcome, and see that its future is completed."""
+
+    def expect_callback(self, call: Call) -> None:
+        """Have the future completed on a thread that may run users' code."""
+
+
 class Call(Latch):
-    """Done when `outcome`, a Message or a Failure, is there. It is decoded by whoever takes it."""
+    """Done when `outcome` is there. A message is decoded by whoever takes it."""
 
     __slots__ = (
-        *("id", "to", "function", "started", "timeout", "deadline", "context", "depth", "creates"),
-        *("outcome", "future", "lender", "is_awaited", "has_callbacks", "size", "shared", "caller"),
+        *("id", "to", "kind", "function", "started", "timeout", "deadline", "context", "depth"),
+        *("creates", "outcome", "future", "lender", "is_awaited", "has_callbacks", "size"),
+        *("loans", "completer"),
     )
 
-    caller: Caller  # set with `future`
+    completer: Completer  # set with `future`
 
-    def __init__(self, call_id: int, to: int, function: Any, timeout: float, now: float) -> None:
-        self.done, self.bells = False, ()
+    def __init__(
+        self, call_id: int, to: int, kind: int, function: object, timeout: float, now: float
+    ) -> None:
+        self.done, self.sleepers = False, ()
         self.id = call_id
         self.to = to
+        self.kind = kind
         self.function = function
         self.started = now
         self.timeout = timeout
         self.deadline = now + timeout if timeout else None
-        self.context: Any = None
+        self.context: Context | None = None
         self.depth = 0
-        self.creates: int | None = None
-        self.outcome: Any = None
-        self.future: Any = None
-        self.lender: Any = None  # the handler that holds no slot until the future is complete
+        self.creates: int | None = None  # the RRef that gets its result
+        self.outcome: Message | Failure | None = None
+        self.future: Future[Any] | None = None
+        self.lender: Handler | None = None  # it holds no slot until the future is complete
         self.is_awaited = False  # a thread waits for this call, and will complete the future itself
         self.has_callbacks = False
-        self.size = 0  # known only while tracing
-        self.shared: Any = None  # encodings of the same call to other workers, by device map
-
-
-def name_of(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    name = function if isinstance(function, str) else getattr(function, "__qualname__", None)
-    name = name if isinstance(name, str) else type(function).__qualname__
-    return name.replace("_VariableFunctionsClass.", "torch.")
+        self.size = 0  # of the request
+        self.loans: Sequence[Loan] = ()  # the program's memory that it is sent from
 
 
 class Future(torch.futures.Future[T]):
@@ -69,31 +73,28 @@ class Future(torch.futures.Future[T]):
 
     def wait(self) -> T:
         if (call := self._call) is not None:
-            call.caller.await_future(call)
+            call.completer.await_future(call)
+        elif not AnyFuture.done(self):  # torch's own wait is deaf to Ctrl-C
+            wakeup = Wakeup()
+            AnyFuture.add_done_callback(self, uninterruptible(lambda _: wakeup.ring()))
+            while not AnyFuture.done(self):
+                wakeup.sleep(1)
         return AnyFuture.wait(self)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
-        self._expect_callback()
+        if (call := self._call) is not None:
+            call.completer.expect_callback(call)
         return super().then(callback)
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        self._expect_callback()
+        if (call := self._call) is not None:
+            call.completer.expect_callback(call)
         super().add_done_callback(callback)
 
     def done(self) -> bool:
         if (call := self._call) is not None and call.done and not call.has_callbacks:
-            call.caller.await_future(call)
+            call.completer.await_future(call)
         return AnyFuture.done(self)
-
-    def _expect_callback(self) -> None:
-        if (call := self._call) is not None:
-            call.has_callbacks = True
-            if call.done:
-                call.caller.scheduler.submit(call.caller.complete, call)
-
-    def _on_failure(self, callback: Callable[[], object]) -> None:
-        """For our own callbacks, which are safe on a waiter's stack."""
-        AnyFuture.add_done_callback(self, lambda future: error_of(future) and callback())
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
@@ -109,18 +110,31 @@ class Future(torch.futures.Future[T]):
         return self.value()
 
 
-def wait_for_all(futures: Sequence[Any]) -> list[Any]:
-    """The values of futures. The first error is raised, but only once every future is done."""
+def on_failure(future: torch.futures.Future[Any], callback: Callable[[], object]) -> None:
+    """For our own callbacks, which are safe on a waiter's stack."""
+    AnyFuture.add_done_callback(future, uninterruptible(lambda it: error_of(it) and callback()))
+
+
+def wait_until_done(futures: Sequence[torch.futures.Future[Any]]) -> None:
     for future in futures:
-        with contextlib.suppress(Exception):
+        try:
             future.wait()
+        except Exception as error:
+            if came_from_handler(error):
+                raise
+
+
+def wait_for_all(futures: Sequence[torch.futures.Future[T]]) -> list[T]:
+    """The values of futures. The first error is raised, but only once every future is done."""
+    wait_until_done(futures)
     return [future.wait() for future in futures]
 
 
-def gather(futures: Sequence[Any]) -> Future[list[Any]]:
+def gather(futures: Sequence[torch.futures.Future[T]]) -> Future[list[T]]:
     """A future for the values of these, or for the first of their errors."""
-    result: Future[list[Any]] = Future()
+    result: Future[list[T]] = Future()
 
+    @uninterruptible
     def finish(_: object) -> None:
         errors = [(future, error_of(future)) for future in futures]
         failed = next((future for future, error in errors if error is not None), None)

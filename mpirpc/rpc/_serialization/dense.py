@@ -16,18 +16,18 @@ import torch
 
 from mpirpc._memory.dtypes import DTYPES
 from mpirpc._memory.views import memory_at
+from mpirpc._protocol.wire import TensorRecord
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _MODELS: dict[str, torch.Tensor] = {}  # `new_empty` on one of these is quicker than `torch.empty`
 _GAP_BYTES = 256  # gaps this small are cheaper to send than to squeeze out
 _COMPARED = 64
 
-# block, dtype, shape, strides, offset; no strides means contiguous and alone in its block
-Record = tuple[int, str, tuple[int, ...], tuple[int, ...] | None, int]
+Block = memoryview | torch.UntypedStorage
 
 
-def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Record]:
-    """Append the tensors' memory to `blocks`. It stays valid while the list `tensors` is alive."""
+def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[TensorRecord]:
+    """Append the tensors' memory to `blocks`. A tensor with wide gaps is replaced by a copy."""
     if len(tensors) == 1 and (tensor := tensors[0]).is_contiguous():  # half the time of the next
         blocks.append(memory_at(tensor.data_ptr(), tensor.nbytes))
         return [(len(blocks) - 1, _NAMES[tensor.dtype], (*tensor.shape,), None, 0)]
@@ -43,7 +43,7 @@ def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Reco
     return [(at, _NAMES[t.dtype], (*t.shape,), None, 0) for at, t in enumerate(tensors, first)]
 
 
-def _describe_views(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Record]:
+def _describe_views(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[TensorRecord]:
     spans = sorted((tensor.data_ptr(), _extent(tensor), at) for at, tensor in enumerate(tensors))
     records: list[Any] = [None] * len(spans)
     groups: list[list[tuple[int, int, int]]] = []
@@ -71,7 +71,9 @@ def _extent(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
-def _alone(tensors: list[torch.Tensor], at: int, extent: int, blocks: list[memoryview]) -> Record:
+def _alone(
+    tensors: list[torch.Tensor], at: int, extent: int, blocks: list[memoryview]
+) -> TensorRecord:
     tensor = tensors[at]
     strides = None
     if not tensor.is_contiguous():
@@ -126,7 +128,7 @@ def _model(name: str) -> torch.Tensor:
         return _MODELS.setdefault(name, torch.empty(0, dtype=DTYPES[name], device="cpu"))
 
 
-def rebuild(records: Sequence[Record], blocks: list[Any]) -> list[torch.Tensor]:
+def rebuild(records: Sequence[TensorRecord], blocks: list[Block]) -> list[torch.Tensor]:
     """Ordinary tensors from blocks, each of which is a storage or bytes to be copied."""
     tensors = []
     for at, name, shape, strides, offset in records:
@@ -134,7 +136,7 @@ def rebuild(records: Sequence[Record], blocks: list[Any]) -> list[torch.Tensor]:
         model: Any = _MODELS.get(name)
         if model is None:
             model = _model(name)
-        if type(block) is memoryview:
+        if isinstance(block, memoryview):
             if strides is None:
                 tensor = model.new_empty(*shape) if shape else model.new_empty(())
                 memory_at(tensor.data_ptr(), len(block))[:] = block

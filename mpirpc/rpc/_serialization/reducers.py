@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from mpirpc._memory.views import is_freed
+from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._torch_private import coo_parts, is_symbolic_zero
 
@@ -32,7 +33,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def reduce_gradient(tensor: torch.Tensor, context: Any) -> Any:
+def reduce_gradient(tensor: torch.Tensor, context: Context | None) -> Any:
     data = tensor.detach()
     data.__dict__.update(tensor.__dict__)
     if context is None or context.ended:

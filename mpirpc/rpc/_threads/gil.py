@@ -1,7 +1,7 @@
-"""Gets the server its turns at the GIL when another thread is busy in pure Python.
+"""Gets the poller its turns at the GIL when another thread is busy in pure Python.
 
 Each MPI call gives the GIL up, and winning it back from such a thread takes a switch interval,
-5 ms by default. So the interval is cut while the server is awake, and restored before it naps.
+5 ms by default. So the interval is cut while the poller is awake, and restored before it naps.
 """
 
 from __future__ import annotations

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from mpirpc.rpc._handles.future import Call, name_of
+from mpirpc._text import name_of
+from mpirpc.rpc._handles.future import Call
 from mpirpc.rpc._torch_private import is_profiling
-
-if TYPE_CHECKING:
-    from mpirpc.rpc._calls.caller import Caller
+from mpirpc.rpc._workers import Directory
 
 MAX_SPANS = 1_000_000  # for each rank; later ones are only counted
 _NO_CALL = -1
@@ -49,33 +48,34 @@ def _profiled(name: str) -> contextlib.AbstractContextManager[object]:
     return torch.profiler.record_function(name) if is_profiling() else contextlib.nullcontext()
 
 
-def calling(
-    agent: Caller, how: str, function: object, to: int
-) -> contextlib.AbstractContextManager[object]:
-    route = f"{agent.workers.me.name} -> {agent.workers.all[to].name}"
-    return _profiled(f"{how}#{name_of(function)}({route})")
+class Spans:
+    """Those of one `init_rpc`."""
 
+    def __init__(self, workers: Directory, epoch: int) -> None:
+        self.tracer = tracer
+        self._workers, self._epoch = workers, epoch
 
-def answered(agent: Caller, call: Call, answer_size: int) -> None:
-    assert agent.tracer is not None
-    key = (agent.epoch, agent.rank, call.id)
-    names = (agent.workers.me.name, agent.workers.all[call.to].name)
-    times = (call.started, time.monotonic())
-    agent.tracer.add(
-        Span(False, name_of(call.function), *times, key, *names, call.size + answer_size)
-    )
+    def calling(self, how: str, call: Call) -> contextlib.AbstractContextManager[object]:
+        route = f"{self._workers.me.name} -> {self._workers.all[call.to].name}"
+        return _profiled(f"{how}#{name_of(call.function)}({route})")
 
+    def answered(self, call: Call, answer_size: int) -> None:
+        assert self.tracer is not None
+        me, times = self._workers.me, (call.started, time.monotonic())
+        key, peer = (self._epoch, me.id, call.id), self._workers.all[call.to].name
+        size = call.size + answer_size
+        self.tracer.add(Span(False, name_of(call.function), *times, key, me.name, peer, size))
 
-@contextlib.contextmanager
-def handling(
-    agent: Caller, function: object, source: int, call_id: int = _NO_CALL, size: int = 0
-) -> Iterator[None]:
-    name, began = name_of(function), time.monotonic()
-    names = (agent.workers.me.name, agent.workers.all[source].name)
-    try:
-        with _profiled(f"rpc_handler#{name}({names[1]} -> {names[0]})"):
-            yield
-    finally:
-        if agent.tracer is not None:
-            key = (agent.epoch, source, call_id)
-            agent.tracer.add(Span(True, name, began, time.monotonic(), key, *names, size))
+    @contextlib.contextmanager
+    def handling(
+        self, function: object, source: int, call_id: int = _NO_CALL, size: int = 0
+    ) -> Iterator[None]:
+        name, began = name_of(function), time.monotonic()
+        me, peer = self._workers.me.name, self._workers.all[source].name
+        try:
+            with _profiled(f"rpc_handler#{name}({peer} -> {me})"):
+                yield
+        finally:
+            if self.tracer is not None:
+                key = (self._epoch, source, call_id)
+                self.tracer.add(Span(True, name, began, time.monotonic(), key, me, peer, size))

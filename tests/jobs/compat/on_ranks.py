@@ -16,7 +16,7 @@ from torch.distributed.rpc.internal import _internal_rpc_pickler, _InternalRPCPi
 from torch.multiprocessing import reductions
 
 import mpirpc
-from mpirpc.rpc._agent import current
+from mpirpc.rpc.internal import default_timeout
 
 pytestmark = pytest.mark.mpi
 
@@ -62,7 +62,7 @@ class Crowd:
 
 
 def test_the_timeout_and_the_thread_count_are_honoured():
-    assert rpc.get_rpc_timeout() == current.agent().rpc_timeout == 45
+    assert rpc.get_rpc_timeout() == default_timeout() == 45
     crowd = rpc.remote(PEER, Crowd)
     crowd._get_future().wait()
     assert max(torch.futures.wait_all([crowd.rpc_async().enter() for _ in range(9)])) == 3

@@ -21,17 +21,12 @@ class World:
         self.made = set()
         self.freed = Counter()
 
-    def create(self, creator, owner, is_sent):
+    def create(self, creator, owner):
         rref = len(self.owners)
         self.owners.append(owner)
         self.counts[creator].create(rref, owner)
-        if is_sent:
-            self.counts[creator].lend(rref)  # the handle that waits for the answer
-            self.handles.append((creator, rref))
-            self.messages.append(("create", creator, owner, rref))
-        else:
-            self.counts[creator].withdraw(rref)
-            self.release(creator, rref)
+        self.handles.append((creator, rref))
+        self.messages.append(("create", creator, owner, rref))
 
     def pass_on(self, which, to):
         rank, rref = self.handles[which % len(self.handles)]
@@ -54,11 +49,16 @@ class World:
             self.messages += [("release", rank, to, rref) for rref in rrefs]
 
     def deliver(self, which):
-        kind, sender, rank, rref = self.messages.pop(which % len(self.messages))
+        message = kind, sender, rank, rref = self.messages[which % len(self.messages)]
+        if kind == "release" and sender != rank and ("create", sender, rank, rref) in self.messages:
+            return  # the channel keeps these two in order
+        self.messages.remove(message)
         if kind == "create":
-            self.counts[rank].creation_arrived(rref, sender)
-            self.made.add(rref)
-            self.messages.append(("answer", rank, sender, rref))
+            if self.counts[rank].creation_arrived(rref, sender):
+                self.made.add(rref)
+            else:
+                assert all(held != rref for _, held in self.handles), "unreachable, yet held"
+                assert all(m[3] != rref for m in self.messages), "unreachable, yet in flight"
         elif kind == "copy":
             self.counts[rank].receive(rref, self.owners[rref], sender)
             self.handles.append((rank, rref))
@@ -71,7 +71,7 @@ class World:
 def test_a_value_is_freed_once_and_only_when_nobody_can_reach_it(rng, values):
     world = World()
     for _ in range(values):
-        world.create(rng.randrange(RANKS), rng.randrange(RANKS), is_sent=rng.random() < 0.9)
+        world.create(rng.randrange(RANKS), rng.randrange(RANKS))
     copies = rng.randrange(25)
     while world.handles or world.messages or any(each.releases for each in world.counts):
         action, which = rng.choice(["pass", "pass", "drop", "flush", "deliver"]), rng.randrange(999)

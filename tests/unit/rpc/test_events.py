@@ -1,6 +1,6 @@
 import threading
 
-from mpirpc.rpc._threads.events import Bell
+from mpirpc.rpc._threads.events import Wakeup
 
 
 def ends(work):
@@ -11,19 +11,19 @@ def ends(work):
 
 
 def test_rings_that_come_first_end_the_next_sleep():
-    bell = Bell()
-    bell.ring()
-    bell.ring()
-    assert ends(lambda: bell.sleep(None))
+    wakeup = Wakeup()
+    wakeup.ring()
+    wakeup.ring()
+    assert ends(lambda: wakeup.sleep(None))
 
 
 def test_a_sleep_ends_even_if_its_time_is_up_before_it_begins():
-    bell = Bell()
+    wakeup = Wakeup()
 
     def nap_often():
         for _ in range(2000):
-            bell.ring()
-            bell.sleep(1e-9)
-            bell.sleep(1e-9)
+            wakeup.ring()
+            wakeup.sleep(1e-9)
+            wakeup.sleep(1e-9)
 
     assert ends(nap_often)

@@ -1,0 +1,158 @@
+"""What this rank has yet to send to one peer. The channel's lock guards it.
+
+For each message that a peer has not taken, MPI holds a buffer from a pool that all peers share, so
+a frozen peer could use them all. Therefore every few sends one is synchronous, and serves as a
+receipt: no further one is made until the peer has taken it. Meanwhile messages wait here, and then
+leave together in a batch.
+"""
+
+from __future__ import annotations
+
+import itertools
+import marshal
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from mpirpc._memory import quarantine
+from mpirpc._memory.views import Loan
+from mpirpc._mpi.transfer import bulk
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm, Request
+
+BUFFER_BYTES = 8192  # about what one of MPI's buffers holds
+_BUFFERS_PER_RECEIPT = 8
+_BATCH_BYTES = 64 << 10
+_EAGER_BYTES = 1024  # a send of this size needs no more of its sender
+_PIECES_IN_FLIGHT = 8  # of all flows; no further flow begins while there are so many
+
+
+class Tags(NamedTuple):
+    whole: int  # one message
+    batch: int  # a list of messages and announcements
+    urgent: int  # one message, which does not wait for large ones before it
+
+
+class Announcement(NamedTuple):
+    """The start of a large message, whose rest follows in a flow."""
+
+    head: bytes
+    has_body: bool  # the flow's first buffer continues `head`
+    sizes: list[int]
+    tag: int
+    piece_bytes: int
+    is_guarded: bool
+
+
+class Outbox:
+    def __init__(self, comm: Comm, bulk_comm: Comm, rank: int, tags: Tags) -> None:
+        self.rank = rank
+        self.counted = 0  # messages
+        self.room = _BUFFERS_PER_RECEIPT - 1  # until the next receipt; none once it is closed
+        self.is_closed = False
+        self.backlog: deque[tuple[bytes | tuple[object, ...], int, object]] = deque()
+        self.unfinished: deque[Request] = deque()
+        self.flows: deque[bulk.Outflow] = deque()
+        self._comm, self._bulk_comm, self._tags = comm, bulk_comm, tags
+        self._receipt: Request | None = None
+        self._flow_numbers = itertools.count()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.backlog or self.unfinished or self.flows)
+
+    def add(self, message: bytes, token: object) -> None:
+        self.backlog.append((message, len(message), token))
+
+    def add_large(
+        self,
+        head: bytes,
+        has_body: bool,
+        loans: Sequence[Loan],
+        piece_bytes: int,
+        is_guarded: bool,
+        token: object,
+    ) -> None:
+        tag = next(self._flow_numbers) % bulk.TAGS
+        sizes = [len(loan.view) for loan in loans]
+        flow = bulk.Outflow(self._bulk_comm, self.rank, tag, loans, piece_bytes, is_guarded)
+        announcement = Announcement(head, has_body, sizes, tag, piece_bytes, is_guarded)
+        self.backlog.append((tuple(announcement), len(head), token))
+        self.flows.append(flow)
+
+    def advance(self) -> int:
+        """Send what may go now. Returns the bytes that the peer is about to take, if any moved."""
+        moving = 0
+        while self.backlog:
+            if self.room <= 0 and not (self._receipt is None or self._receipt.Test()):
+                break
+            moving += self._send_batch(is_receipt=self.room <= 0)
+        while self.unfinished and self.unfinished[0].Test():
+            self.unfinished.popleft()
+        if not (self.backlog or self.unfinished):
+            moving = 0
+        return moving + self._advance_flows() if self.flows else moving
+
+    def _send_batch(self, is_receipt: bool) -> int:
+        items: list[bytes | tuple[object, ...]] = []
+        size = 0
+        while len(items) < len(self.backlog):
+            item, length, _ = self.backlog[len(items)]
+            if items and size + length > _BATCH_BYTES:
+                break
+            items.append(item)
+            size += length
+        if len(items) == 1 and isinstance(items[0], bytes):
+            data, tag = items[0], self._tags.whole
+        else:
+            data, tag = marshal.dumps(items), self._tags.batch
+        if is_receipt:
+            request = self._receipt = self._comm.Issend(data, self.rank, tag)
+            self.room = _BUFFERS_PER_RECEIPT
+        else:
+            request = self._comm.Isend(data, self.rank, tag)
+        if not is_receipt or len(data) > _EAGER_BYTES:
+            self.unfinished.append(request)
+        self.room -= 1 + len(data) // BUFFER_BYTES
+        for _ in items:  # only now, so that a finalizer's message cannot overtake these
+            self.backlog.popleft()
+        return len(data)
+
+    def _advance_flows(self) -> int:
+        flows, at, in_flight, moving = self.flows, 0, 0, 0
+        while at < len(flows) and in_flight < _PIECES_IN_FLIGHT:
+            flow = flows[at]
+            before = flow.pieces_moved, flow.pieces_in_flight
+            if flow.advance():
+                del flows[at]
+                continue
+            if before != (flow.pieces_moved, flow.pieces_in_flight):
+                moving += flow.bytes_in_flight
+            in_flight += flow.pieces_in_flight
+            at += 1
+        return moving
+
+    def send_last(self, message: bytes, is_sound: bool) -> None:
+        """Send a last message at once, and with it the backlog unless that may be damaged."""
+        while is_sound and self.backlog and not self.flows:
+            self._send_batch(is_receipt=False)
+        tag = self._tags.whole if is_sound and not self.flows else self._tags.urgent
+        self.unfinished.append(self._comm.Isend(message, self.rank, tag))
+
+    def close(self) -> list[object]:
+        """Send nothing more. Returns the tokens of the messages that never left."""
+        self.is_closed, self.room = True, 0
+        tokens = [token for _, _, token in self.backlog if token]
+        for flow in self.flows:
+            if flow.pieces_in_flight:
+                flow.abandon()
+        if lent := [request for request in (self._receipt, *self.unfinished) if request]:
+            quarantine.keep_for_good(lent)  # each holds its buffer
+        self.backlog, self.unfinished, self.flows, self._receipt = deque(), deque(), deque(), None
+        return tokens
+
+    def settle_receipt(self) -> None:
+        """Let go of the last receipt, if the peer has taken it."""
+        if self._receipt is not None and self._receipt.Test():
+            self._receipt = None

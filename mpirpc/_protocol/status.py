@@ -1,0 +1,51 @@
+"""What a rank's RPC is doing, as records that travel in a roll call.
+
+As text, each reads well after the rank's name.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Calls of one function to one worker."""
+
+    callee: int
+    label: str
+    function: str
+    seconds: float  # of the oldest
+    calls: int
+
+    def __str__(self) -> str:
+        count = f" ({self.calls} calls)" if self.calls > 1 else ""
+        return f"waits for {self.label} in {self.function} for {self.seconds:.1f} s{count}"
+
+
+@dataclass(frozen=True)
+class Running:
+    caller: str
+    function: str
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"has run {self.function} for {self.caller} for {self.seconds:.1f} s"
+
+
+@dataclass(frozen=True)
+class Queued:
+    calls: int
+    limit: str  # the field of Options that holds them back
+
+    def __str__(self) -> str:
+        return f"has {self.calls} calls waiting for a thread ({self.limit} in Options)"
+
+
+@dataclass(frozen=True)
+class InShutdown:
+    def __str__(self) -> str:
+        return "is in shutdown"
+
+
+Record = Waiting | Running | Queued | InShutdown

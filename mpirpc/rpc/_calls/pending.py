@@ -1,0 +1,235 @@
+"""Calls that have been sent, from then until their futures are complete.
+
+Whoever removes a call from `calls` settles it: its answer, its deadline, or a lost rank. `_lock`
+guards the deadlines, and who completes a future.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from mpirpc._process.interrupts import all_or_broken, came_from_handler, interruptible
+from mpirpc._protocol import wire
+from mpirpc._protocol.deadlines import Deadlines
+from mpirpc._protocol.wire import Message
+from mpirpc._text import name_of
+from mpirpc.errors import (
+    DeadlineError,
+    LimitError,
+    MpirpcError,
+    RemoteError,
+    SerializationError,
+    WorkerLostError,
+)
+from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc._grad.contexts import recording
+from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._handles.future import Call, Future
+from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._torch_private import AnyFuture, fail_with
+
+
+class Pending:
+    def __init__(self, endpoint: Endpoint, on_timeout: Callable[[Call], None]) -> None:
+        self.calls: dict[int, Call] = {}
+        self.deadlines = Deadlines()
+        self.lost: dict[int, str] = {}  # for each such rank, words that read well after its name
+        self.on_broken = endpoint.on_broken
+        self._endpoint, self._scheduler = endpoint, endpoint.scheduler
+        self._lifetime, self._spans = endpoint.lifetime, endpoint.spans
+        self._on_timeout = on_timeout
+        self._lock = threading.RLock()
+
+    def watch_deadline(self, call_id: int, deadline: float) -> None:
+        with self._lock:
+            if call_id in self.calls:
+                self.deadlines.add(call_id, deadline)
+
+    def on_answer(self, message: Message) -> None:
+        if (call := self.calls.get(message.call_id)) is not None:
+            self._settle(call, message if call.creates is None else None)
+
+    def _settle(self, call: Call, outcome: Message | Failure | None) -> bool:
+        """False if another thread has."""
+        try:
+            if self.calls.pop(call.id, None) is None:
+                return False
+            if self._spans.tracer is not None:
+                self._spans.answered(call, outcome.size() if isinstance(outcome, Message) else 0)
+            if call.future is not None or call.creates is not None:
+                with self._lock:
+                    self.deadlines.cancel(call.id)
+            call.outcome, call.loans = outcome, ()
+            call.set()
+            if call.creates is not None:
+                call.function = call.context = None  # the RRef keeps its call
+            elif call.future is not None and not call.is_awaited:
+                if call.has_callbacks or call.lender is not None:
+                    self._scheduler.urgent.append((self.complete, call))
+                else:
+                    self._scheduler.settled.append(call)
+            return True
+        except BaseException:
+            self.calls[call.id] = call  # RPC fails as a whole now, which must reach its future
+            raise
+
+    def _fail(self, call: Call, kind: type[Exception], problem: str) -> bool:
+        self.seal(call)
+        failure = Failure.own(kind, f"{self._endpoint.label}: {problem}")
+        if call.creates is not None and kind is DeadlineError:
+            failure.unseen = f"remote() of {name_of(call.function)}"
+        if not self._settle(call, failure):
+            failure.unseen = None
+            return False
+        if call.future is not None:
+            self._scheduler.wake_poller()
+        return True
+
+    def seal(self, call: Call) -> None:
+        """The program may now change the arguments. If they are still being sent, that must fail
+        the call, and not reach its handler."""
+        if call.loans and self._endpoint.channel.is_lending(call.to):
+            for loan in call.loans:
+                loan.seal()
+
+    def time_out(self, call: Call, why: str = "") -> bool:
+        """False if it has been settled meanwhile."""
+        if call.id not in self.calls:
+            return False
+        self._on_timeout(call)
+        return self._fail(
+            call,
+            DeadlineError,
+            f"RPC ran for more than its timeout of {call.timeout:g} s: no answer from "
+            f"{self._endpoint.workers.label(call.to)} to {name_of(call.function)}{why}",
+        )
+
+    def expire(self) -> None:
+        with self._lock:
+            expired = self.deadlines.expire(time.monotonic())
+        for call_id in expired:
+            if (call := self.calls.get(call_id)) is not None:
+                self.time_out(call)
+
+    def abandon(self, call: Call) -> None:
+        """Fail a call whose callee is lost, or whose caller's RPC is over."""
+        name, callee = name_of(call.function), self._endpoint.workers.label(call.to)
+        if call.to in self.lost:
+            self._fail(call, WorkerLostError, f"{callee} {self.lost[call.to]}, so {name} failed")
+        elif self._lifetime.failure is None:
+            self._fail(call, MpirpcError, f"RPC was shut down before {callee} answered {name}")
+        else:
+            self._fail(call, MpirpcError, f"RPC {self._lifetime.ending}, so {name} failed")
+        if self._lifetime.is_over and call.done:
+            self.complete(call)
+
+    def close(self) -> None:
+        """Complete every future, once no thread of ours will."""
+        for call in self.calls.copy().values():
+            self.abandon(call)
+        settled: list[Any] = [*self._scheduler.settled.copy()]
+        settled += [call for task, call in self._scheduler.urgent.copy() if task == self.complete]
+        for call in settled:
+            self.complete(call)
+        self._scheduler.settled.clear()
+        self._scheduler.urgent.clear()
+
+    @interruptible
+    def read(self, call: Call) -> tuple[Any, Failure | None]:
+        """The value of a settled call, or else its failure."""
+        message = call.outcome
+        if not isinstance(message, Message):
+            return None, message
+        if message.kind == wire.RESULT:
+            return self._endpoint.decode(message, "the result"), None
+        try:
+            return None, self._endpoint.decode(message, "the exception")
+        except (SerializationError, LimitError):
+            summary = str(message.envelope.label)
+            return None, Failure(RemoteError, (summary,), summary)
+
+    @all_or_broken
+    def await_future(self, call: Call) -> None:
+        """Poll for a call's answer, and complete its future here if that is safe."""
+        # Callbacks may block, or want the waiter's locks; inference mode would mark the tensors.
+        completes_here = not (call.has_callbacks or torch.is_inference_mode_enabled())
+        try:
+            if not call.done:
+                call.is_awaited = completes_here
+                self._scheduler.wait_in_step(call, None)
+            if not completes_here:
+                self._complete_elsewhere(call)
+                return
+            self.complete(call)
+            if not local.depth:
+                self._scheduler.caller_polls()
+        except BaseException:
+            call.is_awaited = False
+            if call.done:
+                self._complete_elsewhere(call)
+            else:
+                self.seal(call)
+            raise
+
+    @all_or_broken
+    def expect_callback(self, call: Call) -> None:
+        call.has_callbacks = True
+        if call.done:
+            self._complete_elsewhere(call)
+
+    def _complete_elsewhere(self, call: Call) -> None:
+        self._scheduler.submit(self.complete, call)
+        if self._lifetime.is_over:
+            self.complete(call)
+
+    def complete(self, call: Call) -> None:
+        """Complete a settled call's future, unless another thread has.
+
+        After a signal's exception the call is as it was, and the caller must try again.
+        """
+        outer, future = (recording.context, local.depth, local.handler), None
+        try:
+            with self._lock:
+                future, call.future = call.future, None
+            if future is None:
+                return
+            recording.context, local.depth, local.handler = call.context, call.depth or 1, None
+            if torch.is_grad_enabled():
+                self._resolve(future, call)
+            else:
+                with torch.enable_grad():
+                    self._resolve(future, call)
+            recording.context, local.depth, local.handler = outer
+        except BaseException as error:
+            recording.context, local.depth, local.handler = outer
+            if future is not None and not AnyFuture.done(future):
+                if came_from_handler(error):
+                    call.future = future
+                    raise
+                future._call = None
+                fail_with(future, Failure.throw, Failure.caught(error, self._endpoint.label))
+            if future is not None and call.lender is not None:
+                self._scheduler.reclaim_slot(call.lender)
+            raise
+        if call.lender is not None:
+            self._scheduler.reclaim_slot(call.lender)
+
+    def _resolve(self, future: Future[Any], call: Call) -> None:
+        try:
+            value, failure = self.read(call)
+        except (SerializationError, LimitError) as error:
+            value, failure = None, Failure.own(type(error), str(error))
+        future._call = call.outcome = None
+        if AnyFuture.done(future):  # by the user's own `set_result`
+            return
+        if failure is None:
+            AnyFuture.set_result(future, value)
+            return
+        if not self._lifetime.is_over:
+            failure.unseen = f"rpc_async() of {name_of(call.function)}"
+        fail_with(future, Failure.throw, failure)

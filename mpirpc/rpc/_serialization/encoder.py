@@ -1,0 +1,179 @@
+"""Pickles a value, and sets its dense tensors, large arrays and RRefs aside.
+
+The pickle refers to those by number. They are rebuilt before it is read.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import cloudpickle
+import torch
+
+from mpirpc._protocol.wire import DeviceMap
+from mpirpc.rpc._grad.contexts import Context
+from mpirpc.rpc._serialization import reducers
+from mpirpc.rpc._serialization.reducers import is_dense
+
+Reducer = Callable[[Any], Any]
+
+_REMEMBERED_TYPES = 256
+
+
+class Carried(Protocol):
+    """An RRef, as a message sees it."""
+
+    _id: int
+    _owner: int
+
+
+class _Local(threading.local):
+    encoder: Encoder | None = None  # what pickles a message on this thread
+    # The tensors and RRefs of the message that it is unpickling.
+    attachments: tuple[Sequence[torch.Tensor], Sequence[object]] = ((), ())
+
+
+pickling = _Local()
+
+
+def _tensor(number: int) -> torch.Tensor:
+    return pickling.attachments[0][number]
+
+
+def _rref(number: int) -> object:
+    return pickling.attachments[1][number]
+
+
+class _PlainPickler(pickle.Pickler):
+    """Like its base, but takes attributes."""
+
+
+class CodePickler(cloudpickle.Pickler):
+    """Sends code by value, but only what has no name to be found by on the other rank."""
+
+    reduce_first: Reducer
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType | type):
+            return NotImplemented if _has_name(value) else super().reducer_override(value)
+        return self.reduce_first(value)
+
+
+def _has_name(value: Any) -> bool:
+    found: Any = sys.modules.get(value.__module__)
+    for part in value.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found is value
+
+
+class Encoder:
+    """One pickler, and what it has set aside from the value in hand."""
+
+    def __init__(
+        self, table: Mapping[type, Reducer], inline_bytes: int, kind: Any = _PlainPickler
+    ) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.rrefs: list[Carried] = []
+        self.arrays: list[memoryview] = []
+        self._context: Context | None = None
+        self._devices: DeviceMap | None = None
+        self._moved: dict[Any, torch.Tensor] = {}
+        self._on_host: set[int] = set()
+        self._table = table
+        self._plain_tensor = None if torch.Tensor in table else torch.Tensor
+        self._inline_bytes = inline_bytes
+        self._reducers: dict[type, Reducer | None] = {}
+        self._chunks: list[bytes] = []
+        file = types.SimpleNamespace(write=self._chunks.append)
+        self._pickler = kind(file, 5, buffer_callback=self._is_in_band)
+        hook = "reducer_override" if kind is _PlainPickler else "reduce_first"
+        setattr(self._pickler, hook, self._reduce)
+
+    def encode(self, value: object, context: Context | None, devices: DeviceMap | None) -> bytes:
+        """After an exception the encoder is of no further use."""
+        self._context, self._devices = context, devices
+        outer = pickling.encoder
+        try:  # with no `finally`, which an interrupt could skip
+            pickling.encoder = self
+            self._pickler.dump(value)
+            pickling.encoder = outer
+        except BaseException:
+            pickling.encoder = outer
+            self._pickler.clear_memo()
+            vars(self).clear()  # it is part of a cycle, and would keep all until a collection
+            raise
+        data = b"".join(self._chunks)
+        self._context = None
+        self._pickler.clear_memo()
+        self._chunks.clear()
+        if self._moved:
+            self._moved, self._on_host = {}, set()
+        return data
+
+    def carry(self, rref: Carried) -> Any:
+        """Reduce an RRef."""
+        self.rrefs.append(rref)
+        return _rref, (len(self.rrefs) - 1,)
+
+    def _is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if len(view) <= self._inline_bytes:
+            return True
+        self.arrays.append(view)
+        return False
+
+    def _reduce(self, value: Any) -> Any:
+        if type(value) is self._plain_tensor and not self._devices and is_dense(value):
+            self.tensors.append(value)
+            return _tensor, (len(self.tensors) - 1,)
+        try:
+            reducer = self._reducers[type(value)]
+        except KeyError:
+            if len(self._reducers) > _REMEMBERED_TYPES:
+                self._reducers.clear()
+            reducer = self._reducers[type(value)] = self._reducer_for(type(value))
+        return NotImplemented if reducer is None else reducer(value)
+
+    def _reducer_for(self, cls: type) -> Reducer | None:
+        ours: Reducer | None = None
+        if cls is torch.Tensor:
+            ours = self._reduce_tensor
+        elif issubclass(cls, torch.Tensor):
+            ours = reducers.reduce_subclass
+        elif issubclass(cls, torch.jit.ScriptModule):
+            ours = reducers.reduce_script_module
+        theirs = self._table.get(cls)
+        if theirs is None or ours is None:
+            return theirs or ours
+        return lambda value: ours(value) if (it := theirs(value)) is NotImplemented else it
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if tensor.requires_grad:
+            return reducers.reduce_gradient(tensor, self._context)
+        if tensor.__dict__:
+            return reducers.reduce_attributes(tensor)
+        target = (self._devices or {}).get(str(tensor.device))
+        is_staged = id(tensor) in self._on_host or (tensor.is_cpu and not is_dense(tensor))
+        if not (is_staged or tensor.is_meta) and (target or not tensor.is_cpu):
+            return self._reduce_device(tensor, target or "cpu")
+        if is_dense(tensor):
+            self.tensors.append(tensor)
+            return _tensor, (len(self.tensors) - 1,)
+        return reducers.reduce_layout(tensor)
+
+    def _reduce_device(self, tensor: torch.Tensor, target: str) -> Any:
+        """Go through host memory. Tensors that are the same view are moved once, and stay tied."""
+        view: Any = id(tensor)
+        if tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_conj()):
+            view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        first = self._moved.setdefault(view, tensor)
+        if first is not tensor:
+            return torch.Tensor.detach, (first,)
+        on_host = tensor.detach().cpu()
+        self._on_host.add(id(on_host))
+        return reducers.on_device, (on_host, target)
