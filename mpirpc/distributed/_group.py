@@ -17,7 +17,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
-from mpirpc._mpi.transfer import p2p
+from mpirpc._mpi.transfer import exchange, p2p
 from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc._mpi.transfer.failures import is_interruption
 from mpirpc._process import interrupts
@@ -114,7 +114,7 @@ class Group(PythonGroup):
         self._closed, self._shortcut.enabled = True, False
         del _open[self]
         self._transfers.close(deliver=not self._wire.aborted)
-        clean = self._state.failure is None and self._transfers.clean
+        clean = not (self._state.failure or self._wire.notices.has_any) and self._transfers.clean
         self._team.close(clean and not p2p.has_unreceived(self._team))
         if self._after_shutdown is not None:
             self._after_shutdown()
@@ -335,7 +335,8 @@ class Group(PythonGroup):
 
     def _compare(self, operation: Operation) -> None:
         self._wire.barrier()  # under the call's own timeout
-        if difference := disagreement(self._team.allgather(operation.terms(), operation.name)):
+        terms = exchange.allgather(self._team, operation.terms(), operation.name, self._wire.check)
+        if difference := disagreement(terms):
             raise Refusal(
                 f"{self._who}: Detected mismatch between collectives on ranks, numbered within "
                 f"the group: {difference}"

@@ -61,6 +61,5 @@ class Shortcut:
             and not (queue.entries or queue.is_busy)
         ):
             return False
-        storage = tensor.untyped_storage()
-        queue.run("all_reduce", self._wire.sum_small, storage, address, length, datatype)
+        queue.run("all_reduce", self._wire.sum_small, tensor, address, length, datatype)
         return True

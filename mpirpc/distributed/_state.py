@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from mpirpc._mpi.transfer import failures
 from mpirpc._mpi.transfer.collectives import Collectives
+from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import MpirpcError
 
 
@@ -23,6 +24,7 @@ class GroupState:
         self.stops_messages = False  # sends and receives outlive a collective that was waited out
         self._wire = wire
 
+    @uninterruptible
     def fail(self, name: str, error: BaseException) -> BaseException:
         """Record that an operation broke off, and tell the other ranks. Returns what to raise."""
         title = f"{self.who}: {name}"

@@ -22,6 +22,7 @@ from mpirpc._memory import quarantine
 from mpirpc._memory.views import check_intact, is_out_of_memory
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.transfer.exchange import POLLS_PER_CHECK
 from mpirpc._mpi.transfer.failures import Notices, explained, is_interruption
 from mpirpc._mpi.transfer.p2p import P2pRequest, Port
 from mpirpc._mpi.waiting import wait_until
@@ -57,6 +58,7 @@ class Transfer(Work):
         self.sending, self._peer, self._owner = sending, peer, owner
         self._testing = threading.RLock()  # a signal's handler may destroy the group
         self._is_posted = False
+        self._polls = 0
         self._settled = False  # MPI is not to be asked again
         self._outcome: BaseException | None = None
         self.watched = False  # a thread of its own waits for it
@@ -84,16 +86,19 @@ class Transfer(Work):
         owner = self._owner
         if owner.state.stops_messages:
             owner.state.refuse(self._operation)
-        check_intact(self._access.lent)
+        check_intact(self._access.lent)  # before MPI gets a chance to touch freed memory
         if not self._is_posted:
-            owner.notices.check(self._operation, only_urgent=True)
+            if self.sending:  # or this would write to the tensor of a rank that gave up
+                owner.notices.check(self._operation, only_urgent=True)
             self._is_posted = True
             (owner.port.send if self.sending else owner.port.receive)(self._message)
-        if not self._message.test():
+        if self._message.test():
+            self._deliver()
+            return True
+        self._polls += 1
+        if not self._polls % POLLS_PER_CHECK:
             owner.notices.check(self._operation, only_urgent=True)
-            return False
-        self._deliver()
-        return True
+        return False
 
     def stop(self, error: BaseException) -> None:
         """An exception has left a call for this transfer halfway."""
@@ -134,6 +139,8 @@ class Transfer(Work):
     def _quarantine(self) -> None:
         quarantine.keep_for_good((self._access, self._message))
         self._owner.clean = False
+        if self.sending and self._peer is not None:
+            self._owner.notices.disown_send(self._peer, self._message.tag)
 
     def finish(self, error: BaseException | None = None) -> None:
         self._owner.pending.pop(self, None)
@@ -169,7 +176,8 @@ class Transfer(Work):
 
     def _deliver(self) -> None:
         if not self.sending:
-            self._owner.notices.check(self._operation, only_urgent=True)
+            message = self._message
+            self._owner.notices.check_received(self._operation, message.source, message.tag)
         check_intact(self._access.lent)
         with self._access.after_stream():
             self._access.finish(self.title)

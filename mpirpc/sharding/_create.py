@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
+from mpirpc._process.interrupts import uninterruptible
 from mpirpc.sharding import _moving, _world
 from mpirpc.sharding._boxes import Box
+from mpirpc.sharding._meeting import meet
 from mpirpc.sharding._metadata import (
     Shard,
     ShardedTensorMetadata,
@@ -63,6 +65,7 @@ def rand(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedT
     )
 
 
+@uninterruptible
 def init_from_local_shards(
     local_shards: Iterable[Shard],
     *global_size: Any,
@@ -81,8 +84,8 @@ def init_from_local_shards(
         traits = [(s.tensor.dtype, s.tensor.requires_grad, s.tensor.is_pinned()) for s in shards]
         return _size(global_size), list(zip([s.metadata for s in shards], traits, strict=True))
 
-    with _world.meeting(operation, comm, timeout) as team:
-        replies = _moving.share(team, operation, rank, describe)
+    with meet(operation, comm, timeout) as meeting:
+        replies = meeting.share(describe)
     sizes = {size: member for member, (size, _) in replies.items()}
     if len(sizes) > 1:
         claims = ", ".join(f"rank {member} says {list(size)}" for size, member in sizes.items())
@@ -101,6 +104,7 @@ def init_from_local_shards(
     return ShardedTensor._init_from_local_shards_and_global_metadata(shards, metadata)
 
 
+@uninterruptible
 def shard_tensor(
     tensor: torch.Tensor | None,
     sharding_spec: ShardingSpec,
@@ -126,15 +130,16 @@ def shard_tensor(
         made.append(ShardedTensor._filled(sharding_spec, size, properties))
         return made[0]._cells()
 
-    with _world.meeting(operation, comm, timeout) as team:
-        replies = _moving.share(team, operation, rank, describe)
+    with meet(operation, comm, timeout) as meeting:
+        replies = meeting.share(describe)
         given = sorted({source for source, _ in replies.values()})
         if len(given) > 1 or src_rank not in replies:
-            raise ValueError(f"{operation}: src_rank must be one rank that takes part, not {given}")
+            problem = f"{operation}: src_rank must be one rank that takes part, not {given}"
+            raise meeting.common(ValueError(problem))
         size, dtype, requires_grad = replies[src_rank][1]
-        members = _moving.agree(team, operation, rank, prepare)
+        members = meeting.agree(prepare)
         whole, result = Box.whole(size), made[0]
         held = [(whole, tensor)] if rank == src_rank and tensor is not None else []
         sources = [(whole, src_rank)]
-        _moving.move(team, operation, members, sources, result._cells(), held, result._parts())
+        _moving.move(meeting, members, sources, result._cells(), held, result._parts())
     return result

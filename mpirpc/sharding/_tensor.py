@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
+from mpirpc._process.interrupts import uninterruptible
 from mpirpc._public import exported_by
 from mpirpc.sharding import _dtensor, _moving, _world
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell, Layout, cells_in, chunked
+from mpirpc.sharding._meeting import meet
 from mpirpc.sharding._metadata import (
     Shard,
     ShardedTensorMetadata,
@@ -142,6 +144,7 @@ class ShardedTensor:
         here = ", ".join(str(box) for box, _ in self._parts()) or "nothing"
         return f"ShardedTensor({list(self._size)}, {self.dtype}, {here} on rank {self._world.rank})"
 
+    @uninterruptible
     def gather(
         self,
         dst: int = 0,
@@ -153,6 +156,7 @@ class ShardedTensor:
         """The whole tensor on rank `dst`, in `out` if that is given, and None elsewhere."""
         return self._collect("gather", dst, out, comm, timeout)
 
+    @uninterruptible
     def full_tensor(
         self, *, comm: Comm | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> torch.Tensor:
@@ -189,13 +193,14 @@ class ShardedTensor:
             _moving.check_memory(tensor for _, tensor in (*self._parts(), *wanted))
             return dst, self.dtype, sources
 
-        with _world.meeting(operation, comm, timeout) as team:
+        with meet(operation, comm, timeout) as meeting:
             sources = self._cells()
-            members = _moving.agree(team, operation, rank, prepare)
+            members = meeting.agree(prepare)
             targets = [(whole, member) for member in (members if dst is None else [dst])]
-            _moving.move(team, operation, members, sources, targets, self._parts(), wanted)
+            _moving.move(meeting, members, sources, targets, self._parts(), wanted)
         return wanted[0][1] if wanted else None
 
+    @uninterruptible
     def reshard(
         self,
         resharding_spec: ShardingSpec,
@@ -211,11 +216,11 @@ class ShardedTensor:
             made.append(self._filled(resharding_spec, self._size, self._properties))
             return self.dtype, sources, made[0]._cells()
 
-        with _world.meeting("reshard", comm, timeout) as team:
+        with meet("reshard", comm, timeout) as meeting:
             sources = self._cells()
-            members = _moving.agree(team, "reshard", self._world.rank, prepare)
+            members = meeting.agree(prepare)
             targets, wanted = made[0]._cells(), made[0]._parts()
-            _moving.move(team, "reshard", members, sources, targets, self._parts(), wanted)
+            _moving.move(meeting, members, sources, targets, self._parts(), wanted)
         vars(self).update(vars(made[0]))
         return self
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirpc._mpi import library
 from mpirpc._mpi.teams import create
 from mpirpc._mpi.teams.team import Team
-from mpirpc._process import interrupts
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
@@ -44,20 +41,3 @@ def open_team(operation: str, comm: Comm | None, timeout: float | None) -> Team 
             "there are none. Test it under mpiexec, or in fake_world(0, 1)."
         )
     return None
-
-
-@contextlib.contextmanager
-def meeting(operation: str, comm: Comm | None, timeout: float | None) -> Iterator[Team | None]:
-    """`open_team` for one operation. A ValueError inside must be one that all ranks raise."""
-    interrupts.install()  # so that a handler's exception can be told from a bad argument
-    team = open_team(operation, comm, timeout)
-    clean = False
-    try:
-        yield team
-        clean = True
-    except ValueError as error:
-        clean = not interrupts.came_from_handler(error)
-        raise
-    finally:
-        if team is not None:
-            team.close(clean)

@@ -8,22 +8,24 @@ keeps that and this instance for good, since MPI cannot cancel a collective.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from mpirpc._memory.views import Loan, check_intact, pieces, resized
 from mpirpc._mpi import library
-from mpirpc._mpi.transfer.exchange import TESTS_BEFORE_YIELDING, Exchange
+from mpirpc._mpi.transfer.bulk import post_whole
+from mpirpc._mpi.transfer.exchange import checking, in_turn
 from mpirpc._mpi.transfer.failures import Notices
 from mpirpc._mpi.transfer.p2p import highest_tag, takes_cuda_pointers
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
-    from torch import UntypedStorage
+    from torch import Tensor
 
-    from mpirpc._mpi.library import Datatype, Op, Request
+    from mpirpc._mpi.library import Datatype, Op
     from mpirpc._mpi.teams.team import Team
 
 # MPI's own collectives are used up to this many bytes for each rank of the team.
@@ -32,6 +34,7 @@ SMALL_BYTES = 32 << 10
 # when it is added. At 64 MiB that takes a third of the time of MPI's own.
 STEP_BYTES = 1 << 20
 _SCRATCH_BYTES = 32 << 20  # in a large team, steps shrink to fit in this
+_TESTS_BEFORE_YIELDING = range(32)
 
 
 class Reducer(Protocol):
@@ -54,9 +57,11 @@ class Collectives:
         self.aborted = False  # any thread may set this, to end the wait in progress
         self._mpi = library.start()
         self._comm = team.comm
+        self._test_all = self._mpi.Request.Testall
         self._view, self._in_place = self._mpi.buffer.fromaddress, self._mpi.IN_PLACE
         self.notices = Notices(team, highest_tag() + 1)
         self._tag = highest_tag() + 2
+        self._others = [peer for peer in in_turn(team, range(team.size)) if peer != team.rank]
         self._operation = ""
         self._timeout: float | None = None
         self._lent: Sequence[Loan] = ()
@@ -73,38 +78,36 @@ class Collectives:
         self._lent = ()
 
     def barrier(self) -> None:
-        self._wait(self._comm.Ibarrier())
+        self._wait(self._comm.Ibarrier().Test)
 
     def begin_barrier(self) -> None:
         """`begin` and `barrier` in the fewest calls."""
         self._operation, self._timeout = "barrier", None
         self.team.enter("barrier")
-        self._wait(self._comm.Ibarrier())
+        self._wait(self._comm.Ibarrier().Test)
 
     def broadcast(self, buffer: memoryview, root: int) -> None:
         for piece in pieces(buffer):
-            self._wait(self._comm.Ibcast(piece, root))
+            self._wait(self._comm.Ibcast(piece, root).Test)
 
     def exchange(self, sends: Mapping[int, memoryview], receives: Mapping[int, memoryview]) -> None:
         """Send to and receive from these ranks, which may include this one."""
-        rank = self.rank
-        copies = rank in sends and not self._same(sends[rank], receives[rank])
-        # Only MPI can tell where the memory is, if it takes CUDA's.
-        local = None if copies and takes_cuda_pointers() else rank
-        outgoing, incoming = (
-            {peer: [Loan(view)] for peer, view in side.items() if peer != local and len(view)}
-            for side in (sends, receives)
-        )
-        exchange = Exchange(self.team, self._tag, outgoing, incoming)
-        try:
-            exchange.post()
-            if copies and local is not None:
+        rank, tag, comm = self.rank, self._tag, self._comm
+        requests = [
+            post_whole(comm.Irecv, buffer, peer, tag)
+            for peer, buffer in receives.items()
+            if peer != rank and len(buffer)
+        ]
+        for peer in self._others:
+            if buffer := sends.get(peer):
+                requests.append(post_whole(comm.Isend, buffer, peer, tag))
+        if rank in sends and not self._same(sends[rank], receives[rank]):
+            if takes_cuda_pointers():  # only MPI can tell where this memory is
+                requests.append(post_whole(comm.Irecv, receives[rank], rank, tag))
+                requests.append(post_whole(comm.Isend, sends[rank], rank, tag))
+            else:
                 np.copyto(np.asarray(receives[rank]), np.asarray(sends[rank]))
-            exchange.finish(self._operation, self._check, self._timeout)
-        except BaseException:
-            exchange.abandon()
-            raise
-        check_intact(self._lent)
+        self._wait(functools.partial(self._test_all, requests))
 
     def allgather(self, mine: memoryview, joined: memoryview) -> None:
         """Fill `joined` with equal blocks. `mine` may be this rank's block of it."""
@@ -115,7 +118,7 @@ class Collectives:
             self.exchange(dict.fromkeys(blocks, mine), blocks)
         else:
             in_place = self._same(mine, joined[self.rank * len(mine) :])
-            self._wait(self._comm.Iallgather(self._in_place if in_place else mine, joined))
+            self._wait(self._comm.Iallgather(self._in_place if in_place else mine, joined).Test)
 
     def allreduce(self, buffer: memoryview, reducer: Reducer) -> None:
         length, size = len(buffer), self.size
@@ -124,10 +127,12 @@ class Collectives:
             if length <= SMALL_BYTES:  # another rank may be in `sum_small`
                 total = self._small[:length]
                 total[:] = buffer
-                self._wait(self._comm.Iallreduce(self._in_place, (total, datatype), operation))
+                self._wait(self._comm.Iallreduce(self._in_place, (total, datatype), operation).Test)
                 buffer[:] = total
             else:
-                self._wait(self._comm.Iallreduce(self._in_place, (buffer, datatype), operation))
+                self._wait(
+                    self._comm.Iallreduce(self._in_place, (buffer, datatype), operation).Test
+                )
             reducer.finish_native(buffer, size)
         elif 0 < length * size <= SMALL_BYTES * 4:
             joined = self._borrow(length * size)
@@ -141,24 +146,22 @@ class Collectives:
                 others = self._of_others(blocks)
                 self.exchange(dict.fromkeys(others, mine), others)
 
-    def sum_small(
-        self, storage: UntypedStorage, address: int, length: int, datatype: Datatype
-    ) -> None:
+    def sum_small(self, tensor: Tensor, address: int, length: int, datatype: Datatype) -> None:
         """`begin` and `allreduce` in the fewest calls, for a small sum of one of MPI's types.
 
-        MPI gets a copy, which is cheaper than looking for notices.
+        MPI gets a copy, which is cheaper than a loan and a look for notices.
         """
         self._operation, self._timeout = "all_reduce", None
         self.team.enter("all_reduce")
-        start, buffer, total = storage.data_ptr(), self._view(address, length), self._small[:length]
+        buffer, total = self._view(address, length), self._small[:length]
         total[:] = buffer
-        request = self._comm.Iallreduce(self._in_place, (total, datatype))
-        for _ in TESTS_BEFORE_YIELDING:
-            if request.Test():
+        test = self._comm.Iallreduce(self._in_place, (total, datatype)).Test
+        for _ in _TESTS_BEFORE_YIELDING:
+            if test():
                 break
         else:
-            self._wait(request)
-        if storage.data_ptr() != start:
+            self._wait(test)
+        if tensor.data_ptr() != address or tensor.nbytes != length:
             raise resized()
         buffer[:] = total
 
@@ -169,7 +172,7 @@ class Collectives:
             datatype, operation = self._native(reducer.native)
             total = self._borrow(len(buffer))
             into = (total, datatype) if is_root else None
-            self._wait(self._comm.Ireduce((buffer, datatype), into, operation, root))
+            self._wait(self._comm.Ireduce((buffer, datatype), into, operation, root).Test)
             if is_root:
                 buffer[:] = total
                 reducer.finish_native(buffer, self.size)
@@ -228,21 +231,17 @@ class Collectives:
     def _native(self, names: tuple[str, str]) -> tuple[Datatype, Op]:
         return getattr(self._mpi, names[0]), getattr(self._mpi, names[1])
 
-    def _wait(self, request: Request) -> None:
-        for _ in TESTS_BEFORE_YIELDING:
-            if request.Test():
+    def _wait(self, test: Callable[[], bool]) -> None:
+        for _ in _TESTS_BEFORE_YIELDING:
+            if test():
                 break
         else:
-
-            def done() -> bool:
-                self._check()
-                return request.Test()
-
-            self.team.wait_for(done, self._operation, timeout=self._timeout)
+            self.team.wait_for(checking(test, self.check), self._operation, timeout=self._timeout)
         if self._lent:
             check_intact(self._lent)
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raise if the operation has no more use in waiting."""
         if self.aborted:
             job_rank = self.team.job_ranks[self.rank]
             raise MpirpcError(f"rank {job_rank}: {self._operation} was aborted")

@@ -1,96 +1,125 @@
-"""Exchanges among a team's ranks: flows to and from many peers at once, and a maximum."""
+"""What ranks of a team exchange beyond its own collectives: flows, values and a maximum."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+import bisect
+import itertools
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from mpirpc._memory.views import Loan, resized
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer import bulk
+from mpirpc._process.interrupts import uninterruptible
+from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
-    from mpirpc._memory.views import Loan
+    from mpirpc._mpi.library import Request
     from mpirpc._mpi.teams.team import Team
 
-TESTS_BEFORE_YIELDING = range(32)
+_T = TypeVar("_T")
+Check = Callable[[], None]  # raises to end a wait
+
+POLLS_PER_CHECK = 16
 
 
-class Exchange:
-    """At most one flow to each peer, and one from it.
+def checking(done: Callable[[], object], check: Check) -> Callable[[], bool]:
+    """A wait's test that also calls `check`, seldom enough not to slow a short wait."""
+    polls = itertools.count(1)
 
-    Call `post` and then `finish`, or after any exception `abandon`.
-    A team runs one exchange at a time, and none after a failure. So the same `tag` serves them all.
-    Both ranks of a pair list the same sizes in the same order, and choose the same `is_guarded`.
-    """
-
-    def __init__(
-        self,
-        team: Team,
-        tag: int,
-        sends: Mapping[int, Sequence[Loan]],
-        receives: Mapping[int, Sequence[Loan]],
-        is_guarded: bool = False,
-    ) -> None:
-        comm, piece, rank, size = team.comm, bulk.PIECE_BYTES, team.rank, team.size
-        self._team = team
-        self.inflows = [
-            bulk.Inflow(comm, peer, tag, loans, piece, is_guarded)
-            for peer, loans in receives.items()
-        ]
-        # Each rank starts with the one after it, so that they do not all send to rank 0 at once.
-        outflows = [
-            bulk.Outflow(comm, peer, tag, sends[peer], piece, is_guarded, may_buffer=not is_guarded)
-            for peer in sorted(sends, key=lambda peer: (peer - rank) % size)
-        ]
-        self._flows: list[bulk.Inflow | bulk.Outflow] = [*self.inflows, *outflows]
-
-    def post(self) -> None:
-        """With no test, which might copy a piece that has arrived and so hold up the sends."""
-        for flow in self._flows:
-            flow.post()
-
-    def finish(
-        self,
-        operation: str,
-        check: Callable[[], None],
-        timeout: float | None = None,
-        names_peers: bool = False,
-    ) -> None:
-        """Move everything. `check` may raise to end a wait.
-
-        A timeout names the ranks that have not entered the team's collective, or with `names_peers`
-        those whose flows are unfinished.
-        """
-        for _ in TESTS_BEFORE_YIELDING:
-            if self._advance():
-                return
-        while self._flows:
-            peers = [flow.peer for flow in self._flows] if names_peers else None
-            has_moved = self._test_of_progress(check)
-            self._team.wait_for(has_moved, operation, timeout=timeout, peers=peers)
-
-    def abandon(self) -> None:
-        for flow in self._flows:
-            flow.abandon()
-
-    def _advance(self) -> bool:
-        self._flows = [flow for flow in self._flows if not flow.advance()]
-        return not self._flows
-
-    def _test_of_progress(self, check: Callable[[], None]) -> Callable[[], bool]:
-        """A wait naps longer as it lasts, which would starve a flow of many pieces."""
-        flows = self._flows
-        moved = sum(flow.pieces_moved for flow in flows)
-
-        def has_moved() -> bool:
+    def test() -> bool:
+        if done():
+            return True
+        if not next(polls) % POLLS_PER_CHECK:
             check()
-            return self._advance() or sum(flow.pieces_moved for flow in flows) > moved
+        return False
 
-        return has_moved
+    return test
 
 
+@uninterruptible
+def all_to_all(
+    team: Team,
+    operation: str,
+    tag: int,
+    sends: Mapping[int, Sequence[Loan]],
+    receives: Mapping[int, Sequence[Loan]],
+    check: Check,
+) -> None:
+    """One flow to and from each of these peers. Both ends list the same sizes in the same order.
+
+    The flows are guarded, so no rank finishes on the memory of one that has given up and gone on.
+    After an exception the team is of no further use.
+    """
+    comm, piece = team.comm, bulk.PIECE_BYTES
+    inflows = [
+        bulk.Inflow(comm, peer, tag, loans, piece, is_guarded=True)
+        for peer, loans in receives.items()
+    ]
+    outflows = [
+        bulk.Outflow(comm, peer, tag, sends[peer], piece, is_guarded=True)
+        for peer in in_turn(team, sends)
+    ]
+    flows: list[bulk.Inflow | bulk.Outflow] = [*inflows, *outflows]
+    team.enter(operation)
+    try:
+        for flow in flows:
+            flow.post()  # a test might copy a piece that has arrived, and so hold up the sends
+        while flows := [flow for flow in flows if not flow.advance()]:
+            check()
+            has_moved = checking(_test_of_progress(flows), check)
+            team.wait_for(has_moved, operation, peers=[flow.peer for flow in flows])
+    except BaseException:
+        for flow in flows:
+            flow.abandon()
+        raise
+    if spoiled := [team.job_ranks[flow.peer] for flow in inflows if not flow.is_intact]:
+        raise MpirpcError(
+            f"rank {team.job_ranks[team.rank]}: {operation} failed: on rank {spoiled[0]}, "
+            f"{resized()}"
+        )
+
+
+def in_turn(team: Team, peers: Iterable[int]) -> list[int]:
+    """From the rank after this one, so that all do not send to rank 0 at once."""
+    ordered = sorted(peers)
+    after = bisect.bisect(ordered, team.rank)
+    return ordered[after:] + ordered[:after]
+
+
+def _test_of_progress(flows: Sequence[bulk.Inflow | bulk.Outflow]) -> Callable[[], bool]:
+    """A wait naps longer as it lasts, which would starve a flow of many pieces."""
+    moved = sum(flow.pieces_moved for flow in flows)
+
+    def has_moved() -> bool:
+        for flow in flows:
+            flow.advance()
+        return sum(flow.pieces_moved for flow in flows) > moved
+
+    return has_moved
+
+
+@uninterruptible
+def allgather(team: Team, value: _T, operation: str, check: Check) -> list[_T]:
+    """`Team.allgather`, with waits that `check` can end."""
+
+    def wait(request: Request, *buffers: object) -> None:
+        team.wait_for(checking(request.Test, check), operation, keep=buffers)
+
+    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    mine, sizes = np.array([len(data)], np.int64), np.zeros(team.size, np.int64)
+    team.enter(operation)
+    wait(team.comm.Iallgather(mine, sizes), mine, sizes)
+    edges = [0, *itertools.accumulate(sizes.tolist())]
+    joined = memoryview(bytearray(edges[-1]))
+    wait(team.comm.Iallgatherv(data, [joined, sizes.tolist()]), data, joined)
+    return [pickle.loads(joined[start:end]) for start, end in itertools.pairwise(edges)]
+
+
+@uninterruptible
 def greatest(team: Team, number: int, operation: str) -> int:
     """The greatest of the ranks' numbers, on every rank."""
     mine, result = np.array([number], np.int64), np.zeros(1, np.int64)

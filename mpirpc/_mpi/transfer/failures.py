@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import struct
+import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from mpirpc._memory import quarantine
@@ -13,6 +16,14 @@ from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
+
+# What was given up, which is the tag of a send or one of the two below, and who did so first.
+_NOTICE = struct.Struct("ii")
+_BROKE_OFF, _WAITED_OUT = -1, -2
+
+
+class _CameTooLate(MpirpcError):
+    """Another rank had given up waiting."""
 
 
 def is_interruption(error: BaseException) -> bool:
@@ -44,47 +55,85 @@ def explained(error: BaseException, title: str) -> BaseException:
 
 def is_waited_out(error: BaseException) -> bool:
     """Whether the cause is another rank, which the rest will find out by waiting too."""
-    return isinstance(error, DeadlineError | WorkerLostError)
+    return isinstance(error, DeadlineError | WorkerLostError | _CameTooLate)
 
 
 class Notices:
-    """Tells a team that this rank has given up an operation. Any thread may use it.
+    """Tells a team that this rank has given up an operation.
 
     MPI still reads the memory of that operation, while its owner may write to it again. The notice
-    leaves before that, so a rank that finds none after its own operation has read good data.
-    Nobody receives a notice, so probes go on finding it. One that is not empty is urgent: it also
-    ends waits, which would otherwise last until their deadlines.
+    leaves before that, and a rank looks for notices after it has received. An urgent one also ends
+    waits, which would otherwise last until their deadlines.
+
+    Any thread may use it. `_lock` is held from the receipt of a notice until it is in `_heard`.
     """
 
     def __init__(self, team: Team, tag: int) -> None:
+        self.has_any = False  # set before a notice is received
         self._team, self._tag, self._mpi = team, tag, library.start()
-        self._is_known = False  # to all ranks
+        self._probe, self._anyone = team.comm.Iprobe, self._mpi.ANY_SOURCE
+        self._sent: set[int] = set()
+        self._heard: dict[int, list[int]] = {}  # the ranks, by what they gave up
+        self._lock = threading.RLock()  # a signal's handler may come back in
 
     def send(self, is_urgent: bool) -> None:
-        if self._is_known:
-            return
-        team = self._team
-        for peer in set(range(team.size)) - {team.rank, *team.dead()}:
-            with contextlib.suppress(self._mpi.Exception):
-                quarantine.keep_for_good(team.comm.Isend(b"!" * is_urgent, peer, self._tag))
-        self._is_known = True
+        """Also after another rank's notice, which may still be on its way to the rest."""
+        team, what = self._team, _BROKE_OFF if is_urgent else _WAITED_OUT
+        if what not in self._sent:
+            first, *_ = self._heard.get(what) or [team.rank]
+            self._tell(set(range(team.size)) - {team.rank}, what, first)
+            self._sent.add(what)
+
+    def disown_send(self, peer: int, tag: int) -> None:
+        """Tell one rank to trust no more messages from this one with this tag."""
+        self._tell([peer], tag, self._team.rank)
 
     def check(self, operation: str, only_urgent: bool = False) -> None:
         """Raise if another rank has given up."""
-        team, probe, anyone = self._team, self._team.comm.Iprobe, self._mpi.ANY_SOURCE
         try:
             # The first probe may only move the notice into the queue.
-            if not (probe(anyone, self._tag) or probe(anyone, self._tag)):
-                return
-            probe(anyone, self._tag, status := self._mpi.Status())
+            if self._probe(self._anyone, self._tag) or self._probe(self._anyone, self._tag):
+                self._receive()
         except self._mpi.Exception:
-            return  # a rank has died, which a wait reports by name
-        if only_urgent and not status.Get_count():
+            pass  # a rank has died, which a wait reports by name
+        if not self.has_any:
             return
-        self._is_known = True
-        cause = "was interrupted, or had an error" if status.Get_count() else "gave up waiting"
-        raise MpirpcError(
+        with self._lock:
+            broke_off, waited_out = self._heard.get(_BROKE_OFF), self._heard.get(_WAITED_OUT)
+        where = f"in an operation of {self._team.purpose}"
+        if broke_off:
+            how = f"was interrupted, or had an error {where}"
+            raise MpirpcError(self._text(operation, broke_off[0], how))
+        if waited_out and not only_urgent:
+            raise _CameTooLate(self._text(operation, waited_out[0], f"gave up waiting {where}"))
+
+    def check_received(self, operation: str, source: int, tag: int) -> None:
+        """Raise if the sender of a message that has arrived may have changed it on the way."""
+        self.check(operation, only_urgent=True)
+        if self.has_any and source in self._heard.get(tag, ()):
+            how = f"gave up on a send with tag {tag}, and may have changed its tensor since"
+            raise MpirpcError(self._text(operation, source, how))
+
+    def _tell(self, peers: Iterable[int], what: int, first: int) -> None:
+        notice, dead = _NOTICE.pack(what, first), self._team.dead()
+        quarantine.keep_for_good(notice)
+        for peer in peers:
+            if peer not in dead:
+                with contextlib.suppress(self._mpi.Exception):
+                    quarantine.keep_for_good(self._team.comm.Isend(notice, peer, self._tag))
+
+    def _receive(self) -> None:
+        notice = bytearray(_NOTICE.size)
+        with self._lock:
+            self.has_any = True
+            while message := self._team.comm.Improbe(self._anyone, self._tag):
+                message.Recv(notice)
+                what, rank = _NOTICE.unpack(notice)
+                self._heard.setdefault(what, []).append(rank)
+
+    def _text(self, operation: str, rank: int, what_it_did: str) -> str:
+        team = self._team
+        return (
             f"rank {team.job_ranks[team.rank]}: {operation} cannot finish: rank "
-            f"{team.job_ranks[status.source]} {cause} in an operation of {team.purpose}. Its own "
-            "error says more."
+            f"{team.job_ranks[rank]} {what_it_did}. Its own error says more."
         )

@@ -1,5 +1,7 @@
-"""Ranks that never come, and ranks that disagree."""
+"""Ranks that never come, that break off, and that disagree."""
 
+import signal
+import threading
 from datetime import timedelta
 
 import pytest
@@ -9,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mpirpc.distributed import _queue
 from mpirpc.errors import DeadlineError, MpirpcError
+from tests.support.faults import LatePeer
 
 pytestmark = pytest.mark.mpi
 
@@ -93,6 +96,43 @@ def test_a_receive_that_timed_out_takes_no_later_message(rank, hasty):
         assert (early, late) == (0, 1)
     elif rank == 1:
         dist.send(torch.ones(1), 0, hasty, tag=3)
+
+
+def test_a_send_that_timed_out_is_not_taken_for_whole(rank, hasty):
+    tensor = torch.ones(1 << 20)
+    if rank == 0:
+        with pytest.raises(DeadlineError, match="send to rank 1 with tag 3"):
+            dist.send(tensor, 1, hasty, tag=3)
+        tensor.fill_(-1)
+    hasty.set_timeout(timedelta(seconds=60))
+    dist.barrier()
+    if rank == 0:
+        dist.send(torch.tensor([5.0]), 1, hasty, tag=4)
+    elif rank == 1:
+        with pytest.raises(MpirpcError, match="rank 0 gave up on a send with tag 3"):
+            dist.recv(tensor, 0, hasty, tag=3)
+        dist.recv(tensor[:1], 0, hasty, tag=4)
+        assert tensor[0] == 5
+    dist.barrier(hasty)
+
+
+@pytest.mark.parametrize("length", [2, 1 << 20])
+def test_ctrl_c_in_a_collective_fails_the_group_and_spares_the_others(rank, size, length):
+    group, tensor = dist.new_group(), torch.ones(length)
+    dist.barrier(group)
+    if rank == 0:
+        main = threading.main_thread().ident
+        with pytest.raises(KeyboardInterrupt):
+            LatePeer(lambda: signal.pthread_kill(main, signal.SIGINT))
+            dist.all_reduce(tensor, group=group)
+        tensor.fill_(-1)
+    dist.barrier()
+    with pytest.raises(MpirpcError, match="rank 0(: all_reduce was stopped| was interrupted)"):
+        for _ in range(2):  # a small sum may still finish, on a copy that rank 0 left with MPI
+            dist.all_reduce(tensor, group=group)
+            assert tensor.eq(size).all()
+    dist.all_reduce(one := torch.ones(1))
+    assert one == size
 
 
 def test_a_callback_that_waits_for_a_later_future_times_out(rank, monkeypatch):

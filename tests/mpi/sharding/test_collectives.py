@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from mpirpc import sharding
-from mpirpc._mpi.transfer import bulk
-from mpirpc.sharding import ChunkShardingSpec, Shard, ShardedTensor, _moving
+from mpirpc._mpi.transfer import bulk, exchange
+from mpirpc.errors import MpirpcError
+from mpirpc.sharding import ChunkShardingSpec, Shard, ShardedTensor
 from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
 
 pytestmark = pytest.mark.mpi
@@ -33,17 +34,17 @@ def test_any_spec_scatters_reshards_and_gathers(world, monkeypatch):
 
 
 def test_no_rank_receives_more_than_its_new_shard(world, monkeypatch):
-    received, all_to_all = [], _moving._all_to_all
+    received, all_to_all = [], exchange.all_to_all
 
-    def counted(team, operation, sends, receives, check):
-        received.extend(tensor.numel() for _, tensor in receives)
-        all_to_all(team, operation, sends, receives, check)
+    def counted(team, operation, tag, sends, receives, check):
+        received.extend(len(loan.view) for loans in receives.values() for loan in loans)
+        all_to_all(team, operation, tag, sends, receives, check)
 
-    monkeypatch.setattr(_moving, "_all_to_all", counted)
+    monkeypatch.setattr(exchange, "all_to_all", counted)
     whole, everyone = counting(8 * world.size, 8 * world.size), cpus(range(world.size))
     tensor = cut(whole, ChunkShardingSpec(0, everyone)).reshard(ChunkShardingSpec(1, everyone))
     assert_holds(tensor, whole)
-    assert received == [64] * (world.size - 1)
+    assert received == [64 * whole.itemsize] * (world.size - 1)
 
 
 def test_gather_fills_the_tensor_that_it_is_given(world):
@@ -93,6 +94,18 @@ def test_a_shard_whose_storage_was_freed_raises_on_all(world):
     ):
         with pytest.raises(ValueError, match="rank 1: .* storage has been freed"):
             move()
+
+
+def test_a_receiver_with_no_memory_is_named_on_all_with_the_size(world):
+    length = 1 << 56
+    shard = Shard.from_tensor_and_offsets(
+        torch.ones(1).expand(length), [world.rank * length], world.rank
+    )
+    tensor = sharding.init_from_local_shards([shard], world.size * length)
+    with pytest.raises(MpirpcError, match=f"rank 1 is out of memory.* {4 * world.size * length} b"):
+        tensor.gather(1)
+    whole = counting(world.size)
+    assert torch.equal(cut(whole, ChunkShardingSpec(0, cpus([1]))).full_tensor(), whole)
 
 
 def test_some_ranks_work_on_their_own_communicator(world):

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from mpirpc._mpi.transfer import bulk, collectives
+from mpirpc._mpi.transfer import bulk, collectives, failures
+from mpirpc._mpi.transfer.failures import Notices
 from mpirpc.distributed._group import Group
 from mpirpc.distributed._store import MpiStore
 from mpirpc.errors import DeadlineError, MpirpcError
@@ -171,6 +172,7 @@ CASES = [
     ("all_reduce", LARGE, "async"),
     ("all_reduce", SMALL, "future"),
     ("broadcast", LARGE, "blocking"),
+    ("broadcast", SMALL, "compared"),
     ("reduce", SMALL, "blocking"),
     ("reduce", LARGE, "blocking"),
     ("all_gather", SMALL, "blocking"),
@@ -194,10 +196,11 @@ def done():
 @pytest.mark.parametrize("mode", injection.MODES)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_an_exception_at_any_line_gives_no_wrong_value(allocator, done, case, mode):
-    name, length, _ = case
+    name, length, style = case
 
     def scenario(run):
         with two_groups(allocator) as (job, mine, theirs):
+            mine._compares_calls = theirs._compares_calls = style == "compared"
             peer = LatePeer(lambda: rounds(job, theirs, (name, length)))
             call = Call(job, mine, 0, *case)
             outcome = run(call.run)
@@ -312,6 +315,28 @@ def test_a_late_rank_does_not_finish_on_the_tensors_of_one_that_timed_out(alloca
         call.go_on()
         with pytest.raises(MpirpcError, match="rank 1: .*rank 0 gave up waiting"):
             Call(job, theirs, 0, name, LARGE).run()
+
+
+def test_a_receive_whose_storage_was_freed_is_withdrawn_before_it_is_posted(allocator):
+    with two_groups(allocator) as (job, mine, theirs):
+        call = Call(job, mine, 0, "recv_anysource", LARGE)
+        call.start()
+        with call.work._testing:  # or the group's thread might see it before the message is there
+            call.tensors[1].untyped_storage().resize_(0)
+            theirs.send([given(1, 0, LARGE)], 0, 7)
+        with pytest.raises(MpirpcError, match="rank 0: .*storage was resized or freed"):
+            call.work.wait()
+        assert job.unmatched(0) == 1
+
+
+def test_every_rank_blames_the_first_to_break_off():
+    with memory_mpi.Job(3) as job:
+        first, second, third = (Notices(team, 0) for team in job.teams())
+        first._tell([1], failures._BROKE_OFF, 0)  # its notice to the third is still on its way
+        for notices in (second, third):
+            with pytest.raises(MpirpcError, match="rank 0 was interrupted"):
+                notices.check("all_reduce")
+            notices.send(is_urgent=True)
 
 
 @pytest.mark.parametrize(

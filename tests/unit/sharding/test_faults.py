@@ -18,10 +18,8 @@ from tests.support.faults import ERRORS, Allocator, LatePeer, attempt, forget
 
 ROWS, COLUMNS = (ChunkShardingSpec(dim, cpus([0, 1])) for dim in (0, 1))
 # The rest of the package is geometry, which has no effect.
-SOURCE = tuple(
-    injection.SOURCE + name
-    for name in ("_mpi", "_memory", *(f"sharding/_{n}" for n in ("tensor", "moving", "world")))
-)
+FILES = [f"sharding/_{name}" for name in ("create", "meeting", "moving", "tensor", "world")]
+SOURCE = tuple(injection.SOURCE + name for name in ("_mpi", "_memory", *FILES))
 
 
 @pytest.fixture
@@ -56,6 +54,10 @@ class Call:
                 assert torch.equal(got, self.whole.chunk(2, dim=1)[self.rank])
             elif self.name == "full_tensor":
                 assert torch.equal(self.tensor.full_tensor(), self.whole)
+            elif self.name == "shard_tensor":
+                given = None if self.rank else self.old
+                got = sharding.shard_tensor(given, ROWS).local_tensor()
+                assert torch.equal(got, self.whole[:, :4].chunk(2)[self.rank])
             elif (got := self.tensor.gather(1)) is not None:
                 assert torch.equal(got, self.whole)
         return "right"
@@ -81,7 +83,7 @@ def done():
 
 
 @pytest.mark.parametrize("mode", injection.MODES)
-@pytest.mark.parametrize("name", ["reshard", "gather", "full_tensor"])
+@pytest.mark.parametrize("name", ["reshard", "gather", "full_tensor", "shard_tensor"])
 def test_an_exception_at_any_line_gives_no_wrong_value(allocator, done, name, mode):
     def scenario(run):
         with two_ranks(allocator) as (job, teams):
@@ -92,10 +94,15 @@ def test_an_exception_at_any_line_gives_no_wrong_value(allocator, done, name, mo
             assert outcome.error is outcome.injected
             call.check_and_go_on()
             forget(outcome.error)
-            if teams[0].__length_hint__() == 2:  # it was stopped before it met the other rank
+            has_met = teams[0].__length_hint__() < 2
+            if not has_met:
                 next(teams[0])
-            job.is_past_deadlines = True
-            assert peer.result() == "right" or outcome.error is not None
+            # Only a bare exception can come between the making of a team and its first use.
+            is_told = has_met and mode == injection.SIGNAL
+            job.is_past_deadlines = outcome.error is not None and not is_told
+            if peer.result() != "right":
+                assert outcome.error is not None
+                assert not is_told or "rank 0 was interrupted" in peer.result()
             assert_the_next_call_works(job, name)
 
     tried = done[mode]

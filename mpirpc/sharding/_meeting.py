@@ -1,0 +1,103 @@
+"""The ranks of one collective operation: how they agree on it, and how they fail together."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+import xxhash
+
+from mpirpc._memory.views import is_out_of_memory
+from mpirpc._mpi.transfer import exchange, failures
+from mpirpc._process import interrupts
+from mpirpc.errors import MpirpcError
+from mpirpc.sharding import _world
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm
+    from mpirpc._mpi.teams.team import Team
+
+T = TypeVar("T")
+
+FLOW_TAG, _NOTICE_TAG = 0, 1
+
+
+class Meeting:
+    """`team` serves this operation alone, and is None in a fake world of one rank."""
+
+    def __init__(self, team: Team | None, operation: str) -> None:
+        self.team, self.operation = team, operation
+        self.rank = _world.current().rank
+        self.notices = None if team is None else failures.Notices(team, _NOTICE_TAG)
+        self.common_error: Exception | None = None
+
+    def common(self, error: Exception) -> Exception:
+        """Mark an error that every rank raises at this point, so that none need be told."""
+        self.common_error = error
+        return error
+
+    def check(self) -> None:
+        """Raise if another rank has broken off."""
+        if self.notices is not None:
+            self.notices.check(self.operation, only_urgent=True)
+
+    def share(self, step: Callable[[], T]) -> dict[int, T]:
+        """Every member's result of `step`, by its rank in the job. If one fails, all raise."""
+        results: dict[int, T] = {}
+        fault: Exception | None = None
+        cause = None
+        try:
+            results[self.rank] = step()
+        except Exception as error:
+            if interrupts.came_from_handler(error):
+                raise
+            where, cause = f"{self.operation}: rank {self.rank}", error
+            if is_out_of_memory(error):
+                fault = MpirpcError(f"{where} is out of memory ({error})")
+            else:
+                fault = ValueError(f"{where}: {error}")
+        replies = [(results, fault)]
+        if self.team is not None:
+            replies = exchange.allgather(self.team, replies[0], self.operation, self.check)
+        for _, fault in replies:
+            if fault is not None:
+                raise self.common(fault) from cause
+        return {rank: result for each, _ in replies for rank, result in each.items()}
+
+    def agree(self, step: Callable[[], object]) -> list[int]:
+        """The members' ranks in the job, once `step` has described the same call on each."""
+        digests = self.share(lambda: xxhash.xxh3_64_digest(repr(step()).encode()))
+        first, *others = digests
+        for other in others:
+            if digests[other] != digests[first]:
+                raise self.common(
+                    ValueError(
+                        f"{self.operation}: ranks {first} and {other} were given different sizes, "
+                        "dtypes, specs or ranks. Every rank must make the same call."
+                    )
+                )
+        return list(digests)
+
+
+@contextlib.contextmanager
+def meet(operation: str, comm: Comm | None, timeout: float | None) -> Iterator[Meeting]:
+    """The caller is `uninterruptible`, so that no signal comes before the others can be told."""
+    meeting = Meeting(_world.open_team(operation, comm, timeout), operation)
+    team, notices = meeting.team, meeting.notices
+    if team is None or notices is None:
+        yield meeting
+        return
+    is_clean = False
+    try:
+        yield meeting
+        is_clean = True
+    except BaseException as error:
+        is_clean = error is meeting.common_error
+        if not (is_clean or failures.is_waited_out(error)):
+            notices.send(is_urgent=True)
+        ours = failures.explained(error, f"rank {meeting.rank}: {operation}")
+        raise ours from ours.__cause__
+    finally:
+        meeting.common_error = None  # or its frames would keep the tensors until a collection
+        team.close(is_clean and not notices.has_any)
