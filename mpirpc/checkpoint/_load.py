@@ -15,6 +15,7 @@ import torch
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._public import exported_by
+from mpirpc._state import gc_pause
 from mpirpc._state.match import Match, read_tree
 from mpirpc._state.source import Pieces, Saved, Source, children, leaves
 from mpirpc._state.stateful import LocalState
@@ -157,9 +158,8 @@ def load(
     shapes that do not match are one error, before anything changes; with `strict=False` they are
     skipped and reported. The other options are those of `save`.
     """
-    with contextlib.closing(
-        participants_for(state, path, Scope(collective, comm, timeout))
-    ) as participants:
+    participants = participants_for(state, path, Scope(collective, comm, timeout))
+    with contextlib.closing(participants), gc_pause.allowed():
         return participants.run(functools.partial(direct_load, strict=strict))
 
 
@@ -169,5 +169,5 @@ def read(path: str | os.PathLike[str]) -> Any:
     Tensors are whole and on the CPU, objects are state dicts, and a PerRank is a list by rank.
     """
     _background.wait()
-    with contextlib.closing(open_source(path)) as source:
+    with gc_pause.allowed(), contextlib.closing(open_source(path)) as source:
         return read_tree(source, source.tree)

@@ -6,32 +6,28 @@ import contextlib
 import functools
 import operator
 import os
-import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._mpi.transfer import exchange
 from mpirpc._public import exported_by
+from mpirpc._state import gc_pause
 from mpirpc._state.steps import Participants
 from mpirpc.checkpoint import _background, _driver, _load, _save, _signals
 from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._errors import warn
-from mpirpc.checkpoint._format import commit
+from mpirpc.checkpoint._format import commit, foreign
 from mpirpc.checkpoint._participants import Scope
-from mpirpc.checkpoint._retention import Retention
+from mpirpc.checkpoint._retention import Line, Retention, latest_line, line_from
+from mpirpc.checkpoint._steps import StepFolder, name_of
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import open_team
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
 
-
-def _name(step: int) -> str:
-    step = operator.index(step)
-    if step < 0:
-        raise ValueError(f"a step cannot be negative, as {step} is")
-    return f"step-{step:08d}"
+_NOT_OURS = "{} holds a checkpoint of another format, which checkpoint.load can read"
 
 
 @exported_by("mpirpc.checkpoint")
@@ -57,31 +53,42 @@ class CheckpointManager:
         comm: Comm | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
-        self._folder = commit.absolute(folder)
+        self._steps = StepFolder(commit.absolute(folder))
         self._retention = Retention(keep, keep_every, keep_best, mode)
         self._scope = Scope(collective, comm, timeout)
         self._damaged: set[int] = set()
-        self._metrics: dict[int, tuple[tuple[int, int], float | None]] = {}
+        self._rollback: Line | None = None  # on the leader, from a restore until the next commit
         self._team: Team | None = None
         numbers = _signals.PREEMPTION if signals is True else tuple(signals or ())
         self._signal_flag = _signals.SignalFlag(numbers) if numbers else None
 
     def path(self, step: int) -> str:
         """The folder of a step's checkpoint, for `load`, `read` and `mpirpc ckpt`."""
-        return os.path.join(self._folder, _name(step))
+        return self._steps.path(step)
 
     def steps(self) -> list[int]:
         """The saved steps not known to be damaged, in order. Any rank may ask alone."""
         _background.wait()
-        return list(self._survey()[0])
+        return [step for step in self._steps.records() if step not in self._damaged]
 
     def latest_step(self) -> int | None:
-        return max(self.steps(), default=None)
+        """The step that `restore` would try first, which no rollback has abandoned."""
+        _background.wait()
+        return max(self._survey()[0], default=None)
 
     def best_step(self) -> int | None:
-        """The step with the best metric, if any was saved with one."""
+        """The step with the best metric, if any was saved with one and is not abandoned."""
         _background.wait()
         return next(iter(self._retention.by_merit(self._survey()[0])), None)
+
+    def delete(self, step: int) -> None:
+        """Delete a step, if it is there; of a link, only the link. One rank may call it, or all."""
+        _background.wait()
+        try:
+            self._steps.delete(step)
+        except OSError as error:
+            raise CheckpointError(f"cannot delete {self.path(step)}: {error}") from error
+        self._damaged.discard(step)
 
     def save(self, step: int, state: Any, metric: float | None = None) -> None:
         _save.save_now(state, self.path(step), self._scope, self._extras(step, metric))
@@ -95,12 +102,12 @@ class CheckpointManager:
     def restore(self, state: Any, *, step: int | None = None, strict: bool = True) -> int | None:
         """Load the latest good checkpoint, or that of `step`. Returns its step, or None.
 
-        A damaged one is passed over with a warning. If all are damaged, that is an error.
+        A damaged one is passed over with a warning. If all are damaged, that is an error. A save
+        after restoring an earlier `step` abandons the later ones.
         """
         direct = functools.partial(self._direct_restore, step=step, strict=strict)
-        with contextlib.closing(
-            _load.participants_for(state, self._folder, self._scope)
-        ) as participants:
+        participants = _load.participants_for(state, self._steps.folder, self._scope)
+        with contextlib.closing(participants), gc_pause.allowed():
             restored, damaged, warnings = participants.run(direct)
         self._damaged.update(damaged)
         warn(warnings)
@@ -145,90 +152,81 @@ class CheckpointManager:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         renamed = {"_callers": "_scope", "_watch": "_signal_flag"}  # since mpirpc 0.1.0
-        vars(self).update({renamed.get(name, name): value for name, value in state.items()})
+        state = {renamed.get(name, name): value for name, value in state.items()}
+        if "_folder" in state:
+            del state["_metrics"]
+            state.update(_steps=StepFolder(str(state.pop("_folder"))), _rollback=None)
+        vars(self).update(state)
 
     def _extras(self, step: int, metric: float | None) -> _save.Extras:
-        notes = {"step": operator.index(step), "metric": None if metric is None else float(metric)}
-        return _save.Extras(notes, functools.partial(self._prune, operator.index(step)))
+        step, metric = operator.index(step), None if metric is None else float(metric)
+        prepare = functools.partial(self._prepare, step, metric)
+        return _save.Extras(step, prepare, functools.partial(self._prune, step))
 
-    def _folders(self) -> list[int]:
-        try:
-            names = os.listdir(self._folder)
-        except FileNotFoundError:
-            return []
-        steps = (int(name[5:]) for name in names if re.fullmatch(r"step-[0-9]{8,}", name))
-        return sorted({step for step in steps if os.path.isdir(self.path(step))})
-
-    def _committed(self) -> list[int]:
-        return [step for step in self._folders() if commit.has_manifest(self.path(step))]
+    def _prepare(self, step: int, metric: float | None) -> dict[str, Any]:
+        self._steps.check_is_no_checkpoint(of_any_kind=False)
+        records = self._steps.records()
+        line, old = self._rollback or latest_line(records), records.get(step)
+        self._steps.make_room(step, old if old and old.generation in line.abandoned else None)
+        notes: dict[str, Any] = {"step": step, "metric": metric}
+        if line.rollbacks:
+            notes.update(rollbacks=line.rollbacks, abandoned=sorted(line.abandoned))
+        return notes
 
     def _survey(self) -> tuple[dict[int, float | None], set[int]]:
-        """The good steps with their metrics, and the damaged ones."""
-        good, damaged = {}, set()
-        for step in self._folders():
-            try:
-                metric = self._metric(step)
-            except FileNotFoundError:
-                continue
-            except DamagedCheckpointError:
-                damaged.add(step)
-            except CheckpointError:  # of a newer format, or unreadable: not ours to count or delete
-                continue
-            else:
-                if step in self._damaged:
-                    damaged.add(step)
-                else:
-                    good[step] = metric
-        return good, damaged
+        """Of the latest line, the good steps with their metrics, and the damaged ones."""
+        records = self._steps.records()
+        abandoned = latest_line(records).abandoned
+        live = {step: r.metric for step, r in records.items() if r.generation not in abandoned}
+        damaged = self._damaged & live.keys()
+        return {step: metric for step, metric in live.items() if step not in damaged}, damaged
 
-    def _metric(self, step: int) -> float | None:
-        status = os.stat(commit.manifest_path(self.path(step)))
-        stamp = (status.st_ino, status.st_mtime_ns)
-        if step not in self._metrics or self._metrics[step][0] != stamp:
-            metric = commit.read_document(self.path(step))["notes"].get("metric")
-            self._metrics[step] = stamp, metric if isinstance(metric, float) else None
-        return self._metrics[step][1]
+    def _candidates(self) -> list[int]:
+        """The steps that no rollback has abandoned, in any condition."""
+        records = self._steps.records()
+        abandoned = latest_line(records).abandoned
+        left = {step for step, record in records.items() if record.generation in abandoned}
+        return [step for step in self._steps.numbers() if step not in left]
 
     def _prune(self, saved: int) -> None:
         self._damaged.discard(saved)
+        self._rollback = None
         for step in self._retention.expired(*self._survey(), saved):
-            commit.delete(self.path(step))
-        for step in self._folders():
-            path = self.path(step)
-            if not commit.has_manifest(path) and (step < saved or not _lost_manifest(path)):
-                commit.clear_debris(path)
+            self._steps.delete(step)
+        self._steps.clear_debris()
 
     def _direct_restore(
         self, participants: Participants[_load.Loader], step: int | None, strict: bool
     ) -> tuple[int | None, list[int], list[str]]:
+        self._steps.check_is_no_checkpoint(of_any_kind=True)
         if step is not None:
-            _load.direct_load(participants, strict, _name(step))
+            _load.direct_load(participants, strict, name_of(step))
+            records = self._steps.records()
+            self._rollback = line_from(step, records) if step in records else None
             return step, [], []
         damaged, warnings = [], []
-        for candidate in reversed(self._folders()):
+        for candidate in reversed(self._candidates()):
             path = self.path(candidate)
             if not commit.has_manifest(path):
-                if _lost_manifest(path):
-                    warnings.append(
-                        f"skipped step {candidate}: {commit.manifest_path(path)} is missing"
-                    )
+                if loss := self._steps.loss(candidate):
+                    damaged.append(candidate)
+                    warnings.append(f"skipped step {candidate}: {loss}")
+                elif foreign.has_weights(path):
+                    warnings.append(f"skipped step {candidate}: {_NOT_OURS.format(path)}")
                 continue
             try:
-                _load.direct_load(participants, strict, _name(candidate))
+                _load.direct_load(participants, strict, name_of(candidate))
             except DamagedCheckpointError as error:
                 damaged.append(candidate)
                 warnings.append(f"skipped step {candidate}, which is damaged: {error}")
             else:
+                self._rollback = None
                 return candidate, damaged, warnings
+        folder = self._steps.folder
         if damaged:
-            heading = f"every checkpoint in {self._folder} is damaged:"
-            raise DamagedCheckpointError("\n".join([heading, *warnings]))
+            heading = f"every checkpoint in {folder} is damaged:"
+            way = "To start afresh, move them away, or delete each with the manager's delete(step)."
+            raise DamagedCheckpointError("\n".join([heading, *warnings, way]))
+        if foreign.has_weights(folder):
+            warnings.append(f"there is no step to restore: {_NOT_OURS.format(folder)}")
         return None, [], warnings
-
-
-def _lost_manifest(path: str) -> bool:
-    """Whether a folder without a manifest has a generation that was committed."""
-    try:
-        return not all(commit.generations(path).values())
-    except FileNotFoundError:
-        return False

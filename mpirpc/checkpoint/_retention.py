@@ -1,10 +1,44 @@
-"""Which steps a manager keeps: a policy, apart from the files."""
+"""Which steps a manager keeps, and which a rollback abandons: policy, apart from the files."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Line(NamedTuple):
+    """A line of saves. Each save records its own, so the latest line outlives any one step."""
+
+    rollbacks: int = 0  # how many led to it
+    abandoned: frozenset[str] = frozenset()  # by generation, since a step may be saved again
+
+
+class Record(NamedTuple):
+    """What a step's manifest tells a manager."""
+
+    generation: str
+    metric: float | None
+    line: Line
+
+
+def latest_line(records: Mapping[int, Record]) -> Line:
+    lines = [record.line for record in records.values()]
+    latest = max((line.rollbacks for line in lines), default=0)
+    lists = [line.abandoned for line in lines if line.rollbacks == latest]
+    return Line(latest, frozenset().union(*lists) & {r.generation for r in records.values()})
+
+
+def line_from(step: int, records: Mapping[int, Record]) -> Line:
+    """The line that goes on from a step. It abandons every save that did not lead to that one."""
+    own, latest = records[step].line, latest_line(records)
+    abandoned = frozenset(
+        generation
+        for other, (generation, _, line) in records.items()
+        if other > step or line.rollbacks > own.rollbacks or generation in own.abandoned
+    )
+    return latest if abandoned == latest.abandoned else Line(latest.rollbacks + 1, abandoned)
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,6 @@ class Saver:
             self._snapshot.add(value, path)
         return self._step
 
-    @gc_pause.paused()
     def stage(self) -> None:
         snapshots = [self._snapshot, self._per_rank]
         self._staging.copy(parts for snapshot in snapshots for parts in snapshot.parts.values())
@@ -106,6 +105,9 @@ class Saver:
         files: dict[int, list[PendingWrite]] = defaultdict(list)
         with gc_pause.paused():
             for path, stored in plan.tensors.items():
+                item = self._snapshot.items.get(path)
+                if item is None or item.shape != stored.shape:  # another rank's copy is saved
+                    continue
                 for cell, file, tensor in self._cells(path, stored.layout):
                     files[file].append(PendingWrite(stored.name, stored.dtype, cell, tensor.detach))
                     self._written[path] += cell.volume
@@ -152,7 +154,8 @@ class Saver:
 class Extras(NamedTuple):
     """What a manager adds to a save."""
 
-    notes: Mapping[str, Any] = {}
+    step: int | None = None
+    prepare: Callable[[], Mapping[str, Any]] = dict  # on the leader; gives the manifest's notes
     after_commit: Callable[[], None] = lambda: None
 
 
@@ -188,7 +191,7 @@ def write_and_commit(participants: Participants[Saver], extras: Extras) -> list[
     tensors = {stored.name: stored for stored in plan.tensors.values()}
     callers, block_bytes = tuple(ranks[: local_state.callers]), safetensors.BLOCK_BYTES
     draft = manifest.Manifest(
-        generation.name, block_bytes, callers, {}, tensors, tree, extras.notes
+        generation.name, block_bytes, callers, {}, tensors, tree, extras.prepare()
     )
     try:
         generation.begin()
@@ -233,7 +236,7 @@ def _too_large(planner: Planner, size: int) -> CheckpointError:
 def _participants_for(
     state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras
 ) -> Participants[Saver]:
-    make = functools.partial(Saver, commit.absolute(path), extras.notes.get("step"))
+    make = functools.partial(Saver, commit.absolute(path), extras.step)
     earlier_error = _background.unseen_error()
     try:
         participants = assemble(make, state, "checkpoint.save", scope)
@@ -243,6 +246,7 @@ def _participants_for(
     return participants
 
 
+@gc_pause.allowed()
 def save_now(state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras) -> None:
     def direct(participants: Participants[Saver]) -> list[str]:
         capture(participants)

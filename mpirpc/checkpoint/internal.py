@@ -1,7 +1,7 @@
 """All that `mpirpc ckpt` and the benchmarks may use of checkpoint, beside its public names."""
 
 from mpirpc._state.source import Source
-from mpirpc.checkpoint._format.commit import manifest_path
+from mpirpc.checkpoint._format.commit import absolute, has_manifest, manifest_path
 from mpirpc.checkpoint._format.manifest import nbytes
 from mpirpc.checkpoint._format.reader import open_source
 from mpirpc.checkpoint._format.safetensors import Seal
@@ -14,6 +14,7 @@ __all__ = [
     "Saver",
     "Seal",
     "Source",
+    "absolute",
     "capture",
     "committed_steps",
     "details",
@@ -30,5 +31,5 @@ __all__ = [
 
 
 def committed_steps(manager: CheckpointManager) -> list[int]:
-    """The steps that have a manifest, even a damaged one."""
-    return manager._committed()
+    """The steps that have a manifest, even a damaged one, and are not abandoned."""
+    return [step for step in manager._candidates() if has_manifest(manager.path(step))]

@@ -42,11 +42,11 @@ def main(arguments: list[str]) -> int:
     from mpirpc.checkpoint import CheckpointManager, internal
 
     try:
-        manager = CheckpointManager(options.path)
-        steps = internal.committed_steps(manager) if os.path.isdir(options.path) else []
+        manager, path = CheckpointManager(options.path), internal.absolute(options.path)
+        steps = internal.committed_steps(manager) if os.path.isdir(path) else []
         if steps:
             _say(f"{options.path} has the steps {', '.join(map(str, steps))}; using the last")
-        path = manager.path(steps[-1]) if steps else options.path
+        path = manager.path(steps[-1]) if steps else path
         with contextlib.closing(internal.open_source(path)) as source:
             return int(options.run(source, options))
     except BrokenPipeError:  # `| head`
@@ -114,13 +114,14 @@ def _verify(source: Source, options: argparse.Namespace) -> int:
 def _export(source: Source, options: argparse.Namespace) -> int:
     from mpirpc.checkpoint import internal
 
-    if os.path.lexists(options.output) and not options.force:
+    output = internal.absolute(options.output)
+    if os.path.lexists(output) and not options.force:
         raise CheckpointError(f"{options.output} exists; pass --force to replace it")
     tree = internal.subtree(source.tree, options.key)
     if tree is None:
         raise CheckpointError(f"no key {options.key!r}; `mpirpc ckpt inspect` lists them")
     with _progress(internal.tree_nbytes(tree)) as bar:
-        left_out = internal.export(source, tree, options.output, bar.update)
+        left_out = internal.export(source, tree, output, bar.update)
     if left_out:
         _say(f"left out, since safetensors holds only tensors: {', '.join(left_out)}")
     _say(f"wrote {options.output}")

@@ -5,6 +5,9 @@ the manifest into the ticket and renaming that. So a generation without a ticket
 committed, and may be deleted unless the manifest, read afterwards, names it. That holds between
 jobs and without locks. A lock on the ticket, where the file system has them, only keeps one job
 from cancelling a save that another is still writing.
+
+A generation that is on its way out has a mark beside it until it is gone. So one with no ticket, no
+mark and no manifest was committed and has lost its manifest, and only `delete` may remove it.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ import pathlib
 import re
 import secrets
 import time
+from collections.abc import Collection
 from typing import Any
 
 from mpirpc.checkpoint._format import manifest
@@ -26,14 +30,23 @@ from mpirpc.errors import CheckpointError, DamagedCheckpointError
 VISIBLE_WITHIN = 2.0  # seconds for a network file system to show another host's new folder
 
 _TICKET = ".pending"
+_MARK = ".discarded"
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:/")  # pathlib makes one slash of the two
 _DATA_FILE = re.compile(r"[0-9]{5,}\.safetensors")
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """Other threads and other workers may have another working directory."""
-    if not os.fspath(path):
+    if not (text := os.fsdecode(path)):
         raise ValueError("the path of a checkpoint cannot be empty")
-    return str(pathlib.Path(os.fsdecode(path)).absolute())
+    if _URL.match(text):
+        raise ValueError(
+            f"{text} is a URL, and checkpoints need a path on a file system that the ranks share"
+        )
+    expanded = os.path.expanduser(text)
+    if os.path.lexists(text) and not os.path.lexists(expanded):  # mpirpc 0.1.0 saved there
+        raise ValueError(f"{text} means {expanded}, but only ./{text} exists. Name one in full.")
+    return str(pathlib.Path(expanded).absolute())
 
 
 def manifest_path(folder: str) -> str:
@@ -122,7 +135,7 @@ class Generation:
         if self._descriptor is not None:
             with contextlib.suppress(OSError):
                 self._close()
-                sweep(self.folder)
+                sweep(self.folder, unwanted=[self.name])
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
@@ -167,38 +180,50 @@ def _lock(descriptor: int) -> bool:
 
 
 def generations(folder: str) -> dict[str, bool]:
-    """The generations in a folder, and for each whether its save is unfinished."""
+    """The generations in a folder, and for each whether it has a ticket or a mark."""
     names = set(os.listdir(folder))
-    found = {name.removesuffix(_TICKET) for name in names}
-    return {n: n + _TICKET in names for n in sorted(found) if manifest.GENERATION.fullmatch(n)}
+    found = sorted({name.removesuffix(_TICKET).removesuffix(_MARK) for name in names})
+    return {
+        name: name + _TICKET in names or name + _MARK in names
+        for name in filter(manifest.GENERATION.fullmatch, found)
+    }
 
 
-def sweep(folder: str) -> None:
-    """Delete the generations that are neither committed nor being written."""
-    verdicts = {name: _cancel(os.path.join(folder, name + _TICKET)) for name in generations(folder)}
-    try:
-        current = read_document(folder)["generation"] if has_manifest(folder) else None
-        doomed = [name for name, was in verdicts.items() if was != "live" and name != current]
-    except CheckpointError:  # any finished generation may be the one that it names
-        doomed = [name for name, was in verdicts.items() if was == "cancelled"]
+def sweep(folder: str, unwanted: Collection[str] = ()) -> None:
+    """Delete the generations that the manifest has replaced, and those that were given up.
+
+    Those that are `unwanted` count as given up, unless the manifest may name them.
+    """
+    verdicts = {name: _cancel(os.path.join(folder, name)) for name in generations(folder)}
+    idle = [name for name, verdict in verdicts.items() if verdict != "live"]
+    doomed = [name for name in idle if verdicts[name] == "marked"]
+    if not has_manifest(folder):
+        doomed = [name for name in idle if name in doomed or name in unwanted]
+    else:
+        with contextlib.suppress(CheckpointError):  # then it may name any finished generation
+            current = read_document(folder)["generation"]
+            doomed = [name for name in idle if name != current]
     if doomed:
         sync_folder(folder)  # the manifest that replaced them must outlast a power cut
     for name in doomed:
         _delete_generation(os.path.join(folder, name))
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(folder, name + _MARK))
 
 
-def _cancel(ticket: str) -> str:
+def _cancel(generation: str) -> str:
+    """Turn the ticket into a mark, unless a live save holds it."""
     try:
-        descriptor = os.open(ticket, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
+        descriptor = os.open(generation + _TICKET, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             if not _lock(descriptor):
                 return "live"
         finally:
             os.close(descriptor)
-        os.unlink(ticket)
+        os.replace(generation + _TICKET, generation + _MARK)
     except FileNotFoundError:
-        return "finished"
-    return "cancelled"
+        return "marked" if os.path.lexists(generation + _MARK) else "finished"
+    return "marked"
 
 
 def _delete_generation(path: str) -> None:
@@ -220,14 +245,22 @@ def _remove_if_empty(path: str) -> None:
 
 
 def delete(folder: str) -> None:
-    """Delete a checkpoint, which stops being one in the first step. Others' files stay."""
-    with contextlib.suppress(CheckpointError, FileNotFoundError):  # another job was first
-        if not _why_untouchable(folder):
-            os.unlink(manifest_path(folder))
-    clear_debris(folder)
-
-
-def clear_debris(folder: str) -> None:
+    """Delete a checkpoint, which stops being one in a single step. Others' files stay."""
+    with contextlib.suppress(DamagedCheckpointError):  # another rank was first, or it is a link
+        if why := _why_untouchable(folder):
+            raise CheckpointError(f"cannot delete {folder}: its {manifest.NAME} {why}")
+    sweep(folder)
     with contextlib.suppress(FileNotFoundError):
-        sweep(folder)
+        try:
+            mark = os.path.join(folder, read_document(folder)["generation"] + _MARK)
+        except DamagedCheckpointError:
+            os.unlink(manifest_path(folder))
+        else:
+            os.replace(manifest_path(folder), mark)  # which, unlike a new file, needs no space
+    clear_debris(folder, unwanted=generations(folder))
+
+
+def clear_debris(folder: str, unwanted: Collection[str] = ()) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        sweep(folder, unwanted)
     _remove_if_empty(folder)

@@ -35,6 +35,12 @@ _DCP_MAX_BYTES = 1 << 30  # it lists every shard
 _DTYPE_OF_CODE = {code: dtype for dtype, code in CODES.items()}
 
 
+def has_weights(folder: str) -> bool:
+    """Whether a folder looks like another program's checkpoint."""
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return any(name == _DCP_METADATA or name.endswith(".safetensors") for name in names)
+
+
 def open_foreign(path: str) -> Source:
     if os.path.isfile(path):
         folder, name = os.path.split(os.path.realpath(path))

@@ -1,3 +1,4 @@
+import gc
 import threading
 import weakref
 
@@ -92,3 +93,12 @@ def test_tensors_on_a_gpu_are_staged_in_pinned_memory(path):
     assert all(
         b.is_pinned() for kept in staging._idle_buffers["checkpoint", 0].values() for b in kept
     )
+
+
+def test_a_background_save_leaves_the_garbage_collector_alone(path, monkeypatch):
+    switches = []
+    for name in ("disable", "enable"):
+        monkeypatch.setattr(gc, name, lambda name=name: switches.append(name))
+    manager = CheckpointManager(path, collective=False)
+    manager.async_save(1, {"w": torch.ones(2)}).result()
+    assert switches == [] and manager.steps() == [1]

@@ -12,9 +12,10 @@ from mpirpc.checkpoint import (
     CheckpointWarning,
     DamagedCheckpointError,
     StateMismatchError,
+    read,
 )
 from mpirpc.testing import fake_world
-from tests.support.ranks import assert_same, data_files, flip
+from tests.support.ranks import assert_same, data_files, flip, save
 
 
 @pytest.fixture(autouse=True)
@@ -177,3 +178,126 @@ def test_a_manager_that_an_earlier_release_pickled_still_saves_and_prunes(path):
         for step in (1, 2, 3):
             manager.save(step, at(step))
         assert manager.steps() == [2, 3] and not manager.preempted()
+
+
+def restarted(path):
+    state = at(0)
+    step = CheckpointManager(path).restore(state)
+    assert step == CheckpointManager(path).latest_step()
+    assert_same(state, at(step))
+    return step
+
+
+def test_a_restart_follows_the_line_of_the_last_rollback(path):
+    manager = filled(path, [100, 200, 300, 400], keep=4)
+    manager.restore(at(0), step=200)
+    assert restarted(path) == 400  # looking abandons nothing
+    manager.async_save(210, at(210)).result()
+    assert restarted(path) == 210
+    assert filled(path, [220, 500], keep=1).steps() == [300, 400, 500]
+    manager.delete(500)
+    manager.restore(at(0), step=400)
+    filled(path, [1], keep=None)
+    manager.restore(at(0), step=300)
+    manager.save(310, at(310))
+    damage(path, 310)
+    with pytest.warns(CheckpointWarning, match="skipped step 310"):
+        assert CheckpointManager(path).restore(at(0)) == 300
+
+
+def test_a_rollback_can_be_taken_back(path):
+    manager = filled(path, [1, 5], keep=None)
+    for start, step in [(1, 2), (2, 3), (5, 6)]:
+        manager.restore(at(0), step=start)
+        manager.save(step, at(step), metric=step)
+        assert restarted(path) == step
+    assert manager.best_step() == 6
+    assert filled(path, [7], keep=1).steps() == [2, 3, 7]
+
+
+def test_an_abandoned_step_stays_when_its_number_is_saved_again(path):
+    manager = filled(path, [1, 2, 3])
+    manager.restore(at(0), step=1)
+    manager.save(2, at(9))
+    manager.save(2, at(2))
+    (aside,) = path.glob("step-00000002.abandoned-*")
+    assert_same(read(aside), at(2))
+    assert restarted(path) == 2 and manager.steps() == [1, 2, 3]
+
+
+def test_nothing_is_deleted_or_replaced_through_a_link(path, tmp_path):
+    old = filled(tmp_path / "old", [1, 2, 3])
+    (tmp_path / "old/step-00000002/manifest.json").unlink()
+    before = sorted((tmp_path / "old").rglob("*"))
+    path.mkdir()
+    for step in (1, 2, 3):
+        (path / f"step-{step:08d}").symlink_to(old.path(step))
+    new = CheckpointManager(path, keep=1)
+    assert new.restore(at(0)) == 3
+    with pytest.raises(CheckpointError, match=r"is a link.* delete\(3\)"):
+        new.save(3, at(4))
+    new.save(4, at(4))
+    new.delete(2)
+    assert os.listdir(path) == ["step-00000004"]
+    assert sorted((tmp_path / "old").rglob("*")) == before
+
+
+def test_a_link_to_a_deleted_step_is_no_fresh_start(path):
+    path.mkdir()
+    (path / "step-00000001").symlink_to("gone")
+    with pytest.raises(DamagedCheckpointError, match="link to gone, which is missing"):
+        CheckpointManager(path).restore(at(0))
+
+
+@pytest.mark.parametrize("lose", [os.unlink, lambda file: os.truncate(file, 60)])
+def test_steps_without_manifests_are_an_error_and_only_delete_removes_them(path, lose):
+    manager = filled(path, [1, 2])
+    files = sorted(path.rglob("*.safetensors"))
+    for file in path.glob("*/manifest.json"):
+        lose(file)
+    with pytest.raises(DamagedCheckpointError, match="every checkpoint .* is damaged"):
+        manager.restore(at(0))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointError):
+        patch.setattr(os, "pwrite", None)
+        manager.save(2, at(2))
+    filled(path, [3, 4], keep=1)
+    assert all(file.exists() for file in files)
+    for step in (1, 2, 2, 9):
+        manager.delete(step)
+    assert os.listdir(path) == ["step-00000004"]
+
+
+def test_delete_refuses_what_is_not_ours(path):
+    (path / "step-00000001").mkdir(parents=True)
+    (path / "step-00000001/manifest.json").write_text("mine")
+    with pytest.raises(CheckpointError, match="cannot delete .* is not mpirpc's"):
+        CheckpointManager(path).delete(1)
+
+
+def test_a_manager_on_one_checkpoint_says_so(path, tmp_path):
+    manager = CheckpointManager(filled(path, [7]).path(7))
+    for call in (lambda: manager.restore(at(0)), lambda: manager.save(8, at(8))):
+        with pytest.raises(CheckpointError, match=r"is one checkpoint.*restore\(step=7\)"):
+            call()
+    save(at(1), tmp_path / "plain")
+    for name in ("plain", "plain/manifest.json"):
+        with pytest.raises(CheckpointError, match="checkpoint.load"):
+            CheckpointManager(tmp_path / name).restore(at(0))
+    (tmp_path / "model.safetensors").touch()
+    with pytest.warns(CheckpointWarning, match="of another format"):
+        assert CheckpointManager(tmp_path).restore(at(0)) is None
+
+
+def test_a_tilde_is_expanded_and_a_url_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    filled("~/run", [1])
+    assert_same(read("home/run/step-00000001"), at(1))
+    for url in ("s3://bucket/run", Path("gs://bucket/run"), "simplecache::s3://bucket"):
+        for call in (CheckpointManager, read, lambda to: save(at(1), to)):
+            with pytest.raises(ValueError, match="bucket.* is a URL"):
+                call(url)
+    assert os.listdir() == ["home"]
+    filled("./~/old", [1])
+    with pytest.raises(ValueError, match="only ./~/old exists"):
+        CheckpointManager("~/old")

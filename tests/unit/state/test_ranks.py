@@ -101,6 +101,12 @@ def test_an_unmarked_value_that_differs_is_named_and_the_first_ranks_is_saved(pa
     assert_same(read(path), build(0))
 
 
+def test_a_key_may_have_another_number_of_dimensions_on_another_rank(path):
+    (warning,) = save_together([{"x": counting(3, 3)}, {"x": counting(3)}], path)
+    assert warning.startswith("'x' differs")
+    assert_same(read(path), {"x": counting(3, 3)})
+
+
 @pytest.mark.parametrize("differ", [False, True])
 def test_groups_that_each_hold_a_whole_sharded_tensor_are_replicas(path, differ):
     def build(rank):

@@ -137,6 +137,22 @@ def test_a_kill_in_a_managers_save_or_pruning_leaves_a_step_to_restore(path):
     assert steps == sorted(steps) and set(steps) == {1, 2}
 
 
+def test_a_kill_while_a_killed_save_is_cleared_away_looks_like_no_loss(path, tmp_path):
+    def manager(folder):
+        return CheckpointManager(folder, keep=1, collective=False)
+
+    manager(path).save(1, whole(1))
+    copies = states_on_the_way(path, lambda: manager(path).save(2, whole(2)))
+    killed = [copy for copy in copies if list(copy.glob("*/*.pending"))][-1]
+    killed = shutil.copytree(killed, tmp_path / "again" / "run")
+    for copy in states_on_the_way(killed, lambda: manager(killed).save(2, whole(2))):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            assert manager(copy).restore(whole(0)) in (1, 2)
+        manager(copy).save(3, whole(3))
+        assert os.listdir(copy) == ["step-00000003"]
+
+
 def test_data_reaches_the_disk_before_the_manifest_and_that_before_any_deletion(path):
     save_on_two(1, path)
     events = []
