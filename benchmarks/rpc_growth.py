@@ -3,6 +3,7 @@
 mpiexec -n 2 python benchmarks/rpc_growth.py
 """
 
+import functools
 import gc
 import statistics
 import time
@@ -45,6 +46,15 @@ def in_one_context(count: int) -> None:
         autograd.backward(context_id, [value.sum()])
 
 
+def many_tensors(count: int) -> None:
+    mpirpc.rpc_sync(1, len, (_just_large()[:count],))
+
+
+@functools.cache
+def _just_large() -> list[torch.Tensor]:
+    return [torch.ones(8250) for _ in range(16_000)]
+
+
 def seconds(work: Callable[[int], None], count: int) -> float:
     gc.collect()
     began = time.perf_counter()
@@ -85,10 +95,12 @@ def memory() -> str:
 
 
 def growth() -> str:
+    _just_large()
     rows = [["work", "a tenth", "all", "ratio"]]
     for name, work, count in (
         ("100,000 calls in flight", in_flight, 100_000),
         ("10,000 calls in one context, and backward", in_one_context, 10_000),
+        ("a call with 16,000 tensors of 33 KB", many_tensors, 16_000),
         ("a million live RRefs, made and freed", live_rrefs, 1_000_000),
     ):
         tenth, whole = tenth_and_whole(work, count)

@@ -138,7 +138,7 @@ class Callee:
         if owned.failure is None:
             self._succeed(request, owned.value)
         else:
-            owned.failure.unseen = None
+            owned.failure.mark_seen()
             self._send_failure(request, owned.failure)
 
     def _succeed(self, request: Request, value: object) -> None:
@@ -158,7 +158,7 @@ class Callee:
             self.on_error(error)
         failure = Failure.caught(error, self._label)
         if request.owned is not None:
-            failure.unseen = f"remote() of {name_of(request.function)}"
+            failure.warn_unless_seen(f"remote() of {name_of(request.function)}")
             self._store(request, None, failure)
         elif request.kind != wire.NOTICE:
             self._send_failure(request, failure)

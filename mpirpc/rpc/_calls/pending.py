@@ -82,9 +82,9 @@ class Pending:
         self.seal(call)
         failure = Failure.own(kind, f"{self._endpoint.label}: {problem}")
         if call.creates is not None and kind is DeadlineError:
-            failure.unseen = f"remote() of {name_of(call.function)}"
+            failure.warn_unless_seen(f"remote() of {name_of(call.function)}")
         if not self._settle(call, failure):
-            failure.unseen = None
+            failure.mark_seen()
             return False
         if call.future is not None:
             self._scheduler.wake_poller()
@@ -231,5 +231,5 @@ class Pending:
             AnyFuture.set_result(future, value)
             return
         if not self._lifetime.is_over:
-            failure.unseen = f"rpc_async() of {name_of(call.function)}"
+            failure.warn_unless_seen(f"rpc_async() of {name_of(call.function)}")
         fail_with(future, Failure.throw, failure)

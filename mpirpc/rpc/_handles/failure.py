@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import operator
 import traceback
 import types
 from collections.abc import Callable
@@ -19,18 +21,25 @@ _STORY_CHARACTERS = 32_000
 class Failure:
     """`story` tells where and how it was raised; None for an error of the rank's own making."""
 
+    _at_end: Callable[[], object] = int
+
     def __init__(self, rebuild: Callable[..., Any], recipe: Any, story: str | None) -> None:
         self.rebuild = rebuild
         self.recipe = recipe
         self.story = story
-        self.unseen: str | None = None  # what failed, while no one has been told
 
     def __reduce__(self) -> Any:
         return Failure, (self.rebuild, self.recipe, self.story)
 
-    def __del__(self) -> None:
-        if self.unseen is not None:
-            log.warning("%s failed, and nothing waited for it: %s", self.unseen, self.summary())
+    # Unless it warns, it runs no Python code, in which a signal's exception would be lost.
+    __del__ = property(operator.attrgetter("_at_end"))
+
+    def warn_unless_seen(self, what: str) -> None:
+        text = "%s failed, and nothing waited for it: %s"
+        self._at_end = functools.partial(log.warning, text, what, self.summary())
+
+    def mark_seen(self) -> None:
+        self._at_end = int
 
     @classmethod
     def own(cls, kind: type[Exception], message: str) -> Failure:
@@ -65,7 +74,7 @@ class Failure:
         return Failure(_rebuild, (kind, None, tuple(map(safe, arguments)), fields), self.story)
 
     def throw(self) -> NoReturn:
-        self.unseen = None
+        self.mark_seen()
         if self.story is None:
             raise self._exception()
         raise self._exception() from RemoteError(self.story)

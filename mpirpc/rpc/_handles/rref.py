@@ -147,7 +147,7 @@ class RRef(Generic[T]):
     def _check_creation(self) -> None:
         failure = self._creation and self._creation.outcome
         if isinstance(failure, Failure):
-            failure.unseen = None
+            failure.mark_seen()
             raise failure.rebuild(f"RRef creation failed: {failure.summary()}")
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:

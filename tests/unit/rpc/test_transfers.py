@@ -1,0 +1,150 @@
+"""What becomes of a message whose receiver is frozen, lost or out of memory. Rank 0 calls."""
+
+import gc
+import sys
+import threading
+
+import pytest
+import torch
+
+import mpirpc
+from mpirpc._mpi.transfer import outbox
+from mpirpc.rpc._threads import scheduler
+from tests.support import agents, injection
+from tests.support.peers import echo
+
+LARGE = 1000
+
+
+def total(tensor):
+    _totals.append(tensor.sum().item())
+
+
+_totals = []
+
+
+def run_out_of_memory(monkeypatch, agent, above):
+    take = agent.endpoint.pool.take
+
+    def take_little(size):
+        if size > above:
+            raise MemoryError
+        return take(size)
+
+    monkeypatch.setattr(agent.endpoint.pool, "take", take_little)
+
+
+@pytest.mark.parametrize(("short", "what"), [(1, "a call"), (0, "the result")])
+@pytest.mark.parametrize("value", [torch.ones(5000), bytes(20_000)], ids=["tensor", "pickle"])
+def test_no_memory_fails_one_call_of_many_and_frees_its_rrefs(monkeypatch, short, what, value):
+    with agents.running(piece_bytes=512) as (_, both):
+        run_out_of_memory(monkeypatch, both[short], 4 * LARGE)
+        fits = [torch.full((LARGE,), float(at)) for at in range(6)]
+        futures = [mpirpc.rpc_async(1, echo, (each,)) for each in fits[:3]]
+        doomed = mpirpc.rpc_async(1, echo, ([fits[0], value, mpirpc.RRef(0)],), copy=False)
+        futures += [mpirpc.rpc_async(1, echo, (each,)) for each in fits[3:]]
+        message = rf"worker{short}.* has no memory for {what} of 24,\d\d\d bytes from worker"
+        with pytest.raises(mpirpc.LimitError, match=message):
+            doomed.wait()
+        torch.testing.assert_close([future.wait() for future in futures], fits)
+        agents.until(lambda: not any(map(agents.leftovers, both)))
+
+
+@pytest.mark.parametrize(
+    "let_go",
+    [
+        lambda tensor: None,
+        lambda tensor: tensor.set_(torch.zeros(1)),
+        lambda tensor: setattr(tensor, "data", torch.zeros(1)),
+    ],
+    ids=["dropped", "set_", "data"],
+)
+def test_memory_outlives_its_tensor_until_it_has_been_read(let_go):
+    with agents.running(frozen=[1]) as (job, both):
+        tensor = job.guard(torch.ones(LARGE))
+        future = mpirpc.rpc_async(1, torch.sum, (tensor,), copy=False)
+        let_go(tensor)
+        del tensor
+        gc.collect()
+        both[1].start()
+        assert future.wait() == LARGE
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_an_argument_changed_after_a_timeout_never_reaches_the_handler(is_changed):
+    _totals.clear()
+    with agents.running(frozen=[1]) as (_, both):
+        tensor = torch.ones(LARGE)
+        with pytest.raises(TimeoutError):
+            mpirpc.rpc_sync(1, total, (tensor,), timeout=0.01)
+        tensor[-1] += is_changed
+        both[1].start()
+        agents.shut_down(both)
+    assert _totals == ([] if is_changed else [LARGE])
+
+
+def test_a_storage_that_is_freed_before_its_turn_fails_the_call():
+    with agents.running(frozen=[1], piece_bytes=256) as (job, both):
+        first, last = torch.ones(LARGE), job.guard(torch.ones(LARGE))
+        future = mpirpc.rpc_async(1, torch.add, (first, last), copy=False)
+        last.untyped_storage().resize_(0)
+        both[1].start()
+        with pytest.raises(mpirpc.SerializationError, match="resized while it was being sent"):
+            future.wait()
+        assert mpirpc.rpc_sync(1, torch.sum, (first,)) == LARGE
+
+
+def test_a_frozen_rank_takes_few_of_mpis_buffers_and_then_gets_all_in_order():
+    _totals.clear()
+    with agents.running(3, frozen=[1], num_worker_threads=1) as (job, three):
+        sent = [torch.full((1 if at % 3 else LARGE,), float(at)) for at in range(200)]
+        for tensor in sent:
+            mpirpc.rpc_async(1, total, (tensor,))
+        assert mpirpc.rpc_sync(2, torch.sum, (sent[3],)) == 3 * LARGE
+        assert job.unmatched(1) <= 2 * (outbox._BUFFERS_PER_RECEIPT + outbox._PIECES_IN_FLIGHT)
+        three[1].start()
+        agents.shut_down(three)
+    assert _totals == [tensor.sum().item() for tensor in sent]
+
+
+def test_a_message_that_never_leaves_pins_nothing():
+    with agents.running(frozen=[1]) as (_, both):
+        kept = [mpirpc.rpc_async(1, int) for _ in range(30)]  # later calls wait in the outbox
+        kept += [mpirpc.rpc_async(1, id, (mpirpc.RRef(at),)) for at in range(5)]
+        both[1].shutdown.close(is_quiet=False)
+        for future in kept:
+            with pytest.raises(mpirpc.WorkerLostError):
+                future.wait()
+        for value in (0, torch.ones(LARGE)):
+            with pytest.raises(mpirpc.WorkerLostError):
+                mpirpc.rpc_sync(1, slice, (mpirpc.RRef(0), value))
+        with pytest.raises(mpirpc.SerializationError):
+            mpirpc.rpc_sync(0, slice, (mpirpc.RRef(0), threading.Lock()))
+        gc.collect()
+        agents.until(lambda: mpirpc.stats()["owned_rrefs"] == 0)
+
+
+def test_an_empty_call_takes_few_python_calls(monkeypatch):
+    """Counted on both ranks, since their number is most of its time. Idle polls are left out."""
+    calls = []
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(injection.SOURCE):
+            calls.append(frame.f_code.co_name)
+
+    with agents.running(frozen=[0, 1]) as (_, (caller, callee)):
+        caller.scheduler._work, callee.scheduler._work = caller, callee
+        spin = scheduler.Scheduler._spin
+
+        def serve_and_spin(*args):
+            assert callee.scheduler.poll() and callee.scheduler._run_task(None)
+            spin(*args)
+
+        monkeypatch.setattr(scheduler.Scheduler, "_spin", serve_and_spin)
+        assert mpirpc.rpc_sync(1, int) == 0
+        sys.setprofile(count)
+        try:
+            mpirpc.rpc_sync(1, int)
+        finally:
+            sys.setprofile(None)
+    assert 0 < len(calls) <= 48, " ".join(calls)
