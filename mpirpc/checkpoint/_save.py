@@ -246,13 +246,13 @@ def _participants_for(
     return participants
 
 
-@gc_pause.allowed()
 def save_now(state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras) -> None:
     def direct(participants: Participants[Saver]) -> list[str]:
         capture(participants)
         return write_and_commit(participants, extras)
 
-    with contextlib.closing(_participants_for(state, path, scope, extras)) as participants:
+    participants = _participants_for(state, path, scope, extras)
+    with contextlib.closing(participants), gc_pause.allowed():
         warnings = participants.run(direct)
     warn(warnings)
 

@@ -220,7 +220,10 @@ def _cancel(generation: str) -> str:
                 return "live"
         finally:
             os.close(descriptor)
-        os.replace(generation + _TICKET, generation + _MARK)
+        try:
+            os.replace(generation + _TICKET, generation + _MARK)
+        except OSError:  # the space matters more than the mark
+            os.unlink(generation + _TICKET)
     except FileNotFoundError:
         return "marked" if os.path.lexists(generation + _MARK) else "finished"
     return "marked"
