@@ -15,7 +15,7 @@ from __future__ import annotations
 import functools
 import mmap
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from mpirpc._memory import quarantine, views
@@ -34,40 +34,54 @@ _INTACT, _SPOILED = memoryview(b"\1"), memoryview(b"\0")
 
 
 class _Flow:
-    def __init__(self, start: Callable[..., Request], peer: int, tag: int) -> None:
-        self.peer = peer
-        self._start, self._tag = start, tag
-        self._pieces: Iterator[memoryview] = iter(())
-        self._requests: deque[Request] = deque()
-        self._largest_piece = 0
-        self.pieces_moved = 0
+    """Its methods are few and flat, since each Python call adds to every large message's time."""
 
-    @property
-    def pieces_in_flight(self) -> int:
-        return len(self._requests)
+    _checks_loans = False
+
+    def __init__(
+        self,
+        start: Callable[..., Request],
+        peer: int,
+        tag: int,
+        loans: Sequence[Loan],
+        piece_bytes: int,
+    ) -> None:
+        self.peer = peer
+        self.pieces_moved = self.pieces_in_flight = self._largest_piece = 0
+        self._start, self._tag, self._loans = start, tag, loans
+        self._requests: deque[Request] = deque()
+        self._pieces: deque[tuple[memoryview, Loan | None]] = deque()  # and whose it is to check
+        for loan in loans:
+            view, checked = loan.view, loan if self._checks_loans and loan.storages else None
+            for at in range(0, len(view), piece_bytes):
+                self._pieces.append((view[at : at + piece_bytes], checked))
 
     @property
     def bytes_in_flight(self) -> int:
         """A rough figure, and at least 1."""
-        return max(self._largest_piece * len(self._requests), 1)
+        return max(self._largest_piece * self.pieces_in_flight, 1)
 
     def post(self) -> None:
         """Post the next pieces and test none. `advance` does this too."""
-        while len(self._requests) < _PIECES_IN_FLIGHT:
-            if (piece := next(self._pieces, None)) is None:
-                return
+        while self._pieces and self.pieces_in_flight < _PIECES_IN_FLIGHT:
+            piece, loan = self._pieces.popleft()
             self._largest_piece = max(self._largest_piece, len(piece))
+            if loan is not None and not loan.is_intact():
+                piece = _NOTHING
             self._requests.append(self._start(piece, self.peer, self._tag))
+            self.pieces_in_flight += 1
 
     def _move_pieces(self) -> bool:
         requests = self._requests
         while True:
-            self.post()
+            if self._pieces:
+                self.post()
             if not requests:
                 return True
             if not requests[0].Test():
                 return False
             requests.popleft()
+            self.pieces_in_flight -= 1
             self.pieces_moved += 1
 
     def abandon(self) -> None:
@@ -82,6 +96,8 @@ class Outflow(_Flow):
     With `may_buffer`, a small piece is done without an answer from the peer.
     """
 
+    _checks_loans = True
+
     def __init__(
         self,
         comm: Comm,
@@ -93,10 +109,8 @@ class Outflow(_Flow):
         may_buffer: bool = False,
     ) -> None:
         # Synchronous sends, or MPI would buffer small pieces without limit.
-        super().__init__(comm.Isend if may_buffer else comm.Issend, peer, tag)
-        self._loans = loans
-        self._pieces = _pieces_to_send(loans, piece_bytes)
-        self._owes_verdict = is_guarded
+        super().__init__(comm.Isend if may_buffer else comm.Issend, peer, tag, loans, piece_bytes)
+        self._comm, self._owes_verdict = comm, is_guarded
 
     def advance(self) -> bool:
         if not self._move_pieces():
@@ -104,7 +118,9 @@ class Outflow(_Flow):
         if not self._owes_verdict:
             return True
         self._owes_verdict = False
-        self._pieces = iter([_INTACT if all(map(Loan.is_unchanged, self._loans)) else _SPOILED])
+        is_unchanged = all(map(Loan.is_unchanged, self._loans))
+        self._pieces.append((_INTACT if is_unchanged else _SPOILED, None))
+        self._start = self._comm.Isend  # the peer has just taken all the rest
         return self._move_pieces()
 
 
@@ -120,11 +136,10 @@ class Inflow(_Flow):
         piece_bytes: int = PIECE_BYTES,
         is_guarded: bool = False,
     ) -> None:
-        super().__init__(comm.Irecv, peer, tag)
-        self._loans = loans
+        super().__init__(comm.Irecv, peer, tag, loans, piece_bytes)
         self._verdict = bytearray(_INTACT)
-        buffers = [loan.view for loan in loans] + [memoryview(self._verdict)] * is_guarded
-        self._pieces = (piece for each in buffers for piece in views.pieces(each, piece_bytes))
+        if is_guarded:
+            self._pieces.append((memoryview(self._verdict), None))
 
     advance = _Flow._move_pieces
 
@@ -146,12 +161,6 @@ class Sink:
         return [
             cut(min(piece_bytes, size - at)) for size in sizes for at in range(0, size, piece_bytes)
         ]
-
-
-def _pieces_to_send(loans: Sequence[Loan], piece_bytes: int) -> Iterator[memoryview]:
-    for loan in loans:
-        for piece in views.pieces(loan.view, piece_bytes):
-            yield piece if loan.is_intact() else _NOTHING
 
 
 def post_whole(start: Callable[..., Request], buffer: memoryview, peer: int, tag: int) -> Request:

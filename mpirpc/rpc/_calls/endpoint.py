@@ -88,7 +88,7 @@ class Endpoint:
             encoded = data, parts = self.codec.encode(value, context, devices)
             size = len(data) if parts is None else len(data) + parts.size
             if size <= self._max_bytes:
-                if copy and parts is not None and parts.loans:
+                if copy and parts is not None and parts.is_borrowed:
                     self.codec.copy_loans(parts)
                 return encoded
         except Exception as error:

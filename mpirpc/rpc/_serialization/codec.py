@@ -22,6 +22,7 @@ from mpirpc.rpc._serialization.encoder import Carried, CodePickler, Encoder, Red
 from mpirpc.rpc._serialization.reducers import is_dense
 
 _REUSED_BYTES = 4096  # a pickler's memo never shrinks, and clearing it takes time by its size
+_COPIED_BLOCKS = 4  # up to this many times `inline_bytes`, a message is always copied
 _ATOMS = frozenset((type(None), bool, int, float))  # the pickler asks no reducer about these
 
 _storage_of = torch.Tensor.untyped_storage
@@ -106,18 +107,23 @@ class Codec:
         if max(sizes, default=0) <= self._inline_bytes:
             parts.loans, parts.size, parts.is_borrowed = (), 0, False
             return b"".join((data, *blocks)), parts
+        # A short copy is quicker than telling the receiver that lent memory stayed as it was.
+        parts.is_borrowed = sum(sizes) > _COPIED_BLOCKS * self._inline_bytes
         holders = defaultdict(list)
-        for record, storage in zip(parts.tensors, storages, strict=True):
-            holders[record[0]].append(storage)
-        inline, loans = [], []
+        if parts.is_borrowed:
+            for record, storage in zip(parts.tensors, storages, strict=True):
+                holders[record[0]].append(storage)
+        inline, loans, parts.size = [], [], 0
         for at, block in enumerate(blocks):
             if sizes[at] <= self._inline_bytes:
                 inline.append(block)
-            else:
-                loans.append(Loan(block, holders[at]))
-                sizes[at] = -sizes[at]
-        parts.loans, parts.is_borrowed = loans, True
-        parts.size = -sum(size for size in sizes if size < 0)
+                continue
+            loans.append(
+                Loan(block if parts.is_borrowed else memoryview(bytes(block)), holders[at])
+            )
+            parts.size += sizes[at]
+            sizes[at] = -sizes[at]
+        parts.loans = loans
         return b"".join((data, *inline)), parts
 
     @uninterruptible
