@@ -8,32 +8,26 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mpirpc._mpi import library
 from mpirpc.errors import DeadlineError, MpirpcError
 
 pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("no_group")]
 
 
-@pytest.fixture
-def job():
-    return library.start().COMM_WORLD
-
-
-def members(job, group=None):
+def members(world, group=None):
     """The job ranks of the group's members, in its order."""
     ranks = [torch.tensor(-1) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(ranks, torch.tensor(job.rank), group)
+    dist.all_gather(ranks, torch.tensor(world.rank), group)
     return [int(each) for each in ranks]
 
 
 @pytest.mark.filterwarnings("ignore:For MPI backend")
 @pytest.mark.parametrize("environment", [False, True])
-def test_ways_to_start(job, environment, monkeypatch):
+def test_ways_to_start(world, environment, monkeypatch):
     if environment:
-        names = {"RANK": job.rank, "WORLD_SIZE": job.size, "MASTER_ADDR": "localhost"}
+        names = {"RANK": world.rank, "WORLD_SIZE": world.size, "MASTER_ADDR": "localhost"}
         for name, value in {**names, "MASTER_PORT": 0}.items():
             monkeypatch.setenv(name, str(value))
-    place = {"rank": job.rank, "world_size": job.size}
+    place = {"rank": world.rank, "world_size": world.size}
     for backend, arguments in [
         ("mpi", {}),
         ("mpi", place),
@@ -45,38 +39,38 @@ def test_ways_to_start(job, environment, monkeypatch):
         ("mpi", {"init_method": "mpi://"}),
     ]:
         dist.init_process_group(backend, **arguments)
-        assert (dist.get_backend(), dist.get_rank()) == (backend, job.rank)
-        assert members(job) == list(range(job.size))
+        assert (dist.get_backend(), dist.get_rank()) == (backend, world.rank)
+        assert members(world) == list(range(world.size))
         dist.destroy_process_group()
 
 
 @pytest.mark.filterwarnings("ignore:For MPI backend")
 @pytest.mark.parametrize("backend", ["mpi", "mpirpc"])
-def test_a_default_group_of_some_ranks(job, backend):
-    chosen = [job.size - 1, 0]
-    if job.rank in chosen:
+def test_a_default_group_of_some_ranks(world, backend):
+    chosen = [world.size - 1, 0]
+    if world.rank in chosen:
         dist.init_process_group(backend, f"mpi://?ranks={chosen[0]},0")
-        assert members(job) == members(job, dist.new_group()) == chosen
+        assert members(world) == members(world, dist.new_group()) == chosen
         dist.destroy_process_group()
-    if job.rank > 0 and (job.size > 2 or backend == "mpirpc"):
-        dist.init_process_group(backend, "mpi://", rank=job.rank - 1, world_size=job.size - 1)
-        assert members(job) == list(range(1, job.size))
+    if world.rank > 0 and (world.size > 2 or backend == "mpirpc"):
+        dist.init_process_group(backend, "mpi://", rank=world.rank - 1, world_size=world.size - 1)
+        assert members(world) == list(range(1, world.size))
 
 
 @pytest.mark.parametrize("backend", ["mpi", "mpirpc"])
-def test_a_subgroup_of_a_gloo_group_that_numbers_ranks_otherwise(job, backend, tmp_path):
-    store = f"file://{job.bcast(tmp_path)}/store"
-    dist.init_process_group("gloo", store, rank=job.size - 1 - job.rank, world_size=job.size)
-    assert members(job, dist.new_group(backend=backend)) == list(reversed(range(job.size)))
+def test_a_subgroup_of_a_gloo_group_that_numbers_ranks_otherwise(world, backend, tmp_path):
+    store = f"file://{world.bcast(tmp_path)}/store"
+    dist.init_process_group("gloo", store, rank=world.size - 1 - world.rank, world_size=world.size)
+    assert members(world, dist.new_group(backend=backend)) == list(reversed(range(world.size)))
     dist.barrier()
 
 
 @pytest.mark.parametrize("backend", [None, "mpirpc", "gloo"])
-def test_subgroups(job, rank, size, backend):
+def test_subgroups(world, rank, size, backend):
     for ranks in (list(range(1, size)), [0, size - 1]):
         group = dist.new_group(ranks, backend=backend)
         if rank in ranks:
-            assert members(job, group) == ranks
+            assert members(world, group) == ranks
             tensor = torch.tensor(rank)
             dist.broadcast(tensor, size - 1, group)
             assert tensor == size - 1
@@ -85,11 +79,11 @@ def test_subgroups(job, rank, size, backend):
     dist.barrier()
 
 
-def test_a_gloo_subgroup_may_start_while_rank_0_destroys_its_groups(job, rank, size):
+def test_a_gloo_subgroup_may_start_while_rank_0_destroys_its_groups(world, rank, size):
     ranks = list(range(1, size))
     group = dist.new_group(ranks, backend="gloo")
     if rank > 0:
-        assert members(job, group) == ranks
+        assert members(world, group) == ranks
 
 
 @pytest.mark.skipif(not dist.is_nccl_available() or not torch.cuda.is_available(), reason="no GPU")
@@ -165,7 +159,7 @@ def test_many_groups_exhaust_nothing(rank, size):
     assert sum(type(each) is kind for each in gc.get_objects()) < 50
 
 
-def test_destroying_the_default_group_leaves_no_thread(job):
+def test_destroying_the_default_group_leaves_no_thread(world):
     before = set(threading.enumerate())
     dist.init_process_group("mpi")
     work = dist.irecv(torch.ones(1))

@@ -20,11 +20,6 @@ pytestmark = pytest.mark.mpi
 
 
 @pytest.fixture
-def world():
-    return library.start().COMM_WORLD
-
-
-@pytest.fixture
 def team():
     team = open_team("test", timeout=60)
     yield team
