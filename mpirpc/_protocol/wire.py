@@ -30,7 +30,10 @@ QUEUED = frozenset((CALL, ASK_CREDIT))  # requests that wait for a free slot
 ANSWERS = frozenset((RESULT, FAILURE))
 UNCOUNTED = frozenset((WAVE, LEAVE))  # left out of shutdown's count of messages in flight
 
-RETURN_CREDIT = 1  # a flag: say when this call starts
+# Flags.
+RETURN_CREDIT = 1  # say when this call starts
+CONSTANT = 2  # the caller has gradients off
+REPLAY = 4  # a backward pass makes this call again
 
 # kind, flags, nesting depth, envelope size, call id
 HEADER = struct.Struct("<BBIIQ")

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 
 from mpirpc._process.interrupts import came_from_handler, uninterruptible
-from mpirpc.autograd import _pass
-from mpirpc.autograd._pass import Aborted, Origin, Pass
+from mpirpc.autograd._pass import Aborted, Gradients, Origin, Pass, PassId
 from mpirpc.rpc.internal import (
     Context,
     Runtime,
@@ -26,14 +25,24 @@ from mpirpc.rpc.internal import (
     wait_until_done,
 )
 
-_pass_numbers = itertools.count()
-
 
 @uninterruptible
 def run(
     runtime: Runtime, context: Context, roots: Sequence[torch.Tensor], retain_graph: bool
 ) -> None:
-    own = Pass(runtime, context, (runtime.rank, next(_pass_numbers)))
+    own = Pass(runtime, context, _drive)
+    _drive(own, own.mark([root.grad_fn for root in roots]), roots, retain_graph, None)
+
+
+@uninterruptible
+def _drive(
+    own: Pass,
+    origins: list[Origin],
+    roots: Sequence[torch.Tensor],
+    retain_graph: bool,
+    gradients: Gradients,
+) -> None:
+    runtime, context = own.runtime, own.context
     others: set[int] = set()
     futures = []
     aborts = itertools.count()
@@ -42,18 +51,18 @@ def run(
         own.abort(reason)
         if next(aborts) == 0:
             for rank in list(others):
-                runtime.notify(rank, _pass.abort_pass, context.id, own.id, reason)
+                runtime.notify(rank, abort_pass, context.id, own.id, reason)
 
     outer, recording.context = recording.context, context
     try:
-        _mark(runtime, own, own.mark([root.grad_fn for root in roots]), others)
+        _mark(runtime, own, origins, others)
         arguments = (own.id, retain_graph, runtime.timeout)
         for rank in sorted(others):
-            future = runtime.start_service(rank, _pass.backward_pass, *arguments)
+            future = runtime.start_service(rank, backward_pass, *arguments)
             on_failure(future, lambda: abort("it failed on another rank"))
             futures.append(future)
-        with runtime.span(_pass.backward_pass):
-            own.run(roots, retain_graph, runtime.timeout)
+        with runtime.span(backward_pass):
+            own.run(roots, retain_graph, runtime.timeout, gradients)
         wait_for_all(futures)
     except BaseException as error:
         abort(f"it failed on rank {runtime.rank}")
@@ -76,7 +85,7 @@ def _mark(runtime: Runtime, own: Pass, origins: list[Origin], others: set[int]) 
             send_ids[rank].append(send_id)
         mine = send_ids.pop(runtime.rank, ())
         others.update(send_ids)
-        calls = [(rank, _pass.mark_graph, own.id, ids) for rank, ids in send_ids.items()]
+        calls = [(rank, mark_graph, own.id, ids) for rank, ids in send_ids.items()]
         if len(calls) == 1:
             answers = [runtime.call_service(*calls[0])]
         else:
@@ -88,3 +97,30 @@ def _first_cause(futures: list[Any]) -> Any:
     """Wait until every rank has stopped. Returns a future that failed for a reason of its own."""
     wait_until_done(futures)
     return next((f for f in futures if not isinstance(error_of(f), Aborted | None)), None)
+
+
+# What the ranks call on each other.
+
+
+def mark_graph(pass_id: PassId, send_ids: list[int]) -> list[Origin]:
+    context = recording.context
+    assert context is not None
+    found = _find(context, pass_id) or Pass(Runtime(), context, _drive, pass_id)
+    return found.mark_sends(send_ids)
+
+
+def backward_pass(pass_id: PassId, retain_graph: bool, timeout: float) -> None:
+    found = _find(recording.context, pass_id)
+    if found is None:
+        raise Aborted("the backward pass stopped before it began here")
+    found.run((), retain_graph, timeout, None)
+
+
+def abort_pass(context_id: int, pass_id: PassId, reason: str) -> None:
+    if found := _find(Runtime().contexts.live.get(context_id), pass_id):
+        found.abort(reason)
+
+
+def _find(context: Context | None, pass_id: PassId) -> Pass | None:
+    found = context and context.passes.get(pass_id)
+    return found if isinstance(found, Pass) else None

@@ -1,9 +1,13 @@
-"""Steers the gradients of a backward pass into its context, while hooks and DDP still see `.grad`.
+"""Steers the gradients of a backward pass into its context.
 
-While any pass has reached a leaf, its own `.grad` is set aside. Hooks on its AccumulateGrad node
-swap the context's gradient in just before the node runs, and out after the other hooks. Whatever is
-in `.grad` when the pass ends was written by DDP, and is the average. Where DDP may read a `.grad`
-outside that parameter's own hook, the context's gradient stays in it for the whole pass.
+A hook on each leaf's AccumulateGrad node takes the gradient before the node sees it. So `.grad` is
+never touched, and a local backward pass on another thread may use it meanwhile.
+
+A leaf is *watched* if DDP or a hook expects the gradient in `.grad`. While any pass has reached
+such a leaf, its own `.grad` is set aside. The context's gradient is swapped in just before the node
+runs, and out after the other hooks. Whatever is in `.grad` when the pass ends was written by DDP,
+and is the average. Where DDP may read a `.grad` outside that parameter's own hook, the context's
+gradient stays in it for the whole pass.
 
 `grad_lock` is held whenever `.grad` holds something of a context's: from one hook to the other, and
 for an optimizer's step. Held for a whole pass, it would deadlock two trainers on two servers.
@@ -11,107 +15,138 @@ for an optimizer's step. Held for a whole pass, it would deadlock two trainers o
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from mpirpc._process.interrupts import uninterruptible
-from mpirpc.autograd import _torch_private
+from mpirpc.autograd import _ddp, _torch_private
+from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import Context, running
 
 grad_lock = threading.RLock()
 _borrowed: dict[int, _Leaf] = {}
+_ddp_parameter_ids = functools.cache(_ddp.parameter_ids)  # until nothing is borrowed
 
 
 class _Leaf:
     def __init__(self, node: Any) -> None:
         self.tensor = tensor = node.variable
         self.passes = 0
+        self._unshared = _torch_private.fewest_holders()
         self._node = node  # a tensor refers to its node only weakly
-        self._own, tensor.grad = tensor.grad, None
-        self._hooks = (node.register_prehook(self._swap_in), node.register_hook(self._swap_out))
+        self._hooks = (node.register_prehook(self._before), node.register_hook(self._after))
+        self._has_hooks = _torch_private.has_other_hooks(tensor, self._hooks[1])
+        self.is_watched = self._has_hooks or (
+            isinstance(tensor, torch.nn.Parameter) and _ddp.may_exist()
+        )
+        if self.is_watched:
+            self._own, tensor.grad = tensor.grad, None
+
+    def _before(self, gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
+        return self._steer(_torch_private.holders(gradients) == self._unshared, gradients[0])
 
     @uninterruptible
-    def _swap_in(self, _: Any) -> None:
-        backward_pass = running.backward_pass
-        if backward_pass is not None and id(self.tensor) not in backward_pass.leaves.pinned:
-            grad_lock.acquire()
-            backward_pass.leaves.swapped = self
-            self.tensor.grad = backward_pass.context.gradients.get(self.tensor)
+    def _steer(self, is_unshared: bool, gradient: torch.Tensor | None) -> tuple[None] | None:
+        backward_pass, tensor = running.backward_pass, self.tensor
+        with grad_lock:
+            if backward_pass is None:
+                if self.is_watched:
+                    self._admit_local_pass()
+                return None
+            held = backward_pass.context.gradients
+            if not self.is_watched:
+                if gradient is not None:
+                    held[tensor] = _accumulate(tensor, held.get(tensor), gradient, is_unshared)
+                return (None,)
+            if id(tensor) not in backward_pass.leaves.pinned:
+                grad_lock.acquire()
+                backward_pass.leaves.swapped = self
+                tensor.grad = held.get(tensor)
+            return None
 
-    @uninterruptible
-    def _swap_out(self, *_: Any) -> None:
-        backward_pass = running.backward_pass
-        if backward_pass is not None:
-            backward_pass.leaves.swap_out()
+    def _admit_local_pass(self) -> None:
+        if self._has_hooks or id(self.tensor) in _ddp_parameter_ids():
+            raise MpirpcError(
+                f"a local backward pass has reached a weight of shape {list(self.tensor.shape)} "
+                "while a distributed one is using it. DDP or a hook reads its `.grad`, which "
+                "cannot hold both gradients: run the two passes one after the other."
+            )
+        self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        if self.is_watched:
+            self.tensor.grad, self.is_watched = self._own, False
+
+    def _after(self, *_: Any) -> None:
+        if self.is_watched and running.backward_pass is not None:
+            running.backward_pass.leaves.swap_out()
 
     def restore(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self.tensor.grad = self._own
+        self._stop_watching()
 
 
-class _Recomputation:
-    """A reentrant checkpoint's function. Its leaves show only when the backward pass reruns it."""
+def _accumulate(
+    leaf: torch.Tensor, held: torch.Tensor | None, gradient: torch.Tensor, is_unshared: bool
+) -> torch.Tensor:
+    """What torch would make of `.grad`: memory of its own, laid out as the leaf is."""
+    is_strided = gradient.layout is torch.strided
+    if held is not None:
+        return (
+            gradient + held
+            if is_strided and held.layout is not torch.strided
+            else held.add_(gradient)
+        )
+    if not is_strided or gradient.is_nested:
+        return gradient.clone()
+    if is_unshared and gradient.stride() == leaf.stride() and _is_dense(gradient):
+        return gradient.detach()
+    return torch.empty_like(leaf, dtype=gradient.dtype).copy_(gradient)
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
 
-    def __call__(self, *inputs: Any) -> Any:
-        result = self._function(*inputs)
-        if running.backward_pass is not None:
-            outputs = result if isinstance(result, tuple | list) else (result,)
-            running.backward_pass.leaves.borrow_below(outputs, inputs)
-        return result
+def _is_dense(tensor: torch.Tensor) -> bool:
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
 
 
 class Leaves:
-    """The leaves of one pass, borrowed for the length of a `with` block."""
+    """The leaves of one pass and of those nested in it, borrowed until the outer `with` ends."""
 
     def __init__(self, context: Context) -> None:
         self.nodes: list[Any] = []
         self.swapped: _Leaf | None = None
         self.pinned: dict[int, torch.Tensor] = {}  # these are never swapped out
+        # A checkpoint's inputs, by id: leaves whose `.grad` it reads itself.
+        self.inputs: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._context = context
         self._leaves: list[_Leaf] = []
+        self._depth = 0
 
-    def visit(self, node: Any) -> None:
-        """Look for leaves that the node of a custom Function hides from the graph."""
-        for parameter in _torch_private.ddp_parameters(node):
+    def pin(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
             self.nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
             self.pinned[id(parameter)] = parameter
-        function = _torch_private.checkpointed_function(node)
-        if function is not None and type(function) is not _Recomputation:
-            _torch_private.set_checkpointed_function(node, _Recomputation(function))
-
-    def __enter__(self) -> None:
-        self._borrow()
-
-    def borrow_below(self, outputs: Any, inputs: Any) -> None:
-        """Add the leaves of a graph made during the pass, whose `inputs` keep their own `.grad`."""
-        nodes: list[Any] = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
-        seen: set[Any] = {None}
-        own = set(map(id, inputs))
-        while nodes:
-            node = nodes.pop()
-            if node in seen:
-                continue
-            seen.add(node)
-            if isinstance(node, torch.autograd.function.FunctionCtx):
-                self.visit(node)
-            elif type(node) is _torch_private.AccumulateGrad and id(node.variable) not in own:
-                self.nodes.append(node)
-            nodes += [following for following, _ in node.next_functions]
-        self._borrow()
 
     @uninterruptible
-    def _borrow(self) -> None:
+    def __enter__(self) -> None:
+        self._depth += 1
+        self.borrow()
+
+    @uninterruptible
+    def borrow(self) -> None:
+        """Take on the leaves whose `nodes` have been found since the last time."""
         nodes, self.nodes = self.nodes, []
         with grad_lock:
             for node in nodes:
                 tensor = node.variable
+                if id(tensor) in self.inputs:
+                    continue
                 leaf = _borrowed.get(id(tensor))
                 if leaf is None:
                     leaf = _borrowed[id(tensor)] = _Leaf(node)
@@ -120,6 +155,7 @@ class Leaves:
                 if id(tensor) in self.pinned and tensor.grad is None:
                     tensor.grad = self._context.gradients.get(tensor)
 
+    @uninterruptible
     def swap_out(self) -> None:
         leaf, self.swapped = self.swapped, None
         if leaf is not None:
@@ -131,13 +167,20 @@ class Leaves:
             self._context.gradients[tensor] = gradient
             tensor.grad = None
 
+    @uninterruptible
     def __exit__(self, *_: object) -> None:
         self.swap_out()  # if a hook failed between the two of ours
+        self._depth -= 1
+        if self._depth:
+            return
         with grad_lock:
             for leaf in self._leaves:
-                if leaf.tensor.grad is not None:  # it may be a view of a bucket that DDP reuses
+                if leaf.is_watched and leaf.tensor.grad is not None:
+                    # It may be a view of a bucket that DDP reuses.
                     self._take(leaf.tensor, leaf.tensor.grad.clone())
                 leaf.passes -= 1
                 if not leaf.passes:
                     del _borrowed[id(leaf.tensor)]
                     leaf.restore()
+            if not _borrowed:
+                _ddp_parameter_ids.cache_clear()

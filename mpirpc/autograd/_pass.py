@@ -7,20 +7,27 @@ on the latest send. A send's gradient depends only on later sends, so the ranks 
 
 from __future__ import annotations
 
+import functools
+import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from mpirpc._process.interrupts import interruptible
-from mpirpc.autograd import _torch_private
+from mpirpc.autograd import _recompute, _torch_private
 from mpirpc.autograd._leaves import Leaves
 from mpirpc.errors import DeadlineError, MpirpcError
 from mpirpc.rpc.internal import Context, Delivery, Runtime, origin_of, recording, running
 
 Origin = tuple[int, int]  # a rank, and its id for a send
 PassId = tuple[int, int]  # the rank that began it, and its number there
+Gradients = Sequence[torch.Tensor] | None  # of the roots
+# Takes a pass, the origins that it has marked, its roots, `retain_graph` and the gradients.
+Drive = Callable[["Pass", list[Origin], Sequence[torch.Tensor], bool, Gradients], None]
+
+_numbers = itertools.count()
 
 
 class Aborted(MpirpcError):
@@ -36,30 +43,35 @@ class _Gate(Delivery):
 
 
 class Pass:
-    def __init__(self, runtime: Runtime, context: Context, pass_id: PassId) -> None:
-        self.id = pass_id
-        self.context = context
+    """Without an id, it begins on this rank."""
+
+    def __init__(
+        self, runtime: Runtime, context: Context, drive: Drive, pass_id: PassId | None = None
+    ) -> None:
+        self.id = pass_id or (runtime.rank, next(_numbers))
+        self.context, self.runtime = context, runtime
         self.leaves = Leaves(context)
-        self._runtime = runtime
+        self._drive = drive
+        self._origins: set[Origin] = set()
         self._seen: set[Any] = set()
         self._inner: list[Any] = []
         self._gates: dict[int, _Gate] = {}
         self._aborted: str | None = None
         self._timeout = 0.0
-        context.passes[pass_id] = self
+        context.passes[self.id] = self
 
     def mark_sends(self, send_ids: Iterable[int]) -> list[Origin]:
         starts = []
         for send_id in send_ids:
-            end = self._runtime.contexts.sends.get(send_id)
+            end = self.runtime.contexts.sends.get(send_id)
             if end is None:
                 raise MpirpcError(
-                    f"rank {self._runtime.rank}: the loss depends on a tensor that was sent in an "
+                    f"rank {self.runtime.rank}: the loss depends on a tensor that was sent in an "
                     "autograd context that has ended; detach() tensors that outlive their context"
                 )
             if send_id not in self._gates:
                 self._gates[send_id] = gate = _Gate(end)
-                self._runtime.expect((self.id, send_id), gate)
+                self.runtime.expect((self.id, send_id), gate)
                 starts.append(end.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
         return self.mark(starts)
 
@@ -79,11 +91,37 @@ class Pass:
                 if origin := origin_of(node):
                     origins.append(origin)
                     continue
-                self.leaves.visit(node)
+                self.leaves.pin(_torch_private.ddp_parameters(node))
+                _recompute.intercept(node)
             nodes += [following for following, _ in node.next_functions]
+        if any(rank < 0 for rank, _ in origins):
+            raise _unmarked()
+        self._origins.update(origins)
         return origins
 
-    def run(self, roots: Sequence[torch.Tensor], retain_graph: bool, timeout: float) -> None:
+    def nest(
+        self, roots: Sequence[torch.Tensor], inputs: Iterable[object]
+    ) -> Callable[[Gradients], None] | None:
+        """Take in a graph that a checkpoint has made during this pass.
+
+        If it goes on elsewhere, returns what runs it, given the gradients of its roots.
+        """
+        inner = Pass(self.runtime, self.context, self._drive)
+        inner.leaves = self.leaves
+        self.leaves.inputs.update({id(it): it for it in inputs if isinstance(it, torch.Tensor)})
+        if origins := inner.mark([torch.autograd.graph.get_gradient_edge(it).node for it in roots]):
+            return functools.partial(self._drive, inner, origins, roots, False)
+        inner.forget()
+        self.leaves.borrow()
+        return None
+
+    def run(
+        self,
+        roots: Sequence[torch.Tensor],
+        retain_graph: bool,
+        timeout: float,
+        gradients: Gradients,
+    ) -> None:
         self._timeout = timeout
         ends = [gate.end for gate in self._gates.values()]
         if ends:
@@ -92,7 +130,9 @@ class Pass:
         running.backward_pass, recording.context = self, None
         try:
             with self.leaves, torch.autograd.set_multithreading_enabled(False):
-                _run_engine([*ends, *roots], retain_graph)
+                _run_engine(
+                    [*ends, *roots], gradients and [*[None] * len(ends), *gradients], retain_graph
+                )
         finally:
             running.backward_pass, recording.context = outer
             self.forget()
@@ -109,29 +149,31 @@ class Pass:
     def forget(self) -> None:
         self.context.passes.pop(self.id, None)
         for send_id in list(self._gates):
-            self._runtime.stop_expecting((self.id, send_id))
+            self.runtime.stop_expecting((self.id, send_id))
 
     def await_gradient(self, send_id: int) -> torch.Tensor | None:
         gate = self._gates[send_id]
         deadline = time.monotonic() + self._timeout if self._timeout else None
-        if not (gate.done or self._aborted or self._runtime.wait(gate, deadline)):
+        if not (gate.done or self._aborted or self.runtime.wait(gate, deadline)):
             raise DeadlineError(
-                f"rank {self._runtime.rank}: RPC ran for more than its timeout of "
+                f"rank {self.runtime.rank}: RPC ran for more than its timeout of "
                 f"{self._timeout:g} s: a backward pass got no gradient for a tensor sent from here"
             )
         if self._aborted:
             raise Aborted(f"the backward pass stopped: {self._aborted}")
         gradient, gate.gradient = gate.gradient, None
-        return gradient if gate.message is None else self._runtime.unpack(gate, "a gradient")
+        return gradient if gate.message is None else self.runtime.unpack(gate, "a gradient")
 
     def post_gradient(self, rank: int, send_id: int, gradient: torch.Tensor | None) -> None:
-        if rank == self._runtime.rank:
+        if (rank, send_id) not in self._origins:
+            raise _unmarked()
+        if rank == self.runtime.rank:
             self._gates[send_id].gradient = gradient
             self._gates[send_id].set()
         else:
             # The engine changes no dense gradient that we still refer to.
             copy = gradient is not None and gradient.layout is not torch.strided
-            self._runtime.deliver(rank, (self.id, send_id), gradient, copy)
+            self.runtime.deliver(rank, (self.id, send_id), gradient, copy)
 
     def abort(self, reason: str) -> None:
         self._aborted = reason
@@ -141,32 +183,12 @@ class Pass:
 
 
 @interruptible
-def _run_engine(roots: list[torch.Tensor], retain_graph: bool) -> None:
-    torch.autograd.backward(roots, None, retain_graph)
+def _run_engine(roots: list[torch.Tensor], gradients: Any, retain_graph: bool) -> None:
+    torch.autograd.backward(roots, gradients, retain_graph)
 
 
-# What the ranks call on each other.
-
-
-def mark_graph(pass_id: PassId, send_ids: list[int]) -> list[Origin]:
-    context = recording.context
-    assert context is not None
-    found = _find(context, pass_id) or Pass(Runtime(), context, pass_id)
-    return found.mark_sends(send_ids)
-
-
-def backward_pass(pass_id: PassId, retain_graph: bool, timeout: float) -> None:
-    found = _find(recording.context, pass_id)
-    if found is None:
-        raise Aborted("the backward pass stopped before it began here")
-    found.run((), retain_graph, timeout)
-
-
-def abort_pass(context_id: int, pass_id: PassId, reason: str) -> None:
-    if found := _find(Runtime().contexts.live.get(context_id), pass_id):
-        found.abort(reason)
-
-
-def _find(context: Context | None, pass_id: PassId) -> Pass | None:
-    found = context and context.passes.get(pass_id)
-    return found if isinstance(found, Pass) else None
+def _unmarked() -> MpirpcError:
+    return MpirpcError(
+        "a backward pass inside a custom autograd.Function has reached a tensor that came by RPC, "
+        "and cannot follow it. To make calls again in a backward pass, use torch.utils.checkpoint."
+    )

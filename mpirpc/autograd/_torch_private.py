@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
@@ -31,3 +34,29 @@ def checkpointed_function(node: Any) -> Any:
 
 def set_checkpointed_function(node: Any, function: Any) -> None:
     node.run_function = function
+
+
+def has_other_hooks(leaf: torch.Tensor, handle: RemovableHandle) -> bool:
+    """Whether Python code runs after the leaf's node, beside the hook that has this handle."""
+    others = len(handle.hooks_dict_ref() or ()) > 1
+    return others or bool(leaf._post_accumulate_grad_hooks)
+
+
+def holders(gradients: tuple[Any]) -> tuple[int, int] | None:
+    """For the argument of a node's prehook: how many refer to the gradient, in C++ and Python."""
+    return (
+        None if gradients[0] is None else (gradients[0]._use_count(), sys.getrefcount(gradients[0]))
+    )
+
+
+@functools.cache
+def fewest_holders() -> tuple[int, int] | None:
+    """What `holders` gives for a gradient that nothing else refers to."""
+    found = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.ones((), device="cpu", requires_grad=True)
+        root = 2 * leaf
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        node.register_prehook(lambda gradients: found.append(holders(gradients)))
+        root.backward()
+    return found[0]

@@ -6,9 +6,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 
 # `then` and `collect_all` return this, the base of `torch.futures.Future`.
 AnyFuture = torch._C.Future
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """Is shown each operator that its thread runs in a `with` block.
+
+    torch's own also sets flags for the whole process, which two threads would leave wrong, and
+    imports the compiler.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> None:
+        _python_dispatch._push_mode(self)
+
+    def __exit__(self, *_: object) -> None:
+        _python_dispatch._pop_mode()
 
 
 def fail_with(future: Any, raise_error: Callable[[Any], Any], error: object) -> None:
@@ -42,3 +63,8 @@ def open_shared(name: Any) -> torch.UntypedStorage:
 
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
+
+
+def argument_defaults(op: Any) -> dict[str, object]:
+    """The arguments of an operator that a `DispatchMode` is shown, in order."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}

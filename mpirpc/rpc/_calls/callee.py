@@ -15,7 +15,9 @@ from mpirpc._protocol.wire import Message
 from mpirpc._text import log, name_of
 from mpirpc.errors import LimitError, MpirpcError, SerializationError
 from mpirpc.rpc._calls.endpoint import Endpoint
-from mpirpc.rpc._grad.contexts import Context, recording
+from mpirpc.rpc._grad.constants import Detached, Unlinked
+from mpirpc.rpc._grad.contexts import Context, Linking, recording
+from mpirpc.rpc._grad.replay import replay
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._handles.rref import Method
 from mpirpc.rpc._handles.rref_table import OwnedValue
@@ -32,7 +34,7 @@ class Request:
         self.message = message  # deleted once it is decoded, with its buffers
         self.source = message.source
         self.call_id = message.call_id
-        self.kind = message.kind
+        self.kind, self.flags = message.kind, message.flags
         self.devices = message.envelope.devices
         self.function: object = None
         self.context: Context | None = None
@@ -41,6 +43,14 @@ class Request:
         self.is_async = False
         self.waits = 0
         self.seconds = 0.0  # in the function itself
+
+
+def _linking(request: Request) -> Linking:
+    if request.flags & wire.CONSTANT:
+        return Unlinked.CONSTANT
+    if request.flags & wire.REPLAY and request.context is None:
+        return Unlinked.REFUSED
+    return request.context
 
 
 class Callee:
@@ -68,7 +78,7 @@ class Callee:
             self._scheduler.fresh.append(request)
 
     def _handle(self, request: Request) -> None:
-        if request.message.flags & wire.RETURN_CREDIT:
+        if request.flags & wire.RETURN_CREDIT:
             self._endpoint.post(request.source, wire.CREDIT, request.call_id)
             if request.kind == wire.ASK_CREDIT:
                 return
@@ -109,6 +119,8 @@ class Callee:
         if type(function) is Method:
             function = function.resolve()
         request.is_async = is_async = getattr(function, "_mpirpc_async", False) is True
+        if request.flags & wire.REPLAY:
+            function = functools.partial(replay, function)
         began = _now()
         if spans.tracer is not None or is_profiling():
             with spans.handling(request.function, request.source, request.call_id, size):
@@ -136,6 +148,8 @@ class Callee:
 
     def _answer_fetch(self, request: Request, owned: OwnedValue) -> None:
         if owned.failure is None:
+            if owned.is_constant:
+                request.flags |= wire.CONSTANT
             self._succeed(request, owned.value)
         else:
             owned.failure.mark_seen()
@@ -144,10 +158,14 @@ class Callee:
     def _succeed(self, request: Request, value: object) -> None:
         endpoint = self._endpoint
         if request.owned is not None:
+            if request.flags & wire.CONSTANT:
+                detached = Detached(value)
+                value, request.owned.is_constant = detached.value, detached.has_hidden
             self._store(request, value, None)
         elif request.kind != wire.NOTICE:
+            linking = _linking(request) if request.flags else request.context
             try:
-                encoded = endpoint.encode(value, "the result", request.context, request.devices)
+                encoded = endpoint.encode(value, "the result", linking, request.devices)
             except (SerializationError, LimitError) as error:
                 self._fail(request, error)
             else:

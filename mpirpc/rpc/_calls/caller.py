@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+import torch
+
 from mpirpc._process.interrupts import all_or_broken
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
@@ -18,6 +20,7 @@ from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._calls.window import Window
 from mpirpc.rpc._grad.contexts import recording
+from mpirpc.rpc._grad.passes import running
 from mpirpc.rpc._handles import rref
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import Call, Future
@@ -30,7 +33,7 @@ from mpirpc.rpc._torch_private import is_profiling
 
 Shared = dict[Hashable, Encoded]  # the encodings of one call to several workers
 
-_now = time.monotonic
+_now, _is_grad_enabled = time.monotonic, torch.is_grad_enabled
 
 
 class Caller:
@@ -194,6 +197,11 @@ class Caller:
         if context is not None and not context.ended:
             call.context = context
         call.depth = local.depth
+        if call.kind != wire.SERVICE:
+            if not _is_grad_enabled():
+                call.flags = wire.CONSTANT
+            elif running.backward_pass is not None or running.is_replaying:
+                call.flags = wire.REPLAY
         devices = self._devices.get(call.to) if self._devices and call.kind == wire.CALL else None
         value = (call.function, args or (), kwargs)
         if shared is None:
@@ -225,7 +233,7 @@ class Caller:
             call.id,
             data,
             parts,
-            flags,
+            flags | call.flags,
             call.depth,
             None if context is None else context.id,
             call.creates,

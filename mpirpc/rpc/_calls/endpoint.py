@@ -14,7 +14,7 @@ from mpirpc._process.interrupts import all_or_broken, came_from_handler
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import DeviceMap, Message
 from mpirpc.errors import LimitError, SerializationError
-from mpirpc.rpc._grad.contexts import Context, Contexts
+from mpirpc.rpc._grad.contexts import Context, Contexts, Linking
 from mpirpc.rpc._handles.rref_table import RRefTable
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization import codec
@@ -79,7 +79,7 @@ class Endpoint:
         self,
         value: object,
         what: str,
-        context: Context | None = None,
+        context: Linking = None,
         devices: DeviceMap | None = None,
         copy: bool = False,
     ) -> Encoded:

@@ -16,6 +16,7 @@ from collections.abc import Hashable
 import torch
 
 from mpirpc.errors import MpirpcError
+from mpirpc.rpc._grad.constants import Unlinked
 from mpirpc.rpc._grad.nodes import Send
 from mpirpc.rpc._grad.passes import BackwardPass
 
@@ -46,6 +47,9 @@ class Context:
         if self.ended:
             table.sends.pop(send_id, None)
         return table.rank, send_id
+
+
+Linking = Context | Unlinked | None  # what a message does with tensors that require grad
 
 
 class _Local(threading.local):

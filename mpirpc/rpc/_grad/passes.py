@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -18,11 +19,14 @@ class BackwardPass(Protocol):
 
     def post_gradient(self, rank: int, send_id: int, gradient: torch.Tensor | None) -> None: ...
 
+    def nest(self, roots: Any, inputs: Any) -> Callable[[Any], None] | None: ...
+
     def abort(self, reason: str) -> None: ...
 
 
 class _Local(threading.local):
     backward_pass: BackwardPass | None = None
+    is_replaying = False  # it runs a call that a backward pass has made again
 
 
 running = _Local()

@@ -12,6 +12,7 @@ from mpirpc._memory.views import Loan
 from mpirpc._process.interrupts import came_from_handler, uninterruptible
 from mpirpc._protocol.admission import Handler
 from mpirpc._protocol.wire import Message
+from mpirpc.rpc._grad.constants import Detached
 from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._threads.events import Latch, Wakeup
@@ -34,7 +35,7 @@ class Call(Latch):
     __slots__ = (
         *("id", "to", "kind", "function", "started", "timeout", "deadline", "context", "depth"),
         *("creates", "outcome", "future", "lender", "is_awaited", "has_callbacks", "size"),
-        *("loans", "completer"),
+        *("loans", "completer", "flags"),
     )
 
     completer: Completer  # set with `future`
@@ -51,7 +52,7 @@ class Call(Latch):
         self.timeout = timeout
         self.deadline = now + timeout if timeout else None
         self.context: Context | None = None
-        self.depth = 0
+        self.depth = self.flags = 0
         self.creates: int | None = None  # the RRef that gets its result
         self.outcome: Message | Failure | None = None
         self.future: Future[Any] | None = None
@@ -84,7 +85,9 @@ class Future(torch.futures.Future[T]):
     def then(self, callback: Callable[[Any], Any]) -> Any:
         if (call := self._call) is not None:
             call.completer.expect_callback(call)
-        return super().then(callback)
+        if torch.is_grad_enabled():
+            return super().then(callback)
+        return super().then(lambda future: Detached(callback(future), keeps_leaves=False).value)
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         if (call := self._call) is not None:

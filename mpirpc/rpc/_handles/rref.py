@@ -15,6 +15,7 @@ from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol import wire
 from mpirpc._public import exported_by
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
+from mpirpc.rpc._grad.constants import Detached
 from mpirpc.rpc._handles import host as hosts
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import Call
@@ -142,7 +143,10 @@ class RRef(Generic[T]):
             return host.call(self._owner, "to_here", (self,), None, timeout, wire.FETCH)
         if not self._owned.done:
             self._await_value(self._owned, timeout)
-        return self.local_value()
+        value = self.local_value()
+        if torch.is_grad_enabled() or not isinstance(value, torch.Tensor | tuple):
+            return value  # never a copy of something that can be changed
+        return Detached(value).value
 
     def _check_creation(self) -> None:
         failure = self._creation and self._creation.outcome

@@ -23,12 +23,13 @@ _BATCH = 32  # releases that are worth a message, however soon after the last
 class OwnedValue(Latch):
     """Where an owner keeps a value. It can exist before the call that fills it has arrived."""
 
-    __slots__ = ("callbacks", "failure", "is_promised", "value")
+    __slots__ = ("callbacks", "failure", "is_constant", "is_promised", "value")
 
     def __init__(self) -> None:
         super().__init__()
         self.value: Any = None
         self.failure: Failure | None = None
+        self.is_constant = False  # asked for with gradients off, yet it holds computed tensors
         self.is_promised = False  # that call has arrived
         self.callbacks: tuple[Callable[[], object], ...] = ()
 

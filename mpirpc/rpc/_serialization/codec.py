@@ -16,7 +16,7 @@ from mpirpc._memory.pool import StoragePool, array_on
 from mpirpc._memory.views import Loan
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol.wire import DeviceMap, Message, TensorRecord
-from mpirpc.rpc._grad.contexts import Context
+from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._serialization import dense
 from mpirpc.rpc._serialization.encoder import Carried, CodePickler, Encoder, Reducer, pickling
 from mpirpc.rpc._serialization.reducers import is_dense
@@ -58,7 +58,7 @@ class Codec:
         self._is_plain = wrap is None and torch.Tensor not in table
         self._spare: list[Encoder] = []
 
-    def encode(self, value: object, context: Context | None, devices: DeviceMap | None) -> Encoded:
+    def encode(self, value: object, context: Linking, devices: DeviceMap | None) -> Encoded:
         if type(value) in _ATOMS and self._wrap is None:
             return pickle.dumps(value, 5), None
         if type(value) is torch.Tensor and self._is_plain and not devices and is_dense(value):

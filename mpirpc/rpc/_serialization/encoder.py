@@ -16,7 +16,7 @@ import cloudpickle
 import torch
 
 from mpirpc._protocol.wire import DeviceMap
-from mpirpc.rpc._grad.contexts import Context
+from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._serialization import reducers
 from mpirpc.rpc._serialization.reducers import is_dense
 
@@ -80,7 +80,7 @@ class Encoder:
         self.tensors: list[torch.Tensor] = []
         self.rrefs: list[Carried] = []
         self.arrays: list[memoryview] = []
-        self._context: Context | None = None
+        self._context: Linking = None
         self._devices: DeviceMap | None = None
         self._moved: dict[Any, torch.Tensor] = {}
         self._on_host: set[int] = set()
@@ -94,7 +94,7 @@ class Encoder:
         hook = "reducer_override" if kind is _PlainPickler else "reduce_first"
         setattr(self._pickler, hook, self._reduce)
 
-    def encode(self, value: object, context: Context | None, devices: DeviceMap | None) -> bytes:
+    def encode(self, value: object, context: Linking, devices: DeviceMap | None) -> bytes:
         """After an exception the encoder is of no further use."""
         self._context, self._devices = context, devices
         outer = pickling.encoder

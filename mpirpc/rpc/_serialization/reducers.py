@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from mpirpc._memory.views import is_freed
-from mpirpc.rpc._grad.contexts import Context
+from mpirpc.rpc._grad.constants import Unlinked
+from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._torch_private import coo_parts, is_symbolic_zero
 
@@ -33,10 +34,14 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def reduce_gradient(tensor: torch.Tensor, context: Context | None) -> Any:
+def reduce_gradient(tensor: torch.Tensor, context: Linking) -> Any:
     data = tensor.detach()
     data.__dict__.update(tensor.__dict__)
-    if context is None or context.ended:
+    if context is Unlinked.CONSTANT:
+        return _same, (data,)
+    if context is Unlinked.REFUSED and tensor.grad_fn is not None:
+        return linked, (data, -1, -1)
+    if context is None or context is Unlinked.REFUSED or context.ended:
         return _requiring_grad, (data,)
     return linked, (data, *context.record_send(tensor))
 
@@ -73,6 +78,11 @@ def reduce_layout(tensor: torch.Tensor) -> Any:
 def reduce_subclass(tensor: torch.Tensor) -> Any:
     """Leaves alone subclasses that wrap other tensors or pickle themselves, as Parameter does."""
     cls, base = type(tensor), torch.Tensor
+    if any(each.__name__ == "DTensor" for each in cls.__mro__):  # importing it takes a second
+        raise TypeError(
+            f"a DTensor of shape {list(tensor.shape)} holds only this rank's part. Send "
+            "to_local() for that part, or full_tensor(), which every rank of its mesh must call."
+        )
     if (
         cls.__reduce_ex__ is not base.__reduce_ex__
         or cls.__torch_dispatch__ is not base.__torch_dispatch__

@@ -1,9 +1,12 @@
 """A DDP module above a remote one, against one process that sees every rank's batch."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import mpirpc.distributed  # noqa: F401
 from mpirpc import autograd
@@ -87,3 +90,38 @@ def test_no_sync_accumulates_in_the_context(rpc):
         autograd.backward(context, [ddp(below.rpc_sync().forward(batch(me(), 1)), me())])
         got = {name: autograd.get_gradients(context)[p] for name, p in head.named_parameters()}
     torch.testing.assert_close(got, gradients_in_one_process(False, [0, 1])[0], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_ddp_above_a_checkpointed_call_and_a_constant_target(rpc, reentrant):
+    head, below = Head(False), rpc.remote(peer(), layer, (0,))
+    ddp, forward = DistributedDataParallel(head), below.rpc_sync().forward
+    with autograd.context() as context:
+        x = batch(me(), 0).requires_grad_()
+        with torch.no_grad():
+            target = forward(x)
+        hidden = checkpoint(forward, x, use_reentrant=reentrant)
+        autograd.backward(context, [ddp(hidden, me()) + target.sum()])
+        got = {name: autograd.get_gradients(context)[p] for name, p in head.named_parameters()}
+        got = got, remote_gradients(context, below)
+    torch.testing.assert_close(got, gradients_in_one_process(False, [0]), rtol=1e-4, atol=1e-4)
+
+
+def test_a_local_pass_beside_works_on_a_plain_parameter_and_is_refused_on_ddps(rpc):
+    head, plain = Head(False), layer(0)
+    ddp, seen = DistributedDataParallel(head), []
+
+    def meanwhile():
+        with pytest.raises(rpc.MpirpcError, match="run the two passes one after the other"):
+            head.used.bias.sum().backward()
+        (5 * plain.bias).sum().backward()
+        seen.append(plain.bias.grad.tolist())
+
+    with autograd.context() as context, ThreadPoolExecutor(1) as pool:
+        loss = ddp(plain(batch(me(), 0)), me())
+        loss.register_hook(lambda _: pool.submit(meanwhile).result())
+        autograd.backward(context, [loss])
+        held = autograd.get_gradients(context)
+        got = [{name: held[p] for name, p in each.named_parameters()} for each in (head, plain)]
+    torch.testing.assert_close(got, gradients_in_one_process(False, [0]), rtol=1e-4, atol=1e-4)
+    assert seen == [plain.bias.grad.tolist()] == [[5] * 4]

@@ -304,3 +304,21 @@ def test_a_pickler_is_in_force_from_the_first_call(rpc):
     assert rpc.rpc_sync(peer(), lambda handle: handle.number, (Handle(0),)) == 1
     assert there_and_back(torch.tensor(1)) == "a scalar"
     assert there_and_back(torch.ones(2)).tolist() == [1, 1]
+
+
+def test_a_dtensor_is_refused_with_what_to_send(rpc):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    from mpirpc import distributed  # noqa: F401
+
+    torch.distributed.init_process_group("mpi")
+    try:
+        mesh = init_device_mesh("cpu", (len(rpc.workers()),))
+        part = distribute_tensor(torch.arange(8.0), mesh, [Shard(0)])
+        for value in (part, {"weight": torch.nn.Parameter(part)}):
+            with pytest.raises(rpc.SerializationError, match=r"DTensor.*to_local.*full_tensor"):
+                rpc.rpc_sync(peer(), len, (value,))
+        assert rpc.rpc_sync(peer(), len, (part.full_tensor(),)) == 8
+    finally:
+        torch.distributed.destroy_process_group()

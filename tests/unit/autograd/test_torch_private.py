@@ -58,3 +58,35 @@ def test_a_reentrant_checkpoints_function_can_be_read_and_replaced():
     _torch_private.set_checkpointed_function(output.grad_fn, torch.square)
     output.backward()
     assert x.grad == 6
+
+
+def test_hooks_that_follow_a_leafs_node_are_seen():
+    def has_others(register):
+        leaf = torch.ones(1, requires_grad=True)
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        register(leaf, node)
+        return _torch_private.has_other_hooks(leaf, node.register_hook(print))
+
+    assert not has_others(lambda leaf, _: leaf.register_hook(print))
+    assert has_others(lambda leaf, _: leaf.register_post_accumulate_grad_hook(print))
+    assert has_others(lambda _, node: node.register_hook(print))
+
+
+def test_a_gradient_that_something_else_holds_is_told_from_one_that_is_free():
+    def is_free(make_root):
+        a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
+        root, found = make_root(a, b).square().sum(), []
+        for leaf in (a, b):
+            node = torch.autograd.graph.get_gradient_edge(leaf).node
+            node.register_prehook(lambda gradients: found.append(_torch_private.holders(gradients)))
+        root.backward()
+        return found[0] == _torch_private.fewest_holders()
+
+    def kept_by_a_hook(a, b):
+        for leaf in (a, b):
+            leaf.register_hook([].append)
+        return a * b
+
+    assert is_free(torch.mul)
+    assert not is_free(torch.add)  # both leaves get one tensor
+    assert not is_free(kept_by_a_hook)

@@ -68,3 +68,18 @@ def test_a_custom_functions_node_is_its_context():
     assert isinstance(node, torch.autograd.function.FunctionCtx)
     assert nodes.origin_of(node) == (3, 4)
     assert nodes.origin_of(result.grad_fn) is None
+
+
+def test_a_dispatch_mode_is_shown_operators_with_their_arguments():
+    shown = []
+
+    class Mode(_torch_private.DispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            shown.append(_torch_private.argument_defaults(op))
+            return op(*args, **kwargs)
+
+    x = torch.ones(1)
+    with Mode():
+        assert torch.equal(x, x)
+    torch.neg(x)
+    assert shown == [{"self": None, "other": None}]
