@@ -6,6 +6,7 @@ The result is the reads that fill tensors, the actions that follow them, and wha
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
@@ -14,9 +15,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from mpirpc._memory import views
 from mpirpc._memory.dtypes import DTYPES, dtype_name
-from mpirpc._state import gc_pause, tensors
-from mpirpc._state.source import Read, Saved, SavedPerRank, SavedTensor, SavedValue, Source, leaves
+from mpirpc._state import gc_pause, optimizers, sparse, tensors
+from mpirpc._state.plan import Stored
+from mpirpc._state.source import (
+    Read,
+    Saved,
+    SavedPerRank,
+    SavedSparse,
+    SavedTensor,
+    SavedValue,
+    Source,
+    children,
+    leaves,
+)
 from mpirpc._state.stateful import (
     LocalState,
     ModuleState,
@@ -25,35 +38,53 @@ from mpirpc._state.stateful import (
     Stateful,
     as_stateful,
     is_plain,
+    overrides,
 )
-from mpirpc._state.values import Path, check_depth, dotted
+from mpirpc._state.values import Path, check_depth, dotted, quoted
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding.internal import Box, is_dtensor
+from mpirpc.sharding.internal import Box, boxes_between, is_dtensor
 
-# State that has its parameter's shape in every optimizer of torch's that keeps it.
-_LIKE_PARAMETER = {"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "step_size"}
+_COMPARED_AT_ONCE = 16 << 20  # elements
 
 
 class Match:
     def __init__(self, source: Source, local_state: LocalState) -> None:
+        self.source = source
+        self.local_state = local_state
         self.reads: list[Read] = []
         self.actions: list[Callable[[], object]] = []
         self.claimed: set[int] = set()  # the ids of the saved leaves that the state has a place for
-        self.missing: list[str] = []
+        self.missing: list[Path] = []
         self.unexpected: list[str] = []  # inside a PerRank, which no other rank could claim
-        self.mismatched: list[tuple[str, str]] = []
-        self._source = source
-        self._local_state = local_state
-        self._filled: set[Hashable] = set()
+        self.mismatched: list[tuple[Path, str]] = []
+        self.tied_apart: list[Path] = []  # those mismatches where tied keys were saved unequal
+        self.warnings: list[str] = []
+        self.states: dict[tuple[int, Path], tuple[Stateful, Any]] = {}  # objects and state dicts
+        self._mounted = 0  # the number of the mount at hand, since several may have one path
+        self._absent: dict[Path, object] = {}  # the missing tensors
+        self._filled: dict[Hashable, tuple[Stored, Path]] = {}  # by the memory's identity
         self._taken: dict[int, torch.Tensor] = {}
 
     @gc_pause.paused()
-    def mount(self, value: object, path: Path) -> None:
-        """Match a value that belongs at `path`."""
-        saved = self._source.tree
+    def run(self) -> None:
+        for number, (path, value) in enumerate(self.local_state.mounts):
+            self._mounted = number
+            self._mount(value, path)
+        tied = {path for path, value in self._absent.items() if self._is_filled(value, path)}
+        self.missing = [path for path in self.missing if path not in tied]
+
+    def _is_filled(self, tensor: object, path: Path) -> bool:
+        """Whether it is tied to a tensor that loads. safetensors keeps only one name for those."""
+        try:
+            return tensors.identity(tensors.local_view(tensor, path)) in self._filled
+        except CheckpointError:
+            return False
+
+    def _mount(self, value: object, path: Path) -> None:
+        saved = self.source.tree
         for depth, key in enumerate(path):
             if (child := self._child(saved, key)) is None:
-                self.missing.append(dotted(path[: depth + 1]))
+                self.missing.append(path[: depth + 1])
                 return
             saved = child
         if self._match(value, saved, path, ours=False) is not value:
@@ -62,7 +93,9 @@ class Match:
                 "put it in a dict"
             )
 
-    def take(self, saved: Saved | None, per_rank_as_lists: bool = False) -> Any:
+    def take(
+        self, saved: Saved | None, per_rank_as_lists: bool = False, device: Any = "cpu"
+    ) -> Any:
         """A new value for a saved tree. Its tensors are filled by `reads`."""
         self.claimed.add(id(saved))
         if isinstance(saved, dict):
@@ -72,7 +105,8 @@ class Match:
         if isinstance(saved, SavedTensor):
             stored = saved.stored
             if id(stored) not in self._taken:
-                tensor = torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device="cpu")
+                device = "cpu" if saved.is_array else device
+                tensor = torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device=device)
                 self.reads.append(Read(stored, Box.whole(stored.shape), tensor))
                 self._taken[id(stored)] = tensor
             return self._taken[id(stored)].numpy() if saved.is_array else self._taken[id(stored)]
@@ -83,15 +117,15 @@ class Match:
         return None if saved is None else saved.get()
 
     def _every_rank(self, saved: SavedPerRank) -> list[Any]:
-        positions = range(self._source.callers)
-        return [self.take(self._source.per_rank(saved.name, position)) for position in positions]
+        positions = range(self.source.callers)
+        return [self.take(self.source.per_rank(saved.name, position)) for position in positions]
 
     def _child(self, saved: Saved, key: Hashable, may_nest: bool = True) -> Saved | None:
         if isinstance(saved, list | tuple):
             return saved[key] if isinstance(key, int) and 0 <= key < len(saved) else None
         if not isinstance(saved, dict):
             return None
-        if not self._source.foreign:
+        if not self.source.foreign or key in saved:
             return saved.get(key)
         if str(key) in saved or not may_nest:
             return saved.get(str(key))
@@ -100,7 +134,7 @@ class Match:
         return {name.removeprefix(prefix): saved[name] for name in below} or None
 
     def _mismatch(self, value: Any, saved: Saved, path: Path, why: str) -> Any:
-        self.mismatched.append((dotted(path), why))
+        self.mismatched.append((path, why))
         self.claimed.update(id(leaf) for _, leaf in leaves(saved))
         return value
 
@@ -118,19 +152,21 @@ class Match:
             return self._mismatch(value, saved, path, f"{why} PerRank, unlike the saved one")
         if tensors.is_tensor(value):
             return self._tensor(value, saved, path)
-        local = value if ours else self._local_state.stand_ins.get(path, value)
+        local = value if ours else self.local_state.stand_ins.get(path, value)
         if (stateful := as_stateful(local)) is not None:
             self._stateful(stateful, saved, path)
             return value
         if isinstance(value, Mapping) and isinstance(saved, dict) and (value or fixed or not path):
             return self._container(value, dict(value), saved, path, ours)
         if is_plain(value, path) and not fixed:
-            return self._replace(value, self.take(saved), ours)
-        if isinstance(saved, SavedValue) and self._source.foreign and isinstance(value, tuple):
+            new = self.take(saved)
+            are_lists = isinstance(value, list) and isinstance(saved, list)
+            if are_lists and self._may_be_dropped(rest := value[len(new) :]):
+                new += rest
+            return self._replace(value, new, ours)
+        if isinstance(saved, SavedValue) and self.source.foreign and isinstance(value, tuple):
             return self.take(saved)  # torch pickles a tuple whole, with its tensors
-        nests = isinstance(saved, list | tuple) or (
-            isinstance(saved, dict) and self._source.foreign
-        )
+        nests = isinstance(saved, list | tuple) or (isinstance(saved, dict) and self.source.foreign)
         if isinstance(value, list | tuple) and nests:
             return self._container(value, dict(enumerate(value)), saved, path, ours)
         return self._mismatch(
@@ -139,14 +175,44 @@ class Match:
 
     def _stateful(self, stateful: Stateful, saved: Saved, path: Path) -> None:
         if isinstance(stateful, OptimizerState):
-            self._optimizer(stateful, saved, path)
-            return
-        state = stateful.state_dict()
+            has_own_form = overrides(stateful.optimizer, "state_dict") and stateful.kind
+            if self._child(saved, "param_groups") is not None or not has_own_form:
+                self._optimizer(stateful, saved, path)
+                return
+            stateful = stateful.optimizer
+        if (key := (self._mounted, path)) not in self.states:
+            self.states[key] = stateful, stateful.state_dict()
+        stateful, state = self.states[key]
+        if self.source.foreign and isinstance(stateful, ModuleState):
+            extra = ((name, child) for name, child in children(saved) if name not in state)
+            self.claimed.update(id(child) for name, child in extra if stateful.ignores(str(name)))
         if isinstance(state, Mapping) and not isinstance(saved, dict):
             self._mismatch(state, saved, path, f"has a state dict, but {_kind(saved)} was saved")
-            return
+        else:
+            self._object(stateful, state, saved, path)
+
+    def _object(self, stateful: Stateful, state: Any, saved: Saved, path: Path) -> None:
         state = self._match(state, saved, path, ours=True, fixed=isinstance(stateful, ModuleState))
-        self.actions.append(functools.partial(stateful.load_state_dict, state))
+        self._load_later(stateful, state, path)
+
+    def _load_later(self, stateful: Stateful, state: Any, path: Path) -> None:
+        def load() -> None:
+            try:
+                stateful.load_state_dict(state)
+            except Exception as error:
+                raise CheckpointError(
+                    f"load_state_dict of {quoted(path)} failed, after other keys were loaded: "
+                    f"{type(error).__name__}: {error}"
+                ) from error
+
+        self.actions.append(load)
+
+    def _may_be_dropped(self, value: object) -> bool:
+        """Other formats do not store empty dicts, nor containers that hold only those."""
+        if not self.source.foreign or not isinstance(value, Mapping | list):
+            return False
+        items = value.values() if isinstance(value, Mapping) else value
+        return (isinstance(value, Mapping) or bool(value)) and all(map(self._may_be_dropped, items))
 
     def _replace(self, value: Any, new: Any, ours: bool) -> Any:
         if isinstance(value, tuple) and type(new) is tuple and hasattr(value, "_fields"):
@@ -169,8 +235,10 @@ class Match:
             if child is not None:
                 if (new := self._match(item, child, (*path, key), ours)) is not item:
                     changed[key] = new
-            elif not (self._source.foreign and isinstance(item, Mapping) and not item):
-                self.missing.append(dotted((*path, key)))  # other formats drop empty dicts
+            elif not self._may_be_dropped(item):
+                self.missing.append((*path, key))
+                if tensors.is_tensor(item):
+                    self._absent[(*path, key)] = item
         if isinstance(value, list | MutableMapping) and not ours:
             self.actions += [
                 functools.partial(operator.setitem, value, *c) for c in changed.items()
@@ -190,8 +258,13 @@ class Match:
         )
 
     def _tensor(self, value: Any, saved: Saved, path: Path) -> Any:
-        if not isinstance(saved, SavedTensor):
-            return self._mismatch(value, saved, path, f"is a tensor, but {_kind(saved)} was saved")
+        if isinstance(saved, SavedSparse) and sparse.is_sparse(value):
+            return self._sparse(value, saved, path)
+        if not isinstance(saved, SavedTensor) or sparse.is_sparse(value):
+            kind = "a sparse tensor" if sparse.is_sparse(value) else "a tensor"
+            return self._mismatch(value, saved, path, f"is {kind}, but {_kind(saved)} was saved")
+        if torch.nn.parameter.is_lazy(value):
+            return self._mismatch(value, saved, path, "belongs to a lazy module that has not run")
         stored, local = saved.stored, tensors.local_view(value, path)
         if local.shape != stored.shape:
             why = f"has the shape {list(local.shape)}, but {list(stored.shape)} was saved"
@@ -207,17 +280,39 @@ class Match:
                 return self._tensor(value.copy(), saved, path)
             if not tensors.shares_memory_with_torch(value):
                 self.actions.append(functools.partial(np.copyto, value, local.parts[0][1].numpy()))
-        if (key := (stored.name, tensors.identity(local))) not in self._filled:
-            self._filled.add(key)
+        first, place = self._filled.setdefault(tensors.identity(local), (stored, path))
+        if place is path:
             self.reads += [Read(stored, box, part) for box, part in local.parts if box.volume]
+        elif first.name != stored.name and not self._are_equal(first, stored, local):
+            self.tied_apart.append(path)
+            why = f"is tied to {quoted(place)}, but other values were saved for it"
+            return self._mismatch(value, saved, path, why)
+        return value
+
+    def _are_equal(self, one: Stored, other: Stored, local: tensors.LocalView) -> bool:
+        for box, _ in local.parts:
+            for start in range(0, box.volume, _COMPARED_AT_ONCE):
+                end = min(start + _COMPARED_AT_ONCE, box.volume)
+                for corner, sizes in boxes_between(box.sizes, start, end):
+                    piece = Box(tuple(map(operator.add, corner, box.offsets)), sizes)
+                    both = [self.source.part(each, piece, local.dtype) for each in (one, other)]
+                    if not np.array_equal(views.bytes_of(both[0]), views.bytes_of(both[1])):
+                        return False
+        return True
+
+    def _sparse(self, value: torch.Tensor, saved: SavedSparse, path: Path) -> Any:
+        if value.shape != saved.shape:
+            why = f"has the shape {list(value.shape)}, but {list(saved.shape)} was saved"
+            return self._mismatch(value, saved, path, why)
+        self.actions.append(functools.partial(torch.no_grad()(value.copy_), self.take(saved)))
         return value
 
     def _per_rank(self, mark: PerRank, saved: SavedPerRank, path: Path, ours: bool) -> PerRank:
         self.claimed.add(id(saved))
         position, then, now = (
-            self._local_state.position,
-            self._source.callers,
-            self._local_state.callers,
+            self.local_state.position,
+            self.source.callers,
+            self.local_state.callers,
         )
         if then != now and callable(choose := mark.on_resize):
             values = self._every_rank(saved)
@@ -226,9 +321,9 @@ class Match:
             why = f"is PerRank, and {then} ranks saved it for {now} to load; set its on_resize"
             self._mismatch(mark, saved, path, why)
         elif then == now or mark.on_resize == "wrap":
-            tree = self._source.per_rank(saved.name, position % then)
+            tree = self.source.per_rank(saved.name, position % then)
             if tree is None:
-                self.missing.append(dotted(path))
+                self.missing.append(path)
                 return mark
             new = self._match(mark.value, tree, path, ours)
             self.actions.append(functools.partial(setattr, mark, "value", new))
@@ -244,37 +339,52 @@ class Match:
         loaded: dict[Any, Any] = {
             key: self.take(child) for key, child in saved.items() if key != "state"
         }
-        found = [len(group["params"]) for group in loaded["param_groups"]]
-        if found != list(optimizer.group_sizes):
-            why = f"has groups of {list(optimizer.group_sizes)} parameters, but {found} were saved"
-            self._mismatch(optimizer, saved, path, why)
-            return
-        # torch.distributed.checkpoint names parameters where an optimizer numbers them.
-        keys = [key for group in loaded["param_groups"] for key in group["params"]]
         states, loaded["state"] = saved.get("state", {}), {}
+        try:
+            kind = self.source.optimizers.get(dotted(path))
+            entries = (entry for _, entry in children(states))
+            warnings = optimizers.check_class(optimizer, kind, loaded["param_groups"], entries)
+            loaded["param_groups"], more = optimizers.in_own_order(
+                optimizer, loaded["param_groups"]
+            )
+        except optimizers.Misfit as misfit:
+            self._mismatch(optimizer, saved, path, str(misfit))
+            return
+        self.warnings += [f"{quoted(path)} {warning}" for warning in (*warnings, *more)]
+        keys = [key for group in loaded["param_groups"] for key in group["params"]]
         self.claimed.add(id(states))
+        if optimizer.sharers > 1:  # the other shares are not unexpected, wherever they load
+            self.claimed.update(id(leaf) for _, leaf in leaves(states))
         for number, parameter in optimizer.parameters.items():
             key, present = keys[number], optimizer.state_of(number)
             entry, place = self._child(states, key, may_nest=False), (*path, "state", key)
-            if entry is None:
-                continue
-            if why := _misfit(optimizer.optimizer, parameter, entry):
+            if not (isinstance(entry, dict) and entry):
+                if entry is not None:
+                    loaded["state"][key] = self.take(entry)
+            elif why := optimizers.wrong_shape(optimizer, parameter, entry):
                 loaded["state"][key] = self._mismatch(present, entry, place, why)
-            elif isinstance(entry, dict) and entry:
+            else:
+                # torch would cast these itself, and not notice an overflow.
+                is_half = parameter.dtype is torch.float16 and optimizers.is_torchs(optimizer)
+                casts = optimizers.LIKE_PARAMETER if is_half else ()
                 loaded["state"][key] = {
-                    name: self._slot(parameter, present.get(name), child, (*place, name))
+                    name: self._slot(
+                        parameter, present.get(name), child, (*place, name), name in casts
+                    )
                     for name, child in entry.items()
                 }
-            else:
-                loaded["state"][key] = self.take(entry)
-        self.actions.append(functools.partial(optimizer.load_state_dict, loaded))
+        self._load_later(optimizer, loaded, path)
 
-    def _slot(self, parameter: Any, present: Any, saved: Saved, path: Path) -> Any:
+    def _slot(self, parameter: Any, present: Any, saved: Saved, path: Path, casts: bool) -> Any:
         """A state tensor: the one that the parameter has, or one laid out like the parameter."""
-        if not isinstance(saved, SavedTensor):
+        if isinstance(saved, SavedSparse) and isinstance(parameter, tensors.Chunks):
+            self.claimed.add(id(saved))
+            return dataclasses.replace(parameter, tensors=list(map(saved.rows, parameter.rows)))
+        if not isinstance(saved, SavedTensor) or torch.nn.parameter.is_lazy(parameter):
             return self.take(saved)
-        shape, dtype = saved.stored.shape, DTYPES[saved.stored.dtype]
+        shape, dtype = saved.shape, parameter.dtype if casts else DTYPES[saved.stored.dtype]
         is_usable = isinstance(present, torch.Tensor | tensors.Chunks)
+        is_usable = is_usable and not sparse.is_sparse(present)
         if is_usable and (present.shape, present.dtype) == (shape, dtype):
             return self._tensor(present, saved, path)
         if isinstance(parameter, tensors.Chunks) and shape[:1] == parameter.shape[:1]:
@@ -294,22 +404,7 @@ def read_tree(
     return state
 
 
-def _misfit(optimizer: torch.optim.Optimizer, parameter: torch.Tensor, entry: Saved) -> str:
-    """Why saved state cannot be this parameter's. torch would load it, and fail at a later step."""
-    if isinstance(entry, dict) and type(optimizer).__module__.startswith("torch.optim"):
-        for name, child in entry.items():
-            if (
-                name in _LIKE_PARAMETER
-                and isinstance(child, SavedTensor)
-                and child.stored.shape != parameter.shape
-            ):
-                return (
-                    f"is for a parameter of the shape {list(parameter.shape)}, but "
-                    f"{list(child.stored.shape)} was saved"
-                )
-    return ""
-
-
 def _kind(saved: Saved) -> str:
     names = {SavedTensor: "a tensor", SavedValue: "a plain value", SavedPerRank: "a PerRank"}
+    names[SavedSparse] = "a sparse tensor"
     return names.get(type(saved), f"a {type(saved).__name__}")

@@ -26,11 +26,16 @@ BYTES_PER_WRITER = 4 << 20
 SMALLEST_SPLIT = 1 << 20
 
 
+class OptimizerNote(NamedTuple):
+    kind: str | None  # the name of its class
+    sharers: int
+
+
 class Item(NamedTuple):
     """One place in a state."""
 
     kind: str  # "dict", "list", "tuple", "value", "per_rank", "tensor" or "array"
-    value: Any = None  # of a "value", encoded
+    value: Any = None  # of a "value", encoded; of an optimizer's "dict", an OptimizerNote
     dtype: str = ""
     shape: Shape = ()
     layout: Layout | None = None  # None where each holder has the whole tensor
@@ -187,6 +192,24 @@ class Planner:
         }
         per_rank = {path: named[path] for path, item in items.items() if item.kind == "per_rank"}
         return Plan(tensors, per_rank), trees(items, named)[()]
+
+    def optimizers(self) -> dict[str, str]:
+        """The class of each optimizer, by its dotted key. Raises if a share of one is absent."""
+        kinds: dict[str, str] = {}
+        for cohort in self._cohorts:
+            for path, item in cohort.items.items():
+                if type(note := item.value) is not OptimizerNote:
+                    continue
+                if note.kind:
+                    kinds.setdefault(dotted(path), note.kind)
+                holders = (len(self._cohorts[n].ranks) for n in self._holders[path])
+                if note.sharers > 1 and (count := sum(holders)) < note.sharers:
+                    raise CheckpointError(
+                        f"{quoted(path)} is shared by {note.sharers} ranks, and only {count} saved "
+                        "it under that key. Have all save it, or consolidate it and save its "
+                        "state_dict()."
+                    )
+        return kinds
 
     def largest(self) -> Path:
         """The place that takes the most room in the manifest."""

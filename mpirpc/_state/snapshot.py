@@ -8,9 +8,17 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from mpirpc._memory.dtypes import dtype_name
-from mpirpc._state import tensors
-from mpirpc._state.plan import Item
-from mpirpc._state.stateful import LocalState, PerRank, as_stateful, is_plain
+from mpirpc._state import sparse, tensors
+from mpirpc._state.plan import Item, OptimizerNote
+from mpirpc._state.stateful import (
+    LocalState,
+    OptimizerState,
+    PerRank,
+    Stateful,
+    ZeroState,
+    as_stateful,
+    is_plain,
+)
 from mpirpc._state.values import Path, check_depth, encode, encode_key, quoted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Layout, Part
@@ -44,9 +52,17 @@ class Snapshot:
             self.items[path] = Item("per_rank")
             self.per_rank.add(value.value, path)
         elif (stateful := as_stateful(value)) is not None:
-            self._add_data(stateful.state_dict(), path)
+            self._add_object(stateful, path)
         else:
             self._add_data(value, path)
+
+    def _add_object(self, stateful: Stateful, path: Path) -> None:
+        if isinstance(stateful, ZeroState) and stateful.sharers > self._local_state.callers:
+            self._add_data(stateful.whole.state_dict(), path)  # which needs it consolidated
+            return
+        self._add_data(stateful.state_dict(), path)
+        if isinstance(stateful, OptimizerState) and self.items[path].kind == "dict":
+            self.items[path] = Item("dict", OptimizerNote(stateful.kind, stateful.sharers))
 
     def _add_data(self, value: object, path: Path) -> None:
         if isinstance(value, Mapping) and type(value) is not Counter:
@@ -64,6 +80,9 @@ class Snapshot:
             self.items[path] = Item("value", encode(value, path))
 
     def _add_tensor(self, value: object, path: Path) -> None:
+        if sparse.is_sparse(value):
+            self._add_data(sparse.as_dict(value), path)
+            return
         local, sharded = tensors.local_view(value, path), tensors.is_sharded(value)
         is_collective = sharded and not isinstance(value, tensors.Chunks)
         if is_collective and (self.per_rank is None or not self._local_state.collective):

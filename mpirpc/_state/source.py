@@ -11,11 +11,12 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
+from mpirpc._memory.dtypes import DTYPES
 from mpirpc._state import gc_pause
 from mpirpc._state.plan import Stored
 from mpirpc._state.values import Path
 from mpirpc.errors import DamagedCheckpointError
-from mpirpc.sharding.internal import Box, cells_in
+from mpirpc.sharding.internal import Box, Shape, cells_in
 
 MOST_OPEN_FILES = 64
 
@@ -29,6 +30,16 @@ class SavedValue:
 class SavedTensor:
     stored: Stored
     is_array: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.shape
+
+
+@dataclass(eq=False)
+class SavedSparse(SavedValue):
+    shape: Shape
+    rows: Callable[[slice], torch.Tensor]
 
 
 @dataclass(eq=False)
@@ -72,7 +83,9 @@ class Read(NamedTuple):
 class File(Protocol):
     def close(self) -> None: ...
     def check(self, name: str, dtype: str, cell: Box) -> None: ...
-    def read(self, name: str, dtype: str, cell: Box, region: Box, into: torch.Tensor) -> None: ...
+    def read(self, name: str, dtype: str, cell: Box, region: Box, into: torch.Tensor) -> bool:
+        """False if some values are too large for the dtype of `into`."""
+
     def scan(self, name: str) -> Iterator[int]: ...
 
 
@@ -86,6 +99,7 @@ class Source(abc.ABC):
     tree: Saved
     tensors: Mapping[str, Stored]
     callers = 1  # how many ranks saved PerRank values
+    optimizers: Mapping[str, str] = {}  # the class of each, by its dotted key, where that is known
     foreign = True  # then keys are strings, and may be whole dotted paths
 
     def __init__(self, path: str) -> None:
@@ -136,13 +150,28 @@ class Source(abc.ABC):
                     file.check(read.stored.name, read.stored.dtype, cell)
         return pieces
 
-    def fill(self, pieces: Pieces, progress: Callable[[int], object] = lambda nbytes: None) -> None:
+    def fill(
+        self, pieces: Pieces, progress: Callable[[int], object] = lambda nbytes: None
+    ) -> list[Read]:
+        """Returns the reads whose values were too large for their memory's dtype."""
+        overflows = []
         with torch.inference_mode():  # in which any tensor may be written to
             for number, wanted in pieces.items():
                 with self.file(number, (read.stored.name for read, _ in wanted)) as file:
-                    for (stored, box, into), cell in wanted:
+                    for read, cell in wanted:
+                        stored, box, into = read
                         region = box.overlap(cell)
                         assert region is not None
                         target = region.view(into, box)
-                        file.read(stored.name, stored.dtype, cell, region, target)
+                        if not file.read(stored.name, stored.dtype, cell, region, target):
+                            overflows.append(read)
                         progress(target.nbytes)
+        return overflows
+
+    def whole(self, stored: Stored) -> torch.Tensor:
+        return self.part(stored, Box.whole(stored.shape), DTYPES[stored.dtype])
+
+    def part(self, stored: Stored, box: Box, dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty(box.sizes, dtype=dtype, device="cpu")
+        self.fill(self.locate([Read(stored, box, tensor)]))
+        return tensor

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+import sys
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -9,8 +12,11 @@ from typing import Any, Literal, Protocol
 import torch
 
 from mpirpc._public import exported_by
+from mpirpc._state import _torch_private, remote
 from mpirpc._state.tensors import is_tensor
 from mpirpc._state.values import Path, check_depth
+
+_UNKNOWN = object()
 
 
 @exported_by("mpirpc.checkpoint")
@@ -52,23 +58,59 @@ class LocalState:
 
 
 class ModuleState:
-    """A module, or part of one. Its keys are fixed, even if there are none."""
+    """A module, or part of one, under the keys that its parent gives it. Those are fixed."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, prefix: str = "") -> None:
         self.module = module
+        self._prefix = prefix
+        self._versions: object = _UNKNOWN
 
     def state_dict(self) -> dict[str, Any]:
-        return self.module.state_dict()
+        state = self.module.state_dict()
+        self._versions = _torch_private.versions_in(state)
+        return (
+            {self._prefix + key: value for key, value in state.items()} if self._prefix else state
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._prefix:
+            state = {key.removeprefix(self._prefix): value for key, value in state.items()}
+        if type(state) is dict:  # it has lost the versions of the modules
+            if self._versions is _UNKNOWN:
+                self.state_dict()
+            state = OrderedDict(state)
+            _torch_private.set_versions(state, self._versions)
         self.module.load_state_dict(state)
+
+    def ignores(self, key: str) -> bool:
+        """Whether a model from transformers expects to find this key, which it no longer has."""
+        patterns = getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or ()
+        return any(re.search(pattern, key) for pattern in patterns)
+
+    def deciders(self) -> dict[str, ModuleState]:
+        """The outermost modules here that have loading code of their own, by their prefixes."""
+        if overrides(self.module, "load_state_dict"):
+            return {self._prefix: self}
+        found: dict[str, ModuleState] = {}
+        latest = None
+        for name, module in self.module.named_modules(remove_duplicate=False):
+            prefix = f"{self._prefix}{name}." if name else self._prefix
+            if (latest is not None and prefix.startswith(latest)) or remote.has_parts(module):
+                continue
+            if _torch_private.has_loading_code(module):
+                latest, found[prefix] = prefix, type(self)(module, prefix)
+        return found
 
 
 class OptimizerState:
     """An optimizer, or part of one. Its state comes into being as it loads."""
 
+    sharers = 1  # how many ranks hold a share of it
+
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
+        self.kind: str | None = type(optimizer).__name__
+        self.names = [group.get("param_names", []) for group in optimizer.param_groups]
         self.group_sizes: Sequence[int] = [len(group["params"]) for group in optimizer.param_groups]
         self.parameters: dict[int, Any] = dict(
             enumerate(param for group in optimizer.param_groups for param in group["params"])
@@ -83,6 +125,41 @@ class OptimizerState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state)
+
+
+class ZeroState(OptimizerState):
+    """This rank's share of a ZeroRedundancyOptimizer, under its numbers in the whole."""
+
+    def __init__(self, whole: Any) -> None:
+        super().__init__(whole)
+        self.whole, self.optimizer, self.sharers = whole, whole.optim, whole.world_size
+        self.kind = type(whole.optim).__name__
+        numbers = {parameter: number for number, parameter in self.parameters.items()}
+        own = OptimizerState(whole.optim).parameters.values()
+        self.parameters = {numbers[parameter]: parameter for parameter in own}
+
+    def state_dict(self) -> dict[str, Any]:
+        numbers, own = list(self.parameters), super().state_dict()["state"]
+        groups = torch.optim.Optimizer.state_dict(self.whole)["param_groups"]
+        return {"state": {numbers[at]: entry for at, entry in own.items()}, "param_groups": groups}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved, entries = state["param_groups"], state["state"]
+        keys = [key for group in saved for key in group["params"]]
+        own = {at: entries[keys[n]] for at, n in enumerate(self.parameters) if keys[n] in entries}
+        pairs = zip(saved, super().state_dict()["param_groups"], strict=True)
+        groups = [{**group, "params": share["params"]} for group, share in pairs]
+        super().load_state_dict({"state": own, "param_groups": groups})
+        for group, share in zip(self.whole.param_groups, self.optimizer.param_groups, strict=True):
+            group.update(share, params=group["params"])
+
+
+def _is_zero(optimizer: Any) -> bool:
+    """Not with `overlap_with_ddp`, under which the share is not an Optimizer."""
+    module = sys.modules.get("torch.distributed.optim")  # which is slow to import
+    kind = getattr(module, "ZeroRedundancyOptimizer", ())
+    is_zero = isinstance(optimizer, kind)
+    return is_zero and isinstance(getattr(optimizer, "optim", None), torch.optim.Optimizer)
 
 
 class _GeneratorState:
@@ -103,12 +180,27 @@ def as_stateful(value: Any) -> Stateful | None:
     if isinstance(value, torch.Generator):
         return _GeneratorState(value)
     if isinstance(value, torch.optim.Optimizer):
-        state = OptimizerState(value)
+        if not hasattr(value, "param_groups"):  # it only wraps optimizers
+            return value
+        state = ZeroState(value) if _is_zero(value) else OptimizerState(value)
         return state if all(map(is_tensor, state.parameters.values())) else value
     # A dict that offers its keys as attributes may raise anything for one that it lacks.
     owner = type(value) if isinstance(value, Mapping | type) else value
     methods = (getattr(owner, name, None) for name in ("state_dict", "load_state_dict"))
     return value if all(map(callable, methods)) else None
+
+
+def overrides(value: object, *methods: str) -> bool:
+    """Whether any of these methods comes from outside torch."""
+    homes = (getattr(getattr(value, name, None), "__module__", None) for name in methods)
+    return any(not (home or "").startswith("torch.") for home in homes)
+
+
+def decides(stateful: Stateful) -> bool:
+    """Whether an object may be given other keys and shapes than it has. Schedulers take any."""
+    if isinstance(stateful, torch.optim.lr_scheduler.LRScheduler):
+        return overrides(stateful, "load_state_dict")
+    return not isinstance(stateful, ModuleState | _GeneratorState)
 
 
 def is_plain(value: object, path: Path) -> bool:

@@ -134,7 +134,7 @@ def _check_dense(tensor: torch.Tensor) -> None:
     if tensor.is_meta:
         raise ValueError("a tensor on the meta device has no data; call to_empty() first")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise ValueError("sparse, quantized and nested tensors are not stored; use their parts")
+        raise ValueError("quantized, nested and compressed sparse tensors are not stored")
     if views.is_freed(tensor):
         raise ValueError("its storage has been freed")
 
@@ -187,3 +187,29 @@ def pieces_of(tensor: torch.Tensor, piece_bytes: int) -> Iterator[memoryview]:
             scratch[filled : filled + box.volume].view(box.sizes).copy_(box.view(tensor, whole))
             filled += box.volume
         yield views.bytes_of(scratch[:filled])
+
+
+def convert(into: torch.Tensor, source: torch.Tensor) -> bool:
+    """Copy values. False if some that are finite lie beyond what the dtype of `into` holds."""
+    into.copy_(source)
+    if into.dtype == source.dtype or source.dtype is torch.bool or not source.numel():
+        return True
+    (low, high), (least, most) = _range_of(into.dtype), _range_of(source.dtype)
+    if low <= least and most <= high:
+        return True
+    values = torch.view_as_real(source.resolve_conj()) if source.is_complex() else source
+    if not values.is_floating_point():
+        array = values.numpy()  # torch has no `max` for most unsigned types
+        return low <= int(array.min()) and int(array.max()) <= high
+    least, most = map(
+        float, (values := values.float() if values.itemsize < 2 else values).aminmax()
+    )
+    if not low <= least <= most <= high:  # an infinity or a NaN may be all that is wrong
+        least, most = map(float, values.nan_to_num(0, 0, 0).aminmax())
+    return low <= least and most <= high
+
+
+def _range_of(dtype: torch.dtype) -> tuple[float, float]:
+    is_float = dtype.is_floating_point or dtype.is_complex
+    info = torch.finfo(dtype) if is_float else torch.iinfo(dtype)
+    return min(info.min, 0), info.max

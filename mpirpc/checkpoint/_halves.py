@@ -18,21 +18,15 @@ Numbers = Mapping[int, int]  # each owner's number among the participants, by it
 
 
 class LocalModule(ModuleState):
-    """A module without the remote modules in it, under the keys that its parent gives it."""
-
-    def __init__(self, module: torch.nn.Module, prefix: str = "") -> None:
-        super().__init__(module)
-        self._prefix = prefix
+    """A module without the remote modules in it."""
 
     def state_dict(self) -> dict[str, Any]:
         with remote.left_out():
-            self._state = super().state_dict()
-        return {self._prefix + key: value for key, value in self._state.items()}
+            return super().state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._state.update({key: state[self._prefix + key] for key in self._state})
         with remote.left_out():
-            super().load_state_dict(self._state)
+            super().load_state_dict(state)
 
 
 class _OwnersRows(ModuleState):
@@ -46,6 +40,12 @@ class _OwnersRows(ModuleState):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Nothing is left to do: the rows were read into place."""
+
+    def ignores(self, key: str) -> bool:
+        return False
+
+    def deciders(self) -> dict[str, ModuleState]:
+        return {}
 
 
 def owners_module(prefix: str, values: list[Any], numbers: Numbers) -> Stateful:
@@ -67,7 +67,7 @@ class DriversOptimizer(OptimizerState):
     def __init__(self, optimizer: torch.optim.Optimizer, group_sizes: Sequence[int]) -> None:
         super().__init__(optimizer)
         self.group_sizes = group_sizes
-        self.parameters = {}
+        self.parameters, self.kind, self.names = {}, None, []  # the owners know the class
 
     def state_dict(self) -> dict[str, Any]:
         groups, start = [], 0
@@ -95,7 +95,7 @@ class OwnersOptimizer(OptimizerState):
         numbers: Numbers,
     ) -> None:
         super().__init__(optimizers[0])
-        self.group_sizes = group_sizes
+        self.group_sizes, self.names = group_sizes, []
         self._part, self._numbers, self._own = part, numbers, self.parameters
         self._positions: dict[int, list[int]] = defaultdict(list)  # here, by number in the whole
         for position, number in zip(self._own, part.numbers, strict=True):

@@ -1,22 +1,17 @@
-"""What `mpirpc ckpt` does to a checkpoint, in one process: listing, verifying and exporting it."""
+"""What `mpirpc ckpt` does to a checkpoint, in one process: listing and verifying it."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-import os
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-import torch
-
-from mpirpc._state.match import read_tree
-from mpirpc._state.plan import Names, Stored
+from mpirpc._state.plan import Stored
 from mpirpc._state.source import (
     Saved,
     SavedPerRank,
+    SavedSparse,
     SavedTensor,
     SavedValue,
     Source,
@@ -24,7 +19,7 @@ from mpirpc._state.source import (
     leaves,
 )
 from mpirpc._state.values import Path, dotted
-from mpirpc.checkpoint._format import manifest, safetensors
+from mpirpc.checkpoint._format import manifest
 from mpirpc.checkpoint._format.reader import Checkpoint
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, cells_in
@@ -51,6 +46,8 @@ def rows(source: Source) -> Iterator[tuple[str, str]]:
             text = f"{dtype} {list(shape)}" + (f" in {shards} shards" if shards > 1 else "")
             if firsts.setdefault(name, path) != path:
                 text += f", tied to {dotted(firsts[name])}"
+        elif isinstance(leaf, SavedSparse):
+            text = f"sparse {list(leaf.shape)}"
         elif isinstance(leaf, SavedPerRank):
             text = f"PerRank, from {source.callers} ranks"
         else:
@@ -62,8 +59,8 @@ def rows(source: Source) -> Iterator[tuple[str, str]]:
         yield dotted(path), text
 
 
-def verify(source: Source, progress: Progress) -> list[str]:
-    """Read every byte. Returns a message for each damaged file or tensor."""
+def verify(source: Source, progress: Progress) -> tuple[list[str], list[str]]:
+    """Read every byte. Gives a message for each damage, and for each value that cannot be read."""
     expected: dict[int, list[tuple[Stored, Box]]] = defaultdict(list)
     if isinstance(source, Checkpoint):
         expected.update((number, []) for number in source.manifest.files)
@@ -71,6 +68,7 @@ def verify(source: Source, progress: Progress) -> list[str]:
         for cell, number in cells_in(stored.layout, Box.whole(stored.shape)):
             expected[number].append((stored, cell))
     faults: list[str] = []
+    unread: list[str] = []
 
     @contextlib.contextmanager
     def noting_damage() -> Iterator[None]:
@@ -90,9 +88,11 @@ def verify(source: Source, progress: Progress) -> list[str]:
                         progress(nbytes)
     for _, leaf in leaves(source.tree):
         if isinstance(leaf, SavedValue):
-            with noting_damage():
+            try:
                 leaf.get()
-    return faults
+            except CheckpointError as error:
+                (faults if isinstance(error, DamagedCheckpointError) else unread).append(str(error))
+    return faults, unread
 
 
 def subtree(tree: Saved, key: str) -> Saved | None:
@@ -113,51 +113,3 @@ def subtree(tree: Saved, key: str) -> Saved | None:
 
 def tree_nbytes(tree: Saved) -> int:
     return manifest.nbytes(leaf.stored for _, leaf in leaves(tree) if isinstance(leaf, SavedTensor))
-
-
-def export(source: Source, tree: Saved, target: str, progress: Progress) -> list[str]:
-    """Write a tree as one file, which appears whole or not at all. Returns the keys left out."""
-    folder, name = os.path.split(target)
-    partial = os.path.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.partial")
-    left_out: list[str] = []
-    try:
-        if target.endswith(".safetensors"):
-            left_out = _export_tensors(source, tree, partial, progress)
-        else:
-            state = read_tree(source, tree, progress)
-            with open(partial, "xb") as file:
-                torch.save(state, file)
-                file.flush()
-                os.fsync(file.fileno())
-        os.replace(partial, target)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
-    return left_out
-
-
-def _export_tensors(source: Source, tree: Saved, target: str, progress: Progress) -> list[str]:
-    """One tensor at a time is in memory. Tied ones are written under each of their keys."""
-    names, writes, left_out = Names(), [], []
-    for path, leaf in _every_leaf(source, tree):
-        if isinstance(leaf, SavedTensor):
-            stored = leaf.stored
-            tensor = functools.partial(read_tree, source, SavedTensor(stored), progress)
-            name = names.new(path or (stored.name,))
-            writes.append(
-                safetensors.PendingWrite(name, stored.dtype, Box.whole(stored.shape), tensor)
-            )
-        elif isinstance(leaf, SavedValue):
-            left_out.append(dotted(path))
-    safetensors.write(target, writes, {})
-    return left_out
-
-
-def _every_leaf(source: Source, tree: Saved) -> Iterator[tuple[Path, Saved]]:
-    for path, leaf in leaves(tree):
-        if isinstance(leaf, SavedPerRank):
-            for position in range(source.callers):
-                if (own := source.per_rank(leaf.name, position)) is not None:
-                    yield from leaves(own, (*path, position))
-        else:
-            yield path, leaf

@@ -6,22 +6,25 @@ import contextlib
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from mpirpc._memory.dtypes import dtype_name
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._public import exported_by
 from mpirpc._state import gc_pause
 from mpirpc._state.match import Match, read_tree
+from mpirpc._state.offers import LenientMatch
 from mpirpc._state.source import Pieces, Saved, Source, children, leaves
 from mpirpc._state.stateful import LocalState
 from mpirpc._state.steps import Participants, T
-from mpirpc._state.values import Path, dotted
+from mpirpc._state.values import Path, dotted, quoted
 from mpirpc.checkpoint import _background
+from mpirpc.checkpoint._errors import warn
 from mpirpc.checkpoint._format.commit import absolute
 from mpirpc.checkpoint._format.foreign import open_foreign
 from mpirpc.checkpoint._format.reader import Checkpoint, manifest_in, open_source
@@ -47,6 +50,7 @@ class _Findings(NamedTuple):
     missing: list[str]
     unexpected: list[str]
     mismatched: list[tuple[str, str]]
+    warnings: list[str]
 
 
 class Loader:
@@ -66,19 +70,51 @@ class Loader:
         self._opened.callback(self.source.close)
         if isinstance(self.source, Checkpoint):
             self.source.check_visible()
-        match = self._match = Match(self.source, self.local_state)
-        for place, value in self.local_state.mounts:
-            match.mount(value, place)
+        self._first = Match(self.source, self.local_state)
+        return self._run(self._first)
+
+    def reconsider(self, claimed: bytes, refused: Collection[Path]) -> _Findings:
+        """Match again, and leave it to objects with loading code whether they can load."""
+        bits = zip(leaves(self.source.tree), _bits(claimed), strict=False)
+        match = LenientMatch(self._first, {id(leaf) for (_, leaf), bit in bits if bit}, refused)
+        self._offers = match.offers
+        return self._run(match)
+
+    def _run(self, match: Match) -> _Findings:
+        self._match = match
+        match.run()
         claimed = np.packbits([id(leaf) in match.claimed for _, leaf in leaves(self.source.tree)])
-        return _Findings(claimed.tobytes(), match.missing, match.unexpected, match.mismatched)
+        missing = [dotted(path) for path in match.missing]
+        mismatched = [(dotted(path), why) for path, why in match.mismatched]
+        return _Findings(claimed.tobytes(), missing, match.unexpected, mismatched, match.warnings)
 
     def locate(self) -> None:
         self._pieces: Pieces = self.source.locate(self._match.reads)
 
-    def read(self) -> None:
+    def offer(self) -> list[tuple[Path, str]]:
+        """Returns the objects that refused, and why."""
+        self.source.fill(self.source.locate(read for each in self._offers for read in each.reads))
+        refusals = []
+        for offer in self._offers:
+            try:
+                offer.make()
+            except Exception as error:
+                refusals.append((offer.path, " ".join(f"{type(error).__name__}: {error}".split())))
+        return refusals
+
+    def withdraw(self) -> None:
+        for offer in reversed(self._offers):
+            offer.withdraw()
+
+    def read(self) -> list[str]:
+        """Returns warnings."""
         # Autograd cannot see a write to raw memory, and must refuse graphs of the old values.
         torch.autograd.graph.increment_version([read.into for read in self._match.reads])
-        self.source.fill(self._pieces)
+        return [
+            f"{stored.name!r} was saved as {stored.dtype}, and some of its values overflowed "
+            f"{dtype_name(into.dtype)} when they were loaded"
+            for stored, _, into in self.source.fill(self._pieces)
+        ]
 
     def apply(self) -> None:
         for action in self._match.actions:
@@ -88,35 +124,79 @@ class Loader:
         self._opened.close()
 
 
-def direct_load(
-    participants: Participants[Loader], strict: bool, subfolder: str = ""
-) -> LoadReport:
-    path = os.path.join(participants.own.path, subfolder) if subfolder else participants.own.path
-    # One rank reads the manifest, so all load the same generation even if another job saves.
-    findings: dict[int, _Findings] = participants.each("match", subfolder, manifest_in(path))
-    masks = [np.frombuffer(found.claimed, np.uint8) for found in findings.values()]
-    claimed = iter(np.unpackbits(functools.reduce(np.bitwise_or, masks)).tolist())
-    unclaimed = _unclaimed(participants.own.source.tree, (), claimed)[0]
-    missing = _with_ranks({rank: found.missing for rank, found in findings.items()})
-    mismatched = _with_ranks({rank: found.mismatched for rank, found in findings.items()})
-    inside_per_rank = _with_ranks({rank: found.unexpected for rank, found in findings.items()})
-    unexpected = [*(dotted(place) for place in unclaimed if place), *inside_per_rank]
-    if strict and (missing or unexpected or mismatched):
+class _Differences:
+    """What all participants found, on the leader."""
 
+    def __init__(self, participants: Participants[Loader], findings: dict[int, _Findings]) -> None:
+        self._participants, self._count = participants, len(findings)
+        masks = [np.frombuffer(found.claimed, np.uint8) for found in findings.values()]
+        self.claimed = functools.reduce(np.bitwise_or, masks).tobytes()
+        unclaimed = _unclaimed(participants.own.source.tree, (), iter(_bits(self.claimed)))[0]
+        self._missing = _with_ranks({rank: f.missing for rank, f in findings.items()})
+        self._mismatched = _with_ranks({rank: f.mismatched for rank, f in findings.items()})
+        inside_per_rank = _with_ranks({rank: f.unexpected for rank, f in findings.items()})
+        self._unexpected = [*(dotted(place) for place in unclaimed if place), *inside_per_rank]
+        self.warnings = list(_with_ranks({rank: f.warnings for rank, f in findings.items()}))
+
+    def __bool__(self) -> bool:
+        return bool(self._missing or self._unexpected or self._mismatched)
+
+    def report(self) -> LoadReport:
+        return LoadReport(list(self._missing), self._unexpected, dict(list(self._mismatched)))
+
+    def error(self, path: str, refusals: Mapping[Path, str]) -> StateMismatchError:
         def on(ranks: list[int]) -> str:
-            return "" if len(ranks) == len(findings) else participants.name(ranks)
+            return "" if len(ranks) == self._count else self._participants.name(ranks)
 
         lines = [
             f"the state does not match the checkpoint at {path}, so nothing was loaded:",
-            *(f"  {on(ranks)}{key!r} is missing from it" for key, ranks in missing.items()),
-            *(f"  {key!r} is unexpected: the state has no such key" for key in unexpected),
-            *(f"  {on(ranks)}{key!r} {why}" for (key, why), ranks in mismatched.items()),
+            *(f"  {on(ranks)}{key!r} is missing from it" for key, ranks in self._missing.items()),
+            *(f"  {key!r} is unexpected: the state has no such key" for key in self._unexpected),
+            *(f"  {on(ranks)}{key!r} {why}" for (key, why), ranks in self._mismatched.items()),
+            *(
+                f"  {quoted(key)} refused what was saved: {why:.300}"
+                for key, why in refusals.items()
+            ),
             "Pass strict=False to load the rest.",
         ]
-        raise StateMismatchError("\n".join(lines))
-    for step in ("locate", "read", "apply"):
-        participants.each(step)
-    return LoadReport(list(missing), unexpected, dict(list(mismatched)))
+        return StateMismatchError("\n".join(lines))
+
+
+def direct_load(
+    participants: Participants[Loader], strict: bool, subfolder: str = ""
+) -> tuple[LoadReport, list[str]]:
+    """Also returns the warnings."""
+    path = os.path.join(participants.own.path, subfolder) if subfolder else participants.own.path
+    # One rank reads the manifest, so all load the same generation even if another job saves.
+    first = _Differences(participants, participants.each("match", subfolder, manifest_in(path)))
+    if last := first:
+        last = _settle(participants, first, strict, path)
+    else:
+        participants.each("locate")
+    overflows = _with_ranks(participants.each("read"))
+    participants.each("apply")
+    return last.report(), [*last.warnings, *overflows]
+
+
+def _settle(
+    participants: Participants[Loader], first: _Differences, strict: bool, path: str
+) -> _Differences:
+    """Offer objects what was saved for them, until none refuses. Returns what is left over."""
+    refusals: dict[Path, str] = {}
+    while True:
+        findings = participants.each("reconsider", first.claimed, set(refusals))
+        left = _Differences(participants, findings)
+        if strict and (left or refusals):
+            raise left.error(path, refusals)
+        participants.each("locate")
+        if not (refused := _with_ranks(participants.each("offer"))):
+            return left
+        participants.each("withdraw")
+        refusals.update(list(refused))
+
+
+def _bits(packed: bytes) -> list[int]:
+    return np.unpackbits(np.frombuffer(packed, np.uint8)).tolist()
 
 
 def _with_ranks(lists: Mapping[int, list[T]]) -> dict[T, list[int]]:
@@ -160,7 +240,9 @@ def load(
     """
     participants = participants_for(state, path, Scope(collective, comm, timeout))
     with contextlib.closing(participants), gc_pause.allowed():
-        return participants.run(functools.partial(direct_load, strict=strict))
+        report, warnings = participants.run(functools.partial(direct_load, strict=strict))
+    warn(warnings)
+    return report
 
 
 def read(path: str | os.PathLike[str]) -> Any:

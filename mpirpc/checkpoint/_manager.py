@@ -200,10 +200,10 @@ class CheckpointManager:
     ) -> tuple[int | None, list[int], list[str]]:
         self._steps.check_is_no_checkpoint(of_any_kind=True)
         if step is not None:
-            _load.direct_load(participants, strict, name_of(step))
+            _, warnings = _load.direct_load(participants, strict, name_of(step))
             records = self._steps.records()
             self._rollback = line_from(step, records) if step in records else None
-            return step, [], []
+            return step, [], warnings
         damaged, warnings = [], []
         for candidate in reversed(self._candidates()):
             path = self.path(candidate)
@@ -215,7 +215,7 @@ class CheckpointManager:
                     warnings.append(f"skipped step {candidate}: {_NOT_OURS.format(path)}")
                 continue
             try:
-                _load.direct_load(participants, strict, name_of(candidate))
+                warnings += _load.direct_load(participants, strict, name_of(candidate))[1]
             except DamagedCheckpointError as error:
                 damaged.append(candidate)
                 warnings.append(f"skipped step {candidate}, which is damaged: {error}")

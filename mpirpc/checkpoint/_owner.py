@@ -26,7 +26,7 @@ class OwnerParticipants(Participants[P]):
         if self._is_staged:  # and so is the driver, whose own layers this may hold too
             self._hold.release()
         self._is_staged = self._is_staged or step == "stage"
-        if step not in ("read", "apply"):
+        if step not in ("offer", "withdraw", "read", "apply"):
             return super().perform(step, arguments)
         try:
             with Turn(self._modules, is_load=True), update_lock:

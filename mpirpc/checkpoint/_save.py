@@ -190,8 +190,9 @@ def write_and_commit(participants: Participants[Saver], extras: Extras) -> list[
     generation = commit.Generation(folder)
     tensors = {stored.name: stored for stored in plan.tensors.values()}
     callers, block_bytes = tuple(ranks[: local_state.callers]), safetensors.BLOCK_BYTES
+    optimizers = planner.optimizers()
     draft = manifest.Manifest(
-        generation.name, block_bytes, callers, {}, tensors, tree, extras.prepare()
+        generation.name, block_bytes, callers, {}, tensors, tree, extras.prepare(), optimizers
     )
     try:
         generation.begin()

@@ -1,11 +1,12 @@
 """All that `mpirpc ckpt` and the benchmarks may use of checkpoint, beside its public names."""
 
 from mpirpc._state.source import Source
+from mpirpc.checkpoint._export import export, export_folder, exported_files
 from mpirpc.checkpoint._format.commit import absolute, has_manifest, manifest_path
 from mpirpc.checkpoint._format.manifest import nbytes
 from mpirpc.checkpoint._format.reader import open_source
 from mpirpc.checkpoint._format.safetensors import Seal
-from mpirpc.checkpoint._inspect import details, export, rows, subtree, tree_nbytes, verify
+from mpirpc.checkpoint._inspect import details, rows, subtree, tree_nbytes, verify
 from mpirpc.checkpoint._manager import CheckpointManager
 from mpirpc.checkpoint._save import Extras, Saver, capture, write_and_commit
 
@@ -19,6 +20,8 @@ __all__ = [
     "committed_steps",
     "details",
     "export",
+    "export_folder",
+    "exported_files",
     "manifest_path",
     "nbytes",
     "open_source",

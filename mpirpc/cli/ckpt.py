@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import re
 import sys
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from mpirpc.checkpoint.internal import Source
 
 _SECONDS_BEFORE_PROGRESS = 1.0
+_FILES = (".safetensors", ".pt", ".pth")
+_OTHER_FILES = (".safetensor", ".bin", ".ckpt", ".gguf", ".onnx", ".h5", ".npz", ".pkl", ".json")
 
 
 def main(arguments: list[str]) -> int:
@@ -24,19 +27,24 @@ def main(arguments: list[str]) -> int:
     for name, run, job in (
         ("inspect", _inspect, "list the keys, with dtypes, shapes and values"),
         ("verify", _verify, "read every byte, and name what is damaged"),
-        ("export", _export, "write it as one .safetensors or .pt file"),
+        ("export", _export, "write it as a Hugging Face folder, or one .safetensors or .pt file"),
     ):
         command = commands.add_parser(name, help=job, description=job)
         command.add_argument(
-            "path", help="a checkpoint, a manager's folder, a DCP folder or a safetensors file"
+            "path", help="a checkpoint, a manager's folder, or another program's folder or file"
         )
         command.set_defaults(run=run)
-    command.add_argument("output", help="a file that ends in .safetensors, .pt or .pth")
+    command.add_argument(
+        "output", help="a folder, or a file that ends in .safetensors, .pt or .pth"
+    )
     command.add_argument("--key", default="", help="only what is under this key, such as model")
     command.add_argument("--force", action="store_true", help="replace the output if it exists")
+    command.add_argument(
+        "--max-shard-size", type=_size, default="5GB", help="of a folder's files; 5GB by default"
+    )
     options = parser.parse_args(arguments)
-    if options.run is _export and not options.output.endswith((".safetensors", ".pt", ".pth")):
-        command.error(f"{options.output} must end in .safetensors, .pt or .pth")
+    if options.run is _export and options.output.endswith(_OTHER_FILES):
+        command.error(f"{options.output} must end in .safetensors, .pt or .pth, or be a folder")
 
     # Only now, so that --help need not wait for torch.
     from mpirpc.checkpoint import CheckpointManager, internal
@@ -55,6 +63,13 @@ def main(arguments: list[str]) -> int:
     except (CheckpointError, OSError, ValueError) as error:
         print(f"mpirpc ckpt: {_printable(str(error))}", file=sys.stderr)
         return 1
+
+
+def _size(text: str) -> int:
+    if not (found := re.fullmatch(r"([0-9]*\.?[0-9]+) *(?:([KMGT])(I?))?B?", text.upper())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 500MB or 2GiB")
+    power = " KMGT".index(found[2] or " ")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
 
 
 def _printable(text: str) -> str:
@@ -102,11 +117,13 @@ def _verify(source: Source, options: argparse.Namespace) -> int:
 
     nbytes, totals = _totals(source)
     with _progress(nbytes) as bar:
-        faults = internal.verify(source, bar.update)
+        faults, unread = internal.verify(source, bar.update)
     for fault in faults:
         _say(f"damaged: {fault}")
+    for message in unread:
+        _say(f"not checked: {message}")
     if not faults:
-        verdict = "readable, but its format has no checksums" if source.foreign else "good"
+        verdict = "readable, but has no checksums of mpirpc's" if source.foreign else "good"
         _say(f"{options.path} is {verdict}: {totals}")
     return 1 if faults else 0
 
@@ -115,14 +132,23 @@ def _export(source: Source, options: argparse.Namespace) -> int:
     from mpirpc.checkpoint import internal
 
     output = internal.absolute(options.output)
-    if os.path.lexists(output) and not options.force:
-        raise CheckpointError(f"{options.output} exists; pass --force to replace it")
+    is_file = options.output.endswith(_FILES)
+    old = [""] * os.path.lexists(output) if is_file else internal.exported_files(output)
+    if old and not options.force:
+        name = options.output if is_file else os.path.join(options.output, old[0])
+        raise CheckpointError(f"{name} exists; pass --force to replace it")
     tree = internal.subtree(source.tree, options.key)
     if tree is None:
         raise CheckpointError(f"no key {options.key!r}; `mpirpc ckpt inspect` lists them")
     with _progress(internal.tree_nbytes(tree)) as bar:
-        left_out = internal.export(source, tree, output, bar.update)
+        if is_file:
+            left_out = internal.export(source, tree, output, bar.update)
+        else:
+            size = options.max_shard_size
+            left_out = internal.export_folder(source, tree, output, size, bar.update)
     if left_out:
         _say(f"left out, since safetensors holds only tensors: {', '.join(left_out)}")
     _say(f"wrote {options.output}")
+    if not (is_file or os.path.exists(os.path.join(output, "config.json"))):
+        _say("from_pretrained also needs the model's config.json there")
     return 0

@@ -64,7 +64,7 @@ def load_together(states, path, strict=True):
     with contextlib.closing(
         Together(functools.partial(_load.Loader, str(path)), states)
     ) as participants:
-        return participants.run(lambda participants: _load.direct_load(participants, strict))
+        return participants.run(lambda participants: _load.direct_load(participants, strict)[0])
 
 
 def data_files(path):

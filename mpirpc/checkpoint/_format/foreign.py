@@ -1,228 +1,181 @@
-"""Reads what other programs wrote: safetensors files and torch.distributed.checkpoint folders."""
+"""Opens what other programs wrote: a file of weights, or a folder such as Hugging Face's."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import io
 import json
 import os
-import pickle
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NoReturn
 
-import torch
-
-from mpirpc._memory.dtypes import DTYPES, dtype_name
-from mpirpc._state.plan import Stored
-from mpirpc._state.source import Saved, SavedTensor, SavedValue, Source
-from mpirpc._state.values import MAX_DEPTH
-from mpirpc.checkpoint._format import manifest
+from mpirpc._state.plan import Names, Stored
+from mpirpc._state.source import File, Saved, SavedTensor, SavedValue, Source
+from mpirpc.checkpoint._format import dcp, manifest, recognize, torch_save
 from mpirpc.checkpoint._format.io import InputFile, parsing
-from mpirpc.checkpoint._format.safetensors import (
-    BLOCK_BYTES,
-    CODES,
-    SHARDING,
-    DataFile,
-    shape_from,
-    sizes,
-)
+from mpirpc.checkpoint._format.safetensors import BLOCK_BYTES, SHARDING, DataFile, dtype_and_shape
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
-from mpirpc.sharding.internal import Box, Tiling, layout_of
+from mpirpc.sharding.internal import Box, layout_of
 
-_DCP_METADATA = ".metadata"
-_DCP_MAX_BYTES = 1 << 30  # it lists every shard
-_DTYPE_OF_CODE = {code: dtype for dtype, code in CODES.items()}
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.safetensors|\.bin)")
+
+_VARIANT = re.compile(r"(.*_)?model\.[^.]+\.safetensors")  # such as model.fp16.safetensors
+_OTHER_WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".npz")
 
 
 def has_weights(folder: str) -> bool:
     """Whether a folder looks like another program's checkpoint."""
     names = os.listdir(folder) if os.path.isdir(folder) else []
-    return any(name == _DCP_METADATA or name.endswith(".safetensors") for name in names)
+    return dcp.METADATA in names or bool(_chosen(names))
 
 
 def open_foreign(path: str) -> Source:
     if os.path.isfile(path):
-        folder, name = os.path.split(os.path.realpath(path))
-        return Safetensors(folder, [name])
+        folder, name = os.path.split(path)
+        return _open(folder, [name])
     try:
         names = sorted(os.listdir(path))
     except OSError as error:
         raise CheckpointError(f"no checkpoint at {path}: {error.strerror}") from error
-    if _DCP_METADATA in names:
-        return Dcp(path)
-    if files := [name for name in names if name.endswith(".safetensors")]:
-        return Safetensors(path, files)
+    if dcp.METADATA in names:
+        return dcp.Dcp(path)
+    if not (chosen := _chosen(names)):
+        raise CheckpointError(f"no checkpoint at {path}: {_why_none(names)}")
+    _check_all_shards(path, chosen)
+    return _open(path, chosen)
+
+
+def _chosen(names: Sequence[str]) -> list[str]:
+    """The files that hold a folder's weights, in `from_pretrained`'s order of preference."""
+    names = [name for name in names if not name.startswith(".")]
+    tensors = [name for name in names if name.endswith(".safetensors")]
+    is_models = "config.json" in names or INDEX in names
+    choices = [
+        [name for name in names if name == SINGLE and is_models],
+        [name for name in names if name == INDEX],
+        [name for name in names if name.endswith(".safetensors.index.json")],
+        [name for name in tensors if not _VARIANT.fullmatch(name)],
+        [name for name in names if name == "pytorch_model.bin"],
+        [name for name in names if name == "pytorch_model.bin.index.json"],
+        [name for name in names if SHARD.fullmatch(name) and name.startswith("pytorch_model-")],
+        tensors,
+    ]
+    return next(filter(None, choices), [])
+
+
+def _why_none(names: Sequence[str]) -> str:
+    if any(name.endswith(".distcp") for name in names):
+        if any(name.endswith(dcp.METADATA) for name in names):
+            return "torch.distributed.checkpoint wrote it with use_collectives=False"
+        return f"it is from torch.distributed.checkpoint, but {dcp.METADATA} is missing"
     hint = ""
     if any(name.startswith("generation-") for name in names):
         hint = "; a first save never finished, or the manifest was deleted"
-    elif steps := [name for name in names if name.startswith("step-")]:
+    elif steps := [name for name in names if re.fullmatch(r"step-[0-9]+", name)]:
         hint = f"; it belongs to a CheckpointManager, so name a step, such as {steps[-1]}"
-    raise CheckpointError(f"no checkpoint at {path}: {manifest.NAME} is missing{hint}")
+    elif "snapshots" in names:
+        hint = "; it is in Hugging Face's cache, so name one of the folders in snapshots"
+    elif files := [n for n in names if n.endswith(_OTHER_WEIGHTS) and not n.startswith(".")]:
+        hint = f"; name a file in it, such as {files[0]}"
+    return f"{manifest.NAME} is missing{hint}"
 
 
-class Safetensors(Source):
-    """Files that hold whole tensors, each under its own name."""
+def _check_all_shards(folder: str, names: Sequence[str]) -> None:
+    """Without an index, the shards' own names say how many there are."""
+    numbers = defaultdict(set)
+    for found in filter(None, map(SHARD.fullmatch, names)):
+        numbers[found[1], found[3], found[4]].add(int(found[2]))
+    for (stem, count, suffix), present in numbers.items():
+        if len(present) < int(count):
+            absent = min(set(range(1, int(count) + 1)) - present)
+            name = f"{stem}-{absent:05d}-of-{count}{suffix}"
+            raise DamagedCheckpointError(f"{os.path.join(folder, name)} is missing")
+
+
+def _open(folder: str, names: list[str]) -> Source:
+    if recognize.kind_of(folder, names[0]) != "index":
+        return Weights(folder, names, {})
+    if len(names) > 1:
+        raise CheckpointError(f"{folder} has the indexes {', '.join(names)}. Name one of them.")
+    with contextlib.closing(InputFile(folder, names[0], True)) as file, parsing(file.path):
+        document = json.loads(file.read(0, min(file.size, manifest.MAX_BYTES)))
+        if not isinstance(document, dict) or "weight_map" not in document:
+            raise CheckpointError(f"{file.path} is JSON, but no index of weights: name its folder")
+        places = dict(document["weight_map"])
+        if not all(type(name) is str and "\0" not in name for name in places.values()):
+            raise TypeError("expected the names of files")
+    return Weights(folder, sorted(set(places.values())), places)
+
+
+class Weights(Source):
+    """Files that hold whole tensors. `places` gives the file of each key that an index lists."""
 
     format = "safetensors"
 
-    def __init__(self, folder: str, names: list[str]) -> None:
+    def __init__(self, folder: str, names: list[str], places: Mapping[str, str]) -> None:
         super().__init__(folder)
         self._names = names
+        self._torch_files: dict[int, torch_save.TorchFile] = {}
+        self._taken = Names()
         self.tensors: dict[str, Stored] = {}
-        for number in range(len(names)):
-            with contextlib.closing(self._open_file(number)) as file, parsing(file.path):
-                self._add(file, number)
-        self.tree = {name: SavedTensor(stored) for name, stored in self.tensors.items()}
+        merged: dict[Hashable, Saved] = {}
+        self.tree = merged
+        for number, name in enumerate(names):
+            tree = self._tree_of(number)
+            if len(names) == 1 and not places:
+                self.tree = tree
+                return
+            if not isinstance(tree, dict):
+                raise CheckpointError(f"{os.path.join(folder, name)} holds no dict of weights")
+            for key, node in tree.items():
+                if places.get(str(key), name) == name:
+                    if merged.setdefault(key, node) is not node:
+                        raise _not_whole(os.path.join(folder, name), key)
+                    if isinstance(node, SavedTensor):
+                        self.tensors[node.stored.name] = node.stored
+        for key in places.keys() - merged.keys():
+            file = os.path.join(folder, places[key])
+            raise DamagedCheckpointError(f"{file} does not hold {key!r}, as the index says")
 
-    def _open_file(self, number: int) -> DataFile:
-        return DataFile(InputFile(self.path, self._names[number]), None, BLOCK_BYTES)
+    def _open_file(self, number: int) -> File:
+        return self._torch_files.get(number) or self._safetensors(number)
 
-    def _add(self, file: DataFile, number: int) -> None:
-        shards = json.loads(file.metadata.get(SHARDING, "{}"))
-        for name, entry in file.entries.items():
-            if name in self.tensors or any(shards.get(name, {}).get("saved_offsets", ())):
-                raise CheckpointError(
-                    f"{file.path} holds only a shard or a second copy of {name!r}. Name one file "
-                    "of whole tensors, or the folder that has the manifest."
-                )
-            if entry.code not in _DTYPE_OF_CODE:
-                raise CheckpointError(
-                    f"{name!r} in {file.path} has the unknown dtype {entry.code!r}"
-                )
-            dtype, whole = _DTYPE_OF_CODE[entry.code], Box.whole(shape_from(entry.shape))
-            file.check(name, dtype, whole)
-            self.tensors[name] = Stored(name, dtype, whole.sizes, layout_of([(whole, number)], 1))
+    def _safetensors(self, number: int) -> DataFile:
+        return DataFile(InputFile(self.path, self._names[number], True), None, BLOCK_BYTES)
 
+    def _tree_of(self, number: int) -> Saved:
+        kind = recognize.kind_of(self.path, self._names[number])
+        if kind in ("torch", "old torch"):
+            path = os.path.join(self.path, self._names[number])
+            opened = torch_save.TorchFile(path, number, self._taken, mmap=kind == "torch")
+            self._torch_files[number], self.format = opened, torch_save.FORMAT
+            self.tensors.update(opened.tensors)
+            return opened.tree
+        with contextlib.closing(self._safetensors(number)) as file, parsing(file.path):
+            shards = json.loads(file.metadata.get(SHARDING, "{}"))
+            for name in file.entries:
+                if any(shards.get(name, {}).get("saved_offsets", ())):
+                    raise _not_whole(file.path, name)
+            return {name: self._leaf(file, name, number) for name in file.entries}
 
-class _Placeholder:
-    """Stands for every class in torch's metadata. It only keeps what the pickle gives it."""
+    def _leaf(self, file: DataFile, name: str, number: int) -> Saved:
+        def refuse() -> NoReturn:
+            code = file.entries[name].code
+            raise CheckpointError(f"{name!r} in {file.path} is of {code}, which torch cannot hold")
 
-    state: Any = None
-
-    def __init__(self, *arguments: object) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and name == "Size":
-            return tuple
-        if module == "torch" and name in DTYPES:
-            return DTYPES[name]
-        # Nothing is imported, so a pickle can reach only `_Placeholder`.
-        if module.startswith(("torch.distributed.", "pathlib")) or name == "_get_layout":
-            return type("Placeholder", (_Placeholder,), {})
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, which loading will not run")
-
-
-class _Chunk:
-    """One `torch.save` within a file."""
-
-    def __init__(self, folder: str, place: dict[str, Any]) -> None:
-        if place.get("transform_descriptors"):
-            raise CheckpointError(f"{folder} is compressed, or uses another extension of torch's")
-        self._offset, self._length = sizes([place["offset"], place["length"]])
-        self._folder, self._name = folder, str(place["relative_path"])
-        self._path = os.path.join(folder, self._name)
-
-    def close(self) -> None:
-        pass
-
-    def check(self, name: str, dtype: str, cell: Box) -> None:
-        try:
-            with contextlib.closing(InputFile(self._folder, self._name)) as file:
-                file.read(self._offset + self._length, 0)
-        except DamagedCheckpointError as error:
-            raise DamagedCheckpointError(f"{error}; it holds {name!r}") from error
-
-    def load(self, name: str) -> object:
-        with contextlib.closing(InputFile(self._folder, self._name)) as file:
-            data = io.BytesIO(file.read(self._offset, self._length))
-        try:
-            return torch.load(data, map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise DamagedCheckpointError(
-                f"{name!r} in {self._path} is damaged, or is an object that only running its "
-                "pickle could load"
-            ) from error
-
-    def read(self, name: str, dtype: str, cell: Box, region: Box, into: torch.Tensor) -> None:
-        tensor = self.load(name)
-        if not isinstance(tensor, torch.Tensor) or tuple(tensor.shape) != cell.sizes:
-            raise DamagedCheckpointError(f"{self._path} does not hold {cell} of {name!r}")
-        into.copy_(region.view(tensor, cell))
-
-    def scan(self, name: str) -> Iterator[int]:
-        yield getattr(self.load(name), "nbytes", 0)
-
-
-class Dcp(Source):
-    """A folder from torch.distributed.checkpoint. Each chunk counts as a file."""
-
-    format = "torch.distributed.checkpoint"
-
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
-        with contextlib.closing(InputFile(path, _DCP_METADATA)) as file:
-            if file.size > _DCP_MAX_BYTES:
-                raise CheckpointError(f"{file.path} is over the limit of {_DCP_MAX_BYTES:,} bytes")
-            data = file.read(0, file.size)
-        try:
-            metadata = _MetadataUnpickler(io.BytesIO(data)).load()
-        except Exception as error:
-            raise DamagedCheckpointError(f"cannot read {file.path}: {error}") from error
-        self._chunks: list[_Chunk] = []
-        self.tensors: dict[str, Stored] = {}
-        with parsing(file.path):
-            self.tree = self._tree(metadata.state)
-
-    def _open_file(self, number: int) -> _Chunk:
-        return self._chunks[number]
-
-    def _tree(self, metadata: dict[str, Any]) -> Saved:
-        places = {
-            (index.state["fqn"], index.state.get("offset")): place.state
-            for index, place in metadata["storage_data"].items()
-        }
-        paths = metadata.get("planner_data") or {}
-        root: dict[Any, Any] = {}
-        for name, entry in metadata["state_dict_metadata"].items():
-            if entry.state:
-                leaf: Saved = self._tensor(name, entry.state, places)
-            else:
-                leaf = SavedValue(
-                    functools.partial(_Chunk(self.path, places[name, None]).load, name)
-                )
-            *parents, last = paths.get(name, [name])
-            if len(parents) >= MAX_DEPTH:
-                raise ValueError(f"nested more than {MAX_DEPTH} levels deep")
-            node = root
-            for key in parents:
-                node = node.setdefault(key, {})
-            node[last] = leaf
-        return _with_lists(root)
-
-    def _tensor(self, name: str, entry: dict[str, Any], places: dict[Any, Any]) -> SavedTensor:
-        shape, tilings = shape_from(entry["size"]), []
-        for chunk in entry["chunks"]:
-            box = Box(sizes(chunk.state["offsets"]), sizes(chunk.state["sizes"]))
-            if box.volume:
-                tilings.append(Tiling(box, len(self._chunks)))
-                self._chunks.append(_Chunk(self.path, places[name, box.offsets]))
-        manifest.check_cover(name, tuple(tilings), shape)
-        dtype = dtype_name(DTYPES[dtype_name(entry["properties"].state[0])])
-        self.tensors[name] = Stored(name, dtype, shape, tuple(tilings))
+        if (found := dtype_and_shape(file.entries[name])) is None:
+            return SavedValue(refuse)
+        dtype, whole = found[0], Box.whole(found[1])
+        file.check(name, dtype, whole)
+        self.tensors[name] = Stored(name, dtype, whole.sizes, layout_of([(whole, number)], 1))
         return SavedTensor(self.tensors[name])
 
 
-def _with_lists(node: Saved) -> Saved:
-    """torch records a list's positions as numbers, and a dict's keys as strings."""
-    if not isinstance(node, dict):
-        return node
-    if node and set(node) == set(range(len(node))):
-        return [_with_lists(node[position]) for position in range(len(node))]
-    return {str(key): _with_lists(child) for key, child in node.items()}
+def _not_whole(path: str, key: Hashable) -> CheckpointError:
+    return CheckpointError(
+        f"{path} holds only a shard or a second copy of {key!r}. Name one file of whole tensors, "
+        "or an index, or the folder that has the manifest."
+    )

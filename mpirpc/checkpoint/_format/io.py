@@ -16,12 +16,16 @@ _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux 
 
 
 class InputFile:
-    """A regular file that lies inside `folder`, wherever links lead on the way."""
+    """A regular file that lies inside `folder`, wherever links lead on the way.
 
-    def __init__(self, folder: str, name: str) -> None:
+    With `may_be_link`, only its name must lie inside, as in Hugging Face's cache.
+    """
+
+    def __init__(self, folder: str, name: str, may_be_link: bool = False) -> None:
         self.path = os.path.join(folder, name)
         root, real = os.path.realpath(folder), os.path.realpath(self.path)
-        if os.path.commonpath([root, real]) != root:
+        place = os.path.realpath(os.path.dirname(self.path)) if may_be_link else real
+        if os.path.commonpath([root, place]) != root:
             raise DamagedCheckpointError(f"{self.path} leads outside the checkpoint's folder")
         try:
             # Opening a pipe would block.

@@ -38,6 +38,7 @@ class Manifest(NamedTuple):
     tensors: Mapping[str, Stored]
     tree: Any  # as in the file
     notes: Mapping[str, Any]  # a manager's step and metric
+    optimizers: Mapping[str, str]  # the class of each, by its dotted key
 
 
 def file_name(number: int) -> str:
@@ -57,6 +58,7 @@ def to_bytes(manifest: Manifest) -> bytes:
         "generation": manifest.generation,
         "block_bytes": manifest.block_bytes,
         "notes": {key: encode(value, (key,)) for key, value in manifest.notes.items()},
+        "optimizers": manifest.optimizers,
         "ranks": manifest.ranks,
         "files": [[number, *seal] for number, seal in sorted(manifest.files.items())],
         "layouts": [[[*t.box, t.holder, t.repeats] for t in layout] for layout in layouts],
@@ -132,7 +134,8 @@ def from_bytes(data: bytes, path: str) -> Manifest:
         if nbytes(tensors.values()) > sum(seal.size for seal in files.values()):
             raise ValueError("its tensors are larger than its files")
         generation, tree, notes = document["generation"], document["tree"], document["notes"]
-        return Manifest(generation, block_bytes, ranks, files, tensors, tree, notes)
+        optimizers = {key: str(kind) for key, kind in document.get("optimizers", {}).items()}
+        return Manifest(generation, block_bytes, ranks, files, tensors, tree, notes, optimizers)
 
 
 def nbytes(tensors: Iterable[Stored]) -> int:

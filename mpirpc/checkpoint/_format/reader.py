@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from mpirpc._state import gc_pause
+from mpirpc._state import gc_pause, sparse
 from mpirpc._state.plan import Stored
 from mpirpc._state.source import Saved, SavedPerRank, SavedTensor, SavedValue, Source, leaves
 from mpirpc._state.tensors import ARRAY_DTYPES
@@ -54,10 +54,11 @@ class Checkpoint(Source):
         where = commit.manifest_path(path)
         self.manifest = manifest.from_bytes(data, where)
         self.tensors = self.manifest.tensors
+        self.optimizers = self.manifest.optimizers
         self.callers = len(self.manifest.ranks)
         self._per_rank: dict[int, dict[str, Saved]] = {}
         with parsing(where):
-            self.tree = _tree(self.manifest.tree, self.tensors)
+            self.tree = _tree(self, self.manifest.tree, self.tensors)
 
     def _open_file(self, number: int) -> DataFile:
         name = os.path.join(self.manifest.generation, manifest.file_name(number))
@@ -89,11 +90,11 @@ class Checkpoint(Source):
             with self.file(number, [name]) as file:
                 assert isinstance(file, DataFile)
                 with parsing(f"the header of {file.path}"):
-                    self._per_rank[number] = _per_rank_trees(file, number)
+                    self._per_rank[number] = _per_rank_trees(self, file, number)
         return self._per_rank.get(number, {}).get(name)
 
 
-def _per_rank_trees(file: DataFile, number: int) -> dict[str, Saved]:
+def _per_rank_trees(source: Source, file: DataFile, number: int) -> dict[str, Saved]:
     if PER_RANK not in file.metadata:
         return {}
     document, tensors = json.loads(file.metadata[PER_RANK]), {}
@@ -102,18 +103,19 @@ def _per_rank_trees(file: DataFile, number: int) -> dict[str, Saved]:
         tensors[name] = Stored(name, entry["dtype"], whole.sizes, layout_of([(whole, number)], 1))
         if manifest.nbytes([tensors[name]]):
             file.check(name, entry["dtype"], whole)
-    trees = {name: _tree(node, tensors) for name, node in document["values"].items()}
+    trees = {name: _tree(source, node, tensors) for name, node in document["values"].items()}
     if any(isinstance(leaf, SavedPerRank) for _, leaf in leaves(list(trees.values()))):
         raise ValueError("a PerRank lies inside another")
     return trees
 
 
-def _tree(node: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Saved:
+def _tree(source: Source, node: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Saved:
     ((kind, body),) = node.items()
     if kind == "dict":
-        return {decode(key): _tree(child, tensors, depth + 1) for key, child in nested(body, depth)}
+        pairs = {decode(k): _tree(source, v, tensors, depth + 1) for k, v in nested(body, depth)}
+        return sparse.from_dict(source, pairs) if sparse.MARK in pairs else pairs
     if kind in ("list", "tuple"):
-        items = [_tree(child, tensors, depth + 1) for child in nested(body, depth)]
+        items = [_tree(source, child, tensors, depth + 1) for child in nested(body, depth)]
         return items if kind == "list" else tuple(items)
     if kind in ("tensor", "array"):
         if kind == "array" and tensors[body].dtype not in ARRAY_DTYPES:

@@ -14,7 +14,7 @@ import xxhash
 from mpirpc._memory import views
 from mpirpc._memory.dtypes import DTYPES
 from mpirpc._state import gc_pause
-from mpirpc._state.tensors import pieces_of
+from mpirpc._state.tensors import convert, pieces_of
 from mpirpc._state.values import to_json
 from mpirpc.checkpoint._format.io import InputFile, parsing, start_flushing, write_at
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
@@ -37,6 +37,15 @@ CODES = {
     "float8_e5m2": "F8_E5M2",
     "complex64": "C64",
 }
+# Format 1 is older than these codes, and stores such tensors as bytes. Other programs' files and
+# exports use them.
+_NEWER_CODES = {
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float4_e2m1fn_x2": "F4",  # torch counts pairs along the last dimension
+}
+_DTYPE_OF_CODE = {code: dtype for dtype, code in (CODES | _NEWER_CODES).items() if dtype in DTYPES}
 _DIGITS = 16  # of a checksum, in hexadecimal
 
 
@@ -63,22 +72,37 @@ class HeaderEntry(NamedTuple):
     nbytes: int
 
 
-def _form(dtype: str, shape: Shape) -> tuple[str, Shape]:
+def _form(dtype: str, shape: Shape, is_ours: bool) -> tuple[str, Shape]:
     """A dtype that safetensors has no name for becomes bytes, in one more dimension."""
     if dtype in CODES:
         return CODES[dtype], shape
-    return "U8", (*shape, DTYPES[dtype].itemsize)
+    code = None if is_ours else _NEWER_CODES.get(dtype)
+    if code is None or (code == "F4" and not shape):
+        return "U8", (*shape, DTYPES[dtype].itemsize)
+    return code, (*shape[:-1], 2 * shape[-1]) if code == "F4" else shape
+
+
+def dtype_and_shape(entry: HeaderEntry) -> tuple[str, Shape] | None:
+    """Those of an entry in torch, or None if torch has no such tensor."""
+    dtype, shape = _DTYPE_OF_CODE.get(entry.code), shape_from(entry.shape)
+    if entry.code == "F4":
+        if not shape or shape[-1] % 2:
+            return None
+        shape = (*shape[:-1], shape[-1] // 2)
+    return None if dtype is None else (dtype, shape)
 
 
 class _Header:
     """It has its final length from the start, so the data can be written before the checksums."""
 
     @gc_pause.paused()
-    def __init__(self, writes: Sequence[PendingWrite], metadata: Mapping[str, str]) -> None:
+    def __init__(
+        self, writes: Sequence[PendingWrite], metadata: Mapping[str, str], is_ours: bool
+    ) -> None:
         self.checksums: dict[str, str] = {}
         entries, offsets, end = {}, {}, 0
         for name, dtype, box, _ in writes:
-            code, shape = _form(dtype, box.sizes)
+            code, shape = _form(dtype, box.sizes, is_ours)
             nbytes = box.volume * DTYPES[dtype].itemsize
             entries[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + nbytes]}
             offsets[name] = {"saved_offsets": box.offsets + (0,) * (len(shape) - len(box.sizes))}
@@ -95,11 +119,13 @@ class _Header:
         return len(padded).to_bytes(8, "little") + padded
 
 
-def write(path: str, writes: Iterable[PendingWrite], metadata: Mapping[str, str]) -> Seal:
+def write(
+    path: str, writes: Iterable[PendingWrite], metadata: Mapping[str, str], is_ours: bool = True
+) -> Seal:
     """Write a new file, straight from the tensors' memory, and flush it to the disk."""
     # The widest first, which keeps each aligned.
     writes = sorted(writes, key=lambda pending: -DTYPES[pending.dtype].itemsize)
-    header = _Header(writes, metadata)
+    header = _Header(writes, metadata, is_ours)
     position = flushing = len(header.to_bytes())
     if position > MAX_HEADER_BYTES:
         raise CheckpointError(
@@ -140,12 +166,14 @@ def _write_block(descriptor: int, block: memoryview, position: int) -> str:
 class DataFile:
     """An open file. With a seal, every byte that is read from it is checked."""
 
-    def __init__(self, file: InputFile, seal: Seal | None, block_bytes: int) -> None:
+    def __init__(
+        self, file: InputFile, seal: Seal | None, block_bytes: int, offset: int = 0
+    ) -> None:
         self.path = file.path
         self._file = file
         self._block_bytes = block_bytes
         try:
-            self._read_header(seal)
+            self._read_header(seal, offset)
         except BaseException:
             file.close()
             raise
@@ -153,15 +181,15 @@ class DataFile:
     def close(self) -> None:
         self._file.close()
 
-    def _read_header(self, seal: Seal | None) -> None:
+    def _read_header(self, seal: Seal | None, offset: int) -> None:
         size = self._file.size
         if seal and size != seal.size:
             state = "truncated" if size < seal.size else "too long"
             raise DamagedCheckpointError(f"{self.path} is {state}: {size} bytes, not {seal.size}")
-        start = 8 + int.from_bytes(self._file.read(0, 8), "little")
-        if start > min(size, MAX_HEADER_BYTES + 8):
+        length = int.from_bytes(self._file.read(offset, 8), "little")
+        if length > MAX_HEADER_BYTES:
             raise DamagedCheckpointError(f"{self.path} does not start with a safetensors header")
-        data = self._file.read(0, start)
+        data, start = self._file.read(offset, 8 + length), offset + 8 + length
         if seal and xxhash.xxh3_64_hexdigest(data) != seal.header_checksum:
             raise DamagedCheckpointError(f"{self.path} has a wrong checksum in its header")
         with parsing(f"the header of {self.path}"), gc_pause.paused():
@@ -181,18 +209,19 @@ class DataFile:
     def check(self, name: str, dtype: str, cell: Box) -> None:
         """Raise unless the file holds this cell of a tensor."""
         entry = self.entries.get(name)
-        expected = (*_form(dtype, cell.sizes), cell.volume * DTYPES[dtype].itemsize)
+        form = _form(dtype, cell.sizes, is_ours=self._checksums is not None)
+        expected = (*form, cell.volume * DTYPES[dtype].itemsize)
         if entry is None or (entry.code, entry.shape, entry.nbytes) != expected:
             raise DamagedCheckpointError(f"{self.path} does not hold {cell} of {name!r}")
 
-    def read(self, name: str, dtype: str, cell: Box, region: Box, into: torch.Tensor) -> None:
+    def read(self, name: str, dtype: str, cell: Box, region: Box, into: torch.Tensor) -> bool:
         """Copy a region of a cell into a tensor of its size, reading only the blocks it touches."""
         saved, region = DTYPES[dtype], region.within(cell)
         first, end = span(region, cell.sizes)
         if end - first == region.volume and into.dtype == saved and views.is_plain_memory(into):
             self._read_bytes(name, first * saved.itemsize, views.bytes_of(into))
-            return
-        count = self._block_bytes // saved.itemsize
+            return True
+        count, fits = self._block_bytes // saved.itemsize, True
         scratch = torch.empty(min(count, cell.volume), dtype=saved, device="cpu")
         for block in range(first // count, -(-end // count)):
             filled, copies = 0, []
@@ -206,7 +235,8 @@ class DataFile:
             if copies:
                 self._read_block(name, block, views.bytes_of(scratch[:filled]))
             for target, source in copies:
-                target.copy_(source)
+                fits &= convert(target, source)
+        return fits
 
     def _read_bytes(self, name: str, first: int, into: memoryview) -> None:
         size, end, nbytes = self._block_bytes, first + len(into), self.entries[name].nbytes

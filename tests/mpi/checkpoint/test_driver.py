@@ -24,6 +24,7 @@ from mpirpc.checkpoint._format import safetensors
 from mpirpc.nn import RemoteModule
 from mpirpc.optim import DistributedOptimizer
 from tests.support.cuts import counting
+from tests.support.models import driver
 from tests.support.ranks import assert_same, async_save, data_files, flip, load, save
 
 pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("rpc")]
@@ -166,3 +167,12 @@ def test_a_driver_is_told_of_a_worker_that_a_signal_would_kill(world, path):
         with manager, pytest.raises(CheckpointError, match=r"\(rank 1\).* not .*watch_signals"):
             manager.preempted()
         assert signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
+
+
+@driver
+def test_remote_modules_with_loading_code_decide_on_their_owner(path):
+    saved = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 2))
+    checkpoint.save(saved, path, collective=False)
+    model = nn.Sequential(*(RemoteModule("worker1/cpu", nn.LazyLinear, (2,)) for _ in range(2)))
+    checkpoint.load(model, path, collective=False)
+    torch.testing.assert_close(model.state_dict(), saved.state_dict())

@@ -1,5 +1,7 @@
 """A driver's checkpoints of remote tables. torch's module in one process gives the answers."""
 
+import functools
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -51,6 +53,23 @@ def test_training_resumes_on_any_servers_and_in_torchs_module(kind, path):
         torch.testing.assert_close(saved["model"], dict(expected["model"].state_dict()))
         torch.testing.assert_close(saved["optim"]["state"], optimizer["state"])
         assert_same(saved["optim"]["param_groups"], optimizer["param_groups"])
+
+
+@pytest.mark.filterwarnings("error::mpirpc.checkpoint.CheckpointWarning")
+@driver
+def test_sparse_momentum_resumes_on_any_servers(path):
+    kind = functools.partial(optim.SGD, momentum=0.9)
+    expected = build(None, kind)
+    for turn, workers in enumerate([servers(), None, [0, 1, 1], [1]]):
+        state = build(workers, kind, seed=turn)
+        if turn:
+            load(state, path)
+        steps(state)
+        steps(expected)
+        torch.testing.assert_close(
+            state["model"][0].state_dict(), expected["model"][0].state_dict()
+        )
+        save(state, path)
 
 
 @driver

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
@@ -9,10 +10,17 @@ from torch.distributed import tensor as dt
 from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from mpirpc import checkpoint
-from mpirpc.checkpoint import CheckpointError, MetadataIndex, PerRank, find_state_dict_object
+from mpirpc.checkpoint import (
+    CheckpointError,
+    MetadataIndex,
+    PerRank,
+    StateMismatchError,
+    find_state_dict_object,
+)
 from mpirpc.sharding import ChunkShardingSpec
 from tests.support.cuts import assert_holds, counting, cpus, cut
 from tests.support.ranks import assert_same, data_files
@@ -149,3 +157,42 @@ def test_training_resumes_from_what_torch_saved(world, path):
     checkpoint.load(resumed, path)
     assert resumed["step"] == 2
     assert train(resumed, 3) == pytest.approx(expected, rel=1e-9)
+
+
+def zero(world, seed, group=None):
+    model = build(world, "plain", seed)["model"]
+    parameters = list(model.parameters())
+    groups = [{"params": parameters[:1]}, {"params": parameters[1:], "lr": 0.02}]
+    if group == "none":
+        return {"model": model, "optim": torch.optim.Adam(groups, 0.05 + seed)}
+    optimizer = ZeroRedundancyOptimizer(groups, torch.optim.Adam, group, lr=0.05 + seed)
+    return {"model": model, "optim": optimizer}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_zero_optimizer_resumes_on_any_number_of_ranks(world, path):
+    alone = [dist.new_group([rank]) for rank in range(world.size)][world.rank]
+    expected, losses = train(zero(world, 0, "none"), 10), []
+    for seed, group in enumerate([None, alone, None, "none", None]):
+        state = zero(world, seed, group)
+        if seed:
+            checkpoint.load(state, path)
+        losses += train(state, 2)
+        checkpoint.async_save(state, path).result()
+    assert losses == pytest.approx(expected, rel=1e-9)
+
+    with pytest.raises(CheckpointError, match=f"'optim' is shared by {world.size} .* only 1"):
+        checkpoint.save({} if world.rank else state, path)
+    with pytest.raises(CheckpointError, match="not been consolidated"):
+        checkpoint.save(state, path, collective=False)
+
+
+def test_sharded_parameters_are_matched_although_fsdp_has_load_hooks(world, path):
+    whole = build(world, "plain", 0)["model"].state_dict()
+    checkpoint.save({**whole, "0.extra": counting(1), "2.bias": counting(5)}, path)
+    model = build(world, "fsdp", 1)["model"]
+    with pytest.raises(StateMismatchError, match="'2.bias' has the shape"):
+        checkpoint.load(model, path)
+    report = checkpoint.load(model, path, strict=False)
+    assert (report.unexpected_keys, list(report.mismatched_keys)) == (["0.extra"], ["2.bias"])
+    assert_same(model[0].weight.full_tensor().detach(), whole["0.weight"])

@@ -347,13 +347,14 @@ def cycle():
         (lambda: {object(): 1}, "the key <object .* of 'run.bad'"),
         (lambda: {torch.ones(2): 1}, "the key tensor.* of 'run.bad'"),
         (lambda: {float("nan"): 1}, "the key nan of 'run.bad'"),
-        (lambda: torch.ones(2).to_sparse(), "'run.bad': sparse"),
+        (lambda: torch.ones(2, 2).to_sparse_csr(), "'run.bad': .* compressed sparse"),
         (lambda: torch.ones(2, device="meta"), "'run.bad': .* meta device"),
         (lambda: nn.LazyLinear(2), "'run.bad.weight': .* lazy module"),
         (lambda: PerRank([PerRank(1)]), "'run.bad.0': a PerRank inside another"),
         (cycle, "'run.bad.*more than 64 levels deep, or contains itself"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_a_value_that_cannot_be_stored_is_refused_by_name(path, make, message):
     with pytest.raises(CheckpointError, match=message):
         save({"run": {"bad": make()}}, path)

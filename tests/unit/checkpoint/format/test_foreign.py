@@ -1,13 +1,17 @@
-"""Reading what safetensors and torch.distributed.checkpoint wrote."""
+"""Reading what safetensors, torch.save and torch.distributed.checkpoint wrote."""
 
+import gzip
 import os
 import pickle
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 from mpirpc import sharding
 from mpirpc.checkpoint import (
@@ -16,8 +20,9 @@ from mpirpc.checkpoint import (
     StateMismatchError,
     read,
 )
+from mpirpc.cli import main
 from tests.support.cuts import assert_holds, counting, cpus
-from tests.support.ranks import assert_same, load, load_together, on_ranks
+from tests.support.ranks import assert_same, load, load_together, on_ranks, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -123,3 +128,84 @@ def test_a_dcp_folder_cannot_name_files_outside_it(path, tmp_path):
     (path / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(CheckpointError, match="leads outside"):
         read(path)
+
+
+def test_a_dcp_folder_may_be_in_safetensors_form_and_have_empty_dicts(path):
+    def state(value):
+        return {"w": counting(2, 3) * value, "n": value, "a": [{}], "b": [{}, value, {}], "c": {}}
+
+    for form in SerializationFormat:
+        writer = dcp.FileSystemWriter(path / form.name, serialization_format=form)
+        dcp.save({**state(2), "other": counting(1)}, storage_writer=writer)
+        load(loaded := {**state(0), "other": torch.zeros(1)}, path / form.name)
+        assert_same(loaded, {**state(2), "other": counting(1)})
+
+
+def test_every_dtype_of_safetensors_loads_and_is_exported(tmp_path):
+    names = ["float8_e8m0fnu", "float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn_x2", "uint16"]
+    state = {n: counting(3, 4, dtype=torch.uint8).view(getattr(torch, n)) for n in names}
+    save_file(state, tmp_path / "in.safetensors")
+    save(read(tmp_path / "in.safetensors"), tmp_path / "ours")
+    assert not main(["ckpt", "export", str(tmp_path / "ours"), str(tmp_path / "out.safetensors")])
+    for name, tensor in load_file(tmp_path / "out.safetensors").items():
+        assert tensor.dtype == state[name].dtype
+        assert_same(tensor.view(torch.uint8), counting(3, 4, dtype=torch.uint8))
+
+
+def test_a_dtype_that_torch_lacks_stops_only_its_own_key(tmp_path):
+    file = tmp_path / "a.safetensors"
+    save_file({"odd": counting(3, dtype=torch.uint8), "w": counting(2)}, file)
+    file.write_bytes(file.read_bytes().replace(b'"U8"', b'"F6"'))
+    load(state := {"w": torch.zeros(2)}, file, strict=False)
+    assert_same(state["w"], counting(2))
+    with pytest.raises(CheckpointError, match="'odd' in .* is of F6"):
+        read(file)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_torch_save_file_reads_resumes_and_is_cut_into_shards(tmp_path, is_zip):
+    file, saved, weight = tmp_path / "run.ckpt", stepped(2), counting(4, 6).T
+    state = {key: each.state_dict() for key, each in saved.items()}
+    state |= {"w": weight, "tied": weight, "more": [1, (counting(1), "a"), {}], "n": Counter("a")}
+    torch.save(state, file, _use_new_zipfile_serialization=is_zip)
+    assert_same(found := read(file), state)
+    assert found["w"] is found["tied"]
+
+    spec = sharding.ChunkShardingSpec(0, cpus([0, 1]))
+    states = on_ranks(2, lambda _: {**stepped(0), "w": sharding.empty(spec, 6, 4)})
+    assert load_together(states, file, strict=False).unexpected_keys == ["tied", "more", "n"]
+    assert_holds(states[1]["w"], weight)
+    assert_same(states[1]["optim"].state_dict(), state["optim"])
+
+    for size in (file.stat().st_size - 1, 300, 0):
+        os.truncate(file, size)
+        with pytest.raises(DamagedCheckpointError, match="run.ckpt is (truncated|empty)"):
+            read(file)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_healthy_file_that_cannot_be_read_is_named_and_never_called_damaged(tmp_path):
+    def raw(data):
+        return lambda file: file.write_bytes(data)
+
+    proof = tmp_path / "ran"
+    for name, write, message in [
+        ("a.pt", lambda file: torch.save(MakesFolder(proof), file), "running its pickle"),
+        ("b.pt", lambda file: torch.save(nn.ReLU(), file), "could load torch.nn.*ReLU"),
+        ("c.pt", lambda file: torch.save({}, file, pickle_protocol=4), "from torch.save"),
+        ("d.pt", lambda file: torch.jit.script(nn.ReLU()).save(file), "TorchScript"),
+        ("e.npz", lambda file: np.savez(file, a=np.ones(1)), "NumPy archive"),
+        ("f.pkl", raw(pickle.dumps(MakesFolder(proof))), "Python pickle"),
+        ("g.pt.gz", raw(gzip.compress(b"a")), "gzip"),
+        ("h.safetensors", raw(b"version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        ("i.bin", raw(b"GGUF\3\0\0\0"), "GGUF"),
+        ("config.json", raw(b"{}"), "no index of weights"),
+        ("notes", raw(b"text"), "does not know"),
+    ]:
+        write(tmp_path / name)
+        with pytest.raises(CheckpointError, match=f"{name}.*{message}") as caught:
+            read(tmp_path / name)
+        assert not isinstance(caught.value, DamagedCheckpointError)
+    assert not proof.exists()
+    dcp.save({"mean": np.float64(1)}, checkpoint_id=tmp_path / "dcp")
+    assert main(["ckpt", "verify", str(tmp_path / "dcp")]) == 0
