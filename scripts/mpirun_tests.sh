@@ -6,18 +6,19 @@
 #   --unit       tests/unit, with no launcher
 #   --mpi        tests/mpi under mpiexec on 2 and 4 ranks, and the backend's tests on 3
 #   --mpi=N      the same tests on N ranks only
+#   --gpu        tests/gpu on 2 ranks: on a GPU if torch has one, or else on a simulated one
 #   --jobs       tests/jobs, which start whole jobs
 #   --upstream   torch's own test suites for backends and for RPC
 #   --cluster    tests/cluster, on a real SLURM and on two hosts; needs root (see docs/testing.md)
 #
-# With no stage, it runs --unit --mpi --jobs. Every stage runs even if an earlier one has failed.
+# With no stage, it runs --unit --mpi --gpu --jobs. Every stage runs even if an earlier one has failed.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
 stages=()
 while (($#)); do
     case $1 in
-    --unit | --jobs | --upstream | --cluster) stages+=("${1#--}") ;;
+    --unit | --gpu | --jobs | --upstream | --cluster) stages+=("${1#--}") ;;
     --mpi) stages+=(mpi=2 backend=3 mpi=4) ;;
     --mpi=*)
         [[ ${1#*=} =~ ^[1-9][0-9]*$ && ${1#*=} -ge 2 ]] || fail "$1: give 2 ranks or more"
@@ -29,7 +30,7 @@ while (($#)); do
     esac
     shift
 done
-((${#stages[@]})) || stages=(unit mpi=2 backend=3 mpi=4 jobs)
+((${#stages[@]})) || stages=(unit mpi=2 backend=3 mpi=4 gpu jobs)
 pytest_options=("$@")
 
 set_up test pytest pytest_mpi hypothesis
@@ -56,6 +57,10 @@ run_stage() {
     case $1 in
     mpi=*) on_ranks "${1#*=}" tests/mpi ;;
     backend=*) on_ranks "${1#*=}" tests/mpi/distributed ;;
+    gpu)
+        local pytest=("$PYTHON" -m pytest -p tests.support.gpus -p mpirpc.testing -q)
+        on_ranks 2 tests/gpu
+        ;;
     upstream)
         local status=0
         "$MPIEXEC" -n 3 "$PYTHON" tests/upstream/c10d_tests.py </dev/null || status=$?

@@ -1,4 +1,4 @@
-"""The environment variables that say how long a rank may be silent."""
+"""The environment variables: how long a rank may be silent, and how GPU tensors travel."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import math
 import os
 
 from mpirpc.errors import LaunchError
+
+GPU_ROUTES = ("host", "ipc", "mpi")
 
 
 def warn_after() -> float:
@@ -16,6 +18,16 @@ def warn_after() -> float:
 def lost_after() -> float:
     """Seconds of silence after which a rank counts as dead, and the job ends."""
     return _seconds("MPIRPC_LOST_AFTER", math.inf)
+
+
+def gpu_route() -> str:
+    text = os.environ.get("MPIRPC_GPU_ROUTE", "")
+    route = text.strip().lower() or GPU_ROUTES[0]
+    if route not in GPU_ROUTES:
+        raise LaunchError(
+            f"MPIRPC_GPU_ROUTE must be one of {', '.join(GPU_ROUTES)}; it is {text!r}"
+        )
+    return route
 
 
 def _seconds(name: str, default: float) -> float:

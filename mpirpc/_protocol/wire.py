@@ -45,6 +45,12 @@ TensorRecord = tuple[int, str, tuple[int, ...], tuple[int, ...] | None, int]
 DeviceMap = Mapping[str, str]
 
 
+# The tensors that are on a GPU at either end. Their buffers come last: in the body, or else beside
+# it. A buffer has its device here, and the numbers and sizes of the blocks that are joined in it.
+Buffer = tuple[str, Sequence[int], Sequence[int]]
+Placed = tuple[int, Sequence[Buffer], Sequence[TensorRecord]]  # first, the bytes that are beside
+
+
 class Envelope(NamedTuple):
     context: int | None = None  # the autograd context
     creates: int | None = None  # the RRef that gets this call's result
@@ -53,6 +59,7 @@ class Envelope(NamedTuple):
     blocks: Sequence[int] = ()  # the size of each; negative if it travels beside the message
     devices: DeviceMap | None = None  # for the answer
     label: Hashable = None  # a delivery's address, or a failure as text
+    placed: Placed | None = None
 
 
 NO_ENVELOPE = Envelope()
@@ -77,6 +84,8 @@ class Message:
     buffers: Sequence[Any] = ()  # the storages that came beside it
     rrefs: Sequence[object] = ()  # handles for the envelope's, so a dropped message releases them
     missing_bytes = 0  # its size, if there was no memory for it
+    shortage = ""  # what was short, if it has tensors for a GPU
+    on_gpu: Sequence[Any] = ()  # a tensor for each block that has been put on a GPU
     is_intact = True  # false if the sender's memory was freed during the transfer
 
     def __init__(self, source: int, data: bytes | bytearray) -> None:
@@ -91,4 +100,5 @@ class Message:
             self.body = data[HEADER.size :]
 
     def size(self) -> int:
-        return len(self.body) - sum(size for size in self.envelope.blocks if size < 0)
+        placed = self.envelope.placed[0] if self.envelope.placed else 0
+        return len(self.body) + placed - sum(size for size in self.envelope.blocks if size < 0)

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 import torch
 
+from mpirpc._memory.gpu import streams
+from mpirpc._memory.gpu.fence import gpu_tensors
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.autograd import _driver
 from mpirpc.errors import MpirpcError
@@ -74,4 +76,8 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
     """The gradients that a context holds on this rank, by leaf tensor."""
-    return dict(Runtime().contexts.find(context_id).gradients)
+    gradients = dict(Runtime().contexts.find(context_id).gradients)
+    if streams.is_started():
+        streams.follow_default()
+        streams.claim(gpu_tensors(gradients))
+    return gradients

@@ -15,6 +15,8 @@ from typing import Any
 
 import torch
 
+from mpirpc._memory.gpu import streams
+from mpirpc._memory.gpu.fence import Fence
 from mpirpc._process.interrupts import interruptible
 from mpirpc.autograd import _recompute, _torch_private
 from mpirpc.autograd._leaves import Leaves
@@ -36,6 +38,7 @@ class Aborted(MpirpcError):
 
 class _Gate(Delivery):
     gradient: torch.Tensor | None = None  # if it comes from this rank
+    fence: Fence | None = None
 
     def __init__(self, end: torch.Tensor) -> None:
         super().__init__()
@@ -129,13 +132,22 @@ class Pass:
         outer = running.backward_pass, recording.context
         running.backward_pass, recording.context = self, None
         try:
-            with self.leaves, torch.autograd.set_multithreading_enabled(False):
+            gpu = torch.accelerator.device_index(self._gpu() if streams.is_started() else None)
+            with gpu, self.leaves, torch.autograd.set_multithreading_enabled(False):
                 _run_engine(
                     [*ends, *roots], gradients and [*[None] * len(ends), *gradients], retain_graph
                 )
+            if streams.is_started():
+                streams.lead_default()  # where the optimizer's step will read the gradients
         finally:
             running.backward_pass, recording.context = outer
             self.forget()
+
+    def _gpu(self) -> int | None:
+        """One that the pass uses. The engine's events would open a context on the thread's."""
+        devices = [gate.end.grad_fn.device for gate in self._gates.values()]  # type: ignore[union-attr]
+        devices += [node.variable.device for node in self.leaves.nodes]
+        return next((device.index for device in devices if device.type == streams.KIND), None)
 
     def _order_nodes(self) -> None:
         for send_id, gate in self._gates.items():
@@ -162,18 +174,25 @@ class Pass:
         if self._aborted:
             raise Aborted(f"the backward pass stopped: {self._aborted}")
         gradient, gate.gradient = gate.gradient, None
+        if gate.fence is not None:
+            gate.fence.admit(gradient)
         return gradient if gate.message is None else self.runtime.unpack(gate, "a gradient")
 
-    def post_gradient(self, rank: int, send_id: int, gradient: torch.Tensor | None) -> None:
+    def post_gradient(
+        self, rank: int, send_id: int, gradient: torch.Tensor | None, home: str | None
+    ) -> None:
         if (rank, send_id) not in self._origins:
             raise _unmarked()
         if rank == self.runtime.rank:
             self._gates[send_id].gradient = gradient
+            if streams.is_started():
+                self._gates[send_id].fence = Fence()
             self._gates[send_id].set()
         else:
             # The engine changes no dense gradient that we still refer to.
             copy = gradient is not None and gradient.layout is not torch.strided
-            self.runtime.deliver(rank, (self.id, send_id), gradient, copy)
+            devices = {str(gradient.device): home} if home and gradient is not None else None
+            self.runtime.deliver(rank, (self.id, send_id), gradient, copy, devices)
 
     def abort(self, reason: str) -> None:
         self._aborted = reason

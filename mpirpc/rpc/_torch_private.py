@@ -42,6 +42,11 @@ def fail_with(future: Any, raise_error: Callable[[Any], Any], error: object) -> 
     future.set_result(error)
 
 
+def on_each_read(future: Any, callback: Callable[[Any], object]) -> None:
+    """Have `callback(value)` run on each thread that takes the value, even by `wait_all`."""
+    future._set_unwrap_func(callback)
+
+
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and values of a sparse tensor, coalesced or not."""
     return tensor._indices(), tensor._values()

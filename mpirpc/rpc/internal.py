@@ -6,11 +6,14 @@ import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from mpirpc._protocol.wire import SERVICE
+import torch
+
+from mpirpc._memory.gpu import streams
+from mpirpc._protocol.wire import SERVICE, DeviceMap
 from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.current import is_running
 from mpirpc.rpc._api import rpc_async, rpc_sync
-from mpirpc.rpc._calls.endpoint import Delivery
+from mpirpc.rpc._calls.endpoint import Delivery, Unmapped
 from mpirpc.rpc._grad.contexts import Context, recording
 from mpirpc.rpc._grad.nodes import origin_of
 from mpirpc.rpc._grad.passes import running
@@ -35,8 +38,10 @@ __all__ = [
     "Latch",
     "Method",
     "Runtime",
+    "Unmapped",
     "Worker",
     "call_each",
+    "current_function",
     "default_timeout",
     "error_of",
     "fail_with",
@@ -94,9 +99,11 @@ class Runtime:
     def stop_expecting(self, label: Hashable) -> None:
         self._agent.endpoint.deliveries.pop(label, None)
 
-    def deliver(self, to: int, label: Hashable, value: object, copy: bool) -> None:
+    def deliver(
+        self, to: int, label: Hashable, value: object, copy: bool, devices: DeviceMap | None = None
+    ) -> None:
         """Send a value that is dropped unread unless the receiver expects this label."""
-        self._agent.endpoint.deliver(to, label, value, copy)
+        self._agent.endpoint.deliver(to, label, value, copy, devices)
 
     def unpack(self, delivery: Delivery, what: str) -> Any:
         """Take the value out of a delivery that has come."""
@@ -116,6 +123,11 @@ class Runtime:
     def on_handler_error(self, callback: Callable[[BaseException], object]) -> None:
         self._agent.callee.on_error = callback
 
+    def on_unmapped(self, callback: Callable[[Any, str, torch.device], object]) -> None:
+        """Have `callback(value, what, gpu)` hear of each tensor that is to arrive on the CPU only
+        because no map names its GPU. It may raise `Unmapped`."""
+        self._agent.endpoint.on_unmapped = callback
+
     def forks(self, uncounted: Sequence[RRef[Any]]) -> list[int]:
         """For each value that this rank owns, its handles here and the copies that it lent."""
         own = {rref._id for rref in uncounted if rref._host is self._agent.caller}
@@ -131,8 +143,21 @@ def call_each(
 ) -> list[Any]:
     """Call a function on each rank with its arguments, all at once, and return the results.
 
-    The first error is raised, but only once every call is over.
+    The first error is raised, but only once every call is over. On a GPU, a call to this rank
+    comes after the caller's work so far and before its later work, whatever its streams.
     """
+    if streams.is_started() and any(to == current.agent().endpoint.rank for to, _ in calls):
+        streams.lead_default()
+        try:
+            return _call_each(function, calls)
+        finally:
+            streams.follow_default()
+    return _call_each(function, calls)
+
+
+def _call_each(
+    function: Callable[..., Any], calls: Sequence[tuple[int, tuple[Any, ...]]]
+) -> list[Any]:
     if len(calls) == 1:
         return [rpc_sync(calls[0][0], function, calls[0][1])]
     return wait_for_all([rpc_async(to, function, args, copy=False) for to, args in calls])
@@ -151,6 +176,11 @@ def default_timeout() -> float:
 def nesting_depth() -> int:
     """0 outside handlers, and in a handler one more than in its caller."""
     return local.depth
+
+
+def current_function() -> object:
+    """What the handler on this thread was asked to run, if there is one."""
+    return getattr(local.handler, "function", None)
 
 
 def is_encoding() -> bool:

@@ -21,9 +21,10 @@ from mpirpc._memory import quarantine
 from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import Loan
 from mpirpc._mpi import library
-from mpirpc._mpi.transfer import bulk
+from mpirpc._mpi.transfer import bulk, staged
 from mpirpc._mpi.transfer.inbox import Cargo, Inbox
-from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Outbox, Tags
+from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Later, Outbox, Tags
+from mpirpc._mpi.transfer.routes import Routes
 
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
@@ -59,6 +60,7 @@ class Channel:
         team.enter("init_rpc")
         team.wait([made], "init_rpc")
         self._order = order
+        self.routes = Routes(team.rank)
         self._sources = sorted(range(len(order)), key=order.__getitem__)
         first_tag = len(Tags._fields) * (epoch % _EPOCHS)
         self._tags = Tags(first_tag, first_tag + 1, first_tag + 2)
@@ -112,10 +114,12 @@ class Channel:
         loans: Sequence[Loan],
         is_guarded: bool,
         token: object,
+        ends: Sequence[staged.Ends] = (),
     ) -> None:
         """Start to send `head + body`, and beside it memory that must stay unchanged.
 
-        If `is_guarded`, the memory is not ours, and the receiver is told whether it did.
+        If `is_guarded`, the memory is not ours, and the receiver is told whether it did. `ends`
+        gives the devices of the last loans, if either is a GPU.
         """
         has_body = len(body) > self._message_bytes
         if has_body:
@@ -127,7 +131,24 @@ class Channel:
             try:
                 outbox = self._outboxes.get(to) or self._add_outbox(to)
                 if self._admit(outbox, size, token, True):
-                    outbox.add_large(head, has_body, loans, self._piece_bytes, is_guarded, token)
+                    terms = (head, has_body, loans, self._piece_bytes, is_guarded, token)
+                    if ends:
+                        outbox.add_staged(*terms, self.routes, ends)
+                        self._expect(size)
+                    else:
+                        outbox.add_large(*terms)
+                    self._advance(to, outbox)
+            except BaseException as error:
+                self._fail(to, error)
+
+    def send_later(self, to: int, message: Later, size: int, token: object) -> None:
+        """Queue a small message that a GPU has yet to finish."""
+        with self._lock:
+            try:
+                outbox = self._outboxes.get(to) or self._add_outbox(to)
+                if self._admit(outbox, size, token, True):
+                    outbox.backlog.append((message, size, token))
+                    self._expect(size)
                     self._advance(to, outbox)
             except BaseException as error:
                 self._fail(to, error)
@@ -229,7 +250,9 @@ class Channel:
             return None
         if source not in self._inboxes:
             rank = self._order[source]
-            self._inboxes[source] = Inbox(self._bulk_comm, rank, self._pool, self._sink)
+            self._inboxes[source] = Inbox(
+                self._bulk_comm, rank, self._pool, self._sink, self.routes
+            )
         self._inboxes[source].add(request, data, tag == self._tags.batch)
         if not is_here:
             self._expect(len(data))
@@ -301,5 +324,6 @@ class Channel:
             for inbox in self._inboxes.values():
                 inbox.abandon()
             self._sending, self._inboxes = {}, {}
+            self.routes.close(clean)
         if clean:
             self._bulk_comm.Free()

@@ -16,8 +16,9 @@ import torch
 from mpirpc._memory import quarantine
 from mpirpc._memory.pool import StoragePool, array_on
 from mpirpc._memory.views import Loan, memory_at
-from mpirpc._mpi.transfer import bulk
+from mpirpc._mpi.transfer import bulk, staged
 from mpirpc._mpi.transfer.outbox import Announcement
+from mpirpc._mpi.transfer.routes import Routes
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
@@ -31,15 +32,22 @@ class Cargo(NamedTuple):
     size: int
     is_missing: bool  # there was no memory for it
     is_intact: bool
+    shortage: str  # what it was short of, if it has buffers for a GPU
+
+
+_Large = tuple[Announcement, bulk.Inflow | staged.Inflow, list[torch.UntypedStorage], str]
 
 
 class Inbox:
-    def __init__(self, bulk_comm: Comm, rank: int, pool: StoragePool, sink: bulk.Sink) -> None:
+    def __init__(
+        self, bulk_comm: Comm, rank: int, pool: StoragePool, sink: bulk.Sink, routes: Routes
+    ) -> None:
+        self._routes = routes
         self.moving = 0  # the bytes on their way, if the last `take` saw any move
         self._comm, self._rank, self._pool, self._sink = bulk_comm, rank, pool, sink
         self._receives: deque[tuple[Request, bytearray, bool]] = deque()
         self._items: deque[bytes | bytearray | tuple[object, ...]] = deque()
-        self._large: tuple[Announcement, bulk.Inflow, list[torch.UntypedStorage]] | None = None
+        self._large: _Large | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -62,7 +70,7 @@ class Inbox:
             if not isinstance(item, tuple):
                 return item, None
             self._large = self._begin(Announcement._make(item))
-        announcement, flow, storages = self._large
+        announcement, flow, storages, shortage = self._large
         before = flow.pieces_moved, flow.pieces_in_flight
         if not flow.advance():
             if before != (flow.pieces_moved, flow.pieces_in_flight):
@@ -71,12 +79,14 @@ class Inbox:
         self._large, is_missing = None, not storages
         body = array_on(storages.pop(0)).data if announcement.has_body and storages else None
         size = sum(announcement.sizes)
-        return announcement.head, Cargo(body, storages, size, is_missing, flow.is_intact)
+        return announcement.head, Cargo(body, storages, size, is_missing, flow.is_intact, shortage)
 
-    def _begin(
-        self, announcement: Announcement
-    ) -> tuple[Announcement, bulk.Inflow, list[torch.UntypedStorage]]:
-        _, _, sizes, tag, piece_bytes, is_guarded = announcement
+    def _begin(self, announcement: Announcement) -> _Large:
+        _, _, sizes, tag, piece_bytes, is_guarded, places = announcement
+        if places:
+            terms = (self._rank, tag, sizes, places, piece_bytes, is_guarded)
+            opened = staged.open_inflow(self._comm, self._routes, *terms, self._pool, self._sink)
+            return announcement, *opened
         try:
             storages = [self._pool.take(size) for size in sizes]
         except MemoryError:
@@ -86,8 +96,10 @@ class Inbox:
             for storage, size in zip(storages, sizes, strict=False)
         ] or self._sink.in_place_of(sizes, piece_bytes)
         flow = bulk.Inflow(self._comm, self._rank, tag, loans, piece_bytes, is_guarded)
-        return announcement, flow, storages
+        return announcement, flow, storages, ""
 
     def abandon(self) -> None:
         """Give up on what has not arrived, which MPI may yet write."""
         quarantine.keep_for_good((self._receives, self._large))
+        if self._large is not None:
+            self._large[1].abandon()

@@ -11,12 +11,13 @@ from __future__ import annotations
 import itertools
 import marshal
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirpc._memory import quarantine
 from mpirpc._memory.views import Loan
-from mpirpc._mpi.transfer import bulk
+from mpirpc._mpi.transfer import bulk, staged
+from mpirpc._mpi.transfer.routes import Routes
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
@@ -43,6 +44,17 @@ class Announcement(NamedTuple):
     tag: int
     piece_bytes: int
     is_guarded: bool
+    places: Sequence[staged.Place] = ()  # for each buffer, if any is on a GPU at either end
+
+
+Item = bytes | tuple[object, ...]  # a message, or an announcement's fields
+
+
+class Later(NamedTuple):
+    """An item that waits for a GPU. So do all behind it, since messages keep their order."""
+
+    is_ready: Callable[[], bool]  # once true, it stays so
+    make: Callable[[], Item]
 
 
 class Outbox:
@@ -51,9 +63,9 @@ class Outbox:
         self.counted = 0  # messages
         self.room = _BUFFERS_PER_RECEIPT - 1  # until the next receipt; none once it is closed
         self.is_closed = False
-        self.backlog: deque[tuple[bytes | tuple[object, ...], int, object]] = deque()
+        self.backlog: deque[tuple[Item | Later, int, object]] = deque()
         self.unfinished: deque[Request] = deque()
-        self.flows: deque[bulk.Outflow] = deque()
+        self.flows: deque[bulk.Outflow | staged.Outflow] = deque()
         self._comm, self._bulk_comm, self._tags = comm, bulk_comm, tags
         self._receipt: Request | None = None
         self._flow_numbers = itertools.count()
@@ -81,10 +93,35 @@ class Outbox:
         self.backlog.append((tuple(announcement), len(head), token))
         self.flows.append(flow)
 
+    def add_staged(
+        self,
+        head: bytes,
+        has_body: bool,
+        loans: Sequence[Loan],
+        piece_bytes: int,
+        is_guarded: bool,
+        token: object,
+        routes: Routes,
+        ends: Sequence[staged.Ends],
+    ) -> None:
+        """`add_large`, where the last buffers have these ends and the others stay on the host."""
+        tag = next(self._flow_numbers) % bulk.TAGS
+        ends = [("cpu", "cpu")] * (len(loans) - len(ends)) + [*ends]
+        piece_bytes = min(piece_bytes, staged.PIECE_BYTES)
+        flow, places = staged.open_outflow(
+            self._bulk_comm, routes, self.rank, tag, loans, ends, piece_bytes, is_guarded
+        )
+        sizes = [len(loan.view) for loan in loans]
+        fields = tuple(Announcement(head, has_body, sizes, tag, piece_bytes, is_guarded, places))
+        self.backlog.append((Later(flow.is_ready, lambda: fields), len(head), token))
+        self.flows.append(flow)
+
     def advance(self) -> int:
         """Send what may go now. Returns the bytes that the peer is about to take, if any moved."""
         moving = 0
         while self.backlog:
+            if isinstance(first := self.backlog[0][0], Later) and not first.is_ready():
+                break
             if self.room <= 0 and not (self._receipt is None or self._receipt.Test()):
                 break
             moving += self._send_batch(is_receipt=self.room <= 0)
@@ -95,12 +132,16 @@ class Outbox:
         return moving + self._advance_flows() if self.flows else moving
 
     def _send_batch(self, is_receipt: bool) -> int:
-        items: list[bytes | tuple[object, ...]] = []
+        items: list[Item] = []
         size = 0
         while len(items) < len(self.backlog):
             item, length, _ = self.backlog[len(items)]
             if items and size + length > _BATCH_BYTES:
                 break
+            if isinstance(item, Later):
+                if not item.is_ready():
+                    break
+                item = item.make()
             items.append(item)
             size += length
         if len(items) == 1 and isinstance(items[0], bytes):
@@ -136,6 +177,8 @@ class Outbox:
     def send_last(self, message: bytes, is_sound: bool) -> None:
         """Send a last message at once, and with it the backlog unless that may be damaged."""
         while is_sound and self.backlog and not self.flows:
+            if isinstance(first := self.backlog[0][0], Later) and not first.is_ready():
+                break
             self._send_batch(is_receipt=False)
         tag = self._tags.whole if is_sound and not self.flows else self._tags.urgent
         self.unfinished.append(self._comm.Isend(message, self.rank, tag))

@@ -77,6 +77,7 @@ class Agent:
         if cargo is not None:
             message.buffers, message.is_intact = cargo.storages, cargo.is_intact
             message.missing_bytes = cargo.size if cargo.is_missing else 0
+            message.shortage = cargo.shortage
             if cargo.body is not None:
                 message.body = cargo.body
         if message.envelope.rrefs:

@@ -10,6 +10,7 @@ from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._text import name_ranks
 from mpirpc.errors import LaunchError, MpirpcError
+from mpirpc.rpc._agent import devices
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._calls.endpoint import Topology
 from mpirpc.rpc._options import Options
@@ -27,6 +28,7 @@ class _Claim(NamedTuple):
     rank: int
     epoch: int
     inline_bytes: int
+    maps: devices.Maps
 
 
 def make_agent(
@@ -38,18 +40,22 @@ def make_agent(
         rank = team.rank if rank is None or rank == -1 else rank
         name = f"worker{rank}" if name is None else name
         mine = _own_problem(team, name, rank, world_size)
-        mine = mine or _Claim(name, rank, _next_epoch, options.inline_bytes)
+        mine = mine or _Claim(name, rank, _next_epoch, options.inline_bytes, devices.maps(options))
         claims = team.allgather(mine, "init_rpc")
         _refuse([claim for claim in claims if isinstance(claim, str)] or _clashes(team, claims))
         order = sorted(range(team.size), key=lambda at: claims[at].rank)
         workers = Directory([claims[at].name for at in order], rank)
         strangers = options.device_maps.keys() - {claim.name for claim in claims}
         mine = strangers and f"{name} has a device map for {sorted(strangers)}: no such worker"
+        maps = {claim.name: claim.maps for claim in claims}
+        mine = mine or devices.problem(name, maps)
         _refuse([problem for problem in team.allgather(mine, "init_rpc") if problem])
         epoch = max(claim.epoch for claim in claims)
         _next_epoch = epoch + 1
         inline_bytes = min(claim.inline_bytes for claim in claims)
-        return Agent(Topology(team, workers, order, epoch, inline_bytes), options)
+        agent = Agent(Topology(team, workers, order, epoch, inline_bytes), options)
+        devices.connect(agent.endpoint.channel.routes, team, maps)
+        return agent
     except BaseException:
         team.close()
         raise

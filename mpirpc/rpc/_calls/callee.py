@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from mpirpc._memory.gpu.fence import Fence
+from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._process.interrupts import all_or_broken
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
@@ -150,6 +152,8 @@ class Callee:
         if owned.failure is None:
             if owned.is_constant:
                 request.flags |= wire.CONSTANT
+            if uses_gpu():
+                owned.admit()
             self._succeed(request, owned.value)
         else:
             owned.failure.mark_seen()
@@ -161,6 +165,8 @@ class Callee:
             if request.flags & wire.CONSTANT:
                 detached = Detached(value)
                 value, request.owned.is_constant = detached.value, detached.has_hidden
+            if uses_gpu():
+                request.owned.fence = Fence()
             self._store(request, value, None)
         elif request.kind != wire.NOTICE:
             linking = _linking(request) if request.flags else request.context

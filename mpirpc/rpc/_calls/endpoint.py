@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import marshal
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import torch
+
+from mpirpc._memory.gpu.buffers import Shortage
 from mpirpc._memory.pool import StoragePool
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.channel import Channel
+from mpirpc._mpi.transfer.outbox import Later
 from mpirpc._process.interrupts import all_or_broken, came_from_handler
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import DeviceMap, Message
@@ -19,6 +23,7 @@ from mpirpc.rpc._handles.rref_table import RRefTable
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization import codec
 from mpirpc.rpc._serialization.codec import Codec, Encoded, Parts
+from mpirpc.rpc._serialization.shipment import Shipment
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.lifetime import Lifetime
 from mpirpc.rpc._threads.scheduler import Scheduler
@@ -37,6 +42,10 @@ class Topology(NamedTuple):
     order: list[int]  # each worker's rank in the team
     epoch: int
     inline_bytes: int
+
+
+class Unmapped(SerializationError):
+    """A tensor is on a GPU that the device map does not name, and that is not allowed."""
 
 
 class Delivery(Latch):
@@ -60,6 +69,8 @@ class Endpoint:
         self.rrefs = RRefTable(self.rank)
         self.contexts = Contexts(self.rank)
         self.deliveries: dict[Hashable, Delivery] = {}  # those that are expected, by label
+        # Given the value, what it is, and a GPU that the map lacks. It may raise Unmapped.
+        self.on_unmapped: Callable[[Any, str, torch.device], object] | None = None
         self._max_bytes = options.max_message_bytes
         self._small_bytes = 2 * inline_bytes + _HEADROOM
         table = options.pickler.dispatch_table if options.pickler else {}
@@ -88,11 +99,18 @@ class Endpoint:
             encoded = data, parts = self.codec.encode(value, context, devices)
             size = len(data) if parts is None else len(data) + parts.size
             if size <= self._max_bytes:
-                if copy and parts is not None and parts.is_borrowed:
+                if parts is None:
+                    return encoded
+                if copy and parts.is_borrowed:
                     self.codec.copy_loans(parts)
-                return encoded
+                if parts.placed:
+                    size = self._pack(value, what, encoded, copy)
+                if size <= self._max_bytes:
+                    return encoded
+        except Shortage as error:
+            raise LimitError(f"{self.label} has no {error}, so it cannot send {what}") from None
         except Exception as error:
-            if came_from_handler(error):
+            if came_from_handler(error) or type(error) is Unmapped:
                 raise
             if size and isinstance(error, MemoryError):
                 raise LimitError(
@@ -107,6 +125,25 @@ class Endpoint:
             f"{self._max_bytes:,}. Send it in parts, or raise the limit."
         )
 
+    def _pack(self, value: object, what: str, encoded: Encoded, copy: bool) -> int:
+        """Take in the tensors with a GPU at either end. Returns the size of the message."""
+        data, parts = encoded
+        assert parts is not None
+        placed, parts.placed = parts.placed, ()
+        for tensor, target in placed:
+            if target is None and self.on_unmapped:
+                self.on_unmapped(value, what, tensor.device)
+        parts.shipment = shipment = Shipment(placed)
+        parts.size += shipment.size
+        if (size := len(data) + parts.size) > self._max_bytes:
+            return size
+        if size <= self._small_bytes and not parts.loans:
+            shipment.start_inline()
+        else:
+            parts.is_borrowed |= shipment.start_beside(copy)
+            parts.loans = [*parts.loans, *shipment.loans]
+        return size
+
     def decode(self, message: Message, what: str) -> Any:
         if message.missing_bytes:
             raise self._no_memory(message, what, message.missing_bytes)
@@ -118,6 +155,8 @@ class Endpoint:
             )
         try:
             return codec.decode(message)
+        except Shortage as error:
+            raise self._no_memory(message, what, 0, str(error)) from None
         except Exception as error:
             if came_from_handler(error):
                 raise
@@ -134,8 +173,10 @@ class Endpoint:
                 f"{self.workers.label(message.source)}: {type(error).__name__}: {error}{hint}"
             ) from error
 
-    def _no_memory(self, message: Message, what: str, size: int) -> LimitError:
+    def _no_memory(self, message: Message, what: str, size: int, lack: str = "") -> LimitError:
         sender = self.workers.label(message.source)
+        if lack := lack or message.shortage:
+            return LimitError(f"{self.label} has no {lack}, so it cannot take {what} from {sender}")
         return LimitError(f"{self.label} has no memory for {what} of {size:,} bytes from {sender}")
 
     def send(
@@ -158,8 +199,21 @@ class Endpoint:
             if parts.rrefs:
                 rrefs = [(rref._id, rref._owner) for rref in parts.rrefs]
                 self.rrefs.lend(lent := [rref_id for rref_id, _ in rrefs])
-            envelope = (context, creates, rrefs, parts.tensors, parts.blocks, devices, label)
+            placed = (shipment := parts.shipment) and shipment.describe()
+            envelope = (
+                context,
+                creates,
+                rrefs,
+                parts.tensors,
+                parts.blocks,
+                devices,
+                label,
+                placed,
+            )
             head = wire.pack(kind, flags, depth, call_id, envelope)
+            if shipment is not None:
+                self._send_shipment(to, head, data, parts, lent)
+                return
             if parts.loans:
                 self.channel.send_large(to, head, data, parts.loans, parts.is_borrowed, lent)
                 self.scheduler.end_nap()
@@ -167,12 +221,23 @@ class Endpoint:
         elif context is None and creates is None and devices is None and label is None:
             head = _pack_header(kind, flags, depth, 0, call_id)
         else:
-            bare = (context, creates, (), (), (), devices, label)
+            bare = (context, creates, (), (), (), devices, label, None)
             head = wire.pack(kind, flags, depth, call_id, bare)
         if len(data) > self._small_bytes:
             self.channel.send_large(to, head, data, (), False, lent)
         elif self.channel.send(to, head + data, lent):
             return
+        self.scheduler.end_nap()
+
+    def _send_shipment(self, to: int, head: bytes, data: bytes, parts: Parts, lent: object) -> None:
+        shipment = parts.shipment
+        assert shipment is not None
+        if parts.loans:
+            terms = (parts.loans, parts.is_borrowed, lent, shipment.ends)
+            self.channel.send_large(to, head, data, *terms)
+        else:
+            message = Later(shipment.is_ready, lambda: b"".join((head, data, *shipment.inline)))
+            self.channel.send_later(to, message, len(head) + len(data) + shipment.size, lent)
         self.scheduler.end_nap()
 
     def post(self, to: int, kind: int, number: int = 0, body: bytes = b"") -> None:
@@ -181,9 +246,11 @@ class Endpoint:
         if not self.channel.send(to, message, None, kind not in wire.UNCOUNTED):
             self.scheduler.end_nap()
 
-    def deliver(self, to: int, label: Hashable, value: object, copy: bool) -> None:
+    def deliver(
+        self, to: int, label: Hashable, value: object, copy: bool, devices: DeviceMap | None = None
+    ) -> None:
         """Send a value that is dropped unread unless the receiver expects this label."""
-        self._deliver(to, label, self.encode(value, "a delivery", copy=copy))
+        self._deliver(to, label, self.encode(value, "a delivery", None, devices, copy))
 
     @all_or_broken
     def _deliver(self, to: int, label: Hashable, encoded: Encoded) -> None:

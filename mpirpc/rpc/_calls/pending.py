@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from mpirpc._memory.gpu import streams
 from mpirpc._process.interrupts import all_or_broken, came_from_handler, interruptible
 from mpirpc._protocol import wire
 from mpirpc._protocol.deadlines import Deadlines
@@ -31,7 +32,7 @@ from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import Call, Future
 from mpirpc.rpc._threads.local import local
-from mpirpc.rpc._torch_private import AnyFuture, fail_with
+from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
 
 
 class Pending:
@@ -224,10 +225,13 @@ class Pending:
             value, failure = self.read(call)
         except (SerializationError, LimitError) as error:
             value, failure = None, Failure.own(type(error), str(error))
-        future._call = call.outcome = None
+        message, future._call, call.outcome = call.outcome, None, None
         if AnyFuture.done(future):  # by the user's own `set_result`
             return
         if failure is None:
+            if type(message) is Message and (tensors := message.on_gpu):
+                on_each_read(future, lambda _: streams.claim(tensors))
+            del message  # with its buffers, before any callback runs
             AnyFuture.set_result(future, value)
             return
         if not self._lifetime.is_over:

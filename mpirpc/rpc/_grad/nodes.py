@@ -35,9 +35,11 @@ class Recv(torch.autograd.Function):
     """Begins the receiver's graph. The tensor comes in a list so that the output is no view."""
 
     @staticmethod
-    def forward(ctx: Any, _: torch.Tensor, tensor: list[torch.Tensor], origin: Any) -> torch.Tensor:
+    def forward(
+        ctx: Any, _: torch.Tensor, tensor: list[torch.Tensor], origin: Any, home: str | None
+    ) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.mpirpc_origin = origin
+        ctx.mpirpc_origin, ctx.home = origin, home
         return tensor[0]
 
     @staticmethod
@@ -48,8 +50,8 @@ class Recv(torch.autograd.Function):
                 "[loss]) in place of loss.backward(), or detach() the tensor that came by RPC"
             )
         rank, send_id = ctx.mpirpc_origin
-        running.backward_pass.post_gradient(rank, send_id, gradients[0])
-        return None, None, None
+        running.backward_pass.post_gradient(rank, send_id, gradients[0], ctx.home)
+        return None, None, None, None
 
 
 def origin_of(node: Any) -> tuple[int, int] | None:
@@ -57,9 +59,9 @@ def origin_of(node: Any) -> tuple[int, int] | None:
     return getattr(node, "mpirpc_origin", None)
 
 
-def linked(tensor: torch.Tensor, rank: int, send_id: int) -> torch.Tensor:
-    """Rebuild a tensor that was sent in a context."""
+def linked(tensor: torch.Tensor, rank: int, send_id: int, home: str | None) -> torch.Tensor:
+    """Rebuild a tensor that was sent in a context, from the device `home` if not from the CPU."""
     if not torch.is_grad_enabled():
         with torch.enable_grad():
-            return linked(tensor, rank, send_id)
-    return Recv.apply(_ANCHOR, [tensor], (rank, send_id))
+            return linked(tensor, rank, send_id, home)
+    return Recv.apply(_ANCHOR, [tensor], (rank, send_id), home)

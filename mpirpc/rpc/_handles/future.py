@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
 
+from mpirpc._memory.gpu.fence import Fence
+from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._memory.views import Loan
 from mpirpc._process.interrupts import came_from_handler, uninterruptible
 from mpirpc._protocol.admission import Handler
@@ -16,7 +19,7 @@ from mpirpc.rpc._grad.constants import Detached
 from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._threads.events import Latch, Wakeup
-from mpirpc.rpc._torch_private import AnyFuture, fail_with
+from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
 
 T = TypeVar("T")
 
@@ -85,9 +88,10 @@ class Future(torch.futures.Future[T]):
     def then(self, callback: Callable[[Any], Any]) -> Any:
         if (call := self._call) is not None:
             call.completer.expect_callback(call)
+        then = functools.partial(_then_on_gpu, self) if uses_gpu() else super().then
         if torch.is_grad_enabled():
-            return super().then(callback)
-        return super().then(lambda future: Detached(callback(future), keeps_leaves=False).value)
+            return then(callback)
+        return then(lambda future: Detached(callback(future), keeps_leaves=False).value)
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         if (call := self._call) is not None:
@@ -111,6 +115,28 @@ class Future(torch.futures.Future[T]):
             self.add_done_callback(wake)
             yield from finished.wait().__await__()
         return self.value()
+
+
+def _then_on_gpu(future: Future[Any], callback: Callable[[Any], Any]) -> Future[Any]:
+    """torch's own child has no devices, so its waiters would not wait for the callback's work."""
+    child: Future[Any] = Future()
+
+    @uninterruptible
+    def finish(done: Any) -> None:
+        if error_of(done) is None:
+            on_each_read(child, fences.pop().admit)
+            child.set_result(done.value())
+        else:
+            fail_with(child, AnyFuture.wait, done)
+
+    def run(parent: Any) -> Any:
+        value = callback(parent)
+        fences.append(Fence())
+        return value
+
+    fences: list[Fence] = []
+    AnyFuture.then(future, run).add_done_callback(finish)
+    return child
 
 
 def on_failure(future: torch.futures.Future[Any], callback: Callable[[], object]) -> None:
@@ -142,6 +168,8 @@ def gather(futures: Sequence[torch.futures.Future[T]]) -> Future[list[T]]:
         errors = [(future, error_of(future)) for future in futures]
         failed = next((future for future, error in errors if error is not None), None)
         if failed is None:
+            if uses_gpu():
+                on_each_read(result, lambda _: [future.value() for future in futures])
             result.set_result([future.value() for future in futures])
         else:
             fail_with(result, AnyFuture.wait, failed)

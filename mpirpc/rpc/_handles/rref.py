@@ -11,6 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from mpirpc._memory.gpu.fence import Fence
+from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol import wire
 from mpirpc._public import exported_by
@@ -51,6 +53,8 @@ class RRef(Generic[T]):
         rref_id, owned = host.rrefs.create(host.rank)
         self._bind(host, rref_id, host.rank, owned)
         assert owned is not None
+        if uses_gpu():
+            owned.fence = Fence()
         owned.value, owned.done = value, True
 
     def _bind(self, host: Host, rref_id: int, owner: int, owned: OwnedValue | None) -> None:
@@ -124,6 +128,8 @@ class RRef(Generic[T]):
         if owned.failure is not None:
             self._live_host("local_value() on it")
             owned.failure.throw()
+        if uses_gpu():
+            owned.admit()
         return owned.value
 
     def _await_value(self, owned: OwnedValue, timeout: float) -> None:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from mpirpc._memory.gpu.fence import Fence
 from mpirpc._protocol.ownership import Ownership
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._threads.events import Latch
@@ -23,7 +24,7 @@ _BATCH = 32  # releases that are worth a message, however soon after the last
 class OwnedValue(Latch):
     """Where an owner keeps a value. It can exist before the call that fills it has arrived."""
 
-    __slots__ = ("callbacks", "failure", "is_constant", "is_promised", "value")
+    __slots__ = ("callbacks", "failure", "fence", "is_constant", "is_promised", "value")
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,6 +33,13 @@ class OwnedValue(Latch):
         self.is_constant = False  # asked for with gradients off, yet it holds computed tensors
         self.is_promised = False  # that call has arrived
         self.callbacks: tuple[Callable[[], object], ...] = ()
+        self.fence: Fence | None = None  # if the GPU was in use when the value was made
+
+    def admit(self) -> None:
+        """Let this thread's streams use the value, which a handler may have moved to a GPU."""
+        if self.fence is None:
+            self.fence = Fence(is_fresh=False)
+        self.fence.admit(self.value)
 
 
 class RRefTable:

@@ -18,8 +18,16 @@ from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol.wire import DeviceMap, Message, TensorRecord
 from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._serialization import dense
-from mpirpc.rpc._serialization.encoder import Carried, CodePickler, Encoder, Reducer, pickling
+from mpirpc.rpc._serialization.encoder import (
+    Carried,
+    CodePickler,
+    Encoder,
+    Placement,
+    Reducer,
+    pickling,
+)
 from mpirpc.rpc._serialization.reducers import is_dense
+from mpirpc.rpc._serialization.shipment import Shipment, unpack
 
 _REUSED_BYTES = 4096  # a pickler's memo never shrinks, and clearing it takes time by its size
 _COPIED_BLOCKS = 4  # up to this many times `inline_bytes`, a message is always copied
@@ -31,7 +39,7 @@ _storage_of = torch.Tensor.untyped_storage
 class Parts:
     """What a value has beside its body."""
 
-    __slots__ = ("blocks", "is_borrowed", "loans", "rrefs", "size", "tensors")
+    __slots__ = ("blocks", "is_borrowed", "loans", "placed", "rrefs", "shipment", "size", "tensors")
 
     rrefs: list[Carried]
     tensors: list[TensorRecord]
@@ -39,6 +47,8 @@ class Parts:
     loans: Sequence[Loan]
     size: int  # of the loans
     is_borrowed: bool  # the loans are the program's own memory, not copies
+    placed: Sequence[Placement]  # until they are packed as the shipment
+    shipment: Shipment | None
 
 
 Encoded = tuple[bytes, Parts | None]  # the body comes first: a pickle, then the small blocks
@@ -77,9 +87,9 @@ class Codec:
             data = encoder.encode(value, context, devices)
             spare = []
         encoded: Encoded = data, None
-        if encoder.tensors or encoder.rrefs or encoder.arrays:
-            aside = encoder.tensors, encoder.rrefs, encoder.arrays
-            encoder.tensors, encoder.rrefs, encoder.arrays = [], [], []
+        if encoder.tensors or encoder.rrefs or encoder.arrays or encoder.placed:
+            aside = encoder.tensors, encoder.rrefs, encoder.arrays, encoder.placed
+            encoder.tensors, encoder.rrefs, encoder.arrays, encoder.placed = [], [], [], []
             encoded = self._lay_out(data, *aside)
         if len(data) < _REUSED_BYTES:
             spare.append(encoder)
@@ -91,10 +101,11 @@ class Codec:
         tensors: list[torch.Tensor],
         rrefs: list[Carried],
         blocks: list[memoryview],
+        placed: Sequence[Placement] = (),
     ) -> Encoded:
         """`blocks` starts with the pickle's own buffers, which is where `decode` looks for them."""
         parts, arrays = Parts(), len(blocks)
-        parts.rrefs, parts.tensors = rrefs, []
+        parts.rrefs, parts.tensors, parts.placed, parts.shipment = rrefs, [], placed, None
         # The blocks are bare addresses, and another thread may give a tensor other memory. So its
         # storage is held from before, and must be the same after.
         storages = [*map(_storage_of, tensors)]
@@ -142,10 +153,13 @@ class Codec:
 def decode(message: Message) -> object:
     """The value in a message. It may be asked for again."""
     envelope, body = message.envelope, message.body
-    if not (envelope.rrefs or envelope.blocks):
+    if not (envelope.rrefs or envelope.blocks or envelope.placed):
         return pickle.loads(body)
     blocks: list[dense.Block] = []
     view, end, storages = memoryview(body), len(body), list(message.buffers)
+    placed = None
+    if envelope.placed:
+        placed, message.on_gpu, end = unpack(envelope.placed, view, storages)
     for size in reversed(envelope.blocks):
         if size < 0:
             blocks.append(storages.pop())
@@ -154,6 +168,8 @@ def decode(message: Message) -> object:
             end -= size
     blocks.reverse()
     tensors = dense.rebuild(envelope.tensors, blocks) if blocks else []
+    if placed:
+        tensors += reversed(placed)  # the pickle counts these from the end
     if not end:
         return tensors[0]
     outer = pickling.attachments

@@ -15,12 +15,14 @@ from typing import Any, Protocol
 import cloudpickle
 import torch
 
+from mpirpc._memory.gpu import streams
 from mpirpc._protocol.wire import DeviceMap
 from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._serialization import reducers
 from mpirpc.rpc._serialization.reducers import is_dense
 
 Reducer = Callable[[Any], Any]
+Placement = tuple[torch.Tensor, str | None]  # with its device there, if the map names one
 
 _REMEMBERED_TYPES = 256
 
@@ -80,6 +82,7 @@ class Encoder:
         self.tensors: list[torch.Tensor] = []
         self.rrefs: list[Carried] = []
         self.arrays: list[memoryview] = []
+        self.placed: list[Placement] = []  # dense tensors that are on a GPU at either end
         self._context: Linking = None
         self._devices: DeviceMap | None = None
         self._moved: dict[Any, torch.Tensor] = {}
@@ -158,6 +161,13 @@ class Encoder:
         if tensor.__dict__:
             return reducers.reduce_attributes(tensor)
         target = (self._devices or {}).get(str(tensor.device))
+        ends = {tensor.device.type, (target or "cpu").partition(":")[0]}
+        is_for_gpu = ends - {"cpu"} == {streams.KIND} and id(tensor) not in self._on_host
+        if is_for_gpu and not (tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn):
+            if not reducers.is_placeable(tensor):
+                return reducers.reduce_layout(tensor)
+            self.placed.append((tensor, target))
+            return _tensor, (-len(self.placed),)
         is_staged = id(tensor) in self._on_host or (tensor.is_cpu and not is_dense(tensor))
         if not (is_staged or tensor.is_meta) and (target or not tensor.is_cpu):
             return self._reduce_device(tensor, target or "cpu")
@@ -167,7 +177,7 @@ class Encoder:
         return reducers.reduce_layout(tensor)
 
     def _reduce_device(self, tensor: torch.Tensor, target: str) -> Any:
-        """Go through host memory. Tensors that are the same view are moved once, and stay tied."""
+        """By blocking copies. Tensors that are the same view are moved once, and stay tied."""
         view: Any = id(tensor)
         if tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_conj()):
             view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())

@@ -34,16 +34,26 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_placeable(tensor: torch.Tensor) -> bool:
+    """`is_dense`, on any device."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and not is_freed(tensor)
+    )
+
+
 def reduce_gradient(tensor: torch.Tensor, context: Linking) -> Any:
     data = tensor.detach()
     data.__dict__.update(tensor.__dict__)
     if context is Unlinked.CONSTANT:
         return _same, (data,)
     if context is Unlinked.REFUSED and tensor.grad_fn is not None:
-        return linked, (data, -1, -1)
+        return linked, (data, -1, -1, None)
     if context is None or context is Unlinked.REFUSED or context.ended:
         return _requiring_grad, (data,)
-    return linked, (data, *context.record_send(tensor))
+    home = None if tensor.is_cpu else str(tensor.device)
+    return linked, (data, *context.record_send(tensor), home)
 
 
 def reduce_attributes(tensor: torch.Tensor) -> Any:
@@ -71,7 +81,7 @@ def reduce_layout(tensor: torch.Tensor) -> Any:
     if tensor.is_neg():
         return _same, (tensor.resolve_neg(),)
     if is_symbolic_zero(tensor):
-        return _same, (torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"),)
+        return _same, (torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device),)
     raise ValueError(f"a tensor of shape {list(tensor.shape)} has had its storage freed")
 
 

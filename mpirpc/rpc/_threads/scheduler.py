@@ -21,6 +21,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from mpirpc._memory.gpu.streams import is_started as uses_gpu
+from mpirpc._memory.gpu.streams import reset_thread
 from mpirpc._mpi import library
 from mpirpc._process.interrupts import all_or_broken, held, is_due
 from mpirpc._protocol import pacing
@@ -404,6 +406,8 @@ class Scheduler:
                 self._wake_thread()
         try:
             task[0](task[1])
+            if uses_gpu():
+                reset_thread()
         except Exception:
             log.exception("an RPC task failed")
         ended = _now()

@@ -1,0 +1,1 @@
+"""Streams and memory of a GPU, or of any accelerator whose streams torch drives as CUDA's."""

@@ -1,0 +1,132 @@
+"""Every use of streams and events. Nothing here starts an accelerator that is not in use.
+
+torch's events end each call by choosing the thread's device again, which is 0 on a new thread, and
+CUDA then opens a context there. So events are used only under their own device, and never freed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import accelerator
+
+from mpirpc._memory.gpu import _torch_private
+
+_built_for = accelerator.current_accelerator()
+_module = torch.get_device_module(_built_for) if _built_for else None
+
+# The type of device that has streams, such as "cuda". Any other gets blocking copies.
+KIND = _built_for.type if _built_for and _torch_private.starts_on_demand(_module) else None
+is_started = _torch_private.test_of_start(_module)
+
+_spare_events: defaultdict[int, list[torch.Event]] = defaultdict(list)
+
+
+class Mark:
+    """The end of the work that is now in a stream."""
+
+    __slots__ = ("_event", "_spare", "stream")
+
+    def __init__(self, stream: torch.Stream) -> None:
+        self.stream, self._spare = stream, _spare_events[stream.device_index]
+        try:
+            self._event = self._spare.pop()
+        except IndexError:
+            self._event = torch.Event(stream.device)
+        with accelerator.device_index(stream.device_index):
+            self._event.record(stream)
+
+    def __del__(self) -> None:
+        with contextlib.suppress(AttributeError):
+            self._spare.append(self._event)
+
+    def has_passed(self) -> bool:
+        with accelerator.device_index(self.stream.device_index):
+            return self._event.query()
+
+    def hold_host(self) -> None:
+        with accelerator.device_index(self.stream.device_index):
+            self._event.synchronize()
+
+    def hold_stream(self, stream: torch.Stream) -> None:
+        """Have later work in that stream wait for this. The host goes on."""
+        if stream != self.stream:
+            with accelerator.device_index(stream.device_index):
+                self._event.wait(stream)
+
+
+def mark(device: torch.device) -> Mark:
+    """For this thread's current stream."""
+    return Mark(accelerator.current_stream(device))
+
+
+@functools.cache
+def own_stream(device: torch.device, purpose: str) -> torch.Stream:
+    """A stream for our copies. It never waits for a user's work, so it is soon through.
+
+    torch hands out the streams of a pool in turn. Programs seldom use the one of high priority.
+    """
+    with accelerator.device_index(device.index):
+        return torch.Stream(device, priority=-1)
+
+
+@contextlib.contextmanager
+def on(stream: torch.Stream) -> Iterator[None]:
+    """`with stream`, but the end opens no context on the thread's earlier device."""
+    with accelerator.device_index(stream.device_index):
+        outer = accelerator.current_stream(stream.device_index)
+        try:
+            accelerator.set_stream(stream)
+            yield
+        finally:
+            accelerator.set_stream(outer)
+
+
+@functools.cache
+def default_streams() -> list[torch.Stream]:
+    """Those of a new thread, by device. `torch.accelerator` has no other name for them."""
+    found: list[torch.Stream] = []
+    each = map(accelerator.current_stream, range(accelerator.device_count()))
+    accelerator.current_device_index()  # starts it here, where an error reaches the caller
+    thread = threading.Thread(target=found.extend, args=(each,), name="mpirpc-streams")
+    thread.start()
+    thread.join()
+    return found
+
+
+def side_streams() -> list[torch.Stream]:
+    """This thread's current streams that are not their device's default."""
+    defaults = default_streams()
+    current = _torch_private.current_streams(len(defaults))
+    return [] if current == defaults else [it for it in current if it not in defaults]
+
+
+def follow_default() -> None:
+    """Have this thread's later work wait for what handlers have queued so far."""
+    for stream in side_streams() if is_started() else ():
+        Mark(default_streams()[stream.device_index]).hold_stream(stream)
+
+
+def lead_default() -> None:
+    """Have handlers' later work wait for what this thread has queued so far."""
+    for stream in side_streams() if is_started() else ():
+        Mark(stream).hold_stream(default_streams()[stream.device_index])
+
+
+def reset_thread() -> None:
+    """Undo a handler's `set_stream` or `set_device`, which the next one must not inherit."""
+    for stream in side_streams():
+        with accelerator.device_index(stream.device_index):
+            accelerator.set_stream(default_streams()[stream.device_index])
+    _torch_private.go_back_to_device(0)
+
+
+def claim(tensors: Iterable[torch.Tensor]) -> None:
+    """Keep the allocator from reusing this memory while this thread's streams may still use it."""
+    for tensor in tensors:
+        tensor.record_stream(accelerator.current_stream(tensor.device))

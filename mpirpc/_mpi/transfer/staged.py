@@ -1,0 +1,313 @@
+"""Flows with buffers on a GPU. Pieces are copied and sent side by side, and the host never waits.
+
+Each piece is a generator, which yields while it waits for an event or for MPI. On the wire a piece
+is the same as one of `bulk`, so either end may be on the CPU. Only over a link it is two empty
+messages: one says that its slot is full, and the other is taken once the slot has been read.
+
+Bytes count as sent or received only when the host has seen their copy end. So no stream of the
+program waits for ours, and ours waits for none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from mpirpc._memory import quarantine
+from mpirpc._memory.gpu import buffers, ipc, streams
+from mpirpc._memory.gpu.buffers import GpuLoan, Shortage, ring
+from mpirpc._memory.pool import StoragePool
+from mpirpc._memory.views import Loan, bytes_of, host_tensor, memory_at
+from mpirpc._mpi.transfer import bulk, routes
+from mpirpc._mpi.transfer.routes import Link, Pair, Routes
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm, Request
+
+PIECE_BYTES = buffers.SLOT_BYTES  # at most
+_PIECES_IN_FLIGHT = 8
+
+_NOTHING = memoryview(b"")
+
+Ends = tuple[str, str]  # the devices that a buffer goes from and to
+Place = tuple[str, str, bool]  # the same, and whether it goes over a link
+Steps = Generator[None, None, None]
+
+
+class _Flow:
+    """Used as a flow of `bulk` is. `links` has an entry for each loan, or none at all."""
+
+    def __init__(
+        self,
+        comm: Comm,
+        peer: int,
+        tag: int,
+        loans: Sequence[Loan],
+        piece_bytes: int,
+        is_guarded: bool,
+        links: Sequence[Link | None] = (),
+    ) -> None:
+        self.peer, self.pieces_moved = peer, 0
+        self._comm, self._tag, self._loans, self._is_guarded = comm, tag, loans, is_guarded
+        self._piece_bytes, self._links = piece_bytes, links or [None] * len(loans)
+        self._is_direct = routes.gives_pointers()
+        self._marks = [*{loan.ready for loan in loans if isinstance(loan, GpuLoan)}]
+        self._waiting = self._pieces()
+        self._running: dict[int, Steps] = {}  # by number, oldest first
+        self._turn = 0  # the piece that may post next
+        self._slots = 0  # taken from the ring
+        self._is_held = False
+
+    def is_ready(self) -> bool:
+        """Whether the device has finished what comes before this flow."""
+        while self._marks and self._marks[-1].has_passed():
+            self._marks.pop()
+        return not self._marks
+
+    @property
+    def pieces_in_flight(self) -> int:
+        """All that there may be while it cannot begin, so that no later flow does."""
+        return _PIECES_IN_FLIGHT if self._is_held else len(self._running)
+
+    @property
+    def bytes_in_flight(self) -> int:
+        return max(self._piece_bytes * len(self._running), 1)
+
+    def post(self) -> None:
+        """Nothing can be posted before it has been copied."""
+
+    def advance(self) -> bool:
+        self._is_held = not self._may_begin()
+        if self._is_held:
+            return False
+        running = self._running
+        while True:
+            while len(running) < _PIECES_IN_FLIGHT and (piece := next(self._waiting, None)):
+                running[piece[0]] = piece[1]
+            if not running:
+                return True
+            before = self.pieces_moved
+            for number, steps in list(running.items()):
+                if next(steps, True):
+                    del running[number]
+                    self.pieces_moved += 1
+            if self.pieces_moved == before:
+                return False
+
+    def abandon(self) -> None:
+        slots, self._slots = self._slots, 0
+        ring.write_off(slots)
+        if self._running:
+            quarantine.keep_for_good(self)
+
+    def _may_begin(self) -> bool:
+        return self.is_ready()
+
+    def _pieces(self) -> Iterator[tuple[int, Steps]]:
+        number = 0
+        for loan, link in zip(self._loans, self._links, strict=True):
+            step = ipc.SLOT_BYTES if link else self._piece_bytes
+            for at in range(0, len(loan.view), step):
+                cut = slice(at, at + step)
+                if link:
+                    yield number, self._over_link(number, loan, cut, link)
+                elif isinstance(loan, GpuLoan) and not self._is_direct:
+                    yield number, self._through_host(number, loan, cut)
+                else:
+                    yield number, self._as_it_lies(number, loan, cut)
+                number += 1
+        if self._is_guarded:
+            yield number, self._verdict(number)
+
+    def _through_host(self, number: int, loan: GpuLoan, cut: slice) -> Steps:
+        while (slot := ring.take()) is None and number != next(iter(self._running)):
+            yield
+        # Slow peers may hold the whole ring. The oldest piece then makes do with pageable memory.
+        size = len(loan.view[cut])
+        self._slots += slot is not None
+        room = host_tensor((size,), torch.uint8) if slot is None else slot[:size]
+        yield from self._through(room, number, loan, cut)
+        if slot is not None:
+            self._slots -= 1
+            ring.give_back(slot)
+
+    def _await_turn(self, number: int) -> Steps:
+        while self._turn != number:
+            yield
+
+    def _move(self, number: int, start: Callable[..., Request], view: memoryview) -> Steps:
+        """Post the piece's last message, and see it through."""
+        yield from self._await_turn(number)
+        request = start(view, self.peer, self._tag)
+        self._turn += 1
+        while not request.Test():
+            yield
+
+    def _as_it_lies(self, number: int, loan: Loan, cut: slice) -> Steps:
+        raise NotImplementedError
+
+    def _through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Steps:
+        raise NotImplementedError
+
+    def _over_link(self, number: int, loan: Loan, cut: slice, link: Link) -> Steps:
+        raise NotImplementedError
+
+    def _verdict(self, number: int) -> Steps:
+        raise NotImplementedError
+
+
+class Outflow(_Flow):
+    def advance(self) -> bool:
+        if not super().advance():
+            return False
+        for link in filter(None, set(self._links)):
+            link.flows.remove(self)
+        return True
+
+    def _may_begin(self) -> bool:
+        return self.is_ready() and all(link.flows[0] is self for link in self._links if link)
+
+    def _as_it_lies(self, number: int, loan: Loan, cut: slice) -> Steps:
+        yield from self._await_turn(number)
+        view = loan.view[cut] if loan.is_intact() else _NOTHING
+        yield from self._move(number, self._comm.Issend, view)
+
+    def _through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Steps:
+        if loan.is_intact():
+            yield from _copy_out(room, loan.tensor[cut])
+        yield from self._move(number, self._comm.Issend, bytes_of(room))
+
+    def _over_link(self, number: int, loan: Loan, cut: slice, link: Link) -> Steps:
+        assert isinstance(loan, GpuLoan)
+        while next(iter(self._running)) <= number - ipc.SLOTS:
+            yield
+        if loan.is_intact():
+            piece = loan.tensor[cut]
+            yield from _copy_out(link.area.slots[number % ipc.SLOTS][: len(piece)], piece)
+        yield from self._await_turn(number)
+        is_full = self._comm.Isend(_NOTHING, self.peer, self._tag)
+        yield from self._move(number, self._comm.Issend, _NOTHING)
+        while not is_full.Test():
+            yield
+
+    def _verdict(self, number: int) -> Steps:
+        while len(self._running) > 1:
+            yield
+        is_intact = all(loan.is_unchanged() for loan in self._loans)
+        yield from self._move(number, self._comm.Issend, memoryview(bytes([is_intact])))
+
+
+class Inflow(_Flow):
+    """What comes over a link for a loan that is not on a GPU is dropped."""
+
+    is_intact = True
+
+    def _as_it_lies(self, number: int, loan: Loan, cut: slice) -> Steps:
+        yield from self._move(number, self._comm.Irecv, loan.view[cut])
+
+    def _through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Steps:
+        yield from self._move(number, self._comm.Irecv, bytes_of(room))
+        if loan.is_intact():
+            yield from _copy_in(loan.tensor[cut], room)
+
+    def _over_link(self, number: int, loan: Loan, cut: slice, link: Link) -> Steps:
+        yield from self._await_turn(number)
+        is_full = self._comm.Irecv(bytearray(), self.peer, self._tag)
+        while not is_full.Test():
+            yield
+        if isinstance(loan, GpuLoan):
+            piece = loan.tensor[cut]
+            yield from _copy_in(piece, link.area.slots[number % ipc.SLOTS][: len(piece)])
+        yield from self._move(number, self._comm.Irecv, memoryview(bytearray()))
+
+    def _verdict(self, number: int) -> Steps:
+        verdict = bytearray(1)
+        yield from self._move(number, self._comm.Irecv, memoryview(verdict))
+        self.is_intact = bool(verdict[0])
+
+
+def open_outflow(
+    comm: Comm,
+    paths: Routes,
+    peer: int,
+    tag: int,
+    loans: Sequence[Loan],
+    ends: Sequence[Ends],
+    piece_bytes: int,
+    is_guarded: bool,
+) -> tuple[Outflow, list[Place]]:
+    """A message's flow, and what its receiver must be told. Call it in the order of sending."""
+    pairs = [Pair(paths.rank, source, peer, target) for source, target in ends]
+    links = [paths.links[pair] if paths.pick(pair) == routes.IPC else None for pair in pairs]
+    flow = Outflow(comm, peer, tag, loans, piece_bytes, is_guarded, links)
+    for link in filter(None, set(links)):
+        link.flows.append(flow)
+    return flow, [(*each, link is not None) for each, link in zip(ends, links, strict=True)]
+
+
+def open_inflow(
+    comm: Comm,
+    paths: Routes,
+    peer: int,
+    tag: int,
+    sizes: Sequence[int],
+    places: Sequence[Place],
+    piece_bytes: int,
+    is_guarded: bool,
+    pool: StoragePool,
+    sink: bulk.Sink,
+) -> tuple[Inflow, list[torch.UntypedStorage], str]:
+    """A message's flow and its storages. If those cannot be had it is drained, and says why."""
+    links = [
+        paths.links[Pair(peer, source, paths.rank, target)] if is_linked else None
+        for source, target, is_linked in places
+    ]
+    try:
+        loans = [_room(size, place[1], pool) for size, place in zip(sizes, places, strict=True)]
+        storages, shortage = [loan.storages[0] for loan in loans], ""
+    except (MemoryError, RuntimeError) as error:
+        shortage = str(error) if isinstance(error, Shortage) else f"memory ({error})"
+        drains = [
+            (loan, link)
+            for size, link in zip(sizes, links, strict=True)
+            for loan in sink.in_place_of([size], ipc.SLOT_BYTES if link else piece_bytes)
+        ]
+        loans, links, storages = [each[0] for each in drains], [each[1] for each in drains], []
+    return Inflow(comm, peer, tag, loans, piece_bytes, is_guarded, links), storages, shortage
+
+
+def _room(size: int, target: str, pool: StoragePool) -> Loan:
+    if target == "cpu":
+        storage = pool.take(size)
+        return Loan(memory_at(storage.data_ptr(), size), [storage])
+    device = torch.device(target)
+    prepare(device)
+    with streams.on(stream := streams.own_stream(device, "in")):
+        return GpuLoan(buffers.new_bytes(size, device), streams.Mark(stream))
+
+
+def prepare(device: torch.device) -> None:
+    """Call this before a flow with that device, while a Shortage can still fail it cleanly."""
+    if not routes.gives_pointers():
+        ring.fill(device)
+
+
+def _copy_out(slot: torch.Tensor, piece: torch.Tensor) -> Steps:
+    copied = _start_copy(slot, piece, streams.own_stream(piece.device, "out"))
+    while not copied.has_passed():
+        yield
+
+
+def _copy_in(piece: torch.Tensor, slot: torch.Tensor) -> Steps:
+    copied = _start_copy(piece, slot, streams.own_stream(piece.device, "in"))
+    while not copied.has_passed():
+        yield
+
+
+def _start_copy(into: torch.Tensor, source: torch.Tensor, stream: torch.Stream) -> streams.Mark:
+    # In this mode any tensor may be written, whichever mode made it.
+    with streams.on(stream), torch.inference_mode():
+        into.copy_(source, non_blocking=True)
+    return streams.Mark(stream)

@@ -1,0 +1,202 @@
+"""The tensors of a message that are on a GPU at either end, as buffers of bytes, and back.
+
+They are read on the sender's current stream, after what it has queued and before what it queues
+next, and the host does not wait. On arrival they are complete, so any stream may read them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from mpirpc._memory.dtypes import DTYPES
+from mpirpc._memory.gpu import streams
+from mpirpc._memory.gpu.buffers import GpuLoan, Shortage, bytes_on, new_bytes, pinned, room_on
+from mpirpc._memory.views import Loan, bytes_of, host_tensor
+from mpirpc._mpi.transfer import staged
+from mpirpc._protocol.wire import Buffer, Placed, TensorRecord
+from mpirpc.rpc._serialization import dense
+from mpirpc.rpc._serialization.encoder import Placement
+
+_SMALL_BYTES = 256 << 10  # blocks up to this size are joined, to go as one copy
+_JOINED_BYTES = 16 << 20  # in one buffer, which the receiver holds twice for a moment
+
+
+class Shipment:
+    """Call one of the two `start` methods. It may then be sent to any number of workers."""
+
+    def __init__(self, placed: Sequence[Placement]) -> None:
+        self.ends: list[staged.Ends] = []  # of each buffer
+        self.inline: list[memoryview] = []  # valid once it `is_ready`
+        self.loans: list[Loan] = []
+        self._buffers: list[Buffer] = []
+        self._contents: list[list[torch.Tensor]] = []  # the blocks of each
+        self._marks: list[streams.Mark] = []
+        self._hosts: list[torch.Tensor] = []
+        groups = defaultdict(list)
+        for at, (tensor, target) in enumerate(placed):
+            groups[tensor.device, target or "cpu"].append(at)
+        records: dict[int, TensorRecord] = {}
+        first = 0
+        for (source, target), members in groups.items():
+            described, blocks = _blocks_of([placed[at][0] for at in members], source)
+            for at, (block, *rest) in zip(members, described, strict=True):
+                records[at] = (first + block, *rest)  # type: ignore[assignment]
+            sizes = [*map(torch.Tensor.numel, blocks)]
+            for run in _runs(sizes):
+                self._buffers.append((target, [first + n for n in run], [sizes[n] for n in run]))
+                self._contents.append([blocks[number] for number in run])
+                self.ends.append((str(source), target))
+            first += len(blocks)
+        self._records = [records[at] for at in range(len(placed))]
+        self.size = sum(sum(sizes) for _, _, sizes in self._buffers)
+
+    def describe(self) -> Placed:
+        # It says by being over 0 that the buffers are beside the message.
+        return max(self.size, 1) if self.loans else 0, self._buffers, self._records
+
+    def start_inline(self) -> None:
+        contents, self._contents = self._contents, []
+        for blocks in contents:
+            joined = _joined(blocks, must_copy=blocks[0].is_cpu)
+            if not joined.is_cpu:
+                device = joined.device
+                joined = pinned(joined.shape, torch.uint8, device).copy_(joined, non_blocking=True)
+                self._marks.append(streams.mark(device))
+            self._hosts.append(joined)
+            self.inline.append(bytes_of(joined))
+
+    def is_ready(self) -> bool:
+        while self._marks and self._marks[-1].has_passed():
+            self._marks.pop()
+        return not self._marks
+
+    def start_beside(self, copy: bool) -> bool:
+        """True if any of the program's own memory is lent, which `copy` forbids.
+
+        On a GPU a copy costs little, and later work on the stream could change what is lent. So
+        there memory is lent only for want of room.
+        """
+        contents, self._contents, is_borrowed = self._contents, [], False
+        for blocks in contents:
+            device, is_on_host = blocks[0].device, blocks[0].is_cpu
+            try:
+                joined = _joined(blocks, must_copy=copy or not is_on_host)
+            except Shortage:
+                if copy or len(blocks) > 1:
+                    raise
+                joined = blocks[0]
+            is_borrowed |= joined is blocks[0]
+            if is_on_host:
+                self.loans.append(Loan.of(joined))
+            else:
+                staged.prepare(device)
+                self.loans.append(GpuLoan(joined, streams.mark(device)))
+        return is_borrowed
+
+
+def _blocks_of(
+    tensors: list[torch.Tensor], device: torch.device
+) -> tuple[list[TensorRecord], list[torch.Tensor]]:
+    """As for the CPU, so that the same views stay tied. That looks only at addresses."""
+    if device.type != "cpu":
+        streams.claim(tensors)  # another stream may have made them, and may be the one to free them
+    views: list[memoryview] = []
+    with room_on(device, sum(tensor.nbytes for tensor in tensors)):
+        records = dense.describe(tensors, views)
+        blocks: dict[int, torch.Tensor] = {}
+        for tensor, (number, _, _, _, offset) in zip(tensors, records, strict=True):
+            if number in blocks:
+                continue
+            storage, size = tensor.untyped_storage(), len(views[number])
+            start = (int(tensor.storage_offset()) - offset) * tensor.itemsize if size else 0
+            if start < 0 or start + size > storage.nbytes():  # storages overlap, as by DLPack
+                return _blocks_of([each.clone() for each in tensors], device)
+            blocks[number] = bytes_on(storage, start, size)
+    return records, [blocks[number] for number in range(len(views))]
+
+
+def _runs(sizes: list[int]) -> Iterator[list[int]]:
+    """The numbers of the blocks of each buffer."""
+    small: list[int] = []
+    total = 0
+    for number, size in enumerate(sizes):
+        if size > _SMALL_BYTES:
+            yield [number]
+            continue
+        if total + size > _JOINED_BYTES:
+            yield small
+            small, total = [], 0
+        small.append(number)
+        total += size
+    if small:
+        yield small
+
+
+def _joined(blocks: list[torch.Tensor], must_copy: bool) -> torch.Tensor:
+    if len(blocks) == 1 and not must_copy:
+        return blocks[0]
+    with room_on(blocks[0].device, sum(map(torch.Tensor.numel, blocks))):
+        return blocks[0].clone() if len(blocks) == 1 else torch.cat(blocks)
+
+
+def unpack(
+    placed: Placed, body: memoryview, storages: list[torch.UntypedStorage]
+) -> tuple[list[torch.Tensor], list[torch.Tensor], int]:
+    """The tensors, their blocks on GPUs, and where the rest of the body ends.
+
+    It takes its own off the end of `storages`.
+    """
+    is_beside, buffers, records = placed
+    blocks: dict[int, torch.Tensor] = {}
+    end, marks, kept = len(body), [], []
+    for target, numbers, sizes in reversed(buffers):
+        device, size = torch.device(target), sum(sizes)
+        if is_beside:
+            joined = bytes_on(storages.pop(), 0, size)
+        else:
+            is_for_host = target == "cpu"
+            joined = (
+                host_tensor((size,), torch.uint8)
+                if is_for_host
+                else pinned((size,), torch.uint8, device)
+            )
+            bytes_of(joined)[:] = body[end - size : end]
+            end -= size
+        if target == "cpu" or (is_beside and len(sizes) == 1):
+            parts = _split(joined, sizes)
+        else:
+            with streams.on(stream := streams.own_stream(device, "unpack")):
+                if joined.is_cpu:
+                    joined = new_bytes(size, device).copy_(joined, non_blocking=True)
+                parts = _split(joined, sizes)
+            marks.append(streams.Mark(stream))
+            kept.append(joined)
+        blocks.update(zip(numbers, parts, strict=True))
+    for mark in marks:
+        mark.hold_host()
+    on_gpu = [block for block in blocks.values() if not block.is_cpu]
+    streams.claim(on_gpu)
+    return [_tensor_on(blocks[record[0]], record) for record in records], on_gpu, end
+
+
+def _split(joined: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
+    """Each gets a storage of its own, so that keeping or saving one does not keep them all."""
+    if len(sizes) == 1:
+        return [joined]
+    with room_on(joined.device, joined.numel()):
+        parts = [joined.new_empty(size) for size in sizes]
+    torch.split_with_sizes_copy(joined, sizes, out=parts)
+    return parts
+
+
+def _tensor_on(block: torch.Tensor, record: TensorRecord) -> torch.Tensor:
+    _, name, shape, strides, offset = record
+    tensor: Any = block.new_empty(0, dtype=DTYPES[name])
+    storage = block.untyped_storage()
+    if strides is None:
+        return tensor.set_(storage, 0, shape)
+    return tensor.set_(storage, offset, shape, strides)

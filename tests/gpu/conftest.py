@@ -1,0 +1,66 @@
+"""These run on two ranks, in processes of their own, since the simulated GPU is there to stay."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+gpus = sys.modules.get("tests.support.gpus")
+if gpus is None:
+    collect_ignore_glob = ["*"]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def device():
+    from mpirpc._memory.gpu import ipc
+
+    torch.accelerator.set_device_index(gpus.GPU.index)
+    with pytest.MonkeyPatch.context() as patch:
+        if gpus.IS_SIMULATED:
+            patch.setattr(ipc, "driver", lambda: gpus.library)
+            patch.setattr(ipc, "SLOT_BYTES", 1 << 20)  # so that LARGE goes round
+        yield
+
+
+@pytest.fixture(autouse=True)
+def route(request, monkeypatch):
+    route = getattr(request, "param", "host")
+    if route == "mpi" and not gpus.IS_SIMULATED and os.environ.get("MPIRPC_GPU_ROUTE") != route:
+        pytest.skip("with a CUDA-aware MPI, set MPIRPC_GPU_ROUTE=mpi")
+    monkeypatch.setenv("MPIRPC_GPU_ROUTE", route)
+    with gpus.steered(is_reachable=route == "mpi"):
+        yield route
+
+
+@pytest.fixture(autouse=True)
+def removed_wait(request, monkeypatch):
+    waits = (getattr(request, "param", None) or "").split()
+    for wait in waits:
+        gpus.remove_wait(monkeypatch, wait)
+    return waits
+
+
+@pytest.fixture(autouse=True)
+def no_other_context():
+    yield
+    if gpus.IS_SIMULATED:
+        contexts, gpus.controls.contexts = gpus.controls.contexts, 1 << gpus.GPU.index
+        assert contexts == 1 << gpus.GPU.index, "a context was opened on a GPU that is not in use"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Without its wait, a test must see a wrong value on some rank."""
+    from tests.support.peers import barrier, world
+
+    if not pyfuncitem.funcargs["removed_wait"]:
+        return (yield)
+    has_failed = False
+    try:
+        yield
+    except AssertionError:
+        has_failed = True
+    barrier()
+    assert any(world().allgather(has_failed)), "the test passes without its wait"
+    return True

@@ -1,0 +1,169 @@
+"""Bad maps and settings, memory that runs out, and calls that are given up."""
+
+import logging
+import re
+
+import pytest
+import torch
+
+import mpirpc
+from mpirpc._memory.gpu import buffers
+from mpirpc.errors import DeadlineError, LaunchError, LimitError
+from tests.support import gpus
+from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, leads, on, simulated_only
+from tests.support.peers import echo, world
+
+pytestmark = [pytest.mark.mpi, pytest.mark.rpc_options(device_maps=gpus.MAPS)]
+
+
+@pytest.mark.parametrize("is_source", [True, False])
+def test_a_map_with_a_device_that_is_not_there_fails_every_rank(is_source):
+    absent = torch.device(GPU.type, torch.accelerator.device_count())
+    maps = {"worker1": {absent: GPU} if is_source else {GPU: absent}}
+    options = mpirpc.Options(device_maps=maps if world().rank == 0 else {})
+    problem = f"map of worker0 for worker1 has .*{absent}.*, but worker{int(not is_source)} sees"
+    with pytest.raises(LaunchError, match=problem):
+        mpirpc.init_rpc(rpc_backend_options=options)
+
+
+def test_so_does_a_route_that_does_not_exist(monkeypatch):
+    if world().rank == 1:
+        monkeypatch.setenv("MPIRPC_GPU_ROUTE", "nvlink")
+    with pytest.raises(LaunchError, match="worker1: MPIRPC_GPU_ROUTE must be one of host, ipc"):
+        mpirpc.init_rpc()
+
+
+@simulated_only
+@pytest.mark.parametrize("route", ["ipc"], indirect=True)
+def test_a_pair_whose_trial_fails_goes_through_the_host(route, caplog):
+    options = mpirpc.Options(device_maps=gpus.MAPS)
+    with gpus.steered(refuses_ipc=world().rank == 1), caplog.at_level(logging.WARNING):
+        session = mpirpc.init_rpc(rpc_backend_options=options)
+    with session as me:
+        assert holds(mpirpc.rpc_sync(1 - me.id, echo, (late(LARGE),)), LARGE)
+    assert ("CUDA IPC failed: cuIpcOpenMemHandle" in caplog.text) == (me.id == 0)
+
+
+def set_control(name, value):
+    setattr(gpus.controls, name, value)
+
+
+@pytest.fixture
+def short_on(rpc):
+    """`short_on(rank, name)` lets that rank allocate only a few bytes of some kind."""
+    yield lambda rank, name: mpirpc.rpc_sync(rank, set_control, (name, 64))
+    if world().rank == 0:
+        restore_memory()
+
+
+def restore_memory():
+    for name in ("largest_on_device", "largest_pinned"):
+        mpirpc.rpc_all(set_control, (name, 2**62))
+
+
+def empty_the_ring():
+    buffers.ring.write_off(len(buffers.ring._free))
+    buffers.ring._free.clear()
+
+
+@simulated_only
+@SIZES
+@pytest.mark.parametrize("route", ["host", "ipc"], indirect=True)
+@leads
+def test_a_callee_with_no_gpu_memory_fails_the_one_call(size, route, short_on):
+    short_on(1, "largest_on_device")
+    problem = rf"worker1.* has no room for {size * 4:,} bytes on {GPU}, so it cannot take a call"
+    with pytest.raises(LimitError, match=problem):
+        mpirpc.rpc_sync(1, echo, (late(size),))
+    restore_memory()
+    assert holds(mpirpc.rpc_sync(1, echo, (late(size, 1),)), size, 1)
+
+
+@simulated_only
+@SIZES
+@pytest.mark.parametrize("rank", [0, 1])
+@leads
+def test_so_does_a_rank_with_no_pinned_memory(size, rank, short_on):
+    mpirpc.rpc_sync(rank, empty_the_ring)
+    short_on(rank, "largest_pinned")
+    problem = rf"worker{rank}.* has no room for [\d,]+ bytes of pinned memory for {GPU}"
+    with pytest.raises(LimitError, match=problem):
+        mpirpc.rpc_sync(1, echo, (late(size),))
+    restore_memory()
+    assert holds(mpirpc.rpc_sync(1, echo, (late(size, 1),)), size, 1)
+
+
+@simulated_only
+@leads
+def test_with_no_room_for_a_copy_only_a_call_that_needs_none_goes(short_on):
+    tensor = late(LARGE)
+    short_on(0, "largest_on_device")
+    with pytest.raises(LimitError, match=re.escape(f"no room for {LARGE * 4:,} bytes on {GPU}")):
+        mpirpc.rpc_async(1, holds, (tensor, LARGE))
+    assert mpirpc.rpc_async(1, holds, (tensor, LARGE), copy=False).wait()
+
+
+arrived = []
+
+
+def keep(tensor):
+    arrived.append(tensor.cpu())
+
+
+def take_arrivals():
+    found, arrived[:] = arrived[:], []
+    return found
+
+
+@pytest.mark.rpc_options(device_maps=gpus.MAPS, num_worker_threads=1)
+@pytest.mark.parametrize("is_lent", [False, True][: 1 + gpus.IS_SIMULATED])
+@leads
+def test_a_write_after_a_timeout_does_not_reach_the_handler(is_lent, short_on):
+    mpirpc.rpc_sync(1, echo, (tensor := late(LARGE),))
+    if is_lent:
+        short_on(0, "largest_on_device")
+    with gpus.stalled() as stream, on(stream):
+        with pytest.raises(DeadlineError):
+            mpirpc.rpc_sync(1, keep, (tensor,), timeout=0.05)
+        tensor.zero_()
+    found = mpirpc.rpc_sync(1, take_arrivals)
+    assert len(found) == (not is_lent) and all(torch.equal(it, gpus.numbers(LARGE)) for it in found)
+
+
+@pytest.mark.skipif(gpus.IS_SIMULATED, reason="it needs torch's CUDA allocator")
+@leads
+def test_running_out_of_real_gpu_memory(rpc):
+    mpirpc.rpc_sync(1, limit_memory, (1e-6,))
+    try:
+        with pytest.raises(LimitError, match=f"worker1.* has no room for .* bytes on {GPU}"):
+            mpirpc.rpc_sync(1, echo, (late(100 * LARGE),))
+    finally:
+        mpirpc.rpc_sync(1, limit_memory, (1.0,))
+    assert holds(mpirpc.rpc_sync(1, echo, (late(SMALL),)), SMALL)
+
+
+def limit_memory(fraction):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(fraction, GPU)
+
+
+@pytest.mark.rpc_options(device_maps=gpus.MAPS, max_message_bytes=1 << 20)
+@leads
+def test_gpu_tensors_count_towards_the_largest_message(rpc):
+    with pytest.raises(LimitError, match="max_message_bytes"):
+        mpirpc.rpc_sync(1, echo, (late(LARGE),))
+
+
+@SIZES
+def test_leaving_at_once_does_not_wait_for_the_gpu(size, monkeypatch):
+    monkeypatch.setattr("mpirpc.rpc._agent.shutdown._FLUSH_SECONDS", 0.01)
+    me = mpirpc.init_rpc(rpc_backend_options=mpirpc.Options(device_maps=gpus.MAPS)).__enter__()
+    if me.id == 1:
+        mpirpc.shutdown()
+        return
+    mpirpc.rpc_sync(1, echo, (late(size),))
+    with gpus.stalled() as stream, on(stream):
+        future = mpirpc.rpc_async(1, echo, (late(size),))
+        mpirpc.shutdown(graceful=False)
+    with pytest.raises(mpirpc.MpirpcError, match="shut down"):
+        future.wait()

@@ -1,0 +1,81 @@
+"""A simulated GPU, "sim", whose streams run late: a missing wait is a wrong value on any machine.
+
+`install` makes it torch's accelerator for the rest of the process, so call it before mpirpc is
+used. The first call compiles backend.cpp, which needs a C++ compiler.
+"""
+
+import ctypes
+import fcntl
+import functools
+import hashlib
+import os
+import subprocess
+import types
+from pathlib import Path
+
+import torch
+
+NAME = "sim"
+
+_HERE = Path(__file__).parent
+_TORCH = Path(torch.__file__).parent
+
+
+class Controls(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in (
+            *("contexts", "is_stalled", "is_frozen", "is_reachable", "largest_on_device"),
+            *("largest_pinned", "refuses_ipc", "copies_to_host", "copies_to_device"),
+        )
+    ]
+
+
+def build():
+    sources = b"".join((_HERE / name).read_bytes() for name in ("backend.cpp", "streams.h"))
+    digest = hashlib.sha256(sources + torch.__version__.encode()).hexdigest()[:16]
+    built = _HERE / "__pycache__" / f"backend-{digest}.so"
+    built.parent.mkdir(exist_ok=True)
+    with open(_HERE / "backend.cpp") as source:
+        fcntl.flock(source, fcntl.LOCK_EX)  # every rank comes here at once
+        if not built.exists():
+            partial = built.with_suffix(".partial")
+            command = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", source.name]
+            command += [f"-I{_TORCH}/include", f"-L{_TORCH}/lib", "-lc10", "-ltorch_cpu"]
+            subprocess.run([*command, "-o", partial], check=True)
+            partial.rename(built)
+    return built
+
+
+@functools.cache
+def install():
+    """Returns the library, whose `controls` are those of streams.h."""
+    library = ctypes.CDLL(build())
+    library.simulated_start.restype = ctypes.POINTER(Controls)
+    torch.utils.rename_privateuse1_backend(NAME)
+    library.controls = library.simulated_start().contents
+    torch._register_device_module(NAME, _device_module())
+    return library
+
+
+def _device_module():
+    """What `torch.cuda` is to CUDA."""
+    module = types.ModuleType(f"torch.{NAME}")
+    vars(module).update(
+        _initialized=False,
+        _lazy_init=lambda: setattr(module, "_initialized", True),
+        _is_in_bad_fork=lambda: False,
+        is_initialized=lambda: module._initialized,
+        is_available=lambda: True,
+        device_count=lambda: 2,
+        manual_seed_all=lambda seed: None,
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        current_device=torch.accelerator.current_device_index,
+        set_device=torch.accelerator.set_device_index,
+        current_stream=torch.accelerator.current_stream,
+        synchronize=torch.accelerator.synchronize,
+        stream=lambda stream: stream,
+        Stream=torch.Stream,
+        Event=torch.Event,
+    )
+    return module
