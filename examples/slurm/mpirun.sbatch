@@ -12,11 +12,13 @@
 #
 #   PYTHON=/path/to/python sbatch examples/slurm/mpirun.sbatch --steps 100000
 #
-# MPIEXEC names the launcher of that interpreter's MPI, if it is not the first on PATH.
+# MPIEXEC names the launcher of that interpreter's MPI, if it is not the first on PATH. Of Intel
+# MPI, name `mpiexec`: its `mpirun` is a shell script that dies of SIGUSR1.
 set -u
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$SLURM_CPUS_PER_TASK}
 
-# Unbound, or Open MPI pins each rank and all its threads to one core.
+# Unbound, or a rank and all its threads may be pinned to one core. Intel MPI ignores the option.
+export I_MPI_PIN=${I_MPI_PIN:-0}
 "${MPIEXEC:-mpiexec}" -n "$SLURM_NTASKS" --bind-to none \
     "${PYTHON:-python}" examples/transformer.py --checkpoint "${CHECKPOINTS:-checkpoints/$SLURM_JOB_ID}" "$@" &
 launcher=$!
@@ -24,7 +26,9 @@ launcher=$!
 # `B:` sends the signal to this script alone, and the launcher passes it on to the ranks.
 out_of_time=false
 trap 'out_of_time=true; kill -USR1 $launcher' USR1
-trap : TERM # preempted or cancelled: stay while the ranks save, and leave the rest to SLURM
+# Preempted or cancelled. SIGTERM too may reach only this script, and a launcher that is sent it
+# kills its ranks. So have them save, stay meanwhile, and leave the rest to SLURM.
+trap 'kill -USR1 $launcher' TERM
 
 # A signal interrupts `wait`, so wait until the launcher is really gone.
 while kill -0 $launcher 2>/dev/null; do wait $launcher; done

@@ -24,7 +24,9 @@ launcher=$!
 # `B:` sends the signal to this script alone, and the launcher passes it on to the ranks.
 out_of_time=false
 trap 'out_of_time=true; kill -USR1 $launcher' USR1
-trap : TERM # preempted or cancelled: stay while the ranks save, and leave the rest to SLURM
+# Preempted or cancelled. SIGTERM too may reach only this script, and a launcher that is sent it
+# kills its ranks. So have them save, stay meanwhile, and leave the rest to SLURM.
+trap 'kill -USR1 $launcher' TERM
 
 # A signal interrupts `wait`, so wait until the launcher is really gone.
 while kill -0 $launcher 2>/dev/null; do wait $launcher; done

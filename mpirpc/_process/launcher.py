@@ -14,14 +14,16 @@ from pathlib import Path
 
 from mpirpc.errors import LaunchError
 
-# Open MPI (5, then 4) refuses root and more ranks than cores, and pins a rank to one core.
-_OPEN_MPI_DEFAULTS = {
+# Open MPI (5, then 4) refuses root and more ranks than cores, and pins a rank to one core. So does
+# Intel MPI.
+_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "I_MPI_PIN": "0",
 }
 
 # Open MPI 5's mpiexec ends a job whose task fails, but can deadlock or crash if another task
@@ -80,4 +82,4 @@ def command(ranks: int) -> list[str]:
 
 def environment() -> dict[str, str]:
     """The environment for that command. What the user has set stays."""
-    return {**_OPEN_MPI_DEFAULTS, **os.environ}
+    return {**_DEFAULTS, **os.environ}

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterable
 from types import FrameType
+
+from mpirpc._process import children
 
 PREEMPTION = (signal.SIGUSR1, signal.SIGTERM)
 
@@ -25,12 +28,14 @@ class SignalFlag:
         for number in self._signals:
             earlier = signal.signal(number, _note)
             _earlier_handlers.setdefault(number, signal.SIG_DFL if earlier is None else earlier)
+        _shield_workers()
 
     def close(self) -> None:
         """Put the earlier handlers back, unless a signal came: the next must not cut the exit."""
         if self not in _flags or threading.current_thread() is not threading.main_thread():
             return
         _flags.remove(self)
+        _shield_workers()
         for number in self._signals:
             wanted = self._received or any(number in flag._signals for flag in _flags)
             if not wanted and signal.getsignal(number) is _note:
@@ -38,6 +43,23 @@ class SignalFlag:
 
 
 Watch = SignalFlag  # its name in pickles from mpirpc 0.1.0
+
+
+def _shield_workers() -> None:
+    children.shield_from({number for flag in _flags for number in flag._signals})
+
+
+def _stop_watching_in_child() -> None:
+    """With this rank's handlers, a forked child would ignore `Process.terminate`."""
+    _flags.clear()
+    _shield_workers()
+    while _earlier_handlers:
+        number, earlier = _earlier_handlers.popitem()
+        if signal.getsignal(number) is _note:
+            signal.signal(number, earlier)
+
+
+os.register_at_fork(after_in_child=_stop_watching_in_child)
 
 
 def _note(number: int, frame: object) -> None:
