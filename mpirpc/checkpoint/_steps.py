@@ -8,6 +8,7 @@ import os
 import re
 from typing import NamedTuple
 
+from mpirpc._process import network_files
 from mpirpc.checkpoint._format import commit
 from mpirpc.checkpoint._retention import Line, Record
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
@@ -35,6 +36,7 @@ class StepFolder:
 
     def numbers(self) -> list[int]:
         """The steps that have a folder or a link, whatever is in it."""
+        network_files.exists(self.folder)  # or another host's run could look empty
         try:
             names = os.listdir(self.folder)
         except FileNotFoundError:
@@ -58,6 +60,7 @@ class StepFolder:
         return records
 
     def _record(self, step: int) -> Record:
+        network_files.exists(commit.manifest_path(self.path(step)))
         status = os.stat(commit.manifest_path(self.path(step)))
         stamp, known = (status.st_ino, status.st_mtime_ns), self._cache.get(step)
         if known is None or known.stamp != stamp:

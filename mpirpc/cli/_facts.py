@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import importlib.metadata
 import os
 import platform
@@ -19,6 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mpirpc import __version__
 from mpirpc._mpi import library
 from mpirpc._mpi.waiting import wait_until
+from mpirpc._process import network_files
 
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
@@ -105,8 +107,8 @@ def try_folder(team: Team, folder: Path) -> dict[int, str]:
         except OSError as error:
             problem = f"cannot write in {place} ({error.strerror})"
         first_has_failed = team.broadcast(problem, "the folder check")
-        first = place / f"{name}-0"
-        if not (problem or first_has_failed or wait_until(first.exists, _SECONDS_TO_APPEAR)):
+        sees_first = functools.partial(network_files.exists, place / f"{name}-0")
+        if not (problem or first_has_failed or wait_until(sees_first, _SECONDS_TO_APPEAR)):
             problem = f"cannot see what rank 0 wrote in {place}"
         problems = team.allgather(problem, "the folder check")
     finally:

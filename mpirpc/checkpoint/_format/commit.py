@@ -23,6 +23,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+from mpirpc._process import network_files
 from mpirpc.checkpoint._format import manifest
 from mpirpc.checkpoint._format.io import InputFile, sync_folder, write_at
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
@@ -54,6 +55,8 @@ def manifest_path(folder: str) -> str:
 
 
 def has_manifest(folder: str) -> bool:
+    if network_files.exists(manifest_path(folder)):
+        return True
     try:
         os.lstat(manifest_path(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -81,14 +84,13 @@ def read_document(folder: str) -> dict[str, Any]:
 def check_visible(folder: str, generation: str) -> None:
     """Raise unless this rank sees the generation that the leading rank sees."""
     deadline = time.monotonic() + VISIBLE_WITHIN
-    while not os.path.isdir(os.path.join(folder, generation)):
-        cause = "it is not there, or is another folder of the same name"
-        for parent in (os.path.dirname(folder), folder):
+    while not network_files.exists(os.path.join(folder, generation)):
+        if time.monotonic() >= deadline:
+            cause = "it is not there, or is another folder of the same name"
             try:
-                os.listdir(parent)  # makes NFS forget that a name was absent
+                os.listdir(folder)
             except OSError as error:
                 cause = str(error.strerror)
-        if time.monotonic() >= deadline:
             raise CheckpointError(
                 f"cannot see the checkpoint folder {folder} of the leading rank: {cause}. Every "
                 "rank must be given the same folder, on a file system that they share."

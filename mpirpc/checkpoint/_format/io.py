@@ -9,6 +9,7 @@ import os
 import stat
 from collections.abc import Iterator
 
+from mpirpc._process import network_files
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 
 _SYNC_FILE_RANGE_WRITE = 2
@@ -23,6 +24,7 @@ class InputFile:
 
     def __init__(self, folder: str, name: str, may_be_link: bool = False) -> None:
         self.path = os.path.join(folder, name)
+        network_files.exists(self.path)
         root, real = os.path.realpath(folder), os.path.realpath(self.path)
         place = os.path.realpath(os.path.dirname(self.path)) if may_be_link else real
         if os.path.commonpath([root, place]) != root:

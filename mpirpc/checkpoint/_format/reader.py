@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from mpirpc._process import network_files
 from mpirpc._state import gc_pause, sparse
 from mpirpc._state.plan import Stored
 from mpirpc._state.source import Saved, SavedPerRank, SavedTensor, SavedValue, Source, leaves
@@ -37,7 +38,7 @@ def manifest_in(path: str) -> bytes | None:
     for _ in range(3):
         data = commit.read_manifest(path)
         generation = os.path.join(path, commit.document_in(path, data)["generation"])
-        if os.path.isdir(generation):
+        if network_files.exists(generation) and os.path.isdir(generation):
             return data
     raise DamagedCheckpointError(f"{generation} is missing, with every tensor")
 
