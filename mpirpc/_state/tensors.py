@@ -26,6 +26,7 @@ from mpirpc.sharding.internal import (
     boxes_between,
     chunked,
     cuts_of,
+    in_job,
     is_dtensor,
     is_torch_sharded,
     layout_of,
@@ -164,7 +165,8 @@ class Layouts:
             return layout_of(cells, self._job_size)
         if is_torch_sharded(value):
             places = value.metadata().shards_metadata
-            return layout_of(((box_of(p), p.placement.rank()) for p in places), self._job_size)
+            ranks = in_job([place.placement.rank() for place in places])
+            return layout_of(zip(map(box_of, places), ranks, strict=True), self._job_size)
         cuts = cuts_of(value)
         replicas = self._replicas(value.device_mesh, cuts)
         firsts = replicas.reshape(len(replicas), -1)[:, 0].tolist()

@@ -32,7 +32,7 @@ from mpirpc.checkpoint._participants import Scope, assemble
 from mpirpc.errors import StateMismatchError
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
+    from mpirpc.sharding.internal import Members
 
 
 @exported_by("mpirpc.checkpoint")
@@ -229,7 +229,7 @@ def load(
     *,
     strict: bool = True,
     collective: bool = True,
-    comm: Comm | None = None,
+    comm: Members | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> LoadReport:
     """Load a checkpoint into a state, in place, whatever ranks and sharding it was saved from.

@@ -25,7 +25,7 @@ from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import open_team
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
+    from mpirpc.sharding.internal import Members
 
 _NOT_OURS = "{} holds a checkpoint of another format, which checkpoint.load can read"
 
@@ -50,7 +50,7 @@ class CheckpointManager:
         mode: Literal["min", "max"] = "min",
         signals: bool | Iterable[int] = False,
         collective: bool = True,
-        comm: Comm | None = None,
+        comm: Members | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
         self._steps = StepFolder(commit.absolute(folder))

@@ -11,14 +11,14 @@ from mpirpc.checkpoint import _driver
 from mpirpc.sharding.internal import current_world, open_team
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
+    from mpirpc.sharding.internal import Members
 
 
 class Scope(NamedTuple):
     """Who calls a save or a load together, and how long each waits for the others."""
 
     collective: bool
-    comm: Comm | None
+    comm: Members | None
     timeout: float | None
 
 

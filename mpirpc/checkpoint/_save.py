@@ -32,7 +32,7 @@ from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Box, Layout, cells_in
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
+    from mpirpc.sharding.internal import Members
 
 
 class Saver:
@@ -284,7 +284,7 @@ def save(
     path: str | os.PathLike[str],
     *,
     collective: bool = True,
-    comm: Comm | None = None,
+    comm: Members | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> None:
     """Save a state in the folder `path`, which keeps its old checkpoint until the new one is whole.
@@ -301,7 +301,7 @@ def async_save(
     path: str | os.PathLike[str],
     *,
     collective: bool = True,
-    comm: Comm | None = None,
+    comm: Members | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> SaveFuture:
     """Like `save`, but returns once the state is copied, and writes in the background.

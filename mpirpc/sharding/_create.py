@@ -23,7 +23,7 @@ from mpirpc.sharding._specs import ShardingSpec
 from mpirpc.sharding._tensor import ShardedTensor
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
+    from mpirpc.sharding._members import Members
 
 
 def _size(size: Sequence[Any]) -> torch.Size:
@@ -69,7 +69,7 @@ def rand(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedT
 def init_from_local_shards(
     local_shards: Iterable[Shard],
     *global_size: Any,
-    comm: Comm | None = None,
+    comm: Members | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> ShardedTensor:
     """Join the shards that each rank has, if any, into one tensor. Every rank calls this."""
@@ -110,7 +110,7 @@ def shard_tensor(
     sharding_spec: ShardingSpec,
     src_rank: int = 0,
     *,
-    comm: Comm | None = None,
+    comm: Members | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> ShardedTensor:
     """Scatter the tensor of `src_rank`. Every rank calls this; the others may pass None."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
+from mpirpc.sharding import _members, _world
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell, cells_in, chunk, chunked
 from mpirpc.sharding._moving import Part
@@ -85,7 +86,13 @@ def local_parts(tensor: Any, cuts: Cuts) -> list[Part]:
 
 
 def mesh_ranks(mesh: DeviceMesh) -> np.ndarray:
-    return np.array(mesh.mesh.tolist())
+    """The mesh, in ranks of the job."""
+    ranks, coordinate = np.array(mesh.mesh.tolist()), mesh.get_coordinate()
+    if _world.pretended.get() is not None:
+        return ranks
+    if coordinate is not None:
+        _members.check_own(int(ranks[tuple(coordinate)]), _world.current().rank)
+    return np.reshape(_members.in_job(ranks.ravel().tolist()), ranks.shape)
 
 
 def placements_for(cells: Sequence[Cell], size: Sequence[int], mesh: DeviceMesh) -> list[Shard]:

@@ -15,8 +15,8 @@ from mpirpc.errors import MpirpcError
 from mpirpc.sharding import _world
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
     from mpirpc._mpi.teams.team import Team
+    from mpirpc.sharding._members import Members
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ class Meeting:
 
 
 @contextlib.contextmanager
-def meet(operation: str, comm: Comm | None, timeout: float | None) -> Iterator[Meeting]:
+def meet(operation: str, comm: Members | None, timeout: float | None) -> Iterator[Meeting]:
     """The caller is `uninterruptible`, so that no signal comes before the others can be told."""
     meeting = Meeting(_world.open_team(operation, comm, timeout), operation)
     team, notices = meeting.team, meeting.notices

@@ -30,7 +30,7 @@ from mpirpc.sharding._specs import EnumerableShardingSpec, ShardingSpec
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-    from mpirpc._mpi.library import Comm
+    from mpirpc.sharding._members import Members
 
 
 @exported_by("mpirpc.sharding")
@@ -150,7 +150,7 @@ class ShardedTensor:
         dst: int = 0,
         out: torch.Tensor | None = None,
         *,
-        comm: Comm | None = None,
+        comm: Members | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> torch.Tensor | None:
         """The whole tensor on rank `dst`, in `out` if that is given, and None elsewhere."""
@@ -158,7 +158,7 @@ class ShardedTensor:
 
     @uninterruptible
     def full_tensor(
-        self, *, comm: Comm | None = None, timeout: float | None = DEFAULT_TIMEOUT
+        self, *, comm: Members | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> torch.Tensor:
         """The whole tensor, on every rank."""
         whole = self._collect("full_tensor", None, None, comm, timeout)
@@ -170,7 +170,7 @@ class ShardedTensor:
         operation: str,
         dst: int | None,
         out: torch.Tensor | None,
-        comm: Comm | None,
+        comm: Members | None,
         timeout: float | None,
     ) -> torch.Tensor | None:
         rank, whole = self._world.rank, Box.whole(self._size)
@@ -205,7 +205,7 @@ class ShardedTensor:
         self,
         resharding_spec: ShardingSpec,
         *,
-        comm: Comm | None = None,
+        comm: Members | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> ShardedTensor:
         """Replace the shards by those of another spec, and return this tensor."""

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from mpirpc._mpi import library
 from mpirpc._mpi.teams import create
 from mpirpc._mpi.teams.team import Team
 from mpirpc.errors import MpirpcError
+from mpirpc.sharding import _members
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
+    from mpirpc.sharding._members import Members
 
 
 class World(NamedTuple):
@@ -30,11 +31,13 @@ def current() -> World:
     return world
 
 
-def open_team(operation: str, comm: Comm | None, timeout: float | None) -> Team | None:
+def open_team(operation: str, comm: Members | None, timeout: float | None) -> Team | None:
     """A team for a collective operation, or None in a fake world of one rank."""
     world = pretended.get()
     if world is None:
-        return create.open_team(operation, comm, timeout)
+        if (ranks := _members.listed(comm, *current())) is not None:
+            return create.open_team(operation, None, timeout, ranks=ranks)
+        return create.open_team(operation, cast(Any, comm), timeout)
     if world.size > 1:
         raise MpirpcError(
             f"{operation} needs the other ranks, and inside fake_world({world.rank}, {world.size}) "

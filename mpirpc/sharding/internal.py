@@ -12,6 +12,7 @@ from mpirpc.sharding._layout import (
     chunked,
     layout_of,
 )
+from mpirpc.sharding._members import Members, in_job
 from mpirpc.sharding._metadata import box_of
 from mpirpc.sharding._moving import Part
 from mpirpc.sharding._tensor import ShardedTensor
@@ -24,6 +25,7 @@ __all__ = [
     "Box",
     "Cell",
     "Layout",
+    "Members",
     "Part",
     "Repeat",
     "Shape",
@@ -36,6 +38,7 @@ __all__ = [
     "chunked",
     "current_world",
     "cuts_of",
+    "in_job",
     "is_dtensor",
     "is_torch_sharded",
     "layout_of",

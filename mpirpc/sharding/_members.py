@@ -1,0 +1,58 @@
+"""What `comm=` may be, and which ranks of the job torch.distributed's ranks are."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm
+
+Members: TypeAlias = "Comm | dist.ProcessGroup | Sequence[int]"
+
+
+def in_job(torch_ranks: Sequence[int]) -> list[int]:
+    """Ranks of torch's default group, which `mpi://?ranks=` numbers anew, as ranks of the job.
+
+    A group that met without mpirpc's help is taken to number its ranks as MPI does.
+    """
+    world: Any = dist.group.WORLD if dist.is_initialized() else None
+    team = getattr(world, "_team", None)  # of mpirpc's own backend
+    if world is not None and team is None:
+        store = world.get_group_store()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        team = getattr(store, "team", None)  # of gloo or NCCL, through mpi://
+    return list(torch_ranks) if team is None else [team.job_ranks[rank] for rank in torch_ranks]
+
+
+def check_own(torch_rank: int, job_rank: int) -> None:
+    if in_job([torch_rank]) != [job_rank]:
+        raise ValueError(
+            f"rank {job_rank} of the job is rank {torch_rank} to torch.distributed, and mpirpc "
+            "cannot tell who the others are. Keep the process group alive, and start it with "
+            'init_method="mpi://" or "mpi://?ranks=1,2".'
+        )
+
+
+def listed(comm: object, job_rank: int, job_size: int) -> list[int] | None:
+    """The ranks of a process group or a list, in the job. None for anything else."""
+    if isinstance(comm, dist.ProcessGroup):
+        check_own(dist.get_rank(), job_rank)
+        return in_job(dist.get_process_group_ranks(comm))
+    if comm is dist.GroupMember.NON_GROUP_MEMBER or type(comm) is int:
+        raise ValueError(
+            f"rank {job_rank}: comm is {comm}, as new_group gives to ranks outside the group. Only "
+            "members may use a group, and a list of ranks needs brackets."
+        )
+    if not isinstance(comm, list | tuple | range):
+        return None
+    ranks = [operator.index(rank) for rank in comm]
+    if len(set(ranks)) < len(ranks) or not all(0 <= rank < job_size for rank in ranks):
+        raise ValueError(f"rank {job_rank}: comm={ranks} are not distinct ranks below {job_size}")
+    if job_rank not in ranks:
+        raise ValueError(f"rank {job_rank} is not in comm={ranks}; only members may use it")
+    return ranks
