@@ -156,6 +156,8 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "collectives": lambda: bench("collectives"),
     "checkpoint": lambda: bench("checkpoint"),
     "checkpoint-growth": lambda: job(2, HERE / "checkpoint_growth.py"),
+    "weights": lambda: job(4, HERE / "weights_job.py"),
+    "simulated-weights": lambda: run([sys.executable, HERE / "simulate_weights.py"]),
     "rpc-growth": lambda: job(2, HERE / "rpc_growth.py"),
     "rank-growth": lambda: job(32, HERE / "rank_growth.py"),
     "simulated-protocol": lambda: run([sys.executable, HERE / "simulate_protocol.py"]),

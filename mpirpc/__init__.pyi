@@ -9,6 +9,7 @@ from mpirpc import functions as functions
 from mpirpc import nn as nn
 from mpirpc import optim as optim
 from mpirpc import sharding as sharding
+from mpirpc import weights as weights
 from mpirpc._mpi.health.diagnosis import diagnose as diagnose
 from mpirpc.errors import CheckpointError as CheckpointError
 from mpirpc.errors import DeadlineError as DeadlineError

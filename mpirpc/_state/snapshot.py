@@ -80,6 +80,8 @@ class Snapshot:
             self.items[path] = Item("value", encode(value, path))
 
     def _add_tensor(self, value: object, path: Path) -> None:
+        if type(value) is tensors.Region:
+            raise CheckpointError(f"cannot store {quoted(path)}: a Region can only be filled")
         if sparse.is_sparse(value):
             self._add_data(sparse.as_dict(value), path)
             return

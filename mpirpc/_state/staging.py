@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
@@ -22,11 +22,21 @@ class Staging:
 
     def copy(self, part_lists: Iterable[list[Part]]) -> None:
         """Replace each part's tensor by a copy on the host."""
-        idle = _idle_buffers.pop(self._user, {})
+        self._copy(part_lists, _idle_buffers.pop(self._user, {}), None)
+
+    def refill(self, parts: list[Part], dtypes: Sequence[torch.dtype]) -> None:
+        """`copy`, into these dtypes, and into the buffers of this object's last copies."""
+        self._copy([parts], self._take_used(), dtypes)
+
+    def _copy(
+        self, part_lists: Iterable[list[Part]], idle: _Buffers, dtypes: Sequence[torch.dtype] | None
+    ) -> None:
         slots = [(parts, at) for parts in part_lists for at in range(len(parts))]
         keys = [(t.shape, t.dtype, not t.is_cpu) for t in (parts[at][1] for parts, at in slots)]
+        if dtypes is not None:
+            keys = [(key[0], dtype, key[2]) for key, dtype in zip(keys, dtypes, strict=True)]
         reused = [idle[key].pop() if idle.get(key) else None for key in keys]
-        del idle  # frees what no longer fits before more is allocated
+        idle.clear()  # frees what no longer fits before more is allocated
         devices = set()
         with torch.inference_mode():
             for (parts, at), key, buffer in zip(slots, keys, reused, strict=True):
@@ -42,5 +52,8 @@ class Staging:
 
     def give_back(self) -> None:
         if self._used:
-            _idle_buffers[self._user] = {key: used[::-1] for key, used in self._used.items()}
-            self._used = {}
+            _idle_buffers[self._user] = self._take_used()
+
+    def _take_used(self) -> _Buffers:
+        used, self._used = self._used, {}
+        return {key: buffers[::-1] for key, buffers in used.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from mpirpc._memory import views
+from mpirpc._public import exported_by
 from mpirpc._state.remote import Place
 from mpirpc._state.values import Path, quoted
 from mpirpc.errors import CheckpointError
@@ -73,10 +75,36 @@ class Chunks:
         return Chunks(self.rows, made, self.places)
 
 
+@exported_by("mpirpc.weights")
+@dataclass(frozen=True, eq=False)
+class Region:
+    """In a state to be filled: `tensor` is the box at `offsets` of a tensor of shape `size`."""
+
+    tensor: torch.Tensor
+    offsets: Sequence[int]
+    size: Sequence[int]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tensor, torch.Tensor) or is_sharded(self.tensor):
+            raise TypeError(f"a Region is of a plain tensor, not of {type(self.tensor).__name__}")
+        for name in ("offsets", "size"):
+            object.__setattr__(self, name, tuple(map(operator.index, getattr(self, name))))
+        box = Box(tuple(self.offsets), tuple(self.tensor.shape))
+        if (
+            len(box.offsets) != len(box.sizes)
+            or min(box.offsets, default=0) < 0
+            or not box.fits(self.size)
+        ):
+            raise ValueError(
+                f"a tensor of shape {list(box.sizes)} at {list(box.offsets)} does not lie inside "
+                f"one of shape {list(self.size)}"
+            )
+
+
 def is_tensor(value: Any) -> bool:
     if type(value) in (np.ndarray, np.memmap):
         return value.dtype.name in ARRAY_DTYPES
-    return isinstance(value, torch.Tensor | ShardedTensor | Chunks)
+    return isinstance(value, torch.Tensor | ShardedTensor | Chunks | Region)
 
 
 def is_sharded(value: object) -> bool:
@@ -95,6 +123,10 @@ def local_view(value: Any, path: Path) -> LocalView:
     if isinstance(value, np.ndarray):
         value = _from_numpy(value)
     try:
+        if type(value) is Region:
+            _check_dense(tensor := value.tensor)
+            box = Box(tuple(value.offsets), tuple(tensor.shape))
+            return LocalView(tensor.dtype, tuple(value.size), [(box, tensor.detach())])
         if not is_sharded(value):
             _check_dense(value)
             shape = tuple(value.shape)

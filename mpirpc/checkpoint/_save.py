@@ -7,20 +7,17 @@ import functools
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import torch
-import xxhash
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._state import gc_pause
-from mpirpc._state.plan import Cohort, Item, Names, Plan, Planner, trees
+from mpirpc._state.plan import Cohort, Names, Plan, Planner, trees
+from mpirpc._state.share import Share
 from mpirpc._state.snapshot import Snapshot
 from mpirpc._state.staging import Staging
 from mpirpc._state.stateful import LocalState
 from mpirpc._state.steps import Participants
-from mpirpc._state.tensors import pieces_of
 from mpirpc._state.values import Path, quoted, to_json
 from mpirpc.checkpoint import _background
 from mpirpc.checkpoint._background import SaveFuture
@@ -29,75 +26,34 @@ from mpirpc.checkpoint._format import commit, manifest, safetensors
 from mpirpc.checkpoint._format.safetensors import PendingWrite, Seal
 from mpirpc.checkpoint._participants import Scope, assemble
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding.internal import Box, Layout, cells_in
 
 if TYPE_CHECKING:
     from mpirpc.sharding.internal import Members
 
 
-class Saver:
+class Saver(Share):
     """One participant of a save. Its public methods are the steps, in order."""
 
     def __init__(self, folder: str, step: int | None, local_state: LocalState) -> None:
         self.folder = folder
-        self.local_state = local_state
+        super().__init__(local_state)
         self.earlier_error: CheckpointError | None = None
         self._step = step
-        self._snapshot = Snapshot(local_state)
         # By rank, since a driver that is also an owner stages twice.
         self._staging = Staging(("checkpoint", local_state.rank))
         self._written: Counter[Path] = Counter()
 
-    @gc_pause.paused()
     def capture(self) -> int | None:
         if self.earlier_error:
             raise self.earlier_error
-        for path, value in self.local_state.mounts:
-            self._snapshot.add(value, path)
+        self.add_mounts()
         return self._step
 
     def stage(self) -> None:
-        snapshots = [self._snapshot, self._per_rank]
+        snapshots = [self.snapshot, self._per_rank]
         self._staging.copy(parts for snapshot in snapshots for parts in snapshot.parts.values())
         for snapshot in snapshots:
             snapshot.release()
-
-    @gc_pause.paused()
-    def outline(self) -> bytes:
-        """A digest of the keys, shapes and layouts, but not the values."""
-        places = [(path, item.kind, item[2:]) for path, item in self._snapshot.items.items()]
-        return xxhash.xxh3_128_digest(repr(places).encode(errors="backslashreplace"))
-
-    def describe(self, speakers: Collection[int]) -> dict[Path, Item] | None:
-        return self._snapshot.items if self.local_state.rank in speakers else None
-
-    def fingerprints(self, shared: Sequence[Path]) -> bytes:
-        items, known = self._snapshot.items, functools.cache(self._fingerprint)
-        return b"".join(known(items[path].tied_to or path) for path in shared if path in items)
-
-    def _fingerprint(self, path: Path) -> bytes:
-        item, total = self._snapshot.items[path], 0
-        parts = self._snapshot.parts_at(path)
-        if item.layout is None:
-            total = xxhash.xxh3_64_intdigest(to_json([item.value, item.dtype, item.shape]).encode())
-        else:
-            parts = [(cell, tensor) for cell, _, tensor in self._cells(path, item.layout)]
-        for box, tensor in parts:
-            digest = xxhash.xxh3_64(repr(box).encode())
-            for piece in pieces_of(tensor, safetensors.BLOCK_BYTES):
-                digest.update(piece)
-            total += digest.intdigest()
-        return (total % 2**64).to_bytes(8, "little")
-
-    def _cells(self, path: Path, layout: Layout) -> Iterator[tuple[Box, int, torch.Tensor]]:
-        """The cells that a layout gives to this participant, with their files and their data."""
-        for box, tensor in self._snapshot.parts_at(path):
-            for cell, file in cells_in(layout, box):
-                if (
-                    file % self.local_state.job_size == self.local_state.rank
-                    and cell.overlap(box) == cell
-                ):
-                    yield cell, file, cell.view(tensor, box)
 
     def write(self, generation: str, plan: Plan) -> tuple[dict[int, Seal], int]:
         """This participant's files, and how many elements of the plan's tensors they hold."""
@@ -105,10 +61,10 @@ class Saver:
         files: dict[int, list[PendingWrite]] = defaultdict(list)
         with gc_pause.paused():
             for path, stored in plan.tensors.items():
-                item = self._snapshot.items.get(path)
+                item = self.snapshot.items.get(path)
                 if item is None or item.shape != stored.shape:  # another rank's copy is saved
                     continue
-                for cell, file, tensor in self._cells(path, stored.layout):
+                for cell, file, tensor in self._pieces(path, stored.layout):
                     files[file].append(PendingWrite(stored.name, stored.dtype, cell, tensor.detach))
                     self._written[path] += cell.volume
         metadata = {}
@@ -123,8 +79,8 @@ class Saver:
 
     @property
     def _per_rank(self) -> Snapshot:
-        assert self._snapshot.per_rank is not None
-        return self._snapshot.per_rank
+        assert self.snapshot.per_rank is not None
+        return self.snapshot.per_rank
 
     def _add_per_rank(self, plan: Plan, writes: list[PendingWrite]) -> dict[str, Any]:
         """PerRank values go into the rank's own file, so that they do not swell the manifest."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,18 @@ class Runtime:
     @timeout.setter
     def timeout(self, seconds: float) -> None:
         self._agent.caller.rpc_timeout = self._agent.caller.seconds(seconds)
+
+    @property
+    def is_running(self) -> bool:
+        return not self._agent.lifetime.is_over
+
+    def at_shutdown(self, close: Callable[[], object]) -> Callable[[], None]:
+        """Have this called when RPC ends. Returns what cancels that."""
+        self._agent.shutdown.dependents.add(close)
+        return functools.partial(self._agent.shutdown.dependents.discard, close)
+
+    def lost_workers(self) -> frozenset[int]:
+        return frozenset(self._agent.pending.lost.copy())
 
     def wait(self, latch: Latch, deadline: float | None) -> bool:
         return self._agent.scheduler.wait(latch, deadline)

@@ -50,6 +50,7 @@ class Shutdown:
         self._is_channel_closed = False
         self.was_interrupted = self.is_closed = False
         self.leaked_rrefs = 0
+        self.dependents: set[Callable[[], object]] = set()  # each closes what cannot outlast RPC
         self.cancel_at_exit: Callable[[], object] = lambda: None
 
     @property
@@ -183,6 +184,8 @@ class Shutdown:
         self.leaked_rrefs = endpoint.rrefs.handles
         endpoint.pool.clear()
         self._status.join()
+        while self.dependents:
+            self.dependents.pop()()
         endpoint.team.close(is_clean)
         self.is_closed = True
         self.cancel_at_exit()

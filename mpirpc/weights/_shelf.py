@@ -1,0 +1,203 @@
+"""What a publishing rank keeps of each version, and the calls by which readers reach it.
+
+The first rank's shelf also has the `Versions`, which its `_lock` guards. A slot's cells need no
+lock: they are replaced whole, and what is read without a sound pin is thrown away.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+import mpirpc
+from mpirpc._memory.dtypes import DTYPES, dtype_name
+from mpirpc._protocol.versions import Reader, Versions
+from mpirpc._state.plan import Stored
+from mpirpc._state.tensors import convert
+from mpirpc._state.values import Path
+from mpirpc._text import FEW, name_workers
+from mpirpc.errors import DeadlineError
+from mpirpc.rpc.internal import Latch, Runtime
+from mpirpc.sharding.internal import Box, Shape
+
+Cells = dict[tuple[str, Shape], torch.Tensor]  # by a tensor's name, and the cell's corner
+# A name, a cell's corner, a box counted from there, and a dtype.
+Wanted = tuple[str, Shape, Shape, Shape, str]
+
+_LOOK_SECONDS = 0.05  # between looks for pins that have ended with no word
+
+
+class Outline(NamedTuple):
+    """What stays the same from one version to the next."""
+
+    tree: Any  # as `Planner.plan` gives it
+    tensors: Mapping[str, Stored]
+    workers: Mapping[int, int]  # by rank in the job
+    job_size: int
+
+
+class Offer(NamedTuple):
+    version: int
+    slot: int
+    token: str  # names the outline
+    outline: Outline | None  # None if the reader has it
+    values: Mapping[Path, Any]  # the plain ones, encoded
+
+
+class Shelf:
+    def __init__(self, name: str, keep: int, first_worker: int) -> None:
+        self.name, self.first_worker = name, first_worker
+        self.runtime = Runtime()
+        self.slots: dict[int, Cells] = {}
+        self.versions = Versions(keep)
+        self.is_closed = False
+        self._offer: Offer | None = None
+        self._lock = threading.RLock()
+        self._changed = Latch()
+
+    def reserve(self, seconds: float) -> int:
+        """A slot for the next version."""
+        slot: int | None = None
+
+        def has_room() -> bool:
+            nonlocal slot
+            return (slot := self.versions.reserve()) is not None
+
+        if not self._await(has_room, seconds):
+            raise self._held_up("has no room for another version", seconds)
+        assert slot is not None
+        return slot
+
+    def commit(self, offer: Offer) -> None:
+        with self._lock:
+            self._offer = offer
+            self.versions.commit(offer.version, offer.slot)
+            self._announce()
+
+    def await_version(self, least: int, seconds: float) -> None:
+        def is_here() -> bool:
+            newest = self.versions.newest
+            return self.is_closed or (newest is not None and newest >= least)
+
+        self._await(is_here, seconds)
+
+    def pin(self, reader: Reader, least: int | None, seconds: float, token: str) -> Offer | None:
+        with self._lock:
+            if self.is_closed or not self.versions.pin(reader, least, time.monotonic() + seconds):
+                return None
+            assert self._offer is not None
+            return self._offer._replace(outline=None) if self._offer.token == token else self._offer
+
+    def route(self, reader: Reader, version: int, wants: Hashable) -> Reader | None:
+        with self._lock:
+            return self.versions.route(reader, version, wants)
+
+    def release(self, reader: Reader, version: int) -> bool:
+        with self._lock:
+            self._announce()
+            return self.versions.release(reader, version)
+
+    def close(self, seconds: float) -> None:
+        """Let no reader begin, and wait for those that have."""
+        with self._lock:
+            self.is_closed = True
+            self._announce()
+        if not self._await(lambda: not self.versions.pins, seconds):
+            error = self._held_up("was closed under its readers", seconds)
+            with self._lock:
+                self.versions.expire(float("inf"))
+            raise error
+
+    def _announce(self) -> None:
+        changed, self._changed = self._changed, Latch()
+        changed.set()
+
+    def _await(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while True:
+            with self._lock:
+                now, changed = time.monotonic(), self._changed
+                self.versions.expire(now, self.runtime.lost_workers())
+                if condition():
+                    return True
+            if now >= deadline:
+                return False
+            self.runtime.wait(changed, min(deadline, now + _LOOK_SECONDS))
+
+    def _held_up(self, problem: str, seconds: float) -> DeadlineError:
+        pins = self.versions.pins.copy()
+        names = {at: mpirpc.get_worker_info(at).name for (at, *_), _ in pins}
+        held = sorted({pin.version for pin in pins.values()})
+        return DeadlineError(
+            f"the publisher {self.name!r} {problem} after {seconds:g} s: the replicas that begin "
+            f"with {name_workers(names, FEW)} are still fetching the versions {held}. Raise its "
+            "`keep` or its `timeout`, or lower theirs."
+        )
+
+
+shelves: dict[str, Shelf] = {}  # a closed one stays, empty, so that a late reader is told
+
+
+def add(shelf: Shelf) -> None:
+    shelves[shelf.name] = shelf
+    shelf.runtime.at_shutdown(_clear)
+
+
+def _clear() -> None:
+    shelves.clear()
+
+
+class Absent(NamedTuple):
+    """Why there is no offer."""
+
+    why: str
+    is_final: bool
+    is_unknown: bool = False
+
+
+def offer(name: str, reader: Reader, least: int | None, seconds: float, token: str) -> Any:
+    """An `Offer`, now pinned for so many seconds, or else an `Absent`."""
+    if (shelf := shelves.get(name)) is None:
+        others = list(shelves)
+        return Absent(
+            f"it has no publisher of that name{f', only {others}' * bool(others)}", False, True
+        )
+    if shelf.first_worker != mpirpc.get_worker_info().id:
+        raise ValueError(
+            f"the source of {name!r} is its first publishing worker, "
+            f"{mpirpc.get_worker_info(shelf.first_worker).name}"
+        )
+    highest = shelf.versions.highest
+    why = "nothing has been published" if highest is None else f"the last published is {highest}"
+    if shelf.is_closed:
+        return Absent(f"its publisher has been closed, and {why}", True)
+    return shelf.pin(reader, least, seconds, token) or Absent(why, False)
+
+
+def on_shelf(name: str, method: Callable[..., Any], *args: object) -> Any:
+    """Run a method of the shelf. None if there is none."""
+    shelf = shelves.get(name)
+    return None if shelf is None else method(shelf, *args)
+
+
+def read(name: str, slot: int, wanted: Sequence[Wanted]) -> list[torch.Tensor]:
+    shelf, pieces = shelves.get(name), []
+    cells = shelf.slots.get(slot, {}) if shelf else {}
+    for key, corner, offsets, sizes, dtype in wanted:
+        if (cell := cells.get((key, corner))) is None:
+            raise DeadlineError(f"the publisher {name!r} has withdrawn the version being fetched")
+        piece = Box(offsets, sizes).view(cell, Box.whole(cell.shape))
+        if DTYPES[dtype] != piece.dtype:
+            source, piece = piece, torch.empty(sizes, dtype=DTYPES[dtype], device="cpu")
+            if not convert(piece, source):
+                raise overflow(key, piece.dtype)
+        pieces.append(piece.contiguous())
+    return pieces
+
+
+def overflow(key: str, dtype: torch.dtype) -> ValueError:
+    return ValueError(f"{key!r} has values that overflow {dtype_name(dtype)}")
