@@ -51,10 +51,10 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memory_at(tensor.data_ptr(), tensor.nbytes)
 
 
-def host_tensor(shape: Sequence[int], dtype: torch.dtype, pinned: bool = False) -> torch.Tensor:
+def host_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """New contiguous memory, or a MemoryError that gives the size."""
     try:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
+        return torch.empty(shape, dtype=dtype, device="cpu")
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise

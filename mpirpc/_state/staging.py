@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
+from mpirpc._memory.gpu import buffers, streams
 from mpirpc.sharding.internal import Part
 
 _Buffers = dict[Hashable, list[torch.Tensor]]
@@ -32,7 +33,8 @@ class Staging:
         self, part_lists: Iterable[list[Part]], idle: _Buffers, dtypes: Sequence[torch.dtype] | None
     ) -> None:
         slots = [(parts, at) for parts in part_lists for at in range(len(parts))]
-        keys = [(t.shape, t.dtype, not t.is_cpu) for t in (parts[at][1] for parts, at in slots)]
+        tensors = (parts[at][1] for parts, at in slots)
+        keys = [(t.shape, t.dtype, t.device.type == streams.KIND) for t in tensors]
         if dtypes is not None:
             keys = [(key[0], dtype, key[2]) for key, dtype in zip(keys, dtypes, strict=True)]
         reused = [idle[key].pop() if idle.get(key) else None for key in keys]
@@ -41,14 +43,16 @@ class Staging:
         with torch.inference_mode():
             for (parts, at), key, buffer in zip(slots, keys, reused, strict=True):
                 (box, tensor), (shape, dtype, pinned) = parts[at], key
-                if buffer is None:
-                    buffer = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
+                if buffer is None and pinned:
+                    buffer = buffers.pinned(shape, dtype, tensor.device)
+                elif buffer is None:
+                    buffer = torch.empty(shape, dtype=dtype, device="cpu")
                 parts[at] = box, buffer.copy_(tensor, non_blocking=pinned)
                 self._used.setdefault(key, []).append(buffer)
                 if pinned:
                     devices.add(tensor.device)
         for device in devices:
-            torch.accelerator.current_stream(device).synchronize()
+            streams.mark(device).hold_host()
 
     def give_back(self) -> None:
         if self._used:
@@ -56,4 +60,4 @@ class Staging:
 
     def _take_used(self) -> _Buffers:
         used, self._used = self._used, {}
-        return {key: buffers[::-1] for key, buffers in used.items()}
+        return {key: each[::-1] for key, each in used.items()}

@@ -160,14 +160,7 @@ def _other_mpi(prefix: Path) -> str | None:
 def _gpus() -> str:
     import torch
 
-    from mpirpc._mpi.transfer.p2p import takes_cuda_pointers  # imports torch, which may be broken
-
     if not torch.accelerator.is_available():
         return "none that torch can use"
-    route = (
-        "CUDA-aware, which the backend uses; RPC still goes through host memory"
-        if takes_cuda_pointers()
-        else "not CUDA-aware, so tensors travel through host memory"
-    )
     count, kind = torch.accelerator.device_count(), torch.accelerator.current_accelerator()
-    return f"{count} ({kind}); MPI is {route}"
+    return f"{count} ({kind})"

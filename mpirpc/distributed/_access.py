@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from mpirpc._memory.gpu import buffers, streams
 from mpirpc._memory.views import Loan, bytes_of, host_tensor, is_freed, resized
 from mpirpc._mpi.transfer.failures import is_interruption
-from mpirpc._mpi.transfer.p2p import takes_cuda_pointers
+from mpirpc._mpi.transfer.routes import gives_pointers
 from mpirpc.distributed._state import Refusal
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may be a wrapper with no memory
@@ -33,6 +34,8 @@ class TensorAccess:
     It holds the memory that the tensors had at the call, whatever they are given later.
     """
 
+    _gives_pointers = False
+
     def __init__(self, operation: str, tensors: Sequence[torch.Tensor]) -> None:
         self.device: torch.device | None = None  # the accelerator, if any tensor is on one
         self.lent: list[Loan] = []  # the caller's memory that is in use by the present step
@@ -52,8 +55,11 @@ class TensorAccess:
                         f"{operation}: tensors are on both {self.device} and {tensor.device}"
                     )
                 self.device = tensor.device
+        if self.device is not None and self.device.type != streams.KIND:
+            self.device = None  # it has no streams, so its copies block
         if self.device is not None:
-            self._ready = torch.accelerator.current_stream(self.device).record_event()
+            self._ready = streams.mark(self.device)
+            self._gives_pointers = gives_pointers()
 
     def after_stream(self) -> contextlib.AbstractContextManager[None]:
         """Wait for what was queued before the call. Copy on another stream, beside later work."""
@@ -61,11 +67,16 @@ class TensorAccess:
 
     @contextlib.contextmanager
     def _on_side_stream(self) -> Iterator[None]:
-        self._ready.synchronize()
-        stream = torch.Stream(self.device)
-        with stream:
+        with streams.on(stream := self._stream_when_ready()):
             yield
-        stream.synchronize()
+        streams.Mark(stream).hold_host()
+
+    def _stream_when_ready(self) -> torch.Stream:
+        self._ready.hold_host()
+        # A sparse result is new memory, which must belong to the stream that will use it.
+        if any(tensor.is_sparse for tensor in self._kept):
+            return self._ready.stream
+        return streams.own_stream(self._ready.stream.device, "backend")
 
     def as_called(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor's memory and shape at the call. The methods below ask this themselves."""
@@ -78,7 +89,7 @@ class TensorAccess:
         return alias
 
     def read(self, tensor: torch.Tensor, *, host: bool = False) -> memoryview:
-        """The tensor's values. Pass `host` if anything but MPI's transport will touch them."""
+        """The tensor's values. Pass `host` unless only a send or a receive will touch them."""
         tensor = self.as_called(tensor)
         return bytes_of(tensor if self._usable(tensor, host) else self.copy(tensor))
 
@@ -106,21 +117,24 @@ class TensorAccess:
 
     def allocate(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
         """Host memory that lives as long as this object."""
-        self._kept.append(host_tensor(shape, like.dtype, pinned=like.is_cuda or like.is_xpu))
+        if self.device is None or like.is_cpu:
+            self._kept.append(host_tensor(shape, like.dtype))
+        else:
+            self._kept.append(buffers.pinned(shape, like.dtype, self.device))
         return self._kept[-1]
 
     def finish(self, title: str) -> None:
         try:
             for tensor, staged in self._write_back:
                 with torch.inference_mode():
-                    self.as_called(tensor).copy_(staged)
+                    self.as_called(tensor).copy_(staged, non_blocking=self.device is not None)
         except RuntimeError as error:
             if is_interruption(error):
                 raise
             raise Refusal(f"{title} cannot store its result: {error}") from error
 
     def _usable(self, tensor: torch.Tensor, host: bool) -> bool:
-        reachable = tensor.is_cpu or (not host and tensor.is_cuda and takes_cuda_pointers())
+        reachable = tensor.is_cpu or (not host and self._gives_pointers)
         return reachable and _is_direct(tensor)
 
 

@@ -52,7 +52,9 @@ def broadcast(wire: Collectives, tensor: Tensor, root: int) -> Operation:
     _check_root(wire, "broadcast", root)
 
     def run(access: TensorAccess) -> None:
-        wire.broadcast((access.read if wire.rank == root else access.write)(tensor), root)
+        wire.broadcast(
+            (access.read if wire.rank == root else access.write)(tensor, host=True), root
+        )
 
     return Operation("broadcast", [tensor], [tensor], run, _terms("broadcast", [tensor], root=root))
 
@@ -176,9 +178,12 @@ def all_gather_single(wire: Collectives, joined: Tensor, tensor: Tensor) -> Oper
     _check_joined(wire, "all_gather", joined, tensor)
 
     def run(access: TensorAccess) -> None:
-        into, part, whole = access.write(joined), access.as_called(tensor), access.as_called(joined)
+        part, whole = access.as_called(tensor), access.as_called(joined)
+        host = part.nbytes <= collectives.SMALL_BYTES  # then it is a collective of MPI's
+        into = access.write(joined, host=host)
         in_place = part.data_ptr() == whole.data_ptr() + wire.rank * part.nbytes
-        wire.allgather(access.read(tensor) if in_place else _apart(access, tensor, joined), into)
+        mine = access.read(tensor, host=host) if in_place else _apart(access, tensor, joined, host)
+        wire.allgather(mine, into)
 
     return Operation("all_gather", [tensor], [joined], run, _terms("all_gather_single", [tensor]))
 
@@ -276,12 +281,12 @@ def _counts(wire: Collectives, tensor: Tensor, splits: Sequence[int]) -> list[in
     return [split * math.prod(tensor.shape[1:]) for split in splits]
 
 
-def _apart(access: TensorAccess, tensor: Tensor, output: Tensor) -> memoryview:
+def _apart(access: TensorAccess, tensor: Tensor, output: Tensor, host: bool = False) -> memoryview:
     """The tensor's values, copied if they lie where MPI will write."""
     tensor, output = access.as_called(tensor), access.as_called(output)
     distance = tensor.data_ptr() - output.data_ptr()
     overlaps = -tensor.nbytes < distance < output.nbytes
-    return bytes_of(access.copy(tensor)) if overlaps else access.read(tensor)
+    return bytes_of(access.copy(tensor)) if overlaps else access.read(tensor, host=host)
 
 
 def _terms(name: str, tensors: Sequence[Tensor], **arguments: object) -> Callable[[], Terms]:

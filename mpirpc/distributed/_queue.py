@@ -149,6 +149,7 @@ class OperationQueue:
         error, is_nested = None, self._finishing_since is not None
         self._finishing_since = None
         try:
+            work.adopt_device()
             self.run(name, step)
         except BaseException as failure:
             error = failure

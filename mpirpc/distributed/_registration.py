@@ -16,6 +16,7 @@ from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_subteam, open_team
 from mpirpc.distributed import _torch_private
 from mpirpc.distributed._group import Group
+from mpirpc.distributed._mixed import MixedGroup, hand_batch_over
 from mpirpc.distributed._store import MpiStore
 from mpirpc.errors import LaunchError
 
@@ -25,8 +26,11 @@ _SCHEME = "mpi"
 def register() -> None:
     dist.Backend.register_backend("mpirpc", _create, extended_api=True, devices=["cpu", "cuda"])
     dist.register_rendezvous_handler(_SCHEME, _rendezvous)
-    if not dist.is_mpi_available():
+    if not (has_own_mpi := dist.is_mpi_available()):
         _torch_private.supply_mpi_backend(_store_for_mpi, functools.partial(_make_group, "mpi"))
+    ours = {"mpirpc"} if has_own_mpi else {"mpirpc", "mpi"}
+    _torch_private.allow_mixing(ours.__contains__, f"{_SCHEME}://")
+    _torch_private.before_each_batch(hand_batch_over)
     _extend_monitored_barrier()
 
 
@@ -106,12 +110,14 @@ def _make_group(
     while isinstance(base, dist.PrefixStore):
         base = base.underlying_store
     purpose, seconds = "a process group", timeout.total_seconds()
+    others, other_types = _torch_private.group_being_made()
+    make = functools.partial(MixedGroup, others, other_types) if other_types else Group
     if not isinstance(base, MpiStore):
         team = open_team(purpose, timeout=seconds, ranks=_job_ranks(store, rank, size))
-        return Group(backend, team, store)
+        return make(backend, team, store)
     base.team.timeout = seconds  # a subteam takes its parent's; the store's own waits do not
     team = open_subteam(base.team, ranks or range(base.team.size), purpose)
-    return Group(backend, team, store, after_shutdown=None if ranks else base.close)
+    return make(backend, team, store, after_shutdown=None if ranks else base.close)
 
 
 def _job_ranks(store: dist.Store, rank: int, size: int) -> list[int]:

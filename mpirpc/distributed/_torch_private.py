@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -49,7 +50,7 @@ def supply_mpi_backend(
     def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
         given = call.arguments = signature.bind(*args, **kwargs).arguments
         if given["backend"] == dist.Backend.MPI and not dist.is_initialized():
-            init = sys._getframe(1).f_locals  # init_process_group passes none of these on
+            init = _variables_of(c10d.init_process_group)  # it passes none of these on
             asked = init.get("init_method") or "", init.get("rank", -1), init.get("world_size", -1)
             given["store"] = open_store(*asked, given["timeout"])
         try:
@@ -70,7 +71,67 @@ def supply_mpi_backend(
     c10d._MPI_AVAILABLE = True
 
 
-def _hide_from_compiler(cls: type) -> None:
+def allow_mixing(is_ours: Callable[[str], bool], url: str) -> None:
+    """For a backend such as "cpu:mpi,cuda:nccl", which then meets at `url` by default.
+
+    torch makes a group's backends in turn, and drops the rest once one is a whole group, as ours
+    is. So ours must come last, and take over the others from `group_being_made`.
+    """
+    c10d: Any = distributed_c10d
+    new_group, rendezvous = c10d._new_process_group_helper, c10d.rendezvous
+    signature = inspect.signature(new_group)
+
+    def is_own_entry(entry: str) -> bool:
+        return is_ours(entry.partition(":")[2])
+
+    @functools.wraps(new_group)
+    def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        backend = given["backend"]
+        entries = str(backend).split(",")
+        if not any(map(is_own_entry, entries)):
+            return new_group(**given)
+        given["backend"] = ",".join(sorted(entries, key=is_own_entry))
+        group, store = new_group(**given)
+        if store is not None:
+            c10d._world.pg_map[group] = backend, store  # what `get_backend` gives
+        return group, store
+
+    @functools.wraps(rendezvous)
+    def meet(given: str, *args: Any, **kwargs: Any) -> Any:
+        entries = str(sys._getframe(1).f_locals.get("backend")).split(",")
+        is_mixed = given == "env://" and any(map(is_own_entry, entries))
+        return rendezvous(url if is_mixed else given, *args, **kwargs)
+
+    c10d._new_process_group_helper, c10d.rendezvous = new_process_group_helper, meet
+
+
+def group_being_made() -> tuple[dist.ProcessGroup, set[str]]:
+    """torch's own group, with the backends that came before ours, and their types of device."""
+    group = _variables_of(distributed_c10d._new_process_group_helper)["pg"]
+    return group, {device.type for device in group._device_types}
+
+
+def _variables_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """Those of the innermost running call of one of torch's functions."""
+    code = inspect.unwrap(function).__code__
+    return next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code).f_locals
+
+
+def before_each_batch(prepare: Callable[[Sequence[dist.P2POp]], object]) -> None:
+    """Have `batch_isend_irecv` call this first, however it was imported."""
+    c10d: Any = distributed_c10d
+    check = c10d._check_p2p_op_list
+
+    @functools.wraps(check)
+    def check_and_prepare(operations: Sequence[dist.P2POp]) -> None:
+        check(operations)
+        prepare(operations)
+
+    c10d._check_p2p_op_list = check_and_prepare
+
+
+def hide_from_compiler(cls: type) -> None:
     """Have torch.compile leave the methods, and all that they call, as it leaves C++ ones.
 
     `torch.compiler.disable` would take seconds to import and microseconds on each call.
@@ -84,7 +145,7 @@ def _hide_from_compiler(cls: type) -> None:
 
 class PythonWork(dist.Work):
     def __init_subclass__(cls) -> None:
-        _hide_from_compiler(cls)
+        hide_from_compiler(cls)
 
     def _source_rank(self) -> int:
         return self.source_rank()
@@ -97,7 +158,7 @@ class PythonGroup(dist.ProcessGroup):
     _name = _description = ""
 
     def __init_subclass__(cls) -> None:
-        _hide_from_compiler(cls)
+        hide_from_compiler(cls)
 
     def setGroupName(self, name: str) -> None:
         self._name = name
@@ -145,3 +206,33 @@ class PythonGroup(dist.ProcessGroup):
 
     def end_batch(self) -> dist.Work:
         raise NotImplementedError
+
+
+class SharesDevices:
+    """Before a PythonGroup among a class's bases: `others` serves the devices of `other_types`."""
+
+    others: Any
+    other_types: set[str]
+
+    def setGroupName(self: Any, name: str) -> None:
+        self._name = name
+        self.others._set_group_name(name)
+
+    def setGroupDesc(self: Any, description: str) -> None:
+        self._description = description
+        self.others._set_group_desc(description)
+
+    _set_group_name, _set_group_desc = setGroupName, setGroupDesc
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self.others._get_backend(device) if device.type in self.other_types else self
+
+    def _start_coalescing(self: Any, device: torch.device) -> None:
+        if device.type in self.other_types:
+            return self.others._start_coalescing(device)
+        return self.start_batch()
+
+    def _end_coalescing(self: Any, device: torch.device) -> dist.Work:
+        if device.type in self.other_types:
+            return self.others._end_coalescing(device)
+        return self.end_batch()

@@ -171,6 +171,7 @@ class Transfer(Work):
         return future
 
     def _watch(self) -> None:
+        self.adopt_device()
         self._block()
         self._settle()  # in case an exception stopped the thread that finished
 

@@ -119,6 +119,11 @@ class Work(_torch_private.PythonWork):
             self._settle()
         return future
 
+    def adopt_device(self) -> None:
+        """For a thread of ours. torch's future would open a context on the thread's device."""
+        if self._device is not None:
+            torch.accelerator.set_device_index(self._device.index)
+
     def _settle(self) -> None:
         if (promise := self._promise) is None or promise.done():
             return

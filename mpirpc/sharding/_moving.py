@@ -8,14 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from mpirpc._memory import views
+from mpirpc._memory.gpu import buffers, streams
 from mpirpc._memory.views import Loan
-from mpirpc._mpi.transfer import exchange
+from mpirpc._mpi.transfer import exchange, staged
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell
 from mpirpc.sharding._meeting import FLOW_TAG, Meeting
 
 Part = tuple[Box, torch.Tensor]
-Transfer = tuple[int, torch.Tensor]  # a rank of the team, and a contiguous tensor on the host
+Transfer = tuple[int, torch.Tensor]  # a rank of the team, and a contiguous tensor
 
 
 def check_memory(tensors: Iterable[torch.Tensor]) -> None:
@@ -73,7 +74,7 @@ def _pack(
         for target, rank in targets:
             if (common := source.overlap(target)) and peers[rank] != me:
                 if common not in packed:
-                    packed[common] = _on_host(common.view(tensor, source), copy=True)
+                    packed[common] = _as_block(common.view(tensor, source), copy=True)
                 sends.append((peers[rank], packed[common]))
         for target, into in wanted:
             if common := source.overlap(target):
@@ -82,7 +83,7 @@ def _pack(
         for target, into in wanted:
             if (common := source.overlap(target)) and peers[rank] != me:
                 view = common.view(into, target)
-                receives.append((peers[rank], _on_host(view, copy=False)))
+                receives.append((peers[rank], _as_block(view, copy=False)))
                 if receives[-1][1] is not view:
                     unpack.append((view, receives[-1][1]))
     return sends, receives, unpack
@@ -91,12 +92,26 @@ def _pack(
 def _by_peer(transfers: Sequence[Transfer]) -> dict[int, list[Loan]]:
     loans = defaultdict(list)
     for peer, tensor in transfers:
-        loans[peer].append(Loan.of(tensor))
+        loans[peer].append(Loan.of(tensor) if tensor.is_cpu else _gpu_loan(tensor))
     return loans
 
 
-def _on_host(view: torch.Tensor, copy: bool) -> torch.Tensor:
+def _gpu_loan(tensor: torch.Tensor) -> Loan:
+    staged.prepare(tensor.device)
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    as_bytes = buffers.bytes_on(tensor.untyped_storage(), start, tensor.nbytes)
+    return buffers.GpuLoan(as_bytes, streams.mark(tensor.device))
+
+
+def _as_block(view: torch.Tensor, copy: bool) -> torch.Tensor:
+    """The view if its bytes can travel as they lie, or else room for them."""
     if views.is_plain_memory(view):
         return view
-    buffer = views.host_tensor(view.shape, view.dtype)
+    if view.device.type != streams.KIND:
+        buffer = views.host_tensor(view.shape, view.dtype)
+    elif view.is_contiguous() and not (view.is_conj() or view.is_neg()):
+        return view
+    else:
+        with buffers.room_on(view.device, view.nbytes):
+            buffer = view.new_empty(view.shape)
     return buffer.copy_(view) if copy else buffer

@@ -319,7 +319,6 @@ class Job(contextlib.AbstractContextManager):
             team.close(clean=False)
         library.start = self._start
         p2p.highest_tag.cache_clear()
-        p2p.takes_cuda_pointers.cache_clear()
         assert kind is not None or not self.faults, self.faults
 
     def teams(self, purpose="a test", timeout=10.0):

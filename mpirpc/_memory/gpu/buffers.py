@@ -17,7 +17,7 @@ _SLOTS = 32
 
 
 class Shortage(MemoryError):
-    """Its text reads well after "has no"."""
+    """Its text reads well after "has"."""
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def room_on(device: torch.device, size: int) -> Iterator[None]:
     except RuntimeError as error:
         if not _is_shortage(error):
             raise
-        raise Shortage(f"room for {size:,} bytes on {device}") from error
+        raise Shortage(f"no room for {size:,} bytes on {device}") from error
 
 
 def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -40,7 +40,7 @@ def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> to
         if not _is_shortage(error):
             raise
         size = math.prod(shape) * dtype.itemsize
-        raise Shortage(f"room for {size:,} bytes of pinned memory for {device}") from error
+        raise Shortage(f"no room for {size:,} bytes of pinned memory for {device}") from error
 
 
 def _is_shortage(error: RuntimeError) -> bool:

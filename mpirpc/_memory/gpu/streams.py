@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import accelerator
@@ -30,20 +31,20 @@ _spare_events: defaultdict[int, list[torch.Event]] = defaultdict(list)
 class Mark:
     """The end of the work that is now in a stream."""
 
-    __slots__ = ("_event", "_spare", "stream")
+    _release: Callable[[], object] = int
 
     def __init__(self, stream: torch.Stream) -> None:
-        self.stream, self._spare = stream, _spare_events[stream.device_index]
+        self.stream, spare = stream, _spare_events[stream.device_index]
         try:
-            self._event = self._spare.pop()
+            self._event = spare.pop()
         except IndexError:
             self._event = torch.Event(stream.device)
+        self._release = functools.partial(spare.append, self._event)
         with accelerator.device_index(stream.device_index):
             self._event.record(stream)
 
-    def __del__(self) -> None:
-        with contextlib.suppress(AttributeError):
-            self._spare.append(self._event)
+    # It runs no Python code, in which a signal's exception would be lost.
+    __del__ = property(operator.attrgetter("_release"))
 
     def has_passed(self) -> bool:
         with accelerator.device_index(self.stream.device_index):

@@ -19,7 +19,8 @@ from mpirpc._mpi import library
 from mpirpc._mpi.transfer.bulk import post_whole
 from mpirpc._mpi.transfer.exchange import checking, in_turn
 from mpirpc._mpi.transfer.failures import Notices
-from mpirpc._mpi.transfer.p2p import highest_tag, takes_cuda_pointers
+from mpirpc._mpi.transfer.p2p import highest_tag
+from mpirpc._mpi.transfer.routes import gives_pointers
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ class Collectives:
             if buffer := sends.get(peer):
                 requests.append(post_whole(comm.Isend, buffer, peer, tag))
         if rank in sends and not self._same(sends[rank], receives[rank]):
-            if takes_cuda_pointers():  # only MPI can tell where this memory is
+            if gives_pointers():  # only MPI can tell where this memory is
                 requests.append(post_whole(comm.Irecv, receives[rank], rank, tag))
                 requests.append(post_whole(comm.Isend, sends[rank], rank, tag))
             else:

@@ -6,13 +6,15 @@ import bisect
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from mpirpc._memory.gpu.buffers import GpuLoan
 from mpirpc._memory.views import Loan, resized
 from mpirpc._mpi import library
-from mpirpc._mpi.transfer import bulk
+from mpirpc._mpi.transfer import bulk, staged
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import MpirpcError
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
 
 _T = TypeVar("_T")
+_Flow = bulk.Inflow | bulk.Outflow | staged.Inflow | staged.Outflow
 Check = Callable[[], None]  # raises to end a wait
 
 POLLS_PER_CHECK = 16
@@ -54,16 +57,16 @@ def all_to_all(
     The flows are guarded, so no rank finishes on the memory of one that has given up and gone on.
     After an exception the team is of no further use.
     """
-    comm, piece = team.comm, bulk.PIECE_BYTES
-    inflows = [
-        bulk.Inflow(comm, peer, tag, loans, piece, is_guarded=True)
+    comm, piece = team.comm, staged.PIECE_BYTES  # the other end may be on a GPU
+    inflows: list[bulk.Inflow | staged.Inflow] = [
+        _kind_for(loans).Inflow(comm, peer, tag, loans, piece, is_guarded=True)
         for peer, loans in receives.items()
     ]
     outflows = [
-        bulk.Outflow(comm, peer, tag, sends[peer], piece, is_guarded=True)
+        _kind_for(sends[peer]).Outflow(comm, peer, tag, sends[peer], piece, is_guarded=True)
         for peer in in_turn(team, sends)
     ]
-    flows: list[bulk.Inflow | bulk.Outflow] = [*inflows, *outflows]
+    flows: list[_Flow] = [*inflows, *outflows]
     team.enter(operation)
     try:
         for flow in flows:
@@ -83,6 +86,10 @@ def all_to_all(
         )
 
 
+def _kind_for(loans: Sequence[Loan]) -> ModuleType:
+    return staged if GpuLoan in map(type, loans) else bulk
+
+
 def in_turn(team: Team, peers: Iterable[int]) -> list[int]:
     """From the rank after this one, so that all do not send to rank 0 at once."""
     ordered = sorted(peers)
@@ -90,7 +97,7 @@ def in_turn(team: Team, peers: Iterable[int]) -> list[int]:
     return ordered[after:] + ordered[:after]
 
 
-def _test_of_progress(flows: Sequence[bulk.Inflow | bulk.Outflow]) -> Callable[[], bool]:
+def _test_of_progress(flows: Sequence[_Flow]) -> Callable[[], bool]:
     """A wait naps longer as it lasts, which would starve a flow of many pieces."""
     moved = sum(flow.pieces_moved for flow in flows)
 

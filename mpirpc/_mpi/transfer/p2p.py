@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import ctypes
 import functools
 import threading
 from typing import TYPE_CHECKING
@@ -22,13 +21,6 @@ def highest_tag() -> int:
     """The highest for sends and receives. The next is for notices, and the last for collectives."""
     mpi = library.start()
     return int(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)) - 2
-
-
-@functools.cache
-def takes_cuda_pointers() -> bool:
-    """Whether the MPI library says that it can send from and receive into CUDA memory."""
-    query = getattr(ctypes.CDLL(library.start().__file__), "MPIX_Query_cuda_support", None)
-    return query is not None and query() == 1
 
 
 def has_unreceived(team: Team) -> bool:

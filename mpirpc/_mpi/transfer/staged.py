@@ -268,7 +268,7 @@ def open_inflow(
         loans = [_room(size, place[1], pool) for size, place in zip(sizes, places, strict=True)]
         storages, shortage = [loan.storages[0] for loan in loans], ""
     except (MemoryError, RuntimeError) as error:
-        shortage = str(error) if isinstance(error, Shortage) else f"memory ({error})"
+        shortage = str(error) if isinstance(error, Shortage) else f"no memory ({error})"
         drains = [
             (loan, link)
             for size, link in zip(sizes, links, strict=True)

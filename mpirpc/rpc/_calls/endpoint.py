@@ -108,7 +108,7 @@ class Endpoint:
                 if size <= self._max_bytes:
                     return encoded
         except Shortage as error:
-            raise LimitError(f"{self.label} has no {error}, so it cannot send {what}") from None
+            raise LimitError(f"{self.label} has {error}, so it cannot send {what}") from None
         except Exception as error:
             if came_from_handler(error) or type(error) is Unmapped:
                 raise
@@ -176,7 +176,7 @@ class Endpoint:
     def _no_memory(self, message: Message, what: str, size: int, lack: str = "") -> LimitError:
         sender = self.workers.label(message.source)
         if lack := lack or message.shortage:
-            return LimitError(f"{self.label} has no {lack}, so it cannot take {what} from {sender}")
+            return LimitError(f"{self.label} has {lack}, so it cannot take {what} from {sender}")
         return LimitError(f"{self.label} has no memory for {what} of {size:,} bytes from {sender}")
 
     def send(

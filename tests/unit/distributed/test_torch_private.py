@@ -54,3 +54,11 @@ def test_the_compiler_leaves_our_methods_alone():
 
 def test_the_factor_of_a_premultiplied_sum():
     assert _torch_private.scale_of(dist._make_nccl_premul_sum(0.25)) == 0.25
+
+
+def test_torch_makes_a_mixed_group_and_starts_a_batch_as_we_expect():
+    assert "pg" in inspect.unwrap(c10d._new_process_group_helper).__code__.co_varnames
+    init = inspect.unwrap(c10d.init_process_group).__code__
+    assert "rendezvous" in init.co_names and "backend" in init.co_varnames
+    assert "_check_p2p_op_list" in inspect.unwrap(c10d.batch_isend_irecv).__code__.co_names
+    assert isinstance(c10d._world.pg_map, dict)

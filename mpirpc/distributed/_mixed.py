@@ -1,0 +1,78 @@
+"""A group such as "cpu:mpi,cuda:nccl", which hands some devices' tensors to another backend."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mpirpc.distributed._group import Group
+from mpirpc.distributed._torch_private import SharesDevices, hide_from_compiler
+
+
+class MixedGroup(SharesDevices, Group):
+    """`others` is torch's own group of the same ranks, with the other backends."""
+
+    def __init__(
+        self, others: dist.ProcessGroup, other_types: set[str], *args: Any, **kwargs: Any
+    ) -> None:
+        Group.__init__(self, *args, **kwargs)
+        self.others, self.other_types = others, other_types
+
+    def barrier(self, opts: Any = None, **named: object) -> Any:  # type: ignore[override]
+        if isinstance(opts, dist.BarrierOptions) and opts.device.type in self.other_types:
+            return self.others.barrier(opts)
+        return Group.barrier(self, opts, **named)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.others.set_timeout(timeout)
+        Group.set_timeout(self, timeout)
+
+    def shutdown(self) -> None:
+        if not self._closed:
+            self.others.shutdown()  # first, since it may use our store
+        Group.shutdown(self)
+
+    def abort(self) -> None:
+        self.others.abort()
+        Group.abort(self)
+
+
+def _by_device(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(ours)
+    def method(group: MixedGroup, /, *args: Any, **kwargs: Any) -> Any:
+        if _type_of_first([*args, *kwargs.values()]) in group.other_types:
+            return getattr(group.others, name)(*args, **kwargs)
+        return ours(group, *args, **kwargs)
+
+    return method
+
+
+def _type_of_first(values: Iterable[object]) -> str | None:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            return value.device.type
+        if isinstance(value, list | tuple) and (found := _type_of_first(value)):
+            return found
+    return None
+
+
+# Every operation is wrapped, under each of the names by which torch's versions call it.
+for _name in dir(dist.ProcessGroup):
+    _ours = getattr(Group, _name, None)
+    _is_operation = hasattr(_ours, "__wrapped__") or _name.endswith("_base")
+    if callable(_ours) and _is_operation and "barrier" not in _name:
+        setattr(MixedGroup, _name, _by_device(_name, _ours))
+hide_from_compiler(MixedGroup)
+
+
+def hand_batch_over(operations: Sequence[dist.P2POp]) -> None:
+    """torch starts a batch as one only on a group of its own class, and NCCL's may hang if not."""
+    for operation in operations:
+        group = operation.group
+        if isinstance(group, MixedGroup) and operation.tensor.device.type in group.other_types:
+            operation.group = group.others

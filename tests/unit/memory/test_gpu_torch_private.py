@@ -1,0 +1,28 @@
+"""These fail when torch changes a private name that mpirpc/_memory/gpu/_torch_private.py uses.
+
+tests/gpu shows what the names do, since that takes an accelerator.
+"""
+
+import inspect
+
+import pytest
+import torch
+
+from mpirpc._memory.gpu import _torch_private
+
+
+@pytest.mark.parametrize("module", [torch.cuda, torch.xpu])
+def test_the_flag_that_says_whether_an_accelerator_has_started(module):
+    assert _torch_private.starts_on_demand(module)
+    assert "_initialized" in module.is_initialized.__code__.co_names
+    assert _torch_private.test_of_start(module)() == module.is_initialized()
+
+
+def test_the_calls_behind_torch_accelerator():
+    assert "_accelerator_getStream(" in inspect.getsource(torch.accelerator.current_stream)
+    assert "_accelerator_maybeExchangeDevice(" in inspect.getsource(torch.accelerator.device_index)
+
+
+def test_a_storage_on_memory_of_our_own():
+    tensor = torch.arange(4, dtype=torch.uint8)
+    assert _torch_private.storage_at(tensor.data_ptr(), 4, tensor.device).tolist() == [0, 1, 2, 3]
