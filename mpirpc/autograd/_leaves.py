@@ -16,7 +16,6 @@ for an optimizer's step. Held for a whole pass, it would deadlock two trainers o
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -25,10 +24,10 @@ import torch
 
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.autograd import _ddp, _torch_private
+from mpirpc.autograd._guard import Marks, grad_lock
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import Context, running
 
-grad_lock = threading.RLock()
 _borrowed: dict[int, _Leaf] = {}
 _ddp_parameter_ids = functools.cache(_ddp.parameter_ids)  # until nothing is borrowed
 
@@ -40,7 +39,9 @@ class _Leaf:
         self._unshared = _torch_private.fewest_holders()
         self._node = node  # a tensor refers to its node only weakly
         self._hooks = (node.register_prehook(self._before), node.register_hook(self._after))
-        self._has_hooks = _torch_private.has_other_hooks(tensor, self._hooks[1])
+        self._has_hooks = any(
+            type(hook) is not Marks for hook in _torch_private.other_hooks(tensor, self._hooks[1])
+        )
         self.is_watched = self._has_hooks or (
             isinstance(tensor, torch.nn.Parameter) and _ddp.may_exist()
         )
@@ -53,11 +54,11 @@ class _Leaf:
     @uninterruptible
     def _steer(self, is_unshared: bool, gradient: torch.Tensor | None) -> tuple[None] | None:
         backward_pass, tensor = running.backward_pass, self.tensor
+        if backward_pass is None:
+            if self.is_watched:
+                self._admit_local_pass()
+            return None
         with grad_lock:
-            if backward_pass is None:
-                if self.is_watched:
-                    self._admit_local_pass()
-                return None
             held = backward_pass.context.gradients
             if not self.is_watched:
                 if gradient is not None:
@@ -76,7 +77,8 @@ class _Leaf:
                 "while a distributed one is using it. DDP or a hook reads its `.grad`, which "
                 "cannot hold both gradients: run the two passes one after the other."
             )
-        self._stop_watching()
+        with grad_lock:
+            self._stop_watching()
 
     def _stop_watching(self) -> None:
         if self.is_watched:

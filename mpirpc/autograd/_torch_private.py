@@ -36,10 +36,12 @@ def set_checkpointed_function(node: Any, function: Any) -> None:
     node.run_function = function
 
 
-def has_other_hooks(leaf: torch.Tensor, handle: RemovableHandle) -> bool:
-    """Whether Python code runs after the leaf's node, beside the hook that has this handle."""
-    others = len(handle.hooks_dict_ref() or ()) > 1
-    return others or bool(leaf._post_accumulate_grad_hooks)
+def other_hooks(leaf: torch.Tensor, handle: RemovableHandle) -> list[object]:
+    """The Python code that runs after the leaf's node, but for the hook that has this handle."""
+    of_node = [
+        hook for key, hook in list((handle.hooks_dict_ref() or {}).items()) if key != handle.id
+    ]
+    return [*of_node, *(leaf._post_accumulate_grad_hooks or {}).values()]
 
 
 def holders(gradients: tuple[Any]) -> tuple[int, int] | None:

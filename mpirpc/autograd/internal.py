@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from mpirpc.autograd._leaves import grad_lock
+from mpirpc.autograd._guard import Guard, grad_lock
 from mpirpc.rpc.internal import Context, Runtime, recording, running
 
-__all__ = ["Context", "current_context", "grad_lock", "inside"]
+__all__ = ["Context", "Guard", "current_context", "grad_lock", "inside"]
 
 
 def current_context() -> Context | None:

@@ -18,13 +18,16 @@ from mpirpc import RRef
 from mpirpc._parameters import versions
 from mpirpc._parameters.updates import updating
 from mpirpc._state.remote import Chunk, chunk_of
-from mpirpc.autograd.internal import current_context, grad_lock
+from mpirpc.autograd.internal import Guard, current_context, grad_lock
 from mpirpc.errors import MpirpcError
 
 ParamGroup = dict[str, Any]
 
 _COUPLE_ROWS = (torch.optim.Adafactor, torch.optim.Muon)
 _last_added: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+
+
+_guards: weakref.WeakKeyDictionary[Optimizer, Guard] = weakref.WeakKeyDictionary()
 
 
 class Recipe(NamedTuple):
@@ -92,6 +95,7 @@ def add_groups(
             optimizer.add_param_group(group)
             _last_added[optimizer] = token
     versions.keep_versions(versioned)
+    _guards[optimizer] = Guard(_parameters_of(optimizer.param_groups))
     return Added(rref, optimizer.defaults, settings_of(optimizer), chunks)
 
 
@@ -138,6 +142,7 @@ def step(rref: RRef[Optimizer], settings: list[ParamGroup]) -> list[ParamGroup]:
         for group, values in zip(optimizer.param_groups, settings, strict=True):
             group.update(values)
         parameters = _parameters_of(optimizer.param_groups)
+        _guards[optimizer].await_local_passes()
         own = [parameter.grad for parameter in parameters]
         try:
             for parameter in parameters:

@@ -14,7 +14,7 @@ from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._agent.startup import make_agent
 from mpirpc.rpc._calls.caller import Shared
-from mpirpc.rpc._handles.future import Future, gather, wait_for_all
+from mpirpc.rpc._handles.future import Future, gather, on_failure, wait_for_all
 from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
 from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._options import Options
@@ -83,8 +83,18 @@ def _start(
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Stop RPC. If `graceful`, serve until every rank has called this and no call is left."""
+    last = current.last
+    if last is not None and last.shutdown.may_be_repeated:
+        last.shutdown.may_be_repeated = False
+        return
     agent = current.agent()
-    agent.shutdown.run(graceful, agent.caller.seconds(timeout))
+    try:
+        agent.shutdown.run(graceful, agent.caller.seconds(timeout))
+    except BaseException as error:
+        agent.shutdown.may_be_repeated = agent.shutdown.is_closed and interrupts.came_from_handler(
+            error
+        )
+        raise
 
 
 def rpc_sync(
@@ -143,11 +153,15 @@ def rpc_all(
 ) -> list[Any]:
     """Make one call on many workers, by default all, and return the results in their order."""
     shared: Shared = {}
+    futures: list[Future[Any]] = []
     try:
-        return wait_for_all(_call_all(func, args, kwargs, workers, timeout, False, shared))
+        futures += _call_all(func, args, kwargs, workers, timeout, False, shared)
+        return wait_for_all(futures)
     except BaseException as error:
         if interrupts.came_from_handler(error):
             _seal(shared)
+            for future in futures:  # as after `rpc_sync`, their failures are no news
+                on_failure(future, int)
         raise
 
 

@@ -49,6 +49,7 @@ class Shutdown:
         self._waves = Termination(endpoint.rank, len(endpoint.workers.all))
         self._is_channel_closed = False
         self.was_interrupted = self.is_closed = False
+        self.may_be_repeated = False  # a signal's exception hid from the caller that it has ended
         self.leaked_rrefs = 0
         self.dependents: set[Callable[[], object]] = set()  # each closes what cannot outlast RPC
         self.cancel_at_exit: Callable[[], object] = lambda: None

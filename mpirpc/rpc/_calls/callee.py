@@ -21,7 +21,7 @@ from mpirpc.rpc._grad.constants import Detached, Unlinked
 from mpirpc.rpc._grad.contexts import Context, Linking, recording
 from mpirpc.rpc._grad.replay import replay
 from mpirpc.rpc._handles.failure import Failure, error_of
-from mpirpc.rpc._handles.rref import Method
+from mpirpc.rpc._handles.rref import Method, RRef
 from mpirpc.rpc._handles.rref_table import OwnedValue
 from mpirpc.rpc._threads.local import local
 from mpirpc.rpc._torch_private import AnyFuture, is_profiling
@@ -107,7 +107,7 @@ class Callee:
         del message
         request.function = function
         if request.kind == wire.FETCH:
-            answer = functools.partial(self._answer_fetch, request, args[0]._owned)
+            answer = functools.partial(self._answer_fetch, request, args[0])
             self._endpoint.rrefs.when_filled(args[0]._owned, answer)
             return
         if (
@@ -148,7 +148,10 @@ class Callee:
         else:
             self._fail(request, error)
 
-    def _answer_fetch(self, request: Request, owned: OwnedValue) -> None:
+    def _answer_fetch(self, request: Request, rref: RRef[Any]) -> None:
+        """Until now the handle has kept the place, which the `remote` call may not have reached."""
+        owned = rref._owned
+        assert owned is not None
         if owned.failure is None:
             if owned.is_constant:
                 request.flags |= wire.CONSTANT

@@ -11,6 +11,7 @@ import torch
 
 from mpirpc._memory.gpu.buffers import Shortage
 from mpirpc._memory.pool import StoragePool
+from mpirpc._memory.views import is_out_of_memory
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.channel import Channel
 from mpirpc._mpi.transfer.outbox import Later
@@ -117,6 +118,8 @@ class Endpoint:
                     f"{self.label} has no memory for a copy of {what}, of {size:,} bytes. With "
                     "copy=False it is sent from where it lies."
                 ) from None
+            if is_out_of_memory(error):
+                raise LimitError(f"{self.label} has no memory to pack {what}: {error}") from error
             raise SerializationError(
                 f"{self.label}: cannot pickle {what}: {type(error).__name__}: {error}"
             ) from error
@@ -160,7 +163,7 @@ class Endpoint:
         except Exception as error:
             if came_from_handler(error):
                 raise
-            if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            if is_out_of_memory(error):
                 raise self._no_memory(message, what, message.size()) from error
             hint = ""
             if isinstance(error, AttributeError | ImportError):

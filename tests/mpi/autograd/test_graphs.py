@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mpirpc
 from mpirpc import autograd
-from mpirpc.autograd._leaves import grad_lock
+from mpirpc.autograd.internal import grad_lock
 from tests.support.peers import barrier, me, size, token
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore:None of the inputs")]

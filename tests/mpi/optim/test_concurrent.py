@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import itertools
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -257,3 +259,28 @@ def test_what_cannot_keep_its_weights_raises():
                 slow.backward(loss)
     with pytest.raises(TypeError, match="concurrent=True needs .*Marked"):
         DistributedOptimizer(optim.SGD, [mpirpc.RRef(Marked(INPUT))], concurrent=True)
+
+
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_a_local_backward_pass_never_leaks_into_a_step(rpc, concurrent):
+    weight, stop = torch.nn.Parameter(torch.zeros(1)), threading.Event()
+    optimizer = DistributedOptimizer(
+        torch.optim.SGD, [rpc.RRef(weight)], lr=1.0, concurrent=concurrent
+    )
+
+    def train_locally():
+        for count in itertools.count(1):
+            (100 * weight.sum()).backward()
+            if stop.is_set():
+                return count
+
+    with ThreadPoolExecutor(1) as pool:
+        local = pool.submit(train_locally)
+        try:
+            for _ in range(60):
+                with dist_autograd.context() as context:
+                    dist_autograd.backward(context, [-weight.sum()])
+                    optimizer.step(context)
+        finally:
+            stop.set()
+    assert (weight.item(), weight.grad.item()) == (60, 100 * local.result())

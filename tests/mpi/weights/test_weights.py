@@ -318,3 +318,51 @@ def test_later_replicas_read_from_earlier_ones_or_else_from_the_trainers(half, m
         shares = (mpirpc.stats()["bytes_sent"] - before) / (whole.nbytes / half.size)
         assert round(shares) == (4 if fate == "kept" else 9)
     eventually(lambda: not is_trainer() or not _shelf.shelves["weights"].versions.pins)
+
+
+def stack(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def test_uneven_fsdp2_shards_arrive_as_columns_after_every_step(rpc, world, half):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    from mpirpc import distributed  # noqa: F401
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.ones(2, 5)).square().sum().backward()
+        optimizer.step()
+
+    model = stack(0)
+    if not is_trainer():  # whose ranks in their process group are not those in the job
+        ranks = ",".join(map(str, range(size() // 2, size())))
+        torch.distributed.init_process_group("mpi", init_method=f"mpi://?ranks={ranks}")
+        try:
+            fully_shard(model, mesh=init_device_mesh("cpu", (half.size,)))
+            publisher, optimizer = Publisher(comm=half), torch.optim.SGD(model.parameters(), 0.1)
+            for version in range(3):
+                step(model, optimizer)
+                publisher.publish(version, model)
+                barrier()
+        finally:
+            torch.distributed.destroy_process_group()
+        return
+    subscriber, optimizer = (
+        Subscriber(size() // 2, comm=half),
+        torch.optim.SGD(model.parameters(), 0.1),
+    )
+    state = {
+        key: columns(half, *value.shape) if value.dim() == 2 else torch.zeros_like(value)
+        for key, value in model.state_dict().items()
+    }
+    for version in range(3):
+        step(model, optimizer)
+        assert subscriber.pull(state, at_least=version) == version
+        for key, expected in model.state_dict().items():
+            if isinstance(got := state[key], Region):
+                got, expected = got.tensor, expected.narrow(1, got.offsets[1], got.tensor.shape[1])
+            torch.testing.assert_close(got, expected)
+        barrier()

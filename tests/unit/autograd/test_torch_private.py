@@ -65,7 +65,7 @@ def test_hooks_that_follow_a_leafs_node_are_seen():
         leaf = torch.ones(1, requires_grad=True)
         node = torch.autograd.graph.get_gradient_edge(leaf).node
         register(leaf, node)
-        return _torch_private.has_other_hooks(leaf, node.register_hook(print))
+        return _torch_private.other_hooks(leaf, node.register_hook(print))
 
     assert not has_others(lambda leaf, _: leaf.register_hook(print))
     assert has_others(lambda leaf, _: leaf.register_post_accumulate_grad_hook(print))

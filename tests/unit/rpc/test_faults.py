@@ -191,7 +191,9 @@ def test_a_signal_anywhere_in_shutdown_leaves_it_done_or_ready_to_be_called_agai
         peer.start()
         outcome = run(mpirpc.shutdown)
         assert outcome.error is outcome.injected
-        if not pair.agents[0].shutdown.is_closed:
+        if outcome.error and not (
+            outcome.place.code is mpirpc.shutdown.__code__ and pair.agents[0].shutdown.is_closed
+        ):
             mpirpc.shutdown()
         peer.join()
         for echo, future in beside:

@@ -9,6 +9,7 @@ import torch
 
 import mpirpc
 from mpirpc._mpi.transfer import outbox
+from mpirpc._protocol import wire
 from mpirpc.rpc._threads import scheduler
 from tests.support import agents, injection
 from tests.support.peers import echo
@@ -148,3 +149,26 @@ def test_an_empty_call_takes_few_python_calls(monkeypatch):
         finally:
             sys.setprofile(None)
     assert 0 < len(calls) <= 48, " ".join(calls)
+
+
+def test_a_fetch_that_overtakes_the_call_that_makes_its_value_is_answered(monkeypatch):
+    with agents.running(3) as (_, three):
+        held = []
+        with monkeypatch.context() as patch:
+            patch.setitem(three[1].routes, wire.CALL, held.append)
+            rref = mpirpc.remote(1, abs, (-7,))
+            future = mpirpc.rpc_async(2, mpirpc.RRef.to_here, (rref,))
+            agents.until(lambda: held and three[1]._received[2] and three[1].scheduler.is_idle)
+            three[1].endpoint.release_rrefs()
+        three[1].callee.on_request(held.pop())
+        assert future.wait() == 7
+
+
+def test_no_memory_to_pack_a_call_is_a_limit():
+    with agents.running(), pytest.raises(mpirpc.LimitError, match="worker0.*no memory to pack"):
+        mpirpc.rpc_sync(1, len, (Unpackable(),))
+
+
+class Unpackable:
+    def __reduce__(self):
+        return torch.empty(1 << 60, dtype=torch.uint8)
