@@ -195,7 +195,7 @@ def test_resharding_between_a_gpu_and_the_host(route):
         assert torch.equal(rows.cpu(), whole.chunk(2)[world().rank])
 
 
-@needs("staging.copy:hold_host")
+@needs("staging._copy:hold_host")
 def test_async_save_takes_the_state_as_the_stream_has_it_at_the_call(tmp_path, removed_wait):
     first = 7 * bool(removed_wait)  # or the pinned buffers of the last run would be right already
     with on():
