@@ -28,9 +28,33 @@ class Running:
     caller: str
     function: str
     seconds: float
+    is_abandoned: bool = False  # its caller has timed out, or is lost
 
     def __str__(self) -> str:
-        return f"has run {self.function} for {self.caller} for {self.seconds:.1f} s"
+        gone = ", which waits for it no longer," if self.is_abandoned else ""
+        return f"has run {self.function} for {self.caller}{gone} for {self.seconds:.1f} s"
+
+
+@dataclass(frozen=True)
+class ActorAt:
+    name: str
+    running: Running | None
+    queued: int
+
+    def __str__(self) -> str:
+        doing = self.running or "is between calls"
+        return f"has an actor {self.name} that {doing}, with {self.queued} calls queued"
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """Those of an executor."""
+
+    queued: int
+    running: int
+
+    def __str__(self) -> str:
+        return f"has an executor with {self.running} tasks running and {self.queued} queued"
 
 
 @dataclass(frozen=True)
@@ -48,4 +72,4 @@ class InShutdown:
         return "is in shutdown"
 
 
-Record = Waiting | Running | Queued | InShutdown
+Record = Waiting | Running | ActorAt | Tasks | Queued | InShutdown

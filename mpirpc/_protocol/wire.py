@@ -24,16 +24,26 @@ DELIVERY = 9  # a value for the thread that waits under its label
 WAVE = 10  # a step of a graceful shutdown
 LEAVE = 11  # the sender will answer nothing more
 ASK_CREDIT = 12  # waits in line as a call does, and then only returns credit
+CANCEL = 13  # drop this call unless it has started, and say which
+OVERDUE = 14  # nobody waits for this call any more; say whether it has started
+STATE = 15  # the answer to those two
+ITEM = 16  # of a stream, which ends with a RESULT or a FAILURE
+TAKEN = 17  # how many items of this stream have been
+ABANDON = 18  # a graceful shutdown is to wait for no call
+
+# The bodies of a STATE.
+WAITING, STARTED, DROPPED = b"w", b"s", b"d"
 
 REQUESTS = frozenset((CALL, SERVICE, FETCH, NOTICE, ASK_CREDIT))  # each becomes a task
 QUEUED = frozenset((CALL, ASK_CREDIT))  # requests that wait for a free slot
 ANSWERS = frozenset((RESULT, FAILURE))
-UNCOUNTED = frozenset((WAVE, LEAVE))  # left out of shutdown's count of messages in flight
+UNCOUNTED = frozenset((WAVE, LEAVE, ABANDON))  # left out of shutdown's count of messages in flight
 
 # Flags.
 RETURN_CREDIT = 1  # say when this call starts
 CONSTANT = 2  # the caller has gradients off
 REPLAY = 4  # a backward pass makes this call again
+ADDRESSED = 8  # for an actor: the last of the envelope's RRefs says which
 
 # kind, flags, nesting depth, envelope size, call id
 HEADER = struct.Struct("<BBIIQ")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,13 @@ from mpirpc.errors import MpirpcError
 from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._agent.startup import make_agent
-from mpirpc.rpc._calls.caller import Shared
+from mpirpc.rpc._calls.caller import Shared, seal
+from mpirpc.rpc._handles import waits
 from mpirpc.rpc._handles.future import Future, gather, on_failure, wait_for_all
 from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
 from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._options import Options
+from mpirpc.rpc._threads.local import local
 from mpirpc.rpc._workers import Worker, WorkerInfo
 
 if TYPE_CHECKING:
@@ -67,6 +70,7 @@ def init_rpc(
     if not isinstance(rpc_backend_options, Options | None):
         raise TypeError(f"rpc_backend_options must be mpirpc.Options, not {rpc_backend_options!r}")
     interrupts.install()
+    waits.install()
     return _Session(_start(name, rank, world_size, rpc_backend_options or Options(), comm))
 
 
@@ -81,20 +85,33 @@ def _start(
     return agent
 
 
-def shutdown(graceful: bool = True, timeout: float = 0) -> None:
-    """Stop RPC. If `graceful`, serve until every rank has called this and no call is left."""
+def shutdown(graceful: bool = True, timeout: float = 0, *, abandon: bool = False) -> None:
+    """Stop RPC. If `graceful`, serve until every rank has called this and no call is left.
+
+    If any rank gives `abandon`, all stop once every rank has called this, whatever still runs.
+    """
+    if abandon and not graceful:
+        raise ValueError("abandon=True waits for every rank to arrive, and graceful=False for none")
     last = current.last
     if last is not None and last.shutdown.may_be_repeated:
         last.shutdown.may_be_repeated = False
         return
     agent = current.agent()
     try:
-        agent.shutdown.run(graceful, agent.caller.seconds(timeout))
+        agent.shutdown.run(graceful, agent.caller.seconds(timeout), abandon=abandon)
     except BaseException as error:
         agent.shutdown.may_be_repeated = agent.shutdown.is_closed and interrupts.came_from_handler(
             error
         )
         raise
+
+
+def cancelled() -> bool:
+    """In a handler, whether its caller has cancelled the call or closed the stream."""
+    request = local.request
+    if request is not None and request.step is not None:
+        request = current.last and current.last.callee.unanswered.get(request.key)
+    return request is not None and request.is_cancelled
 
 
 def rpc_sync(
@@ -106,7 +123,7 @@ def rpc_sync(
 ) -> Any:
     """Run `func(*args, **kwargs)` on a worker, and return its result."""
     agent = current.agent()
-    _check(func, args)
+    check_call(func, args)
     return agent.caller.call(agent.workers.rank_of(to), func, args, kwargs, timeout)
 
 
@@ -118,14 +135,14 @@ def rpc_async(
     timeout: float = UNSET,
     *,
     copy: bool = True,
-) -> torch.futures.Future[Any]:
+) -> Future[Any]:
     """Start a call, and return a future for its result.
 
     With `copy=False` large arguments are sent from where they lie, and must not change until the
     call is answered.
     """
     agent = current.agent()
-    _check(func, args)
+    check_call(func, args)
     return agent.caller.call_async(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
 
 
@@ -140,7 +157,7 @@ def remote(
 ) -> RRef[Any]:
     """Start a call whose result stays on that worker, and return a reference to it."""
     agent = current.agent()
-    _check(func, args)
+    check_call(func, args)
     return agent.caller.call_remote(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
 
 
@@ -159,16 +176,10 @@ def rpc_all(
         return wait_for_all(futures)
     except BaseException as error:
         if interrupts.came_from_handler(error):
-            _seal(shared)
+            seal(shared)
             for future in futures:  # as after `rpc_sync`, their failures are no news
                 on_failure(future, int)
         raise
-
-
-def _seal(shared: Shared) -> None:
-    for _, parts in shared.values():
-        for loan in parts.loans if parts else ():
-            loan.seal()
 
 
 def rpc_all_async(
@@ -179,7 +190,7 @@ def rpc_all_async(
     timeout: float = UNSET,
     *,
     copy: bool = True,
-) -> torch.futures.Future[list[Any]]:
+) -> Future[list[Any]]:
     """Like `rpc_all`, but returns a future for the list."""
     return gather(_call_all(func, args, kwargs, workers, timeout, copy, {}))
 
@@ -194,7 +205,7 @@ def _call_all(
     shared: Shared,
 ) -> list[Future[Any]]:
     agent = current.agent()
-    _check(func, args)
+    check_call(func, args)
     if isinstance(to, str):
         raise TypeError(f"workers must be a list of workers, such as [{to!r}]")
     ranks = [agent.workers.rank_of(worker) for worker in (agent.workers.all if to is None else to)]
@@ -204,7 +215,7 @@ def _call_all(
     ]
 
 
-def _check(func: object, args: object) -> None:
+def check_call(func: object, args: object) -> None:
     if not callable(func):
         raise TypeError(f"function should be callable, and {type(func).__name__} is not")
     if args is not None and type(args) is not tuple and isinstance(args, str | torch.Tensor):
@@ -227,10 +238,13 @@ def stats() -> dict[str, int]:
     agent = current.last or current.agent()
     endpoint, admission = agent.endpoint, agent.scheduler.admission
     counts = endpoint.rrefs.counts
+    tenants: Counter[str] = Counter(actors=0, queued_actor_calls=0, streams=0, queued_tasks=0)
+    for tenant in endpoint.tenants.copy():
+        tenants.update(tenant.counts())
     return {
         "pending_calls": len(agent.pending.calls),
         "deadlines": len(agent.pending.deadlines),
-        "running_handlers": admission.computing + admission.waiting,
+        "running_handlers": admission.computing + admission.waiting + len(agent.callee.awaited),
         "queued_handlers": admission.queued,
         "owned_rrefs": counts.owned,
         "held_rrefs": counts.held,
@@ -239,4 +253,5 @@ def stats() -> dict[str, int]:
         "bytes_sent": endpoint.channel.bytes_sent,
         "bytes_received": endpoint.channel.bytes_received,
         "pooled_bytes": endpoint.pool.size,
+        **tenants,
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,12 @@ from torch.utils import _python_dispatch
 
 # `then` and `collect_all` return this, the base of `torch.futures.Future`.
 AnyFuture = torch._C.Future
+
+_wait_all = torch.futures.wait_all  # compat replaces it
+
+InferenceGuard: Any = torch._C._InferenceMode
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+count_function_modes = torch._C._len_torch_function_stack
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -45,6 +52,30 @@ def fail_with(future: Any, raise_error: Callable[[Any], Any], error: object) -> 
 def on_each_read(future: Any, callback: Callable[[Any], object]) -> None:
     """Have `callback(value)` run on each thread that takes the value, even by `wait_all`."""
     future._set_unwrap_func(callback)
+
+
+def before_wait_all(callback: Callable[[list[Any]], object]) -> None:
+    """Have `torch.futures.wait_all` call this first, however the program has imported it."""
+    collect_all, waiting = torch._C._collect_all, _wait_all.__code__
+
+    def collect(futures: list[Any]) -> Any:
+        if sys._getframe(1).f_code is waiting:
+            callback(futures)
+        return collect_all(futures)
+
+    torch._C._collect_all = collect
+
+
+def function_modes() -> tuple[Any, ...]:
+    """This thread's, outermost first."""
+    return tuple(map(torch._C._get_function_stack_at, range(count_function_modes())))
+
+
+def set_function_modes(modes: tuple[Any, ...]) -> None:
+    for _ in range(count_function_modes()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

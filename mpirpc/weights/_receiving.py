@@ -18,7 +18,7 @@ import torch
 import mpirpc
 from mpirpc._protocol.versions import Reader
 from mpirpc.errors import DeadlineError, WorkerLostError
-from mpirpc.rpc.internal import Latch, wait
+from mpirpc.rpc.internal import Future, Latch, wait
 from mpirpc.weights import _shelf
 from mpirpc.weights._shelf import Offer
 from mpirpc.weights._source import Batch
@@ -64,7 +64,7 @@ def receive(
     relay: Relay | None,
     deadline: float,
 ) -> None:
-    asked: deque[tuple[int, bool, torch.futures.Future[Any]]] = deque()
+    asked: deque[tuple[int, bool, Future[Any]]] = deque()
     waiting = deque(range(len(batches)))
     try:
         while waiting or asked:

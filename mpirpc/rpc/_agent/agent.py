@@ -9,14 +9,17 @@ import marshal
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import Any
 
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._agent.shutdown import Shutdown
 from mpirpc.rpc._agent.status import Status
+from mpirpc.rpc._calls.addressed import Together
 from mpirpc.rpc._calls.callee import Callee
 from mpirpc.rpc._calls.caller import Caller
 from mpirpc.rpc._calls.endpoint import Endpoint, Topology
+from mpirpc.rpc._calls.inquiries import Inquiries
 from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._handles import rref
 from mpirpc.rpc._options import Options
@@ -40,10 +43,13 @@ class Agent:
         self.pending = Pending(endpoint, on_timeout=lambda call: self.status.timed_out(call))
         self.caller = Caller(endpoint, self.pending, options)
         self.callee = Callee(endpoint, options.max_nesting_depth)
-        self.status: Status = Status(endpoint, self.pending)
+        self.together = Together(self.caller)
+        self._inquiries = Inquiries(endpoint, self.callee.unanswered)
+        self.status: Status = Status(endpoint, self.pending, self.callee)
         self._received: Counter[int] = Counter()
         self._losses: deque[tuple[int, str]] = deque()
         self._collect_at = 0.0
+        self.hooks: Any = None  # made on first use, by the file of that name
         self.shutdown = Shutdown(
             endpoint, self.pending, self.caller, self.status, self._received, self._losses.append
         )
@@ -51,6 +57,12 @@ class Agent:
             **dict.fromkeys(wire.REQUESTS, self.callee.on_request),
             **dict.fromkeys(wire.ANSWERS, self.pending.on_answer),
             wire.CREDIT: self.caller.on_credit,
+            wire.CANCEL: self._inquiries.on_cancel,
+            wire.OVERDUE: self._inquiries.on_overdue,
+            wire.TAKEN: self._inquiries.on_taken,
+            wire.STATE: self.pending.on_state,
+            wire.ITEM: self.pending.on_item,
+            wire.ABANDON: self.shutdown.on_abandon,
             wire.RELEASE: self._on_release,
             wire.CONTEXT_END: endpoint.on_context_end,
             wire.DELIVERY: endpoint.on_delivery,
@@ -123,6 +135,9 @@ class Agent:
             return
         self.endpoint.channel.lose(rank)
         self.pending.lost[rank] = reason
+        self._inquiries.lose(rank)
+        for tenant in self.endpoint.tenants.copy():
+            tenant.lose(rank)
         for call in self.pending.calls.copy().values():
             if call.to == rank:
                 self.pending.abandon(call)

@@ -28,6 +28,9 @@ from mpirpc.rpc._threads.local import local
 
 _FLUSH_SECONDS = 1.0
 _LONGEST_PAUSE = 0.05
+_CLEARING_SECONDS = 10.0  # for cancelled tasks and closed generators to end
+_FIRST_LOOK, _LONGEST_LOOK = 2.0, 30.0  # the seconds between looks for abandoned handlers
+_HEARD = 1 << 48  # more than any count of messages
 
 
 class Shutdown:
@@ -47,7 +50,7 @@ class Shutdown:
         self._lock, self._closing = threading.RLock(), threading.RLock()
         self._news = Wakeup()
         self._waves = Termination(endpoint.rank, len(endpoint.workers.all))
-        self._is_channel_closed = False
+        self._is_channel_closed = self._is_abandoning = False
         self.was_interrupted = self.is_closed = False
         self.may_be_repeated = False  # a signal's exception hid from the caller that it has ended
         self.leaked_rrefs = 0
@@ -62,6 +65,10 @@ class Shutdown:
         with self._lock:
             self._send(self._waves.receive(marshal.loads(message.body)))
             self._check_left_behind()
+        self._news.ring()
+
+    def on_abandon(self, _: Message) -> None:
+        self._is_abandoning = True
         self._news.ring()
 
     def _check_left_behind(self) -> None:
@@ -80,7 +87,9 @@ class Shutdown:
             self._endpoint.post(rank, wire.WAVE, 0, marshal.dumps(message))
 
     @uninterruptible
-    def run(self, graceful: bool, timeout: float, at_exit: bool = False) -> None:
+    def run(
+        self, graceful: bool, timeout: float, at_exit: bool = False, abandon: bool = False
+    ) -> None:
         """After a signal's exception in the wait, RPC goes on, and this may be called again."""
         if graceful and local.depth:
             raise MpirpcError(
@@ -92,6 +101,10 @@ class Shutdown:
                 raise MpirpcError(f"rank {self._endpoint.rank}: shutdown has been called already")
             self._status.is_in_shutdown = True
         try:
+            if graceful and abandon:
+                self._is_abandoning = True
+                for rank in self._peers:
+                    self._endpoint.post(rank, wire.ABANDON)
             if graceful:
                 self._await_quiet(timeout, at_exit)
         except BaseException as error:
@@ -115,6 +128,7 @@ class Shutdown:
         deadline = began + timeout if timeout else float("inf")
         # A server waits here for the whole job, which is no news. A rank that ran off its end is.
         warn_at = began + settings.warn_after() if at_exit else float("inf")
+        look_at = began + _FIRST_LOOK
         while not self._lifetime.is_over:
             with self._lock:
                 if self._waves.due and (counts := self._counts_if_idle()):
@@ -129,8 +143,13 @@ class Shutdown:
             if now >= warn_at:
                 warn_at = float("inf")
                 log.warning("the program ended without shutdown and serves on: %s", holdup())
+            if now >= look_at:
+                look_at = now + min(_FIRST_LOOK + (now - began) / 8, _LONGEST_LOOK)
+                if words := self._status.only_abandoned():
+                    look_at = float("inf")
+                    log.warning("%s", words)
             pause = min(0.0002 + (now - began) / 20, _LONGEST_PAUSE) if is_due else 3600
-            self._news.sleep(min(pause, deadline - now, warn_at - now))
+            self._news.sleep(min(pause, deadline - now, warn_at - now, look_at - now))
         raise self._lifetime.error()
 
     def _counts_if_idle(self) -> tuple[int, int] | None:
@@ -144,9 +163,15 @@ class Shutdown:
             )
             return sent, received
 
+        if self._is_abandoning:  # these balance once every rank has heard
+            alive = [rank for rank in (endpoint.rank, *self._peers) if rank not in self._waves.lost]
+            return _HEARD * len(alive) * (endpoint.rank == min(alive)), _HEARD
         before = totals()
         has_garbage = endpoint.rrefs.has_garbage and not self._waves.confirming
         is_idle = not (self._pending.calls or has_garbage) and endpoint.scheduler.is_idle
+        # Work moves between the scheduler and the tenants in both directions.
+        is_idle = is_idle and all(tenant.is_idle for tenant in endpoint.tenants.copy())
+        is_idle = is_idle and endpoint.scheduler.is_idle
         return before if is_idle and totals() == before else None
 
     @uninterruptible
@@ -168,8 +193,11 @@ class Shutdown:
         endpoint.flush(_FLUSH_SECONDS)
         lifetime.is_over = True
         self._news.ring()
-        endpoint.scheduler.stop(_FLUSH_SECONDS if is_quiet else 0)
-        is_clean = is_quiet and not self._pending.lost and lifetime.failure is None
+        for tenant in endpoint.tenants.copy():
+            tenant.stop()
+        is_idle = is_quiet and not self._is_abandoning
+        endpoint.scheduler.stop(_FLUSH_SECONDS if is_idle else 0)
+        is_clean = is_idle and not self._pending.lost and lifetime.failure is None
         if not self._is_channel_closed:
             self._is_channel_closed = True
             if not is_quiet:
@@ -177,6 +205,11 @@ class Shutdown:
             endpoint.channel.close(is_clean)
         self._pending.close()
         self._caller.stop_calling(range(len(endpoint.workers.all)))
+        self._pending.listeners.clear()
+        end = time.monotonic() + (_CLEARING_SECONDS if is_idle else _LONGEST_PAUSE)
+        for tenant in endpoint.tenants.copy():
+            tenant.join(max(end - time.monotonic(), 0))
+        endpoint.tenants.clear()
         for context_id in list(endpoint.contexts.live):
             endpoint.end_context(context_id)
         endpoint.contexts.sends.clear()

@@ -7,23 +7,33 @@ import threading
 import time
 
 from mpirpc._mpi.health import diagnosis
-from mpirpc._protocol.status import InShutdown, Queued, Record, Running, Waiting
+from mpirpc._protocol.status import ActorAt, InShutdown, Queued, Record, Running, Waiting
 from mpirpc._text import log, name_of
-from mpirpc.rpc._calls.callee import Request
+from mpirpc.rpc._calls.callee import Callee
 from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._calls.pending import Pending
+from mpirpc.rpc._calls.request import Request
 from mpirpc.rpc._handles.future import Call
 
 _RECORDS = 12  # of one kind
 _SECONDS_BETWEEN_REPORTS = 60.0
 _ROLL_CALL_SECONDS = 0.3  # an uncaught timeout ends the job half a second later
 _RANKS_FOLLOWED = 4
+_ONLY_ABANDONED = (
+    "shutdown waits only for handlers whose callers have gone. To end the job without them, call "
+    "shutdown(abandon=True) on any worker."
+)
+
+
+def _abandoned(records: list[Record]) -> list[Running]:
+    rows = [record.running if type(record) is ActorAt else record for record in records]
+    return [row for row in rows if type(row) is Running and row.is_abandoned]
 
 
 class Status:
-    def __init__(self, endpoint: Endpoint, pending: Pending) -> None:
+    def __init__(self, endpoint: Endpoint, pending: Pending, callee: Callee) -> None:
         self.is_in_shutdown = False
-        self._endpoint, self._pending = endpoint, pending
+        self._endpoint, self._pending, self._callee = endpoint, pending, callee
         self._next_at = 0.0
         self._thread: threading.Thread | None = None
         self._just_expired: Call | None = None
@@ -41,16 +51,53 @@ class Status:
             for (to, name), ages in sorted(alike.items(), key=lambda it: -max(it[1]))[:_RECORDS]
         ]
         scheduler = self._endpoint.scheduler
-        records += [
-            Running(label(request.source), name_of(request.function), now - began)
-            for request, began in list(scheduler.handlers.copy().items())[:_RECORDS]
-            if isinstance(request, Request)
-        ]
+        records += self._handlers()[:_RECORDS]
+        records += [row for it in self._endpoint.tenants.copy() for row in it.records()][:_RECORDS]
         if queued := scheduler.admission.queued:
             is_full = scheduler.admission.is_holding_back
             limit = "max_waiting_handlers" if is_full else "num_worker_threads"
             records.append(Queued(queued, limit))
         return [*records, InShutdown()] if self.is_in_shutdown else records
+
+    def _handlers(self) -> list[Running]:
+        rows = [
+            self.running(request, request.function, began)
+            for request, began in self._endpoint.scheduler.handlers.copy().items()
+            if isinstance(request, Request)
+        ]
+        awaited = self._callee.awaited.copy()
+        return rows + [
+            self.running(request, awaited[request], request.began) for request in awaited
+        ]
+
+    def running(self, request: Request, function: object, began: float) -> Running:
+        call = self._callee.unanswered.get(request.key, request)  # if this is a continuation
+        is_abandoned = call.is_abandoned or (call.is_cancelled and call.follower is not None)
+        caller = self._endpoint.workers.label(request.source)
+        return Running(caller, name_of(function), time.monotonic() - began, is_abandoned)
+
+    def only_abandoned(self) -> str:
+        """Words for a graceful shutdown that waits for nothing but handlers whose callers have
+        gone. Only the first rank that has any gets them."""
+        if not _abandoned(self.records()):
+            return ""
+        team, order, workers = self._endpoint.team, self._endpoint.order, self._endpoint.workers
+        alive = [worker.id for worker in workers.all if worker.id not in self._pending.lost]
+        reports = team.roll_call([order[rank] for rank in alive])
+        found: dict[int, list[Running]] = {}
+        for rank in alive:
+            records = (reports[order[rank]].data or []) if order[rank] in reports else []
+            rows = _abandoned(records)
+            if InShutdown() not in records or len(rows) + 1 < sum(
+                type(record) is not Queued for record in records
+            ):
+                return ""
+            if rows:
+                found[rank] = rows
+        lines = [f"{workers.label(rank)} {row}" for rank, rows in found.items() for row in rows]
+        if min(found, default=None) != self._endpoint.rank:
+            return ""
+        return "\n".join([_ONLY_ABANDONED, *lines[:_RECORDS]])
 
     def timed_out(self, call: Call) -> None:
         """Log who waits for whom. On a thread, so that the error is not late; and not too often."""
@@ -108,6 +155,10 @@ class Status:
             if ranks
         )
         details = diagnosis.describe(team, [order[rank] for rank in absent + busy], 0.5)
+        rows = [row for rank in busy for row in reports[order[rank]].data]
+        others_at_work = sum(type(row) not in (Queued, InShutdown) for row in rows)
+        if not absent and 0 < len(_abandoned(rows)) == others_at_work:
+            text += f"; {_ONLY_ABANDONED}"
         return f"{self._endpoint.label} waits; {text or 'calls kept coming'}\n{details}"
 
     def join(self) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import time
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import torch
@@ -16,35 +18,26 @@ from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc._text import log, name_of
 from mpirpc.errors import LimitError, MpirpcError, SerializationError
+from mpirpc.rpc._calls.coroutines import Coroutines
 from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc._calls.request import Later, Request
 from mpirpc.rpc._grad.constants import Detached, Unlinked
-from mpirpc.rpc._grad.contexts import Context, Linking, recording
+from mpirpc.rpc._grad.contexts import Linking, recording
 from mpirpc.rpc._grad.replay import replay
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._handles.rref import Method, RRef
-from mpirpc.rpc._handles.rref_table import OwnedValue
+from mpirpc.rpc._threads import modes
 from mpirpc.rpc._threads.local import local
-from mpirpc.rpc._torch_private import AnyFuture, is_profiling
+from mpirpc.rpc._torch_private import (
+    AnyFuture,
+    count_function_modes,
+    is_any_autocast_enabled,
+    is_profiling,
+)
 
 _now = time.monotonic
-
-
-class Request:
-    """A call from its arrival to its answer."""
-
-    def __init__(self, message: Message) -> None:
-        self.message = message  # deleted once it is decoded, with its buffers
-        self.source = message.source
-        self.call_id = message.call_id
-        self.kind, self.flags = message.kind, message.flags
-        self.devices = message.envelope.devices
-        self.function: object = None
-        self.context: Context | None = None
-        self.owned: OwnedValue | None = None  # for `remote`, where the result goes
-        self.is_running = False
-        self.is_async = False
-        self.waits = 0
-        self.seconds = 0.0  # in the function itself
+_is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled
+_UNFINISHED = frozenset((Later, types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType))
 
 
 def _linking(request: Request) -> Linking:
@@ -65,6 +58,10 @@ class Callee:
         self._waiting_when_nested = max(1, max_depth // len(endpoint.workers.all))
         self.on_error: Callable[[BaseException], object] | None = None  # hears what handlers raise
         self.handle: Callable[..., None] = self._handle  # one object, which the scheduler knows
+        self.unanswered: dict[tuple[int, int], Request] = {}  # users' calls, by caller and id
+        self.awaited: dict[Request, str] = {}  # those whose coroutines run, with their names
+        self.coroutines = Coroutines()
+        endpoint.tenants.add(self.coroutines)
 
     def on_request(self, message: Message) -> None:
         request, envelope = Request(message), message.envelope
@@ -72,12 +69,25 @@ class Callee:
             request.context = self._endpoint.contexts.join(envelope.context)
         if envelope.creates is not None:
             request.owned = self._endpoint.rrefs.promise(envelope.creates, message.source)
-        if message.kind not in wire.QUEUED:
+        if message.kind == wire.CALL:
+            self.unanswered[request.key] = request
+        if message.flags & wire.ADDRESSED:
+            anchor: Any = message.rrefs[-1]
+            request.anchor, request.mailbox = anchor, anchor._owned.value.mailbox
+            self.queue(request)
+        elif message.kind not in wire.QUEUED:
             self._scheduler.urgent.append((self.handle, request))
         elif message.depth:
             self._scheduler.nested.append(request)
         else:
             self._scheduler.fresh.append(request)
+
+    def queue(self, request: Request) -> None:
+        """Put an addressed call or a continuation in line."""
+        if request.mailbox is None:
+            (self._scheduler.nested if request.depth else self._scheduler.fresh).append(request)
+        elif not request.mailbox.accept(request):
+            self._scheduler.urgent.append((self.handle, request))
 
     def _handle(self, request: Request) -> None:
         if request.flags & wire.RETURN_CREDIT:
@@ -85,23 +95,35 @@ class Callee:
             if request.kind == wire.ASK_CREDIT:
                 return
         if request.kind == wire.CALL:
-            local.handler = request
-        depth = request.message.depth
+            local.request = request
+            if request.mailbox is None:
+                local.handler = request
+        depth = request.depth
         local.depth = depth + (depth < wire.MAX_DEPTH)
         recording.context = request.context
         try:
-            self._run(request, depth)
+            if request.step is None:
+                self._run(request, depth)
+            else:
+                request.step()
         except BaseException as error:
             self._fail(request, error)
         finally:
-            local.handler = recording.context = request.function = None
+            local.handler = local.request = recording.context = request.function = None
             local.depth = 0
-            if not torch.is_grad_enabled():
-                torch.set_grad_enabled(True)
+            if request.mailbox is None and (  # an actor's thread is its own
+                not _is_grad_enabled()
+                or _is_inference()
+                or is_any_autocast_enabled()
+                or count_function_modes()
+            ):
+                modes.reset()
 
     def _run(self, request: Request, depth: int) -> None:
-        message, spans = request.message, self._spans
-        del request.message
+        try:
+            message, spans = request.unread.pop(), self._spans
+        except IndexError:  # it has been cancelled
+            return
         function, args, kwargs = self._endpoint.decode(message, "a call")
         size = message.size() if spans.tracer is not None else 0
         del message
@@ -120,10 +142,12 @@ class Callee:
             )
         if type(function) is Method:
             function = function.resolve()
+        elif request.mailbox is not None:
+            function = request.mailbox.resolve(function)
         request.is_async = is_async = getattr(function, "_mpirpc_async", False) is True
         if request.flags & wire.REPLAY:
             function = functools.partial(replay, function)
-        began = _now()
+        request.began = began = _now()
         if spans.tracer is not None or is_profiling():
             with spans.handling(request.function, request.source, request.call_id, size):
                 result = function(*args, **kwargs) if kwargs else function(*args)
@@ -131,7 +155,10 @@ class Callee:
             result = function(*args, **kwargs) if kwargs else function(*args)
         request.seconds = _now() - began
         if not is_async:
-            self._succeed(request, result)
+            if type(result) in _UNFINISHED:
+                self._go_on(request, function, result)
+            else:
+                self._succeed(request, result)
         elif isinstance(result, AnyFuture):
             result.add_done_callback(functools.partial(self._answer_later, request))
         else:
@@ -139,6 +166,54 @@ class Callee:
                 "Functions decorated with @rpc.async_function must return a torch.futures.Future "
                 f"object, and {name_of(function)} returned {type(result).__name__}"
             )
+
+    def _go_on(self, request: Request, function: object, result: Any) -> None:
+        name = name_of(request.function)
+        if inspect.iscoroutine(result):
+            if request.context is not None:
+                result.close()
+                raise MpirpcError(
+                    f"{self._label}: {name} is `async def`, and an autograd context cannot follow "
+                    "a coroutine. Call it outside the context, or make it a plain function."
+                )
+            self.awaited[request] = name
+            (request.mailbox or self.coroutines).spawn(self._await(request, result), True)
+        elif type(result) is not Later:
+            # An RRef may hold one that a function happens to return, such as `parameters()`.
+            is_meant = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+            if request.owned is None or (is_meant and type(request.function) is not Method):
+                raise SerializationError(
+                    f"{self._label}: {name} gives a generator, which cannot be sent. Use "
+                    "rpc_stream to get its items one by one, or return a list."
+                )
+            self._succeed(request, result)
+
+    async def _await(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
+        request.function = name = self.awaited[request]
+        try:
+            if self._spans.tracer is None:
+                value = await coroutine
+            else:
+                with self._spans.handling(name, request.source):
+                    value = await coroutine
+            self.answer(request, value)
+        except BaseException as error:
+            self.answer(request, None, error)
+        finally:
+            del self.awaited[request]
+
+    def answer(self, request: Request, value: object, error: BaseException | None = None) -> None:
+        if self._endpoint.lifetime.is_over:
+            return
+        if error is None:
+            self._succeed(request, value)
+        else:
+            self._fail(request, error)
+
+    def send_item(self, request: Request, item: object) -> None:
+        linking = _linking(request) if request.flags else None
+        encoded = self._endpoint.encode(item, "a stream's item", linking, request.devices, True)
+        self._endpoint.send(request.source, wire.ITEM, request.call_id, *encoded)
 
     @all_or_broken
     def _answer_later(self, request: Request, future: torch.futures.Future[Any]) -> None:
@@ -164,6 +239,8 @@ class Callee:
 
     def _succeed(self, request: Request, value: object) -> None:
         endpoint = self._endpoint
+        self.unanswered.pop(request.key, None)
+        request.anchor = None
         if request.owned is not None:
             if request.flags & wire.CONSTANT:
                 detached = Detached(value)
@@ -174,13 +251,16 @@ class Callee:
         elif request.kind != wire.NOTICE:
             linking = _linking(request) if request.flags else request.context
             try:
-                encoded = endpoint.encode(value, "the result", linking, request.devices)
+                copy = request.mailbox is not None  # the actor's next method may change it
+                encoded = endpoint.encode(value, "the result", linking, request.devices, copy)
             except (SerializationError, LimitError) as error:
                 self._fail(request, error)
             else:
                 endpoint.send(request.source, wire.RESULT, request.call_id, *encoded)
 
     def _fail(self, request: Request, error: BaseException) -> None:
+        self.unanswered.pop(request.key, None)
+        request.anchor = None
         if self.on_error is not None:
             self.on_error(error)
         failure = Failure.caught(error, self._label)
@@ -201,7 +281,7 @@ class Callee:
     def _send_failure(self, request: Request, failure: Failure) -> None:
         endpoint = self._endpoint
         try:
-            encoded = endpoint.encode(failure, "the exception")
+            encoded = endpoint.encode(failure, "the exception", copy=request.mailbox is not None)
         except (SerializationError, LimitError):
             try:
                 encoded = endpoint.encode(failure.without(self._cannot_send), "the exception")

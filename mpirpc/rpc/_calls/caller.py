@@ -36,6 +36,13 @@ Shared = dict[Hashable, Encoded]  # the encodings of one call to several workers
 _now, _is_grad_enabled = time.monotonic, torch.is_grad_enabled
 
 
+def seal(shared: Shared) -> None:
+    """Their caller has been interrupted, and may now change the arguments."""
+    for _, parts in shared.values():
+        for loan in parts.loans if parts else ():
+            loan.seal()
+
+
 class Caller:
     def __init__(self, endpoint: Endpoint, pending: Pending, options: Options) -> None:
         self.rank, self.workers, self.rrefs = endpoint.rank, endpoint.workers, endpoint.rrefs
@@ -45,7 +52,7 @@ class Caller:
         self._endpoint, self._pending, self._scheduler = endpoint, pending, endpoint.scheduler
         self._call_ids = itertools.count()
         # Nested calls have a queue of their own, and must never wait for those in the other.
-        self._window = Window(options.max_calls_in_flight, self._scheduler)
+        self.window = Window(options.max_calls_in_flight, self._scheduler)
         self._nested_window = Window(options.max_calls_in_flight, self._scheduler)
         self._devices = {
             self.workers.rank_of(name): {str(here): str(there) for here, there in pairs.items()}
@@ -61,6 +68,16 @@ class Caller:
             raise ValueError(f"a timeout is in seconds, 0 for none; not {timeout!r}")
         return timeout
 
+    def device_map(self, to: int) -> str:
+        """Calls to workers for which this is equal are pickled alike."""
+        return str(self._devices.get(to)) if self._devices else ""
+
+    def new_call(
+        self, to: int, function: object, timeout: float, address: rref.RRef[Any] | None = None
+    ) -> Call:
+        seconds = self.seconds(timeout)
+        return Call(next(self._call_ids), to, wire.CALL, function, seconds, _now(), address)
+
     def call(
         self,
         to: int,
@@ -69,15 +86,16 @@ class Caller:
         kwargs: Kwargs,
         timeout: float,
         kind: int = wire.CALL,
+        address: rref.RRef[Any] | None = None,
     ) -> Any:
         seconds = self.rpc_timeout if timeout is UNSET else self.seconds(timeout)
-        call = Call(next(self._call_ids), to, kind, function, seconds, _now())
+        call = Call(next(self._call_ids), to, kind, function, seconds, _now(), address)
         if is_profiling():
             with self._endpoint.spans.calling("rpc_sync", call):
-                self._send_and_wait(call, self._encode(call, args, kwargs, False, None))
+                self._send_and_wait(call, self.encode(call, args, kwargs, False, None))
         else:
-            self._send_and_wait(call, self._encode(call, args, kwargs, False, None))
-        value, failure = self._pending.read(call)
+            self._send_and_wait(call, self.encode(call, args, kwargs, False, None))
+        value, failure = self._pending.read(call.outcome)
         if failure is not None:
             call.outcome = None  # the traceback keeps this frame
             failure.throw()
@@ -85,7 +103,7 @@ class Caller:
 
     @all_or_broken
     def _send_and_wait(self, call: Call, encoded: Encoded) -> None:
-        window = self._nested_window if call.depth else self._window
+        window = self._nested_window if call.depth else self.window
         if window.overdrawn and call.kind == wire.CALL and not window.await_room(call):
             self._hold_back(call)
             return
@@ -93,14 +111,18 @@ class Caller:
         try:
             if self._scheduler.wait_in_step(call, call.deadline):
                 return
-            if self._pending.time_out(call):
+            is_late = self._pending.ask_why_late(call)
+            if not self._scheduler.wait_in_step(call, call.deadline):
+                self._pending.time_out(call)
+                self._scheduler.wait_in_step(call, None)  # another thread may be settling it
+            if is_late:
                 self._pay_late(call, window)
-            else:
-                self._scheduler.wait_in_step(call, None)  # its answer came just now
         except BaseException:
             if self._pending.calls.pop(call.id, None) is not None:
                 self._pending.seal(call)
                 self._pay_late(call, window)
+                if call.kind == wire.CALL:
+                    self._endpoint.post(call.to, wire.OVERDUE, call.id)
             raise
 
     def _pay_late(self, call: Call, window: Window) -> None:
@@ -118,20 +140,22 @@ class Caller:
         copy: bool = True,
         kind: int = wire.CALL,
         shared: Shared | None = None,
+        address: rref.RRef[Any] | None = None,
     ) -> Future[Any]:
         """Calls that differ only in `to`, given one dict as `shared`, are pickled once."""
         seconds = self.rpc_timeout if timeout is UNSET else self.seconds(timeout)
-        call = Call(next(self._call_ids), to, kind, function, seconds, _now())
+        call = Call(next(self._call_ids), to, kind, function, seconds, _now(), address)
         if is_profiling():
             with self._endpoint.spans.calling("rpc_async", call):
-                encoded = self._encode(call, args, kwargs, copy, shared)
+                encoded = self.encode(call, args, kwargs, copy, shared)
         else:
-            encoded = self._encode(call, args, kwargs, copy, shared)
-        return self._launch(call, encoded)
+            encoded = self.encode(call, args, kwargs, copy, shared)
+        return self.launch(call, encoded)
 
     @all_or_broken
-    def _launch(self, call: Call, encoded: Encoded) -> Future[Any]:
-        flags = self._window.pay(call) if call.kind == wire.CALL and not call.depth else 0
+    def launch(self, call: Call, encoded: Encoded, may_wait: bool = True) -> Future[Any]:
+        needs_credit = call.kind == wire.CALL and not call.depth
+        flags = self.window.pay(call, may_wait) if needs_credit else 0
         future: Future[Any] = Future(call)
         call.future, call.completer = future, self._pending
         handler = call.lender = local.handler
@@ -153,26 +177,27 @@ class Caller:
         kwargs: Kwargs,
         timeout: float,
         copy: bool = True,
+        address: rref.RRef[Any] | None = None,
     ) -> rref.RRef[Any]:
-        call = Call(next(self._call_ids), to, wire.CALL, function, self.seconds(timeout), _now())
+        call = self.new_call(to, function, timeout, address)
         if is_profiling():
             with self._endpoint.spans.calling("remote", call):
-                encoded = self._encode(call, args, kwargs, copy, None)
+                encoded = self.encode(call, args, kwargs, copy, None)
         else:
-            encoded = self._encode(call, args, kwargs, copy, None)
-        made = self._create(call, encoded)
+            encoded = self.encode(call, args, kwargs, copy, None)
+        made = self.create(call, encoded)
         if made is None:  # an RRef to a value that will never be made is of no use
             assert isinstance(call.outcome, Failure)
             call.outcome.throw()
         return made
 
     @all_or_broken
-    def _create(self, call: Call, encoded: Encoded) -> rref.RRef[Any] | None:
+    def create(self, call: Call, encoded: Encoded, may_wait: bool = True) -> rref.RRef[Any] | None:
         # In a burst, the poller's turn would come too late.
         if self.rrefs.has_much_garbage and (freed := self._endpoint.release_rrefs()):
             self._scheduler.submit(list.clear, freed)  # their finalizers are users' code
             del freed
-        flags = 0 if call.depth else self._window.pay(call)
+        flags = 0 if call.depth else self.window.pay(call, may_wait)
         if flags is None:
             self._hold_back(call)
             return None
@@ -190,7 +215,7 @@ class Caller:
     def _notify(self, to: int, encoded: Encoded) -> None:
         self._endpoint.send(to, wire.NOTICE, next(self._call_ids), *encoded)
 
-    def _encode(
+    def encode(
         self, call: Call, args: Args, kwargs: Kwargs, copy: bool, shared: Shared | None
     ) -> Encoded:
         context = recording.context
@@ -212,6 +237,9 @@ class Caller:
             if key not in shared:
                 shared[key] = self._endpoint.encode(value, "the call", call.context, devices, copy)
             encoded = shared[key]
+        if call.address is not None:
+            call.flags |= wire.ADDRESSED
+            encoded = self._endpoint.codec.carrying(encoded, call.address)
         data, parts = encoded
         call.size = len(data)
         if parts is not None:
@@ -253,21 +281,28 @@ class Caller:
         else:
             self._scheduler.caller_polls()
 
+    def send_now(self, call: Call, encoded: Encoded) -> None:
+        """Inside a step or a route. It needs no credit: whoever sends it bounds such calls."""
+        self._send(call, encoded, 0)
+        if call.deadline is not None:
+            self._pending.watch_deadline(call.id, call.deadline)
+        self._scheduler.end_nap()
+
     def _hold_back(self, call: Call) -> None:
         """Time a call out that was never sent."""
         self._pending.calls[call.id], call.loans = call, ()
         self._pending.time_out(
             call,
-            f", held back by {self._window.size} calls that have yet to start "
-            "(max_calls_in_flight in Options)",
+            f", held back by {self.window.size} calls that have yet to start "
+            "(max_calls_in_flight in Options). It was never sent.",
         )
 
     def on_credit(self, message: Message) -> None:
-        if not self._window.take_back(message.source, message.call_id):
+        if not self.window.take_back(message.source, message.call_id):
             self._nested_window.take_back(message.source, message.call_id)
 
     def stop_calling(self, ranks: Iterable[int]) -> None:
         """Calls to these ranks fail from now on, so none waits for credit."""
         for rank in ranks:
-            self._window.waive(rank)
+            self.window.waive(rank)
             self._nested_window.waive(rank)

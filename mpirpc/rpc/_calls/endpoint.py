@@ -28,6 +28,7 @@ from mpirpc.rpc._serialization.shipment import Shipment
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.lifetime import Lifetime
 from mpirpc.rpc._threads.scheduler import Scheduler
+from mpirpc.rpc._threads.tenants import Tenant
 from mpirpc.rpc._tracing.spans import Spans
 from mpirpc.rpc._workers import Directory
 
@@ -72,6 +73,7 @@ class Endpoint:
         self.deliveries: dict[Hashable, Delivery] = {}  # those that are expected, by label
         # Given the value, what it is, and a GPU that the map lacks. It may raise Unmapped.
         self.on_unmapped: Callable[[Any, str, torch.device], object] | None = None
+        self.tenants: set[Tenant] = set()
         self._max_bytes = options.max_message_bytes
         self._small_bytes = 2 * inline_bytes + _HEADROOM
         table = options.pickler.dispatch_table if options.pickler else {}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import Any
 
 import torch
@@ -31,13 +32,23 @@ from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import Call, Future
+from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.local import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
+
+_SECONDS_TO_SAY_WHY = 0.1  # how long a timeout waits to hear whether its call has started
+_WHY_LATE = {
+    wire.WAITING: ". The call had not started, and will still run.",
+    wire.STARTED: ". The call had started.",
+    None: ". The worker did not say whether the call had started.",
+}
 
 
 class Pending:
     def __init__(self, endpoint: Endpoint, on_timeout: Callable[[Call], None]) -> None:
         self.calls: dict[int, Call] = {}
+        # These hear each item and answer of a call, also once it has timed out. They are routes.
+        self.listeners: dict[int, Callable[[Message], object]] = {}
         self.deadlines = Deadlines()
         self.lost: dict[int, str] = {}  # for each such rank, words that read well after its name
         self.on_broken = endpoint.on_broken
@@ -52,8 +63,45 @@ class Pending:
                 self.deadlines.add(call_id, deadline)
 
     def on_answer(self, message: Message) -> None:
-        if (call := self.calls.get(message.call_id)) is not None:
+        if self.listeners and (listener := self.listeners.pop(message.call_id, None)):
+            listener(message)
+        if (call := self.calls.get(message.call_id)) is None:
+            return
+        if call.is_late:
+            self.time_out(call, _WHY_LATE[wire.STARTED])
+        else:
             self._settle(call, message if call.creates is None else None)
+
+    def on_item(self, message: Message) -> None:
+        if listener := self.listeners.get(message.call_id):
+            listener(message)
+
+    def on_state(self, message: Message) -> None:
+        if (call := self.calls.get(message.call_id)) is None:
+            return
+        if message.body == wire.DROPPED:
+            if call.future is not None:
+                call.future._is_cancelled = True
+            self._fail(call, CancelledError, f"{name_of(call.function)} was cancelled")
+        elif call.is_late:
+            self.time_out(call, _WHY_LATE[bytes(message.body)])
+        elif call.inquiry is not None:
+            call.inquiry.set()
+
+    @all_or_broken
+    def ask_to_cancel(self, call: Call) -> Latch:
+        with self._lock:
+            is_first = call.inquiry is None
+            inquiry = call.inquiry = call.inquiry or Latch()
+        if call.done:
+            inquiry.set()
+        elif is_first:
+            self._endpoint.post(call.to, wire.CANCEL, call.id)
+            self._scheduler.end_nap()
+        return inquiry
+
+    def wait(self, latch: Latch, deadline: float | None) -> bool:
+        return self._scheduler.wait(latch, deadline)
 
     def _settle(self, call: Call, outcome: Message | Failure | None) -> bool:
         """False if another thread has."""
@@ -62,13 +110,17 @@ class Pending:
                 return False
             if self._spans.tracer is not None:
                 self._spans.answered(call, outcome.size() if isinstance(outcome, Message) else 0)
-            if call.future is not None or call.creates is not None:
+            if call.future is not None or call.creates is not None or call.on_settled:
                 with self._lock:
                     self.deadlines.cancel(call.id)
-            call.outcome, call.loans = outcome, ()
+            call.outcome, call.loans, call.address = outcome, (), None
             call.set()
+            if call.inquiry is not None:
+                call.inquiry.set()
             if call.creates is not None:
                 call.function = call.context = None  # the RRef keeps its call
+            elif call.on_settled is not None:
+                call.on_settled(call)
             elif call.future is not None and not call.is_awaited:
                 if call.has_callbacks or call.lender is not None:
                     self._scheduler.urgent.append((self.complete, call))
@@ -98,8 +150,21 @@ class Pending:
             for loan in call.loans:
                 loan.seal()
 
+    def ask_why_late(self, call: Call) -> bool:
+        """A call's time is up, whatever comes now. It gets a new deadline, for word of whether it
+        has started. False if it has been settled meanwhile."""
+        if call.id not in self.calls:
+            return False
+        if call.kind == wire.CALL:
+            call.is_late, call.deadline = True, time.monotonic() + _SECONDS_TO_SAY_WHY
+            self._endpoint.post(call.to, wire.OVERDUE, call.id)
+            self._scheduler.end_nap()
+        return True
+
     def time_out(self, call: Call, why: str = "") -> bool:
         """False if it has been settled meanwhile."""
+        if call.is_late and not why:
+            why = _WHY_LATE[None]
         if call.id not in self.calls:
             return False
         self._on_timeout(call)
@@ -114,8 +179,12 @@ class Pending:
         with self._lock:
             expired = self.deadlines.expire(time.monotonic())
         for call_id in expired:
-            if (call := self.calls.get(call_id)) is not None:
+            if (call := self.calls.get(call_id)) is None:
+                continue
+            if call.is_late or call.kind != wire.CALL:
                 self.time_out(call)
+            elif self.ask_why_late(call) and call.deadline is not None:
+                self.watch_deadline(call_id, call.deadline)
 
     def abandon(self, call: Call) -> None:
         """Fail a call whose callee is lost, or whose caller's RPC is over."""
@@ -141,9 +210,8 @@ class Pending:
         self._scheduler.urgent.clear()
 
     @interruptible
-    def read(self, call: Call) -> tuple[Any, Failure | None]:
-        """The value of a settled call, or else its failure."""
-        message = call.outcome
+    def read(self, message: Message | Failure | None) -> tuple[Any, Failure | None]:
+        """The value of a call's outcome, or else its failure."""
         if not isinstance(message, Message):
             return None, message
         if message.kind == wire.RESULT:
@@ -155,20 +223,24 @@ class Pending:
             return None, Failure(RemoteError, (summary,), summary)
 
     @all_or_broken
-    def await_future(self, call: Call) -> None:
+    def await_future(self, call: Call, deadline: float | None = None) -> bool:
         """Poll for a call's answer, and complete its future here if that is safe."""
         # Callbacks may block, or want the waiter's locks; inference mode would mark the tensors.
         completes_here = not (call.has_callbacks or torch.is_inference_mode_enabled())
         try:
             if not call.done:
                 call.is_awaited = completes_here
-                self._scheduler.wait_in_step(call, None)
+                if not self._scheduler.wait_in_step(call, deadline):
+                    call.is_awaited = False
+                    if not call.done:
+                        return False
             if not completes_here:
                 self._complete_elsewhere(call)
-                return
+                return True
             self.complete(call)
             if not local.depth:
                 self._scheduler.caller_polls()
+            return True
         except BaseException:
             call.is_awaited = False
             if call.done:
@@ -222,7 +294,7 @@ class Pending:
 
     def _resolve(self, future: Future[Any], call: Call) -> None:
         try:
-            value, failure = self.read(call)
+            value, failure = self.read(call.outcome)
         except (SerializationError, LimitError) as error:
             value, failure = None, Failure.own(type(error), str(error))
         message, future._call, call.outcome = call.outcome, None, None
@@ -234,6 +306,6 @@ class Pending:
             del message  # with its buffers, before any callback runs
             AnyFuture.set_result(future, value)
             return
-        if not self._lifetime.is_over:
+        if not (self._lifetime.is_over or future._is_cancelled):
             failure.warn_unless_seen(f"rpc_async() of {name_of(call.function)}")
         fail_with(future, Failure.throw, failure)

@@ -27,17 +27,27 @@ class Window:
         self._gone: set[int] = set()  # a call to these fails at once, so none waits
         self._changed = Latch()
 
-    def pay(self, call: Call) -> int | None:
+    def pay(self, call: Call, may_wait: bool = True) -> int | None:
         """Wait for credit and pay. Returns the call's flags, or None if its time ran out."""
         while True:
             with self._lock:
                 credit, changed = self._accounts[call.to], self._changed
-                if credit.available > 0:
+                if credit.available > 0 or not may_wait:
                     return wire.RETURN_CREDIT if credit.spend(call.id, call.size) else 0
                 if call.to in self._gone:
                     return 0
             if not self._wait(changed, call.deadline):
                 return None
+
+    def await_credit(self, call: Call) -> bool:
+        """Wait as `pay` does, and pay nothing. False if its time ran out."""
+        while True:
+            with self._lock:
+                if self._accounts[call.to].available > 0 or call.to in self._gone:
+                    return True
+                changed = self._changed
+            if not self._wait(changed, call.deadline):
+                return False
 
     def pay_late(self, call: Call) -> bool:
         """Pay for a call that nobody waits for any more. True if credit must be asked back."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import time
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -15,18 +16,27 @@ from mpirpc._memory.views import Loan
 from mpirpc._process.interrupts import came_from_handler, uninterruptible
 from mpirpc._protocol.admission import Handler
 from mpirpc._protocol.wire import Message
+from mpirpc._text import name_of
+from mpirpc.errors import DeadlineError, MpirpcError
 from mpirpc.rpc._grad.constants import Detached
 from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._threads.events import Latch, Wakeup
+from mpirpc.rpc._threads.local import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
 
 T = TypeVar("T")
 
 
 class Completer(Protocol):
-    def await_future(self, call: Call) -> None:
-        """Wait for the call's outcome, and see that its future is completed."""
+    def await_future(self, call: Call, deadline: float | None = None) -> bool:
+        """Wait for the call's outcome, and see that its future is completed. False if the deadline
+        came first."""
+
+    def ask_to_cancel(self, call: Call) -> Latch:
+        """The latch is set once the call is settled, or known to have started."""
+
+    def wait(self, latch: Latch, deadline: float | None) -> bool: ...
 
     def expect_callback(self, call: Call) -> None:
         """Have the future completed on a thread that may run users' code."""
@@ -38,13 +48,20 @@ class Call(Latch):
     __slots__ = (
         *("id", "to", "kind", "function", "started", "timeout", "deadline", "context", "depth"),
         *("creates", "outcome", "future", "lender", "is_awaited", "has_callbacks", "size"),
-        *("loans", "completer", "flags"),
+        *("loans", "completer", "flags", "address", "is_late", "inquiry", "on_settled"),
     )
 
     completer: Completer  # set with `future`
 
     def __init__(
-        self, call_id: int, to: int, kind: int, function: object, timeout: float, now: float
+        self,
+        call_id: int,
+        to: int,
+        kind: int,
+        function: object,
+        timeout: float,
+        now: float,
+        address: Any = None,
     ) -> None:
         self.done, self.sleepers = False, ()
         self.id = call_id
@@ -64,6 +81,28 @@ class Call(Latch):
         self.has_callbacks = False
         self.size = 0  # of the request
         self.loans: Sequence[Loan] = ()  # the program's memory that it is sent from
+        self.address = address  # the RRef of the actor that it is for, until it is settled
+        self.is_late = False  # its time is up, and its callee has been asked why
+        self.inquiry: Latch | None = None  # once it is to be cancelled
+        self.on_settled: Callable[[Call], object] | None = None  # in place of a future; a route
+
+
+def refuse_own_turn(address: Any, function: object) -> None:
+    """An actor's thread is about to wait for a call to this address."""
+    owned = address and address._owned
+    if owned is not None and owned.value.mailbox is local.mailbox:
+        raise MpirpcError(
+            f"an actor waits for its own {name_of(function)}, which cannot start until this method "
+            "has ended. Call it on `self`, or await the future in an `async def` method."
+        )
+
+
+def deadline_after(timeout: float | None) -> float | None:
+    if timeout is None:
+        return None
+    if not timeout >= 0:
+        raise ValueError(f"a wait's timeout is in seconds, or None; not {timeout!r}")
+    return time.monotonic() + timeout
 
 
 class Future(torch.futures.Future[T]):
@@ -71,19 +110,58 @@ class Future(torch.futures.Future[T]):
 
     __slots__ = ("_call",)  # a dict would be one more object for the collector to walk
 
+    _is_cancelled = False
+    _members: Sequence[Future[Any]] = ()  # of a future for a list, until it is complete
+    _for_asyncio: dict[Callable[[Any], object], asyncio.AbstractEventLoop] | None = None
+    may_cancel = True
+
     def __init__(self, call: Call | None = None) -> None:
         AnyFuture.__init__(self, [])
         self._call = call  # until this is complete
 
-    def wait(self) -> T:
+    def wait(self, timeout: float | None = None) -> T:
+        """The result. After `timeout` seconds this raises DeadlineError, and the call goes on."""
+        deadline = None if timeout is None else deadline_after(timeout)
         if (call := self._call) is not None:
-            call.completer.await_future(call)
+            if call.address is not None and deadline is None:
+                refuse_own_turn(call.address, call.function)
+            if not call.completer.await_future(call, deadline):
+                raise DeadlineError(f"{name_of(call.function)} is not done after {timeout:g} s")
         elif not AnyFuture.done(self):  # torch's own wait is deaf to Ctrl-C
+            for call in self._calls() if deadline is None else ():
+                refuse_own_turn(call.address, call.function)
             wakeup = Wakeup()
             AnyFuture.add_done_callback(self, uninterruptible(lambda _: wakeup.ring()))
             while not AnyFuture.done(self):
-                wakeup.sleep(1)
+                left = 1 if deadline is None else deadline - time.monotonic()
+                if left <= 0:
+                    raise DeadlineError(f"the future is not done after {timeout:g} s")
+                wakeup.sleep(min(left, 1))
         return AnyFuture.wait(self)
+
+    def _calls(self) -> list[Call]:
+        return [call for future in (self, *self._members) if (call := future._call) is not None]
+
+    def cancel(self) -> bool:
+        """Ask the callee to drop the call, and wait for its word. True if the call will never run;
+        `wait` then raises CancelledError. A handler that has started sees `mpirpc.cancelled()`."""
+        members, calls = self._members, self._calls() if self.may_cancel else []
+        for call, inquiry in [(call, call.completer.ask_to_cancel(call)) for call in calls]:
+            call.completer.wait(inquiry, None)  # the call's own deadline ends this
+        if members and all(member._is_cancelled for member in members):
+            self._is_cancelled = True
+        if self._is_cancelled:
+            wait_until_done([self])
+        return self._is_cancelled
+
+    def cancelled(self) -> bool:
+        return self._is_cancelled
+
+    def exception(self) -> BaseException | None:
+        """That of a future that is done, or None."""
+        if not self.done():
+            raise MpirpcError("the future is not done: wait for it first")
+        return error_of(self)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
         if (call := self._call) is not None:
@@ -96,7 +174,30 @@ class Future(torch.futures.Future[T]):
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         if (call := self._call) is not None:
             call.completer.expect_callback(call)
-        super().add_done_callback(callback)
+        if getattr(callback, "__module__", None) == asyncio.wait.__module__:
+            self._call_on_loop(callback)
+        else:
+            super().add_done_callback(callback)
+
+    def _call_on_loop(self, callback: Callable[[Any], object]) -> None:
+        """`asyncio.wait` takes any object for one of its futures, whose callbacks are not
+        thread-safe."""
+        is_first, loop = self._for_asyncio is None, asyncio.get_running_loop()
+        waiting = self._for_asyncio = {} if self._for_asyncio is None else self._for_asyncio
+        waiting[callback] = loop
+
+        @uninterruptible
+        def hand_over(future: object) -> None:
+            for each in waiting.copy():
+                if (loop := waiting.pop(each, None)) is not None:
+                    call_soon_on(loop, each, future)
+
+        if is_first or AnyFuture.done(self):
+            AnyFuture.add_done_callback(self, hand_over)
+
+    def remove_done_callback(self, callback: Callable[[Any], object]) -> int:
+        """For `asyncio.wait`. No other callback can be removed."""
+        return int((self._for_asyncio or {}).pop(callback, None) is not None)
 
     def done(self) -> bool:
         if (call := self._call) is not None and call.done and not call.has_callbacks:
@@ -108,13 +209,23 @@ class Future(torch.futures.Future[T]):
             loop = asyncio.get_running_loop()
             finished = asyncio.Event()
 
-            def wake(_: object) -> None:
-                if not loop.is_closed():
-                    loop.call_soon_threadsafe(finished.set)
-
-            self.add_done_callback(wake)
-            yield from finished.wait().__await__()
+            self.add_done_callback(lambda _: call_soon_on(loop, finished.set))
+            try:
+                yield from finished.wait().__await__()
+            except asyncio.CancelledError:
+                for call in self._calls() if self.may_cancel else ():
+                    call.completer.ask_to_cancel(call)
+                raise
         return self.value()
+
+
+def call_soon_on(
+    loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any
+) -> None:
+    try:
+        loop.call_soon_threadsafe(callback, *args)
+    except RuntimeError:  # it is closed, so nobody waits
+        pass
 
 
 def _then_on_gpu(future: Future[Any], callback: Callable[[Any], Any]) -> Future[Any]:
@@ -159,14 +270,20 @@ def wait_for_all(futures: Sequence[torch.futures.Future[T]]) -> list[T]:
     return [future.wait() for future in futures]
 
 
-def gather(futures: Sequence[torch.futures.Future[T]]) -> Future[list[T]]:
-    """A future for the values of these, or for the first of their errors."""
+def gather(
+    futures: Sequence[Future[T]], blame: Callable[[], Future[T] | None] = lambda: None
+) -> Future[list[T]]:
+    """A future for the values of these, or for the first of their errors unless `blame` picks."""
     result: Future[list[T]] = Future()
+    result._members = futures
 
     @uninterruptible
     def finish(_: object) -> None:
         errors = [(future, error_of(future)) for future in futures]
         failed = next((future for future, error in errors if error is not None), None)
+        failed = failed and (blame() or failed)
+        result._is_cancelled = bool(futures) and all(it._is_cancelled for it in futures)
+        result._members = ()
         if failed is None:
             if uses_gpu():
                 on_each_read(result, lambda _: [future.value() for future in futures])

@@ -38,7 +38,14 @@ class Host(Protocol):
     ) -> Any: ...
 
     def call_async(
-        self, to: int, function: object, args: Args, kwargs: Kwargs, timeout: float
+        self,
+        to: int,
+        function: object,
+        args: Args,
+        kwargs: Kwargs,
+        timeout: float,
+        copy: bool = True,
+        kind: int = wire.CALL,
     ) -> Future[Any]: ...
 
     def call_remote(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import importlib
 import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 from mpirpc.rpc._grad.constants import Detached
 from mpirpc.rpc._handles import host as hosts
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call
+from mpirpc.rpc._handles.future import Call, Future, refuse_own_turn
 from mpirpc.rpc._handles.host import UNSET, Host
 from mpirpc.rpc._handles.rref_table import CREATOR_SHIFT, OwnedValue
 from mpirpc.rpc._serialization.encoder import pickling
@@ -135,11 +136,10 @@ class RRef(Generic[T]):
     def _await_value(self, owned: OwnedValue, timeout: float) -> None:
         host = self._live_host("local_value() on it")
         seconds = host.seconds(timeout)
+        if self._creation is not None:
+            refuse_own_turn(self._creation.address, self._creation.function)
         if not host.wait(owned, time.monotonic() + seconds if seconds else None):
-            raise DeadlineError(
-                f"rank {host.rank}: RPC ran for more than {seconds:g} s: the value of {self} has "
-                "not been made"
-            )
+            raise self._not_made(seconds)
 
     def to_here(self, timeout: float = UNSET) -> T:
         """A copy of the value; on the owner, the value itself."""
@@ -153,6 +153,31 @@ class RRef(Generic[T]):
         if torch.is_grad_enabled() or not isinstance(value, torch.Tensor | tuple):
             return value  # never a copy of something that can be changed
         return Detached(value).value
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """`to_here`, for asyncio."""
+        return self._fetch().__await__()
+
+    async def _fetch(self) -> T:
+        host = self._live_host("to_here() on it")
+        self._check_creation()
+        if self._owned is None:
+            future = host.call_async(self._owner, "to_here", (self,), None, UNSET, kind=wire.FETCH)
+            future.may_cancel = False
+            return await future
+        if not self._owned.done:
+            made: Future[None] = Future()
+            host.rrefs.when_filled(self._owned, lambda: made.set_result(None))
+            seconds = host.seconds(UNSET)
+            if not (await asyncio.wait([made], timeout=seconds or None))[0]:  # type: ignore[type-var]
+                raise self._not_made(seconds)
+        return self.to_here()
+
+    def _not_made(self, seconds: float) -> DeadlineError:
+        return DeadlineError(
+            f"rank {self._host.rank}: RPC ran for more than {seconds:g} s: the value of {self} has "
+            "not been made"
+        )
 
     def _check_creation(self) -> None:
         failure = self._creation and self._creation.outcome

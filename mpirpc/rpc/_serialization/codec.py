@@ -6,6 +6,7 @@ lie. Encoders are reused, since making a pickler costs more than a small message
 
 from __future__ import annotations
 
+import copy
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -137,16 +138,25 @@ class Codec:
         parts.loans = loans
         return b"".join((data, *inline)), parts
 
+    def carrying(self, encoded: Encoded, rref: Carried) -> Encoded:
+        """The same message with one more RRef, of which its pickle knows nothing."""
+        data, parts = encoded
+        if parts is None:
+            return self._lay_out(data, [], [rref], [])
+        parts = copy.copy(parts)
+        parts.rrefs = [*parts.rrefs, rref]
+        return data, parts
+
     @uninterruptible
     def copy_loans(self, parts: Parts) -> None:
         """Keep later changes to the value from reaching a message that has not left yet."""
         copies = []
         for loan in parts.loans:
-            copy = self._pool.take_array(len(loan.view))
-            copy[:] = loan.view  # NumPy lets other threads run meanwhile
+            array = self._pool.take_array(len(loan.view))
+            array[:] = loan.view  # NumPy lets other threads run meanwhile
             if not loan.is_intact():
                 raise ValueError("a tensor was resized while it was being copied")
-            copies.append(Loan(copy.data))
+            copies.append(Loan(array.data))
         parts.loans, parts.is_borrowed = copies, False
 
 

@@ -1,0 +1,89 @@
+"""ActorGroup: actors that are called as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+from mpirpc._actors import outcomes
+from mpirpc._actors.handle import Actor, Proxy, build, close_all, handle
+from mpirpc._public import exported_by
+from mpirpc.rpc.internal import UNSET, Address, Args, Kwargs, Worker, hooks
+
+
+@exported_by("mpirpc")
+class ActorGroup(Sequence[Actor]):
+    """Builds one actor on each of the workers, all at once, and waits for them.
+
+    A call goes to every member, and one worker's calls reach all members in the same order, so
+    methods may meet in collectives. An item is an Actor, and a slice is a group.
+    """
+
+    def __init__(
+        self,
+        workers: Iterable[Worker],
+        cls: Callable[..., object],
+        args: Args = None,
+        kwargs: Kwargs = None,
+        timeout: float = UNSET,
+    ) -> None:
+        if isinstance(workers, str):
+            raise TypeError(f"workers must be a list of workers, such as [{workers!r}]")
+        self._name, addresses = build(workers, cls, args, kwargs, timeout)
+        self._members = tuple(handle(address, self._name) for address in addresses)
+
+    def _of(self, members: Iterable[Actor]) -> ActorGroup:
+        group = object.__new__(ActorGroup)
+        group._name, group._members = self._name, tuple(members)
+        return group
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    @overload
+    def __getitem__(self, index: int) -> Actor: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> ActorGroup: ...
+
+    def __getitem__(self, index: int | slice) -> Actor | ActorGroup:
+        return self._of(self._members[index]) if isinstance(index, slice) else self._members[index]
+
+    def __repr__(self) -> str:
+        return f"ActorGroup({self._name}, owners={[actor.owner().name for actor in self]})"
+
+    def _proxy(self, invoke: Callable[..., Any], timeout: float) -> Any:
+        return Proxy(invoke, [actor._address for actor in self._members], self._name, timeout)
+
+    def rpc_sync(self, timeout: float = UNSET) -> Any:
+        """A proxy whose methods return a list of results. An error is raised once every member's
+        call is over."""
+        return self._proxy(_call, timeout)
+
+    def rpc_async(self, timeout: float = UNSET) -> Any:
+        """A proxy whose methods return a future for the list. It cannot be cancelled."""
+        return self._proxy(_call_async, timeout)
+
+    def remote(self, timeout: float = UNSET) -> Any:
+        """A proxy whose methods return a list of RRefs."""
+        return self._proxy(_call_remote, timeout)
+
+    def alive(self) -> ActorGroup:
+        """The group without the members whose workers are known to be lost."""
+        return self._of(it for it in self._members if it.owner().id not in it._hooks.lost)
+
+    def close(self) -> None:
+        """Close every member, all at once."""
+        close_all(self._members)
+
+
+def _call(addresses: list[Address], *call: Any) -> Any:
+    return hooks().call_together(addresses, call, wait=outcomes.waiter(addresses, call[0]))
+
+
+def _call_async(addresses: list[Address], *call: Any) -> Any:
+    return outcomes.joined(hooks().call_together(addresses, call), addresses, call[0])
+
+
+def _call_remote(addresses: list[Address], *call: Any) -> Any:
+    return hooks().call_together(addresses, call, creates=True)

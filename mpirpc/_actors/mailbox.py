@@ -1,0 +1,243 @@
+"""An actor on its owner: one thread, which takes its calls in turn.
+
+A class with no `async def` gets a plain loop, so its methods may run an event loop of their own. A
+class with one gets an event loop from the start, and any other when a method first needs it.
+
+`_lock` guards the turns, and how the thread is to be woken.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+import traceback
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from typing import Any
+
+from mpirpc import RRef
+from mpirpc._mpi import library
+from mpirpc._protocol.pacing import SPIN
+from mpirpc._protocol.status import ActorAt
+from mpirpc._protocol.turns import Turns
+from mpirpc.errors import MpirpcError
+from mpirpc.rpc.internal import (
+    Address,
+    Latch,
+    Later,
+    Request,
+    Tenant,
+    Wakeup,
+    call_soon_on,
+    claim_thread,
+    current_request,
+    hooks,
+    new_loop,
+    run_until_stopped,
+)
+
+_now = time.monotonic
+
+
+class Mailbox(Tenant):
+    def __init__(self, name: str, is_async: bool) -> None:
+        self.name = name
+        self.instance: object = None
+        self.followers: set[Any] = set()
+        self._hooks = hooks()
+        self._lock = threading.RLock()
+        self._turns: Turns[Request] = Turns()
+        self._loop = new_loop() if is_async else None
+        self._tasks: set[asyncio.Task[None]] = set()  # a loop does not keep them alive
+        self._asleep: Latch | None = None
+        self._closers: list[Request] | None = []  # None once they have been answered
+        self._thread = threading.Thread(target=self._run, name=f"mpirpc-actor-{name}", daemon=True)
+        self._thread.start()
+        self._hooks.tenants.add(self)
+        if self._hooks.lifetime.is_over:
+            self.stop()
+
+    def accept(self, request: Request) -> bool:
+        with self._lock:
+            is_accepted = self._turns.accept(request)
+            if self._asleep is not None:
+                self._wake()
+        return is_accepted
+
+    def _wake(self) -> None:
+        asleep, self._asleep = self._asleep, None
+        if asleep is None:
+            return
+        if self._loop is None:
+            asleep.set()
+        else:
+            call_soon_on(self._loop, self._take_turn)
+
+    def resolve(self, function: Any) -> Callable[..., Any]:
+        if self._turns.is_closed and function is not close:
+            raise self._closed()
+        if type(function) is str:
+            return getattr(self.instance, function.rpartition(".")[2])
+        return function
+
+    def _closed(self) -> MpirpcError:
+        return MpirpcError(f"the actor {self.name} on {self._hooks.label} has been closed")
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None], is_call: bool) -> None:
+        def forget(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            with self._lock:
+                self._turns.unfinished -= is_call
+                if self._turns.is_closed:
+                    self._wake()
+
+        with self._lock:
+            self._loop = self._loop or new_loop()
+            self._turns.unfinished += is_call
+        task = self._loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(forget)
+
+    def close(self, request: Request | None = None) -> bool:
+        """False if all is over already. Otherwise the request is answered when it is."""
+        with self._lock:
+            if self._closers is None:
+                return False
+            self._closers += [request] if request else []
+            self._turns.is_closed = True
+            self._wake()
+            return True
+
+    def _run(self) -> None:
+        try:
+            claim_thread(self)
+            self._serve()
+            if self._loop is not None:
+                self._loop.call_soon(self._take_turn)
+                run_until_stopped(self._loop)
+            self._end()
+        except BaseException:
+            if self._hooks.lifetime.failure is None:
+                traceback.print_exc()
+                library.abort(1, f"the thread of the actor {self.name} failed")
+
+    def _serve(self) -> None:
+        """Until the actor ends, or needs an event loop."""
+        turns, handle, wakeup, is_busy = self._turns, self._hooks.handle, Wakeup(), False
+        while self._loop is None:
+            with self._lock:
+                if turns.start_next() is None:
+                    if turns.has_ended:
+                        return
+                    asleep = self._asleep = Latch()
+                    asleep.sleepers = (wakeup,)
+            if turns.current is not None:
+                handle(turns.current)
+                if turns.queue:
+                    self._hooks.caller_polls()  # beside a poller, each call would fight for the GIL
+                continue
+            since = _now()
+            if is_busy:  # polling for the next call saves the hand-off
+                asleep.sleepers = ()
+                self._hooks.wait(asleep, None)
+            while not asleep.done:
+                wakeup.sleep(None)
+            is_busy = _now() - since < SPIN
+
+    def _take_turn(self) -> None:
+        turns, loop = self._turns, asyncio.get_running_loop()
+        with self._lock:
+            if turns.start_next() is None and not turns.has_ended:
+                self._asleep = Latch()
+                return
+        if turns.current is None:
+            self._break_off_streams()
+            loop.stop()
+            return
+        try:
+            self._hooks.handle(turns.current)
+        finally:
+            loop.call_soon(self._take_turn)  # after the first step of the task that it has made
+
+    def _break_off_streams(self) -> None:
+        for follower in self.followers.copy():
+            follower.break_off(self._closed())
+
+    def _end(self) -> None:
+        self._break_off_streams()
+        self.instance = None
+        with self._lock:
+            closers, self._closers = self._closers or [], None
+        for request in closers:
+            self._hooks.answer(request, None)
+        self._hooks.defer(self._retire, None)
+
+    def _retire(self, _: None) -> None:
+        self._thread.join()
+        self._hooks.tenants.discard(self)
+
+    @property
+    def has_queue(self) -> bool:
+        return bool(self._turns.queue)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._turns.has_ended
+
+    @property
+    def is_idle(self) -> bool:
+        with self._lock:
+            return self._turns.is_idle
+
+    def records(self) -> Iterator[ActorAt]:
+        request, running = self._turns.current, None
+        if request is not None and (function := request.function) is not None:
+            running = self._hooks.running(request, function, request.began or _now())
+        if running or self._turns.queue:
+            yield ActorAt(self.name, running, len(self._turns.queue))
+
+    def counts(self) -> Mapping[str, int]:
+        return {"actors": self._closers is not None, "queued_actor_calls": len(self._turns.queue)}
+
+    def stop(self) -> None:
+        with self._lock:
+            self._turns.abort()
+            self._wake()
+
+    def join(self, seconds: float) -> None:
+        if self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+
+
+class _Anchor:
+    """The value of a handle's RRef. Each call carries that RRef, so this outlives them all."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.mailbox = mailbox
+
+    def __del__(self) -> None:
+        self.mailbox.close()
+
+
+def open_mailbox(name: str, is_async: bool) -> Address:
+    return RRef(_Anchor(Mailbox(name, is_async)))
+
+
+class Constructor:
+    """An actor's first call."""
+
+    def __init__(self, cls: Callable[..., object], name: str) -> None:
+        self._cls, self.__qualname__ = cls, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        _own_mailbox().instance = self._cls(*args, **kwargs)
+
+
+def close() -> Later | None:
+    return Later() if _own_mailbox().close(current_request()) else None
+
+
+def _own_mailbox() -> Mailbox:
+    mailbox = current_request().mailbox
+    assert isinstance(mailbox, Mailbox)
+    return mailbox

@@ -1,0 +1,1 @@
+"""A `concurrent.futures.Executor` over workers."""

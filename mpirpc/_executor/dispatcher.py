@@ -1,0 +1,321 @@
+"""An executor's tasks, from `submit` until their futures are done.
+
+The route that hears a task end sends that worker its next one, so no thread is woken in between.
+A thread that waits in `result` completes its own future, unless that has callbacks. The pool
+completes the others. `_lock` guards the queue, and each task's `outcome` and `news`.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor
+from typing import Any
+
+import torch
+
+from mpirpc._memory.gpu import streams
+from mpirpc._process.interrupts import came_from_handler, interruptible, uninterruptible
+from mpirpc._protocol.status import Tasks
+from mpirpc._protocol.tasks import TaskQueue
+from mpirpc._protocol.wire import Message
+from mpirpc._text import name_of
+from mpirpc.errors import MpirpcError, WorkerLostError
+from mpirpc.rpc.internal import Call, Captured, Failure, Hooks, Latch, Tenant
+
+Outcome = Message | Failure  # a Failure is of this rank's making: a timeout, or a lost worker
+
+
+class Task(concurrent.futures.Future[Any]):
+    outcome: Outcome | None = None  # of its last try, until a thread has dealt with that
+    tried: tuple[int, ...] = ()
+    waiters = 0  # that will deal with it
+    has_callbacks = False
+    finisher = 0  # the thread that runs its callbacks
+    on_gpu: Sequence[torch.Tensor] = ()
+
+    def __init__(self, dispatcher: Dispatcher, captured: Captured) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+        self.captured: Captured | None = captured
+        self.news = Latch()  # set, and replaced, when it has an outcome and when it is done
+        super().add_done_callback(dispatcher.announce)  # before any of the user's
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        self.has_callbacks = True
+        super().add_done_callback(fn)
+
+    def cancel(self) -> bool:
+        self._dispatcher.cancel(self)
+        return self.cancelled()
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._dispatcher.await_task(self, timeout)
+        if self.on_gpu:
+            streams.claim(self.on_gpu)
+        try:
+            return super().result(0)
+        finally:
+            del self  # its exception's traceback would hold it
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._dispatcher.await_task(self, timeout)
+        return super().exception(0)
+
+
+class Dispatcher(Tenant):
+    """It is one of RPC's tenants only while it has tasks, so that it can be dropped."""
+
+    def __init__(
+        self,
+        rpc: Hooks,
+        queue: TaskQueue[Task],
+        retry_on: tuple[type[BaseException], ...],
+        timeout: float,
+    ) -> None:
+        self._rpc, self._queue, self._retry_on, self._timeout = rpc, queue, retry_on, timeout
+        self._lock = threading.RLock()
+        self._unfinished: set[Task] = set()
+        self._fewer = Latch()  # set, and replaced, when a task finishes after `shutdown`
+        self._broken: tuple[str, BaseException | None] | None = None
+        self._is_shut_down = False
+
+    @uninterruptible
+    def add(self, captured: Captured) -> Task:
+        task, rpc = Task(self, captured), self._rpc
+        with self._lock:
+            if not self._unfinished:
+                rpc.tenants.add(self)
+                for rank in self._queue.alive.intersection(rpc.lost.copy()):
+                    self.lose(rank)
+            if self._broken or self._is_shut_down or rpc.lifetime.is_over:
+                if not self._unfinished:
+                    rpc.tenants.discard(self)
+                if self._is_shut_down:
+                    raise RuntimeError("cannot schedule new futures after shutdown")
+                raise self._breakage() if self._broken else rpc.lifetime.error()
+            self._unfinished.add(task)
+            self._queue.add(task)
+            self._send()
+        rpc.caller_polls()
+        return task
+
+    @uninterruptible
+    def open(self, workers: Sequence[int]) -> None:
+        with self._lock:
+            self._queue.open(workers)
+            self._send()
+
+    def _send(self) -> None:
+        while (started := self._queue.start_next()) is not None:
+            task, worker = started
+            if not task.tried:
+                task.set_running_or_notify_cancel()
+            task.tried += (worker,)
+            assert task.captured is not None
+            on_end = functools.partial(self._on_end, worker)
+            on_settled = functools.partial(self._on_settled, task)
+            self._rpc.send_captured(task.captured, worker, self._timeout, on_end, on_settled)
+
+    def _on_end(self, worker: int, _: Message) -> None:
+        with self._lock:
+            self._queue.free(worker)
+            self._send()
+
+    def _on_settled(self, task: Task, call: Call) -> None:
+        with self._lock:
+            task.outcome = call.outcome
+            if task.waiters and not task.has_callbacks:
+                self.announce(task)
+            else:
+                self._rpc.defer(self._deal_with, task)
+
+    def announce(self, task: Any) -> None:
+        with self._lock:
+            news, task.news = task.news, Latch()
+        news.set()
+
+    def await_task(self, task: Task, timeout: float | None) -> None:
+        if not task.done():
+            self._await(task, None if timeout is None else time.monotonic() + timeout)
+
+    @uninterruptible
+    def _await(self, task: Task, deadline: float | None) -> None:
+        deals = not torch.is_inference_mode_enabled()  # which would mark the result's tensors
+        with self._lock:
+            task.waiters += deals
+        try:
+            while True:
+                news = task.news
+                if deals and task.outcome is not None and not task.has_callbacks:
+                    self._deal_with(task)
+                elif task.done() or not self._wait(task, news, deadline):
+                    return
+        finally:
+            with self._lock:
+                task.waiters -= deals
+                if task.outcome is not None:
+                    self._rpc.defer(self._deal_with, task)
+
+    def _wait(self, task: Task, news: Latch, deadline: float | None) -> bool:
+        if task.outcome is not None:  # a callback came after it was left to the waiter
+            self._rpc.defer(self._deal_with, task)
+        return self._rpc.wait(news, deadline)
+
+    def _deal_with(self, task: Task) -> None:
+        """It may be read twice, so that a signal's exception loses nothing."""
+        if (outcome := task.outcome) is None:
+            return
+        value, error = self._read(outcome)
+        with self._lock:
+            if task.outcome is not outcome:
+                return
+            task.outcome = None
+            if error is not None and (error := self._judge(task, outcome, error)) is None:
+                return
+        if type(outcome) is Message:
+            task.on_gpu = outcome.on_gpu
+        del outcome
+        self._finish(task, value, error)
+
+    @interruptible
+    def _read(self, outcome: Outcome) -> tuple[Any, BaseException | None]:
+        try:
+            value, failure = self._rpc.read(outcome)
+            if failure is not None:
+                failure.throw()
+        except BaseException as error:
+            if came_from_handler(error):
+                raise
+            return None, error.with_traceback(None)
+        return value, None
+
+    def _judge(self, task: Task, outcome: Outcome, error: BaseException) -> BaseException | None:
+        """The error that ends the task, or None if it is to be tried again."""
+        is_own = isinstance(outcome, Failure)
+        is_lost = is_own and isinstance(error, WorkerLostError)
+        may_retry = is_lost or (not is_own and isinstance(error, self._retry_on))
+        is_working = not (self._broken or self._rpc.lifetime.is_over)
+        if may_retry and is_working and self._queue.retry(task, task.tried):
+            self._send()
+            return None
+        if not may_retry and len(task.tried) == 1:
+            return error
+        assert task.captured is not None
+        workers = ", ".join(map(self._rpc.workers.label, task.tried))
+        tried = f"{name_of(task.captured.model.function)} was tried on {workers}"
+        if not is_lost:
+            vars(error).setdefault("__notes__", []).append(tried)
+            return error
+        error = WorkerLostError(f"{error}. {tried}")
+        return self._breakage(error) if self._broken else error
+
+    def _finish(self, task: Task, value: object, error: BaseException | None) -> None:
+        task.captured, task.finisher = None, threading.get_ident()
+        try:
+            if error is None:
+                task.set_result(value)
+            else:
+                task.set_exception(error)
+        finally:
+            self._forget(task)
+
+    def _forget(self, task: Task) -> None:
+        with self._lock:
+            self._unfinished.discard(task)
+            if not self._unfinished:
+                self._rpc.tenants.discard(self)
+            if self._is_shut_down:
+                fewer, self._fewer = self._fewer, Latch()
+                fewer.set()
+
+    @uninterruptible
+    def cancel(self, task: Task) -> None:
+        with self._lock:
+            if not self._queue.withdraw(task):
+                return
+        task.captured, task.finisher = None, threading.get_ident()
+        try:
+            concurrent.futures.Future.cancel(task)
+        finally:
+            task.set_running_or_notify_cancel()  # which is what `concurrent.futures.wait` hears
+            self._forget(task)
+
+    def shut_down(self, wait: bool, cancel: bool) -> None:
+        self._is_shut_down = True
+        if cancel:
+            for task in reversed(self._fresh()):  # from the end, or each would start in its turn
+                self.cancel(task)
+        while wait:
+            fewer, is_waiting = self._others_unfinished()
+            wait = is_waiting and self._rpc.wait(fewer, None)
+
+    @uninterruptible
+    def _fresh(self) -> list[Task]:
+        with self._lock:
+            return self._queue.fresh()
+
+    @uninterruptible
+    def _others_unfinished(self) -> tuple[Latch, bool]:
+        """A callback that shuts the executor down cannot wait for its own task."""
+        with self._lock:
+            me = threading.get_ident()
+            return self._fewer, any(task.finisher != me for task in self._unfinished)
+
+    @uninterruptible
+    def break_down(self, why: str, cause: BaseException | None = None) -> None:
+        with self._lock:
+            self._broken = self._broken or (why, cause)
+            self._rpc.defer(self._fail_all, (self._queue.take_all(), self._breakage))
+
+    def _breakage(self, cause: BaseException | None = None) -> BrokenExecutor:
+        assert self._broken is not None
+        error = BrokenExecutor(f"{self._rpc.label}: the executor is broken: {self._broken[0]}")
+        error.__cause__ = cause or self._broken[1]
+        return error
+
+    def _fail_all(self, terms: tuple[list[Task], Callable[[], BaseException]]) -> None:
+        for task in terms[0]:
+            if not task.finisher:
+                self._finish(task, None, terms[1]())
+
+    def lose(self, rank: int) -> None:
+        with self._lock:
+            if rank not in self._queue.alive:
+                return
+            self._queue.lose(rank)
+            if self._queue.alive:
+                self._send()  # a task may have been waiting for that worker
+            else:
+                lost = f"{self._rpc.workers.label(rank)} {self._rpc.lost[rank]}"
+                self.break_down(f"no worker is left, since {lost}")
+
+    def stop(self) -> None:
+        with self._lock:
+            self._queue.take_all()
+
+    def join(self, seconds: float) -> None:
+        for task in self._unfinished.copy():
+            self._deal_with(task)
+        self._fail_all(([*self._unfinished.copy()], self._ended))
+
+    def _ended(self) -> MpirpcError:
+        return MpirpcError(f"{self._rpc.label}: RPC {self._rpc.lifetime.ending} before a task ran")
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
+
+    def records(self) -> Iterator[Tasks]:
+        with self._lock:
+            queued = len(self._queue)
+            row = Tasks(queued, len(self._unfinished) - queued)
+        yield row
+
+    @uninterruptible
+    def counts(self) -> Mapping[str, int]:
+        with self._lock:
+            return {"queued_tasks": len(self._queue)}

@@ -1,0 +1,199 @@
+"""Executor: tasks for whichever worker is free."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import inspect
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import mpirpc
+from mpirpc._executor.dispatcher import Dispatcher, Task
+from mpirpc._protocol.tasks import TaskQueue
+from mpirpc._public import exported_by
+from mpirpc._text import name_of
+from mpirpc.rpc.internal import Arrivals, Worker, check_call, error_of, hooks
+
+Errors = type[BaseException] | Iterable[type[BaseException]]
+
+
+@exported_by("mpirpc")
+class Executor(concurrent.futures.Executor):
+    """Runs tasks on `workers`: by default all the others, or this one if it is alone.
+
+    Tasks wait here, and each goes out when a worker has fewer than `tasks_per_worker`. One whose
+    worker is lost, or that raises one of `retry_on`, is tried again up to `retries` times, so it
+    may run twice. `timeout` is for each try, from when it goes out; 0 means none.
+    `initializer(*initargs)` runs on each worker before its first task.
+    """
+
+    def __init__(
+        self,
+        workers: Iterable[Worker] | None = None,
+        *,
+        tasks_per_worker: int = 1,
+        retries: int = 2,
+        retry_on: Errors = (),
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        timeout: float = 0,
+    ) -> None:
+        self._rpc = rpc = hooks()
+        ranks = _ranks(workers)
+        _check_count("tasks_per_worker", tasks_per_worker, 1)
+        _check_count("retries", retries, 0)
+        kinds = tuple(retry_on) if isinstance(retry_on, Iterable) else (retry_on,)
+        if not all(isinstance(it, type) and issubclass(it, BaseException) for it in kinds):
+            raise TypeError(f"retry_on must be classes of exceptions, not {retry_on!r}")
+        self._device_maps = rpc.device_maps(ranks)
+        queue: TaskQueue[Task] = TaskQueue(ranks, tasks_per_worker, retries)
+        self._dispatcher = Dispatcher(rpc, queue, kinds, rpc.seconds(timeout))
+        if initializer is None:
+            self._dispatcher.open(ranks)
+            return
+        check_call(initializer, initargs)
+        terms = (initializer, tuple(initargs))
+        for rank in ranks:
+            started = mpirpc.rpc_async(rank, _initialize, terms, timeout=0)
+            started.add_done_callback(functools.partial(self._on_initialized, rank))
+
+    def _on_initialized(self, rank: int, future: object) -> None:
+        if (error := error_of(future)) is None:
+            self._dispatcher.open([rank])
+        elif rank in self._rpc.lost:
+            self._dispatcher.lose(rank)
+        else:
+            why = f"its initializer raised {error!r} on {self._rpc.workers.label(rank)}"
+            self._dispatcher.break_down(why, error)
+
+    def submit(
+        self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> concurrent.futures.Future[Any]:
+        """Queue `fn(*args, **kwargs)`. The arguments are copied now."""
+        check_call(fn, None)
+        return self._dispatcher.add(self._rpc.capture(self._device_maps, fn, args, kwargs or None))
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+        unordered: bool = False,
+    ) -> Iterator[Any]:
+        """The results of `fn` over the iterables, in their order or, if `unordered`, as they come.
+
+        A task takes `chunksize` items. All are submitted now, unless `buffersize` limits the tasks
+        whose results have not been read. `timeout` is for all, from now. Tasks that have not
+        started are cancelled when the iterator is closed or raises.
+        """
+        _check_count("chunksize", chunksize, 1)
+        if buffersize is not None:
+            _check_count("buffersize", buffersize, 1)
+        check_call(fn, None)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        items = zip(*iterables, strict=False)
+        if chunksize == 1:
+            tasks = (self.submit(fn, *args) for args in items)
+            return _Results(tasks, buffersize, unordered).each(deadline)
+        run = _AsyncChunk(fn) if inspect.iscoroutinefunction(fn) else _Chunk(fn)
+        chunks = iter(lambda: [*itertools.islice(items, chunksize)], [])
+        tasks = (self.submit(run, chunk) for chunk in chunks)
+        return _flat(_Results(tasks, buffersize, unordered).each(deadline))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more tasks. RPC goes on."""
+        self._dispatcher.shut_down(wait, cancel_futures)
+
+
+class _Results:
+    """Submits the first tasks as it is made, and one more for each that is read."""
+
+    def __init__(self, tasks: Iterator[Any], buffersize: int | None, unordered: bool) -> None:
+        self._tasks = enumerate(tasks)
+        self._unread: dict[int, Task] = {}
+        self._arrivals = Arrivals() if unordered else None
+        try:
+            self._submit(buffersize)
+        except BaseException:
+            self._cancel()
+            raise
+
+    def _submit(self, count: int | None) -> None:
+        for number, task in itertools.islice(self._tasks, count):
+            self._unread[number] = task
+            if self._arrivals is not None:
+                task.add_done_callback(functools.partial(self._arrivals.note, number))
+
+    def _cancel(self) -> None:
+        while self._unread:
+            self._unread.popitem()[1].cancel()
+
+    def each(self, deadline: float | None) -> Iterator[Any]:
+        try:
+            for number in itertools.count():
+                if not self._unread:
+                    return
+                if self._arrivals is not None:
+                    if not self._arrivals.wait(deadline):
+                        raise concurrent.futures.TimeoutError
+                    number = self._arrivals.numbers.popleft()
+                left = None if deadline is None else deadline - time.monotonic()
+                results = [self._unread[number].result(left)]
+                del self._unread[number]
+                self._submit(1)
+                yield results.pop()
+        finally:
+            self._cancel()
+
+
+def _flat(chunks: Any) -> Iterator[Any]:
+    try:
+        for chunk in chunks:
+            yield from chunk
+    finally:
+        chunks.close()
+
+
+class _Chunk:
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn, self.__qualname__ = fn, name_of(fn)
+
+    def __call__(self, chunk: list[tuple[Any, ...]]) -> Any:
+        return [self._fn(*args) for args in chunk]
+
+
+class _AsyncChunk(_Chunk):
+    async def __call__(self, chunk: list[tuple[Any, ...]]) -> Any:
+        return [await self._fn(*args) for args in chunk]
+
+
+def _initialize(initializer: Callable[..., object], args: tuple[Any, ...]) -> object:
+    """Its result may be anything, and stays here."""
+
+    async def finish(coroutine: Any) -> None:
+        await coroutine
+
+    result = initializer(*args)
+    return finish(result) if inspect.iscoroutine(result) else None
+
+
+def _ranks(workers: Iterable[Worker] | None) -> list[int]:
+    directory = hooks().workers
+    if workers is None:
+        return [it.id for it in directory.all if it != directory.me] or [directory.me.id]
+    if isinstance(workers, str) or not isinstance(workers, Iterable):
+        raise TypeError(f"workers must be a list of workers, such as [{workers!r}]")
+    ranks = [*map(directory.rank_of, workers)]
+    if not ranks or len(set(ranks)) < len(ranks):
+        raise ValueError(f"workers must name at least one worker, and none twice; not {ranks}")
+    return ranks
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if not (isinstance(value, int) and value >= least):
+        raise ValueError(f"{name} must be a whole number, at least {least}; not {value!r}")

@@ -1,0 +1,1 @@
+"""Generators that run on one worker and are read on another."""

@@ -1,0 +1,276 @@
+"""A stream on the worker that reads it.
+
+Items wait as messages, and the reader unpickles each as it takes it. One leaves the queue only as
+the last thing before it is returned, so an interrupted `next` loses none.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import operator
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from mpirpc._process.interrupts import came_from_handler, uninterruptible
+from mpirpc._protocol import wire
+from mpirpc._protocol.status import Waiting
+from mpirpc._protocol.stream import Taken
+from mpirpc._protocol.wire import Message
+from mpirpc._streams.producer import Opening
+from mpirpc._text import name_of
+from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
+from mpirpc.rpc.internal import (
+    UNSET,
+    Address,
+    Args,
+    Call,
+    Failure,
+    Hooks,
+    Kwargs,
+    Latch,
+    Tenant,
+    Worker,
+    call_soon_on,
+    check_call,
+    hooks,
+    refuse_own_turn,
+)
+
+AHEAD = 8
+
+
+class _Inlet(Tenant):
+    """All of a stream that RPC holds, so that the Stream itself can be dropped."""
+
+    def __init__(self, rpc: Hooks, call: Call, ahead: int) -> None:
+        self.rpc, self.call, self.name = rpc, call, name_of(call.function)
+        self.queue: deque[Message | Failure | None] = deque()  # None once it is closed
+        self.taken = Taken(ahead)
+        self.wake: Callable[[], object] | None = None  # while the reader waits
+        self.waiting_since = 0.0
+        self.is_waiting_thread = False
+        self._is_closed = False
+
+    @uninterruptible
+    def open(self, encoded: Any) -> None:
+        rpc, call = self.rpc, self.call
+        if not rpc.open_stream(call, encoded, self.on_message):
+            raise DeadlineError(
+                f"{rpc.label}: RPC ran for more than its timeout of {call.timeout:g} s: the stream "
+                f"of {self.name} was held back by calls that have yet to start "
+                "(max_calls_in_flight in Options)"
+            )
+        if not self._is_closed:
+            rpc.tenants.add(self)
+        if call.to in rpc.lost:
+            self.lose(call.to)
+        elif rpc.lifetime.is_over:
+            self.stop()
+
+    def on_message(self, message: Message | Failure) -> None:
+        self.queue.append(message)
+        if (wake := self.wake) is not None:
+            wake()
+
+    @uninterruptible
+    def tell(self) -> None:
+        self.rpc.tell_taken(self.call, self.taken.tell())
+
+    @uninterruptible
+    def close(self, _: None = None) -> None:
+        if not self._is_closed:
+            self._is_closed, self.queue, self.call.address = True, deque([None]), None
+            self.rpc.tenants.discard(self)
+            self.rpc.close_stream(self.call)
+            if (wake := self.wake) is not None:
+                wake()
+
+    def late(self) -> DeadlineError:
+        return DeadlineError(
+            f"{self.rpc.label}: RPC ran for more than its timeout of {self.call.timeout:g} s: item "
+            f"{self.taken.count} of {self.name} has not come from "
+            f"{self.rpc.workers.label(self.call.to)}"
+        )
+
+    def lose(self, rank: int) -> None:
+        if rank == self.call.to:
+            lost = f"{self.rpc.workers.label(rank)} {self.rpc.lost[rank]}"
+            text = f"{self.rpc.label}: {lost}, so the stream of {self.name} failed"
+            self.on_message(Failure.own(WorkerLostError, text))
+
+    def stop(self) -> None:
+        text = f"RPC {self.rpc.lifetime.ending}, which closed the stream of {self.name}"
+        self.call.address = None
+        self.on_message(Failure.own(MpirpcError, text))
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.is_waiting_thread
+
+    def records(self) -> Iterator[Waiting]:
+        if self.wake is not None:
+            to, seconds = self.call.to, time.monotonic() - self.waiting_since
+            yield Waiting(to, self.rpc.workers.label(to), f"the stream of {self.name}", seconds, 1)
+
+    def counts(self) -> Mapping[str, int]:
+        return {"streams": 1}
+
+
+class Stream:
+    """The items of a remote generator, for `for` or `async for`. One reader at a time."""
+
+    _release: Callable[[], object] = int
+    _is_reading = False
+
+    def __init__(self, inlet: _Inlet) -> None:
+        self._inlet, self._release = inlet, inlet.rpc.deferral(inlet.close, None)
+
+    # It runs no Python code, in which a signal's exception would be lost, and the release with it.
+    __del__ = property(operator.attrgetter("_release"))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a stream cannot be sent: open it on the worker that is to read it")
+
+    def __repr__(self) -> str:
+        inlet = self._inlet
+        return f"Stream({inlet.name}, from={inlet.rpc.workers.all[inlet.call.to].name})"
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __aiter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> Any:
+        if self._is_reading:
+            raise self._has_reader()
+        inlet = self._inlet
+        try:
+            self._is_reading = True
+            if not inlet.queue:
+                self._wait(inlet)
+            return self._take(inlet, StopIteration)
+        finally:
+            self._is_reading = inlet.is_waiting_thread = False
+            inlet.wake = None
+
+    def _wait(self, inlet: _Inlet) -> None:
+        call, latch = inlet.call, Latch()
+        if call.address is not None:
+            refuse_own_turn(call.address, inlet.name)
+        inlet.waiting_since = now = time.monotonic()
+        inlet.wake, inlet.is_waiting_thread = latch.set, True
+        deadline = now + call.timeout if call.timeout else None
+        while not inlet.queue:
+            if not (inlet.rpc.wait(latch, deadline) or inlet.queue):
+                raise inlet.late()
+            latch.done = False  # word of an item that has been taken since
+
+    async def __anext__(self) -> Any:
+        if self._is_reading:
+            raise self._has_reader()
+        inlet = self._inlet
+        try:
+            self._is_reading = True
+            if not inlet.queue:
+                await self._await(inlet)
+            return self._take(inlet, StopAsyncIteration)
+        finally:
+            self._is_reading, inlet.wake = False, None
+
+    async def _await(self, inlet: _Inlet) -> None:
+        loop, news, seconds = asyncio.get_running_loop(), asyncio.Event(), inlet.call.timeout
+        inlet.waiting_since = time.monotonic()
+        inlet.wake = lambda: call_soon_on(loop, news.set)
+        late: list[None] = []
+
+        def time_out() -> None:
+            late.append(None)
+            news.set()
+
+        timer = loop.call_later(seconds, time_out) if seconds else None
+        try:
+            while not inlet.queue:
+                if late:
+                    raise inlet.late()
+                await news.wait()
+                news.clear()
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def _take(self, inlet: _Inlet, end: type[Exception]) -> Any:
+        queue, taken = inlet.queue, inlet.taken
+        message = queue[0]
+        if type(message) is Message and message.kind == wire.ITEM:
+            if taken.count + 1 >= taken.tell_at:
+                inlet.tell()
+            try:
+                item = inlet.rpc.decode(message, "a stream's item")
+            except MpirpcError:
+                inlet.close()
+                raise
+            taken.count += 1
+            del queue[0]
+            return item
+        _, failure = inlet.rpc.read(message)
+        try:
+            if failure is None:
+                raise end
+            try:
+                failure.throw()
+            except (StopIteration, StopAsyncIteration) as error:  # it would pass for the end
+                raise RuntimeError(f"{inlet.name} raised {type(error).__name__}") from error
+        except Exception as error:
+            if not came_from_handler(error):
+                inlet.close()
+            raise
+
+    def _has_reader(self) -> ValueError:
+        return ValueError(f"{self} is being read by another thread or task")
+
+    def close(self) -> None:
+        """Have the generator closed, so that its `finally` runs. This does not wait for that."""
+        self._inlet.close()
+
+    async def aclose(self) -> None:
+        """The same, for `contextlib.aclosing`."""
+        self._inlet.close()
+
+
+def check_ahead(ahead: int) -> int:
+    if not (isinstance(ahead, int) and ahead >= 1):
+        raise ValueError(f"ahead must be a whole number of items, at least 1; not {ahead!r}")
+    return ahead
+
+
+def open_stream(
+    to: int | Address, target: object, args: Args, kwargs: Kwargs, timeout: float, ahead: int
+) -> Stream:
+    rpc = hooks()
+    call, encoded = rpc.prepare_stream(to, Opening(target, ahead), args, kwargs, timeout)
+    inlet = _Inlet(rpc, call, ahead)
+    stream = Stream(inlet)
+    inlet.open(encoded)
+    return stream
+
+
+def rpc_stream(
+    to: Worker,
+    func: Callable[..., Any],
+    args: Args = None,
+    kwargs: Kwargs = None,
+    timeout: float = UNSET,
+    *,
+    ahead: int = AHEAD,
+) -> Stream:
+    """Start a generator function, plain or async, on a worker, and return an iterator of its items.
+
+    It runs at most `ahead` items before the reader. `timeout` is for each item, and after a
+    DeadlineError the stream can be read on. Its exception is raised after the items before it.
+    """
+    rank = hooks().workers.rank_of(to)
+    check_call(func, args)
+    return open_stream(rank, func, args, kwargs, timeout, check_ahead(ahead))

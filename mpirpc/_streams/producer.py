@@ -1,0 +1,221 @@
+"""A stream on the worker that runs its generator.
+
+A plain generator runs in turns, each of which waits in line as a call does, so a paused one holds
+no thread. An async one is a task, on its actor's event loop or on the rank's.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from typing import Any
+
+from mpirpc._process.interrupts import interruptible
+from mpirpc._protocol.stream import Made
+from mpirpc._text import log, name_of
+from mpirpc.errors import MpirpcError
+from mpirpc.rpc.internal import Later, Modes, Request, Tenant, call_soon_on, current_request, hooks
+
+_END = object()
+
+
+class Opening:
+    """The call that starts a stream. `target` is a function, or the name of an actor's method."""
+
+    def __init__(self, target: Any, ahead: int) -> None:
+        self._target, self._ahead, self.__qualname__ = target, ahead, name_of(target)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Later:
+        request, name = current_request(), self.__qualname__
+        function = request.mailbox.resolve(self._target) if request.mailbox else self._target
+        items = function(*args, **kwargs)
+        if isinstance(items, AsyncIterable):
+            _AsyncProducer(request, name, self._ahead).start(aiter(items))
+        elif isinstance(items, Iterable):
+            _PlainProducer(request, name, self._ahead, iter(items)).take_turn()
+        else:
+            if inspect.iscoroutine(items):
+                items.close()
+            raise TypeError(
+                f"rpc_stream needs a function that yields, and {name} gave "
+                f"{type(items).__name__}. For one result, use rpc_sync or rpc_async."
+            )
+        return Later()
+
+
+class _Producer(Tenant):
+    def __init__(self, request: Request, name: str, ahead: int) -> None:
+        self._request, self._name, self._made, self._hooks = request, name, Made(ahead), hooks()
+
+    def _enrol(self) -> None:
+        self._request.follower = self  # type: ignore[assignment]
+        self._hooks.tenants.add(self)
+        if self._request.source in self._hooks.lost:
+            self._request.is_cancelled = True
+
+    @property
+    def _is_unwanted(self) -> bool:
+        return self._request.is_cancelled or self._hooks.lifetime.is_over
+
+    def _answer(self, error: BaseException | None) -> None:
+        request = self._request
+        if error is not None and self._is_unwanted:
+            log.error("the stream of %s failed after it was closed", self._name, exc_info=error)
+            error = None
+        self._hooks.answer(request, None, error)
+        request.follower = None
+        self._hooks.tenants.discard(self)
+
+    def counts(self) -> Mapping[str, int]:
+        return {"streams": 1}
+
+
+class _PlainProducer(_Producer):
+    """`_lock` guards `_has_turn`. `_running` is held by the thread that is in the generator."""
+
+    def __init__(self, request: Request, name: str, ahead: int, items: Iterator[Any]) -> None:
+        super().__init__(request, name, ahead)
+        self._items: Iterator[Any] | None = items
+        self._modes = Modes()
+        self._lock, self._running = threading.RLock(), threading.Lock()
+        self._has_turn = True  # one is running, or waits in line
+        if request.mailbox is not None:
+            request.mailbox.followers.add(self)
+        self._enrol()
+
+    def on_taken(self, count: int) -> None:
+        self._made.hear(count)
+        self._queue_turn()
+
+    def on_cancel(self) -> None:
+        self._queue_turn()
+
+    def _queue_turn(self) -> None:
+        with self._lock:
+            if self._has_turn or not (self._made.count < self._made.limit or self._is_unwanted):
+                return
+            self._has_turn = True
+        self._hooks.queue(self._request.continuation(self._next_turn, self._name))
+
+    def _next_turn(self) -> None:
+        mailbox = self._request.mailbox
+        if mailbox is None or not mailbox.has_ended:  # else its own thread breaks this off
+            with self._hooks.span(self._request, self._name):
+                self.take_turn()
+
+    def take_turn(self) -> None:
+        with self._running:
+            if self._items is None:
+                return
+            try:
+                is_over = self._modes.run(self._produce, self._items)
+            except BaseException as error:
+                self._end(error)
+                return
+            if is_over:
+                self._end(None)
+                return
+        self._has_turn = False
+        self._queue_turn()
+
+    def _produce(self, items: Iterator[Any]) -> bool:
+        """True if there will be no more."""
+        request, made, rpc = self._request, self._made, self._hooks
+        while not (request.is_cancelled or rpc.lifetime.is_over):
+            if made.count >= made.limit:
+                return False
+            if (item := next(items, _END)) is _END:
+                break
+            rpc.send_item(request, item)
+            del item
+            made.count += 1
+            if rpc.has_queue(request):
+                return False
+        return True
+
+    def _end(self, error: BaseException | None) -> None:
+        items, self._items = self._items, None
+        if self._request.mailbox is not None:
+            self._request.mailbox.followers.discard(self)
+        try:
+            if inspect.isgenerator(items):
+                self._modes.run(items.close)
+        except Exception as problem:
+            error = error or problem
+        self._answer(error)
+
+    def break_off(self, error: BaseException | None) -> None:
+        if self._running.acquire(False):  # else that turn sees to it
+            try:
+                if self._items is not None:
+                    self._end(None if self._is_unwanted else error)
+            finally:
+                self._running.release()
+
+    @interruptible
+    def join(self, seconds: float) -> None:
+        if self._request.mailbox is None:
+            self.break_off(None)
+
+
+class _AsyncProducer(_Producer):
+    _task: asyncio.Task[None] | None = None
+    _is_closing = False
+
+    def start(self, items: AsyncIterator[Any]) -> None:
+        self._has_room = asyncio.Event()
+        self._enrol()
+        mailbox = self._request.mailbox
+        (self._hooks.spawn if mailbox is None else mailbox.spawn)(self._run(items), False)
+
+    def on_taken(self, count: int) -> None:
+        self._made.hear(count)
+        if (task := self._task) is not None:
+            call_soon_on(task.get_loop(), self._has_room.set)
+
+    def on_cancel(self) -> None:
+        if (task := self._task) is not None:
+            call_soon_on(task.get_loop(), self._interrupt, task)
+
+    def _interrupt(self, task: asyncio.Task[None]) -> None:
+        if not self._is_closing:  # a second cancellation would cut its `finally` short
+            self._is_closing = True
+            task.cancel()
+
+    async def _run(self, items: AsyncIterator[Any]) -> None:
+        self._task, error = asyncio.current_task(), None
+        try:
+            try:
+                await self._produce(items)
+            finally:
+                self._is_closing = True
+                if inspect.isasyncgen(items):
+                    await items.aclose()
+        except asyncio.CancelledError:
+            if not self._is_unwanted:
+                error = MpirpcError(
+                    f"{self._hooks.label}: the stream of {self._name} was cancelled there, as "
+                    "happens when its actor has been closed"
+                )
+        except BaseException as problem:
+            self._answer(problem)
+            return
+        finally:
+            self._task = None
+        self._answer(error)
+
+    async def _produce(self, items: AsyncIterator[Any]) -> None:
+        made = self._made
+        while not self._is_unwanted:
+            if made.count >= made.limit:
+                await self._has_room.wait()
+                self._has_room.clear()
+                continue
+            if (item := await anext(items, _END)) is _END:
+                return
+            self._hooks.send_item(self._request, item)
+            del item
+            made.count += 1
+            await asyncio.sleep(0)  # other calls run between its items

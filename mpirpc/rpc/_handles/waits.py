@@ -1,0 +1,89 @@
+"""Waits for several futures at once."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from mpirpc._process.interrupts import uninterruptible
+from mpirpc.errors import DeadlineError
+from mpirpc.rpc._handles import host
+from mpirpc.rpc._handles.failure import error_of
+from mpirpc.rpc._handles.future import Future, deadline_after
+from mpirpc.rpc._threads.events import Latch, Wakeup
+from mpirpc.rpc._torch_private import before_wait_all
+
+_F = TypeVar("_F")
+
+
+class Arrivals:
+    """The numbers of futures that are done.
+
+    It must not hold the futures, which hold it from C++, where no cycle is collected.
+    """
+
+    def __init__(self) -> None:
+        self.numbers: deque[int] = deque()
+        self._latch = Latch()
+
+    @uninterruptible
+    def note(self, number: int, _: object) -> None:
+        self.numbers.append(number)
+        self._latch.set()
+
+    def wait(self, deadline: float | None) -> bool:
+        while not self.numbers:
+            if deadline is not None and time.monotonic() >= deadline:
+                return False
+            latch = self._latch = Latch()
+            if host.last is None or host.last.lifetime.is_over:
+                latch.sleepers = (wakeup := Wakeup(),)
+                if not self.numbers:
+                    wakeup.sleep(1 if deadline is None else min(deadline - time.monotonic(), 1))
+            elif not self.numbers:
+                host.last.wait(latch, deadline)
+        return True
+
+
+def as_completed(futures: Iterable[_F], timeout: float | None = None) -> Iterator[_F]:
+    """Each of the futures, as it is done. DeadlineError if some are not, `timeout` from now."""
+    deadline, arrivals = deadline_after(timeout), Arrivals()
+    left: dict[int, Any] = dict(enumerate(dict.fromkeys(futures)))
+    for number, future in left.items():
+        if not hasattr(future, "add_done_callback"):
+            raise TypeError(f"as_completed takes futures, not {type(future).__name__}")
+        if future.done():
+            arrivals.numbers.append(number)
+        else:
+            future.add_done_callback(functools.partial(arrivals.note, number))
+
+    def each(total: int) -> Iterator[_F]:
+        while left:
+            if not arrivals.wait(deadline):
+                raise DeadlineError(
+                    f"{len(left)} of {total} futures are not done after {timeout:g} s"
+                )
+            yield left.pop(arrivals.numbers.popleft())
+
+    return each(len(left))
+
+
+def raise_first_error(futures: Sequence[Any]) -> None:
+    """Wait for all, or only until one has failed."""
+    for future in as_completed(futures):
+        if error_of(future) is not None:
+            future.wait()
+
+
+@functools.cache
+def install() -> None:
+    """`torch.futures.wait_all` stops at the first failure, but only at one that is set from C++."""
+
+    def wait_if_ours(futures: list[Any]) -> None:
+        if None not in futures and any(isinstance(future, Future) for future in futures):
+            raise_first_error(futures)
+
+    before_wait_all(wait_if_ours)

@@ -1,0 +1,102 @@
+"""torch's settings that belong to a thread: grad mode, inference mode, autocast, default device.
+
+Handlers share threads, and so do coroutines and generators, which may pause inside a `with` block.
+None may leave its settings to the next.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from mpirpc.rpc._torch_private import (
+    InferenceGuard,
+    function_modes,
+    is_any_autocast_enabled,
+    set_function_modes,
+)
+
+_T = TypeVar("_T")
+
+_accelerator = torch.accelerator.current_accelerator()
+_DEVICES = ("cpu", "cuda") if _accelerator is None else ("cpu", _accelerator.type)
+
+
+class _Settings(NamedTuple):
+    has_grad: bool = True
+    is_inference: bool = False
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()  # the devices for which it is on
+    autocast_depth: int = 0  # of `with` blocks; torch drops its cast weights when the last ends
+    function_modes: tuple[Any, ...] = ()  # such as `with torch.device(...)`
+
+
+def _read() -> _Settings:
+    depth = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    if is_any_autocast_enabled():
+        enabled = filter(torch.is_autocast_enabled, _DEVICES)
+        autocast = tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+    has_grad, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    return _Settings(has_grad, is_inference, autocast, depth, function_modes())
+
+
+def _change(old: _Settings, new: _Settings) -> None:
+    """All but inference mode, which only a guard can set."""
+    torch.set_grad_enabled(new.has_grad)
+    if old.autocast or old.autocast_depth:
+        torch.clear_autocast_cache()
+    for device, _ in old.autocast:
+        torch.set_autocast_enabled(device, False)
+        torch.set_autocast_dtype(device, torch.bfloat16 if device == "cpu" else torch.float16)
+    for device, dtype in new.autocast:
+        torch.set_autocast_enabled(device, True)
+        torch.set_autocast_dtype(device, dtype)
+    for _ in range(new.autocast_depth - old.autocast_depth):
+        torch.autocast_increment_nesting()
+    for _ in range(old.autocast_depth - new.autocast_depth):
+        torch.autocast_decrement_nesting()
+    if old.function_modes != new.function_modes:
+        set_function_modes(new.function_modes)
+
+
+_guards_for_good: list[object] = []
+
+
+def reset() -> None:
+    """Give this thread the settings of a new one."""
+    old = _read()
+    if old.is_inference:
+        guard = InferenceGuard(False)
+        guard.__enter__()
+        _guards_for_good.append(guard)  # its end would put inference mode back
+    with contextlib.suppress(AttributeError):  # it knows that mode only by a note of its own
+        if old.function_modes:
+            torch.set_default_device(None)
+    _change(_read(), _Settings())
+
+
+class Modes:
+    """The settings of one coroutine or generator. They begin as those of the thread."""
+
+    __slots__ = ("_own",)
+
+    def __init__(self) -> None:
+        self._own = _read()
+
+    def run(self, step: Callable[..., _T], *args: Any) -> _T:
+        outer, own = _read(), self._own
+        with InferenceGuard(own.is_inference):
+            if own != outer:
+                _change(outer, own)
+            else:
+                torch.set_grad_enabled(own.has_grad)  # the guard has set it too
+            try:
+                return step(*args)
+            finally:
+                self._own = own = _read()
+                if own != outer:
+                    _change(own, outer)

@@ -1,0 +1,116 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mpirpc import Actor, ActorGroup, stats
+from tests.support.peers import barrier, eventually, hold, me, signal, size, token
+
+pytestmark = pytest.mark.mpi
+
+
+class Trainer:
+    def __init__(self, meets=False):
+        self.steps = []
+        if meets:
+            dist.barrier()
+
+    def step(self, number):
+        total = torch.tensor([float(number)])
+        dist.all_reduce(total)
+        return total.item()
+
+    def note(self, number):
+        self.steps.append(number)
+        return me()
+
+    def noted(self):
+        return self.steps
+
+    def run(self, function, *args):
+        return function(*args)
+
+
+class Counted:
+    pickled = 0
+
+    def __reduce__(self):
+        Counted.pickled += 1
+        return int, (0,)
+
+
+def test_queued_steps_meet_their_own_collectives(process_group, rpc):
+    if me() == 0:
+        group = ActorGroup(rpc.workers(), Trainer, kwargs={"meets": True})
+        with ThreadPoolExecutor(4) as threads:
+            futures = list(threads.map(lambda at: group.rpc_async().step(at), range(200)))
+        assert [it.wait() for it in futures] == [[at * size()] * size() for at in range(200)]
+    barrier()
+
+
+def test_a_group_is_a_sequence_that_travels(rpc):
+    ranks = list(range(size()))
+    group = ActorGroup(ranks, Trainer)
+    assert [actor.owner().id for actor in group] == ranks and type(group[-1]) is Actor
+    assert group[1:].rpc_sync().note("tail") == ranks[1:]
+    assert [rref.to_here() for rref in group.remote().note("all")] == ranks
+    noted = rpc.rpc_sync(size() - 1, lambda it: it.rpc_async().noted().wait(), (group,))
+    assert noted == [["all"]] + [["tail", "all"]] * (size() - 1)
+    assert list(group.alive()) == list(group)
+    assert group[:0].rpc_sync().noted() == group[:0].rpc_async().noted().wait() == []
+    group.close()
+    with pytest.raises(rpc.MpirpcError, match="has been closed"):
+        group[:1].rpc_sync().noted()
+    with pytest.raises(TypeError, match="list of workers"):
+        ActorGroup("worker0", Trainer)
+
+
+def test_a_call_is_pickled_once_and_reaches_all_or_none(rpc):
+    group, Counted.pickled = ActorGroup(rpc.workers(), Trainer), 0
+    for proxy in (group.rpc_async(), group.remote(), group.rpc_sync()):
+        proxy.note(Counted())
+        with pytest.raises(rpc.SerializationError):
+            proxy.note(it for it in ())
+    assert Counted.pickled == 3
+    assert group.rpc_sync().noted() == [[0, 0, 0]] * size()
+
+
+@pytest.mark.rpc_options(max_calls_in_flight=4)
+def test_a_full_member_holds_a_call_back_from_all(rpc):
+    if me() == 0:
+        group, name = ActorGroup(rpc.workers(), Trainer), token()
+        group[-1].rpc_async().run(hold, name)
+        for _ in range(4):
+            group[-1].rpc_async().noted()
+        with pytest.raises(rpc.DeadlineError, match="sent to no member"):
+            group.rpc_async(timeout=0.05).note(1)
+        rpc.rpc_sync(size() - 1, signal, (name,))
+        assert group.rpc_sync().noted() == [[]] * size()
+
+
+def fail_on_last(name):
+    if me() == size() - 1:
+        raise KeyError("the cause")
+    hold(name)
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_an_error_is_logged_at_once_and_preferred_to_timeouts(rpc, caplog, waits):
+    if me() == 0:
+        group, name = ActorGroup(rpc.workers(), Trainer), token()
+        with pytest.raises(KeyError, match="the cause"):
+            if waits:
+                group.rpc_sync(timeout=0.3).run(fail_on_last, name)
+            future = group.rpc_async(timeout=0.3).run(fail_on_last, name)
+            assert not future.cancel()
+            future.wait()
+        rpc.rpc_all(signal, (name,))
+        assert f"Trainer.run failed on worker{size() - 1}" in caplog.records[0].getMessage()
+
+
+def test_a_failed_constructor_leaves_no_member(rpc):
+    if me() == 0:
+        with pytest.raises(ZeroDivisionError):
+            ActorGroup(rpc.workers(), lambda: 1 / me())
+        eventually(lambda: not any(it["actors"] for it in rpc.rpc_all(stats)))
