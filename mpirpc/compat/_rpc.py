@@ -18,7 +18,7 @@ import mpirpc
 from mpirpc import Options, functions
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
-from mpirpc.compat import _pickling, _script, _spawn, _torch_private
+from mpirpc.compat import _devices, _pickling, _script, _spawn, _torch_private
 from mpirpc.errors import LaunchError, MpirpcError, SerializationError
 from mpirpc.rpc.internal import UNSET, AnyFuture, Runtime, error_of, is_running
 
@@ -42,14 +42,17 @@ def init_rpc(
     native = Options(
         rpc_timeout=given.rpc_timeout,
         num_worker_threads=given.num_worker_threads,
-        device_maps=given.device_maps,
         pickler=_pickling.Rules(),
     )
     rank, size = operator.index(rank), operator.index(world_size or -1)
     _torch_private.forget_gathers()
     options = given
     with contextlib.closing(open_team("init_rpc", ranks=_members(name, rank, size))) as team:
+        _devices.check_maps(team, name, given)
+        for callee, device_map in given.device_maps.items():
+            native.set_device_map(callee, device_map)
         mpirpc.init_rpc(name, None, rank, None, native, comm=team.comm)
+    Runtime().on_unmapped(_devices.refuse_unmapped)
     Runtime().on_handler_error(functools.partial(_print_error, mpirpc.get_worker_info()))
     _pickling.refresh()
     _torch_private.set_gatherers({worker.name for worker in mpirpc.workers()})

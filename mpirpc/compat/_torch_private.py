@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.rpc import api, internal
+from torch.distributed.rpc import api, backend_registry, internal
 
 PythonUDF = internal.PythonUDF
 TorchPickler = internal._InternalRPCPickler
 standard_pickler = internal._internal_rpc_pickler
 register_reducer = TorchPickler._register_reducer
 fork = torch._C.fork
+validate_device_maps = backend_registry._validate_device_maps
 wait_all_state = api._thread_local_var
 
 
