@@ -30,7 +30,7 @@ SIZE = int(os.environ.get("PMI_SIZE") or os.environ["OMPI_COMM_WORLD_SIZE"])
 
 
 class init_rpc:
-    def __init__(self) -> None:
+    def __init__(self, device_maps: dict[str, Any] | None = None) -> None:
         for name in ("TP_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
@@ -38,6 +38,8 @@ class init_rpc:
         # Hosts that are namespaces of one machine could still reach each other's memory.
         tcp = {"_transports": ["uv"], "_channels": ["basic", "mpt_uv"]}
         options = rpc.TensorPipeRpcBackendOptions(**(tcp if "TCP_ONLY" in os.environ else {}))
+        for callee, device_map in (device_maps or {}).items():
+            options.set_device_map(callee, device_map)
         rpc.init_rpc(f"worker{RANK}", rank=RANK, world_size=SIZE, rpc_backend_options=options)
 
     def __enter__(self) -> Any:

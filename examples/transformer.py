@@ -1,6 +1,7 @@
 """Trains a character-level transformer whose layers live on different ranks.
 
     mpiexec -n 4 python examples/transformer.py [--steps N] [--text FILE] [--checkpoint DIR]
+                                                [--device cuda]
 
 Rank 0 drives. It cuts each batch into micro-batches and starts them all, and each rank fetches its
 input from the rank before it. The layers, their first weights and the batches depend on seeds
@@ -87,17 +88,37 @@ def make_layer(number, letters):
 def run_stage(layers, source):
     """Runs on the owner of `layers`, and fetches its input straight from the stage before."""
     x = source if isinstance(source, torch.Tensor) else source.to_here()
+    x = x.to(next(layers[0].local_value().parameters()).device)
     for layer in layers:
         x = layer.local_value()(x)
     return x
 
 
+def device_of(rank, device):
+    """With no index given, the ranks take their hosts' GPUs in turn."""
+    if device.type == "cpu" or device.index is not None:
+        return device
+    return torch.device(device.type, rank % torch.accelerator.device_count())
+
+
+def rpc_options(device):
+    """Maps from this rank's GPU to every worker's, so that activations stay on GPUs."""
+    if device.type == "cpu":
+        return None
+    from mpi4py import MPI
+
+    here, ranks = device_of(MPI.COMM_WORLD.rank, device), range(MPI.COMM_WORLD.size)
+    return mpirpc.Options(device_maps={f"worker{r}": {here: device_of(r, device)} for r in ranks})
+
+
 class Pipeline:
-    def __init__(self, letters, workers):
+    def __init__(self, letters, workers, device):
         count = BLOCKS + 2
         owners = [workers[number * len(workers) // count] for number in range(count)]
         self.layers = [
-            RemoteModule(f"{owner.name}/cpu", make_layer, (number, letters))
+            RemoteModule(
+                f"{owner.name}/{device_of(owner.id, device)}", make_layer, (number, letters)
+            )
             for number, owner in enumerate(owners)
         ]
         body = [layer.get_module_rref() for layer in self.layers[:-1]]
@@ -143,7 +164,7 @@ def sample(model, tokens, alphabet, length):
     random = torch.Generator().manual_seed(0)
     written = tokens[None, :WINDOW]
     for _ in range(length):
-        logits = model.start(written[:, -WINDOW:]).wait().detach()
+        logits = model.start(written[:, -WINDOW:]).wait().detach().cpu()
         letter = torch.multinomial((logits / 0.7).softmax(1), 1, generator=random)
         written = torch.cat([written, letter], 1)
     return "".join(alphabet[token] for token in written[0, WINDOW:])
@@ -154,7 +175,7 @@ def train(text, options, manager):
     numbers = {letter: number for number, letter in enumerate(alphabet)}
     tokens = torch.tensor([numbers[letter] for letter in text])
     workers = mpirpc.workers()
-    model = Pipeline(len(alphabet), workers)
+    model = Pipeline(len(alphabet), workers, options.device)
     optimizer = DistributedOptimizer(torch.optim.AdamW, model.parameters(), lr=3e-3)
     state = {"layers": model.layers, "optimizer": optimizer}
     probe = batch_of(tokens, step=0)
@@ -194,6 +215,18 @@ def positive(word):
     return int(word)
 
 
+def usable_device(word):
+    try:
+        device = torch.device(word)
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a device, such as cuda") from None
+    if device.type != "cpu":
+        found = torch.accelerator.current_accelerator(check_available=True)
+        if found is None or found.type != device.type:
+            raise argparse.ArgumentTypeError(f"torch finds no {device.type} device here")
+    return device
+
+
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
@@ -201,6 +234,7 @@ def parse_options():
     add("--text", type=Path, metavar="FILE", help="to train on (default: Python's help topics)")
     add("--checkpoint", type=Path, metavar="DIR", help="save here, and resume from here")
     add("--checkpoint-every", type=positive, default=50, metavar="N", help="default: %(default)s")
+    add("--device", type=usable_device, default="cpu", help="cpu (default), cuda or cuda:N")
     add("--log-every", type=positive, metavar="N", help="print the loss of every Nth step")
     add("--sample", type=positive, default=200, metavar="N", help="characters to write at the end")
     return parser.parse_args()
@@ -216,7 +250,7 @@ def main():
         manager = mpirpc.checkpoint.CheckpointManager(
             options.checkpoint, collective=False, signals=True
         )
-    mpirpc.init_rpc()
+    mpirpc.init_rpc(rpc_backend_options=rpc_options(options.device))
     if mpirpc.get_worker_info().id == 0:
         try:
             text = read_text(options.text)

@@ -6,6 +6,7 @@
 #
 #   -n RANKS               how many ranks share the model's 8 layers (default: 2)
 #   --steps N              how many steps to train in all (default: 200)
+#   --device cuda          train on the GPUs, which the ranks take in turn
 #   --text FILE            the text to learn (default: Python's own help topics)
 #   --checkpoint DIR       save here, also on SIGUSR1 and SIGTERM, and resume from here
 #   --checkpoint-every N   steps between saves (default: 50)

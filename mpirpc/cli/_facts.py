@@ -25,6 +25,8 @@ from mpirpc._process import network_files
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
 
+NO_GPU = "none that torch can use"
+
 _HOSTS_TIMED = 8
 _LARGE_BYTES = 4 << 20
 _SECONDS_TO_APPEAR = 3.0  # NFS caches what a folder holds
@@ -161,6 +163,6 @@ def _gpus() -> str:
     import torch
 
     if not torch.accelerator.is_available():
-        return "none that torch can use"
+        return NO_GPU
     count, kind = torch.accelerator.device_count(), torch.accelerator.current_accelerator()
     return f"{count} ({kind})"

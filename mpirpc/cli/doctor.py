@@ -49,8 +49,14 @@ def _examine(team: Team, checkpoints: Path | None) -> int:
     folder = checkpoints or Path()
     problems = _facts.try_folder(team, folder)
     findings = _advice.advise(ranks) + _advice.about_folder(problems, checkpoints is not None)
+    routes: list[tuple[str, str]] = []
+    if not any(each.is_fatal for each in findings) and _facts.NO_GPU not in {f.gpus for f in ranks}:
+        from mpirpc.cli import _gpus  # only now is torch known to work
+
+        routes, more = _gpus.examine(team, [facts.host for facts in ranks])
+        findings += team.broadcast(more, "the GPU check")
     if team.rank == 0:
-        rows = _rows(ranks, trips)
+        rows = _rows(ranks, trips) + routes
         rows.append(("folder", f"{folder.absolute()} is {'not ' * bool(problems)}usable by all"))
         lines = [f"{title:14}{text}" for title, text in rows]
         for is_fatal, problem, cure in sorted(findings, key=lambda finding: not finding.is_fatal):

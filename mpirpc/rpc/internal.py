@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mpirpc._memory.gpu import streams
+from mpirpc._mpi.transfer.routes import Pair
 from mpirpc._protocol.wire import SERVICE, DeviceMap
 from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.current import is_running
@@ -178,6 +179,12 @@ class Runtime:
         """Have `callback(value, what, gpu)` hear of each tensor that is to arrive on the CPU only
         because no map names its GPU. It may raise `Unmapped`."""
         self._agent.endpoint.on_unmapped = callback
+
+    def route_to(self, to: int, source: str, target: str) -> tuple[str, str | None]:
+        """The route of large buffers between two devices, and why a trial of CUDA IPC failed."""
+        routes = self._agent.endpoint.channel.routes
+        pair = Pair(routes.rank, source, self._agent.endpoint.order[to], target)
+        return routes.pick(pair), routes.refusals.get(pair)
 
     def forks(self, uncounted: Sequence[RRef[Any]]) -> list[int]:
         """For each value that this rank owns, its handles here and the copies that it lent."""

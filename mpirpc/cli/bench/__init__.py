@@ -12,7 +12,7 @@ from mpirpc._mpi import library
 from mpirpc._process import launcher
 from mpirpc.cli.bench.timing import Row, table
 
-_SUITES = ("rpc", "collectives", "checkpoint")
+_SUITES = ("rpc", "collectives", "checkpoint", "gpu")
 
 
 def main(arguments: list[str]) -> int:
@@ -35,7 +35,9 @@ def main(arguments: list[str]) -> int:
     results: dict[str, list[Row]] = {}
     for suite in options.suites or _SUITES:
         results[suite] = _run(suite, options.quick)
-        if world.rank == 0:
+        if world.rank == 0 and not results[suite]:
+            print(f"{suite}: not measured, since not every rank has a GPU\n", flush=True)
+        elif world.rank == 0:
             print(f"{suite}, {world.size} ranks\n\n{table(results[suite])}\n", flush=True)
     if options.json and world.rank == 0:
         options.json.write_text(json.dumps(results, default=dataclasses.asdict, indent=1))
@@ -52,6 +54,10 @@ def _run(suite: str, quick: bool) -> list[Row]:
         from mpirpc.cli.bench import collectives
 
         return collectives.run(quick)
+    if suite == "gpu":
+        from mpirpc.cli.bench import gpu
+
+        return gpu.run(quick)
     from mpirpc.cli.bench import checkpoint
 
     return checkpoint.run(quick)

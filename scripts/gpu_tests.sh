@@ -1,0 +1,84 @@
+#!/usr/bin/env bash
+# Runs the GPU tests and benchmarks with all ranks on one GPU. It needs no network, and the limits
+# of its stages add up to less than eight minutes.
+#
+#   gpu_tests.sh [STAGE...]    doctor, tests, others, upstream, example, bench; by default all
+#   gpu_tests.sh --fetch       where there is a network: put the wheels that it may need in .whl
+#
+# PYTHON (default: python3) must have a torch that sees a GPU, and pytest and hypothesis. Wheels in
+# .whl are installed in a temporary folder for the run; they bring MPICH, mpi4py and pytest-mpi.
+# --fetch takes those for Python 3.12 on x86-64, or for FETCH_PYTHON and FETCH_MACHINE.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
+PYTHON=${PYTHON:-python3}
+wheels=$ROOT/.whl
+declare -A seconds=([doctor]=30 [tests]=120 [others]=40 [upstream]=130 [example]=30 [bench]=90)
+
+fetch() {
+    local platforms=() version
+    for version in 2_28 2_17 2_5; do
+        platforms+=(--platform "manylinux_${version}_${FETCH_MACHINE:-x86_64}")
+    done
+    rm -f "$wheels"/*.whl # two versions of one would stop the install
+    "$PYTHON" -m pip download --quiet --no-deps --only-binary=:all: --dest "$wheels" \
+        --python-version "${FETCH_PYTHON:-3.12}" "${platforms[@]}" \
+        "mpich>=5.0" "mpi4py>=4.1" pytest-mpi expecttest
+}
+
+case ${1:-} in
+--fetch) fetch && exit ;;
+-h | --help) sed -n '2,/^set /s/^# \{0,1\}//p' "${BASH_SOURCE[0]}" && exit ;;
+esac
+(($#)) || set -- doctor tests others upstream example bench
+for stage; do
+    [[ $stage =~ ^[a-z]+$ && -n ${seconds[$stage]:-} ]] || fail "unknown stage '$stage'; try --help"
+done
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+if compgen -G "$wheels/*.whl" >/dev/null; then
+    "$PYTHON" -m pip install --quiet --no-index --no-deps --no-compile --target "$scratch/site" \
+        "$wheels"/*.whl
+    export PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH}
+    if [ -x "$scratch/site/bin/mpiexec" ]; then
+        libraries=("$scratch"/site/lib/libmpi.so*)
+        export MPIEXEC=$scratch/site/bin/mpiexec MPI4PY_LIBMPI=${libraries[0]}
+    fi
+fi
+set_up test pytest pytest_mpi hypothesis expecttest charset_normalizer
+cd "$ROOT"
+first=${CUDA_VISIBLE_DEVICES:-0}
+export CUDA_VISIBLE_DEVICES=${first%%,*} OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} PYTHONUNBUFFERED=1
+# Other plugins that are installed would only slow each rank's start.
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+device=$("$PYTHON" -c 'import torch
+print(torch.accelerator.current_accelerator(check_available=True) or "")')
+[ -n "$device" ] ||
+    fail "torch sees no GPU; scripts/mpirun_tests.sh --gpu runs the tests on a simulated one"
+
+run_stage() {
+    local limited=(timeout --kill-after 3 "${seconds[$1]}")
+    local ranks=("${limited[@]}" "$MPIEXEC" -n 2 "$PYTHON")
+    local options=(-p mpirpc.testing -p pytest_mpi -q --tb=short --with-mpi --mpi-timeout 40)
+    case $1 in
+    doctor) "${ranks[@]}" -m mpirpc doctor ;;
+    tests) "${ranks[@]}" -m pytest -p tests.support.gpus "${options[@]}" tests/gpu ;;
+    others) "${ranks[@]}" -m pytest "${options[@]}" tests/mpi -k "a_gpu or gpus or cuda or nccl" ;;
+    upstream)
+        "${limited[@]}" "$PYTHON" tests/upstream/rpc_tests.py --timeout 30 \
+            --list tests/upstream/one_gpu.txt
+        ;;
+    example) "${ranks[@]}" examples/transformer.py --device "$device" --steps 30 --sample 40 ;;
+    bench) "${ranks[@]}" benchmarks/gpu.py ;;
+    esac </dev/null
+}
+
+summary=() failures=0
+for stage; do
+    echo "== $stage"
+    began=$SECONDS result=passed
+    run_stage "$stage" || result=FAILED failures=$((failures + 1))
+    summary+=("$(printf '%-10s %-8s %4d s' "$stage" "$result" $((SECONDS - began)))")
+done
+printf '%s\n' "" "${summary[@]}" "$SECONDS s in all"
+((failures == 0))
