@@ -22,7 +22,7 @@ def main() -> None:
     handlers = [event for event in events if event.get("cat") == "handler"]
     handlers.sort(key=lambda event: event["ts"])
     # The optimizers' steps alternate with the rest of the work.
-    phases = [list(same) for _, same in itertools.groupby(handlers, lambda e: e["name"] == "_step")]
+    phases = [list(same) for _, same in itertools.groupby(handlers, lambda e: e["name"] == "step")]
     middle = len(phases) // 4 * 2
     shown = phases[middle] + phases[middle + 1]
     start = shown[0]["ts"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from mpirpc.sharding import _members, _world
-from mpirpc.sharding._boxes import Box
+from mpirpc.sharding._boxes import Box, Shape
 from mpirpc.sharding._layout import Cell, cells_in, chunk, chunked
 from mpirpc.sharding._moving import Part
 from mpirpc.sharding._torch_private import split_factor
@@ -19,6 +20,9 @@ from mpirpc.sharding._torch_private import split_factor
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import Shard
+
+
+_REMEMBERED = 1024  # a state has many tensors, but few kinds of them
 
 
 class Cuts(NamedTuple):
@@ -38,15 +42,24 @@ class Cuts(NamedTuple):
         coordinate = mesh.get_coordinate()
         if coordinate is None:
             return None
-        box = Box.whole(size)
-        for axis, dim in zip(self.axes, self.dims, strict=True):
-            box = chunk(box, dim, mesh.size(axis), coordinate[axis])
-        return box
+        return _box(self, tuple(size), mesh.shape, tuple(coordinate))
+
+
+@functools.lru_cache(_REMEMBERED)
+def _box(cuts: Cuts, size: Shape, mesh_shape: Shape, coordinate: Shape) -> Box:
+    box = Box.whole(size)
+    for axis, dim in zip(cuts.axes, cuts.dims, strict=True):
+        box = chunk(box, dim, mesh_shape[axis], coordinate[axis])
+    return box
 
 
 def cuts_of(tensor: Any) -> Cuts:
     """Raises ValueError for a DTensor whose local tensors are not boxes of the whole."""
-    mesh, placements = tensor.device_mesh, tensor.placements
+    return _cuts(tensor.device_mesh.shape, tensor.placements, tensor.ndim)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _cuts(mesh_shape: Shape, placements: tuple[Any, ...], ndim: int) -> Cuts:
     plain, strided = [], []
     for axis, placement in enumerate(placements):
         if split_factor(placement):
@@ -62,10 +75,10 @@ def cuts_of(tensor: Any) -> Cuts:
     for axis in reversed(strided):
         dim = placements[axis].dim
         later = [a for a in axes if a > axis and placements[a].dim == dim]
-        if split_factor(placements[axis]) != math.prod(mesh.size(a) for a in later):
+        if split_factor(placements[axis]) != math.prod(mesh_shape[a] for a in later):
             raise ValueError(f"a DTensor placed as {placements} has shards that are not boxes")
         axes.append(axis)
-    return Cuts(tuple(axes), tuple(placements[axis].dim % tensor.ndim for axis in axes))
+    return Cuts(tuple(axes), tuple(placements[axis].dim % ndim for axis in axes))
 
 
 def local_parts(tensor: Any, cuts: Cuts) -> list[Part]:

@@ -92,7 +92,7 @@ class Publisher:
         the last version stays on offer, unless `keep` is 1.
         """
         rounds = self._rounds
-        with rounds.alone("publish"), gc_pause.paused():
+        with rounds.alone(Publisher.publish), gc_pause.paused():
             share = Share(rounds.local_state(state))
             captured: list[_Captured] = []
 

@@ -49,7 +49,8 @@ class _Meeting:
     def __init__(self, team: Team) -> None:
         self.team, self.lock = team, threading.Lock()
         self.is_closed, self.cut_by = False, ""
-        self._cancel = Runtime().at_shutdown(self.close)
+        self.runtime = Runtime()
+        self._cancel = self.runtime.at_shutdown(self.close)
 
     def close(self) -> None:
         self.is_closed = True
@@ -79,12 +80,14 @@ class Rounds:
         return LocalState([((), state)], {}, rank, job_size, self.position, len(self.ranks), True)
 
     @contextlib.contextmanager
-    def alone(self, operation: str) -> Iterator[None]:
-        """Enclose the rounds of one operation."""
+    def alone(self, operation: Callable[..., object]) -> Iterator[None]:
+        """Enclose the rounds of one operation, which traces show."""
         meeting = self._meeting
         if meeting.lock.locked():
-            raise errors.MpirpcError(f"another thread is in {operation} of {self._purpose}")
-        with meeting.lock:
+            raise errors.MpirpcError(
+                f"another thread is in {operation.__name__} of {self._purpose}"
+            )
+        with meeting.lock, meeting.runtime.span(operation):
             if meeting.is_closed:
                 raise errors.MpirpcError(f"{self._purpose} has been closed, or RPC shut down")
             if meeting.cut_by:

@@ -103,7 +103,7 @@ class Subscriber:
         Returns None if nothing is newer than `version`. With `at_least`, it first waits for such a
         version. StateMismatchError, DeadlineError and WorkerLostError reach all ranks or none.
         """
-        with self._rounds.alone("fetch"):
+        with self._rounds.alone(Subscriber.fetch):
             pinned: list[int] = []
             try:
                 return self._fetch(state, at_least, pinned)

@@ -1,6 +1,8 @@
 """The first half of the ranks publishes, and the rest subscribe, unless a test says otherwise."""
 
+import asyncio
 import contextlib
+import itertools
 import random
 import threading
 import time
@@ -21,7 +23,8 @@ from mpirpc.weights import (
     _shelf,
     _source,
 )
-from tests.support import cuts, peers
+from tests.support import cuts, injection, peers
+from tests.support.faults import forget
 from tests.support.peers import barrier, eventually, me, size
 
 pytestmark = pytest.mark.mpi
@@ -366,3 +369,56 @@ def test_uneven_fsdp2_shards_arrive_as_columns_after_every_step(rpc, world, half
                 got, expected = got.tensor, expected.narrow(1, got.offsets[1], got.tensor.shape[1])
             torch.testing.assert_close(got, expected)
         barrier()
+
+
+class Engine:
+    """It fetches on a thread while it serves, and applies between two calls."""
+
+    def __init__(self):
+        self.state = {at: torch.zeros(20_000) for at in range(3)}
+        self.subscriber = Subscriber(0, comm=[me()])
+
+    async def refresh(self, version):
+        update = await asyncio.to_thread(self.subscriber.fetch, self.state, version)
+        update.apply()
+
+    def serve(self):
+        return self.subscriber.version or 0, torch.cat(list(self.state.values())).unique().tolist()
+
+
+def test_an_actor_serves_whole_versions_while_it_fetches(rpc):
+    if me() == 0:
+        publisher, engine = Publisher(comm=[0]), rpc.Actor(1, Engine)
+        for version in range(1, 20):
+            done = engine.rpc_async().refresh(version)
+            publisher.publish(version, {at: torch.full((20_000,), version) for at in range(3)})
+            while not done.done():
+                held, values = engine.rpc_sync().serve()
+                assert values == [held]
+            done.wait()
+        assert engine.rpc_sync().serve() == (19, [19])
+        engine.close()
+
+
+def test_a_signal_anywhere_leaves_one_whole_version_and_both_sides_working(rpc, alone):
+    if me():
+        return
+    publisher, subscriber = Publisher(comm=alone, timeout=5), Subscriber(0, comm=alone)
+    state, numbers = {key: torch.zeros(2) for key in "ab"}, itertools.count(1)
+
+    def move():
+        version = next(numbers)
+        publisher.publish(version, {key: torch.full((2,), float(version)) for key in "ab"})
+        return subscriber.pull(state) == version
+
+    def scenario(run):
+        outcome = run(move)
+        assert outcome.error is outcome.injected
+        forget(outcome.error)
+        assert torch.cat(list(state.values())).eq(subscriber.version).all()
+        subscriber.pull(state)
+        assert torch.cat(list(state.values())).eq(subscriber.version).all()
+        assert move() and move()
+
+    source = (injection.SOURCE + "weights", injection.SOURCE + "_protocol/versions")
+    assert injection.everywhere(scenario, injection.SIGNAL, visits=1, source=source) > 300
