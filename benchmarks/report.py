@@ -156,6 +156,8 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "collectives": lambda: bench("collectives"),
     "checkpoint": lambda: bench("checkpoint"),
     "checkpoint-growth": lambda: job(2, HERE / "checkpoint_growth.py"),
+    "checkpoint-sharing": lambda: job(2, HERE / "checkpoint_sharing.py"),
+    "checkpoint-background": lambda: job(1, HERE / "checkpoint_background.py"),
     "weights": lambda: job(4, HERE / "weights_job.py"),
     "simulated-weights": lambda: run([sys.executable, HERE / "simulate_weights.py"]),
     "rpc-growth": lambda: job(2, HERE / "rpc_growth.py"),

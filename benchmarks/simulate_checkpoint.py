@@ -69,7 +69,7 @@ class SimulatedParticipants(Participants[internal.Saver]):
             slowest = max(slowest, time.perf_counter() - start)
         if step == "write":
             self._complete_the_write(arguments[1], replies)
-        copied = {} if step == "describe" else replies  # only one rank of a kind describes
+        copied = {} if step in ("describe", "examine") else replies  # one of a kind answers
         sent = [
             pickle.dumps((rank, replies.get(rank, copied.get(rank - rank % self.width))))
             for rank in range(self.ranks)

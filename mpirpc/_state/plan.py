@@ -6,7 +6,9 @@ layout does not list its shards, so the work here grows with ranks plus tensors,
 
 from __future__ import annotations
 
+import functools
 import math
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -88,7 +90,7 @@ class Names:
 
 
 class Planner:
-    """Joins the cohorts' states. Ask the participants for fingerprints of `shared`, then `plan`."""
+    """Joins the cohorts' states. `compare` the participants' copies of `shared`, then `plan`."""
 
     @gc_pause.paused()
     def __init__(self, cohorts: Sequence[Cohort]) -> None:
@@ -99,6 +101,7 @@ class Planner:
                 self._holders[path].append(number)
         self.shared = [path for path in self._holders if self._has_copies(path)]
         self.differing: dict[Path, list[int]] = {}  # the ranks whose copy is not the one saved
+        self._made: tuple[set[Path], Plan, dict[Path, str]] | None = None
 
     def _versions(self, path: Path) -> list[Item]:
         return [self._cohorts[number].items[path] for number in self._holders[path]]
@@ -119,21 +122,51 @@ class Planner:
             return bool(others) or len(self._cohorts[self._holders[path][0]].ranks) > 1
         return any(other.layout != first.layout for other in others)
 
+    def renew(self, values: Sequence[Mapping[Path, Item]]) -> None:
+        """Take each cohort's present values, for another save of the same places."""
+        for cohort, items in zip(self._cohorts, values, strict=True):
+            cohort.items.update(items)
+        self.differing = {}
+
+    def reference(self, fingerprints: Mapping[int, bytes]) -> bytes:
+        """For each of `shared`, the fingerprint of the copy that will be saved.
+
+        The argument has those of each cohort's first rank, for the places that it holds.
+        """
+        firsts: dict[Path, int] = {}
+        for cohort in reversed(self._cohorts):
+            paths = [path for path in self.shared if path in cohort.items]
+            row = np.frombuffer(fingerprints[cohort.ranks[0]], np.uint64).tolist()
+            firsts.update(zip(paths, row, strict=True))
+        return np.array([firsts[path] for path in self.shared], np.uint64).tobytes()
+
     def compare(self, fingerprints: Mapping[int, bytes]) -> None:
         """Take each rank's 64-bit fingerprints of those `shared` places that it holds."""
-        firsts: dict[Path, int] = {}
+        reference, differences = self.reference(fingerprints), {}
+        for ranks, items in self._cohorts:
+            of = functools.cache(
+                functools.partial(difference, self.shared, items, reference=reference)
+            )
+            differences.update({rank: of(fingerprints[rank]) for rank in ranks})
+        self.take_differences(differences)
+
+    def take_differences(self, differences: Mapping[int, bytes]) -> None:
+        """As `compare`, from what `difference` gave on each rank, which is far less to send."""
         totals: dict[Path, Counter[Layout]] = defaultdict(Counter)
         for cohort in self._cohorts:
             paths = [path for path in self.shared if path in cohort.items]
-            joined = b"".join(fingerprints[rank] for rank in cohort.ranks)
-            table = np.frombuffer(joined, np.uint64).reshape(len(cohort.ranks), len(paths))
-            uneven = (table != table[0]).any(axis=0)
-            for column, (path, first) in enumerate(zip(paths, table[0].tolist(), strict=True)):
-                if (layout := cohort.items[path].layout) is not None:
-                    totals[path][layout] += int(table[:, column].sum())
-                elif firsts.setdefault(path, first) != first or uneven[column]:
-                    odd = np.flatnonzero(table[:, column] != np.uint64(firsts[path]))
-                    self.differing.setdefault(path, []).extend(np.take(cohort.ranks, odd).tolist())
+            alike: dict[bytes, list[int]] = defaultdict(list)
+            for rank in cohort.ranks:
+                alike[differences[rank]].append(rank)
+            for reply, ranks in alike.items():
+                row = np.frombuffer(zlib.decompress(reply) if reply else b"", np.uint64)
+                for column in np.flatnonzero(row).tolist():
+                    if (layout := cohort.items[path := paths[column]].layout) is not None:
+                        totals[path][layout] += int(row[column]) * len(ranks)
+                    else:
+                        self.differing.setdefault(path, []).extend(ranks)
+        for ranks in self.differing.values():
+            ranks.sort()
         for path, by_layout in totals.items():
             saved = by_layout[self._versions(path)[0].layout or ()] % 2**64
             pairs = zip(self._holders[path], self._versions(path), strict=True)
@@ -156,6 +189,12 @@ class Planner:
     def plan(self, job_size: int) -> tuple[Plan, Any]:
         """The plan, and the state's tree for the manifest."""
         items = {path: self._cohorts[held[0]].items[path] for path, held in self._holders.items()}
+        differing = {path for path in self.differing if items[path].dtype}
+        if self._made is None or self._made[0] != differing:
+            self._made = (differing, *self._assign(items, job_size))
+        return self._made[1], trees(items, self._made[2])[()]
+
+    def _assign(self, items: dict[Path, Item], job_size: int) -> tuple[Plan, dict[Path, str]]:
         names, layouts = Names(), {}
         named: dict[Path, str] = {}
         replicated: dict[tuple[int, ...], list[Path]] = defaultdict(list)
@@ -191,7 +230,7 @@ class Planner:
             for path, layout in layouts.items()
         }
         per_rank = {path: named[path] for path, item in items.items() if item.kind == "per_rank"}
-        return Plan(tensors, per_rank), trees(items, named)[()]
+        return Plan(tensors, per_rank), named
 
     def optimizers(self) -> dict[str, str]:
         """The class of each optimizer, by its dotted key. Raises if a share of one is absent."""
@@ -218,6 +257,20 @@ class Planner:
     def _is_tied(self, path: Path, other: Path) -> bool:
         everywhere = all(item.tied_to == other for item in self._versions(path))
         return everywhere and self._holders[path] == self._holders[other]
+
+
+def difference(
+    shared: Sequence[Path], items: Mapping[Path, Item], fingerprints: bytes, reference: bytes
+) -> bytes:
+    """What a rank tells the leader of its fingerprints: mostly nothing, since all are equal.
+
+    A shard's is sent as it is, to be added to those of the other shards.
+    """
+    pairs = zip(shared, np.frombuffer(reference, np.uint64).tolist(), strict=True)
+    held = [(items[path], saved) for path, saved in pairs if path in items]
+    own = zip(held, np.frombuffer(fingerprints, np.uint64).tolist(), strict=True)
+    row = [int(mine != saved) if item.layout is None else mine for (item, saved), mine in own]
+    return zlib.compress(np.array(row, np.uint64).tobytes()) if any(row) else b""
 
 
 def _summary(item: Item) -> str:

@@ -32,8 +32,13 @@ class Share:
     @gc_pause.paused()
     def outline(self) -> bytes:
         """A digest of the keys, shapes and layouts, but not the values."""
-        places = [(path, item.kind, item[2:]) for path, item in self.snapshot.items.items()]
-        return xxhash.xxh3_128_digest(repr(places).encode(errors="backslashreplace"))
+        layouts: dict[Layout | None, int] = {}  # most are the same, and slow to print
+        places = [
+            (path, i.kind, i.dtype, i.shape, layouts.setdefault(i.layout, len(layouts)), i.tied_to)
+            for path, i in self.snapshot.items.items()
+        ]
+        text = repr((places, list(layouts)))
+        return xxhash.xxh3_128_digest(text.encode(errors="backslashreplace"))
 
     def describe(self, speakers: Collection[int]) -> dict[Path, Item] | None:
         return self.snapshot.items if self.local_state.rank in speakers else None

@@ -100,6 +100,7 @@ class Source(abc.ABC):
     tensors: Mapping[str, Stored]
     callers = 1  # how many ranks saved PerRank values
     optimizers: Mapping[str, str] = {}  # the class of each, by its dotted key, where that is known
+    has_data_files = False  # whether any range of a tensor's bytes can be read by itself
     foreign = True  # then keys are strings, and may be whole dotted paths
 
     def __init__(self, path: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 
 import torch
 
+from mpirpc._mpi.teams.team import Team
 from mpirpc._public import exported_by
 from mpirpc._state import _torch_private, remote
 from mpirpc._state.tensors import is_tensor
@@ -55,6 +56,7 @@ class LocalState:
     position: int = 0  # among the ranks that called
     callers: int = 1
     collective: bool = False
+    team: Team | None = None  # of the callers, for a step that moves data between them
 
 
 class ModuleState:

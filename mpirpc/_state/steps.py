@@ -36,6 +36,10 @@ class Participant(Protocol):
 P = TypeVar("P", bound=Participant)
 
 
+class TeamBroken(Exception):
+    """A collective inside a step has failed, so its cause cannot be reported over that team."""
+
+
 class StepFailure(NamedTuple):
     kind: str
     message: str
@@ -86,6 +90,9 @@ class Participants(Generic[P]):
             if not hasattr(self.own, step):
                 raise CheckpointError(f"called {self.operation} while the leading rank did not")
             return self.own.local_state.rank, getattr(self.own, step)(*arguments)
+        except TeamBroken as broken:
+            assert broken.__cause__ is not None
+            raise broken.__cause__ from broken.__cause__.__cause__
         except Exception as error:
             self._cause = error
             return self.own.local_state.rank, StepFailure.of(error)

@@ -187,6 +187,11 @@ class Layouts:
     def __init__(self, job_size: int) -> None:
         self._job_size = job_size
         self._replicas = functools.cache(lambda mesh, cuts: cuts.replicas(mesh_ranks(mesh)))
+        self._chunked = functools.cache(
+            lambda mesh, cuts, replica, shape: chunked(
+                Box.whole(shape), self._replicas(mesh, cuts)[replica], cuts.dims
+            )
+        )
         self._given: Counter[int] = Counter()  # elements so far, by a replica's first rank
 
     def of(self, value: Any) -> Layout:
@@ -204,7 +209,7 @@ class Layouts:
         firsts = replicas.reshape(len(replicas), -1)[:, 0].tolist()
         chosen = min(firsts, key=self._given.__getitem__)
         self._given[chosen] += value.numel()
-        return chunked(Box.whole(value.shape), replicas[firsts.index(chosen)], cuts.dims)
+        return self._chunked(value.device_mesh, cuts, firsts.index(chosen), value.shape)
 
 
 def pieces_of(tensor: torch.Tensor, piece_bytes: int) -> Iterator[memoryview]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -19,16 +20,18 @@ from mpirpc._public import exported_by
 from mpirpc._state import gc_pause
 from mpirpc._state.match import Match, read_tree
 from mpirpc._state.offers import LenientMatch
-from mpirpc._state.source import Pieces, Saved, Source, children, leaves
+from mpirpc._state.source import Pieces, Read, Saved, Source, children, leaves
 from mpirpc._state.stateful import LocalState
 from mpirpc._state.steps import Participants, T
 from mpirpc._state.values import Path, dotted, quoted
-from mpirpc.checkpoint import _background
+from mpirpc.checkpoint import _background, _sharing
 from mpirpc.checkpoint._errors import warn
 from mpirpc.checkpoint._format.commit import absolute
 from mpirpc.checkpoint._format.foreign import open_foreign
+from mpirpc.checkpoint._format.manifest import nbytes
 from mpirpc.checkpoint._format.reader import Checkpoint, manifest_in, open_source
 from mpirpc.checkpoint._participants import Scope, assemble
+from mpirpc.checkpoint._sharing import SharedReads
 from mpirpc.errors import StateMismatchError
 
 if TYPE_CHECKING:
@@ -51,12 +54,15 @@ class _Findings(NamedTuple):
     unexpected: list[str]
     mismatched: list[tuple[str, str]]
     warnings: list[str]
+    whole: bytes  # a bit for each saved tensor: whether this participant wants all of it
+    host: str
 
 
 class Loader:
     """One participant of a load. Its public methods are the steps, in order."""
 
     source: Source
+    _shared: SharedReads | None
 
     def __init__(self, path: str, local_state: LocalState) -> None:
         self.path = path
@@ -86,10 +92,26 @@ class Loader:
         claimed = np.packbits([id(leaf) in match.claimed for _, leaf in leaves(self.source.tree)])
         missing = [dotted(path) for path in match.missing]
         mismatched = [(dotted(path), why) for path, why in match.mismatched]
-        return _Findings(claimed.tobytes(), missing, match.unexpected, mismatched, match.warnings)
+        whole = np.packbits(np.array([read is not None for read in self._whole_reads()], bool))
+        differences = missing, match.unexpected, mismatched, match.warnings
+        return _Findings(claimed.tobytes(), *differences, whole.tobytes(), _sharing.host())
 
-    def locate(self) -> None:
-        self._pieces: Pieces = self.source.locate(self._match.reads)
+    def _whole_reads(self) -> list[Read | None]:
+        if self.local_state.team is None or not self.source.has_data_files:
+            return []
+        reads = {id(r.stored): r for r in self._match.reads if r.box.sizes == r.stored.shape}
+        return [reads.get(id(stored)) for stored in self.source.tensors.values()]
+
+    def locate(self, everyones: bytes) -> None:
+        """`everyones` has a bit for each tensor that is to be read once and shared."""
+        self._shared, own = None, self._match.reads
+        if everyones and (team := self.local_state.team) is not None:
+            pairs = zip(self._whole_reads(), _bits(everyones), strict=False)
+            shared = {id(read): read for read, bit in pairs if bit and read}
+            own = [read for read in own if id(read) not in shared]
+            self._shared = SharedReads(self.source, team, list(shared.values()))
+            self._shared.check()
+        self._pieces: Pieces = self.source.locate(own)
 
     def offer(self) -> list[tuple[Path, str]]:
         """Returns the objects that refused, and why."""
@@ -108,12 +130,14 @@ class Loader:
 
     def read(self) -> list[str]:
         """Returns warnings."""
-        # Autograd cannot see a write to raw memory, and must refuse graphs of the old values.
-        torch.autograd.graph.increment_version([read.into for read in self._match.reads])
+        try:  # the broadcasts come first, since the other ranks wait in them
+            overflows = self._shared.fill() if self._shared else []
+        finally:  # autograd cannot see a write to raw memory, and must refuse graphs of old values
+            torch.autograd.graph.increment_version([read.into for read in self._match.reads])
         return [
             f"{stored.name!r} was saved as {stored.dtype}, and some of its values overflowed "
             f"{dtype_name(into.dtype)} when they were loaded"
-            for stored, _, into in self.source.fill(self._pieces)
+            for stored, _, into in (*overflows, *self.source.fill(self._pieces))
         ]
 
     def apply(self) -> None:
@@ -137,6 +161,15 @@ class _Differences:
         inside_per_rank = _with_ranks({rank: f.unexpected for rank, f in findings.items()})
         self._unexpected = [*(dotted(place) for place in unclaimed if place), *inside_per_rank]
         self.warnings = list(_with_ranks({rank: f.warnings for rank, f in findings.items()}))
+        self._findings = findings
+
+    def to_share(self) -> bytes:
+        """A bit for each tensor that all want whole, or nothing if each had better read its own."""
+        masks = [np.frombuffer(found.whole, np.uint8) for found in self._findings.values()]
+        common = functools.reduce(np.bitwise_and, masks).tobytes()
+        tensors = itertools.compress(self._participants.own.source.tensors.values(), _bits(common))
+        hosts = {found.host for found in self._findings.values()}
+        return common if _sharing.pays(len(hosts), nbytes(tensors)) else b""
 
     def __bool__(self) -> bool:
         return bool(self._missing or self._unexpected or self._mismatched)
@@ -172,7 +205,7 @@ def direct_load(
     if last := first:
         last = _settle(participants, first, strict, path)
     else:
-        participants.each("locate")
+        participants.each("locate", first.to_share())
     overflows = _with_ranks(participants.each("read"))
     participants.each("apply")
     return last.report(), [*last.warnings, *overflows]
@@ -188,7 +221,7 @@ def _settle(
         left = _Differences(participants, findings)
         if strict and (left or refusals):
             raise left.error(path, refusals)
-        participants.each("locate")
+        participants.each("locate", left.to_share())
         if not (refused := _with_ranks(participants.each("offer"))):
             return left
         participants.each("withdraw")

@@ -58,6 +58,7 @@ class CheckpointManager:
         self._scope = Scope(collective, comm, timeout)
         self._damaged: set[int] = set()
         self._rollback: Line | None = None  # on the leader, from a restore until the next commit
+        self._plans = _save.PlanMemory()
         self._team: Team | None = None
         numbers = _signals.PREEMPTION if signals is True else tuple(signals or ())
         self._signal_flag = _signals.SignalFlag(numbers) if numbers else None
@@ -156,12 +157,13 @@ class CheckpointManager:
         if "_folder" in state:
             del state["_metrics"]
             state.update(_steps=StepFolder(str(state.pop("_folder"))), _rollback=None)
+            state["_plans"] = _save.PlanMemory()
         vars(self).update(state)
 
     def _extras(self, step: int, metric: float | None) -> _save.Extras:
         step, metric = operator.index(step), None if metric is None else float(metric)
         prepare = functools.partial(self._prepare, step, metric)
-        return _save.Extras(step, prepare, functools.partial(self._prune, step))
+        return _save.Extras(step, prepare, functools.partial(self._prune, step), self._plans)
 
     def _prepare(self, step: int, metric: float | None) -> dict[str, Any]:
         self._steps.check_is_no_checkpoint(of_any_kind=False)

@@ -35,5 +35,5 @@ def assemble(
     local_state = LocalState([((), state)], rank=rank, job_size=job_size, collective=True)
     if team is None:
         return Participants(make(local_state), operation)
-    local_state.position, local_state.callers = team.rank, team.size
+    local_state.position, local_state.callers, local_state.team = team.rank, team.size, team
     return TeamParticipants(make(local_state), operation, team)

@@ -7,12 +7,12 @@ import functools
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._state import gc_pause
-from mpirpc._state.plan import Cohort, Names, Plan, Planner, trees
+from mpirpc._state.plan import Cohort, Item, Names, Plan, Planner, difference, trees
 from mpirpc._state.share import Share
 from mpirpc._state.snapshot import Snapshot
 from mpirpc._state.staging import Staging
@@ -31,6 +31,17 @@ if TYPE_CHECKING:
     from mpirpc.sharding.internal import Members
 
 
+class PlanMemory:
+    """What a manager keeps of its last save, so that one of the same places need not plan again."""
+
+    def __init__(self) -> None:
+        self.plan: Plan | None = None
+        self.token = b""  # the same on the ranks that have the same plan
+        # Only on the leader: a planner, and the outlines that it is for.
+        self.planner: Planner | None = None
+        self.outlines: dict[int, bytes] = {}
+
+
 class Saver(Share):
     """One participant of a save. Its public methods are the steps, in order."""
 
@@ -38,7 +49,9 @@ class Saver(Share):
         self.folder = folder
         super().__init__(local_state)
         self.earlier_error: CheckpointError | None = None
+        self.memory = PlanMemory()
         self._step = step
+        self._is_live = True  # the snapshot has the state's own memory
         # By rank, since a driver that is also an owner stages twice.
         self._staging = Staging(("checkpoint", local_state.rank))
         self._written: Counter[Path] = Counter()
@@ -54,9 +67,33 @@ class Saver(Share):
         self._staging.copy(parts for snapshot in snapshots for parts in snapshot.parts.values())
         for snapshot in snapshots:
             snapshot.release()
+        self._is_live = False
 
-    def write(self, generation: str, plan: Plan) -> tuple[dict[int, Seal], int]:
-        """This participant's files, and how many elements of the plan's tensors they hold."""
+    def introduce(self) -> tuple[bytes, bytes]:
+        return self.outline(), self.memory.token
+
+    def values(self, speakers: Collection[int]) -> dict[Path, Item] | None:
+        """In place of `describe`, where the leader knows the tensors."""
+        items = self.describe(speakers)
+        return items and {path: item for path, item in items.items() if not item.dtype}
+
+    def examine(self, shared: Sequence[Path], speakers: Collection[int]) -> bytes | None:
+        """All take their fingerprints, but only the speakers send them."""
+        self._shared, self._fingerprints = shared, self.fingerprints(shared)
+        return self._fingerprints if self.local_state.rank in speakers else None
+
+    def differences(self, reference: bytes) -> bytes:
+        return difference(self._shared, self.snapshot.items, self._fingerprints, reference)
+
+    def write(self, generation: str, plan: Plan | None) -> tuple[dict[int, Seal], int]:
+        """This participant's files, and how many elements of the plan's tensors they hold.
+
+        Without a plan, it follows the one that it remembers.
+        """
+        if plan is not None:
+            self.memory.plan, self.memory.token = plan, generation.encode()
+        plan = self.memory.plan
+        assert plan is not None
         commit.check_visible(self.folder, generation)
         files: dict[int, list[PendingWrite]] = defaultdict(list)
         with gc_pause.paused():
@@ -65,7 +102,9 @@ class Saver(Share):
                 if item is None or item.shape != stored.shape:  # another rank's copy is saved
                     continue
                 for cell, file, tensor in self._pieces(path, stored.layout):
-                    files[file].append(PendingWrite(stored.name, stored.dtype, cell, tensor.detach))
+                    files[file].append(
+                        PendingWrite(stored.name, stored.dtype, cell, tensor.detach, self._is_live)
+                    )
                     self._written[path] += cell.volume
         metadata = {}
         if self._per_rank.items:
@@ -113,6 +152,7 @@ class Extras(NamedTuple):
     step: int | None = None
     prepare: Callable[[], Mapping[str, Any]] = dict  # on the leader; gives the manifest's notes
     after_commit: Callable[[], None] = lambda: None
+    memory: PlanMemory | None = None
 
 
 def capture(participants: Participants[Saver]) -> None:
@@ -125,34 +165,43 @@ def capture(participants: Participants[Saver]) -> None:
             )
 
 
-def make_plan(participants: Participants[Saver]) -> tuple[Planner, list[int]]:
-    """The planner, ready to plan, and the participants' ranks."""
-    outlines = participants.each("outline")
+def make_plan(participants: Participants[Saver]) -> tuple[Planner, dict[int, bytes]]:
+    """The planner, ready to plan, and by rank the token of the plan that each participant knows."""
+    replies, memory = participants.each("introduce"), participants.own.memory
+    outlines = {rank: outline for rank, (outline, _) in replies.items()}
     alike: dict[bytes, list[int]] = defaultdict(list)
     for rank, outline in outlines.items():
         alike[outline].append(rank)
-    items = participants.each("describe", {ranks[0] for ranks in alike.values()})
-    planner = Planner([Cohort(tuple(ranks), items[ranks[0]]) for ranks in alike.values()])
+    speakers = [ranks[0] for ranks in alike.values()]
+    planner = memory.planner if outlines == memory.outlines else None
+    items = participants.each("describe" if planner is None else "values", set(speakers))
+    if planner is None:
+        planner = Planner([Cohort(tuple(ranks), items[ranks[0]]) for ranks in alike.values()])
+        memory.planner, memory.outlines = planner, outlines
+    else:
+        planner.renew([items[rank] for rank in speakers])
     if planner.shared:
-        planner.compare(participants.each("fingerprints", planner.shared))
-    return planner, list(outlines)
+        fingerprints = participants.each("examine", planner.shared, set(speakers))
+        planner.take_differences(participants.each("differences", planner.reference(fingerprints)))
+    return planner, {rank: token for rank, (_, token) in replies.items()}
 
 
 def write_and_commit(participants: Participants[Saver], extras: Extras) -> list[str]:
     """The rest of a save, after `capture`. Returns its warnings."""
     local_state, folder = participants.own.local_state, participants.own.folder
-    planner, ranks = make_plan(participants)
+    planner, tokens = make_plan(participants)
     plan, tree = planner.plan(local_state.job_size)
+    is_known = plan is participants.own.memory.plan and len(set(tokens.values())) == 1
     generation = commit.Generation(folder)
     tensors = {stored.name: stored for stored in plan.tensors.values()}
-    callers, block_bytes = tuple(ranks[: local_state.callers]), safetensors.BLOCK_BYTES
+    callers, block_bytes = tuple(tokens)[: local_state.callers], safetensors.BLOCK_BYTES
     optimizers = planner.optimizers()
     draft = manifest.Manifest(
         generation.name, block_bytes, callers, {}, tensors, tree, extras.prepare(), optimizers
     )
     try:
         generation.begin()
-        reports = participants.each("write", generation.name, plan).values()
+        reports = participants.each("write", generation.name, None if is_known else plan).values()
         if sum(count for _, count in reports) != sum(math.prod(t.shape) for t in tensors.values()):
             raise _unwritten(participants, plan)
         files = {number: seal for seals, _ in reports for number, seal in seals.items()}
@@ -200,6 +249,7 @@ def _participants_for(
     except Exception as error:
         raise error from earlier_error or error.__cause__
     participants.own.earlier_error = earlier_error
+    participants.own.memory = extras.memory or participants.own.memory
     return participants
 
 

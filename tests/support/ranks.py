@@ -49,11 +49,13 @@ def on_ranks(size, build):
     return states
 
 
-def save_together(states, path):
+def save_together(states, path, memories=()):
     """Returns the warnings."""
     with contextlib.closing(
         Together(functools.partial(_save.Saver, str(path), None), states)
     ) as participants:
+        for each, memory in zip(participants.everyone, memories, strict=False):
+            each.own.memory = memory
         participants.run(_save.capture)
         return participants.run(
             lambda participants: _save.write_and_commit(participants, _save.Extras())

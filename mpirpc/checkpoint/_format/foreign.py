@@ -114,6 +114,7 @@ class Weights(Source):
     """Files that hold whole tensors. `places` gives the file of each key that an index lists."""
 
     format = "safetensors"
+    has_data_files = True
 
     def __init__(self, folder: str, names: list[str], places: Mapping[str, str]) -> None:
         super().__init__(folder)
@@ -152,6 +153,7 @@ class Weights(Source):
             path = os.path.join(self.path, self._names[number])
             opened = torch_save.TorchFile(path, number, self._taken, mmap=kind == "torch")
             self._torch_files[number], self.format = opened, torch_save.FORMAT
+            self.has_data_files = False
             self.tensors.update(opened.tensors)
             return opened.tree
         with contextlib.closing(self._safetensors(number)) as file, parsing(file.path):

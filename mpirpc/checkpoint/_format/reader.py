@@ -48,6 +48,7 @@ class Checkpoint(Source):
 
     format = f"mpirpc, version {manifest.VERSION}"
     foreign = False
+    has_data_files = True
 
     @gc_pause.paused()
     def __init__(self, path: str, data: bytes) -> None:

@@ -56,6 +56,7 @@ class PendingWrite(NamedTuple):
     dtype: str
     box: Box
     tensor: Callable[[], torch.Tensor]
+    may_change: bool = True  # or is a private copy, which need be hashed only once
 
 
 class Seal(NamedTuple):
@@ -101,7 +102,7 @@ class _Header:
     ) -> None:
         self.checksums: dict[str, str] = {}
         entries, offsets, end = {}, {}, 0
-        for name, dtype, box, _ in writes:
+        for name, dtype, box, *_ in writes:
             code, shape = _form(dtype, box.sizes, is_ours)
             nbytes = box.volume * DTYPES[dtype].itemsize
             entries[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + nbytes]}
@@ -138,7 +139,7 @@ def write(
             for pending in writes:
                 sums = []
                 for block in pieces_of(pending.tensor(), BLOCK_BYTES):
-                    sums.append(_write_block(descriptor, block, position))
+                    sums.append(_write_block(descriptor, block, position, pending.may_change))
                     position += len(block)
                     if position - flushing >= FLUSH_BYTES:
                         start_flushing(descriptor, flushing, position)
@@ -154,13 +155,19 @@ def write(
     return Seal(position, xxhash.xxh3_64_hexdigest(final))
 
 
-def _write_block(descriptor: int, block: memoryview, position: int) -> str:
+def _write_block(descriptor: int, block: memoryview, position: int, may_change: bool) -> str:
     """Returns the checksum of what was written, even if a forward changes a buffer meanwhile."""
-    checksum = xxhash.xxh3_64_hexdigest(block)
+    checksum = _checksum(block)
     write_at(descriptor, block, position)
-    if xxhash.xxh3_64_hexdigest(block) == checksum:
+    if not may_change or _checksum(block) == checksum:
         return checksum
-    return _write_block(descriptor, memoryview(bytes(block)), position)
+    return _write_block(descriptor, memoryview(bytes(block)), position, False)
+
+
+def _checksum(block: memoryview) -> str:
+    digest = xxhash.xxh3_64()
+    digest.update(block)  # which lets go of the GIL, so that training goes on
+    return digest.hexdigest()
 
 
 class DataFile:
@@ -219,7 +226,7 @@ class DataFile:
         saved, region = DTYPES[dtype], region.within(cell)
         first, end = span(region, cell.sizes)
         if end - first == region.volume and into.dtype == saved and views.is_plain_memory(into):
-            self._read_bytes(name, first * saved.itemsize, views.bytes_of(into))
+            self.read_bytes(name, first * saved.itemsize, views.bytes_of(into))
             return True
         count, fits = self._block_bytes // saved.itemsize, True
         scratch = torch.empty(min(count, cell.volume), dtype=saved, device="cpu")
@@ -238,7 +245,7 @@ class DataFile:
                 fits &= convert(target, source)
         return fits
 
-    def _read_bytes(self, name: str, first: int, into: memoryview) -> None:
+    def read_bytes(self, name: str, first: int, into: memoryview) -> None:
         size, end, nbytes = self._block_bytes, first + len(into), self.entries[name].nbytes
         for block in range(first // size, -(-end // size)):
             start, stop = block * size, min((block + 1) * size, nbytes)

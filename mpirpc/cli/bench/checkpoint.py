@@ -5,6 +5,7 @@ The files go in a temporary folder inside the working directory, which all ranks
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import tempfile
@@ -40,6 +41,7 @@ def run(quick: bool) -> list[Row]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
             rows = _measure(team, folder, 16 if quick else 512, 1 if quick else 5)
+            rows += _many_small(team, folder, 50 if quick else 10_000, 1 if quick else 3)
         team.barrier("bench")
     finally:
         if team.rank == 0:
@@ -93,6 +95,34 @@ def _measure(team: Team, folder: str, mebibytes: int, rounds: int) -> list[Row]:
     }
     return [
         medians(f"{work}, {mebibytes} MiB a rank", _samples(team, contenders, rounds))
+        for work, contenders in works.items()
+    ]
+
+
+def _many_small(team: Team, folder: str, count: int, rounds: int) -> list[Row]:
+    mesh = init_device_mesh("cpu", (team.size,))
+    state = {
+        f"w{n}": DTensor.from_local(torch.rand(4, 256), mesh, [Shard(0)]) for n in range(count)
+    }
+    ours, theirs, run = (os.path.join(folder, name) for name in ("small", "small-dcp", "run"))
+    manager, steps = checkpoint.CheckpointManager(run, keep=1), itertools.count()
+    planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+    works: dict[str, dict[str, Callable[[], Any]]] = {
+        "save": {
+            OURS: lambda: checkpoint.save(state, ours),
+            "DCP": lambda: dcp.save(state, checkpoint_id=theirs),
+        },
+        "load": {
+            OURS: lambda: checkpoint.load(state, ours),
+            "DCP": lambda: dcp.load(state, checkpoint_id=theirs),
+        },
+        "save with the last plan": {
+            OURS: lambda: manager.save(next(steps), state),
+            "DCP": lambda: dcp.save(state, checkpoint_id=theirs, planner=planner),
+        },
+    }
+    return [
+        medians(f"{work}, {count:,} tensors of 4 KiB a rank", _samples(team, contenders, rounds))
         for work, contenders in works.items()
     ]
 

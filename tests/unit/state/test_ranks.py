@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from random import Random
 
 import pytest
@@ -11,9 +12,11 @@ from safetensors.torch import load_file
 from mpirpc import sharding
 from mpirpc._state import plan
 from mpirpc.checkpoint import CheckpointError, PerRank, StateMismatchError, read
+from mpirpc.checkpoint._save import PlanMemory
 from mpirpc.sharding import ChunkShardingSpec, EnumerableShardingSpec, ShardMetadata
 from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
 from tests.support.ranks import (
+    Together,
     assert_same,
     data_files,
     load,
@@ -193,3 +196,38 @@ def test_the_manifest_lists_neither_shards_nor_per_rank_values(path):
     (tree, _), (larger_tree, layouts) = tree_and_layouts(2), tree_and_layouts(70)
     assert larger_tree == tree
     assert layouts == [[[[0, 0], [2, 3], 0, [[0, 70, 1]]]]]
+
+
+def test_a_remembered_plan_serves_while_only_values_change(path, monkeypatch):
+    memories, plans, assign = [PlanMemory() for _ in range(3)], [], plan.Planner._assign
+    monkeypatch.setattr(plan.Planner, "_assign", lambda *args: plans.append(1) or assign(*args))
+
+    def check(step, rows=6, odd=0):
+        def build(rank):
+            own = {f"stage{rank % 2}": [step, rank % 2], "b": counting(4) + step + odd * rank}
+            return {**own, "w": by_rows(counting(rows, 2) * step, range(3)), "r": PerRank(step)}
+
+        warnings = save_together(on_ranks(3, build), path, memories)
+        assert [warning.split()[0] for warning in warnings] == ["'b'"] * odd
+        expected = {"stage0": [step, 0], "stage1": [step, 1], "b": counting(4) + step}
+        assert_same(read(path), {**expected, "w": counting(rows, 2) * step, "r": [step] * 3})
+        return len(plans)
+
+    assert [check(1), check(2), check(3, odd=1), check(4, odd=1), check(5)] == [1, 1, 2, 2, 3]
+    assert [check(6, rows=7), check(7, rows=7)] == [4, 4]
+    memories[2] = PlanMemory()
+    assert check(8, rows=7) == 4
+
+
+def test_what_a_replica_tells_the_leader_does_not_grow_with_its_tensors(path, monkeypatch):
+    sizes, everyone = [], Together._everyone
+
+    def recording(*arguments):
+        replies = everyone(*arguments)
+        sizes.append(len(pickle.dumps(replies[-1])))
+        return replies
+
+    monkeypatch.setattr(Together, "_everyone", recording)
+    states = [[torch.full((1,), rank * (n % 10 == 0)) for n in range(500)] for rank in range(2)]
+    assert len(save_together(states, path)) == 50
+    assert sum(sizes) < 500
