@@ -16,6 +16,8 @@ from mpirpc.errors import RemoteError
 
 # A story includes those of the calls below it, so unwinding a deep nest would take quadratic time.
 _STORY_CHARACTERS = 32_000
+_DEEPEST = 20  # exceptions inside exceptions
+_Group: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 
 class Failure:
@@ -65,13 +67,7 @@ class Failure:
         """The same, with text in place of the fields that cannot be sent."""
         if self.rebuild is not _rebuild or is_bad(self.recipe[0]):
             return Failure(RemoteError, (self.summary(),), self.story)
-        kind, _, arguments, fields = self.recipe
-
-        def safe(value: Any) -> Any:
-            return object.__repr__(value) if is_bad(value) else value
-
-        fields = {name: safe(value) for name, value in fields.items()}
-        return Failure(_rebuild, (kind, None, tuple(map(safe, arguments)), fields), self.story)
+        return Failure(_rebuild, _without(self.recipe, is_bad), self.story)
 
     def throw(self) -> NoReturn:
         self.mark_seen()
@@ -92,7 +88,47 @@ def _builtin_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
 
 
-def _recipe(error: Exception) -> Any:
+class _Inner:
+    """An exception among another's arguments or fields, such as a member of a group."""
+
+    def __init__(self, recipe: Any, text: str) -> None:
+        self.recipe, self.text = recipe, text
+
+
+def _each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Change a value of this kind, or those in a plain list, tuple or dict."""
+    if type(value) in (list, tuple) and any(isinstance(it, kind) for it in value):
+        return type(value)(change(it) if isinstance(it, kind) else it for it in value)
+    if type(value) is dict and any(isinstance(it, kind) for it in value.values()):
+        return {key: change(it) if isinstance(it, kind) else it for key, it in value.items()}
+    return change(value) if isinstance(value, kind) else value
+
+
+def _each_part(arguments: Any, fields: dict[str, Any], change: Callable[[Any], Any]) -> Any:
+    return tuple(map(change, arguments)), {name: change(it) for name, it in fields.items()}
+
+
+def _without(recipe: Any, is_bad: Callable[[Any], bool]) -> Any:
+    def safe_inner(inner: _Inner) -> _Inner:
+        if is_bad(inner.recipe[0]):
+            return _Inner((RemoteError, None, (inner.text,), {}), inner.text)
+        return _Inner(_without(inner.recipe, is_bad), inner.text) if is_bad(inner) else inner
+
+    def safe(value: Any) -> Any:
+        value = _each(value, _Inner, safe_inner)
+        return object.__repr__(value) if is_bad(value) else value
+
+    kind, _, arguments, fields = recipe
+    return kind, None, *_each_part(arguments, fields, safe)
+
+
+def _recipe(error: BaseException, outer: tuple[int, ...] = ()) -> Any:
+    def inner(it: BaseException) -> _Inner:
+        text = f"{type(it).__qualname__}: {it}"
+        if id(it) in (*outer, id(error)) or len(outer) >= _DEEPEST:
+            return _Inner((RemoteError, None, (text,), {}), text)
+        return _Inner(_recipe(it, (*outer, id(error))), text)
+
     kind = type(error)
     base = _builtin_base(kind)
     own = error.__reduce__() if kind.__reduce__ is not base.__reduce__ else None
@@ -106,7 +142,9 @@ def _recipe(error: Exception) -> Any:
         fields.pop("obj", None)
     if isinstance(error, AttributeError | NameError):
         fields["name"] = error.name
-    return kind, own, arguments, fields
+    if isinstance(error, _Group):  # a subclass's `args` are those of its own constructor
+        arguments = (error.message, list(error.exceptions))
+    return kind, own, *_each_part(arguments, fields, lambda it: _each(it, BaseException, inner))
 
 
 def _rebuild(kind: type, own: Any, arguments: tuple[Any, ...], fields: dict[str, Any]) -> Any:
@@ -122,6 +160,9 @@ def _rebuild(kind: type, own: Any, arguments: tuple[Any, ...], fields: dict[str,
                 raise
     # Not through the class's own constructor, whose parameters need not be the exception's args.
     base = _builtin_base(kind)
+    arguments, fields = _each_part(
+        arguments, fields, lambda it: _each(it, _Inner, lambda inner: _rebuild(*inner.recipe))
+    )
     error = base.__new__(kind, *arguments)
     base.__init__(error, *arguments)
     for name, value in fields.items():

@@ -83,3 +83,27 @@ def test_a_dispatch_mode_is_shown_operators_with_their_arguments():
         assert torch.equal(x, x)
     torch.neg(x)
     assert shown == [{"self": None, "other": None}]
+
+
+def test_a_threads_modes_can_be_read_and_set():
+    assert not (_torch_private.is_any_autocast_enabled() or _torch_private.function_modes())
+    with torch.autocast("cpu"), torch.device("meta"):
+        assert _torch_private.is_any_autocast_enabled()
+        modes = _torch_private.function_modes()
+        _torch_private.set_function_modes(())
+        assert torch.empty(0).is_cpu
+        _torch_private.set_function_modes(modes)
+        assert torch.empty(0).is_meta
+    with _torch_private.InferenceGuard(True):
+        assert torch.is_inference_mode_enabled()
+        torch.set_autocast_enabled("cpu", True)
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+def test_wait_all_collects_through_a_name_that_can_be_replaced(monkeypatch):
+    monkeypatch.setattr(torch._C, "_collect_all", torch._C._collect_all)
+    future, seen = torch.futures.Future(), []
+    future.set_result(1)
+    _torch_private.before_wait_all(seen.append)
+    torch.futures.collect_all([future])
+    assert torch.futures.wait_all([future]) == [1] and seen == [[future]]
