@@ -50,7 +50,16 @@ REPLACEMENTS: dict[str, dict[str, Any]] = {
         "context": autograd.context,
         "get_gradients": autograd.get_gradients,
     },
-    "torch.futures": {"wait_all": _rpc.wait_all},
+    # TorchRL and PyG take these from where torch defines them.
+    "torch._C._distributed_rpc": {
+        "PyRRef": RRef,
+        "WorkerInfo": WorkerInfo,
+        "_get_current_rpc_agent": _agent.AgentView,
+        "_is_current_rpc_agent_set": is_running,
+        "_rref_context_get_debug_info": _rref.rref_counts,
+        "_set_rpc_timeout": _rpc.set_rpc_timeout,
+        "get_rpc_timeout": _rpc.get_rpc_timeout,
+    },
     "torch._C": {"fork": _script.fork},
     "torch._jit_internal": {"RRef": RRef},
     "torch.jit.annotations": {"RRef": RRef},

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mpirpc import Pickler, RRef
-from mpirpc.compat import _script, _torch_private
+from mpirpc.compat import _script, _session, _torch_private
 from mpirpc.rpc.internal import Method, Runtime, is_running
 
 _standard = _torch_private.standard_pickler
@@ -31,7 +31,7 @@ class Rules(Pickler):
 
 
 def refresh() -> None:
-    if is_running():
+    if is_running() and not _session.is_native():
         is_standard = _torch_private.active_pickler() is _standard
         Runtime().use_pickling(Rules().dispatch_table, None if is_standard else _wrap)
 

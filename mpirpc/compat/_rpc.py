@@ -6,9 +6,8 @@ import contextlib
 import functools
 import operator
 import sys
-import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -18,9 +17,9 @@ import mpirpc
 from mpirpc import Options, functions
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
-from mpirpc.compat import _devices, _pickling, _script, _spawn, _torch_private
+from mpirpc.compat import _devices, _pickling, _script, _session, _spawn, _torch_private
 from mpirpc.errors import LaunchError, MpirpcError, SerializationError
-from mpirpc.rpc.internal import UNSET, AnyFuture, Runtime, error_of, is_running
+from mpirpc.rpc.internal import UNSET, Runtime, is_running
 
 _ScriptFunction = torch.jit.ScriptFunction
 _thread_state = _torch_private.wait_all_state
@@ -53,6 +52,7 @@ def init_rpc(
             native.set_device_map(callee, device_map)
         mpirpc.init_rpc(name, None, rank, None, native, comm=team.comm)
     Runtime().on_unmapped(_devices.refuse_unmapped)
+    _session.note_start()
     Runtime().on_handler_error(functools.partial(_print_error, mpirpc.get_worker_info()))
     _pickling.refresh()
     _torch_private.set_gatherers({worker.name for worker in mpirpc.workers()})
@@ -152,32 +152,6 @@ def async_execution(fn: Callable[..., Any]) -> Callable[..., Any]:
     if type(fn) is _ScriptFunction:
         return _script.async_target(fn)
     return functions.async_execution(fn)
-
-
-def wait_all(futures: Sequence[Any]) -> list[Any]:
-    """Raises at the first failure. torch's own cannot see one of ours until every call is done."""
-    futures = list(futures)
-    if any(future is None for future in futures):
-        raise RuntimeError("Future can't be None: wait_all takes a list of futures")
-    unfinished = list(range(len(futures)))
-    failed: list[int] = []
-    finished = threading.Event()
-
-    # It must not hold the futures, which hold it from C++, where no cycle is collected.
-    def note(at: int, future: Any) -> None:
-        unfinished.pop()
-        if error_of(future) is not None:
-            failed.append(at)
-        if failed or not unfinished:
-            finished.set()
-
-    for at, future in enumerate(futures):
-        AnyFuture.add_done_callback(future, functools.partial(note, at))
-    if futures:
-        finished.wait()
-    if failed:
-        futures[failed[0]].wait()
-    return [future.wait() for future in futures]
 
 
 def get_rpc_timeout() -> float:

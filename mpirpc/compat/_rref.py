@@ -9,6 +9,7 @@ from typing import Any
 
 import mpirpc
 from mpirpc import RRef
+from mpirpc.compat import _session
 from mpirpc.compat._agent import require_agent
 from mpirpc.rpc.internal import UNSET, Failure, Future, Runtime, fail_with
 
@@ -64,8 +65,8 @@ class RemoteProxy:
         return check_and_invoke
 
 
-def remote_proxy(self: RRef[Any], timeout: float = UNSET) -> RemoteProxy:
-    return RemoteProxy(self, timeout)
+def remote_proxy(self: RRef[Any], timeout: float = UNSET) -> Any:
+    return (_remote_proxy if _session.is_native() else RemoteProxy)(self, timeout)
 
 
 def _look_up(rref: RRef[Any], name: str) -> None:

@@ -25,7 +25,7 @@ import mpirpc
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
-from mpirpc.compat import _environment
+from mpirpc.compat import _environment, _session
 from mpirpc.errors import LaunchError
 from mpirpc.rpc.internal import is_running
 
@@ -89,7 +89,7 @@ def start_processes(
     start_method: str = "spawn",
 ) -> Any:
     global _detached, children
-    if _is_child or not _environment.is_rank():
+    if _is_child or _session.is_native() or not _environment.is_rank():
         return _torchs_own(fn, args, nprocs, join, daemon, start_method)
     team = _open_team()
     ranks = list(range(nprocs) if join else range(1, nprocs + 1))

@@ -12,8 +12,6 @@ from torch.utils import _python_dispatch
 # `then` and `collect_all` return this, the base of `torch.futures.Future`.
 AnyFuture = torch._C.Future
 
-_wait_all = torch.futures.wait_all  # compat replaces it
-
 InferenceGuard: Any = torch._C._InferenceMode
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack
@@ -56,7 +54,7 @@ def on_each_read(future: Any, callback: Callable[[Any], object]) -> None:
 
 def before_wait_all(callback: Callable[[list[Any]], object]) -> None:
     """Have `torch.futures.wait_all` call this first, however the program has imported it."""
-    collect_all, waiting = torch._C._collect_all, _wait_all.__code__
+    collect_all, waiting = torch._C._collect_all, torch.futures.wait_all.__code__
 
     def collect(futures: list[Any]) -> Any:
         if sys._getframe(1).f_code is waiting:

@@ -35,7 +35,7 @@ from mpirpc.rpc._handles.future import (
 )
 from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
 from mpirpc.rpc._handles.rref import Method, RRef
-from mpirpc.rpc._handles.waits import Arrivals, raise_first_error
+from mpirpc.rpc._handles.waits import Arrivals
 from mpirpc.rpc._serialization.encoder import Reducer, pickling
 from mpirpc.rpc._threads.events import Latch, Wakeup
 from mpirpc.rpc._threads.local import local
@@ -87,7 +87,6 @@ __all__ = [
     "new_loop",
     "on_failure",
     "origin_of",
-    "raise_first_error",
     "recording",
     "refuse_own_turn",
     "run_until_stopped",

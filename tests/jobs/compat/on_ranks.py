@@ -3,6 +3,7 @@
 import os
 import threading
 import zlib
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.multiprocessing import reductions
 
 import mpirpc
 from mpirpc.rpc.internal import default_timeout
+from tests.support.peers import held_on, hold
 
 pytestmark = pytest.mark.mpi
 
@@ -44,7 +46,31 @@ def test_torchs_names_lead_to_ours_and_no_tensorpipe_agent_starts():
     assert issubclass(RemoteModule, mpirpc.nn.RemoteModule)
     assert RRef is torch.nn.parallel.distributed.RRef is torch._jit_internal.RRef is mpirpc.RRef
     assert rpc._is_current_rpc_agent_set()
-    assert not torch._C._distributed_rpc._is_current_rpc_agent_set()
+    assert torch._C._distributed_rpc._is_current_rpc_agent_set()
+    assert isinstance(RRef(1), torch._C._distributed_rpc.PyRRef)
+    with pytest.raises(RuntimeError, match="agent is not set"):
+        rpc.internal._get_current_rpc_agent()  # still TensorPipe's
+
+
+class Guarded:
+    def __init__(self):
+        self.lock = threading.Lock()
+
+
+class GuardedPickler(mpirpc.Pickler):
+    dispatch_table = MappingProxyType({Guarded: lambda _: (Guarded, ())})
+
+
+def test_rpc_that_is_started_natively_is_left_as_it_is():
+    rpc.shutdown()
+    mpirpc.init_rpc(rpc_backend_options=mpirpc.Options(pickler=GuardedPickler()))
+    with held_on(PEER) as name:
+        upper = mpirpc.remote(PEER, hold, (name, "late")).remote().upper()
+    assert upper.to_here() == "LATE"
+    _internal_rpc_pickler._register_reducer(Crowd, lambda _: (Crowd, ()))
+    assert mpirpc.rpc_sync(PEER, type, (Guarded(),)) is Guarded
+    children = torch.multiprocessing.start_processes(int, join=False, start_method="fork")
+    assert children.pids() != [os.getpid()] and children.join()
 
 
 class Crowd:

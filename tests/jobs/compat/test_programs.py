@@ -1,5 +1,6 @@
 """Programs in the manner of PyTorch's RPC tutorials give the same numbers on both."""
 
+import importlib.util
 import sys
 
 import pytest
@@ -36,3 +37,17 @@ def test_the_numbers_equal_torch_rpcs(folders, name):
 def test_the_pipeline_differs_only_by_the_order_in_which_gradients_are_summed(folders):
     ours, torchs = (torch.load(folder / "pipeline") for folder in folders)
     torch.testing.assert_close(ours, torchs, rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("package", "program", "words"),
+    [
+        ("torchrl", "with_torchrl", "sampled 16 of 60 frames"),
+        ("torch_geometric", "with_pyg", "looked up 40 nodes"),
+    ],
+)
+def test_a_library_that_is_built_on_torch_rpc_works(package, program, words):
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
+    command = [sys.executable, "-m", "mpirpc", "run", "-n", 2, "-m", f"{PROGRAMS}.{program}"]
+    assert words in launch.succeeded(launch.run(command, **OPTIONS))
