@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+from mpirpc._process.launch_checks import RANK_VARIABLES
 from mpirpc.errors import LaunchError
 
 # Open MPI (5, then 4) refuses root and more ranks than cores, and pins a rank to one core. So does
@@ -37,8 +38,7 @@ PARENT_RANK = "MPIRPC_PARENT_RANK"
 
 def is_launched() -> bool:
     """Whether a launcher started this process."""
-    names = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_STEP_NUM_TASKS")
-    return any(name in os.environ for name in names)
+    return any(name in os.environ for name in (*RANK_VARIABLES, "SLURM_STEP_NUM_TASKS"))
 
 
 def abort_before_init(status: int, delay: float) -> None:

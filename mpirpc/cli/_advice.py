@@ -78,6 +78,16 @@ def _hidden_mpi(ranks: Sequence[Facts]) -> Iterator[Finding]:
         )
 
 
+def _how_to_unpin(mpi: str) -> str:
+    ways = {
+        "Intel": "Set I_MPI_PIN=0",
+        "MVAPICH": "Set MV2_ENABLE_AFFINITY=0 (MVP_ENABLE_AFFINITY from version 3)",
+        "Cray": "Add `--cpu-bind none` to mpiexec",
+    }
+    usual = "Add `--bind-to none` to mpiexec"
+    return next((way for vendor, way in ways.items() if vendor in mpi), usual)
+
+
 def _cores(ranks: Sequence[Facts]) -> Iterator[Finding]:
     pinned, crowded = [], []
     for host, members in group(ranks, lambda facts: facts.host).items():
@@ -92,7 +102,7 @@ def _cores(ranks: Sequence[Facts]) -> Iterator[Finding]:
             False,
             f"{name_ranks(pinned)} may use only one core, which the thread that serves calls must "
             "share with the program",
-            "Add `--bind-to none` to mpiexec, or `--cpus-per-task=2` or more to srun.",
+            f"{_how_to_unpin(ranks[0].mpi)}, or add `--cpus-per-task=2` or more to srun.",
         )
     if crowded:
         host, count, threads, cores = crowded[0]

@@ -8,7 +8,12 @@ MPICH = Library("MPICH", (5, 0, 2), "MPICH configure: --with-device=ch4:ofi")
 MPICH_WITH_PMIX = Library("MPICH", (4, 2, 0), "MPICH configure: --with-pmix=/usr")
 OPEN_MPI_5 = Library("Open MPI", (5, 0, 11), "")
 OPEN_MPI_4 = Library("Open MPI", (4, 1, 4), "")
+CRAY = Library("MPICH", (3, 4, 0), "MPI VERSION    : CRAY MPICH version 8.1.25.17")
+MVAPICH = Library("MVAPICH", (2, 3, 7), "MVAPICH2 Version      :\t2.3.7")
+INTEL = Library("Intel MPI", (2021, 19, 0), "Intel(R) MPI Library")
 
+FLUX = {"FLUX_JOB_ID": "f", "FLUX_JOB_SIZE": "4", "PMI_RANK": "0", "PMI_SIZE": "4"}
+PALS = {"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "4"}
 SRUN = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_NTASKS": "4"}
 SRUN_PMI2 = {**SRUN, "PMI_RANK": "1", "PMI_SIZE": "4"}
 SRUN_PMIX = {**SRUN, "PMIX_RANK": "1"}
@@ -65,6 +70,14 @@ def test_open_mpi_4_is_asked_whether_it_speaks_pmi2(tmp_path, components, versio
         (OPEN_MPI_5, SRUN_PMI2, "srun --mpi=pmix -K -n 4 "),
         (OPEN_MPI_5, HYDRA, "/own/mpiexec -n 4 "),
         (MPICH, TORCHRUN, "/own/mpiexec -n 4 "),
+        (CRAY, SRUN, "srun --mpi=cray_shasta -K -n 4 "),
+        (MVAPICH, SRUN_PMIX, "srun --mpi=pmi2 -K -n 4 "),
+        (INTEL, SRUN_PMI2, "I_MPI_PMI_LIBRARY"),
+        (OPEN_MPI_5, FLUX, "flux run -o pmi=pmix -n 4 "),
+        (MPICH, {**SRUN, "SLURM_STEP_NUM_TASKS": "1", **FLUX}, "Flux started 4 tasks"),
+        (MPICH, PALS, "PALS's mpiexec started 4 or more tasks"),
+        (CRAY, {"PMIX_RANK": "3"}, "\n    mpiexec -n RANKS "),
+        *((MPICH, {name: "1"}, "2 or more tasks") for name in launch_checks.RANK_VARIABLES),
     ],
 )
 def test_jobs_of_one_rank_are_refused_unless_wanted(library, environment, line):
@@ -78,9 +91,17 @@ def test_jobs_of_one_rank_are_refused_unless_wanted(library, environment, line):
     "environment",
     [
         {"SLURM_NTASKS": "4"},  # plain python in a batch script
-        {**SRUN, **HYDRA, "PMI_SIZE": "1"},  # mpiexec -n 1, whose daemons srun started
+        {
+            **SRUN,
+            **HYDRA,
+            "PMI_SIZE": "1",
+            "PMI_RANK": "0",
+            "SLURM_PROCID": "2",
+        },  # mpiexec -n 1, whose daemons srun started
         {**SRUN, "OMPI_COMM_WORLD_SIZE": "1"},
         {"SLURM_STEP_NUM_TASKS": ""},
+        {"PMIX_RANK": "0"},
+        {"SLURM_PROCID": "0"},
     ],
 )
 def test_a_real_job_of_one_rank_is_no_error(environment):
