@@ -18,7 +18,7 @@ class WorkerLostError(MpirpcError):
 
 
 class LimitError(MpirpcError):
-    """A call went past one of the limits in `Options`, or a rank had no memory for it."""
+    """A call went past one of the limits in `Options`, or a rank had no memory or communicator."""
 
 
 class SerializationError(MpirpcError):

@@ -125,8 +125,9 @@ def _reminder() -> Iterator[None]:
     launch, seconds = launch_checks.find_launch(os.environ), min(settings.warn_after(), 1e6)
     with contextlib.ExitStack() as stack:
         if launch is not None and launch.tasks > 1:
+            count = f"{launch.tasks} " if launch.is_exact else ""
             text = (
-                f"mpirpc: process {os.getpid()} has waited {seconds:g} s for all {launch.tasks} "
+                f"mpirpc: process {os.getpid()} has waited {seconds:g} s for all {count}"
                 "ranks to start MPI. One of them is slow, or has exited without starting it.\n"
             )
             command = [sys.executable, "-IS", "-c", _REMINDER, str(seconds), text]

@@ -121,6 +121,15 @@ class Membership:
             return False
         return bool(self.monitor.liveness.news.exited or self.monitor.liveness.news.died)
 
+    def tell_gave_up(self, timed_out: bool) -> None:
+        """Tell the members, also those yet to come, that this rank will not open the team."""
+        if self.is_monitored and self.monitor is not None:
+            self.monitor.tell_gave_up(self.monitored_ranks, self.id, timed_out)
+
+    def quitter(self) -> tuple[int, bool] | None:
+        """The job's rank of a member that has said so, and whether that was for a timeout."""
+        return None if self.monitor is None else self.monitor.quitters.get(self.id)
+
     def has_exited(self, rank: int) -> bool:
         return self.monitor is not None and self.monitor.liveness.has_exited(
             self.monitored_ranks[rank]

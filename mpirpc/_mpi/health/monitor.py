@@ -33,6 +33,7 @@ _SECONDS_AFTER_DEATH = 3.0
 # Ranks that exit at about the same time need not tell each other.
 _SECONDS_BEFORE_EXIT_NEWS = 0.3
 _SECONDS_OF_POLLING = 0.3
+_QUITTERS_KEPT = 256
 _DIED = "has died"  # of a rank whose process is known to be gone
 # How many sends to one rank may be under way. Beats leave room for a roll call, and both leave room
 # for the last beat before a rest: nothing would send that later, and this rank would look frozen.
@@ -52,6 +53,8 @@ class Monitor:
         self.opens = 0  # root teams that this rank has begun to open
         self.made: Counter[int] = Counter()  # teams of only some ranks, by a hash of those
         self.unclean: deque[int] = deque(maxlen=16)  # root teams that it left with work undone
+        # By team: a rank that gave up on opening it, and whether that was for a timeout.
+        self.quitters: dict[TeamId, tuple[int, bool]] = {}
         self.liveness = Liveness(comm.rank, comm.size, settings.warn_after())
         self._lost_after = settings.lost_after()
         self._period = min(settings.warn_after(), self._lost_after, 30.0) / 6
@@ -83,11 +86,19 @@ class Monitor:
             self._stepped = time.monotonic()
             self._told = dict.fromkeys(self._told, (-1, 0.0))
 
-    def rest(self) -> None:
-        """Tell the listeners that no beats will come, and how far this rank got."""
+    def take_news(self) -> None:
         with self._lock:
             questions = self._receive()
         self._answer(questions)
+
+    def tell_gave_up(self, ranks: Iterable[int], team: TeamId, timed_out: bool) -> None:
+        with self._lock:
+            for rank in set(ranks) - {self._rank}:
+                self._send(rank, ("gave up", team, timed_out), limit=math.inf)
+
+    def rest(self) -> None:
+        """Tell the listeners that no beats will come, and how far this rank got."""
+        self.take_news()
         with self._lock:
             message = ("beat", self.liveness.beat(self.opens), registry.last_closed(8))
             for listener in self.liveness.listeners:
@@ -271,6 +282,10 @@ class Monitor:
                 self._last_words[rank] = content[1] or self._last_words.get(rank, {})
             elif kind == "abort":
                 self._aborting[rank] = content[0]
+            elif kind == "gave up":
+                self.quitters.setdefault(content[0], (self.job_ranks[rank], content[1]))
+                if len(self.quitters) > _QUITTERS_KEPT:
+                    del self.quitters[next(iter(self.quitters))]
             elif kind == "question":
                 questions.append((rank, content))
             elif content[0] in self._answers:

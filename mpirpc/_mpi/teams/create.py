@@ -2,15 +2,19 @@
 
 Making a team is its collective number 0, so that a timeout names the ranks that did not come. That
 takes a monitor: the first time that some ranks meet, only the deadline is there.
+
+Each way to open one is a generator of what to wait for, which `opening` runs.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import pickle
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
@@ -19,12 +23,14 @@ import numpy as np
 from mpirpc._mpi import library
 from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor import Monitor
+from mpirpc._mpi.teams import opening
+from mpirpc._mpi.teams.opening import Steps
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
-from mpirpc._process import ending, interrupts
+from mpirpc._process import ending
 from mpirpc._process.processes import Process
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
+    from mpirpc._mpi.library import Comm, Request
     from mpirpc._mpi.registry import TeamId
 
 # On a monitor's communicator, whose mailbox has tag 0. Tags may end at 32767.
@@ -35,6 +41,7 @@ _NOTHING = bytearray()
 _PROCESS_BYTES = 256
 
 _local_ids = itertools.count()
+_copies: dict[int, deque[_Copy]] = {}  # under way or owed, by the id of their original
 
 
 def open_team(
@@ -55,9 +62,9 @@ def open_team(
     job_ranks = _job_ranks_of(parent)
     if ranks is None or list(ranks) == list(range(parent.size)):
         team = Team(job_ranks, purpose, timeout, _local_id())
-        return _connect(team, lambda: _from_all(team, parent))
+        return opening.run(team, _from_all(team, parent))
     team = Team(tuple(job_ranks[rank] for rank in ranks), purpose, timeout, _local_id())
-    return _connect(team, lambda: _from_some(team, parent, ranks))
+    return opening.run(team, _from_some(team, parent, ranks))
 
 
 def open_subteam(parent: Team, ranks: Sequence[int], purpose: str) -> Team:
@@ -68,20 +75,7 @@ def open_subteam(parent: Team, ranks: Sequence[int], purpose: str) -> Team:
     identity = (*parent.id, members, parent.subteams_made[members])
     team = Team(job_ranks, purpose, parent.timeout, identity)
     monitored = [parent.monitored_ranks[rank] for rank in ranks] if parent.monitor else []
-    return _connect(team, lambda: _within(team, parent.monitor, monitored))
-
-
-@interrupts.uninterruptible
-def _connect(team: Team, make_comm: Callable[[], Comm]) -> Team:
-    try:
-        team.comm = make_comm()
-        if team.monitor is not None:
-            team.monitor.note_running(team.monitored_ranks)
-        interrupts.deliver()  # any later, and nobody would close the team
-    except BaseException:
-        team.leave(clean=False)
-        raise
-    return team
+    return opening.run(team, _within(team, parent.monitor, monitored))
 
 
 def _local_id() -> TeamId:
@@ -105,39 +99,44 @@ def _job_ranks_of(comm: Comm) -> tuple[int, ...]:
     return ranks
 
 
-def _from_all(team: Team, comm: Comm) -> Comm:
+def _from_all(team: Team, comm: Comm) -> Steps:
     """Every rank of `comm` calls this."""
     key = tuple(team.job_ranks)
     if team.size == 1:
         team.join()
-        return comm.Dup()
-    monitor = monitor_thread.monitors.get(key)
+        team.comm = comm.Dup()
+        return
+    monitor, first = monitor_thread.monitors.get(key), None
     if monitor is None:
-        monitor = monitor_thread.monitors[key] = _new_monitor(team, comm)
+        monitor, first = yield from _new_monitor(team, comm)
+        monitor_thread.monitors[key] = monitor
     monitor.opens += 1
     team.id = (hash(key), monitor.opens)
     team.join(monitor, range(team.size))
-    copy = _duplicate(team, comm)
+    team.comm = (yield from _duplicate(comm)) if first is None else first
     monitor.liveness.opened = team.id[1]
-    return copy
 
 
-def _from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Comm:
+def _from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Steps:
     """Only these ranks of `comm` call this."""
     members = set(team.job_ranks)
     key = min(
         (key for key in monitor_thread.monitors.copy() if members.issubset(key)), default=None
     )
     if team.size == 1:
-        return _within(team, None, ())
-    if key is not None:
+        yield from _within(team, None, ())
+    elif key is not None:
         monitor, name = monitor_thread.monitors[key], hash((-1, *team.job_ranks))
         monitor.made[name] += 1
         team.id = (name, monitor.made[name])
         places = {job_rank: rank for rank, job_rank in enumerate(key)}
-        return _within(team, monitor, [places[job_rank] for job_rank in team.job_ranks])
+        yield from _within(team, monitor, [places[job_rank] for job_rank in team.job_ranks])
+    else:
+        yield from _from_strangers(team, comm, ranks)
 
-    # MPI has no such call that does not block.
+
+def _from_strangers(team: Team, comm: Comm, ranks: Sequence[int]) -> Steps:
+    """These ranks of `comm` share no monitor, and MPI has no call for them that does not block."""
     made: Future[Comm] = Future()
 
     def create() -> None:
@@ -148,22 +147,20 @@ def _from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Comm:
 
     thread = threading.Thread(target=create, name="mpirpc-open", daemon=True)
     thread.start()
-    try:
-        team.wait_for(made.done, _starting(team))
-    except BaseException:
-        ending.before_finalize(lambda: _abort_unless(made, team.purpose))
-        raise
+    purpose = team.purpose
+    ending.before_finalize(lambda: _abort_unless(made, purpose))
+    yield made.done
     thread.join()
-    own = _from_all(team, made.result())
+    yield from _from_all(team, made.result())
     made.result().Free()
-    return own
 
 
-def _within(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Comm:
+def _within(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Steps:
     """Only these ranks of the monitor call this."""
     if monitor is None or team.size == 1:
         team.join()
-        return library.start().COMM_SELF.Dup()
+        team.comm = library.start().COMM_SELF.Dup()
+        return
     team.join(monitor, ranks)
     comm, tag = monitor.comm, 2 + 2 * (hash(team.id) % _TAGS)
     leader, *others = ranks
@@ -173,12 +170,19 @@ def _within(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Comm:
     peers = others if team.rank == 0 else [leader]
     for turn in range(3):
         word = _WORD.pack(hash(team.id), turn)
+        if team.rank == 0 and turn == 2:  # one may have answered, and given up since
+            monitor.take_news()
+            yield lambda: team.quitter() is None
         if (team.rank == 0) == (turn != 1):
-            team.wait([comm.Isend(word, peer, tag) for peer in peers], _starting(team))
+            yield _all_of([comm.Isend(word, peer, tag) for peer in peers])
         else:
-            team.wait_for(_listen(comm, list(peers), tag, word), _starting(team))
+            yield _listen(comm, list(peers), tag, word)
     # Not on the parent's communicator: Open MPI would send messages there that receives can match.
-    return _create(comm, ranks, tag + 1)
+    team.comm = _create(comm, ranks, tag + 1)
+
+
+def _all_of(requests: list[Request]) -> Callable[[], bool]:
+    return functools.partial(library.start().Request.Testall, requests)
 
 
 def _listen(comm: Comm, peers: list[int], tag: int, word: bytes) -> Callable[[], bool]:
@@ -198,44 +202,77 @@ def _listen(comm: Comm, peers: list[int], tag: int, word: bytes) -> Callable[[],
     return has_heard_all
 
 
-def _starting(team: Team) -> str:
-    return f"the start of {team.purpose}"
-
-
 def _abort_unless(made: Future[Comm], purpose: str) -> None:
     if not made.done():
         library.abort(1, f"MPI cannot be finalized, since some ranks never came to start {purpose}")
 
 
 def _create(comm: Comm, ranks: Sequence[int], tag: int, is_users: bool = False) -> Comm:
-    everyone = comm.Get_group()
+    mpi, everyone = library.start(), comm.Get_group()
     members = everyone.Incl(list(ranks))
     try:
         # Open MPI's Create_group fails once any rank of `comm` has died, and sends messages on
         # `comm` that its user's receives can match.
-        vendor, version = library.start().get_vendor()
+        vendor, version = mpi.get_vendor()
         if library.tolerates_faults() or (is_users and vendor == "Open MPI" and version >= (5,)):
-            return library.start().Intracomm.Create_from_group(members, f"mpirpc-{tag}")
+            try:
+                return mpi.Intracomm.Create_from_group(members, f"mpirpc-{tag}")
+            except mpi.Exception as error:  # on every rank alike, under UCX
+                if error.Get_error_class() != mpi.ERR_UNSUPPORTED_OPERATION:
+                    raise
         return comm.Create_group(members, tag)
     finally:
         members.Free()
         everyone.Free()
 
 
-def _duplicate(team: Team, comm: Comm) -> Comm:
-    copy, request = comm.Idup()
-    team.wait([request], _starting(team), keep=copy)
-    return copy
+class _Copy:
+    """One duplication, which starts when those before it on the same communicator have ended.
+
+    A rank that gave up waiting leaves one behind, and Open MPI hangs on two at a time.
+    """
+
+    comm: Comm
+
+    def __init__(self, original: Comm) -> None:
+        self._original = original
+        self._request: Request | None = None
+        self._queue = _copies.setdefault(id(original), deque())
+        self._queue.append(self)
+
+    def is_made(self) -> bool:
+        while self in self._queue:
+            first = self._queue.popleft()  # for good, if MPI raises
+            if first._request is None:
+                first.comm, first._request = self._original.Idup()
+            if not first._request.Test():
+                self._queue.appendleft(first)
+                return False
+        if not self._queue:
+            _copies.pop(id(self._original), None)
+        return True
 
 
-def _new_monitor(team: Team, comm: Comm) -> Monitor:
-    own = _duplicate(team, comm)
+def _duplicate(comm: Comm) -> Generator[Callable[[], object], None, Comm]:
+    copy = _Copy(comm)
+    yield copy.is_made
+    return copy.comm
+
+
+def _new_monitor(
+    team: Team, comm: Comm
+) -> Generator[Callable[[], object], None, tuple[Monitor, Comm]]:
+    """A monitor, and the team's communicator.
+
+    Only the first step is on `comm`, where the program may go on if it gives up waiting.
+    """
+    own = yield from _duplicate(comm)
     mine = pickle.dumps(tuple(Process.current())).ljust(_PROCESS_BYTES)
     joined = np.zeros((team.size, _PROCESS_BYTES), np.uint8)
-    request = own.Iallgather(np.frombuffer(mine, np.uint8), joined)
-    team.wait([request], _starting(team), keep=(mine, joined))
+    yield own.Iallgather(np.frombuffer(mine, np.uint8), joined).Test
+    first = yield from _duplicate(own)
     # In Open MPI, a collective that fails holds up all later messages on its communicator.
-    for_barriers = _duplicate(team, own) if library.tolerates_faults() else own
+    for_barriers = (yield from _duplicate(own)) if library.tolerates_faults() else own
     monitor = Monitor(
         own, for_barriers, team.job_ranks, [Process(*pickle.loads(row.data)) for row in joined]
     )
@@ -243,5 +280,5 @@ def _new_monitor(team: Team, comm: Comm) -> Monitor:
     # Connections are made on first use, which takes progress that a resting rank does not make.
     greetings = [own.Isend(_NOTHING, rank, _GREETING_TAG) for rank in monitor.liveness.listeners]
     greetings += [own.Irecv(_NOTHING, rank, _GREETING_TAG) for rank in monitor.liveness.subjects]
-    team.wait(greetings, _starting(team))
-    return monitor
+    yield _all_of(greetings)
+    return monitor, first

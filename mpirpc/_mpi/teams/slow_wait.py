@@ -14,7 +14,7 @@ from mpirpc._mpi.waiting import nap
 from mpirpc._process import settings
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._text import log, name_ranks
-from mpirpc.errors import DeadlineError, WorkerLostError
+from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.health.membership import Membership
@@ -64,7 +64,7 @@ class SlowWait:
                     if self._peers is not None:
                         wait = wait._replace(ranks=[team.job_ranks[r] for r in self._awaited()])
                     registry.waits[thread] = (wait, began)
-                    self._check_for_losses(now)
+                    self._check_for_losses(now, deadline - now < _SECONDS_IN_FLIGHT)
                     if now >= deadline:
                         raise DeadlineError(self._explain(deadline - began))
                     if now >= reminder:
@@ -105,8 +105,17 @@ class SlowWait:
             ranks = self._peers
         return [rank for rank in dict.fromkeys(ranks) if rank != team.rank]
 
-    def _check_for_losses(self, now: float) -> None:
+    def _check_for_losses(self, now: float, near_deadline: bool) -> None:
         team = self._team
+        if (quitter := team.quitter()) is not None:
+            rank, timed_out = quitter
+            # A rank that has waited as long for a third one can say more at its own deadline.
+            if not (timed_out and near_deadline):
+                how = "timed out" if timed_out else "was interrupted"
+                raise (DeadlineError if timed_out else MpirpcError)(
+                    f"{self._me}: {self._operation} cannot finish: rank {rank} {how} while it "
+                    f"waited for every rank to arrive at the start of {team.purpose}"
+                )
         if not team.has_losses():
             return
         awaited, dead = self._awaited(), team.dead()

@@ -125,7 +125,8 @@ class Team(Membership):
             if lost := SlowWait(self, operation, peers, requests).blame(error):
                 raise lost from error
             # Being asked tells the others to keep their communicators too. A timeout has asked.
-            if peers is None and not isinstance(error, DeadlineError) and not self.has_losses():
+            is_news = not (isinstance(error, DeadlineError) or self.has_losses() or self.quitter())
+            if peers is None and is_news:
                 others = [rank for rank in range(self.size) if rank != self.rank]
                 self.counts(others, ROLL_CALL_SECONDS if isinstance(error, Exception) else 0)
             raise

@@ -1,6 +1,8 @@
 """Traffic over MPI's network path, which differs from shared memory, with no need for two hosts."""
 
-from tests.support.launch import mpiexec, succeeded, write_script
+import pytest
+
+from tests.support.launch import launcher_version, mpiexec, succeeded, write_script
 
 NO_SHARED_MEMORY = {
     "MPIR_CVAR_NOLOCAL": "1",
@@ -35,3 +37,20 @@ def test_messages_that_arrive_before_their_receive_are_delivered(tmp_path):
         dist.destroy_process_group()
     """
     succeeded(mpiexec(2, write_script(tmp_path, source), env=NO_SHARED_MEMORY))
+
+
+def test_a_first_team_of_some_ranks_opens_over_ucx():
+    if "Open MPI" not in launcher_version():
+        pytest.skip("the variables are Open MPI's")
+    ucx = {"pml": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
+    env = {f"OMPI_MCA_{name}": value for name, value in ucx.items()} | {"UCX_TLS": "sm,self"}
+    program = """if True:
+        from mpirpc._mpi import library
+        from mpirpc._mpi.teams.create import open_team
+
+        if (rank := library.start().COMM_WORLD.rank) > 0:
+            team = open_team("test", ranks=[2, 1])
+            assert team.allgather(rank, "x") == [2, 1]
+            team.close()
+    """
+    succeeded(mpiexec(3, "-c", program, env=env))

@@ -1,5 +1,6 @@
 """Teams and their monitor, while every rank stays alive. Deaths are in tests/jobs."""
 
+import contextlib
 import gc
 import signal
 import threading
@@ -9,11 +10,11 @@ import weakref
 import pytest
 
 from mpirpc._mpi import library, registry
-from mpirpc._mpi.health import diagnosis
+from mpirpc._mpi.health import diagnosis, monitor_thread
 from mpirpc._mpi.teams import create
 from mpirpc._mpi.teams.create import open_subteam, open_team
 from mpirpc._mpi.waiting import wait_until
-from mpirpc.errors import DeadlineError
+from mpirpc.errors import DeadlineError, LimitError, MpirpcError
 from tests.support import injection
 
 pytestmark = pytest.mark.mpi
@@ -276,3 +277,89 @@ def test_many_subteams_leave_nothing_behind(world, team):
             tracemalloc.stop()
         assert growth < 2100 * 16
     meet(world)
+
+
+@contextlib.contextmanager
+def interrupted_while_waiting():
+    def interrupt():
+        assert wait_until(lambda: registry.waits, 60)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
+
+    previous = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    thread = threading.Thread(target=interrupt)
+    thread.start()
+    with pytest.raises(KeyboardInterrupt):
+        yield
+    thread.join()
+    signal.signal(signal.SIGUSR2, previous)
+
+
+@pytest.mark.parametrize(("quitter", "times"), [(0, 1), (1, 2)])
+@pytest.mark.parametrize("way", ["all", "subteam", "first meeting", "first meeting of some"])
+def test_late_ranks_learn_that_one_was_interrupted_and_the_next_team_works(
+    world, team, monkeypatch, way, quitter, times
+):
+    side = world.Dup()
+
+    def use():
+        if way == "subteam":
+            opened = open_subteam(team, range(team.size), "it")
+        else:
+            ranks = range(world.size)[::-1] if way.endswith("some") else None
+            opened = open_team("it", timeout=60, ranks=ranks)
+        try:
+            return sorted(opened.allgather(world.rank, "its first use"))
+        finally:
+            opened.close()
+
+    if way.startswith("first"):
+        team.close()
+        monkeypatch.setattr(monitor_thread, "monitors", {})
+    for _ in range(times if world.rank == quitter else 0):
+        with interrupted_while_waiting():
+            use()
+    meet(side)
+    for _ in range(times if world.rank != quitter else 0):
+        with pytest.raises(MpirpcError, match=f"rank {quitter} was interrupted .* start of it"):
+            use()
+    assert use() == list(range(world.size))
+    side.Free()
+    if way.startswith("first"):  # these monitors too must end in order when the rank exits
+        made = dict(monitor_thread.monitors)
+        monkeypatch.undo()
+        monitor_thread.monitors.update({(-id(each),): each for each in made.values()})
+
+
+def test_late_ranks_learn_that_one_has_timed_out(world, team):
+    if world.rank == 0:
+        with pytest.raises(DeadlineError, match="never entered"):
+            open_team("it", timeout=0.05)
+    team.barrier("x")
+    if world.rank != 0:
+        with (
+            pytest.raises(DeadlineError, match="rank 0 timed out while it waited"),
+            contextlib.closing(open_team("it", timeout=60)) as opened,
+        ):
+            opened.barrier("x")
+    team.barrier("x")
+    open_team("next", timeout=60).close()
+
+
+@pytest.mark.parametrize("of_some", [False, True])
+def test_running_out_of_communicators_is_an_error_with_the_cure(world, team, of_some):
+    mpi, hoard = library.start(), []
+    if library.describe().vendor != "MPICH":
+        pytest.skip("only MPICH has so few")
+
+    def open_one():
+        return open_subteam(team, range(team.size), "it") if of_some else open_team("it")
+
+    with pytest.raises(mpi.Exception):
+        while True:
+            hoard.append(mpi.COMM_SELF.Dup())
+    with pytest.raises(LimitError, match=r"communicator for it, .* none left.*destroy_process"):
+        open_one()
+    for comm in hoard:
+        comm.Free()
+    with contextlib.closing(open_one()) as opened:
+        assert opened.allgather(opened.rank, "x") == list(range(team.size))
