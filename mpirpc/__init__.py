@@ -1,6 +1,6 @@
 """PyTorch's distributed RPC stack on MPI.
 
-Names are imported on first use, so that importing this starts nothing and does not load torch.
+Names are imported on first use, so that importing this neither starts MPI nor loads torch.
 They are listed in `__init__.pyi`.
 """
 
@@ -9,7 +9,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from mpirpc._process.ending import abort_on_uncaught as _abort_on_uncaught
+from mpirpc._process.task import prepare as _prepare_task
 
 __version__ = "0.1.0"
 
@@ -36,4 +36,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-_abort_on_uncaught()
+_prepare_task()

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi import registry
-from mpirpc._process import ending, interrupts, launch_checks, launcher, settings
+from mpirpc._process import ending, inquiry, interrupts, launch_checks, launcher, settings
 from mpirpc._process.ending import abort, at_exit, before_finalize, exit_together, tolerates_faults
 from mpirpc.errors import LaunchError
 
@@ -78,6 +78,7 @@ def start() -> Any:
         interrupts.install()
         ending.install(mpi, is_needed=lambda: bool(registry.teams))
     world = mpi.COMM_WORLD
+    _open_to_inquiry(world.rank)
     if launcher.is_launched():
         # A spawned child that imports mpi4py.MPI would take this rank's place, and crash the job.
         os.environ[launcher.NO_INIT] = "0"
@@ -89,6 +90,15 @@ def start() -> Any:
             "needs. Leave mpi4py.rc.thread_level at 'multiple', and use a library built for it."
         )
     return mpi
+
+
+def _open_to_inquiry(rank: int) -> None:
+    def report() -> registry.Report:
+        return registry.report(rank, (), full=True, exited=inquiry.has_ended)
+
+    inquiry.answers[inquiry.ABOUT_RANK] = report
+    inquiry.listen(rank)
+    ending.before_finalize(inquiry.note_end)
 
 
 def refuse_child(rank: object) -> None:

@@ -5,17 +5,13 @@ There is no lock: each change is one operation on a dict, and readers work on co
 
 from __future__ import annotations
 
-import itertools
-import os
 import sys
-import sysconfig
-import threading
 import time
-import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any, NamedTuple, Protocol
+
+from mpirpc._process import stacks
 
 # The same on every member: the parent's id, a hash of the members, and how many such teams came
 # before. The first two numbers are therefore the id of the root.
@@ -24,12 +20,6 @@ TeamId = tuple[int, ...]
 MONITOR_THREAD = "mpirpc-monitor"
 _RETIRED_KEPT = 64
 _CLOSED_TEAMS_KEPT = 256
-_FRAMES_SHOWN = 16
-_LIBRARIES = (
-    *(folder + os.sep for folder in sys.modules[__name__.partition(".")[0]].__path__),
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    "<frozen",
-)
 
 
 class Listed(Protocol):
@@ -60,6 +50,7 @@ class Report(NamedTuple):
     stacks: dict[str, str]  # by thread name
     all_collectives: dict[TeamId, int]
     all_data: dict[TeamId, Any]
+    in_teams: bool = False  # so it can ask other ranks
 
 
 teams: dict[TeamId, Listed] = {}
@@ -117,14 +108,24 @@ def report(rank: int, team: TeamId, *, full: bool, exited: bool = False) -> Repo
         return Report(rank, exited, collectives, None, [], {}, {}, {})
     frames, now, open_teams = sys._current_frames(), time.monotonic(), teams.copy()
     current_waits = [
-        wait._replace(seconds=now - began, place=_users_place(frames.get(thread)))
+        wait._replace(seconds=now - began, place=stacks.users_place(frames.get(thread)))
         for thread, (wait, began) in waits.copy().items()
     ]
     counts = {**_closed.copy(), **{key: each.collectives for key, each in open_teams.items()}}
     data = {key: _ask(reporter) for key, each in open_teams.items() if (reporter := each.reporter)}
-    stacks = {} if exited else _stacks(frames)
+    shown = {} if exited else stacks.of_threads(frames)
     frames.clear()  # it holds this very frame: a cycle that would keep every thread's locals alive
-    return Report(rank, exited, collectives, data.get(team), current_waits, stacks, counts, data)
+    return Report(
+        rank,
+        exited,
+        collectives,
+        data.get(team),
+        current_waits,
+        shown,
+        counts,
+        data,
+        bool(open_teams),
+    )
 
 
 def _ask(reporter: Callable[[], Any]) -> Any:
@@ -132,28 +133,3 @@ def _ask(reporter: Callable[[], Any]) -> Any:
         return reporter()
     except Exception as error:
         return [f"could not report: {error!r}"]
-
-
-def _users_place(frame: FrameType | None) -> str:
-    while frame is not None:
-        code = frame.f_code
-        if not code.co_filename.startswith(_LIBRARIES):
-            return f"{code.co_name} ({code.co_filename}:{frame.f_lineno})"
-        frame = frame.f_back
-    return ""
-
-
-def _stacks(frames: dict[int, FrameType]) -> dict[str, str]:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    stacks: dict[str, str] = {}
-    for thread in sorted(frames, key=lambda thread: thread != threading.main_thread().ident):
-        name = names.get(thread, "thread")
-        frame = frames[thread]
-        is_asleep = frame.f_code.co_filename == threading.__file__ and not _users_place(frame)
-        if name == MONITOR_THREAD or (name.startswith("mpirpc") and is_asleep):
-            continue
-        stack = traceback.extract_stack(frame, _FRAMES_SHOWN)
-        shown = itertools.dropwhile(lambda entry: entry.filename == threading.__file__, stack)
-        text = "".join(traceback.format_list(list(shown) or stack))
-        stacks[f"{name} #{thread}" if name in stacks else name] = text
-    return stacks

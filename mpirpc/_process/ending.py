@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from mpirpc._process import exit_status, interpreter, interrupts, launch_checks, launcher
+from mpirpc._process import exit_status, interpreter, interrupts, launch_checks, launcher, output
 
 # Launchers drop the output that they have not forwarded when an abort reaches them.
 _SECONDS_FOR_OUTPUT = 0.5
@@ -34,7 +34,7 @@ _end_others: Callable[[int], None] | None = None
 
 
 def abort_on_uncaught() -> None:
-    """Cover the time from `import mpirpc` to its first use, if this is one task of several.
+    """Cover the time from `import mpirpc` to its first use, in one task of several.
 
     The others would wait in MPI_Init or `init_rpc` for a rank that has failed on its way there.
     """
@@ -51,10 +51,8 @@ def abort_on_uncaught() -> None:
             _flush()
             launcher.abort_before_init(status, _SECONDS_FOR_OUTPUT)
 
-    launch = launch_checks.find_launch(os.environ)
-    if launch is not None and launch.tasks > 1 and launcher.PARENT_RANK not in os.environ:
-        exit_status.observe()
-        atexit.register(check, os.getpid())
+    exit_status.observe()
+    atexit.register(check, os.getpid())
 
 
 @interrupts.uninterruptible
@@ -136,7 +134,9 @@ def abort(status: int, message: str | None = None) -> NoReturn:
     try:
         if message is not None:
             rank = f" rank {_mpi.COMM_WORLD.rank}:" if _has_peers() else ""
-            os.write(_stderr, f"mpirpc:{rank} {message}; ending the job\n".encode(errors="replace"))
+            more = "" if output.log is None else f". Its output is in {output.log}"
+            text = f"mpirpc:{rank} {message}; ending the job{more}\n"
+            os.write(_stderr, text.encode(errors="replace"))
         # On a thread, since another may be stuck with a stream's lock.
         try:
             threading.Thread(target=_flush, name="mpirpc-flush", daemon=True).start()

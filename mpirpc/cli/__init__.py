@@ -10,6 +10,7 @@ from mpirpc import __version__
 
 _COMMANDS = {
     "run": "run a program written for torch.distributed on MPI",
+    "status": "show what each rank of a running job is doing",
     "doctor": "check the MPI set-up, and say what to change",
     "bench": "measure mpirpc beside its peers",
     "ckpt": "inspect, verify or export a checkpoint",
@@ -35,6 +36,10 @@ def _load(command: str) -> Callable[[list[str]], int]:
         from mpirpc.cli.run import main as run
 
         return run
+    if command == "status":
+        from mpirpc.cli.status import main as status
+
+        return status
     if command == "doctor":
         from mpirpc.cli.doctor import main as doctor
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mpirpc._mpi import library
-from mpirpc._process import launcher
+from mpirpc._process import launcher, output
 from mpirpc.errors import LaunchError
 
 _replaced_main: list[types.ModuleType] = []  # still running, so it must stay alive
@@ -23,12 +23,16 @@ _replaced_main: list[types.ModuleType] = []  # still running, so it must stay al
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mpirpc run",
-        usage="%(prog)s [-h] [-n RANKS] [--trace FILE] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        usage="%(prog)s [-h] [-n RANKS] [--trace FILE] [--label | --log-dir DIR]\n"
+        "                  (SCRIPT | -m MODULE) [ARGUMENT ...]",
         description=__doc__,
         allow_abbrev=False,
     )
     parser.add_argument("-n", type=int, metavar="RANKS", help="start mpiexec with so many ranks")
     parser.add_argument("--trace", metavar="FILE", help="write every rank's calls, for Perfetto")
+    lines = parser.add_mutually_exclusive_group()
+    lines.add_argument("--label", action="store_true", help="start each line with its rank")
+    lines.add_argument("--log-dir", metavar="DIR", help="add each rank's output to DIR/rank-N.log")
     parser.add_argument("-m", action="store_true", help="the program is a module, as in python -m")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="and the arguments that it gets")
     return parser
@@ -45,7 +49,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         if options.n is not None:
             _launch(parser, options, program)
-        library.start()
+        _direct_output(options, library.start().COMM_WORLD)
     except LaunchError as error:
         print(f"mpirpc run: {error}", file=sys.stderr)
         return 1
@@ -74,12 +78,27 @@ def _launch(parser: argparse.ArgumentParser, options: Any, program: list[str]) -
         parser.error("a launcher has started this process already: give -n to only one of the two")
     command = [*launcher.command(options.n), "-m", "mpirpc", "run"]
     command += [] if options.trace is None else [f"--trace={options.trace}"]
+    command += [] if options.log_dir is None else [f"--log-dir={options.log_dir}"]
+    command += ["--label"] if options.label else []
     command += ["-m", "--"] if options.m else ["--"]
     # The launcher takes this process over, and with it the signals and the exit status.
     try:
         os.execvpe(command[0], [*command, *program], launcher.environment())
     except OSError as error:
         raise LaunchError(f"cannot start {command[0]}: {error.strerror}") from error
+
+
+def _direct_output(options: Any, world: library.Comm) -> None:
+    digits = len(str(world.size - 1))
+    if options.label:
+        output.label(f"[{world.rank:{digits}}] ")
+    elif options.log_dir is not None:
+        path = Path(options.log_dir, f"rank-{world.rank:0{digits}}.log")
+        try:
+            output.to_file(path)
+        except OSError as error:
+            text = f"rank {world.rank} cannot write its log {path}: {error.strerror}"
+            raise LaunchError(text) from error
 
 
 def _put_first_on_path(folder: str) -> None:

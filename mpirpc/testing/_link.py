@@ -124,7 +124,7 @@ class Link:
             return _State(self._failure, None)
         report = registry.report(self.rank, (), full=True)
         stacks = {name: _PYTESTS_FRAMES.sub("", stack) for name, stack in report.stacks.items()}
-        del stacks[_THREAD]
+        stacks.pop(_THREAD, None)
         return _State(self._failure, report._replace(stacks=stacks))
 
     def _stand_guard(self) -> None:

@@ -44,7 +44,9 @@ def test_rpc_the_backend_and_checkpoints_work_across_hosts(hosts, tmp_path):
         checkpoint.load(state, "saved")
         assert torch.equal(state["same"], large) and state["own"].value == rank
 
-        assert all(f"rank {r} " in mpirpc.diagnose() for r in range(size))
+        report = mpirpc.diagnose()
+        assert "ranks 0-3 " in report or all(f"rank {r} " in report for r in range(size))
+        assert "does not answer" not in report
         dist.barrier()
         dist.destroy_process_group()
         mpirpc.shutdown()

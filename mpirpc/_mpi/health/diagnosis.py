@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 from mpirpc._mpi.registry import Report, Wait
+from mpirpc._process import inquiry
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._text import name_ranks
 
@@ -17,6 +19,13 @@ if TYPE_CHECKING:
     from mpirpc._mpi.health.membership import Membership
 
 _RANKS_DESCRIBED = 4  # in the message of an error
+_RANKS_LISTED = 3  # with more that do the same, they share a line
+_SECONDS = re.compile(r"for ([0-9.]+) s\b")
+
+
+class Findings(NamedTuple):
+    reports: dict[int, Report]
+    silent: dict[int, str]  # why each rank has not answered
 
 
 @uninterruptible
@@ -24,6 +33,10 @@ def diagnose(timeout: float = ROLL_CALL_SECONDS) -> str:
     """Ask every rank that shares an open team with this one what it is doing."""
     if not registry.teams:
         return "Nothing of mpirpc is running on this rank."
+    return render(*ask_everyone(timeout))
+
+
+def ask_everyone(timeout: float = ROLL_CALL_SECONDS) -> Findings:
     me = library.start().COMM_WORLD.rank
     reports = {me: registry.report(me, (), full=True)}
     silent: dict[int, str] = {}
@@ -36,7 +49,10 @@ def diagnose(timeout: float = ROLL_CALL_SECONDS) -> str:
             silent |= {
                 monitor.job_ranks[r]: monitor.why_silent(r) for r in ranks if r not in answers
             }
-    return render(reports, silent)
+    return Findings(reports, silent)
+
+
+inquiry.answers[inquiry.ABOUT_JOB] = ask_everyone
 
 
 def describe(team: Membership, ranks: Sequence[int], timeout: float = ROLL_CALL_SECONDS) -> str:
@@ -49,10 +65,18 @@ def describe(team: Membership, ranks: Sequence[int], timeout: float = ROLL_CALL_
 
 def render(reports: Mapping[int, Report], silent: Mapping[int, str]) -> str:
     """First what each rank waits for, then the stacks. Ranks are those of COMM_WORLD."""
-    lines = []
+    alike: dict[tuple[str, ...], dict[int, list[str]]] = {}
     for rank in sorted({*reports, *silent}):
-        doings = _doings(reports[rank], reports, silent) if rank in reports else [silent[rank]]
-        lines += [f"rank {rank} {doing}" for doing in doings]
+        doings = [silent[rank]] if rank in silent else _doings(reports[rank], reports, silent)
+        alike.setdefault(tuple(_SECONDS.sub("", each) for each in doings), {})[rank] = doings
+    by_first_rank: dict[int, list[str]] = {}
+    for group in alike.values():
+        if len(group) <= _RANKS_LISTED:
+            by_first_rank |= {r: [f"rank {r} {it}" for it in its] for r, its in group.items()}
+        else:
+            longest = max(group.values(), key=lambda it: [*map(float, _SECONDS.findall(str(it)))])
+            by_first_rank[min(group)] = [f"each of {name_ranks(group)} {it}" for it in longest]
+    lines = [line for rank in sorted(by_first_rank) for line in by_first_rank[rank]]
 
     # In a large job most threads are in one of a few places.
     places: dict[str, dict[int, list[str]]] = {}

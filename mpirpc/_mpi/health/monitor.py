@@ -14,7 +14,7 @@ import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi import library, registry
@@ -189,6 +189,14 @@ class Monitor:
                 self._send(rank, ("question", number, team, full), topic=number)
         return number
 
+    def request(self, rank: int, function: Callable[..., object], args: Sequence[object]) -> int:
+        """Like `ask`, for the result or the OSError of a call that never waits."""
+        with self._lock:
+            number = next(self._questions)
+            self._answers[number] = {}
+            self._send(rank, ("request", number, function, args), number, math.inf)
+        return number
+
     def wants_polling(self) -> bool:
         """Whether a roll call is out, or an answer to one: it moves only as fast as we poll."""
         return bool(self._answers) or time.monotonic() < self._answered + _SECONDS_OF_POLLING
@@ -286,11 +294,21 @@ class Monitor:
                 self.quitters.setdefault(content[0], (self.job_ranks[rank], content[1]))
                 if len(self.quitters) > _QUITTERS_KEPT:
                     del self.quitters[next(iter(self.quitters))]
+            elif kind == "request":
+                self._serve(rank, *content)
             elif kind == "question":
                 questions.append((rank, content))
             elif content[0] in self._answers:
                 self._answers[content[0]][rank] = content[1]
         return questions
+
+    def _serve(self, rank: int, number: int, function: Callable[..., object], args: Any) -> None:
+        try:
+            result = function(*args)
+        except OSError as error:
+            result = error
+        self._answered = time.monotonic()
+        self._send(rank, ("answer", number, result), limit=math.inf)
 
     def _answer(self, questions: list[tuple[int, Any]]) -> None:
         me, exited = self.job_ranks[self._rank], self._leaving_since is not None

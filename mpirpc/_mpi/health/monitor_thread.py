@@ -8,14 +8,16 @@ from __future__ import annotations
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.registry import Report, TeamId
-from mpirpc._process import ending, interrupts
+from mpirpc._process import ending, interrupts, terminal
 
 ROLL_CALL_SECONDS = 2.0
+_SECONDS_FOR_REQUEST = 30.0
 _TICK = 0.2
 _POLLING_TICK = 0.005
 _SECONDS_TO_JOIN_AN_ABORT = 1.5
@@ -60,6 +62,7 @@ def add(monitor: Monitor, team: registry.Listed) -> None:
     with _lock:
         ending.set_final_barrier(_leave)
         ending.set_way_to_end_others(_end_others)
+        terminal.on_rank_zero = _on_rank_zero
         if not monitor.teams:
             monitor.wake()
         monitor.teams[team.id] = team
@@ -91,7 +94,27 @@ def roll_call(
     """The reports of those of `ranks` that answer in time."""
     if has_left or not ranks:
         return {}
-    number = monitor.ask(ranks, team, full)
+    return _collect(monitor, monitor.ask(ranks, team, full), ranks, team, timeout, full)
+
+
+@interrupts.uninterruptible
+def _on_rank_zero(function: Callable[..., object], *args: object) -> Any:
+    for monitor in monitors.copy().values():
+        if monitor.teams and 0 in monitor.job_ranks and not has_left:
+            rank = monitor.job_ranks.index(0)
+            number = monitor.request(rank, function, args)
+            answers = _collect(monitor, number, [rank], (), _SECONDS_FOR_REQUEST, full=True)
+            if rank not in answers:
+                raise OSError(f"rank 0 {monitor.why_silent(rank)}")
+            if isinstance(answer := answers[rank], OSError):
+                raise answer
+            return answer
+    raise OSError("it has nothing open with rank 0, through which it would read")
+
+
+def _collect(
+    monitor: Monitor, number: int, ranks: Sequence[int], team: TeamId, timeout: float, full: bool
+) -> dict[int, Any]:
     try:
         if (thread := _thread) is not None:
             thread.alarm.set()

@@ -1,0 +1,103 @@
+"""Lets `mpirpc status` ask a rank what it is doing, and has a crash say which rank it was.
+
+A rank keeps a pipe for questions and a deleted file for answers, which others reach through /proc.
+So only its own user can ask, and nothing is left behind. The file starts with the rank's `Card`.
+A thread sleeps on the pipe. If the GIL is held, a signal has `faulthandler` write to the file.
+
+`_answering` is held during an answer, so that none is inside MPI when that is finalized.
+"""
+
+from __future__ import annotations
+
+import _thread
+import base64
+import contextlib
+import faulthandler
+import json
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mpirpc._process import stacks
+
+FILE_PREFIX = "mpirpc-rank-"
+ANSWER = b"\nanswer "
+ABOUT_RANK, ABOUT_JOB = b"r", b"j"
+DUMP_SIGNAL = signal.SIGURG  # which a process that does not expect it ignores
+
+
+class Card(NamedTuple):
+    pid: int
+    rank: int
+    pipe: int
+    slurm_job: str
+    command: list[str]
+    dumps: bool  # on DUMP_SIGNAL
+
+
+# By question. Without one, the answer is this process's stacks.
+answers: dict[bytes, Callable[[], object]] = {}
+has_ended = False
+_answering = threading.Lock()
+_is_listening = False
+
+
+def listen(rank: int) -> None:
+    global _is_listening
+    if _is_listening:
+        return
+    _is_listening = True
+    with contextlib.suppress(OSError, RuntimeError):  # no room, or no thread: the job can still run
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2)
+        os.environ.setdefault("UCX_ERROR_SIGNALS", "")  # or UCX takes them over when it is loaded
+        _start(rank)
+
+
+def note_end() -> None:
+    global has_ended
+    with _answering:
+        has_ended = True
+
+
+def _start(rank: int) -> None:
+    descriptor, path = tempfile.mkstemp(prefix=FILE_PREFIX)
+    file = os.open(path, os.O_WRONLY | os.O_APPEND)
+    os.close(descriptor)
+    os.unlink(path)
+    questions, pipe = os.pipe()
+    if dumps := signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL:
+        faulthandler.register(DUMP_SIGNAL, file)
+    job = os.environ.get("SLURM_JOB_ID", "")
+    os.write(
+        file, f"{json.dumps(Card(os.getpid(), rank, pipe, job, sys.orig_argv, dumps))}\n".encode()
+    )
+
+    def serve() -> None:
+        with contextlib.suppress(OSError):  # the program may close every file
+            while question := os.read(questions, 1):
+                thread = threading.Thread(
+                    target=_answer, args=(question, file), name="mpirpc-status", daemon=True
+                )
+                try:
+                    thread.start()
+                except RuntimeError:  # from Python 3.12, once the program has ended
+                    _answer(question, file)
+
+    # After a crash `faulthandler` can only print stacks. So this thread's stack names the rank.
+    name = f"mpirpc: this is rank {rank} (process {os.getpid()} on {socket.gethostname()})"
+    serve.__code__ = serve.__code__.replace(co_name=name)
+    _thread.start_new_thread(serve, ())  # not among the program's threads, since it never ends
+
+
+def _answer(question: bytes, file: int) -> None:
+    with _answering:
+        way = answers.get(ABOUT_RANK if has_ended else question) or answers.get(ABOUT_RANK)
+        answer = way() if way else stacks.of_threads(sys._current_frames())
+        os.write(file, ANSWER + base64.b64encode(pickle.dumps(answer)) + b"\n")

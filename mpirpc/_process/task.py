@@ -1,0 +1,30 @@
+"""What `import mpirpc` sets up in a process that a launcher started as one task of several."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from mpirpc._process import ending, launch_checks, launcher
+
+
+def prepare() -> None:
+    launch = launch_checks.find_launch(os.environ)
+    if launch is None or launch.tasks == 1 or launcher.PARENT_RANK in os.environ:
+        return
+    ending.abort_on_uncaught()
+    if (rank := launch_checks.find_rank(os.environ)) is None:
+        return
+
+    from mpirpc._process import inquiry
+
+    inquiry.listen(rank)
+    is_chosen = os.environ.get("PYTHONBREAKPOINT", "") not in ("", "pdb.set_trace")
+    if sys.breakpointhook is sys.__breakpointhook__ and not is_chosen:
+        sys.breakpointhook = _breakpoint
+
+
+def _breakpoint(*, header: str | None = None) -> None:
+    from mpirpc._process import debugger
+
+    debugger.stop_at(sys._getframe(1), header)

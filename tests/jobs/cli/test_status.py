@@ -1,0 +1,46 @@
+"""`mpirpc status` on a job that is stuck in several ways at once, and the report of a crash."""
+
+import re
+import subprocess
+import sys
+
+from mpirpc._process import launcher
+from tests.support.launch import mpiexec, run, succeeded
+from tests.support.stuck import STUCK, check_report, is_stuck
+
+
+def test_a_stuck_job_is_shown_in_brief_and_goes_on(tmp_path):
+    command = [*launcher.command(7), STUCK, tmp_path]
+    with subprocess.Popen(command, env=launcher.environment(), stdin=subprocess.DEVNULL) as job:
+        try:
+            assert is_stuck(tmp_path)
+            check_report(succeeded(run([sys.executable, "-m", "mpirpc", "status", job.pid])), 7)
+            (tmp_path / "go").write_text("x")
+            assert job.wait(60) == 0
+        finally:
+            job.terminate()
+
+
+def test_a_process_with_no_ranks_is_an_error():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        result = run([sys.executable, "-m", "mpirpc", "status", other.pid])
+    assert result.returncode == 1 and f"no rank is process {other.pid}" in result.stderr
+
+
+def test_a_segfault_names_the_rank_and_its_stack():
+    program = """if True:
+        import ctypes
+        from mpirpc._mpi.teams.create import open_team
+
+        def load_batch():
+            ctypes.string_at(0)
+
+        team = open_team("test")
+        if team.rank == 1:
+            load_batch()
+        team.barrier("x")
+    """
+    result = mpiexec(2, "-c", program)
+    assert result.returncode != 0
+    assert re.findall(r"this is rank (\d+) \(process \d+ on ", result.stderr) == ["1"]
+    assert "Segmentation fault" in result.stderr and "line 6 in load_batch" in result.stderr
