@@ -14,6 +14,7 @@ from mpirpc.rpc._agent import devices
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._calls.endpoint import Topology
 from mpirpc.rpc._options import Options
+from mpirpc.rpc._tracing import timeline
 from mpirpc.rpc._workers import Directory, WorkerInfo
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class _Claim(NamedTuple):
     epoch: int
     inline_bytes: int
     maps: devices.Maps
+    trace: str | None  # the file that is asked for, if any; None if this rank traces already
 
 
 def make_agent(
@@ -40,7 +42,14 @@ def make_agent(
         rank = team.rank if rank is None or rank == -1 else rank
         name = f"worker{rank}" if name is None else name
         mine = _own_problem(team, name, rank, world_size)
-        mine = mine or _Claim(name, rank, _next_epoch, options.inline_bytes, devices.maps(options))
+        mine = mine or _Claim(
+            name,
+            rank,
+            _next_epoch,
+            options.inline_bytes,
+            devices.maps(options),
+            timeline.asked_for(),
+        )
         claims = team.allgather(mine, "init_rpc")
         _refuse([claim for claim in claims if isinstance(claim, str)] or _clashes(team, claims))
         order = sorted(range(team.size), key=lambda at: claims[at].rank)
@@ -50,6 +59,7 @@ def make_agent(
         maps = {claim.name: claim.maps for claim in claims}
         mine = mine or devices.problem(name, maps)
         _refuse([problem for problem in team.allgather(mine, "init_rpc") if problem])
+        timeline.start_if_asked([claim.trace for claim in claims], comm)
         epoch = max(claim.epoch for claim in claims)
         _next_epoch = epoch + 1
         inline_bytes = min(claim.inline_bytes for claim in claims)

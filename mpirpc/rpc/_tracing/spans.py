@@ -1,4 +1,4 @@
-"""Shows calls and handlers in torch.profiler, and records them for `mpirpc run --trace`."""
+"""Shows calls and handlers in torch.profiler, and records them for a trace."""
 
 from __future__ import annotations
 

@@ -88,3 +88,30 @@ def test_a_trace_that_cannot_be_written_is_refused_before_the_program_runs(tmp_p
     assert job.returncode != 0
     assert "cannot write the trace" in job.stderr
     assert "it ran" not in job.stdout
+
+
+@pytest.mark.parametrize("ending", ["raise KeyboardInterrupt", "os.kill(os.getpid(), 9)"])
+def test_a_job_that_ends_badly_leaves_the_calls_so_far(tmp_path, ending):
+    source = f"""
+        import os, pathlib
+        from mpi4py import MPI
+        from mpirpc._mpi.waiting import wait_until
+
+        trace = pathlib.Path({str(tmp_path / "t.json")!r})
+        if MPI.COMM_WORLD.rank == 1:  # a launcher may not pass it to all
+            os.environ["MPIRPC_TRACE"] = str(trace)
+
+        import mpirpc
+
+        if mpirpc.init_rpc().__enter__().id == 1:
+            for number in range(600):
+                mpirpc.rpc_sync(0, abs, (number,))
+            assert wait_until(lambda: trace.read_text().count('"abs"') == 1200, 60)
+            {ending}
+    """
+    assert mpiexec(2, write_script(tmp_path, source)).returncode != 0
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    spans = [(e["cat"], e["pid"]) for e in events if e["ph"] == "X"]
+    assert sorted(spans) == [("call", 1)] * 600 + [("handler", 0)] * 600
+    starts, ends = ({e["id"] for e in events if e["ph"] == kind} for kind in "sf")
+    assert starts == ends and len(starts) == 600
