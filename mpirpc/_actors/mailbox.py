@@ -116,6 +116,8 @@ class Mailbox(Tenant):
                 self._loop.call_soon(self._take_turn)
                 run_until_stopped(self._loop)
             self._end()
+        except SystemExit:  # the process is ending, and has abandoned this
+            pass
         except BaseException:
             if self._hooks.lifetime.failure is None:
                 traceback.print_exc()

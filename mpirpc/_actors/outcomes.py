@@ -17,6 +17,7 @@ from mpirpc.rpc.internal import Address, AnyFuture, Future, error_of, gather, wa
 class _Blame:
     """It must not hold the futures, which hold it from C++, where no cycle is collected."""
 
+    @uninterruptible  # torch swallows what is raised in a callback that it runs at once
     def __init__(self, futures: Sequence[Future[Any]], owners: list[str], function: str) -> None:
         self.culprit: int | None = None  # the first to fail, other than by a timeout
         self._owners, self._function = owners, function

@@ -127,7 +127,7 @@ class _Results:
         for number, task in itertools.islice(self._tasks, count):
             self._unread[number] = task
             if self._arrivals is not None:
-                task.add_done_callback(functools.partial(self._arrivals.note, number))
+                self._arrivals.watch(number, task)
 
     def _cancel(self) -> None:
         while self._unread:

@@ -1,7 +1,7 @@
 """A stream on the worker that reads it.
 
-Items wait as messages, and the reader unpickles each as it takes it. One leaves the queue only as
-the last thing before it is returned, so an interrupted `next` loses none.
+Items wait as messages, and the reader unpickles each as it takes it. A `next` that is interrupted
+puts its item back, so none is lost.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class _Inlet(Tenant):
         self.wake: Callable[[], object] | None = None  # while the reader waits
         self.waiting_since = 0.0
         self.is_waiting_thread = False
-        self._is_closed = False
+        self.is_closed = False
 
     @uninterruptible
     def open(self, encoded: Any) -> None:
@@ -62,7 +62,7 @@ class _Inlet(Tenant):
                 f"of {self.name} was held back by calls that have yet to start "
                 "(max_calls_in_flight in Options)"
             )
-        if not self._is_closed:
+        if not self.is_closed:
             rpc.tenants.add(self)
         if call.to in rpc.lost:
             self.lose(call.to)
@@ -80,8 +80,8 @@ class _Inlet(Tenant):
 
     @uninterruptible
     def close(self, _: None = None) -> None:
-        if not self._is_closed:
-            self._is_closed, self.queue, self.call.address = True, deque([None]), None
+        if not self.is_closed:
+            self.is_closed, self.queue, self.call.address = True, deque([None]), None
             self.rpc.tenants.discard(self)
             self.rpc.close_stream(self.call)
             if (wake := self.wake) is not None:
@@ -146,15 +146,16 @@ class Stream:
     def __next__(self) -> Any:
         if self._is_reading:
             raise self._has_reader()
-        inlet = self._inlet
+        inlet, message = self._inlet, None
+        count = inlet.taken.count
         try:
             self._is_reading = True
             if not inlet.queue:
                 self._wait(inlet)
-            return self._take(inlet, StopIteration)
-        finally:
-            self._is_reading = inlet.is_waiting_thread = False
-            inlet.wake = None
+            return self._take(inlet, message := inlet.queue[0], StopIteration)
+        except BaseException:
+            self._put_back(inlet, message, count)
+            raise
 
     def _wait(self, inlet: _Inlet) -> None:
         call, latch = inlet.call, Latch()
@@ -171,14 +172,16 @@ class Stream:
     async def __anext__(self) -> Any:
         if self._is_reading:
             raise self._has_reader()
-        inlet = self._inlet
+        inlet, message = self._inlet, None
+        count = inlet.taken.count
         try:
             self._is_reading = True
             if not inlet.queue:
                 await self._await(inlet)
-            return self._take(inlet, StopAsyncIteration)
-        finally:
-            self._is_reading, inlet.wake = False, None
+            return self._take(inlet, message := inlet.queue[0], StopAsyncIteration)
+        except BaseException:
+            self._put_back(inlet, message, count)
+            raise
 
     async def _await(self, inlet: _Inlet) -> None:
         loop, news, seconds = asyncio.get_running_loop(), asyncio.Event(), inlet.call.timeout
@@ -201,9 +204,17 @@ class Stream:
             if timer is not None:
                 timer.cancel()
 
-    def _take(self, inlet: _Inlet, end: type[Exception]) -> Any:
+    @uninterruptible
+    def _put_back(self, inlet: _Inlet, message: Message | Failure | None, count: int) -> None:
+        queue = inlet.queue
+        if not (message is None or inlet.is_closed or (queue and queue[0] is message)):
+            queue.appendleft(message)
+        inlet.taken.count, inlet.wake = count, None
+        self._is_reading = inlet.is_waiting_thread = False
+
+    def _take(self, inlet: _Inlet, message: Message | Failure | None, end: type[Exception]) -> Any:
         queue, taken = inlet.queue, inlet.taken
-        message = queue[0]
+        inlet.wake, inlet.is_waiting_thread = None, False
         if type(message) is Message and message.kind == wire.ITEM:
             if taken.count + 1 >= taken.tell_at:
                 inlet.tell()
@@ -213,8 +224,11 @@ class Stream:
                 inlet.close()
                 raise
             taken.count += 1
-            del queue[0]
+            if queue[0] is message:  # else another thread has closed it
+                del queue[0]
+            self._is_reading = False
             return item
+        self._is_reading = False
         _, failure = inlet.rpc.read(message)
         try:
             if failure is None:

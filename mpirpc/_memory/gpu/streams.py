@@ -127,6 +127,19 @@ def reset_thread() -> None:
     _torch_private.go_back_to_device(0)
 
 
+def thread_state() -> tuple[int, tuple[torch.Stream, ...]]:
+    """This thread's device and side streams, for `restore_thread`."""
+    return accelerator.current_device_index(), tuple(side_streams())
+
+
+def restore_thread(device: int, side: Iterable[torch.Stream]) -> None:
+    reset_thread()
+    for stream in side:
+        with accelerator.device_index(stream.device_index):
+            accelerator.set_stream(stream)
+    _torch_private.go_back_to_device(device)
+
+
 def claim(tensors: Iterable[torch.Tensor]) -> None:
     """Keep the allocator from reusing this memory while this thread's streams may still use it."""
     for tensor in tensors:

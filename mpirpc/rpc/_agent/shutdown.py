@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from mpirpc._process import settings
+from mpirpc._process import ending, settings
 from mpirpc._process.interrupts import came_from_handler, uninterruptible
 from mpirpc._protocol import wire
 from mpirpc._protocol.termination import Outgoing, Termination
@@ -23,6 +23,7 @@ from mpirpc.rpc._calls.caller import Caller
 from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._threads import stragglers
 from mpirpc.rpc._threads.events import Wakeup
 from mpirpc.rpc._threads.local import local
 
@@ -196,6 +197,8 @@ class Shutdown:
         for tenant in endpoint.tenants.copy():
             tenant.stop()
         is_idle = is_quiet and not self._is_abandoning
+        if self._is_abandoning:
+            ending.before_finalize(stragglers.unwind)
         endpoint.scheduler.stop(_FLUSH_SECONDS if is_idle else 0)
         is_clean = is_idle and not self._pending.lost and lifetime.failure is None
         if not self._is_channel_closed:

@@ -270,6 +270,7 @@ def wait_for_all(futures: Sequence[torch.futures.Future[T]]) -> list[T]:
     return [future.wait() for future in futures]
 
 
+@uninterruptible  # torch swallows what is raised in a callback that it runs at once
 def gather(
     futures: Sequence[Future[T]], blame: Callable[[], Future[T] | None] = lambda: None
 ) -> Future[list[T]]:

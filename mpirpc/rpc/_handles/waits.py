@@ -30,9 +30,13 @@ class Arrivals:
         self._latch = Latch()
 
     @uninterruptible
-    def note(self, number: int, _: object) -> None:
+    def _note(self, number: int, _: object) -> None:
         self.numbers.append(number)
         self._latch.set()
+
+    @uninterruptible  # torch swallows what is raised in a callback that it runs at once
+    def watch(self, number: int, future: Any) -> None:
+        future.add_done_callback(functools.partial(self._note, number))
 
     def wait(self, deadline: float | None) -> bool:
         while not self.numbers:
@@ -58,7 +62,7 @@ def as_completed(futures: Iterable[_F], timeout: float | None = None) -> Iterato
         if future.done():
             arrivals.numbers.append(number)
         else:
-            future.add_done_callback(functools.partial(arrivals.note, number))
+            arrivals.watch(number, future)
 
     def each(total: int) -> Iterator[_F]:
         while left:

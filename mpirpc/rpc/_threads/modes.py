@@ -1,4 +1,4 @@
-"""torch's settings that belong to a thread: grad mode, inference mode, autocast, default device.
+"""torch's settings that belong to a thread: grad and inference mode, autocast, devices, streams.
 
 Handlers share threads, and so do coroutines and generators, which may pause inside a `with` block.
 None may leave its settings to the next.
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from mpirpc._memory.gpu import streams
 from mpirpc.rpc._torch_private import (
     InferenceGuard,
     function_modes,
@@ -31,6 +32,7 @@ class _Settings(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype], ...] = ()  # the devices for which it is on
     autocast_depth: int = 0  # of `with` blocks; torch drops its cast weights when the last ends
     function_modes: tuple[Any, ...] = ()  # such as `with torch.device(...)`
+    gpu: tuple[int, tuple[torch.Stream, ...]] = (0, ())
 
 
 def _read() -> _Settings:
@@ -41,7 +43,8 @@ def _read() -> _Settings:
         enabled = filter(torch.is_autocast_enabled, _DEVICES)
         autocast = tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
     has_grad, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    return _Settings(has_grad, is_inference, autocast, depth, function_modes())
+    gpu = streams.thread_state() if streams.is_started() else (0, ())
+    return _Settings(has_grad, is_inference, autocast, depth, function_modes(), gpu)
 
 
 def _change(old: _Settings, new: _Settings) -> None:
@@ -61,6 +64,8 @@ def _change(old: _Settings, new: _Settings) -> None:
         torch.autocast_decrement_nesting()
     if old.function_modes != new.function_modes:
         set_function_modes(new.function_modes)
+    if old.gpu != new.gpu:
+        streams.restore_thread(*new.gpu)
 
 
 _guards_for_good: list[object] = []

@@ -296,6 +296,8 @@ class Scheduler:
                 is_needed = self._is_slow or self._poller_task is None
                 if not (is_needed and self._run_task(me)) and not self._idle_along(me):
                     return
+        except SystemExit:  # from `stragglers`
+            pass
         except BaseException:
             traceback.print_exc()
             library.abort(1, "the thread that serves RPC failed")
