@@ -14,43 +14,51 @@ import signal
 import torch
 
 import mpirpc
-from mpirpc.errors import WorkerLostError
 
 STATES = 8
 ROUNDS = 40
 BEST_ACTIONS = torch.arange(STATES) * 3 % STATES  # what the policy has to find out
 
 
-class Actor:
-    def __init__(self, seed):
-        self.random = torch.Generator().manual_seed(seed)
+class Player:
+    def __init__(self):
+        self.random = torch.Generator().manual_seed(mpirpc.get_worker_info().id)
+        self.logits = None
 
-    def play(self, logits):
+    def set_policy(self, logits):
+        self.logits = logits
+
+    def play(self):
         states = torch.randint(STATES, (128,), generator=self.random)
-        actions = torch.multinomial(logits[states].softmax(1), 1, generator=self.random)[:, 0]
+        actions = torch.multinomial(self.logits[states].softmax(1), 1, generator=self.random)[:, 0]
         return states, actions, (actions == BEST_ACTIONS[states]).float()
 
     def crash(self):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def play_round(actors, logits):
+    """The games of the actors that are still there, and those actors."""
+    while actors:
+        try:
+            # Each actor takes its calls in order, so it has the new policy before it plays.
+            sent, games = actors.rpc_async().set_policy(logits), actors.rpc_async().play()
+            return torch.futures.wait_all([sent, games])[1], actors
+        except mpirpc.WorkerLostError as error:
+            lost = ", ".join(actor.owner().name for actor in set(actors) - set(actors.alive()))
+            print(f"going on without {lost}: {error}")
+            actors = actors.alive()
+    raise SystemExit("no actor is left")
+
+
 def learn(workers, kill_actor):
-    actors = {worker.name: mpirpc.remote(worker, Actor, args=(worker.id,)) for worker in workers}
+    actors = mpirpc.ActorGroup(workers, Player)
     logits = torch.zeros(STATES, STATES, requires_grad=True)
     optimizer = torch.optim.Adam([logits], lr=0.2)
     for number in range(ROUNDS):
         if kill_actor and number == ROUNDS // 4:
-            actors[workers[-1].name].rpc_async().crash()
-        games = {name: actor.rpc_async().play(logits.detach()) for name, actor in actors.items()}
-        results = []
-        for name, game in games.items():
-            try:
-                results.append(game.wait())
-            except WorkerLostError as error:
-                print(f"round {number}: going on without {name}: {error}")
-                del actors[name]
-        if not results:
-            raise SystemExit("no actor is left")
+            actors[-1].rpc_async().crash()
+        results, actors = play_round(actors, logits.detach())
         states, actions, rewards = map(torch.cat, zip(*results, strict=True))
         optimizer.zero_grad()
         (-(rewards - rewards.mean()) * logits.log_softmax(1)[states, actions]).mean().backward()
