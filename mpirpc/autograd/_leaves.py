@@ -15,7 +15,6 @@ for an optimizer's step. Held for a whole pass, it would deadlock two trainers o
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -29,23 +28,21 @@ from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import Context, running
 
 _borrowed: dict[int, _Leaf] = {}
-_ddp_parameter_ids = functools.cache(_ddp.parameter_ids)  # until nothing is borrowed
+_ddp_finder = _ddp.Finder()
 
 
 class _Leaf:
-    def __init__(self, node: Any) -> None:
+    is_watched = False  # a hook may run on another thread as soon as it is registered
+
+    def __init__(self, node: Any, is_ddps: bool) -> None:
         self.tensor = tensor = node.variable
         self.passes = 0
         self._unshared = _torch_private.fewest_holders()
         self._node = node  # a tensor refers to its node only weakly
         self._hooks = (node.register_prehook(self._before), node.register_hook(self._after))
-        self._has_hooks = any(
-            type(hook) is not Marks for hook in _torch_private.other_hooks(tensor, self._hooks[1])
-        )
-        self.is_watched = self._has_hooks or (
-            isinstance(tensor, torch.nn.Parameter) and _ddp.may_exist()
-        )
-        if self.is_watched:
+        others = _torch_private.other_hooks(tensor, self._hooks[1])
+        if is_ddps or any(type(hook) is not Marks for hook in others):
+            self.is_watched = True
             self._own, tensor.grad = tensor.grad, None
 
     def _before(self, gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
@@ -56,7 +53,11 @@ class _Leaf:
         backward_pass, tensor = running.backward_pass, self.tensor
         if backward_pass is None:
             if self.is_watched:
-                self._admit_local_pass()
+                raise MpirpcError(
+                    f"a local backward pass has reached a weight of shape {list(tensor.shape)} "
+                    "while a distributed one is using it. DDP or a hook reads its `.grad`, which "
+                    "cannot hold both gradients: run the two passes one after the other."
+                )
             return None
         with grad_lock:
             held = backward_pass.context.gradients
@@ -70,20 +71,6 @@ class _Leaf:
                 tensor.grad = held.get(tensor)
             return None
 
-    def _admit_local_pass(self) -> None:
-        if self._has_hooks or id(self.tensor) in _ddp_parameter_ids():
-            raise MpirpcError(
-                f"a local backward pass has reached a weight of shape {list(self.tensor.shape)} "
-                "while a distributed one is using it. DDP or a hook reads its `.grad`, which "
-                "cannot hold both gradients: run the two passes one after the other."
-            )
-        with grad_lock:
-            self._stop_watching()
-
-    def _stop_watching(self) -> None:
-        if self.is_watched:
-            self.tensor.grad, self.is_watched = self._own, False
-
     def _after(self, *_: Any) -> None:
         if self.is_watched and running.backward_pass is not None:
             running.backward_pass.leaves.swap_out()
@@ -91,7 +78,8 @@ class _Leaf:
     def restore(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._stop_watching()
+        if self.is_watched:
+            self.tensor.grad, self.is_watched = self._own, False
 
 
 def _accumulate(
@@ -145,13 +133,15 @@ class Leaves:
         """Take on the leaves whose `nodes` have been found since the last time."""
         nodes, self.nodes = self.nodes, []
         with grad_lock:
+            of_ddp = _ddp_finder.parameter_ids()
             for node in nodes:
                 tensor = node.variable
                 if id(tensor) in self.inputs:
                     continue
                 leaf = _borrowed.get(id(tensor))
                 if leaf is None:
-                    leaf = _borrowed[id(tensor)] = _Leaf(node)
+                    is_ddps = any(id(tensor) in ids for ids in of_ddp)
+                    leaf = _borrowed[id(tensor)] = _Leaf(node, is_ddps)
                 leaf.passes += 1
                 self._leaves.append(leaf)
                 if id(tensor) in self.pinned and tensor.grad is None:
@@ -184,5 +174,3 @@ class Leaves:
                 if not leaf.passes:
                     del _borrowed[id(leaf.tensor)]
                     leaf.restore()
-            if not _borrowed:
-                _ddp_parameter_ids.cache_clear()

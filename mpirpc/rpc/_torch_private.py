@@ -12,6 +12,8 @@ from torch.utils import _python_dispatch
 # `then` and `collect_all` return this, the base of `torch.futures.Future`.
 AnyFuture = torch._C.Future
 
+backward_task = torch._C._current_graph_task_id  # of this thread's backward pass, or -1
+
 InferenceGuard: Any = torch._C._InferenceMode
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack

@@ -67,6 +67,7 @@ class Rounds:
             _dropped.popleft().close()
         self.timeout = float("inf") if timeout is None else timeout
         self._purpose = purpose
+        self._agreed: int | None = None  # the id of an error that all ranks raise in one round
         team = open_team(purpose, comm, timeout and timeout + _GRACE_SECONDS)
         assert team is not None, "RPC does not run in a fake world"
         self._team, self._meeting = team, _Meeting(team)
@@ -95,7 +96,15 @@ class Rounds:
                     f"the ranks of {self._purpose} are out of step, since {meeting.cut_by} stopped "
                     "this one between them. Make a new one."
                 )
-            yield
+            # Unless the ranks end it together, another's round might meet a different one of ours.
+            meeting.cut_by, self._agreed = "an exception" * (len(self.ranks) > 1), None
+            try:
+                yield
+            except BaseException as error:
+                if meeting.cut_by:
+                    meeting.cut_by = "" if id(error) == self._agreed else repr(error)
+                raise
+            meeting.cut_by = ""
 
     def run(self, part: Callable[[], _P], decide: Callable[[list[_P]], _D]) -> _D:
         if len(self.ranks) == 1:
@@ -118,9 +127,11 @@ class Rounds:
             raise
         if not isinstance(outcome, _Failure):
             return outcome
-        if own is not None and not isinstance(own, Exception):
-            raise own
-        raise outcome.kind(outcome.message) from own
+        if own is None or isinstance(own, Exception):
+            cause, own = own, outcome.kind(outcome.message)
+            own.__cause__ = cause
+        self._agreed = id(own)
+        raise own
 
     def _first_failure(self, parts: list[Any]) -> _Failure | None:
         ranks = defaultdict(list)

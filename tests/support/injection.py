@@ -72,6 +72,7 @@ def everywhere(
     and the others are added to it. A run that takes `seconds` is a hang. Returns the number of runs
     that were stopped.
     """
+    interrupts.install()
     found, done, stopped = Counter(), set() if done is None else done, 0
     _try(scenario, _Run(source, mode, error, found), seconds)
     for place, count in found.items():

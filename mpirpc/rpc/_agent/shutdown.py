@@ -203,7 +203,7 @@ class Shutdown:
         is_clean = is_idle and not self._pending.lost and lifetime.failure is None
         if not self._is_channel_closed:
             self._is_channel_closed = True
-            if not is_quiet:
+            if not is_idle:  # the last wave may be stuck behind what is being abandoned
                 self._say_goodbye()
             endpoint.channel.close(is_clean)
         self._pending.close()

@@ -21,6 +21,7 @@ from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._calls.window import Window
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._grad.passes import running
+from mpirpc.rpc._grad.replay import is_repeated
 from mpirpc.rpc._handles import rref
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import Call, Future
@@ -29,7 +30,7 @@ from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.local import local
-from mpirpc.rpc._torch_private import is_profiling
+from mpirpc.rpc._torch_private import backward_task, is_profiling
 
 Shared = dict[Hashable, Encoded]  # the encodings of one call to several workers
 
@@ -225,8 +226,8 @@ class Caller:
         if call.kind != wire.SERVICE:
             if not _is_grad_enabled():
                 call.flags = wire.CONSTANT
-            elif running.backward_pass is not None or running.is_replaying:
-                call.flags = wire.REPLAY
+            if running.is_replaying or (backward_task() >= 0 and is_repeated()):
+                call.flags |= wire.REPLAY
         devices = self._devices.get(call.to) if self._devices and call.kind == wire.CALL else None
         value = (call.function, args or (), kwargs)
         if shared is None:

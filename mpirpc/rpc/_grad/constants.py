@@ -9,13 +9,14 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import gc
 import types
 from typing import Any
 
 import torch
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
-_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType)
 _DEEPEST = 100
 
 
@@ -36,6 +37,7 @@ class Detached:
     def __init__(self, value: object, keeps_leaves: bool = True) -> None:
         self._keeps_leaves = keeps_leaves
         self.has_hidden = False
+        self._kept: list[object] = []
         self._seen: dict[int, Any] = {}
         self.value = self._detach(value, 0)
 
@@ -43,6 +45,7 @@ class Detached:
         if type(value) in _ATOMS or isinstance(value, _CODE) or depth > _DEEPEST:
             return value
         if id(value) not in self._seen:
+            self._kept.append(value)  # so that its id stays its own
             self._seen[id(value)] = value  # for a cycle
             self._seen[id(value)] = self._rebuild(value, depth + 1)
         return self._seen[id(value)]
@@ -83,7 +86,6 @@ def _parts(value: Any) -> Any:
         return [(it.name, getattr(value, it.name, None)) for it in dataclasses.fields(value)]
     if type(value).__module__.startswith("mpirpc"):  # such as an RRef, which leads to the agent
         return ()
-    try:
-        return list(object.__getattribute__(value, "__dict__").items())
-    except AttributeError:
-        return ()
+    if type(value) is types.SimpleNamespace:
+        return list(vars(value).items())
+    return list(enumerate(gc.get_referents(value)))

@@ -6,6 +6,8 @@ numbers than the first time, and the gradients would belong to no forward pass.
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,14 @@ from mpirpc.rpc._grad.passes import running
 from mpirpc.rpc._torch_private import DispatchMode, argument_defaults
 
 _SWITCHES = ("dropout_p", "dropout", "train", "training")  # if one is 0, nothing is drawn
+
+
+def is_repeated() -> bool:
+    """Whether a call that is made in a backward pass was made in the forward pass too."""
+    if running.backward_pass is not None and torch.is_grad_enabled():
+        return True
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in frames)
 
 
 def replay(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """A DDP module above a remote one, against one process that sees every rank's batch."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -125,3 +126,15 @@ def test_a_local_pass_beside_works_on_a_plain_parameter_and_is_refused_on_ddps(r
         got = [{name: held[p] for name, p in each.named_parameters()} for each in (head, plain)]
     torch.testing.assert_close(got, gradients_in_one_process(False, [0]), rtol=1e-4, atol=1e-4)
     assert seen == [plain.bias.grad.tolist()] == [[5] * 4]
+
+
+def test_a_copy_of_a_ddp_module_is_found_too(rpc):
+    def gradients(ddp):
+        with autograd.context() as context:
+            autograd.backward(context, [ddp(layer(0)(batch(me(), 0)), me())])
+            held = autograd.get_gradients(context)
+        return {name: held[p] for name, p in ddp.module.named_parameters()}
+
+    ddp, expected = DistributedDataParallel(Head(False)), gradients_in_one_process(False, [0])[0]
+    torch.testing.assert_close(gradients(ddp), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(gradients(copy.deepcopy(ddp)), expected, rtol=1e-4, atol=1e-4)

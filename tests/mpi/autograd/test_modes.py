@@ -104,20 +104,26 @@ class Record:
 
 
 class Opaque:
+    __slots__ = ("value",)
+
     def __init__(self, value):
         self.value = value
 
 
 def wrapped(kind):
     value = weigh(torch.ones(2))
+    if kind is collections.deque:
+        return kind([value])
     return Opaque(value) if kind is Opaque else {"a": [Pair(1, Record(value))]}
 
 
 def unwrapped(it):
+    if isinstance(it, collections.deque):
+        return it[0]
     return it.value if isinstance(it, Opaque) else it["a"][0].second.value
 
 
-@pytest.mark.parametrize("kind", [dict, Opaque])
+@pytest.mark.parametrize("kind", [dict, Opaque, collections.deque])
 def test_a_constant_may_lie_deep_in_a_value_that_stays_on_its_owner(rpc, kind):
     with torch.no_grad():
         rref = rpc.remote(peer(), wrapped, (kind,))
@@ -167,6 +173,19 @@ def test_a_checkpoint_refuses_to_draw_other_random_numbers_on_another_rank(
     with pytest.raises(rpc.MpirpcError, match="other random numbers.*checkpoint inside"):
         gradient(True)
     torch.testing.assert_close(gradient(False), torch.tensor([2.0, 4.0]))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("is_distributed", [False, True])
+def test_a_random_constant_in_a_checkpoint_is_refused_too(rpc, reentrant, is_distributed):
+    def block(x):
+        with torch.no_grad():
+            mask = mpirpc.rpc_sync(peer(), torch.rand, (2,))
+        return x * mask
+
+    with autograd.context() as context, pytest.raises(rpc.MpirpcError, match="other random"):
+        loss = checkpoint(block, torch.ones(2, requires_grad=True), use_reentrant=reentrant).sum()
+        autograd.backward(context, [loss]) if is_distributed else loss.backward()
 
 
 class Homemade(torch.autograd.Function):

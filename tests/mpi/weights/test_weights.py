@@ -422,3 +422,15 @@ def test_a_signal_anywhere_leaves_one_whole_version_and_both_sides_working(rpc, 
 
     source = (injection.SOURCE + "weights", injection.SOURCE + "_protocol/versions")
     assert injection.everywhere(scenario, injection.SIGNAL, visits=1, source=source) > 300
+
+
+def test_a_rank_that_is_stopped_between_two_rounds_cannot_join_the_wrong_one(
+    rpc, world, monkeypatch
+):
+    publisher = Publisher(comm=world)
+    publisher.publish(1, valued(1))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Publisher, "_plan", lambda *_: 1 / 0)
+        publisher.publish(2, {"other": torch.ones(1)})
+    with pytest.raises(rpc.MpirpcError, match="out of step, since ZeroDivisionError"):
+        publisher.publish(2, valued(2))

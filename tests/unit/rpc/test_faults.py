@@ -180,6 +180,7 @@ def check_failed(pair, beside):
             echo.check(future.wait())
         except MpirpcError as error:
             assert "injected" in str(error)
+    agents.until(lambda: pair.agents[1].pending.lost)  # a poll under way may still serve a call
     with pytest.raises(mpirpc.WorkerLostError, match="injected"):
         pair.agents[1].caller.call(0, int, (), None, 10)
 

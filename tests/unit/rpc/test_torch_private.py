@@ -63,7 +63,7 @@ def test_profiling_is_noticed():
 
 
 def test_a_custom_functions_node_is_its_context():
-    result = 2 * nodes.linked(torch.ones(2), 3, 4)
+    result = 2 * nodes.linked(torch.ones(2), 3, 4, None)
     node = result.grad_fn.next_functions[0][0]
     assert isinstance(node, torch.autograd.function.FunctionCtx)
     assert nodes.origin_of(node) == (3, 4)
@@ -107,3 +107,10 @@ def test_wait_all_collects_through_a_name_that_can_be_replaced(monkeypatch):
     _torch_private.before_wait_all(seen.append)
     torch.futures.collect_all([future])
     assert torch.futures.wait_all([future]) == [1] and seen == [[future]]
+
+
+def test_a_thread_knows_whether_it_is_in_a_backward_pass():
+    x, seen = torch.ones((), requires_grad=True), [_torch_private.backward_task()]
+    x.register_hook(lambda _: seen.append(_torch_private.backward_task()))
+    x.backward()
+    assert seen[0] == -1 and seen[1] >= 0

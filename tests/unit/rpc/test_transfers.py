@@ -3,6 +3,7 @@
 import gc
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -172,3 +173,13 @@ def test_no_memory_to_pack_a_call_is_a_limit():
 class Unpackable:
     def __reduce__(self):
         return torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def test_a_shutdown_that_abandons_calls_ends_although_its_last_wave_never_arrives():
+    with agents.running() as (_, (first, second)), ThreadPoolExecutor(1) as pool:
+        on_wave = second.routes[wire.WAVE]
+        second.routes[wire.WAVE] = lambda it: first.shutdown._waves.done or on_wave(it)
+        other = pool.submit(second.shutdown.run, True, 10, abandon=True)
+        mpirpc.shutdown(abandon=True)
+        other.result()
+        assert second.shutdown.is_closed and 0 in second.pending.lost
