@@ -24,7 +24,7 @@ from mpirpc.rpc._threads.local import local
 from mpirpc.rpc._workers import Worker, WorkerInfo
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
+    from mpirpc._mpi.teams.members import Members
 
 
 class _Session:
@@ -57,7 +57,7 @@ def init_rpc(
     world_size: int | None = None,
     rpc_backend_options: Options | None = None,
     *,
-    comm: Comm | None = None,
+    comm: Members | None = None,
 ) -> _Session:
     """Start serving calls. Every rank of `comm`, by default the whole job, calls this.
 
@@ -76,7 +76,7 @@ def init_rpc(
 
 @interrupts.uninterruptible
 def _start(
-    name: str | None, rank: int, world_size: int | None, options: Options, comm: Comm | None
+    name: str | None, rank: int, world_size: int | None, options: Options, comm: Members | None
 ) -> Agent:
     agent = make_agent(name, rank, world_size, options, comm)
     current.use(agent)

@@ -23,7 +23,7 @@ from mpirpc.sharding._specs import ShardingSpec
 from mpirpc.sharding._tensor import ShardedTensor
 
 if TYPE_CHECKING:
-    from mpirpc.sharding._members import Members
+    from mpirpc._mpi.teams.members import Members
 
 
 def _size(size: Sequence[Any]) -> torch.Size:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from mpirpc.sharding import _members, _world
+from mpirpc._mpi.teams import members
+from mpirpc.sharding import _world
 from mpirpc.sharding._boxes import Box, Shape
 from mpirpc.sharding._layout import Cell, cells_in, chunk, chunked
 from mpirpc.sharding._moving import Part
@@ -104,8 +105,8 @@ def mesh_ranks(mesh: DeviceMesh) -> np.ndarray:
     if _world.pretended.get() is not None:
         return ranks
     if coordinate is not None:
-        _members.check_own(int(ranks[tuple(coordinate)]), _world.current().rank)
-    return np.reshape(_members.in_job(ranks.ravel().tolist()), ranks.shape)
+        members.check_own(int(ranks[tuple(coordinate)]), _world.current().rank)
+    return np.reshape(members.in_job(ranks.ravel().tolist()), ranks.shape)
 
 
 def placements_for(cells: Sequence[Cell], size: Sequence[int], mesh: DeviceMesh) -> list[Shard]:

@@ -15,8 +15,8 @@ from mpirpc.errors import MpirpcError
 from mpirpc.sharding import _world
 
 if TYPE_CHECKING:
+    from mpirpc._mpi.teams.members import Members
     from mpirpc._mpi.teams.team import Team
-    from mpirpc.sharding._members import Members
 
 T = TypeVar("T")
 

@@ -30,7 +30,7 @@ from mpirpc.sharding._specs import EnumerableShardingSpec, ShardingSpec
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-    from mpirpc.sharding._members import Members
+    from mpirpc._mpi.teams.members import Members
 
 
 @exported_by("mpirpc.sharding")

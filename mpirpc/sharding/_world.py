@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpirpc._mpi import library
-from mpirpc._mpi.teams import create
+from mpirpc._mpi.teams.members import open_team_of
 from mpirpc._mpi.teams.team import Team
 from mpirpc.errors import MpirpcError
-from mpirpc.sharding import _members
 
 if TYPE_CHECKING:
-    from mpirpc.sharding._members import Members
+    from mpirpc._mpi.teams.members import Members
 
 
 class World(NamedTuple):
@@ -35,9 +34,7 @@ def open_team(operation: str, comm: Members | None, timeout: float | None) -> Te
     """A team for a collective operation, or None in a fake world of one rank."""
     world = pretended.get()
     if world is None:
-        if (ranks := _members.listed(comm, *current())) is not None:
-            return create.open_team(operation, None, timeout, ranks=ranks)
-        return create.open_team(operation, cast(Any, comm), timeout)
+        return open_team_of(operation, comm, timeout)
     if world.size > 1:
         raise MpirpcError(
             f"{operation} needs the other ranks, and inside fake_world({world.rank}, {world.size}) "

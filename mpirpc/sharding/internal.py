@@ -1,5 +1,6 @@
 """All that the other packages of mpirpc may use of sharding, beside its public names."""
 
+from mpirpc._mpi.teams.members import Members, in_job
 from mpirpc.sharding._boxes import Box, Shape, boxes_between, span, tile_exactly
 from mpirpc.sharding._dtensor import cuts_of, local_parts, mesh_ranks
 from mpirpc.sharding._layout import (
@@ -12,7 +13,6 @@ from mpirpc.sharding._layout import (
     chunked,
     layout_of,
 )
-from mpirpc.sharding._members import Members, in_job
 from mpirpc.sharding._metadata import box_of
 from mpirpc.sharding._moving import Part
 from mpirpc.sharding._tensor import ShardedTensor

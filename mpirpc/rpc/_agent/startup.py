@@ -6,7 +6,7 @@ import itertools
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mpirpc._mpi.teams.create import open_team
+from mpirpc._mpi.teams.members import open_team_of
 from mpirpc._mpi.teams.team import Team
 from mpirpc._text import name_ranks
 from mpirpc.errors import LaunchError, MpirpcError
@@ -18,7 +18,7 @@ from mpirpc.rpc._tracing import timeline
 from mpirpc.rpc._workers import Directory, WorkerInfo
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
+    from mpirpc._mpi.teams.members import Members
 
 _next_epoch = 0
 _PROBLEMS_SHOWN = 8
@@ -34,10 +34,10 @@ class _Claim(NamedTuple):
 
 
 def make_agent(
-    name: str | None, rank: int, world_size: int | None, options: Options, comm: Comm | None
+    name: str | None, rank: int, world_size: int | None, options: Options, comm: Members | None
 ) -> Agent:
     global _next_epoch
-    team = open_team("rpc", comm)
+    team = open_team_of("rpc", comm)
     try:
         rank = team.rank if rank is None or rank == -1 else rank
         name = f"worker{rank}" if name is None else name

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.clocks import offset_from_first
-from mpirpc._mpi.teams.create import open_subteam, open_team
+from mpirpc._mpi.teams.create import open_subteam
 from mpirpc.errors import LaunchError
 from mpirpc.rpc._tracing import spans as recording
 from mpirpc.rpc._tracing.draft import Draft
@@ -21,16 +21,16 @@ def asked_for() -> str | None:
     return os.environ.get("MPIRPC_TRACE", "") if recording.tracer is None else None
 
 
-def start_if_asked(wishes: list[str | None], comm: library.Comm | None) -> None:
+def start_if_asked(wishes: list[str | None], comm: Members | None) -> None:
     """Given each rank's `asked_for`, since a launcher may not pass a variable to other hosts."""
     if None not in wishes and (path := next(filter(None, wishes), None)):
         start(Path(path).expanduser(), comm)
 
 
-def start(path: Path, comm: library.Comm | None = None) -> None:
+def start(path: Path, comm: Members | None = None) -> None:
     """Record from now on, and finish the file when the program ends. Every rank calls this."""
     path = path.absolute()  # the program may change folder
-    team = open_team("tracing", comm)
+    team = open_team_of("tracing", comm)
     team.timeout = None
     if team.size < library.start().COMM_WORLD.size:  # other ranks may have a trace of their own
         path = path.with_name(f"{path.stem}-rank{team.job_ranks[0]}{path.suffix}")

@@ -74,6 +74,9 @@ def test_parts_of_the_job_run_rpc_side_by_side():
         with mpirpc.init_rpc(comm=half):  # the other half has no part in this
             assert mpirpc.rpc_sync(0, job_rank) == 1
     half.Free()
+    backwards = list(range(job_rank() % 2, world().size, 2))[::-1]
+    with mpirpc.init_rpc(comm=backwards):
+        assert mpirpc.rpc_all(job_rank) == backwards
     with mpirpc.init_rpc():
         assert mpirpc.rpc_all(job_rank) == list(range(world().size))
 

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch.distributed as dist
+
+from mpirpc._mpi import library
+from mpirpc._mpi.teams.create import open_team
+from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
@@ -56,3 +60,12 @@ def listed(comm: object, job_rank: int, job_size: int) -> list[int] | None:
     if job_rank not in ranks:
         raise ValueError(f"rank {job_rank} is not in comm={ranks}; only members may use it")
     return ranks
+
+
+def open_team_of(
+    purpose: str, comm: Members | None, timeout: float | None = DEFAULT_TIMEOUT
+) -> Team:
+    job = library.start().COMM_WORLD
+    if (ranks := listed(comm, job.rank, job.size)) is not None:
+        return open_team(purpose, None, timeout, ranks=ranks)
+    return open_team(purpose, cast(Any, comm), timeout)
