@@ -8,6 +8,7 @@ RPC keeps a thread spinning that would slow anything beside it.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -22,7 +23,7 @@ from typing import Any
 
 from mpirpc._process import launcher
 from mpirpc.cli.bench import workloads
-from mpirpc.cli.bench.timing import OURS, Row, markdown, medians, table
+from mpirpc.cli.bench.timing import OURS, Row, duration, markdown, medians, table
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
@@ -141,6 +142,27 @@ def embedding() -> str:
     return table([medians(work, times) for work, times in taken.items()])
 
 
+def actors() -> str:
+    starts = {"mpirpc": launcher.command(2), "mpi4py": launcher.command(2)}
+    if importlib.util.find_spec("ray") is not None:
+        starts["ray"] = [sys.executable]
+    taken: Samples = defaultdict(lambda: defaultdict(list))
+    for _ in range(3):
+        for contender, start in starts.items():
+            for work, samples in turn(start, contender, script="actors_job.py").items():
+                for name, times in samples.items():
+                    taken[work][name] += times
+    return table([medians(work, times) for work, times in taken.items()])
+
+
+def actors_growth() -> str:
+    rows = [["queued at once", "10,000", "100,000", "ratio"]]
+    for work, times in turn(launcher.command(2), "growth", script="actors_job.py").items():
+        few, many = map(statistics.median, times.values())
+        rows.append([work, duration(few), duration(many), f"{many / few:.1f}"])
+    return markdown(rows)
+
+
 def bench(suite: str) -> str:
     return job(2, "-m", "mpirpc", "bench", suite).partition("\n\n")[2]
 
@@ -153,6 +175,8 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "own-compute": lambda: job(2, HERE / "own_compute.py"),
     "example": example,
     "embedding": embedding,
+    "actors": actors,
+    "actors-growth": actors_growth,
     "collectives": lambda: bench("collectives"),
     "checkpoint": lambda: bench("checkpoint"),
     "checkpoint-growth": lambda: job(2, HERE / "checkpoint_growth.py"),
