@@ -37,12 +37,13 @@ done
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 if compgen -G "$wheels/*.whl" >/dev/null; then
-    "$PYTHON" -m pip install --quiet --no-index --no-deps --no-compile --target "$scratch/site" \
-        "$wheels"/*.whl
-    export PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH}
-    if [ -x "$scratch/site/bin/mpiexec" ]; then
-        libraries=("$scratch"/site/lib/libmpi.so*)
-        export MPIEXEC=$scratch/site/bin/mpiexec MPI4PY_LIBMPI=${libraries[0]}
+    # Not --target, which leaves out the MPI library.
+    "$PYTHON" -m pip install --quiet --no-index --no-deps --no-compile --ignore-installed \
+        --no-warn-script-location --prefix "$scratch" "$wheels"/*.whl
+    PYTHONPATH=$(find "$scratch" -name '*-packages' -print -quit)${PYTHONPATH:+:$PYTHONPATH}
+    export PYTHONPATH
+    if library=$(find "$scratch" -name 'libmpi.so.*' -print -quit) && [ -n "$library" ]; then
+        export MPI4PY_LIBMPI=$library MPIEXEC=${library%/*}/../bin/mpiexec
     fi
 fi
 set_up test pytest pytest_mpi hypothesis expecttest charset_normalizer

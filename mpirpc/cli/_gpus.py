@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import statistics
+from collections.abc import Iterator
 
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer import routes
+from mpirpc._text import log
 from mpirpc.cli._advice import Finding
 from mpirpc.cli.bench import gpu
 from mpirpc.errors import MpirpcError
@@ -34,7 +38,7 @@ def examine(team: Team, hosts: list[str]) -> tuple[list[tuple[str, str]], list[F
     trials = [(peer, chosen) for peer in [*near, *far] or [0]]
     trials += [(peer, routes.IPC) for peer in near if chosen != routes.IPC]
     for peer, route in trials:
-        with gpu.rpc_by(route, devices, peer) as rank:
+        with _quiet(), gpu.rpc_by(route, devices, peer) as rank:
             if rank != 0:
                 continue
             path = f"{devices[0]} of rank 0 to {devices[peer]} of rank {peer}"
@@ -53,6 +57,17 @@ def examine(team: Team, hosts: list[str]) -> tuple[list[tuple[str, str]], list[F
             name = found if route == chosen else f"with MPIRPC_GPU_ROUTE={route}"
             rows.append(("GPU route", f"{name}, {_BYTES / seconds / 1e9:.2f} GB/s, {path}"))
     return rows, findings
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A failed trial is in the report, and needs no warning beside it."""
+    outer = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(outer)
 
 
 def _setting() -> str | Finding:

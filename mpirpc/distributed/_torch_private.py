@@ -115,7 +115,8 @@ def group_being_made() -> tuple[dist.ProcessGroup, set[str]]:
 def _variables_of(function: Callable[..., Any]) -> dict[str, Any]:
     """Those of the innermost running call of one of torch's functions."""
     code = inspect.unwrap(function).__code__
-    return next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code is code).f_locals
+    stack = traceback.walk_stack(sys._getframe())
+    return next(frame for frame, _ in stack if frame.f_code is code).f_locals
 
 
 def before_each_batch(prepare: Callable[[Sequence[dist.P2POp]], object]) -> None:

@@ -11,16 +11,14 @@ if gpus is None:
     collect_ignore_glob = ["*"]
 
 
-@pytest.fixture(autouse=True, scope="session")
-def device():
+@pytest.fixture(autouse=True)
+def device(monkeypatch):
     from mpirpc._memory.gpu import ipc
 
     torch.accelerator.set_device_index(gpus.GPU.index)
-    with pytest.MonkeyPatch.context() as patch:
-        if gpus.IS_SIMULATED:
-            patch.setattr(ipc, "driver", lambda: gpus.library)
-            patch.setattr(ipc, "SLOT_BYTES", 1 << 20)  # so that LARGE goes round
-        yield
+    if gpus.IS_SIMULATED:
+        monkeypatch.setattr(ipc, "driver", lambda: gpus.library)
+        monkeypatch.setattr(ipc, "SLOT_BYTES", 1 << 20)  # so that LARGE goes round
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +43,9 @@ def removed_wait(request, monkeypatch):
 def no_other_context():
     yield
     if gpus.IS_SIMULATED:
-        contexts, gpus.controls.contexts = gpus.controls.contexts, 1 << gpus.GPU.index
-        assert contexts == 1 << gpus.GPU.index, "a context was opened on a GPU that is not in use"
+        others = gpus.controls.contexts & ~(1 << gpus.GPU.index)
+        gpus.controls.contexts ^= others
+        assert not others, "a context was opened on a GPU that is not in use"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -8,9 +8,10 @@ from torch.nn.parallel import DistributedDataParallel
 import mpirpc.distributed  # noqa: F401  (registers the backend)
 from mpirpc import MpirpcError, checkpoint, sharding
 from mpirpc.sharding import ChunkShardingSpec
+from mpirpc.weights import Publisher, Subscriber
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, needs, numbers, on
-from tests.support.peers import world
+from tests.support.peers import barrier, world
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning")]
 ROUTES = pytest.mark.parametrize("route", ["host", "mpi"], indirect=True)
@@ -154,7 +155,7 @@ def test_a_mixed_group_gives_each_device_to_its_backend(mixed):
     check_training(DistributedDataParallel(small_model()), "cpu", rank)
 
 
-@pytest.mark.skipif(not dist.is_nccl_available(), reason="torch has no NCCL")
+@pytest.mark.skipif(gpus.IS_SIMULATED or not dist.is_nccl_available(), reason="needs NCCL")
 @pytest.mark.parametrize("mixed", ["cpu:mpi,cuda:nccl"], indirect=True)
 def test_mpi_beside_nccl(mixed):
     dist.all_reduce(on_cpu := numbers(4, mixed), dist.ReduceOp.MAX)
@@ -213,6 +214,19 @@ def test_save_and_load_come_after_the_stream(tmp_path):
         checkpoint.save([late(LARGE, 5)], tmp_path / "saved", collective=False)
         checkpoint.load(state := [late(LARGE)], tmp_path / "saved", collective=False)
     assert holds(state[0], LARGE, 5)
+
+
+@pytest.mark.rpc_options()
+def test_live_weights_go_from_a_side_stream_to_a_side_stream(rpc):
+    with on():
+        if world().rank == 0:
+            publisher, state = Publisher(comm=[0]), {"weight": late(LARGE, 3)}
+            publisher.publish(1, state)
+            state["weight"].zero_()
+        else:
+            Subscriber("worker0", comm=[1]).pull(state := {"weight": late(LARGE)}, at_least=1)
+            assert holds(state["weight"], LARGE, 3)
+    barrier()
 
 
 @gpus.simulated_only

@@ -2,13 +2,16 @@
 
 import logging
 import re
+import threading
 
 import pytest
 import torch
 
 import mpirpc
 from mpirpc._memory.gpu import buffers
+from mpirpc._mpi.transfer import staged
 from mpirpc.errors import DeadlineError, LaunchError, LimitError
+from mpirpc.rpc._serialization import shipment
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, leads, on, simulated_only
 from tests.support.peers import echo, world
@@ -167,3 +170,42 @@ def test_leaving_at_once_does_not_wait_for_the_gpu(size, monkeypatch):
         mpirpc.shutdown(graceful=False)
     with pytest.raises(mpirpc.MpirpcError, match="shut down"):
         future.wait()
+
+
+@pytest.mark.parametrize("step", ["_joined", "_split"])
+@leads
+def test_an_interrupt_while_packing_or_unpacking_leaves_the_stream_and_later_calls(step, rpc):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    with on() as stream:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(shipment, step, interrupt)
+            mpirpc.rpc_sync(1, echo, (late(SMALL),))
+        assert torch.accelerator.current_stream(GPU) == stream
+        assert holds(mpirpc.rpc_sync(1, echo, (late(SMALL, 1),)), SMALL, 1)
+
+
+@pytest.mark.parametrize("route", ["host", "ipc"], indirect=True)
+def test_a_callee_that_leaves_in_the_middle_of_a_transfer_costs_no_slots(route, monkeypatch):
+    has_begun = threading.Event()
+
+    def never_copy(*_):
+        has_begun.set()
+        while True:
+            yield
+
+    options = mpirpc.Options(device_maps=gpus.MAPS)
+    with monkeypatch.context() as patch:
+        patch.setattr(staged, "_copy_in", never_copy)
+        patch.setattr("mpirpc.rpc._agent.shutdown._FLUSH_SECONDS", 0.01)
+        mpirpc.init_rpc(rpc_backend_options=options)
+        if world().rank == 0:
+            with pytest.raises(mpirpc.WorkerLostError):
+                mpirpc.rpc_sync(1, echo, (late(5 * LARGE),))
+        else:
+            assert has_begun.wait(30)
+        mpirpc.shutdown(graceful=False)
+    with mpirpc.init_rpc(rpc_backend_options=options) as me:
+        assert holds(mpirpc.rpc_sync(1 - me.id, echo, (late(LARGE),)), LARGE)
+    assert len(buffers.ring._free) == buffers._SLOTS

@@ -1,7 +1,9 @@
 """Values made on one stream and read on another, with RPC between them."""
 
 import asyncio
+import concurrent.futures
 import threading
+import weakref
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import mpirpc
 from mpirpc.functions import async_execution
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, leads, needs, numbers, on
-from tests.support.peers import echo
+from tests.support.peers import echo, eventually
 
 pytestmark = [
     pytest.mark.mpi,
@@ -131,10 +133,24 @@ async def awaited(future):
     return await future
 
 
+def completed_elsewhere(*call):
+    """A future with a callback is completed by a thread of the pool, on the default stream."""
+    future = mpirpc.rpc_async(*call)
+    future.add_done_callback(id)
+    return future
+
+
+def from_an_executor(to, function, args):
+    with mpirpc.Executor([to]) as executor:
+        task = executor.submit(function, *args)
+        concurrent.futures.wait([task])
+        return task.result()
+
+
 WAYS_TO_A_RESULT = {
-    "wait": lambda *call: mpirpc.rpc_async(*call).wait(),
-    "wait_all": lambda *call: torch.futures.wait_all([mpirpc.rpc_async(*call)])[0],
-    "await": lambda *call: asyncio.run(awaited(mpirpc.rpc_async(*call))),
+    "wait": lambda *call: completed_elsewhere(*call).wait(),
+    "wait_all": lambda *call: torch.futures.wait_all([completed_elsewhere(*call)])[0],
+    "await": lambda *call: asyncio.run(awaited(completed_elsewhere(*call))),
     "rpc_all_async": lambda to, *call: mpirpc.rpc_all_async(*call, workers=[to]).wait()[0],
 }
 
@@ -145,7 +161,9 @@ def is_safe_from_the_next_result(result_of, size):
         result = result_of(1, late, (size,))
         gpus.delay()
         copy = result.clone()
+        memory = weakref.ref(result.untyped_storage())
         del result
+        eventually(lambda: memory() is None)
         default.synchronize()
         mpirpc.rpc_sync(1, late, (size, 7))
         return holds(copy, size)
@@ -161,19 +179,14 @@ def test_a_result_is_not_reused_while_the_callers_stream_reads_it(size):
 @pytest.mark.parametrize("way", WAYS_TO_A_RESULT)
 @needs("pending.<lambda>:claim")
 @leads
-def test_nor_while_that_of_a_futures_waiter_does(way, monkeypatch):
-    def completed_elsewhere(*call):
-        done = threading.Event()
-        future = launch(*call)
-        future.add_done_callback(lambda _: done.set())
-        assert done.wait(30)
-        mpirpc.rpc_sync(0, int)  # by now the completing thread has let go of the value
-        return future
-
-    caller = mpirpc.rpc._agent.current.agent().caller
-    launch = caller._launch
-    monkeypatch.setattr(caller, "_launch", completed_elsewhere)
+def test_nor_while_that_of_a_futures_waiter_does(way):
     assert is_safe_from_the_next_result(WAYS_TO_A_RESULT[way], SMALL)
+
+
+@needs("dispatcher.result:claim")
+@leads
+def test_nor_while_that_of_an_executors_waiter_does():
+    assert is_safe_from_the_next_result(from_an_executor, SMALL)
 
 
 def add_one_late(future):
@@ -288,6 +301,32 @@ def test_calls_on_one_rref_stay_in_order_though_they_return_no_tensor():
 def increment(rref):
     gpus.delay()
     rref.local_value().add_(1)
+
+
+class Counter:
+    def __init__(self, size):
+        torch.accelerator.set_stream(torch.Stream(GPU))
+        self.tensor = late(size)
+
+    def add(self, other):
+        gpus.delay()
+        return self.tensor.add_(other)
+
+    def count(self, times):
+        for _ in range(times):
+            yield self.add(1)
+
+
+@SIZES
+@leads
+def test_an_actor_on_a_stream_of_its_own_gives_each_state_as_it_was(size):
+    actor = mpirpc.Actor(1, Counter, (size,))
+    with on():
+        futures = [actor.rpc_async().add(torch.ones(size, device=GPU)) for _ in range(3)]
+        states = [*torch.futures.wait_all(futures), *actor.rpc_stream().count(3)]
+        states.append(actor.remote().add(1).to_here())
+        assert len(states) == 7 and all(holds(it, size, n) for n, it in enumerate(states, 1))
+    actor.close()
 
 
 @SIZES

@@ -14,6 +14,7 @@ pytestmark = [
     pytest.mark.mpi,
     pytest.mark.rpc_options(device_maps=gpus.MAPS),
     pytest.mark.usefixtures("rpc"),
+    pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream"),
 ]
 
 
@@ -89,14 +90,17 @@ def stepped_weight():
     weight = torch.zeros(SMALL, device=GPU).requires_grad_()
     optimizer = DistributedOptimizer(torch.optim.SGD, [mpirpc.RRef(weight)], lr=1.0)
     with autograd.context() as context_id:
-        autograd.backward(context_id, [-weighted_sum(weight)])
+        autograd.backward(context_id, [weighted_sum(weight)])
+        gradient = autograd.get_gradients(context_id)[weight]
+        gpus.delay()
+        gradient.neg_()
         optimizer.step(context_id)
     return weight
 
 
 @needs("streams.lead_default:hold_stream")
 @leads
-def test_a_step_on_this_ranks_parameter_comes_after_its_gradient():
+def test_a_step_on_this_ranks_parameter_comes_after_a_change_to_its_gradient():
     with on():
         weight = stepped_weight()
     assert holds(weight, SMALL)

@@ -60,6 +60,16 @@ def test_tensors_keep_their_values_strides_and_ties(rows, route):
     assert storages["column"].nbytes() == rows * 4
 
 
+@leads
+def test_tensors_that_are_all_empty():
+    sent = [torch.empty(0, 2, device=GPU), torch.empty(0, device=GPU, dtype=torch.int64)]
+    for beside in (None, numbers(LARGE)):
+        *back, _ = mpirpc.rpc_sync(1, echo, ([*sent, beside],))
+        assert [(t.shape, t.dtype, t.device) for t in back] == [
+            (t.shape, t.dtype, GPU) for t in sent
+        ]
+
+
 @pytest.mark.skipif(gpus.IS_SIMULATED, reason="the simulated GPU has no sparse tensors")
 @leads
 def test_a_sparse_tensor():

@@ -18,6 +18,12 @@ def starts_on_demand(module: object) -> bool:
     return hasattr(module, "_initialized")
 
 
+def has_context(kind: str, index: int) -> bool:
+    """True if that kind of device has no contexts, or does not tell."""
+    ask = getattr(torch._C, f"_{kind}_hasPrimaryContext", None)
+    return ask is None or ask(index)
+
+
 def current_streams(devices: int) -> list[torch.Stream]:
     """In a fraction of the time of `current_stream`, since this follows every handler."""
     return [*map(torch._C._accelerator_getStream, range(devices))]

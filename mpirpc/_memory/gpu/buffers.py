@@ -61,15 +61,15 @@ def bytes_on(storage: torch.UntypedStorage, start: int, size: int) -> torch.Tens
 class GpuLoan(Loan):
     """Bytes on a GPU, which may be touched once `ready` has passed. Its view is only addresses."""
 
-    __slots__ = ("ready", "tensor")
+    __slots__ = ("_is_copy", "ready", "tensor")
 
-    def __init__(self, tensor: torch.Tensor, ready: Mark) -> None:
+    def __init__(self, tensor: torch.Tensor, ready: Mark, is_copy: bool = False) -> None:
         super().__init__(bytes_of(tensor), [tensor.untyped_storage()])
-        self.tensor, self.ready = tensor, ready
+        self.tensor, self.ready, self._is_copy = tensor, ready, is_copy
 
     def seal(self) -> None:
         """The host cannot tell later whether the content has changed, so assume it."""
-        self._is_intact = False
+        self._is_intact &= self._is_copy
 
 
 class Ring:

@@ -42,6 +42,7 @@ def gpu_tensors(value: object) -> Iterator[torch.Tensor]:
         seen.add(id(each))
         if isinstance(each, torch.Tensor):
             is_plain = type(each) in (torch.Tensor, torch.nn.Parameter)
+            is_plain = is_plain and not (each.is_nested or each.is_quantized)
             if is_plain and each.layout is torch.strided and each.device.type == streams.KIND:
                 yield each
         elif isinstance(each, torch.nn.Module):

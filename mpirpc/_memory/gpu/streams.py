@@ -26,6 +26,7 @@ KIND = _built_for.type if _built_for and _torch_private.starts_on_demand(_module
 is_started = _torch_private.test_of_start(_module)
 
 _spare_events: defaultdict[int, list[torch.Event]] = defaultdict(list)
+_defaults: list[torch.Stream] = []
 
 
 class Mark:
@@ -88,21 +89,32 @@ def on(stream: torch.Stream) -> Iterator[None]:
             accelerator.set_stream(outer)
 
 
-@functools.cache
+def start() -> None:
+    """This opens no context."""
+    accelerator.current_device_index()
+
+
 def default_streams() -> list[torch.Stream]:
-    """Those of a new thread, by device. `torch.accelerator` has no other name for them."""
-    found: list[torch.Stream] = []
-    each = map(accelerator.current_stream, range(accelerator.device_count()))
-    accelerator.current_device_index()  # starts it here, where an error reaches the caller
-    thread = threading.Thread(target=found.extend, args=(each,), name="mpirpc-streams")
-    thread.start()
-    thread.join()
-    return found
+    """By device. It is empty while no device is in use, since torch's first question about streams
+    opens a context on the device of the thread that asks."""
+    if not _defaults:
+        devices = range(accelerator.device_count())
+        if in_use := [index for index in devices if _torch_private.has_context(str(KIND), index)]:
+            # They are those of a new thread. `torch.accelerator` has no other name for them.
+            thread = threading.Thread(target=_find_defaults, args=(in_use[0], devices))
+            thread.start()
+            thread.join()
+    return _defaults
+
+
+def _find_defaults(in_use: int, devices: range) -> None:
+    with accelerator.device_index(in_use):
+        _defaults[:] = [*map(accelerator.current_stream, devices)]
 
 
 def side_streams() -> list[torch.Stream]:
     """This thread's current streams that are not their device's default."""
-    defaults = default_streams()
+    defaults = _defaults or default_streams()
     current = _torch_private.current_streams(len(defaults))
     return [] if current == defaults else [it for it in current if it not in defaults]
 

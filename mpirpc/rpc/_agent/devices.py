@@ -56,7 +56,7 @@ def _lack_of(device: torch.device) -> str | None:
         module = torch.get_device_module(device)
         count = module.device_count()
         if count and device.type == streams.KIND:
-            streams.default_streams()
+            streams.start()
     except (AssertionError, RuntimeError) as error:
         return f"cannot use {device.type}: {error}"
     if device.index < count:

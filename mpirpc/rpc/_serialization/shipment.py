@@ -94,7 +94,7 @@ class Shipment:
                 self.loans.append(Loan.of(joined))
             else:
                 staged.prepare(device)
-                self.loans.append(GpuLoan(joined, streams.mark(device)))
+                self.loans.append(GpuLoan(joined, streams.mark(device), joined is not blocks[0]))
         return is_borrowed
 
 
@@ -189,7 +189,8 @@ def _split(joined: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
         return [joined]
     with room_on(joined.device, joined.numel()):
         parts = [joined.new_empty(size) for size in sizes]
-    torch.split_with_sizes_copy(joined, sizes, out=parts)
+    if filled := [part for part in parts if part.numel()]:
+        torch.split_with_sizes_copy(joined, [*filter(None, sizes)], out=filled)
     return parts
 
 

@@ -32,7 +32,8 @@ class Controls(ctypes.Structure):
 
 
 def build():
-    sources = b"".join((_HERE / name).read_bytes() for name in ("backend.cpp", "streams.h"))
+    names = ("backend.cpp", "streams.h", "__init__.py")
+    sources = b"".join((_HERE / name).read_bytes() for name in names)
     digest = hashlib.sha256(sources + torch.__version__.encode()).hexdigest()[:16]
     built = _HERE / "__pycache__" / f"backend-{digest}.so"
     built.parent.mkdir(exist_ok=True)
@@ -41,6 +42,7 @@ def build():
         if not built.exists():
             partial = built.with_suffix(".partial")
             command = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", source.name]
+            command += ["-DNDEBUG"]  # as torch was built, whose inline code this shares
             command += [f"-I{_TORCH}/include", f"-L{_TORCH}/lib", "-lc10", "-ltorch_cpu"]
             subprocess.run([*command, "-o", partial], check=True)
             partial.rename(built)
@@ -55,6 +57,8 @@ def install():
     torch.utils.rename_privateuse1_backend(NAME)
     library.controls = library.simulated_start().contents
     torch._register_device_module(NAME, _device_module())
+    has_context = lambda index: bool(library.controls.contexts >> index & 1)  # noqa: E731
+    setattr(torch._C, f"_{NAME}_hasPrimaryContext", has_context)
     return library
 
 

@@ -56,7 +56,11 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
   c10::Stream numbered(Device device, int64_t id) const {
     return c10::Stream(c10::Stream::UNSAFE, Device(KIND, index_of(device)), id);
   }
-  c10::Stream getStream(Device on) const override { return numbered(on, current_ids[index_of(on)]); }
+  // torch's first question about CUDA's streams opens a context, too.
+  c10::Stream getStream(Device on) const override {
+    if (!controls.contexts) go_back();
+    return numbered(on, current_ids[index_of(on)]);
+  }
   c10::Stream getDefaultStream(Device device) const override { return numbered(device, 0); }
   c10::Stream getNewStream(Device device, int) const override {
     static std::atomic<int64_t> last = 0;

@@ -4,6 +4,7 @@ tests/gpu shows what the names do, since that takes an accelerator.
 """
 
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,3 +27,9 @@ def test_the_calls_behind_torch_accelerator():
 def test_a_storage_on_memory_of_our_own():
     tensor = torch.arange(4, dtype=torch.uint8)
     assert _torch_private.storage_at(tensor.data_ptr(), 4, tensor.device).tolist() == [0, 1, 2, 3]
+
+
+def test_the_question_whether_a_device_has_a_context():
+    assert hasattr(torch._C, "_cuda_hasPrimaryContext") or not torch.backends.cuda.is_built()
+    stubs = Path(torch.__file__).parent / "_C" / "__init__.pyi"
+    assert "def _cuda_hasPrimaryContext(" in stubs.read_text(encoding="utf-8")
