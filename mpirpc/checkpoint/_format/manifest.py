@@ -101,7 +101,10 @@ def document_of(data: bytes, path: str) -> dict[str, Any]:
     if version != VERSION:
         raise DamagedCheckpointError(f"{path} has been altered: it claims {claim}")
     if sealed(data[:-_END_BYTES]) != data:
-        raise DamagedCheckpointError(f"{path} has a wrong checksum: it is truncated or altered")
+        raise DamagedCheckpointError(
+            f"{path} has a wrong checksum: it is truncated or altered. It must be copied byte for "
+            "byte, so an editor's or Git's change to its line end counts too."
+        )
     with parsing(path):
         document = json.loads(data)
         if not GENERATION.fullmatch(document["generation"]):
