@@ -23,7 +23,7 @@ from mpirpc._mpi import library, registry
 from mpirpc._mpi.health.membership import Membership
 from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 from mpirpc._mpi.teams.slow_wait import SlowWait
-from mpirpc._mpi.waiting import SPIN_SECONDS
+from mpirpc._mpi.waiting import SPIN_SECONDS, wait_until
 from mpirpc._process import ending
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import DeadlineError
@@ -135,6 +135,16 @@ class Team(Membership):
     def barrier(self, operation: str) -> None:
         self.enter(operation)
         self.wait([self.comm.Ibarrier()], operation)
+
+    @uninterruptible
+    def all_come_within(self, seconds: float) -> bool:
+        """A last barrier, which others may never enter. True on any rank means that all have."""
+        if library.tolerates_faults():  # there, one that fails holds up all later messages
+            return False
+        self._clean = False
+        request = self.comm.Ibarrier()
+        quarantine.keep_for_good(request)
+        return wait_until(request.Test, seconds)
 
     @uninterruptible
     def allgather(self, value: Any, operation: str) -> list[Any]:

@@ -28,6 +28,7 @@ from mpirpc.rpc._threads.events import Wakeup
 from mpirpc.rpc._threads.local import local
 
 _FLUSH_SECONDS = 1.0
+_SECONDS_TO_LEAVE, _LONGEST_TO_LEAVE = 0.2, 2.0  # for all ranks to do so together
 _LONGEST_PAUSE = 0.05
 _CLEARING_SECONDS = 10.0  # for cancelled tasks and closed generators to end
 _FIRST_LOOK, _LONGEST_LOOK = 2.0, 30.0  # the seconds between looks for abandoned handlers
@@ -54,6 +55,7 @@ class Shutdown:
         self._is_channel_closed = self._is_abandoning = False
         self.was_interrupted = self.is_closed = False
         self.may_be_repeated = False  # a signal's exception hid from the caller that it has ended
+        self._may_all_leave = False  # the others may be leaving as this rank is
         self.leaked_rrefs = 0
         self.dependents: set[Callable[[], object]] = set()  # each closes what cannot outlast RPC
         self.cancel_at_exit: Callable[[], object] = lambda: None
@@ -68,9 +70,19 @@ class Shutdown:
             self._check_left_behind()
         self._news.ring()
 
-    def on_abandon(self, _: Message) -> None:
-        self._is_abandoning = True
+    def on_abandon(self, _: Message | None) -> None:
+        with self._lock:
+            if not self._is_abandoning:
+                self._is_abandoning = True
+                self._pass_abandon_on()
         self._news.ring()
+
+    def _pass_abandon_on(self) -> None:
+        """To the ranks 1, 2, 4, ... places on, which do the same."""
+        me = self._endpoint.rank
+        ring = sorted(set(self._peers) - set(self._waves.lost), key=lambda rank: (rank < me, rank))
+        for power in range(len(ring).bit_length()):
+            self._endpoint.post(ring[2**power - 1], wire.ABANDON)
 
     def _check_left_behind(self) -> None:
         """The others may finish on this rank's last report, after a signal has called it away."""
@@ -81,6 +93,8 @@ class Shutdown:
     def lose(self, rank: int) -> None:
         with self._lock:
             self._waves.lose(rank)
+            if self._is_abandoning:
+                self._pass_abandon_on()
         self._news.ring()
 
     def _send(self, outgoing: Outgoing) -> None:
@@ -103,9 +117,7 @@ class Shutdown:
             self._status.is_in_shutdown = True
         try:
             if graceful and abandon:
-                self._is_abandoning = True
-                for rank in self._peers:
-                    self._endpoint.post(rank, wire.ABANDON)
+                self.on_abandon(None)
             if graceful:
                 self._await_quiet(timeout, at_exit)
         except BaseException as error:
@@ -116,10 +128,12 @@ class Shutdown:
             else:
                 self.close(is_quiet=False)
             raise
+        self._may_all_leave = not graceful or self._is_abandoning
         self.close(is_quiet=graceful)
 
     def at_exit(self) -> None:
         if self.was_interrupted or self._lifetime.is_over:
+            self._may_all_leave = not self._lifetime.is_over
             self.close(is_quiet=False)
         elif not self._status.is_in_shutdown:  # else a daemon thread waits there
             self.run(True, 0, at_exit=True)
@@ -202,8 +216,10 @@ class Shutdown:
         endpoint.scheduler.stop(_FLUSH_SECONDS if is_idle else 0)
         is_clean = is_idle and not self._pending.lost and lifetime.failure is None
         if not self._is_channel_closed:
+            have_all_left = self._have_all_left()
             self._is_channel_closed = True
-            if not is_idle:  # the last wave may be stuck behind what is being abandoned
+            # Also after abandoning calls, behind which the last wave may be stuck.
+            if not (is_idle or have_all_left):
                 self._say_goodbye()
             endpoint.channel.close(is_clean)
         self._pending.close()
@@ -226,6 +242,14 @@ class Shutdown:
         endpoint.team.close(is_clean)
         self.is_closed = True
         self.cancel_at_exit()
+
+    def _have_all_left(self) -> bool:
+        """If so none need be told, which would take a message for each pair of ranks."""
+        may_all_leave, self._may_all_leave = self._may_all_leave, False
+        if not may_all_leave or self._pending.lost or self._lifetime.failure is not None:
+            return False
+        team = self._endpoint.team
+        return team.all_come_within(min(_SECONDS_TO_LEAVE + team.size / 100, _LONGEST_TO_LEAVE))
 
     def _say_goodbye(self) -> None:
         reason, failure = "has shut down without waiting", self._lifetime.failure
