@@ -52,8 +52,14 @@ def launcher_lacks_terminal() -> bool:
     if pid is None or not (fields := _status(pid)):
         return False
     is_in_background = fields[5] not in (b"-1", fields[2])
-    source = os.path.realpath(PROC / str(pid) / "fd" / "0")
-    return is_in_background or not source.startswith(("/dev/pts/", "/dev/tty"))
+    return is_in_background or not input_of(pid).startswith(("/dev/pts/", "/dev/tty"))
+
+
+def input_of(pid: int) -> str:
+    try:
+        return os.readlink(PROC / str(pid) / "fd" / "0")
+    except OSError:
+        return ""
 
 
 def _read(pid: int, name: str) -> bytes:

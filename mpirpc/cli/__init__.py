@@ -10,6 +10,7 @@ from mpirpc import __version__
 
 _COMMANDS = {
     "run": "run a program written for torch.distributed on MPI",
+    "shell": "a prompt on rank 0, while the other ranks serve",
     "status": "show what each rank of a running job is doing",
     "doctor": "check the MPI set-up, and say what to change",
     "bench": "measure mpirpc beside its peers",
@@ -36,6 +37,10 @@ def _load(command: str) -> Callable[[list[str]], int]:
         from mpirpc.cli.run import main as run
 
         return run
+    if command == "shell":
+        from mpirpc.cli.shell import main as shell
+
+        return shell
     if command == "status":
         from mpirpc.cli.status import main as status
 

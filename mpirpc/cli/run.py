@@ -72,20 +72,14 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _launch(parser: argparse.ArgumentParser, options: Any, program: list[str]) -> None:
-    if options.n < 1:
-        parser.error(f"-n takes a number of ranks from 1 up, not {options.n}")
-    if "PMI_RANK" in os.environ or "PMIX_RANK" in os.environ:
-        parser.error("a launcher has started this process already: give -n to only one of the two")
+    if problem := launcher.why_not_start(options.n):
+        parser.error(problem)
     command = [*launcher.command(options.n), "-m", "mpirpc", "run"]
     command += [] if options.trace is None else [f"--trace={options.trace}"]
     command += [] if options.log_dir is None else [f"--log-dir={options.log_dir}"]
     command += ["--label"] if options.label else []
     command += ["-m", "--"] if options.m else ["--"]
-    # The launcher takes this process over, and with it the signals and the exit status.
-    try:
-        os.execvpe(command[0], [*command, *program], launcher.environment())
-    except OSError as error:
-        raise LaunchError(f"cannot start {command[0]}: {error.strerror}") from error
+    launcher.become([*command, *program])
 
 
 def _direct_output(options: Any, world: library.Comm) -> None:

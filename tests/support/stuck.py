@@ -21,7 +21,8 @@ STUCK = Path(__file__)
 def hold_the_gil(folder):
     pipe = os.open(folder / "go", os.O_RDWR)
     libc = ctypes.PyDLL(None)
-    libc.creat(os.fsencode(folder / "stuck"), 0o600)
+    (folder / "pid").write_text(str(os.getpid()))
+    libc.rename(os.fsencode(folder / "pid"), os.fsencode(folder / "stuck"))
     libc.read(pipe, ctypes.create_string_buffer(1), 1)
     (folder / "data").touch()
 

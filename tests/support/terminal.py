@@ -12,7 +12,7 @@ def on_terminal(command, env=None, cwd=None):
     """The command must end well once the block has."""
     program, *arguments = map(str, command)
     environment = {"OMP_NUM_THREADS": "1", **launcher.environment(), "TERM": "xterm", **(env or {})}
-    options = {"env": environment, "cwd": cwd, "encoding": "utf-8", "timeout": 90}
+    options = {"env": environment, "cwd": cwd, "encoding": "utf-8", "timeout": 60}
     with pexpect.spawn(program, arguments, **options) as terminal:
         yield terminal
         terminal.expect(pexpect.EOF)

@@ -6,7 +6,6 @@ The pickle refers to those by number. They are rebuilt before it is read.
 from __future__ import annotations
 
 import pickle
-import sys
 import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +17,7 @@ import torch
 from mpirpc._memory.gpu import streams
 from mpirpc._protocol.wire import DeviceMap
 from mpirpc.rpc._grad.contexts import Linking
-from mpirpc.rpc._serialization import reducers
+from mpirpc.rpc._serialization import reducers, typed_code
 from mpirpc.rpc._serialization.reducers import is_dense
 
 Reducer = Callable[[Any], Any]
@@ -61,16 +60,16 @@ class CodePickler(cloudpickle.Pickler):
     reduce_first: Reducer
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.FunctionType | type):
-            return NotImplemented if _has_name(value) else super().reducer_override(value)
-        return self.reduce_first(value)
-
-
-def _has_name(value: Any) -> bool:
-    found: Any = sys.modules.get(value.__module__)
-    for part in value.__qualname__.split("."):
-        found = getattr(found, part, None)
-    return found is value
+        if not isinstance(value, typed_code.KINDS):
+            return self.reduce_first(value)
+        is_typed = value.__module__ == "__main__" and typed_code.is_typed(value)
+        if isinstance(value, typed_code.CACHED):
+            goes_by_name = not is_typed and typed_code.has_name(value)
+            return NotImplemented if goes_by_name else typed_code.reduce_cached(value)
+        if not is_typed and typed_code.has_name(value):
+            return NotImplemented
+        reduced = super().reducer_override(value)
+        return typed_code.keeping_original(reduced) if isinstance(value, type) else reduced
 
 
 class Encoder:
@@ -140,7 +139,12 @@ class Encoder:
             if len(self._reducers) > _REMEMBERED_TYPES:
                 self._reducers.clear()
             reducer = self._reducers[type(value)] = self._reducer_for(type(value))
-        return NotImplemented if reducer is None else reducer(value)
+        if reducer is not None:
+            return reducer(value)
+        is_mains = isinstance(value, typed_code.KINDS) and value.__module__ == "__main__"
+        if is_mains and typed_code.is_typed(value):
+            raise pickle.PicklingError("only a CodePickler can send this")
+        return NotImplemented
 
     def _reducer_for(self, cls: type) -> Reducer | None:
         ours: Reducer | None = None
