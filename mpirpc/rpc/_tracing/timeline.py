@@ -11,6 +11,7 @@ from pathlib import Path
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.clocks import offset_from_first
 from mpirpc._mpi.teams.create import open_subteam
+from mpirpc._mpi.teams.members import Members, open_team_of
 from mpirpc.errors import LaunchError
 from mpirpc.rpc._tracing import spans as recording
 from mpirpc.rpc._tracing.draft import Draft
