@@ -114,7 +114,7 @@ class Mailbox(Tenant):
             self._serve()
             if self._loop is not None:
                 self._loop.call_soon(self._take_turn)
-                run_until_stopped(self._loop)
+                run_until_stopped(self._loop, lambda: self.has_ended)
             self._end()
         except SystemExit:  # the process is ending, and has abandoned this
             pass

@@ -18,7 +18,12 @@ from typing import Any
 import torch
 
 from mpirpc._memory.gpu import streams
-from mpirpc._process.interrupts import came_from_handler, interruptible, uninterruptible
+from mpirpc._process.interrupts import (
+    all_or_broken,
+    came_from_handler,
+    interruptible,
+    uninterruptible,
+)
 from mpirpc._protocol.status import Tasks
 from mpirpc._protocol.tasks import TaskQueue
 from mpirpc._protocol.wire import Message
@@ -77,15 +82,24 @@ class Dispatcher(Tenant):
         timeout: float,
     ) -> None:
         self._rpc, self._queue, self._retry_on, self._timeout = rpc, queue, retry_on, timeout
+        self.on_broken = rpc.on_broken
         self._lock = threading.RLock()
         self._unfinished: set[Task] = set()
         self._fewer = Latch()  # set, and replaced, when a task finishes after `shutdown`
         self._broken: tuple[str, BaseException | None] | None = None
         self._is_shut_down = False
 
-    @uninterruptible
     def add(self, captured: Captured) -> Task:
-        task, rpc = Task(self, captured), self._rpc
+        task = Task(self, captured)
+        if self._add(task):
+            return task
+        if self._is_shut_down:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        raise self._breakage() if self._broken else self._rpc.lifetime.error()
+
+    @all_or_broken
+    def _add(self, task: Task) -> bool:
+        rpc = self._rpc
         with self._lock:
             if not self._unfinished:
                 rpc.tenants.add(self)
@@ -94,16 +108,14 @@ class Dispatcher(Tenant):
             if self._broken or self._is_shut_down or rpc.lifetime.is_over:
                 if not self._unfinished:
                     rpc.tenants.discard(self)
-                if self._is_shut_down:
-                    raise RuntimeError("cannot schedule new futures after shutdown")
-                raise self._breakage() if self._broken else rpc.lifetime.error()
+                return False
             self._unfinished.add(task)
             self._queue.add(task)
             self._send()
         rpc.caller_polls()
-        return task
+        return True
 
-    @uninterruptible
+    @all_or_broken
     def open(self, workers: Sequence[int]) -> None:
         with self._lock:
             self._queue.open(workers)
@@ -142,7 +154,7 @@ class Dispatcher(Tenant):
         if not task.done():
             self._await(task, None if timeout is None else time.monotonic() + timeout)
 
-    @uninterruptible
+    @all_or_broken
     def _await(self, task: Task, deadline: float | None) -> None:
         deals = not torch.is_inference_mode_enabled()  # which would mark the result's tensors
         with self._lock:
@@ -279,7 +291,7 @@ class Dispatcher(Tenant):
 
     def _fail_all(self, terms: tuple[list[Task], Callable[[], BaseException]]) -> None:
         for task in terms[0]:
-            if not task.finisher:
+            if not task.done():
                 self._finish(task, None, terms[1]())
 
     def lose(self, rank: int) -> None:

@@ -44,6 +44,7 @@ RETURN_CREDIT = 1  # say when this call starts
 CONSTANT = 2  # the caller has gradients off
 REPLAY = 4  # a backward pass makes this call again
 ADDRESSED = 8  # for an actor: the last of the envelope's RRefs says which
+IN_GROUP = 16  # other actors get the same `remote` call
 
 # kind, flags, nesting depth, envelope size, call id
 HEADER = struct.Struct("<BBIIQ")

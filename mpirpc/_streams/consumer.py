@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from mpirpc._process.interrupts import came_from_handler, uninterruptible
+from mpirpc._process.interrupts import all_or_broken, came_from_handler, uninterruptible
 from mpirpc._protocol import wire
 from mpirpc._protocol.status import Waiting
 from mpirpc._protocol.stream import Taken
@@ -47,7 +47,7 @@ class _Inlet(Tenant):
     def __init__(self, rpc: Hooks, call: Call, ahead: int) -> None:
         self.rpc, self.call, self.name = rpc, call, name_of(call.function)
         self.queue: deque[Message | Failure | None] = deque()  # None once it is closed
-        self.taken = Taken(ahead)
+        self.taken, self.on_broken = Taken(ahead), rpc.on_broken
         self.wake: Callable[[], object] | None = None  # while the reader waits
         self.waiting_since = 0.0
         self.is_waiting_thread = False
@@ -74,7 +74,7 @@ class _Inlet(Tenant):
         if (wake := self.wake) is not None:
             wake()
 
-    @uninterruptible
+    @all_or_broken
     def tell(self) -> None:
         self.rpc.tell_taken(self.call, self.taken.tell())
 

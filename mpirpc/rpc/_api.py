@@ -20,7 +20,7 @@ from mpirpc.rpc._handles.future import Future, gather, on_failure, wait_for_all
 from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
 from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._threads.local import current_request
 from mpirpc.rpc._workers import Worker, WorkerInfo
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def shutdown(graceful: bool = True, timeout: float = 0, *, abandon: bool = False
 
 def cancelled() -> bool:
     """In a handler, whether its caller has cancelled the call or closed the stream."""
-    request = local.request
+    request = current_request()
     if request is not None and request.step is not None:
         request = current.last and current.last.callee.unanswered.get(request.key)
     return request is not None and request.is_cancelled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -97,8 +98,8 @@ def open_shared(name: Any) -> torch.UntypedStorage:
     return torch.UntypedStorage._new_shared_filename_cpu(*name)
 
 
-def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+# Not a function of ours, which would add two Python calls to each round trip.
+is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 
 
 def argument_defaults(op: Any) -> dict[str, object]:

@@ -38,7 +38,7 @@ from mpirpc.rpc._handles.rref import Method, RRef
 from mpirpc.rpc._handles.waits import Arrivals
 from mpirpc.rpc._serialization.encoder import Reducer, pickling
 from mpirpc.rpc._threads.events import Latch, Wakeup
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._threads.local import current_request, local
 from mpirpc.rpc._threads.modes import Modes
 from mpirpc.rpc._threads.tenants import Tenant
 from mpirpc.rpc._torch_private import AnyFuture, fail_with
@@ -237,12 +237,7 @@ def nesting_depth() -> int:
 
 def current_function() -> object:
     """What the handler on this thread was asked to run, if there is one."""
-    return getattr(local.request, "function", None)
-
-
-def current_request() -> Request:
-    """In a handler."""
-    return local.request
+    return getattr(current_request(), "function", None)
 
 
 def claim_thread(mailbox: object) -> None:

@@ -137,7 +137,6 @@ class Hooks:
         self._pending.calls.pop(call.id, None)  # `shutdown` does not wait for its end
         return True
 
-    @all_or_broken
     def tell_taken(self, call: Call, count: int) -> None:
         self._endpoint.post(call.to, wire.TAKEN, call.id, count.to_bytes(8, "little"))
 

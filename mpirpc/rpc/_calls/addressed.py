@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpirpc._process.interrupts import all_or_broken
+from mpirpc._protocol import wire
 from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError
 from mpirpc.rpc._calls.caller import Caller, Shared
@@ -41,6 +42,8 @@ class Together:
         shared = {} if shared is None else shared
         calls = [self._caller.new_call(it._owner, function, timeout, it) for it in addresses]
         encodings = [self._caller.encode(call, args, kwargs, copy, shared) for call in calls]
+        for call in calls if creates and len(calls) > 1 else ():
+            call.flags |= wire.IN_GROUP
         made = self._send(calls, encodings, creates)
         if isinstance(made, Call):
             raise DeadlineError(

@@ -94,13 +94,15 @@ class Callee:
             self._endpoint.post(request.source, wire.CREDIT, request.call_id)
             if request.kind == wire.ASK_CREDIT:
                 return
-        if request.kind == wire.CALL:
+        mailbox, context = request.mailbox, request.context
+        if mailbox is not None:
             local.request = request
-            if request.mailbox is None:
-                local.handler = request
+        elif request.kind == wire.CALL:
+            local.handler = request
         depth = request.depth
         local.depth = depth + (depth < wire.MAX_DEPTH)
-        recording.context = request.context
+        if context is not None:
+            recording.context = context
         try:
             if request.step is None:
                 self._run(request, depth)
@@ -109,9 +111,11 @@ class Callee:
         except BaseException as error:
             self._fail(request, error)
         finally:
-            local.handler = local.request = recording.context = request.function = None
+            local.handler = recording.context = request.function = None
             local.depth = 0
-            if request.mailbox is None and (  # an actor's thread is its own
+            if mailbox is not None:  # an actor's thread keeps its settings
+                local.request = None
+            elif (
                 not _is_grad_enabled()
                 or _is_inference()
                 or is_any_autocast_enabled()
@@ -265,7 +269,11 @@ class Callee:
             self.on_error(error)
         failure = Failure.caught(error, self._label)
         if request.owned is not None:
-            failure.warn_unless_seen(f"remote() of {name_of(request.function)}")
+            what = f"remote() of {name_of(request.function)}"
+            if request.flags & wire.IN_GROUP:  # the others may be waiting for it in a collective
+                log.error("%s failed in a group: %s", what, failure.story)
+            else:
+                failure.warn_unless_seen(what)
             self._store(request, None, failure)
         elif request.kind != wire.NOTICE:
             self._send_failure(request, failure)

@@ -11,6 +11,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from mpirpc.rpc._calls.loop import Apart, new_loop, run_until_stopped
+from mpirpc.rpc._handles.future import call_soon_on
 from mpirpc.rpc._threads.tenants import Tenant
 
 
@@ -32,7 +33,10 @@ class Coroutines(Tenant):
             if self._loop is None:
                 loop = new_loop()
                 self._thread = threading.Thread(
-                    target=run_until_stopped, args=(loop,), name="mpirpc-async", daemon=True
+                    target=run_until_stopped,
+                    args=(loop, lambda: self._is_stopped),
+                    name="mpirpc-async",
+                    daemon=True,
                 )
                 self._thread.start()
                 self._loop = loop
@@ -55,9 +59,9 @@ class Coroutines(Tenant):
 
     def stop(self) -> None:
         with self._lock:
-            if self._loop is not None and not self._is_stopped:
-                self._loop.call_soon_threadsafe(self._loop.stop)
             self._is_stopped = True
+            if self._loop is not None:
+                call_soon_on(self._loop, self._loop.stop)
 
     def join(self, seconds: float) -> None:
         if self._thread not in (None, threading.current_thread()):

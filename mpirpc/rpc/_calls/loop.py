@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from mpirpc.rpc._grad.contexts import recording
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._threads.local import current_request, local
 from mpirpc.rpc._threads.modes import Modes
 
 
@@ -17,7 +17,7 @@ class Apart(Coroutine[Any, Any, Any]):
     def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self._coroutine = coroutine
         self._modes = Modes()
-        self._state = (local.request, local.depth or 1, None)
+        self._state = (current_request(), local.depth or 1, None)
         self.__qualname__ = getattr(coroutine, "__qualname__", "coroutine")
 
     def _step(self, step: Any, *args: Any) -> Any:
@@ -53,15 +53,17 @@ def new_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
-    """Then cancel the tasks that are left, wait for them, and close the loop."""
+def run_until_stopped(loop: asyncio.AbstractEventLoop, is_over: Callable[[], bool]) -> None:
+    """Then cancel the tasks that are left, wait for them, and close the loop. Until it `is_over`,
+    a stop is the user's, and is ignored."""
     asyncio.set_event_loop(loop)
     while True:
         try:
             loop.run_forever()
-            break
         except (SystemExit, KeyboardInterrupt):  # a task's, which whoever awaits it gets too
-            continue
+            pass
+        if is_over():
+            break
     while tasks := asyncio.all_tasks(loop):
         for task in tasks:
             task.cancel()

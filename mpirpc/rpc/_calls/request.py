@@ -47,13 +47,8 @@ class Follower(Protocol):
 class Request:
     """A call from its arrival to its answer."""
 
-    function: object = None
-    context: Context | None = None
-    owned: OwnedValue | None = None  # for `remote`, where the result goes
-    mailbox: Mailbox | None = None
     anchor: object = None  # the RRef that keeps the mailbox alive
     follower: Follower | None = None
-    step: Callable[[], object] | None = None  # what a `continuation` runs
     is_cancelled = False
     is_abandoned = False  # its caller waits no longer
     began = 0.0
@@ -63,6 +58,11 @@ class Request:
         self.key = self.source, self.call_id = message.source, message.call_id
         self.kind, self.flags, self.depth = message.kind, message.flags, message.depth
         self.devices = message.envelope.devices
+        self.function: object = None
+        self.context: Context | None = None
+        self.owned: OwnedValue | None = None  # for `remote`, where the result goes
+        self.mailbox: Mailbox | None = None
+        self.step: Callable[[], object] | None = None  # what a `continuation` runs
         self.is_running = False
         self.is_async = False
         self.waits = 0
@@ -74,6 +74,7 @@ class Request:
         made.unread, made.step, made.function, made.mailbox = [], step, function, self.mailbox
         made.key = made.source, made.call_id = self.key
         made.kind, made.flags, made.depth, made.devices = self.kind, 0, self.depth, None
+        made.context = made.owned = None
         made.is_running = made.is_async = False
         made.waits, made.seconds, made.began = 0, 0.0, time.monotonic()
         return made

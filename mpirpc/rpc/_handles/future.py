@@ -166,7 +166,8 @@ class Future(torch.futures.Future[T]):
     def then(self, callback: Callable[[Any], Any]) -> Any:
         if (call := self._call) is not None:
             call.completer.expect_callback(call)
-        then = functools.partial(_then_on_gpu, self) if uses_gpu() else super().then
+        is_ours = uses_gpu() or _is_loop_running()
+        then = functools.partial(_then_as_ours, self) if is_ours else super().then
         if torch.is_grad_enabled():
             return then(callback)
         return then(lambda future: Detached(callback(future), keeps_leaves=False).value)
@@ -228,21 +229,31 @@ def call_soon_on(
         pass
 
 
-def _then_on_gpu(future: Future[Any], callback: Callable[[Any], Any]) -> Future[Any]:
-    """torch's own child has no devices, so its waiters would not wait for the callback's work."""
+def _is_loop_running() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
+def _then_as_ours(future: Future[Any], callback: Callable[[Any], Any]) -> Future[Any]:
+    """asyncio cannot wait for torch's own child. Nor has that devices, so its waiters would not
+    wait for the callback's work on a GPU."""
     child: Future[Any] = Future()
 
     @uninterruptible
     def finish(done: Any) -> None:
         if error_of(done) is None:
-            on_each_read(child, fences.pop().admit)
+            if fences:
+                on_each_read(child, fences.pop().admit)
             child.set_result(done.value())
         else:
             fail_with(child, AnyFuture.wait, done)
 
     def run(parent: Any) -> Any:
         value = callback(parent)
-        fences.append(Fence())
+        if uses_gpu():
+            fences.append(Fence())
         return value
 
     fences: list[Fence] = []

@@ -109,6 +109,14 @@ def test_an_error_is_logged_at_once_and_preferred_to_timeouts(rpc, caplog, waits
         assert f"Trainer.run failed on worker{size() - 1}" in caplog.records[0].getMessage()
 
 
+def test_a_members_error_in_remote_is_logged_at_once(rpc, caplog):
+    if me() == 0:
+        rrefs = ActorGroup([0, 0], Trainer).remote().run(int, "x")
+        eventually(lambda: caplog.text.count("Trainer.run failed in a group") == 2)
+        with pytest.raises(ValueError, match="invalid literal"):
+            rrefs[0].to_here()
+
+
 def test_a_failed_constructor_leaves_no_member(rpc):
     if me() == 0:
         with pytest.raises(ZeroDivisionError):

@@ -144,6 +144,28 @@ def test_a_future_is_cancelled_or_gives_its_value():
         agents.shut_down(both)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda: Executor().submit(echo, [0, 1]).result(),
+        lambda: list(mpirpc.rpc_stream(1, range, (2,), ahead=1)),
+    ],
+    ids=["executor", "stream"],
+)
+def test_any_other_exception_leaves_rpc_working_or_failed_as_a_whole(use):
+    def scenario(run):
+        with agents.running() as (_, both):
+            outcome = run(use)
+            assert outcome.error or outcome.result == [0, 1]
+            forget(outcome.error)
+            if both[0].lifetime.failure is None:
+                assert use() == [0, 1]
+                agents.until(lambda: all(it.is_idle for it in both[0].endpoint.tenants.copy()))
+
+    source = tuple(injection.SOURCE + it for it in ("_executor/dispatcher", "_streams"))
+    assert injection.everywhere(scenario, injection.BARE, visits=1, source=source) > 20
+
+
 def lose(agent):
     agent.shutdown.close(is_quiet=False)
 

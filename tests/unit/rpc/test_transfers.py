@@ -149,7 +149,7 @@ def test_an_empty_call_takes_few_python_calls(monkeypatch):
             mpirpc.rpc_sync(1, int)
         finally:
             sys.setprofile(None)
-    assert 0 < len(calls) <= 48, " ".join(calls)
+    assert 0 < len(calls) <= 46, " ".join(calls)
 
 
 def test_a_fetch_that_overtakes_the_call_that_makes_its_value_is_answered(monkeypatch):
