@@ -99,7 +99,7 @@ def test_a_receive_that_timed_out_takes_no_later_message(rank, hasty):
 
 
 def test_a_send_that_timed_out_is_not_taken_for_whole(rank, hasty):
-    tensor = torch.ones(1 << 20)
+    tensor = torch.ones(1 << 24)  # Intel MPI takes a quarter of this with no receiver
     if rank == 0:
         with pytest.raises(DeadlineError, match="send to rank 1 with tag 3"):
             dist.send(tensor, 1, hasty, tag=3)
