@@ -15,7 +15,7 @@ from mpirpc._state.plan import Cohort, Item, Planner
 from mpirpc.cli.bench.timing import duration, markdown
 from mpirpc.sharding.internal import Box, chunked
 from mpirpc.weights._shelf import Outline
-from mpirpc.weights._source import Batch, batches
+from mpirpc.weights._source import PieceBatch, batches
 
 TRAINERS, REPLICAS, REPLICA_RANKS = 512, 64, 8
 WIDTH, HIDDEN, LAYERS, VOCABULARY = 4096, 14336, 32, 128_000  # 8 billion weights, in bfloat16
@@ -45,7 +45,7 @@ def plan() -> Outline:
     return Outline(tree, tensors, {rank: rank for rank in range(TRAINERS)}, job_size)
 
 
-def batches_of(outline: Outline, position: int) -> list[Batch]:
+def batches_of(outline: Outline, position: int) -> list[PieceBatch]:
     wants = []
     for name, (shape, dim) in MODEL.items():
         part = shape[dim] // REPLICA_RANKS

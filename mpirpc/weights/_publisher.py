@@ -25,7 +25,7 @@ from mpirpc.errors import CheckpointError, MpirpcError, WorkerLostError
 from mpirpc.sharding.internal import Box, Part
 from mpirpc.weights import _shelf
 from mpirpc.weights._rounds import Rounds, nothing
-from mpirpc.weights._shelf import Offer, Outline, Shelf
+from mpirpc.weights._shelf import Edition, Outline, Shelf
 
 
 class _Captured(NamedTuple):
@@ -190,7 +190,9 @@ class Publisher:
         assert self._planned is not None
         values = {path: it for part in reversed(captured) for path, it in part.values.items()}
         _, token, outline, _ = self._planned
-        self._shelf.commit(Offer(captured[0].version, slot, token, outline, values))
+        self._shelf.commit(
+            Edition(self._shelf.origin, captured[0].version, slot, token, outline, values)
+        )
 
     def close(self) -> None:
         """Withdraw all versions, once the fetches under way have ended, and free the copies."""

@@ -20,8 +20,8 @@ from mpirpc._protocol.versions import Reader
 from mpirpc.errors import DeadlineError, WorkerLostError
 from mpirpc.rpc.internal import Future, Latch, wait
 from mpirpc.weights import _shelf
-from mpirpc.weights._shelf import Offer
-from mpirpc.weights._source import Batch
+from mpirpc.weights._shelf import Edition
+from mpirpc.weights._source import PieceBatch
 
 _IN_FLIGHT = 4
 _PATIENCE_SECONDS = 2.0  # with a relay, for each batch
@@ -35,7 +35,7 @@ class Relay(NamedTuple):
 class Received:
     """The batches of one version."""
 
-    def __init__(self, offer: Offer, count: int) -> None:
+    def __init__(self, offer: Edition, count: int) -> None:
         self.of = (offer.token, offer.version)
         self.pieces: list[Sequence[torch.Tensor] | None] = [None] * count
         self.arrivals = [Latch() for _ in range(count)]
@@ -47,11 +47,11 @@ kept: weakref.WeakValueDictionary[Reader, Received] = weakref.WeakValueDictionar
 def hand_on(reader: Reader, of: tuple[str, int], number: int) -> Sequence[torch.Tensor] | None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     # Its rank may learn of the route a little after the one that asks.
-    while (received := kept.get(reader)) is None or received.of[1] < of[1]:
+    while (received := kept.get(reader)) is None or received.of != of:
+        if received is not None and received.of[0] == of[0] and received.of[1] > of[1]:
+            return None
         if wait(Latch(), time.monotonic() + 0.002) or time.monotonic() > deadline:
             return None
-    if received.of != of:
-        return None
     wait(received.arrivals[number], deadline)
     return received.pieces[number]
 
@@ -60,7 +60,7 @@ def receive(
     received: Received,
     name: str,
     slot: int,
-    batches: Sequence[Batch],
+    batches: Sequence[PieceBatch],
     relay: Relay | None,
     deadline: float,
 ) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
+import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -40,7 +41,8 @@ class Outline(NamedTuple):
     job_size: int
 
 
-class Offer(NamedTuple):
+class Edition(NamedTuple):
+    origin: str  # names the publisher, since a later one may start from any version
     version: int
     slot: int
     token: str  # names the outline
@@ -51,11 +53,11 @@ class Offer(NamedTuple):
 class Shelf:
     def __init__(self, name: str, keep: int, first_worker: int) -> None:
         self.name, self.first_worker = name, first_worker
-        self.runtime = Runtime()
+        self.runtime, self.origin = Runtime(), uuid.uuid4().hex
         self.slots: dict[int, Cells] = {}
         self.versions = Versions(keep)
         self.is_closed = False
-        self._offer: Offer | None = None
+        self._offer: Edition | None = None
         self._lock = threading.RLock()
         self._changed = Latch()
 
@@ -72,7 +74,7 @@ class Shelf:
         assert slot is not None
         return slot
 
-    def commit(self, offer: Offer) -> None:
+    def commit(self, offer: Edition) -> None:
         with self._lock:
             self._offer = offer
             self.versions.commit(offer.version, offer.slot)
@@ -85,7 +87,7 @@ class Shelf:
 
         self._await(is_here, seconds)
 
-    def pin(self, reader: Reader, least: int | None, seconds: float, token: str) -> Offer | None:
+    def pin(self, reader: Reader, least: int | None, seconds: float, token: str) -> Edition | None:
         with self._lock:
             if self.is_closed or not self.versions.pin(reader, least, time.monotonic() + seconds):
                 return None
@@ -151,16 +153,24 @@ def _clear() -> None:
     shelves.clear()
 
 
+class Held(NamedTuple):
+    origin: str
+    version: int
+
+
 class Absent(NamedTuple):
     """Why there is no offer."""
 
     why: str
     is_final: bool
     is_unknown: bool = False
+    is_replaced: bool = False  # what the reader holds is of an earlier publisher
 
 
-def offer(name: str, reader: Reader, least: int | None, seconds: float, token: str) -> Any:
-    """An `Offer`, now pinned for so many seconds, or else an `Absent`."""
+def offer(
+    name: str, reader: Reader, least: int | None, held: Held | None, seconds: float, token: str
+) -> Any:
+    """An `Edition`, now pinned for so many seconds, or else an `Absent`."""
     if (shelf := shelves.get(name)) is None:
         others = list(shelves)
         return Absent(
@@ -173,9 +183,12 @@ def offer(name: str, reader: Reader, least: int | None, seconds: float, token: s
         )
     highest = shelf.versions.highest
     why = "nothing has been published" if highest is None else f"the last published is {highest}"
+    is_replaced = held is not None and held.origin != shelf.origin
     if shelf.is_closed:
-        return Absent(f"its publisher has been closed, and {why}", True)
-    return shelf.pin(reader, least, seconds, token) or Absent(why, False)
+        return Absent(f"its publisher has been closed, and {why}", True, False, is_replaced)
+    if held is not None and not is_replaced:
+        least = held.version + 1 if least is None else max(least, held.version + 1)
+    return shelf.pin(reader, least, seconds, token) or Absent(why, False, False, is_replaced)
 
 
 def on_shelf(name: str, method: Callable[..., Any], *args: object) -> Any:

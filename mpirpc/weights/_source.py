@@ -14,7 +14,7 @@ from mpirpc._state.source import File, Read, Saved, SavedTensor, SavedValue, Sou
 from mpirpc._state.values import Path, decode
 from mpirpc.sharding.internal import Box, boxes_between, cells_in
 from mpirpc.weights import _shelf
-from mpirpc.weights._shelf import Offer, Outline, Wanted
+from mpirpc.weights._shelf import Edition, Outline, Wanted
 
 BATCH_BYTES = 16 << 20
 BATCH_PIECES = 1024
@@ -22,7 +22,7 @@ BATCH_PIECES = 1024
 Wants = list[tuple[str, Box, str]]  # for each read: a name, a box, and the dtype to send it in
 
 
-class Batch(NamedTuple):
+class PieceBatch(NamedTuple):
     """The pieces that one call brings."""
 
     worker: int
@@ -34,7 +34,7 @@ class Version(Source):
     format = "live weights"
     foreign = False
 
-    def __init__(self, name: str, offer: Offer, outline: Outline, seconds: float) -> None:
+    def __init__(self, name: str, offer: Edition, outline: Outline, seconds: float) -> None:
         super().__init__(name)
         self.offer, self.outline, self.tensors = offer, outline, outline.tensors
         self.tree = self._node(outline.tree, ())
@@ -81,9 +81,9 @@ def wants_of(reads: Iterable[Read]) -> Wants:
     ]
 
 
-def batches(outline: Outline, wants: Wants, start: float = 0) -> list[Batch]:
+def batches(outline: Outline, wants: Wants, start: float = 0) -> list[PieceBatch]:
     """Holders take turns, from the share `start` of them on, so that readers spread over all."""
-    by_holder: dict[int, list[Batch]] = {}
+    by_holder: dict[int, list[PieceBatch]] = {}
     sizes: dict[int, int] = {}  # of each holder's last batch
     for number, (name, box, dtype) in enumerate(wants):
         itemsize = DTYPES[dtype].itemsize
@@ -97,12 +97,12 @@ def batches(outline: Outline, wants: Wants, start: float = 0) -> list[Batch]:
                     or sizes[worker] + size > BATCH_BYTES
                     or len(mine[-1][1]) >= BATCH_PIECES
                 ):
-                    mine.append(Batch(worker, [], []))
+                    mine.append(PieceBatch(worker, [], []))
                     sizes[worker] = 0
                 mine[-1].wanted.append((name, cell.offsets, *piece.within(cell), dtype))
                 mine[-1].places.append((number, piece))
                 sizes[worker] += size
-    lines: Sequence[list[Batch]] = [by_holder[worker] for worker in sorted(by_holder)]
+    lines: Sequence[list[PieceBatch]] = [by_holder[worker] for worker in sorted(by_holder)]
     first = int(start * len(lines))
     lines = [*lines[first:], *lines[:first]]
     turns = range(max(map(len, lines), default=0))

@@ -9,8 +9,9 @@ import math
 import operator
 import threading
 import time
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,8 +32,8 @@ from mpirpc.rpc.internal import Worker
 from mpirpc.weights import _receiving, _shelf, _source
 from mpirpc.weights._receiving import Received, Relay
 from mpirpc.weights._rounds import Rounds
-from mpirpc.weights._shelf import Absent, Offer, Outline, Shelf
-from mpirpc.weights._source import Batch, Version, Wants
+from mpirpc.weights._shelf import Absent, Edition, Held, Outline, Shelf
+from mpirpc.weights._source import PieceBatch, Version, Wants
 
 _POLL_SECONDS = 1.0  # how long a publisher's handler waits for a version
 _UNKNOWN_SECONDS = 30.0  # a name that is unknown for so long draws a warning
@@ -50,7 +51,7 @@ class _Findings(NamedTuple):
 class _Planned(NamedTuple):
     token: str
     wants: Wants
-    batches: list[Batch]
+    batches: list[PieceBatch]
     digest: bytes
 
 
@@ -73,7 +74,10 @@ class Subscriber:
     ) -> None:
         self._source, self._name, self._strict = mpirpc.get_worker_info(source), name, strict
         self._rounds = rounds = Rounds(f"a subscriber to {name!r}", comm, timeout)
-        self._version: int | None = None
+        self._held: Held | None = None
+        self._module: Callable[[], object] = type(None)  # the state last applied to, if a module
+        self._fetches = itertools.count()
+        self._applied = -1  # the number of that fetch
         self._outline: tuple[str, Outline] | None = None
         self._planned: _Planned | None = None
         self._received: Received | None = None
@@ -89,13 +93,13 @@ class Subscriber:
     @property
     def version(self) -> int | None:
         """The version that this rank last applied, or None."""
-        return self._version
+        return self._held.version if self._held else None
 
     def pull(self, state: Any, at_least: int | None = None) -> int | None:
         """`fetch` and `apply`. Returns the version now held."""
         if (update := self.fetch(state, at_least)) is not None:
             update.apply()
-        return self._version
+        return self.version
 
     def fetch(self, state: Any, at_least: int | None = None) -> Update | None:
         """Bring this rank's part of the newest version, and change nothing. Every rank calls this.
@@ -117,12 +121,14 @@ class Subscriber:
     def _fetch(self, state: Any, at_least: int | None, pinned: list[int]) -> Update | None:
         rounds = self._rounds
 
-        def ask() -> tuple[int | None, int | None]:
-            return None if at_least is None else operator.index(at_least), self._version
+        def ask() -> tuple[int | None, Held | None]:
+            is_other = isinstance(state, torch.nn.Module) and state is not self._module()
+            held = None if is_other else self._held
+            return None if at_least is None else operator.index(at_least), held
 
-        def pin(parts: list[tuple[int | None, int | None]]) -> Offer | None:
+        def pin(parts: list[tuple[int | None, Held | None]]) -> Edition | None:
             wanted, held = zip(*parts, strict=True)
-            oldest = None if None in held else min(held)
+            oldest = None if None in held or len({it.origin for it in held}) > 1 else min(held)
             offer = self._pin(rounds.agreed("at_least", list(wanted)), oldest)
             pinned.extend([offer.version] if offer else [])
             return offer
@@ -162,13 +168,11 @@ class Subscriber:
         version.is_fetched = True
         return Update(self, state, version, self._planned, self._received)
 
-    def _pin(self, at_least: int | None, held: int | None) -> Offer | None:
-        must_wait = at_least is not None and (held is None or held < at_least)
-        least = at_least if must_wait else None if held is None else held + 1
+    def _pin(self, at_least: int | None, held: Held | None) -> Edition | None:
         seconds, token = self._rounds.timeout, self._outline[0] if self._outline else ""
         deadline, source = time.monotonic() + seconds, self._source.name
         while True:
-            arguments = (self._name, self._reader, least, seconds, token)
+            arguments = (self._name, self._reader, at_least, held, seconds, token)
             found = mpirpc.rpc_sync(self._source, _shelf.offer, arguments, timeout=self._limit())
             if not isinstance(found, Absent):
                 return found
@@ -176,7 +180,7 @@ class Subscriber:
             if found.is_unknown and now > self._warn_at:
                 self._warn_at = math.inf
                 log.warning("a subscriber to %r asks %s, but %s", self._name, source, found.why)
-            if not must_wait:
+            if at_least is None or (held and held.version >= at_least and not found.is_replaced):
                 return None
             problem = f"version {at_least} of {self._name!r} from {source}"
             if found.is_final:
@@ -186,7 +190,9 @@ class Subscriber:
             if found.is_unknown:
                 time.sleep(min(0.02, deadline - now))
             else:
-                self._on_shelf(Shelf.await_version, least, min(_POLL_SECONDS, (deadline - now) / 2))
+                self._on_shelf(
+                    Shelf.await_version, at_least, min(_POLL_SECONDS, (deadline - now) / 2)
+                )
 
     @gc_pause.paused()
     def _match(self, version: Version, state: Any) -> _Findings:
@@ -202,7 +208,13 @@ class Subscriber:
         return _Findings(
             int("".join(reversed(bits)), 2),
             [dotted(path) for path in match.missing],
-            [f"{dotted(path)!r} {why}" for path, why in match.mismatched],
+            [
+                *(
+                    f"{dotted(path)!r} {why.replace('saved', 'published')}"
+                    for path, why in match.mismatched
+                ),
+                *_overlaps(match.reads),
+            ],
             self._planned.digest,
         )
 
@@ -219,6 +231,8 @@ class Subscriber:
         if unclaimed := functools.reduce(operator.and_, (found.unclaimed for found in findings)):
             paths = [path for path, _ in leaves(version.tree)]
             spare = [path for at, path in enumerate(paths) if path and unclaimed >> at & 1]
+            if len(spare) == len(paths):
+                lines.append("no key of the state is among those published")
             if self._strict or len(spare) == len(paths):
                 lines += [
                     f"{dotted(path)!r} is unexpected: the state has no such key" for path in spare
@@ -247,7 +261,7 @@ class Update:
         received: Received,
     ) -> None:
         self._subscriber, self._state, self._source = subscriber, state, source
-        self._planned = planned
+        self._planned, self._number = planned, next(subscriber._fetches)
         self._received: Received | None = received
 
     @property
@@ -264,9 +278,10 @@ class Update:
         """
         subscriber = self._subscriber
         with subscriber._applying, gc_pause.paused():
-            if subscriber._version is not None and self.version < subscriber._version:
+            mine = Held(self._source.offer.origin, self.version)
+            if self._number < subscriber._applied and subscriber._held not in (mine, None):
                 raise ValueError(
-                    f"this update is of version {self.version}, and {subscriber._version} has "
+                    f"this update is of version {self.version}, and {subscriber.version} has "
                     "been applied"
                 )
             if self._received is None:
@@ -275,14 +290,29 @@ class Update:
             match.run()
             if match.mismatched or _source.wants_of(match.reads) != self._planned.wants:
                 raise _mismatch(self._source, ["it has changed since the fetch; fetch again"])
-            subscriber._version = None  # if this fails, the state is of no version
+            subscriber._held = None  # if this fails, the state is of no version
             _fill(match.reads, self._planned.batches, self._received)
             for action in match.actions:
                 action()
-            subscriber._version, self._received, self._state = self.version, None, None
+            is_module = isinstance(self._state, torch.nn.Module)
+            subscriber._module = weakref.ref(self._state) if is_module else type(None)
+            subscriber._held, subscriber._applied = mine, max(self._number, subscriber._applied)
+            self._received = self._state = None
 
 
-def _fill(reads: Sequence[Read], batches: Sequence[Batch], received: Received) -> None:
+def _overlaps(reads: Sequence[Read]) -> Iterator[str]:
+    """Among contiguous tensors. Others, such as columns, may interleave."""
+    spans = sorted(
+        (str(into.device), into.data_ptr(), into.nbytes, stored.name)
+        for stored, _, into in reads
+        if into.is_contiguous() and into.nbytes
+    )
+    for (device, start, size, name), (other_device, at, _, other) in itertools.pairwise(spans):
+        if device == other_device and at < start + size and name != other:
+            yield f"{name!r} and {other!r} overlap in the state's memory"
+
+
+def _fill(reads: Sequence[Read], batches: Sequence[PieceBatch], received: Received) -> None:
     torch.autograd.graph.increment_version([read.into for read in reads])
     with torch.inference_mode():  # in which any tensor may be written to
         for batch, pieces in zip(batches, received.pieces, strict=True):

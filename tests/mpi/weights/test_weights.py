@@ -258,6 +258,30 @@ def valued(version):
     return {"w": torch.full((3,), float(version))}
 
 
+def test_after_a_rollback_a_new_publishers_versions_are_taken_however_low(rpc, alone):
+    publisher, subscriber, state = Publisher(comm=alone), Subscriber(me(), comm=alone), valued(0)
+    publisher.publish(8, valued(8))
+    early = subscriber.fetch(state)
+    publisher.publish(9, valued(9))
+    assert subscriber.pull(state) == 9
+    publisher.close()
+    assert subscriber.pull(state, at_least=4) == 9
+    Publisher(comm=alone).publish(4, valued(4))
+    assert subscriber.pull(state, at_least=4) == 4 and state["w"].tolist() == [4] * 3
+    with pytest.raises(ValueError, match="of version 8, and 4 has been applied"):
+        early.apply()
+
+
+def test_a_second_module_gets_the_version_too_and_overlapping_memory_is_refused(rpc, alone):
+    Publisher(comm=alone).publish(1, stack(1)[0])
+    subscriber, fused = Subscriber(me(), comm=alone), torch.zeros(42)
+    with pytest.raises(StateMismatchError, match="'weight' and 'bias' overlap"):
+        subscriber.pull({"weight": fused[:35].view(7, 5), "bias": fused[34:41]})
+    for model in (stack(2)[0], stack(3)[0]):
+        assert subscriber.pull(model, at_least=1) == 1
+        torch.testing.assert_close(model.state_dict(), stack(1)[0].state_dict())
+
+
 def test_a_slow_reader_is_named_and_still_gets_its_version(rpc, alone, monkeypatch):
     publisher, state = Publisher(comm=alone, keep=2, timeout=0.2), valued(0)
     publisher.publish(1, valued(1))
