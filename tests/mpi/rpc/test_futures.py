@@ -149,9 +149,10 @@ def test_asyncio_can_wait_for_futures_and_rrefs(rpc):
             child = slow.then(lambda _: 4)
             for when, call in (("FIRST_COMPLETED", (1, 1)), ("FIRST_EXCEPTION", (1, 0))):
                 quick = rpc.rpc_async(peer(), divmod, call)
-                assert await asyncio.wait([slow, quick], return_when=when) == ({quick}, {slow})
-            assert type(quick.exception()) is ZeroDivisionError
-        assert await asyncio.wait([slow, child]) == ({slow, child}, set()) and await child == 4
+                (done,), (_,) = await asyncio.wait([slow, quick], return_when=when)
+                assert quick.done() and not slow.done()
+            assert type(done.exception()) is ZeroDivisionError
+        assert len((await asyncio.wait([slow, child]))[0]) == 2 and await child == 4
         assert await made == 5
         with held_on(me()) as name:
             own = asyncio.ensure_future(rpc.remote(me(), hold, (name, 6)))

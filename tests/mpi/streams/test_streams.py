@@ -13,6 +13,8 @@ from tests.support.peers import barrier, echo, event, eventually, held_on, hold,
 
 pytestmark = pytest.mark.mpi
 
+ENDLESS = range(1 << 60)
+
 _made = {}
 
 
@@ -103,7 +105,7 @@ def test_the_producer_stays_ahead_by_no_more_than_it_may(rpc, start):
 @pytest.mark.parametrize("closes", [True, False])
 def test_closing_or_dropping_it_runs_the_generators_finally(rpc, start, closes):
     name = token()
-    stream = start(name, itertools.count())
+    stream = start(name, ENDLESS)
     assert next(stream) == 0
     if closes:
         stream.close()
@@ -119,7 +121,7 @@ def test_shutdown_closes_it(start):
     name = "a stream at shutdown"
     event(name).clear()
     with mpirpc.init_rpc():
-        stream = start(name, itertools.count())
+        stream = start(name, ENDLESS)
         assert next(stream) == 0
     assert event(name).is_set()
     with pytest.raises(mpirpc.MpirpcError, match="shut down, which closed the stream"):
@@ -148,7 +150,7 @@ def test_a_waiting_async_generator_is_closed_too():
 @pytest.mark.parametrize("kind", ["plain", "asynchronous"])
 def test_closing_an_actor_fails_its_streams(rpc, kind):
     actor, name = Actor(peer(), Source), token()
-    stream = getattr(actor.rpc_stream(), kind)(name, itertools.count())
+    stream = getattr(actor.rpc_stream(), kind)(name, ENDLESS)
     next(stream)
     actor.close()
     assert rpc.rpc_sync(peer(), lambda: event(name).is_set())

@@ -10,6 +10,7 @@ import mpirpc
 from mpirpc import Actor, ActorGroup, Executor, WorkerLostError
 from mpirpc.rpc._agent import current, hooks
 from mpirpc.rpc._threads import scheduler
+from mpirpc.rpc._tracing import spans
 from tests.support import agents, injection
 from tests.support.faults import Alarm, forget
 from tests.support.peers import echo, event, hold, signal, token
@@ -164,6 +165,18 @@ def test_any_other_exception_leaves_rpc_working_or_failed_as_a_whole(use):
 
     source = tuple(injection.SOURCE + it for it in ("_executor/dispatcher", "_streams"))
     assert injection.everywhere(scenario, injection.BARE, visits=1, source=source) > 20
+
+
+def test_a_trace_joins_each_kind_of_call_to_its_handler(monkeypatch):
+    monkeypatch.setattr(spans, "tracer", tracer := spans.Tracer())
+    with agents.running() as (_, both):
+        Actor(1, list).rpc_sync().copy()
+        assert list(mpirpc.rpc_stream(1, range, (20,))) == list(range(20))
+        assert Executor().submit(abs, -1).result() == 1
+        agents.shut_down(both)
+    handled = {span.call: span.function for span in tracer.spans if span.is_handler}
+    joined = {handled[span.call] for span in tracer.spans if not span.is_handler}
+    assert joined >= {"list", "list.copy", "range", "abs"}
 
 
 def lose(agent):
