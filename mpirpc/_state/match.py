@@ -274,6 +274,10 @@ class Match:
         ):
             why = f"is of {dtype_name(local.dtype)}, which cannot hold the saved {stored.dtype}"
             return self._mismatch(value, saved, path, why)
+        return self._fill(value, local, saved, path)
+
+    def _fill(self, value: Any, local: tensors.LocalView, saved: SavedTensor, path: Path) -> Any:
+        stored = saved.stored
         self.claimed.add(id(saved))
         if isinstance(value, np.ndarray):
             if not value.flags.writeable:

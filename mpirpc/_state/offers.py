@@ -1,7 +1,7 @@
-"""A second match, in which objects with loading code of their own get what was saved, and decide.
+"""The matches in which objects with loading code of their own get what was saved, and decide.
 
-It runs only after the first has found differences. Each such object becomes an `Offer`, which is
-made before any other value changes, and can be taken back if this object or another refuses.
+The second runs only after the first has found differences. Each object that differs becomes an
+`Offer`, which is made before any other value changes, and can be taken back if any object refuses.
 """
 
 from __future__ import annotations
@@ -12,12 +12,21 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from mpirpc._state import tensors
 from mpirpc._state.match import Match
-from mpirpc._state.source import Read, Saved, SavedPerRank, leaves
-from mpirpc._state.stateful import ModuleState, PerRank, Stateful, as_stateful, decides
+from mpirpc._state.ownership import Ownership
+from mpirpc._state.source import Read, Saved, SavedPerRank, SavedSparse, SavedTensor, leaves
+from mpirpc._state.stateful import (
+    ModuleState,
+    OptimizerState,
+    PerRank,
+    Stateful,
+    as_stateful,
+    decides,
+)
 from mpirpc._state.values import Path
 
 
@@ -43,7 +52,43 @@ class Offer:
         self.target.load_state_dict({**self.unchanged, **state} if self.unchanged else state)
 
 
-class LenientMatch(Match):
+class CarefulMatch(Match):
+    """Gives an object new tensors, as they were saved, where its present ones may be another's."""
+
+    _ownership: Ownership | None = None  # of the innermost object
+
+    def _stateful(self, stateful: Stateful, saved: Saved, path: Path) -> None:
+        outer, self._ownership = self._ownership, Ownership(stateful, path)
+        super()._stateful(stateful, saved, path)
+        self._ownership = outer
+
+    def _optimizer(self, optimizer: OptimizerState, saved: Saved, path: Path) -> None:
+        self._ownership = None
+        super()._optimizer(optimizer, saved, path)
+
+    def _may_fill(self, value: Any, path: Path) -> bool:
+        return self._ownership is None or self._ownership.may_fill(value, path)
+
+    def _fill(self, value: Any, local: tensors.LocalView, saved: SavedTensor, path: Path) -> Any:
+        if self._may_fill(value, path):
+            return super()._fill(value, local, saved, path)
+        return self._instead_of(value, saved)
+
+    def _sparse(self, value: torch.Tensor, saved: SavedSparse, path: Path) -> Any:
+        if value.shape != saved.shape or self._may_fill(value, path):
+            return super()._sparse(value, saved, path)
+        return self.take(saved).to(value.device)
+
+    def _instead_of(self, value: Any, saved: Saved) -> Any:
+        has_device = isinstance(value, torch.Tensor) and not value.is_meta
+        new = self.take(saved, device=value.device if has_device else "cpu")
+        if self.source.foreign and isinstance(value, np.ndarray) and isinstance(new, torch.Tensor):
+            with contextlib.suppress(TypeError):  # other formats do not tell arrays from tensors
+                return new.numpy()
+        return new
+
+
+class LenientMatch(CarefulMatch):
     def __init__(self, first: Match, wanted: set[int], refused: Collection[Path]) -> None:
         """`wanted` has the ids of the saved leaves that some participant has a place for."""
         super().__init__(first.source, first.local_state)
@@ -127,7 +172,7 @@ class LenientMatch(Match):
             return new
         if _is_matched(value) or isinstance(saved, SavedPerRank):
             return self._match(value, saved, path, ours=True)
-        return self.take(saved, device=value.device if isinstance(value, torch.Tensor) else "cpu")
+        return self._instead_of(value, saved)
 
     @contextlib.contextmanager
     def _reads_apart(self) -> Iterator[list[Read]]:

@@ -19,7 +19,7 @@ from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._public import exported_by
 from mpirpc._state import gc_pause
 from mpirpc._state.match import Match, read_tree
-from mpirpc._state.offers import LenientMatch
+from mpirpc._state.offers import CarefulMatch, LenientMatch
 from mpirpc._state.source import Pieces, Read, Saved, Source, children, leaves
 from mpirpc._state.stateful import LocalState
 from mpirpc._state.steps import Participants, T
@@ -76,7 +76,7 @@ class Loader:
         self._opened.callback(self.source.close)
         if isinstance(self.source, Checkpoint):
             self.source.check_visible()
-        self._first = Match(self.source, self.local_state)
+        self._first = CarefulMatch(self.source, self.local_state)
         return self._run(self._first)
 
     def reconsider(self, claimed: bytes, refused: Collection[Path]) -> _Findings:

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -165,3 +166,57 @@ def test_an_error_in_loading_code_names_the_key(path):
     fresh.load_state_dict = lambda state: state["y"]
     with pytest.raises(CheckpointError, match="load_state_dict of 'it' failed.* KeyError: 'y'"):
         load({"it": fresh}, path)
+
+
+class ModuleHolder(Holder, nn.Module):
+    def __init__(self, **state):
+        nn.Module.__init__(self)
+        self.state = state
+
+
+@pytest.mark.parametrize("kind", [Holder, ModuleHolder, lambda **state: Remembers(state)])
+@pytest.mark.parametrize("arange", [torch.arange, np.arange])
+@pytest.mark.parametrize("others_differ", [False, True])
+def test_an_object_gets_what_was_saved_in_memory_of_its_own(path, kind, arange, others_differ):
+    data, big = arange(8.0), torch.tensor([2**24 + 1])
+    saved = kind(views=[data[0:2], data[6:8]], twice=(data[:1], data[1:2]), count=big)
+    fresh = kind(views=[data[2:4], data[3:5]], twice=(data[4:5],) * 2, count=torch.zeros(1))
+    save({"it": saved, "other": Holder(x=counting(1))}, path)
+    load({"it": fresh, "other": Holder(x=counting(1 + others_differ))}, path)
+    assert data.tolist() == list(range(8))
+    assert_same(fresh.state_dict(), saved.state_dict())
+
+
+def test_an_objects_sparse_tensor_is_not_written_to(path):
+    save(Holder(x=counting(3).to_sparse()), path)
+    load(fresh := Holder(x=(shared := torch.ones(3).to_sparse())), path)
+    assert_same([fresh.state["x"].to_dense(), shared.to_dense()], [counting(3), torch.ones(3)])
+
+
+@pytest.mark.parametrize("through", ["attribute", "closure"])
+def test_a_wrappers_model_and_optimizer_load_without_a_second_copy(path, through):
+    def build():
+        model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.randn(4, 2)).square().sum().backward()
+        optimizer.step()
+
+        def tensors(model, optimizer):
+            return [*model.state_dict().values(), *optimizer.state[model[0].weight].values()]
+
+        class Wrapper(Holder):
+            def state_dict(self):
+                return tensors(*self.state["parts"])
+
+        class Closure(Holder):
+            def state_dict(self):
+                return tensors(model, optimizer)
+
+        return Wrapper(parts=(model, optimizer)) if through == "attribute" else Closure()
+
+    saved, fresh = build(), build()
+    own = fresh.state_dict()
+    save(saved, path)
+    load(fresh, path)
+    assert [each.data_ptr() for each in fresh.state] == [each.data_ptr() for each in own]
+    assert_same(own, saved.state_dict())
