@@ -26,10 +26,9 @@ _SCHEME = "mpi"
 def register() -> None:
     dist.Backend.register_backend("mpirpc", _create, extended_api=True, devices=["cpu", "cuda"])
     dist.register_rendezvous_handler(_SCHEME, _rendezvous)
-    if not (has_own_mpi := dist.is_mpi_available()):
+    if not dist.is_mpi_available():
         _torch_private.supply_mpi_backend(_store_for_mpi, functools.partial(_make_group, "mpi"))
-    ours = {"mpirpc"} if has_own_mpi else {"mpirpc", "mpi"}
-    _torch_private.allow_mixing(ours.__contains__, f"{_SCHEME}://")
+        _torch_private.allow_mixing(("mpi", "mpirpc"), f"{_SCHEME}://")
     _torch_private.before_each_batch(hand_batch_over)
     _extend_monitored_barrier()
 

@@ -71,7 +71,7 @@ def supply_mpi_backend(
     c10d._MPI_AVAILABLE = True
 
 
-def allow_mixing(is_ours: Callable[[str], bool], url: str) -> None:
+def allow_mixing(ours: Sequence[str], url: str) -> None:
     """For a backend such as "cpu:mpi,cuda:nccl", which then meets at `url` by default.
 
     torch makes a group's backends in turn, and drops the rest once one is a whole group, as ours
@@ -82,7 +82,7 @@ def allow_mixing(is_ours: Callable[[str], bool], url: str) -> None:
     signature = inspect.signature(new_group)
 
     def is_own_entry(entry: str) -> bool:
-        return is_ours(entry.partition(":")[2])
+        return entry.partition(":")[2] in ours
 
     @functools.wraps(new_group)
     def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:

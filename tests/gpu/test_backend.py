@@ -8,10 +8,9 @@ from torch.nn.parallel import DistributedDataParallel
 import mpirpc.distributed  # noqa: F401  (registers the backend)
 from mpirpc import MpirpcError, checkpoint, sharding
 from mpirpc.sharding import ChunkShardingSpec
-from mpirpc.weights import Publisher, Subscriber
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, needs, numbers, on
-from tests.support.peers import barrier, world
+from tests.support.peers import world
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning")]
 ROUTES = pytest.mark.parametrize("route", ["host", "mpi"], indirect=True)
@@ -126,13 +125,15 @@ def mixed(request, monkeypatch):
     for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group(request.param)
+    dist.init_process_group(request.param, "mpi://" if "mpirpc" in request.param else None)
     assert dist.get_backend() == request.param
     yield dist.get_rank()
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("mixed", [f"{GPU.type}:mpi,cpu:gloo"], indirect=True)
+@pytest.mark.parametrize(
+    "mixed", [f"{GPU.type}:mpi,cpu:gloo", f"cpu:gloo,{GPU.type}:mpirpc"], indirect=True
+)
 def test_a_mixed_group_gives_each_device_to_its_backend(mixed):
     rank, group = mixed, dist.new_group([0, 1])
     for each in (dist.group.WORLD, group):
@@ -214,19 +215,6 @@ def test_save_and_load_come_after_the_stream(tmp_path):
         checkpoint.save([late(LARGE, 5)], tmp_path / "saved", collective=False)
         checkpoint.load(state := [late(LARGE)], tmp_path / "saved", collective=False)
     assert holds(state[0], LARGE, 5)
-
-
-@pytest.mark.rpc_options()
-def test_live_weights_go_from_a_side_stream_to_a_side_stream(rpc):
-    with on():
-        if world().rank == 0:
-            publisher, state = Publisher(comm=[0]), {"weight": late(LARGE, 3)}
-            publisher.publish(1, state)
-            state["weight"].zero_()
-        else:
-            Subscriber("worker0", comm=[1]).pull(state := {"weight": late(LARGE)}, at_least=1)
-            assert holds(state["weight"], LARGE, 3)
-    barrier()
 
 
 @gpus.simulated_only

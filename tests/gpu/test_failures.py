@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import mpirpc
-from mpirpc._memory.gpu import buffers
-from mpirpc._mpi.transfer import staged
+from mpirpc._memory.gpu import buffers, streams
+from mpirpc._mpi.transfer import routes, staged
 from mpirpc.errors import DeadlineError, LaunchError, LimitError
 from mpirpc.rpc._serialization import shipment
 from tests.support import gpus
@@ -34,6 +34,20 @@ def test_so_does_a_route_that_does_not_exist(monkeypatch):
         monkeypatch.setenv("MPIRPC_GPU_ROUTE", "nvlink")
     with pytest.raises(LaunchError, match="worker1: MPIRPC_GPU_ROUTE must be one of host, ipc"):
         mpirpc.init_rpc()
+
+
+@pytest.mark.parametrize("claim", [True, False, None])
+def test_mpi_gets_pointers_only_on_request_and_not_if_it_says_no(claim, monkeypatch):
+    monkeypatch.setattr(streams, "KIND", "cuda")
+    monkeypatch.setattr(routes, "_cuda_support", lambda: claim)
+    monkeypatch.delenv("MPIRPC_GPU_ROUTE")
+    assert not routes.gives_pointers()
+    monkeypatch.setenv("MPIRPC_GPU_ROUTE", " MPI ")
+    if claim is False:
+        with pytest.raises(LaunchError, match="says that it takes no CUDA pointers"):
+            routes.gives_pointers()
+    else:
+        assert routes.gives_pointers()
 
 
 @simulated_only

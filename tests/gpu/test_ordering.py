@@ -12,7 +12,7 @@ import mpirpc
 from mpirpc.functions import async_execution
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, leads, needs, numbers, on
-from tests.support.peers import echo, eventually
+from tests.support.peers import echo, eventually, held_on, hold
 
 pytestmark = [
     pytest.mark.mpi,
@@ -197,11 +197,9 @@ def add_one_late(future):
 @needs("streams.follow_default:hold_stream")
 @leads
 def test_a_waiter_comes_after_the_callbacks():
-    go = threading.Event()
-    future = mpirpc.rpc_async(1, late, (SMALL,))
-    future.add_done_callback(lambda _: go.wait(30))
-    chain = future.then(add_one_late).then(add_one_late)
-    go.set()
+    with held_on(1) as name:
+        future = mpirpc.rpc_async(1, hold, (name, late(SMALL)))
+        chain = future.then(add_one_late).then(add_one_late)
     with on():
         assert holds(chain.wait(), SMALL, 2)
 

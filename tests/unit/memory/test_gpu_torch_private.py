@@ -31,5 +31,5 @@ def test_a_storage_on_memory_of_our_own():
 
 def test_the_question_whether_a_device_has_a_context():
     assert hasattr(torch._C, "_cuda_hasPrimaryContext") or not torch.backends.cuda.is_built()
-    stubs = Path(torch.__file__).parent / "_C" / "__init__.pyi"
-    assert "def _cuda_hasPrimaryContext(" in stubs.read_text(encoding="utf-8")
+    names = Path(torch.__file__).parent / "_dynamo" / "trace_rules.py"  # also of other builds
+    assert "torch._C._cuda_hasPrimaryContext" in names.read_text(encoding="utf-8")
