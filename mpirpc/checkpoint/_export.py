@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
+import math
 import os
 import secrets
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -17,17 +20,22 @@ from mpirpc._state.match import read_tree
 from mpirpc._state.plan import Names
 from mpirpc._state.source import Saved, SavedPerRank, SavedTensor, SavedValue, Source, leaves
 from mpirpc._state.values import Path, dotted
-from mpirpc.checkpoint._format import foreign, safetensors
+from mpirpc.checkpoint._format import commit, foreign, safetensors
 from mpirpc.checkpoint._format.io import sync_folder
 from mpirpc.checkpoint._format.safetensors import PendingWrite
 from mpirpc.checkpoint._inspect import Progress
+from mpirpc.checkpoint._steps import StepFolder
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Box
+
+_WRAPPERS = ("module", "_orig_mod")  # DDP and torch.compile
 
 
 def export(source: Source, tree: Saved, target: str, progress: Progress) -> list[str]:
     """Write a tree as one file, which appears whole or not at all. Returns the keys left out."""
     folder, name = os.path.split(target)
+    if not os.path.isdir(folder):
+        raise CheckpointError(f"cannot write {target}: there is no folder {folder}")
     partial = os.path.join(folder, f".{name[:100]}.{secrets.token_hex(4)}.partial")
     left_out: list[str] = []
     try:
@@ -55,6 +63,27 @@ def exported_files(folder: str) -> list[str]:
         *(name for name in names if name in (foreign.SINGLE, foreign.INDEX)),
         *(found[0] for found in shards if (found[1], found[4]) == ("model", ".safetensors")),
     ]
+
+
+def check_is_not_ours(folder: str) -> None:
+    """mpirpc would go on reading its own files there, and other programs the export."""
+    if not os.path.isdir(folder):
+        return
+    if (is_run := bool(StepFolder(folder).numbers())) or commit.generations(folder):
+        what = "the steps of a CheckpointManager" if is_run else "a checkpoint of mpirpc's"
+        raise CheckpointError(f"{folder} holds {what}; export to a folder of its own")
+
+
+def key_of_model(tree: Saved) -> str:
+    """What stands before the names in the tree's largest state dict, a wrapper's prefix too."""
+    sizes: Counter[str] = Counter()
+    for path, leaf in leaves(tree):
+        # An optimizer's state lies under numbers, or under "state" and a name.
+        is_named = all(isinstance(key, str) for key in path) and path[-3:-2] != ("state",)
+        if isinstance(leaf, SavedTensor) and path and is_named:
+            wrappers = itertools.takewhile(_WRAPPERS.__contains__, str(path[-1]).split(".")[:-1])
+            sizes[dotted((*path[:-1], *wrappers))] += math.prod(leaf.shape)
+    return max(sizes, key=sizes.__getitem__, default="")
 
 
 def export_folder(

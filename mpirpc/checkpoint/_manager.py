@@ -6,11 +6,12 @@ import contextlib
 import functools
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._mpi.transfer import exchange
+from mpirpc._process import network_files
 from mpirpc._public import exported_by
 from mpirpc._state import gc_pause
 from mpirpc._state.steps import Participants
@@ -19,8 +20,8 @@ from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._errors import warn
 from mpirpc.checkpoint._format import commit, foreign
 from mpirpc.checkpoint._participants import Scope
-from mpirpc.checkpoint._retention import Line, Retention, latest_line, line_from
-from mpirpc.checkpoint._steps import StepFolder, name_of
+from mpirpc.checkpoint._retention import Line, Retention, line_from
+from mpirpc.checkpoint._steps import StepFolder, name_of, notes_of
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import open_team
 
@@ -28,6 +29,11 @@ if TYPE_CHECKING:
     from mpirpc.sharding.internal import Members
 
 _NOT_OURS = "{} holds a checkpoint of another format, which checkpoint.load can read"
+
+
+def _listed(steps: Sequence[object]) -> str:
+    shown = [*steps[:5], "...", *steps[-15:]] if len(steps) > 21 else steps
+    return ", ".join(map(str, shown))
 
 
 @exported_by("mpirpc.checkpoint")
@@ -39,6 +45,8 @@ class CheckpointManager:
     SIGTERM; see `save_if_preempted`. The other options are those of `save`. Building a manager
     neither communicates nor touches the folder.
     """
+
+    _has_begun = False  # on the leader: whether it has restored or saved
 
     def __init__(
         self,
@@ -86,6 +94,7 @@ class CheckpointManager:
         """Delete a step, if it is there; of a link, only the link. One rank may call it, or all."""
         _background.wait()
         try:
+            self._steps.keep_line()
             self._steps.delete(step)
         except OSError as error:
             raise CheckpointError(f"cannot delete {self.path(step)}: {error}") from error
@@ -162,23 +171,34 @@ class CheckpointManager:
 
     def _extras(self, step: int, metric: float | None) -> _save.Extras:
         step, metric = operator.index(step), None if metric is None else float(metric)
-        prepare = functools.partial(self._prepare, step, metric)
-        return _save.Extras(step, prepare, functools.partial(self._prune, step), self._plans)
+        warnings: list[str] = []
+        prepare = functools.partial(self._prepare, step, metric, warnings)
+        prune = functools.partial(self._prune, step)
+        return _save.Extras(step, prepare, prune, self._plans, warnings)
 
-    def _prepare(self, step: int, metric: float | None) -> dict[str, Any]:
+    def _prepare(self, step: int, metric: float | None, warnings: list[str]) -> dict[str, Any]:
         self._steps.check_is_no_checkpoint(of_any_kind=False)
         records = self._steps.records()
-        line, old = self._rollback or latest_line(records), records.get(step)
+        line, old = self._rollback or self._steps.line(records), records.get(step)
+        live = {n: r.generation for n, r in records.items() if r.generation not in line.abandoned}
+        if not self._has_begun and (ahead := [n for n in live if n >= step]):
+            line = Line(line.rollbacks + 1, line.abandoned | {live[n] for n in ahead})
+            warnings.append(
+                f"step {step} was saved without a restore, and {self._steps.folder} already had "
+                f"the steps {_listed(ahead)}. Those are now abandoned: they stay on disk, but a "
+                "restart goes on from the new saves. Call restore first to continue a run, or give "
+                "a new run its own folder."
+            )
         self._steps.make_room(step, old if old and old.generation in line.abandoned else None)
         notes: dict[str, Any] = {"step": step, "metric": metric}
         if line.rollbacks:
-            notes.update(rollbacks=line.rollbacks, abandoned=sorted(line.abandoned))
+            notes.update(notes_of(line))
         return notes
 
     def _survey(self) -> tuple[dict[int, float | None], set[int]]:
         """Of the latest line, the good steps with their metrics, and the damaged ones."""
         records = self._steps.records()
-        abandoned = latest_line(records).abandoned
+        abandoned = self._steps.line(records).abandoned
         live = {step: r.metric for step, r in records.items() if r.generation not in abandoned}
         damaged = self._damaged & live.keys()
         return {step: metric for step, metric in live.items() if step not in damaged}, damaged
@@ -186,13 +206,14 @@ class CheckpointManager:
     def _candidates(self) -> list[int]:
         """The steps that no rollback has abandoned, in any condition."""
         records = self._steps.records()
-        abandoned = latest_line(records).abandoned
+        abandoned = self._steps.line(records).abandoned
         left = {step for step, record in records.items() if record.generation in abandoned}
         return [step for step in self._steps.numbers() if step not in left]
 
     def _prune(self, saved: int) -> None:
         self._damaged.discard(saved)
-        self._rollback = None
+        self._rollback, self._has_begun = None, True
+        self._steps.keep_line()
         for step in self._retention.expired(*self._survey(), saved):
             self._steps.delete(step)
         self._steps.clear_debris()
@@ -202,9 +223,16 @@ class CheckpointManager:
     ) -> tuple[int | None, list[int], list[str]]:
         self._steps.check_is_no_checkpoint(of_any_kind=True)
         if step is not None:
+            is_there = network_files.exists(self.path(step))
+            if not is_there and step not in (there := self._steps.numbers()):
+                has = f"it has the steps {_listed(there)}" if there else "it has no steps"
+                raise CheckpointError(
+                    f"no checkpoint of step {step} in {self._steps.folder}: {has}"
+                )
             _, warnings = _load.direct_load(participants, strict, name_of(step))
             records = self._steps.records()
-            self._rollback = line_from(step, records) if step in records else None
+            latest, self._has_begun = self._steps.line(records), True
+            self._rollback = line_from(step, records, latest) if step in records else None
             return step, [], warnings
         damaged, warnings = [], []
         for candidate in reversed(self._candidates()):
@@ -222,13 +250,18 @@ class CheckpointManager:
                 damaged.append(candidate)
                 warnings.append(f"skipped step {candidate}, which is damaged: {error}")
             else:
-                self._rollback = None
+                self._rollback, self._has_begun = None, True
                 return candidate, damaged, warnings
         folder = self._steps.folder
         if damaged:
             heading = f"every checkpoint in {folder} is damaged:"
             way = "To start afresh, move them away, or delete each with the manager's delete(step)."
             raise DamagedCheckpointError("\n".join([heading, *warnings, way]))
+        if left := [*map(name_of, self._steps.records()), *self._steps.set_aside()]:
+            raise CheckpointError(
+                f"{folder} has only abandoned steps: {_listed(left)}. Go back to one with "
+                "restore(step=...) or checkpoint.load, or delete them to start afresh."
+            )
         if foreign.has_weights(folder):
             warnings.append(f"there is no step to restore: {_NOT_OURS.format(folder)}")
         return None, [], warnings

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Line(NamedTuple):
-    """A line of saves. Each save records its own, so the latest line outlives any one step."""
+    """A line of saves. Each save records its own, and the run's folder keeps the latest."""
 
     rollbacks: int = 0  # how many led to it
     abandoned: frozenset[str] = frozenset()  # by generation, since a step may be saved again
@@ -23,16 +23,16 @@ class Record(NamedTuple):
     line: Line
 
 
-def latest_line(records: Mapping[int, Record]) -> Line:
-    lines = [record.line for record in records.values()]
-    latest = max((line.rollbacks for line in lines), default=0)
+def latest_line(records: Mapping[int, Record], kept: Line) -> Line:
+    lines = [kept, *(record.line for record in records.values())]
+    latest = max(line.rollbacks for line in lines)
     lists = [line.abandoned for line in lines if line.rollbacks == latest]
     return Line(latest, frozenset().union(*lists) & {r.generation for r in records.values()})
 
 
-def line_from(step: int, records: Mapping[int, Record]) -> Line:
+def line_from(step: int, records: Mapping[int, Record], latest: Line) -> Line:
     """The line that goes on from a step. It abandons every save that did not lead to that one."""
-    own, latest = records[step].line, latest_line(records)
+    own = records[step].line
     abandoned = frozenset(
         generation
         for other, (generation, _, line) in records.items()

@@ -25,6 +25,7 @@ from mpirpc.checkpoint._errors import warn
 from mpirpc.checkpoint._format import commit, manifest, safetensors
 from mpirpc.checkpoint._format.safetensors import PendingWrite, Seal
 from mpirpc.checkpoint._participants import Scope, assemble
+from mpirpc.checkpoint._steps import other_contents
 from mpirpc.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -153,6 +154,7 @@ class Extras(NamedTuple):
     prepare: Callable[[], Mapping[str, Any]] = dict  # on the leader; gives the manifest's notes
     after_commit: Callable[[], None] = lambda: None
     memory: PlanMemory | None = None
+    warnings: Sequence[str] = ()  # which `prepare` may add to
 
 
 def capture(participants: Participants[Saver]) -> None:
@@ -212,8 +214,12 @@ def write_and_commit(participants: Participants[Saver], extras: Extras) -> list[
     except BaseException:
         generation.abandon()
         raise
-    warnings = planner.warnings()
+    warnings = [*planner.warnings(), *extras.warnings]
     try:
+        if others := other_contents(folder):
+            warnings.append(
+                f"{folder} is saved, but it also holds {others}. Give a checkpoint its own folder."
+            )
         commit.sweep(folder)
         extras.after_commit()
     except OSError as error:

@@ -3,22 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import operator
 import os
 import re
-from typing import NamedTuple
+import secrets
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from mpirpc._process import network_files
-from mpirpc.checkpoint._format import commit
-from mpirpc.checkpoint._retention import Line, Record
+from mpirpc.checkpoint._format import commit, foreign
+from mpirpc.checkpoint._format.io import sync_folder
+from mpirpc.checkpoint._retention import Line, Record, latest_line
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
+
+_LINE = "rollbacks.json"
+
+
+def notes_of(line: Line) -> dict[str, Any]:
+    return {"rollbacks": line.rollbacks, "abandoned": sorted(line.abandoned)}
+
+
+def _line_in(notes: Mapping[str, Any]) -> Line:
+    return Line(int(notes.get("rollbacks", 0)), frozenset(notes.get("abandoned", ())))
 
 
 def name_of(step: int) -> str:
+    if not hasattr(step, "__index__"):
+        raise TypeError(f"a step is a whole number, not a {type(step).__qualname__}")
     step = operator.index(step)
     if step < 0:
         raise ValueError(f"a step cannot be negative, as {step} is")
     return f"step-{step:08d}"
+
+
+def other_contents(folder: str) -> str:
+    """What a folder holds that one checkpoint saved there would be confused with, if anything."""
+    if os.path.isdir(folder) and StepFolder(folder).numbers():
+        return "the steps of a CheckpointManager, whose restore reads only those"
+    if foreign.has_weights(folder):
+        return "weights in another format, which from_pretrained and other programs go on reading"
+    return ""
 
 
 class _Cached(NamedTuple):
@@ -67,13 +92,53 @@ class StepFolder:
             document = commit.read_document(self.path(step))
             notes, metric = document["notes"], document["notes"].get("metric")
             try:
-                line = Line(int(notes.get("rollbacks", 0)), frozenset(notes.get("abandoned", ())))
+                line = _line_in(notes)
             except (TypeError, ValueError) as error:
                 raise DamagedCheckpointError(f"step {step} has malformed notes") from error
             metric = metric if isinstance(metric, float) else None
             known = _Cached(stamp, Record(document["generation"], metric, line))
             self._cache = {**self._cache, step: known}  # a background save may be reading it
         return known.record
+
+    def line(self, records: Mapping[int, Record]) -> Line:
+        """The latest line of saves, even if its own steps are gone."""
+        return latest_line(records, self._kept_line())
+
+    def _kept_line(self) -> Line:
+        path = os.path.join(self.folder, _LINE)
+        network_files.exists(path)
+        try:
+            with open(path, "rb") as file:
+                return _line_in(json.load(file))
+        except FileNotFoundError:
+            return Line()
+        except (AttributeError, TypeError, ValueError) as error:
+            raise DamagedCheckpointError(
+                f"{path}, which lists the abandoned steps, is damaged: {error}. Delete it to go by "
+                "the steps' own manifests."
+            ) from error
+
+    def keep_line(self) -> None:
+        """Copy the latest line out of the manifests, which may be deleted or lost."""
+        line = self.line(self.records())
+        if line.rollbacks <= self._kept_line().rollbacks:
+            return
+        partial = os.path.join(self.folder, f".{_LINE}.{secrets.token_hex(4)}")
+        try:
+            with open(partial, "x", encoding="ascii") as file:
+                json.dump(notes_of(line), file)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, os.path.join(self.folder, _LINE))
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(partial)
+        sync_folder(self.folder)
+
+    def set_aside(self) -> list[str]:
+        """The names of the abandoned steps that `make_room` has renamed."""
+        names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
+        return sorted(name for name in names if re.match(r"step-[0-9]{8,}\.abandoned-", name))
 
     def loss(self, step: int) -> str:
         """What a step without a manifest has lost. Nothing, if it is what a killed save left."""

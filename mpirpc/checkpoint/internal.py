@@ -1,7 +1,13 @@
 """All that `mpirpc ckpt` and the benchmarks may use of checkpoint, beside its public names."""
 
 from mpirpc._state.source import Source
-from mpirpc.checkpoint._export import export, export_folder, exported_files
+from mpirpc.checkpoint._export import (
+    check_is_not_ours,
+    export,
+    export_folder,
+    exported_files,
+    key_of_model,
+)
 from mpirpc.checkpoint._format.commit import absolute, has_manifest, manifest_path
 from mpirpc.checkpoint._format.manifest import nbytes
 from mpirpc.checkpoint._format.reader import open_source
@@ -17,11 +23,13 @@ __all__ = [
     "Source",
     "absolute",
     "capture",
+    "check_is_not_ours",
     "committed_steps",
     "details",
     "export",
     "export_folder",
     "exported_files",
+    "key_of_model",
     "manifest_path",
     "nbytes",
     "open_source",

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import os
 import re
+import shlex
 import sys
 from typing import TYPE_CHECKING
 
@@ -133,6 +134,8 @@ def _export(source: Source, options: argparse.Namespace) -> int:
 
     output = internal.absolute(options.output)
     is_file = options.output.endswith(_FILES)
+    if not is_file:
+        internal.check_is_not_ours(output)
     old = [""] * os.path.lexists(output) if is_file else internal.exported_files(output)
     if old and not options.force:
         name = options.output if is_file else os.path.join(options.output, old[0])
@@ -149,6 +152,15 @@ def _export(source: Source, options: argparse.Namespace) -> int:
     if left_out:
         _say(f"left out, since safetensors holds only tensors: {', '.join(left_out)}")
     _say(f"wrote {options.output}")
+    is_models = not is_file or os.path.basename(output) == "model.safetensors"
+    if is_models and (prefix := internal.key_of_model(tree)):
+        key = f"{options.key}.{prefix}" if options.key else prefix
+        warning = (
+            f"mpirpc ckpt: warning: names there start with {prefix + '.'!r}, so from_pretrained "
+            "may match none and leave the model's weights random. To export the model alone, "
+            f"pass --key {shlex.quote(key)} --force"
+        )
+        print(_printable(warning), file=sys.stderr)
     if not (is_file or os.path.exists(os.path.join(output, "config.json"))):
         _say("from_pretrained also needs the model's config.json there")
     return 0

@@ -38,6 +38,11 @@ _DATA_FILE = re.compile(r"[0-9]{5,}\.safetensors")
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """Other threads and other workers may have another working directory."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(
+            f"the path of a checkpoint is a str or a Path, not a {type(path).__qualname__}. "
+            "save and load take the state first, and then the path."
+        )
     if not (text := os.fsdecode(path)):
         raise ValueError("the path of a checkpoint cannot be empty")
     if _URL.match(text):

@@ -87,9 +87,10 @@ def test_restore_falls_back_past_each_kind_of_damage(path):
 
 
 def test_the_last_good_checkpoint_is_never_deleted(path):
-    filled(path, [10, 30], keep=2)
+    manager = filled(path, [10], keep=1)
+    filled(path, [30], keep=2)
     damage(path, 30)
-    manager = filled(path, [20], keep=1)
+    manager.save(20, at(20))
     with pytest.raises(CheckpointError, match="cannot store"):
         manager.save(40, {"bad": print})
     with pytest.warns(CheckpointWarning, match="skipped step 30"):
@@ -301,3 +302,76 @@ def test_a_tilde_is_expanded_and_a_url_is_refused(tmp_path, monkeypatch):
     filled("./~/old", [1])
     with pytest.raises(ValueError, match="only ./~/old exists"):
         CheckpointManager("~/old")
+
+
+def rolled_back(path):
+    manager = filled(path, [10, 20, 30], keep=5)
+    manager.restore(at(0), step=10)
+    manager.save(11, at(11))
+    return manager
+
+
+def test_steps_stay_abandoned_when_the_newer_ones_go(path):
+    manager = rolled_back(path)
+    (path / "step-00000011/manifest.json").unlink()
+    with pytest.warns(CheckpointWarning, match="skipped step 11"):
+        assert restarted(path) == 10
+    manager.delete(11)
+    assert restarted(path) == 10
+    manager.delete(10)
+    with pytest.raises(CheckpointError, match="only abandoned steps: step-00000020, step-0+30"):
+        manager.restore(at(0))
+    manager.restore(at(0), step=20)
+    manager.save(21, at(21))
+    manager.delete(21)
+    assert restarted(path) == 20
+
+
+def test_a_damaged_list_of_abandoned_steps_is_named_and_written_again(path):
+    manager = rolled_back(path)
+    (path / "rollbacks.json").write_text("{")
+    with pytest.raises(DamagedCheckpointError, match=r"rollbacks.json, .* Delete it"):
+        manager.restore(at(0))
+    (path / "rollbacks.json").unlink()
+    manager.delete(11)
+    assert restarted(path) == 10
+
+
+@pytest.mark.parametrize("first", [5, 10])
+def test_a_run_that_did_not_restore_abandons_the_old_runs_steps(path, first):
+    filled(path, [10, 20, 30])
+    manager = CheckpointManager(path, keep=1)
+    with pytest.warns(CheckpointWarning, match="without a restore.* steps 10, 20, 30") as caught:
+        manager.save(first, at(first))
+        manager.save(20, {**at(20), "step": "new"})
+    state = at(0)
+    assert len(caught) == 1 and CheckpointManager(path).restore(state) == 20
+    assert state["step"] == "new"
+    steps = sorted(str(read(each)["step"]) for each in path.glob("step-*"))
+    assert steps == [
+        "10",
+        "20",
+        "30",
+        "new",
+    ]
+
+
+def test_restoring_a_step_that_is_gone_lists_the_others(path):
+    with pytest.raises(CheckpointError, match="step 1 in .*: it has the steps 2, 3"):
+        filled(path, [1, 2, 3], keep=2).restore(at(0), step=1)
+
+
+def test_swapped_arguments_are_named(path):
+    with pytest.raises(TypeError, match="not a dict. save and load take the state first"):
+        save(path, at(1))
+    with pytest.raises(TypeError, match="a step is a whole number, not a dict"):
+        CheckpointManager(path).save(at(1), 1)
+
+
+def test_a_save_beside_another_state_warns(path, tmp_path):
+    filled(path, [1])
+    with pytest.warns(CheckpointWarning, match="also holds the steps of a CheckpointManager"):
+        save(at(1), path)
+    (tmp_path / "model.safetensors").touch()
+    with pytest.warns(CheckpointWarning, match="also holds weights in another format"):
+        save(at(1), tmp_path)

@@ -110,3 +110,25 @@ def test_progress_shows_only_on_a_terminal(saved, monkeypatch, terminal):
     monkeypatch.setattr(ckpt, "_SECONDS_BEFORE_PROGRESS", 0)
     assert main(["ckpt", "verify", str(saved)]) == 0
     assert ("%" in stream.getvalue()) == terminal
+
+
+def test_an_export_that_from_pretrained_would_not_match_suggests_the_key(saved, tmp_path, run):
+    status, text = run("export", saved, tmp_path / "out")
+    assert status == 0 and "weights random" in text and "pass --key model --force" in text
+    status, text = run("export", saved, tmp_path / "out", "--key", "model", "--force")
+    assert status == 0 and "warning" not in text
+    save_file({"module.weight": counting(2)}, tmp_path / "ddp.safetensors")
+    assert "--key module " in run("export", tmp_path / "ddp.safetensors", tmp_path / "ddp")[1]
+
+
+def test_an_export_to_the_wrong_place_is_refused(saved, tmp_path, run):
+    CheckpointManager(tmp_path / "run", collective=False).save(1, {})
+    before = sorted(tmp_path.rglob("*"))
+    for output, message in [
+        (tmp_path / "no/x.pt", f"there is no folder {tmp_path / 'no'}"),
+        (tmp_path / "run", "holds the steps of a CheckpointManager"),
+        (saved, "holds a checkpoint of mpirpc's"),
+    ]:
+        status, text = run("export", saved, output, "--force")
+        assert status == 1 and message in text
+    assert sorted(tmp_path.rglob("*")) == before

@@ -248,7 +248,8 @@ def test_files_that_are_not_ours_stay(path, tmp_path):
     ]
     for file in theirs:
         file.write_text("mine")
-    save(whole(2), path)
+    with pytest.warns(UserWarning, match="also holds weights in another format"):
+        save(whole(2), path)
     assert [file.read_text() for file in theirs] == ["mine"] * 5
     assert saved_value(path) == 2
 
