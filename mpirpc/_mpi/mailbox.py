@@ -22,7 +22,7 @@ TAG = 0
 LIMIT = 3
 
 
-class Mailbox:
+class RankMailbox:
     """Sends are synchronous, so that a rank can tell when nothing of its own is left in flight."""
 
     def __init__(self, comm: Comm) -> None:

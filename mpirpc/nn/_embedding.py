@@ -21,7 +21,7 @@ from mpirpc._public import exported_by
 from mpirpc._state.remote import Chunk, Place
 from mpirpc.autograd.internal import current_context
 from mpirpc.nn import _chunks
-from mpirpc.nn._proxy import LoadResult, Proxy, State, parse_place
+from mpirpc.nn._proxy import LoadResult, RemoteChild, State, parse_place
 from mpirpc.rpc.internal import call_each
 from mpirpc.sharding.internal import Box, chunk
 
@@ -38,7 +38,7 @@ class _Fetched(NamedTuple):
     padding_idx: int | None
 
 
-class _RemoteTable(Proxy):
+class _RemoteTable(RemoteChild):
     _instead = "Give its device and dtype when you make it."
 
     def _build(

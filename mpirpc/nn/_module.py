@@ -11,11 +11,11 @@ import mpirpc
 from mpirpc import RRef
 from mpirpc._public import exported_by
 from mpirpc.nn import _served
-from mpirpc.nn._proxy import LoadResult, Proxy, State, parse_place
+from mpirpc.nn._proxy import LoadResult, RemoteChild, State, parse_place
 
 
 @exported_by("mpirpc.nn")
-class RemoteModule(Proxy):
+class RemoteModule(RemoteChild):
     """Builds `module_cls(*args, **kwargs)` at `remote_device`: "worker1/cpu" or "rank:1/cuda:0".
 
     Its forward runs there, under the caller's grad mode, inference mode and autocast.

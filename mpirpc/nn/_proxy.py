@@ -34,7 +34,7 @@ _put_off: ContextVar[list[Callable[[], list[str]]] | None] = ContextVar(
 def _refused(name: str) -> Any:
     """In place of an inherited method that would leave the remote module as it is, silently."""
 
-    def refuse(self: Proxy, *args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(self: RemoteChild, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
             f"Method ``{name}`` not supported for {type(self).__name__}: the module is at "
             f"{self._location()}. {self._instead}"
@@ -43,7 +43,7 @@ def _refused(name: str) -> Any:
     return refuse
 
 
-class Proxy(torch.nn.Module):
+class RemoteChild(torch.nn.Module):
     to, type, requires_grad_, share_memory = map(
         _refused, ("to", "type", "requires_grad_", "share_memory")
     )
@@ -134,7 +134,7 @@ class Proxy(torch.nn.Module):
 @contextlib.contextmanager
 def states_fetched(module: torch.nn.Module) -> Iterator[None]:
     """Fetch the states of the proxies in a module now, for a `state_dict` in the block."""
-    proxies = [each for each in module.modules() if isinstance(each, Proxy)]
+    proxies = [each for each in module.modules() if isinstance(each, RemoteChild)]
     token = _fetched.set({id(proxy): proxy._fetch_state() for proxy in proxies})
     try:
         yield

@@ -1,4 +1,4 @@
-"""The private torch names that remote modules use, beside the methods that `Proxy` overrides."""
+"""The private torch names that remote modules use, beside the methods that `RemoteChild` overrides."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import diagnosis
-from mpirpc._mpi.mailbox import Mailbox
+from mpirpc._mpi.mailbox import RankMailbox
 from mpirpc._mpi.waiting import wait_until
 
 _THREAD = "pytest-mpi-alarm"
@@ -38,7 +38,7 @@ class Link:
         comm = library.start().COMM_WORLD.Dup()
         self.rank, self.size = comm.rank, comm.size
         self.earlier_failures: list[str] = []  # which pytest would have shown at the end
-        self._mailbox = Mailbox(comm)
+        self._mailbox = RankMailbox(comm)
         self._lock = threading.RLock()
         self._stdout = os.dup(1)  # tests run with their output captured
         self._values: dict[int, list[tuple[str, Any]]] = {rank: [] for rank in range(self.size)}

@@ -18,7 +18,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi import library, registry
-from mpirpc._mpi.mailbox import Mailbox
+from mpirpc._mpi.mailbox import RankMailbox
 from mpirpc._mpi.registry import Report, TeamId
 from mpirpc._process import ending, settings
 from mpirpc._process.processes import Process
@@ -64,7 +64,7 @@ class Monitor:
         before_me = [(self._rank - step) % comm.size for step in range(1, comm.size)]
         self._neighbours = [r for r in before_me if processes[self._rank].can_see(processes[r])]
         self._lock = threading.Lock()
-        self._mailbox = Mailbox(comm)
+        self._mailbox = RankMailbox(comm)
         self._told = dict.fromkeys(self.liveness.listeners, (0, 0.0))  # version and time
         self._stepped = self._looked = time.monotonic()
         self._stopped: int | None = None

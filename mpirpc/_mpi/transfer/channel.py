@@ -23,7 +23,7 @@ from mpirpc._memory.views import Loan
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer import bulk, staged
 from mpirpc._mpi.transfer.inbox import Cargo, Inbox
-from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Later, Outbox, Tags
+from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Delayed, Outbox, Tags
 from mpirpc._mpi.transfer.routes import Routes
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ class Channel:
             except BaseException as error:
                 self._fail(to, error)
 
-    def send_later(self, to: int, message: Later, size: int, token: object) -> None:
+    def send_later(self, to: int, message: Delayed, size: int, token: object) -> None:
         """Queue a small message that a GPU has yet to finish."""
         with self._lock:
             try:

@@ -50,7 +50,7 @@ class Announcement(NamedTuple):
 Item = bytes | tuple[object, ...]  # a message, or an announcement's fields
 
 
-class Later(NamedTuple):
+class Delayed(NamedTuple):
     """An item that waits for a GPU. So do all behind it, since messages keep their order."""
 
     is_ready: Callable[[], bool]  # once true, it stays so
@@ -63,7 +63,7 @@ class Outbox:
         self.counted = 0  # messages
         self.room = _BUFFERS_PER_RECEIPT - 1  # until the next receipt; none once it is closed
         self.is_closed = False
-        self.backlog: deque[tuple[Item | Later, int, object]] = deque()
+        self.backlog: deque[tuple[Item | Delayed, int, object]] = deque()
         self.unfinished: deque[Request] = deque()
         self.flows: deque[bulk.Outflow | staged.Outflow] = deque()
         self._comm, self._bulk_comm, self._tags = comm, bulk_comm, tags
@@ -113,14 +113,14 @@ class Outbox:
         )
         sizes = [len(loan.view) for loan in loans]
         fields = tuple(Announcement(head, has_body, sizes, tag, piece_bytes, is_guarded, places))
-        self.backlog.append((Later(flow.is_ready, lambda: fields), len(head), token))
+        self.backlog.append((Delayed(flow.is_ready, lambda: fields), len(head), token))
         self.flows.append(flow)
 
     def advance(self) -> int:
         """Send what may go now. Returns the bytes that the peer is about to take, if any moved."""
         moving = 0
         while self.backlog:
-            if isinstance(first := self.backlog[0][0], Later) and not first.is_ready():
+            if isinstance(first := self.backlog[0][0], Delayed) and not first.is_ready():
                 break
             if self.room <= 0 and not (self._receipt is None or self._receipt.Test()):
                 break
@@ -138,7 +138,7 @@ class Outbox:
             item, length, _ = self.backlog[len(items)]
             if items and size + length > _BATCH_BYTES:
                 break
-            if isinstance(item, Later):
+            if isinstance(item, Delayed):
                 if not item.is_ready():
                     break
                 item = item.make()
@@ -177,7 +177,7 @@ class Outbox:
     def send_last(self, message: bytes, is_sound: bool) -> None:
         """Send a last message at once, and with it the backlog unless that may be damaged."""
         while is_sound and self.backlog and not self.flows:
-            if isinstance(first := self.backlog[0][0], Later) and not first.is_ready():
+            if isinstance(first := self.backlog[0][0], Delayed) and not first.is_ready():
                 break
             self._send_batch(is_receipt=False)
         tag = self._tags.whole if is_sound and not self.flows else self._tags.urgent

@@ -43,7 +43,7 @@ class Pair(NamedTuple):
     target: str
 
 
-class Link:
+class SharedArea:
     """The shared area of a pair. The flows that need it take turns, in the order of sending."""
 
     def __init__(self, area: ipc.Area) -> None:
@@ -80,7 +80,7 @@ class Routes:
 
     def __init__(self, rank: int) -> None:
         self.rank = rank  # in the team
-        self.links: dict[Pair, Link] = {}
+        self.links: dict[Pair, SharedArea] = {}
         self.refusals: dict[Pair, str] = {}  # why a trial failed
 
     def pick(self, pair: Pair) -> str:
@@ -120,7 +120,7 @@ class Routes:
         area = _spare_areas[device].pop() if _spare_areas[device] else ipc.Area(device)
         with streams.on(streams.own_stream(device, "out")):
             area.slots[-1][-_TRIAL_BYTES:] = torch.frombuffer(bytearray(sample), dtype=torch.uint8)
-        self.links[pair] = Link(area)
+        self.links[pair] = SharedArea(area)
         return area.handle, sample
 
     def _accept(self, pair: Pair, handle: bytes, sample: bytes) -> str | None:
@@ -134,7 +134,7 @@ class Routes:
                 return "the trial transfer gave other bytes than were sent"
         except (OSError, RuntimeError) as error:
             return str(error)
-        self.links[pair] = Link(area)
+        self.links[pair] = SharedArea(area)
         return None
 
     def close(self, clean: bool) -> None:

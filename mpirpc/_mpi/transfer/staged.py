@@ -21,7 +21,7 @@ from mpirpc._memory.gpu.buffers import GpuLoan, Shortage, ring
 from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import Loan, bytes_of, host_tensor, memory_at
 from mpirpc._mpi.transfer import bulk, routes
-from mpirpc._mpi.transfer.routes import Link, Pair, Routes
+from mpirpc._mpi.transfer.routes import Pair, Routes, SharedArea
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
@@ -47,7 +47,7 @@ class _Flow:
         loans: Sequence[Loan],
         piece_bytes: int,
         is_guarded: bool,
-        links: Sequence[Link | None] = (),
+        links: Sequence[SharedArea | None] = (),
     ) -> None:
         self.peer, self.pieces_moved = peer, 0
         self._comm, self._tag, self._loans, self._is_guarded = comm, tag, loans, is_guarded
@@ -151,7 +151,7 @@ class _Flow:
     def _through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Steps:
         raise NotImplementedError
 
-    def _over_link(self, number: int, loan: Loan, cut: slice, link: Link) -> Steps:
+    def _over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Steps:
         raise NotImplementedError
 
     def _verdict(self, number: int) -> Steps:
@@ -179,7 +179,7 @@ class Outflow(_Flow):
             yield from _copy_out(room, loan.tensor[cut])
         yield from self._move(number, self._comm.Issend, bytes_of(room))
 
-    def _over_link(self, number: int, loan: Loan, cut: slice, link: Link) -> Steps:
+    def _over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Steps:
         assert isinstance(loan, GpuLoan)
         while next(iter(self._running)) <= number - ipc.SLOTS:
             yield
@@ -212,7 +212,7 @@ class Inflow(_Flow):
         if loan.is_intact():
             yield from _copy_in(loan.tensor[cut], room)
 
-    def _over_link(self, number: int, loan: Loan, cut: slice, link: Link) -> Steps:
+    def _over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Steps:
         yield from self._await_turn(number)
         is_full = self._comm.Irecv(bytearray(), self.peer, self._tag)
         while not is_full.Test():

@@ -14,7 +14,7 @@ from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import is_out_of_memory
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.channel import Channel
-from mpirpc._mpi.transfer.outbox import Later
+from mpirpc._mpi.transfer.outbox import Delayed
 from mpirpc._process.interrupts import all_or_broken, came_from_handler
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import DeviceMap, Message
@@ -241,7 +241,7 @@ class Endpoint:
             terms = (parts.loans, parts.is_borrowed, lent, shipment.ends)
             self.channel.send_large(to, head, data, *terms)
         else:
-            message = Later(shipment.is_ready, lambda: b"".join((head, data, *shipment.inline)))
+            message = Delayed(shipment.is_ready, lambda: b"".join((head, data, *shipment.inline)))
             self.channel.send_later(to, message, len(head) + len(data) + shipment.size, lent)
         self.scheduler.end_nap()
 

@@ -10,7 +10,7 @@ import os
 import threading
 from pathlib import Path
 
-from mpirpc._mpi.mailbox import Mailbox
+from mpirpc._mpi.mailbox import RankMailbox
 from mpirpc._mpi.teams.team import Team
 from mpirpc._text import log
 from mpirpc.rpc._tracing.events import Rows, title
@@ -24,7 +24,7 @@ _END = b"]}"
 class Draft:
     def __init__(self, path: Path, team: Team, tracer: Tracer, origin: float) -> None:
         self._team, self._spans, self._path = team, tracer.spans, path
-        self._mailbox, self._rows = Mailbox(team.comm), Rows(team.rank, origin)
+        self._mailbox, self._rows = RankMailbox(team.comm), Rows(team.rank, origin)
         self._sent = self._written = 0
         self._file: int | None = None
         if team.rank == 0:

@@ -4,7 +4,7 @@ import pytest
 
 from mpirpc._mpi import registry
 from mpirpc._mpi.health.monitor import Monitor
-from mpirpc._mpi.mailbox import LIMIT, Mailbox
+from mpirpc._mpi.mailbox import LIMIT, RankMailbox
 from mpirpc._process.processes import Process
 from tests.support import memory_mpi
 
@@ -31,7 +31,7 @@ def roll_call(asker, ranks, running, team=(), full=True):
 
 
 def test_messages_that_had_to_wait_arrive_in_order_and_only_the_last_of_a_topic(job):
-    sender, receiver = (Mailbox(team.comm) for team in job.teams()[:2])
+    sender, receiver = (RankMailbox(team.comm) for team in job.teams()[:2])
     for number in range(100):
         sender.send(1, number)
     for number in range(100):
