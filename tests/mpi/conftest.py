@@ -8,6 +8,12 @@ def world():
     return library.start().COMM_WORLD
 
 
+@pytest.fixture
+def large_sends_wait():
+    if library.describe().is_intel:
+        pytest.skip("Intel MPI finishes a large send before its receive is posted")
+
+
 @pytest.fixture(scope="module")
 def process_group():
     import torch.distributed as dist

@@ -98,8 +98,9 @@ def test_a_receive_that_timed_out_takes_no_later_message(rank, hasty):
         dist.send(torch.ones(1), 0, hasty, tag=3)
 
 
+@pytest.mark.usefixtures("large_sends_wait")
 def test_a_send_that_timed_out_is_not_taken_for_whole(rank, hasty):
-    tensor = torch.ones(1 << 24)  # Intel MPI takes a quarter of this with no receiver
+    tensor = torch.ones(1 << 20)
     if rank == 0:
         with pytest.raises(DeadlineError, match="send to rank 1 with tag 3"):
             dist.send(tensor, 1, hasty, tag=3)

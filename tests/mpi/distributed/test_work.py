@@ -76,10 +76,10 @@ def test_a_callback_may_run_collectives_and_wait_for_later_ones(rank, size, meet
     assert torch.cat([first, *chained.wait(), later]).tolist() == [size] * 6
 
 
+@pytest.mark.usefixtures("large_sends_wait")
 def test_a_dropped_work_keeps_its_tensor_only_until_the_end(rank, size, meet):
-    sent = 1 << 24  # Intel MPI takes a quarter of this with no receiver
     if rank == 0:
-        tensors = [torch.full((300_000,), 1.0), torch.full((sent,), 2.0)]
+        tensors = [torch.full((300_000,), 1.0), torch.full((300_000,), 2.0)]
         alive = [weakref.ref(each.untyped_storage()) for each in tensors]
         dist.all_reduce(tensors[0], async_op=True)
         dist.isend(tensors[1], 1)
@@ -94,7 +94,7 @@ def test_a_dropped_work_keeps_its_tensor_only_until_the_end(rank, size, meet):
         dist.all_reduce(tensor)
         assert tensor.eq(size).all()
         if rank == 1:
-            dist.recv(tensor := torch.empty(sent), 0)
+            dist.recv(tensor, 0)
             assert tensor.eq(2).all()
 
 
