@@ -13,6 +13,7 @@ from tests.support.launch import launcher_version, run, succeeded
 
 HERE = Path(__file__).parent
 PACKAGES = "slurmctld slurmd slurm-client munge libpmix-dev iproute2"
+SLURM = ("slurmctld", "slurmd", "srun", "munged", "ip")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -22,11 +23,11 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="run scripts/mpirun_tests.sh --cluster"))
 
 
-def rig(script, *programs):
+def rig(script, *programs, on=()):
     missing = [program for program in programs if shutil.which(program) is None]
     if os.geteuid() != 0 or missing:
         pytest.fail(f"these tests need root, and: apt-get install {PACKAGES}", pytrace=False)
-    folder = subprocess.check_output([HERE / script, "up"], text=True).strip()
+    folder = subprocess.check_output([HERE / script, "up", *on], text=True).strip()
     yield Path(folder)
     subprocess.run([HERE / script, "down", folder], check=True)
 
@@ -55,7 +56,10 @@ class Hosts:
         self.is_open_mpi = is_open_mpi
 
     def mpiexec(self, each, *arguments, launch_options=(), **options):
-        """Run Python on so many ranks of each host."""
+        return run([*self.command(each, launch_options), *arguments], **options)
+
+    def command(self, each, launch_options=()):
+        """The start of a command that runs Python on so many ranks of each host."""
         rsh, places = self.folder / "rsh", f"10.77.0.1:{each},10.77.0.2:{each}"
         if self.is_open_mpi:
             where = [
@@ -70,7 +74,7 @@ class Hosts:
         else:
             where = ["-launcher", "rsh", "-launcher-exec", rsh, "-iface", "eth0", "-hosts", places]
         start = [self.folder / "on", 1, launcher.find_mpiexec(), *where, *launch_options]
-        return run([*start, "-n", 2 * each, sys.executable, *arguments], **options)
+        return [*map(str, [*start, "-n", 2 * each, sys.executable])]
 
     def bytes_received(self):
         return int(succeeded(run([self.folder / "bytes"])))
@@ -78,7 +82,7 @@ class Hosts:
 
 @pytest.fixture(scope="session")
 def slurm(is_open_mpi):
-    for folder in rig("slurm.sh", "slurmctld", "slurmd", "srun", "munged", "ip"):
+    for folder in rig("slurm.sh", *SLURM):
         yield Slurm(folder, "pmix" if is_open_mpi else "pmi2")
 
 
@@ -86,3 +90,9 @@ def slurm(is_open_mpi):
 def hosts(is_open_mpi):
     for folder in rig("hosts.sh", "ip", "unshare"):
         yield Hosts(folder, is_open_mpi)
+
+
+@pytest.fixture(scope="session")
+def two_nodes(hosts, is_open_mpi):
+    for folder in rig("slurm.sh", *SLURM, on=[hosts.folder]):
+        yield Slurm(folder, "pmix" if is_open_mpi else "pmi2")

@@ -1,10 +1,14 @@
 import re
+import subprocess
+import sys
 
 import pytest
 
+from mpirpc._process import launcher
 from tests.support import ulfm
 from tests.support.endings import VICTIM
-from tests.support.launch import ROOT, succeeded, write_script
+from tests.support.launch import ROOT, run, succeeded, write_script
+from tests.support.stuck import STUCK, is_stuck
 
 
 def test_rpc_the_backend_and_checkpoints_work_across_hosts(hosts, tmp_path):
@@ -84,3 +88,17 @@ def test_the_learner_outlives_an_actor_on_the_other_host(hosts):
     example = ROOT / "examples" / "actor_learner.py"
     result = hosts.mpiexec(2, example, "--kill-actor", launch_options=["--with-ft", "ulfm"])
     assert "with 2 of 3 actors" in succeeded(result)
+
+
+def test_status_asks_the_other_host_over_mpi(hosts, tmp_path):
+    command = [*hosts.command(2), STUCK, tmp_path]
+    with subprocess.Popen(command, env=launcher.environment(), stdin=subprocess.DEVNULL) as job:
+        try:
+            assert is_stuck(tmp_path)
+            first = (tmp_path / "stuck").read_text()
+            report = succeeded(run([sys.executable, "-m", "mpirpc", "status", first]))
+            (tmp_path / "go").write_text("x")
+            assert job.wait(60) == 0
+        finally:
+            job.terminate()
+    assert "rank 0 holds the GIL" in report and "\nranks 2, 3, MainThread:" in report

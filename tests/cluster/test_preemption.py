@@ -1,4 +1,4 @@
-"""The main example, submitted with the batch scripts in examples/slurm, disturbed and requeued."""
+"""The main example, submitted with the scripts in examples/slurm on two nodes, and requeued."""
 
 import re
 import sys
@@ -37,9 +37,9 @@ def undisturbed_loss():
     ids=["time limit", "preemption"],
 )
 def test_a_requeued_job_ends_with_the_loss_of_an_undisturbed_one(
-    slurm, tmp_path, undisturbed_loss, script, disturbance
+    two_nodes, tmp_path, undisturbed_loss, script, disturbance
 ):
-    log = tmp_path / "log"
+    slurm, log = two_nodes, tmp_path / "log"
     log.touch()
     env = {
         "PYTHON": sys.executable,
@@ -47,7 +47,8 @@ def test_a_requeued_job_ends_with_the_loss_of_an_undisturbed_one(
         "SRUN_MPI": slurm.plugin,
         "CHECKPOINTS": str(tmp_path / "checkpoints"),
     }
-    submit = ["sbatch", "--parsable", "--output", log, ROOT / "examples" / "slurm" / script, *STEPS]
+    submit = ["sbatch", "--parsable", "--nodes=2", "--output", log]
+    submit += [ROOT / "examples" / "slurm" / script, *STEPS]
     job = succeeded(slurm.run(*submit, env=env, cwd=ROOT)).strip()
 
     def state():

@@ -1,11 +1,15 @@
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
 from mpirpc._process import launcher
 from tests.support.endings import EARLY_FAILURE, VICTIM
 from tests.support.launch import succeeded
+from tests.support.stuck import STUCK, check_report, is_stuck
+from tests.support.terminal import EVERY_RANK_STOPS, answer_prompts, on_terminal
 
 START = ["-c", "from mpirpc._mpi import library; print('size', library.start().COMM_WORLD.size)"]
 
@@ -53,3 +57,32 @@ def test_a_killed_task_fails_the_calls_to_it(slurm):
     assert result.returncode != 0
     if slurm.plugin == "pmi2":
         assert re.search(r"WorkerLostError: .*worker1", result.stderr), result.stderr
+
+
+def test_status_shows_a_stuck_job_on_two_nodes(two_nodes, tmp_path):
+    start = [two_nodes.folder / "run", "srun", f"--mpi={two_nodes.plugin}", "-N2", "-n6"]
+    with subprocess.Popen(
+        [*start, sys.executable, STUCK, tmp_path], stdin=subprocess.DEVNULL
+    ) as job:
+        try:
+            assert is_stuck(tmp_path)
+            number = succeeded(two_nodes.run("squeue", "-h", "-t", "R", "-o", "%i")).strip()
+            report = two_nodes.run(sys.executable, "-m", "mpirpc", "status", "--job", number)
+            check_report(succeeded(report), 6)
+            (tmp_path / "go").write_text("x")
+            assert job.wait(60) == 0
+        finally:
+            job.terminate()
+
+
+def test_breakpoints_reach_the_terminal_of_srun(two_nodes):
+    start = [two_nodes.folder / "run", "srun", f"--mpi={two_nodes.plugin}", "-N2", "-n3"]
+    with on_terminal([*start, sys.executable, "-c", EVERY_RANK_STOPS]) as terminal:
+        assert answer_prompts(terminal, 3) == {0: 0, 1: 11, 2: 22}
+
+
+def test_breakpoints_with_no_terminal_are_passed_over(two_nodes):
+    start = ["srun", f"--mpi={two_nodes.plugin}", "-N2", "-n2", sys.executable]
+    result = two_nodes.run(*start, "-c", EVERY_RANK_STOPS)
+    succeeded(result)
+    assert result.stderr.count("passing over breakpoint()") == 2
