@@ -123,11 +123,13 @@ def _add(findings: Findings, rank: Rank, answer: Any) -> None:
     number = rank.card.rank
     findings.silent.pop(number, None)
     if answer is None:
-        process = _process_of(rank)
-        reasons = {"running": "holds the GIL in a long call", "stopped": "is stopped"}
-        reason = reasons.get(process.state(), "has just ended")
+        answer, process = (
+            stacks.from_dump(rank.written().decode(errors="replace")),
+            _process_of(rank),
+        )
+        busy = "holds the GIL in a long call" if answer else "is exiting, or holds the GIL"
+        reason = {"running": busy, "stopped": "is stopped"}.get(process.state(), "has just ended")
         findings.silent[number] = f"{reason} (process {process.pid} on {process.host})"
-        answer = stacks.from_dump(rank.written().decode(errors="replace"))
     if not isinstance(answer, Report):
         answer = Report(number, False, None, None, [], answer, {}, {})
     findings.reports[number] = answer
