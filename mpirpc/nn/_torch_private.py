@@ -1,4 +1,4 @@
-"""The private torch names that remote modules use, beside the methods that `RemoteChild` overrides."""
+"""The private torch names that remote modules use, beside those that `RemoteChild` overrides."""
 
 from __future__ import annotations
 
