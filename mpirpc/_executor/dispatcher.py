@@ -2,7 +2,8 @@
 
 The route that hears a task end sends that worker its next one, so no thread is woken in between.
 A thread that waits in `result` completes its own future, unless that has callbacks. The pool
-completes the others. `_lock` guards the queue, and each task's `outcome` and `news`.
+completes the others: at once if they have callbacks or have failed, and otherwise when no caller is
+polling. `_lock` guards the queue, and each task's `outcome` and `news`.
 """
 
 from __future__ import annotations
@@ -24,18 +25,20 @@ from mpirpc._process.interrupts import (
     interruptible,
     uninterruptible,
 )
+from mpirpc._protocol import wire
 from mpirpc._protocol.status import Tasks
 from mpirpc._protocol.tasks import TaskQueue
 from mpirpc._protocol.wire import Message
 from mpirpc._text import name_of
 from mpirpc.errors import MpirpcError, WorkerLostError
-from mpirpc.rpc.internal import Call, Captured, Failure, Hooks, Latch, Tenant
+from mpirpc.rpc.internal import Call, Captured, Failure, Hooks, Latch, Postponed, Tenant
 
 Outcome = Message | Failure  # a Failure is of this rank's making: a timeout, or a lost worker
 
 
 class Task(concurrent.futures.Future[Any]):
     outcome: Outcome | None = None  # of its last try, until a thread has dealt with that
+    postponed: Postponed | None = None  # the pool's turn at that
     tried: tuple[int, ...] = ()
     waiters = 0  # that will deal with it
     has_callbacks = False
@@ -52,6 +55,8 @@ class Task(concurrent.futures.Future[Any]):
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         self.has_callbacks = True
         super().add_done_callback(fn)
+        if self.outcome is not None:
+            self._dispatcher.hurry(self)
 
     def cancel(self) -> bool:
         self._dispatcher.cancel(self)
@@ -113,6 +118,8 @@ class Dispatcher(Tenant):
             self._queue.add(task)
             self._send()
         rpc.caller_polls()
+        if len(self._unfinished) > 1:
+            rpc.poll()  # a worker that has finished would be idle until the next batch of polls
         return True
 
     @all_or_broken
@@ -142,8 +149,13 @@ class Dispatcher(Tenant):
             task.outcome = call.outcome
             if task.waiters and not task.has_callbacks:
                 self.announce(task)
-            else:
-                self._rpc.defer(self._deal_with, task)
+            elif task.has_callbacks or getattr(call.outcome, "kind", None) != wire.RESULT:
+                self.hurry(task)
+            else:  # waking the pool would slow a thread that is submitting, or reading results
+                task.postponed = self._rpc.postpone(self._deal_with, task)
+
+    def hurry(self, task: Task) -> None:
+        self._rpc.defer(self._deal_with, task)
 
     def announce(self, task: Any) -> None:
         with self._lock:
@@ -170,11 +182,11 @@ class Dispatcher(Tenant):
             with self._lock:
                 task.waiters -= deals
                 if task.outcome is not None:
-                    self._rpc.defer(self._deal_with, task)
+                    self.hurry(task)
 
     def _wait(self, task: Task, news: Latch, deadline: float | None) -> bool:
         if task.outcome is not None:  # a callback came after it was left to the waiter
-            self._rpc.defer(self._deal_with, task)
+            self.hurry(task)
         return self._rpc.wait(news, deadline)
 
     def _deal_with(self, task: Task) -> None:
@@ -186,6 +198,8 @@ class Dispatcher(Tenant):
             if task.outcome is not outcome:
                 return
             task.outcome = None
+            if task.postponed is not None:
+                task.postponed.future = None
             if error is not None and (error := self._judge(task, outcome, error)) is None:
                 return
         if type(outcome) is Message:

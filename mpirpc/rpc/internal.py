@@ -26,6 +26,7 @@ from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._handles.future import (
     Call,
     Future,
+    Postponed,
     call_soon_on,
     gather,
     on_failure,
@@ -63,6 +64,7 @@ __all__ = [
     "Later",
     "Method",
     "Modes",
+    "Postponed",
     "Request",
     "Runtime",
     "Tenant",

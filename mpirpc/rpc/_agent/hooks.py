@@ -17,7 +17,7 @@ from mpirpc.rpc._calls.caller import Shared, seal
 from mpirpc.rpc._calls.request import Request
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call, Future, refuse_own_turn
+from mpirpc.rpc._handles.future import Call, Future, Postponed, refuse_own_turn
 from mpirpc.rpc._handles.host import Args, Kwargs
 from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._serialization.codec import Encoded
@@ -49,7 +49,7 @@ class Hooks:
         self.tenants, self.lost = endpoint.tenants, agent.pending.lost
         self.on_broken, self.seconds = endpoint.on_broken, agent.caller.seconds
         self.wait, self.caller_polls = scheduler.wait, scheduler.caller_polls
-        self.wake_poller, self.running = scheduler.wake_poller, agent.status.running
+        self.poll, self.running = scheduler.poll, agent.status.running
         self.handle, self.answer = agent.callee.handle, agent.callee.answer
         self.queue, self.send_item = agent.callee.queue, agent.callee.send_item
         self.spawn, self.decode = agent.callee.coroutines.spawn, endpoint.decode
@@ -199,6 +199,12 @@ class Hooks:
         """Have the pool run this as it runs a future's callback."""
         self._scheduler.urgent.append((_as_callback, (function, argument)))
 
+    def postpone(self, function: Callable[[Any], object], argument: object) -> Postponed:
+        """The same, once no caller is polling. Setting its `future` to None withdraws it."""
+        postponed = Postponed(functools.partial(_as_callback, (function, argument)))
+        self._scheduler.settled.append(postponed)
+        return postponed
+
     def deferral(self, function: Callable[[Any], object], argument: object) -> Callable[[], object]:
         """The same for a finalizer: calling the result runs no Python code."""
         task = (_as_callback, (function, argument))
@@ -209,11 +215,11 @@ _NO_SPAN = contextlib.nullcontext()
 
 
 def _as_callback(task: tuple[Callable[[Any], object], object]) -> None:
-    local.depth = 1
+    depth, local.depth = local.depth, 1
     try:
         task[0](task[1])
     finally:
-        local.depth = 0
+        local.depth = depth
 
 
 def hooks() -> Hooks:

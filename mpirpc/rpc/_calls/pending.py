@@ -31,7 +31,7 @@ from mpirpc.errors import (
 from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call, Future
+from mpirpc.rpc._handles.future import Call, Future, Postponed
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.local import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
@@ -260,11 +260,16 @@ class Pending:
         if self._lifetime.is_over:
             self.complete(call)
 
-    def complete(self, call: Call) -> None:
+    def complete(self, call: Call | Postponed) -> None:
         """Complete a settled call's future, unless another thread has.
 
         After a signal's exception the call is as it was, and the caller must try again.
         """
+        if isinstance(call, Postponed):
+            work, call.future = call.future, None
+            if work is not None:
+                work()
+            return
         outer, future = (recording.context, local.depth, local.handler), None
         try:
             with self._lock:

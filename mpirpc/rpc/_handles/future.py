@@ -87,6 +87,15 @@ class Call(Latch):
         self.on_settled: Callable[[Call], object] | None = None  # in place of a future; a route
 
 
+class Postponed:
+    """Stands among the settled calls for other work that a polling caller will likely do itself."""
+
+    __slots__ = ("future",)
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.future: Callable[[], object] | None = work  # None once it is done
+
+
 def refuse_own_turn(address: Any, function: object) -> None:
     """An actor's thread is about to wait for a call to this address."""
     owned = address and address._owned
