@@ -4,7 +4,8 @@ import re
 import subprocess
 import sys
 
-from mpirpc._process import launcher
+from mpirpc._process import family, launcher
+from mpirpc.cli import status
 from tests.support.launch import mpiexec, run, succeeded
 from tests.support.stuck import STUCK, check_report, is_stuck
 
@@ -44,3 +45,21 @@ def test_a_segfault_names_the_rank_and_its_stack():
     assert result.returncode != 0
     assert re.findall(r"this is rank (\d+) \(process \d+ on ", result.stderr) == ["1"]
     assert "Segmentation fault" in result.stderr and "line 6 in load_batch" in result.stderr
+
+
+def test_with_no_argument_one_job_is_shown_and_several_are_listed(monkeypatch, capsys):
+    program = "from mpirpc._mpi import library; library.start(); print(flush=True); input()"
+    command, pipes = (
+        [sys.executable, "-c", program],
+        dict.fromkeys(("stdin", "stdout"), subprocess.PIPE),
+    )
+    with subprocess.Popen(command, **pipes) as first, subprocess.Popen(command, **pipes) as second:
+        assert first.stdout.readline() and second.stdout.readline()
+        monkeypatch.setattr(family, "own_processes", lambda: iter([first.pid, second.pid]))
+        assert status.main([]) == 1
+        listed = re.findall(r"mpirpc status (\d+) +# rank 0: ", capsys.readouterr().err)
+        assert sorted(map(int, listed)) == sorted([first.pid, second.pid])
+        second.communicate(b"\n")
+        assert status.main([]) == 0
+        assert capsys.readouterr().out.startswith("rank 0 is not waiting in mpirpc")
+        first.communicate(b"\n")
