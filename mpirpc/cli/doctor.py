@@ -11,7 +11,7 @@ from pathlib import Path
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
-from mpirpc._process import launch_checks, launcher
+from mpirpc._process import launch_checks, launcher, settings
 from mpirpc._text import name_ranks
 from mpirpc.cli import _advice, _facts
 from mpirpc.cli._advice import spread
@@ -33,6 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     options = parser.parse_args(arguments)
     try:
+        settings.gpu_route()  # which `init_rpc` would refuse, also with no GPU
         team = open_team("doctor", timeout=options.timeout)
         status = _examine(team, options.checkpoint)
     except MpirpcError as error:

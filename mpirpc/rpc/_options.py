@@ -60,6 +60,11 @@ class Options:
 
     def set_device_map(self, to: str, device_map: Mapping[Device, Device]) -> None:
         """Say on which of `to`'s devices this rank's tensors arrive. Results come the other way."""
+        if not (isinstance(to, str) and isinstance(device_map, Mapping)):
+            raise TypeError(
+                "device_maps go from a worker's name to a dict of devices, as in "
+                f"{{'worker1': {{0: 1}}}}; not from {to!r} to {device_map!r}"
+            )
         merged = dict(self.device_maps.get(to, {}))
         for here, there in device_map.items():
             source, target = _device(here), _device(there)
@@ -74,6 +79,8 @@ class Options:
 
 def _device(device: Device) -> torch.device:
     """The device as a tensor on it would report it."""
+    if not isinstance(device, int | str | torch.device):
+        raise TypeError(f"device_maps hold numbers, names or torch.devices; not {device!r}")
     parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if parsed.type in ("cpu", "meta"):
         return torch.device(parsed.type)

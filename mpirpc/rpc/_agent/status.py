@@ -20,8 +20,8 @@ _SECONDS_BETWEEN_REPORTS = 60.0
 _ROLL_CALL_SECONDS = 0.3  # an uncaught timeout ends the job half a second later
 _RANKS_FOLLOWED = 4
 _ONLY_ABANDONED = (
-    "shutdown waits only for handlers whose callers have gone. To end the job without them, call "
-    "shutdown(abandon=True) on any worker."
+    "shutdown waits only for handlers whose callers have gone. To end the job without them, give "
+    "abandon=True to any worker's shutdown: from the start, since one that has timed out is over."
 )
 
 

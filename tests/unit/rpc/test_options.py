@@ -41,6 +41,12 @@ def test_a_bad_option_is_named(name, value):
         mpirpc.Options(**{name: value})
 
 
+@pytest.mark.parametrize("maps", [{0: 0}, {"ps": [0, 0]}, {1: {0: 0}}, {"ps": {0: None}}])
+def test_device_maps_of_the_wrong_form_are_named(maps):
+    with pytest.raises(TypeError, match="device_maps"):
+        mpirpc.Options(device_maps=maps)
+
+
 def test_device_maps_take_whatever_torch_device_does_and_are_one_to_one():
     options = mpirpc.Options(device_maps={"ps": {0: "cuda:1", "cpu:0": "xpu"}})
     options.set_device_map("ps", {torch.device("cuda"): 1, "cuda:1": "cpu"})
