@@ -160,7 +160,7 @@ class Callee:
         request.seconds = _now() - began
         if not is_async:
             if type(result) in _UNFINISHED:
-                self._go_on(request, function, result)
+                self._go_on(request, result)
             else:
                 self._succeed(request, result)
         elif isinstance(result, AnyFuture):
@@ -171,7 +171,7 @@ class Callee:
                 f"object, and {name_of(function)} returned {type(result).__name__}"
             )
 
-    def _go_on(self, request: Request, function: object, result: Any) -> None:
+    def _go_on(self, request: Request, result: Any) -> None:
         name = name_of(request.function)
         if inspect.iscoroutine(result):
             if request.context is not None:
@@ -183,9 +183,7 @@ class Callee:
             self.awaited[request] = name
             (request.mailbox or self.coroutines).spawn(self._await(request, result), True)
         elif type(result) is not Later:
-            # An RRef may hold one that a function happens to return, such as `parameters()`.
-            is_meant = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-            if request.owned is None or (is_meant and type(request.function) is not Method):
+            if request.owned is None:  # an RRef may hold a generator, which stays on its owner
                 raise SerializationError(
                     f"{self._label}: {name} gives a generator, which cannot be sent. Use "
                     "rpc_stream to get its items one by one, or return a list."

@@ -122,8 +122,9 @@ class Endpoint:
                 ) from None
             if is_out_of_memory(error):
                 raise LimitError(f"{self.label} has no memory to pack {what}: {error}") from error
+            hint = ". Use rpc_stream to get its items." * ("generator' object" in str(error))
             raise SerializationError(
-                f"{self.label}: cannot pickle {what}: {type(error).__name__}: {error}"
+                f"{self.label}: cannot pickle {what}: {type(error).__name__}: {error}{hint}"
             ) from error
         raise LimitError(
             f"{self.label}: {what} would take {size:,} bytes, and max_message_bytes in Options is "

@@ -61,6 +61,14 @@ def test_an_rref_still_holds_a_generator_that_a_method_returns(rpc):
     assert rpc.rpc_sync(peer(), lambda it: next(it.local_value()).shape, (parameters,)) == (3, 2)
 
 
+def test_remote_keeps_a_generator_on_its_owner(rpc):
+    def count():
+        yield from range(3)
+
+    numbers = rpc.remote(peer(), count)
+    assert [numbers.rpc_sync().send(None) for _ in range(3)] == [0, 1, 2]
+
+
 def has_run(rank, name):
     return mpirpc.rpc_sync(rank, lambda: event(name).is_set())
 
