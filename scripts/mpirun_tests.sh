@@ -9,7 +9,7 @@
 #   --gpu        tests/gpu on 2 ranks: on a GPU if torch has one, or else on a simulated one
 #   --jobs       tests/jobs, which start whole jobs
 #   --upstream   torch's own test suites for backends and for RPC
-#   --cluster    tests/cluster, on a real SLURM and on two hosts; needs root (see docs/testing.md)
+#   --cluster    tests/cluster, on a real SLURM and on two hosts; needs root (see CONTRIBUTING.md)
 #
 # With no stage, it runs --unit --mpi --gpu --jobs. Every stage runs even if an earlier one has failed.
 set -euo pipefail

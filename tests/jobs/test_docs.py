@@ -12,7 +12,7 @@ from tests.support.launch import ROOT, mpiexec, succeeded, write_script
 
 pytestmark = pytest.mark.any_mpi
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 RUN_ALL = """
