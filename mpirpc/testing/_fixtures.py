@@ -46,7 +46,7 @@ def rpc(request: pytest.FixtureRequest) -> Iterator[ModuleType]:
     threads_before = set(threading.enumerate())
     mpirpc.init_rpc(rpc_backend_options=options)
     # Collecting all of torch's objects would take a tenth of a second for each test.
-    is_ours_to_freeze = gc.get_freeze_count() == 0
+    is_ours_to_freeze = gc.get_freeze_count() < 10_000  # Python 3.12 freezes hundreds by itself
     if is_ours_to_freeze:
         gc.freeze()
     try:
