@@ -8,6 +8,7 @@ import shutil
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -155,5 +156,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     with mpirpc.init_rpc():
         main()

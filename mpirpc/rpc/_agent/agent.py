@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import marshal
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +46,7 @@ class Agent:
         self.together = Together(self.caller)
         self._inquiries = Inquiries(endpoint, self.callee.unanswered)
         self.status: Status = Status(endpoint, self.pending, self.callee)
-        self._received: Counter[int] = Counter()
+        self._received: defaultdict[int, int] = defaultdict(int)
         self._losses: deque[tuple[int, str]] = deque()
         self._collect_at = 0.0
         self.hooks: Any = None  # made on first use, by the file of that name
@@ -105,7 +105,8 @@ class Agent:
 
     def _on_release(self, message: Message) -> None:
         self.endpoint.rrefs.released(marshal.loads(message.body))
-        if self.endpoint.rrefs.has_much_garbage:
+        # Where no value can be freed, it is not worth waking a thread for.
+        if self.endpoint.rrefs.has_much_garbage and self.endpoint.rrefs.counts.owned:
             self.scheduler.urgent.append((self._release_rrefs, None))
 
     def _on_leave(self, message: Message) -> None:

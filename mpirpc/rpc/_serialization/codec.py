@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import pickle
+import types
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -18,7 +19,7 @@ from mpirpc._memory.views import Loan
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol.wire import DeviceMap, Message, TensorRecord
 from mpirpc.rpc._grad.contexts import Linking
-from mpirpc.rpc._serialization import dense
+from mpirpc.rpc._serialization import dense, typed_code
 from mpirpc.rpc._serialization.encoder import (
     Carried,
     CodePickler,
@@ -33,6 +34,7 @@ from mpirpc.rpc._serialization.shipment import Shipment, unpack
 _REUSED_BYTES = 4096  # a pickler's memo never shrinks, and clearing it takes time by its size
 _COPIED_BLOCKS = 4  # up to this many times `inline_bytes`, a message is always copied
 _ATOMS = frozenset((type(None), bool, int, float))  # the pickler asks no reducer about these
+_PLAIN = _ATOMS | {str}
 
 _storage_of = torch.Tensor.untyped_storage
 
@@ -67,6 +69,7 @@ class Codec:
         """Pickle with these reducers from now on, and pickle `wrap(value)` in place of a value."""
         self._table, self._wrap = dict(table), wrap
         self._is_plain = wrap is None and torch.Tensor not in table
+        self._named_kinds = set() if wrap else {types.FunctionType} - table.keys()
         self._spare: list[Encoder] = []
 
     def encode(self, value: object, context: Linking, devices: DeviceMap | None) -> Encoded:
@@ -74,6 +77,21 @@ class Codec:
             return pickle.dumps(value, 5), None
         if type(value) is torch.Tensor and self._is_plain and not devices and is_dense(value):
             return self._lay_out(b"", [value], [], [])  # no pickle: a fifth of a small echo's time
+        # A named function with plain arguments needs no reducer: a tenth of an empty call's time.
+        if (
+            type(value) is tuple
+            and len(value) == 3
+            and type(function := value[0]) in self._named_kinds
+            and value[2] is None
+            and type(value[1]) is tuple
+            and _PLAIN.issuperset(map(type, value[1]))
+            and "<" not in function.__qualname__
+            and not (function.__module__ == "__main__" and typed_code.is_typed(function))
+        ):
+            try:
+                return pickle.dumps(value, 5), None
+            except (pickle.PicklingError, AttributeError):  # its name leads elsewhere
+                pass
         spare = self._spare
         try:
             encoder = spare.pop()

@@ -22,7 +22,7 @@ _GENERATED = "<string>"  # the file of a dataclass's methods
 
 def is_typed(value: Any) -> bool:
     """For one of the KINDS, from `__main__`."""
-    if not (hasattr(sys, "ps1") or hasattr(builtins, "__IPYTHON__")):
+    if "ps1" not in vars(sys) and "__IPYTHON__" not in vars(builtins):  # quicker than hasattr
         return False
     script = _script(sys.argv[0] if sys.argv else "")
     if script is None:
