@@ -18,7 +18,7 @@ import torch
 import mpirpc
 from mpirpc._protocol.versions import Reader
 from mpirpc.errors import DeadlineError, WorkerLostError
-from mpirpc.rpc.internal import Future, Latch, wait
+from mpirpc.rpc.internal import Future, Latch, error_of, wait
 from mpirpc.weights import _shelf
 from mpirpc.weights._shelf import Edition
 from mpirpc.weights._source import PieceBatch
@@ -50,7 +50,8 @@ def hand_on(reader: Reader, of: tuple[str, int], number: int) -> Sequence[torch.
     while (received := kept.get(reader)) is None or received.of != of:
         if received is not None and received.of[0] == of[0] and received.of[1] > of[1]:
             return None
-        if wait(Latch(), time.monotonic() + 0.002) or time.monotonic() > deadline:
+        wait(Latch(), time.monotonic() + 0.002)  # a sleep that holds no handler's slot
+        if time.monotonic() > deadline:
             return None
     wait(received.arrivals[number], deadline)
     return received.pieces[number]
@@ -97,14 +98,6 @@ def receive(
                 received.arrivals[number].set()
     finally:
         for _, _, future in asked:
-            future.add_done_callback(ignore)
+            future.add_done_callback(error_of)  # or its failure would be logged as unseen
         for arrival in received.arrivals:
             arrival.set()
-
-
-def ignore(future: torch.futures.Future[Any]) -> None:
-    """Or each call that failed with the first would be logged as one that nothing waited for."""
-    try:
-        future.value()
-    except Exception:
-        return

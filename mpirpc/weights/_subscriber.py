@@ -28,7 +28,7 @@ from mpirpc._state.source import Read, leaves
 from mpirpc._state.values import dotted
 from mpirpc._text import FEW, log, name_ranks
 from mpirpc.errors import DeadlineError, MpirpcError, StateMismatchError
-from mpirpc.rpc.internal import Worker
+from mpirpc.rpc.internal import Worker, error_of
 from mpirpc.weights import _receiving, _shelf, _source
 from mpirpc.weights._receiving import Received, Relay
 from mpirpc.weights._rounds import Rounds
@@ -116,7 +116,7 @@ class Subscriber:
                     with contextlib.suppress(MpirpcError):
                         arguments = (self._name, Shelf.release, self._reader, pinned[0])
                         future = mpirpc.rpc_async(self._source, _shelf.on_shelf, arguments)
-                        future.add_done_callback(_receiving.ignore)
+                        future.add_done_callback(error_of)
 
     def _fetch(self, state: Any, at_least: int | None, pinned: list[int]) -> Update | None:
         rounds = self._rounds

@@ -181,7 +181,7 @@ class Future(torch.futures.Future[T]):
             return then(callback)
         return then(lambda future: Detached(callback(future), keeps_leaves=False).value)
 
-    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+    def add_done_callback(self, callback: Callable[[Any], Any]) -> None:
         if (call := self._call) is not None:
             call.completer.expect_callback(call)
         if getattr(callback, "__module__", None) == asyncio.wait.__module__:
