@@ -1,10 +1,10 @@
-"""Runs the benchmarks, and rewrites their sections of docs/performance.md.
+"""Runs the benchmarks, and rewrites their parts of docs/performance.md and benchmarks/README.md.
 
     python benchmarks/report.py [SECTION ...]
 
 `scripts/benchmark.sh` sets up the environments and calls this. A section lies between the lines
-`<!-- NAME -->` and `<!-- /NAME -->`. Contenders take turns, each as a job of its own, because torch
-RPC keeps a thread spinning that would slow anything beside it.
+`<!-- NAME -->` and `<!-- /NAME -->`, on either page. Contenders take turns, each as a job of its
+own, because torch RPC keeps a thread spinning that would slow anything beside it.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from mpirpc.cli.bench.timing import OURS, Row, duration, markdown, medians, tabl
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
-PAGE = ROOT / "docs" / "performance.md"
+PAGES = (ROOT / "docs" / "performance.md", HERE / "README.md")
 CONTENDERS = {"mpirpc": OURS, "torch": "torch RPC", "bare": "bare MPI"}
 ROUNDS = 5
 
@@ -87,7 +87,7 @@ def plot(taken: Samples) -> None:
     axes.tick_params(axis="x", which="minor", bottom=False)
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(PAGE.with_name("echo.png"), dpi=110)
+    figure.savefig(ROOT / "docs" / "echo.png", dpi=110)
 
 
 def rpc() -> str:
@@ -191,6 +191,18 @@ SECTIONS: dict[str, Callable[[], str]] = {
 }
 
 
+def page_of(name: str) -> Path:
+    found = [page for page in PAGES for _ in range(page.read_text().count(f"<!-- {name} -->\n"))]
+    if len(found) != 1:
+        sys.exit(f"the line <!-- {name} --> must stand once in the pages, not {len(found)} times")
+    return found[0]
+
+
+def rewrite(page: Path, name: str, text: str) -> None:
+    before, opening, rest = page.read_text().partition(f"<!-- {name} -->\n")
+    page.write_text(f"{before}{opening}{text}\n{rest[rest.index(f'<!-- /{name} -->') :]}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
@@ -200,11 +212,11 @@ def main() -> None:
     names = parser.parse_args().sections or usual
     if unknown := set(names) - set(SECTIONS):
         parser.error(f"no section named {', '.join(unknown)}")
-    for name in names:
+    pages = {name: page_of(name) for name in names}
+    for name, page in pages.items():
         text = SECTIONS[name]()
         print(f"{name}\n\n{text}\n", flush=True)
-        before, opening, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
-        PAGE.write_text(f"{before}{opening}{text}\n{rest[rest.index(f'<!-- /{name} -->') :]}")
+        rewrite(page, name, text)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the benchmarks and rewrites the figures in docs/performance.md. Run nothing else meanwhile.
+# Runs the benchmarks and rewrites the figures in docs/performance.md and benchmarks/README.md.
+# Run nothing else meanwhile.
 #
 #   benchmark.sh [SECTION...]      by default all, on MPICH, and then RPC on Open MPI
 set -euo pipefail
