@@ -13,8 +13,16 @@ _R = TypeVar("_R")
 
 
 def async_execution(fn: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Mark a function that returns a future. Its caller gets the future's value, and no thread
-    waits meanwhile. It goes below `staticmethod` or `classmethod`."""
+    """Mark a function that returns a future, whose outcome is then that of a call to it.
+
+    No thread waits meanwhile. This goes below `staticmethod` or `classmethod`.
+
+    Args:
+        fn: The function.
+
+    Returns:
+        The marked function, which can still be called directly.
+    """
 
     @functools.wraps(fn)
     def marked(*args: _P.args, **kwargs: _P.kwargs) -> _R:

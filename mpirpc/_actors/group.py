@@ -16,7 +16,15 @@ class ActorGroup(Sequence[Actor]):
     """Builds one actor on each of the workers, all at once, and waits for them.
 
     A call goes to every member, and one worker's calls reach all members in the same order, so
-    methods may meet in collectives. An item is an Actor, and a slice is a group.
+    methods may meet in collectives. An item is an `Actor`, and a slice is a group.
+
+    Args:
+        workers: Their names, ids or `WorkerInfo`s.
+        cls, args, kwargs, timeout: As for an `Actor`.
+
+    Raises:
+        TypeError: `workers` is one name, and not a list.
+        Exception: An error of any member, as for an `Actor`.
     """
 
     def __init__(
@@ -56,24 +64,53 @@ class ActorGroup(Sequence[Actor]):
         return Proxy(invoke, [actor._address for actor in self._members], self._name, timeout)
 
     def rpc_sync(self, timeout: float = UNSET) -> Any:
-        """A proxy whose methods return a list of results. An error is raised once every member's
-        call is over."""
+        """Call a method of every member, and wait for all.
+
+        Args:
+            timeout: As in `Actor.rpc_sync`.
+
+        Returns:
+            A proxy whose methods return a list of results. They raise a member's error once every
+            member's call is over.
+        """
         return self._proxy(_call, timeout)
 
     def rpc_async(self, timeout: float = UNSET) -> Any:
-        """A proxy whose methods return a future for the list. It cannot be cancelled."""
+        """Start a method of every member.
+
+        Args:
+            timeout: As in `Actor.rpc_sync`.
+
+        Returns:
+            A proxy whose methods return a future for the list of results. It cannot be cancelled.
+        """
         return self._proxy(_call_async, timeout)
 
     def remote(self, timeout: float = UNSET) -> Any:
-        """A proxy whose methods return a list of RRefs."""
+        """Start a method of every member, and leave the results there.
+
+        Args:
+            timeout: As in `Actor.rpc_sync`.
+
+        Returns:
+            A proxy whose methods return a list of RRefs.
+        """
         return self._proxy(_call_remote, timeout)
 
     def alive(self) -> ActorGroup:
-        """The group without the members whose workers are known to be lost."""
+        """Leave out the members whose workers are known to be lost.
+
+        Returns:
+            A group of the others.
+        """
         return self._of(it for it in self._members if it.owner().id not in it._hooks.lost)
 
     def close(self) -> None:
-        """Close every member, all at once."""
+        """Close every member, all at once.
+
+        Raises:
+            DeadlineError: As in `Actor.close`.
+        """
         close_all(self._members)
 
 

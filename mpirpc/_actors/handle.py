@@ -48,8 +48,17 @@ class Proxy:
 class Actor:
     """Builds `cls(*args, **kwargs)` on a worker, on a thread of its own, and waits for that.
 
-    The thread runs the object's methods one at a time, and each worker's calls in the order sent.
-    A handle can be passed in calls. The object lives until `close`, or until no handle is left.
+    The thread runs the object's methods one at a time, and each worker's calls in the order sent. A
+    handle can be passed in calls. The object lives until `close`, or until no handle is left.
+
+    Args:
+        to: The worker's name, id or `WorkerInfo`.
+        cls: A class, or any callable that returns the object.
+        args, kwargs: Its arguments.
+        timeout: Seconds to wait for it; -1 for `Options.rpc_timeout`, and 0 for no limit.
+
+    Raises:
+        Exception: Whatever `cls` raised, or an error of the call, as in `mpirpc.rpc_sync`.
     """
 
     def __init__(
@@ -81,29 +90,70 @@ class Actor:
         return f"Actor({self._name}, owner={self.owner().name})"
 
     def owner(self) -> WorkerInfo:
+        """Say where the object is.
+
+        Returns:
+            Its worker's name and id.
+        """
         return self._address.owner()
 
     def rpc_sync(self, timeout: float = UNSET) -> Any:
-        """A proxy whose methods return the result. The timeout includes the time in the queue."""
+        """Call the object's methods, as `mpirpc.rpc_sync` does.
+
+        Args:
+            timeout: Seconds for each call, with its time in the queue; -1 for
+                `Options.rpc_timeout`, and 0 for no limit.
+
+        Returns:
+            A proxy whose methods return the result. They raise `MpirpcError` if the actor is
+            closed, or would wait for itself.
+        """
         return Proxy(self._hooks.call, self._address, self._name, timeout)
 
     def rpc_async(self, timeout: float = UNSET) -> Any:
-        """A proxy whose methods return a future."""
+        """Call the object's methods, as `mpirpc.rpc_async` does.
+
+        Args:
+            timeout: As in `rpc_sync`.
+
+        Returns:
+            A proxy whose methods return a future.
+        """
         return Proxy(self._hooks.call_async, self._address, self._name, timeout)
 
     def remote(self, timeout: float = UNSET) -> Any:
-        """A proxy whose methods return an RRef to the result itself, which is not copied."""
+        """Call the object's methods, as `mpirpc.remote` does.
+
+        Args:
+            timeout: As in `rpc_sync`.
+
+        Returns:
+            A proxy whose methods return an RRef to the result itself, which is not copied.
+        """
         return Proxy(self._hooks.call_remote, self._address, self._name, timeout)
 
     def rpc_stream(self, timeout: float = UNSET, *, ahead: int = AHEAD) -> Any:
-        """A proxy for generator methods, which return what `mpirpc.rpc_stream` does."""
+        """Call the object's generator methods, as `mpirpc.rpc_stream` does.
+
+        Args:
+            timeout, ahead: As there.
+
+        Returns:
+            A proxy whose methods return an iterator of the items.
+
+        Raises:
+            ValueError: `ahead` is not a whole number of at least 1.
+        """
         invoke = functools.partial(open_stream, ahead=check_ahead(ahead))
         return Proxy(invoke, self._address, self._name, timeout)
 
     def close(self) -> None:
         """Wait for the earlier calls, end the actor's streams and tasks, and drop the object.
 
-        Later calls raise MpirpcError. An actor that closes itself does not wait.
+        Later calls raise `MpirpcError`. An actor that closes itself does not wait.
+
+        Raises:
+            DeadlineError: That took longer than `Options.rpc_timeout`.
         """
         close_all([self])
 

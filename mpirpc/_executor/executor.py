@@ -22,12 +22,23 @@ Errors = type[BaseException] | Iterable[type[BaseException]]
 
 @exported_by("mpirpc")
 class Executor(concurrent.futures.Executor):
-    """Runs tasks on `workers`: by default all the others, or this one if it is alone.
+    """A `concurrent.futures.Executor` whose tasks wait here, and go to whichever worker is free.
 
-    Tasks wait here, and each goes out when a worker has fewer than `tasks_per_worker`. One whose
-    worker is lost, or that raises one of `retry_on`, is tried again up to `retries` times, so it
-    may run twice. `timeout` is for each try, from when it goes out; 0 means none.
-    `initializer(*initargs)` runs on each worker before its first task.
+    Args:
+        workers: By default all the others, or this one if it is alone.
+        tasks_per_worker: How many tasks a worker has at once.
+        retries: How often a task is tried again if its worker is lost, or it raises one of
+            `retry_on`. So it may run twice.
+        retry_on: A class of exceptions, or several.
+        initializer: It runs on each worker before its first task. If it raises, the executor is
+            broken.
+        initargs: Its arguments.
+        timeout: Seconds for each try, from when it goes out; 0 for no limit.
+
+    Raises:
+        MpirpcError: RPC is not running, or there is no such worker.
+        ValueError: `workers` is empty or names one twice, or a number is out of its range.
+        TypeError: `workers`, `retry_on` or `initializer` is of the wrong kind.
     """
 
     def __init__(
@@ -72,7 +83,22 @@ class Executor(concurrent.futures.Executor):
     def submit(
         self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> concurrent.futures.Future[Any]:
-        """Queue `fn(*args, **kwargs)`. The arguments are copied now."""
+        """Queue `fn(*args, **kwargs)`.
+
+        Args:
+            fn: Any callable, as for `mpirpc.rpc_sync`.
+            *args, **kwargs: Its arguments, which are copied now.
+
+        Returns:
+            A `concurrent.futures.Future`, with the outcome of the task's last try.
+
+        Raises:
+            concurrent.futures.BrokenExecutor: No worker is left, or an initializer failed.
+            SerializationError, LimitError: The task cannot be pickled, or is too large.
+            MpirpcError: RPC has ended, or this thread is in an autograd context.
+            RuntimeError: The executor has been shut down.
+            TypeError: `fn` is not callable.
+        """
         check_call(fn, None)
         return self._dispatcher.add(self._rpc.capture(self._device_maps, fn, args, kwargs or None))
 
@@ -85,11 +111,24 @@ class Executor(concurrent.futures.Executor):
         buffersize: int | None = None,
         unordered: bool = False,
     ) -> Iterator[Any]:
-        """The results of `fn` over the iterables, in their order or, if `unordered`, as they come.
+        """Run `fn` over the iterables, as the built-in `map` does.
 
-        A task takes `chunksize` items. All are submitted now, unless `buffersize` limits the tasks
-        whose results have not been read. `timeout` is for all, from now. Tasks that have not
-        started are cancelled when the iterator is closed or raises.
+        Args:
+            fn: Any callable.
+            *iterables: One for each of its arguments.
+            timeout: Seconds from now for all results; None for no limit.
+            chunksize: Items in a task.
+            buffersize: The most tasks whose results are unread. By default all are submitted now.
+            unordered: Give the results as they come.
+
+        Returns:
+            An iterator of the results. If it is closed or raises, tasks that have not started are
+            cancelled.
+
+        Raises:
+            concurrent.futures.TimeoutError: From the iterator, when the timeout runs out.
+            ValueError: `chunksize` or `buffersize` is less than 1.
+            Exception: As in `submit`, and a task's own error from the iterator.
         """
         _check_count("chunksize", chunksize, 1)
         if buffersize is not None:
@@ -106,7 +145,12 @@ class Executor(concurrent.futures.Executor):
         return _flat(_Results(tasks, buffersize, unordered).each(deadline))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more tasks. RPC goes on."""
+        """Take no more tasks. RPC goes on.
+
+        Args:
+            wait: Wait until every task has ended.
+            cancel_futures: Cancel those that have not started.
+        """
         self._dispatcher.shut_down(wait, cancel_futures)
 
 

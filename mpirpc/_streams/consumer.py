@@ -280,10 +280,23 @@ def rpc_stream(
     *,
     ahead: int = AHEAD,
 ) -> Stream:
-    """Start a generator function, plain or async, on a worker, and return an iterator of its items.
+    """Start a generator on a worker, and read its items as they are made.
 
-    It runs at most `ahead` items before the reader. `timeout` is for each item, and after a
-    DeadlineError the stream can be read on. Its exception is raised after the items before it.
+    Args:
+        to, args, kwargs: As in `rpc_sync`.
+        func: A generator function, plain or async.
+        timeout: Seconds for each item; -1 for `Options.rpc_timeout`, and 0 for no limit.
+        ahead: How many items the generator may run before the reader.
+
+    Returns:
+        An iterator for `for` or `async for`, with `close()`. It raises the generator's exception
+        after the items before it. After a `DeadlineError` it can be read on.
+
+    Raises:
+        ValueError: `ahead` is not a whole number of at least 1.
+        DeadlineError: `Options.max_calls_in_flight` held the call back for its whole timeout.
+        MpirpcError, TypeError: This thread is in an autograd context, or the call cannot be sent,
+            as in `rpc_sync`.
     """
     rank = hooks().workers.rank_of(to)
     check_call(func, args)

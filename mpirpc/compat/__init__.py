@@ -11,7 +11,11 @@ __all__ = ["install"]
 def install() -> None:
     """Make torch's RPC names lead to mpirpc, and the job's ranks stand in for spawned processes.
 
-    Every rank calls this, before the program takes names from those modules. It starts MPI.
+    Every rank calls this, before the program takes names from those modules. It starts MPI, and a
+    second call does nothing.
+
+    Raises:
+        LaunchError: MPI cannot start.
     """
     from mpirpc.compat import _environment, _names, _spawn
 

@@ -59,9 +59,27 @@ def init_rpc(
     *,
     comm: Members | None = None,
 ) -> _Session:
-    """Start serving calls. Every rank of `comm`, by default the whole job, calls this.
+    """Start serving calls. Every rank of `comm` calls this.
 
-    `backend` is accepted for torch's sake, and unused.
+    Args:
+        name: Unique, and under 128 of `A-Z a-z 0-9 _ : -`. By default `worker{rank}`.
+        backend: Ignored. It is accepted for torch's sake.
+        rank: This worker's id, from 0. By default its rank in `comm`, but any order will do.
+        world_size: If given, it must be the size of `comm`.
+        rpc_backend_options: This worker's settings.
+        comm: An mpi4py communicator, a process group or a list of ranks. By default the whole job.
+
+    Returns:
+        A context manager, which need not be used. It gives this worker's `WorkerInfo`, and shuts
+        down at its end: gracefully, unless the block raised.
+
+    Raises:
+        LaunchError: MPI cannot start. Or, on every rank, one's name, rank, size or device map is
+            wrong.
+        DeadlineError: Some ranks did not call this within 30 minutes.
+        MpirpcError: RPC is running already.
+        TypeError: `rpc_backend_options` is not an `Options`.
+        ValueError: This rank is not in `comm`, or `comm` lists ranks that the job lacks.
     """
     if (last := current.last) and (last.lifetime.is_over or last.shutdown.was_interrupted):
         last.shutdown.close(is_quiet=False)
@@ -86,9 +104,17 @@ def _start(
 
 
 def shutdown(graceful: bool = True, timeout: float = 0, *, abandon: bool = False) -> None:
-    """Stop RPC. If `graceful`, serve until every rank has called this and no call is left.
+    """Stop RPC on this worker. Its RRefs are unusable afterwards, and `init_rpc` works again.
 
-    If any rank gives `abandon`, all stop once every rank has called this, whatever still runs.
+    Args:
+        graceful: Serve until every worker has called this and no call is left anywhere.
+        timeout: Seconds to wait for that; 0 for no limit.
+        abandon: If any worker gives this, all stop once all have called this, whatever still runs.
+
+    Raises:
+        DeadlineError: The timeout ran out. RPC has then ended on this worker.
+        MpirpcError: RPC is not running, or a handler or a callback asked for a graceful shutdown.
+        ValueError: `abandon` is given without `graceful`, or the timeout is invalid.
     """
     if abandon and not graceful:
         raise ValueError("abandon=True waits for every rank to arrive, and graceful=False for none")
@@ -107,7 +133,11 @@ def shutdown(graceful: bool = True, timeout: float = 0, *, abandon: bool = False
 
 
 def cancelled() -> bool:
-    """In a handler, whether its caller has cancelled the call or closed the stream."""
+    """Tell a handler whether it may as well stop.
+
+    Returns:
+        Whether its caller has cancelled the call or closed the stream. False outside a handler.
+    """
     request = current_request()
     if request is not None and request.step is not None:
         request = current.last and current.last.callee.unanswered.get(request.key)
@@ -121,7 +151,27 @@ def rpc_sync(
     kwargs: Kwargs = None,
     timeout: float = UNSET,
 ) -> Any:
-    """Run `func(*args, **kwargs)` on a worker, and return its result."""
+    """Run `func(*args, **kwargs)` on a worker, and wait for it.
+
+    Args:
+        to: The worker's name, id or `WorkerInfo`. It may be this one.
+        func: Any callable. A module-level one goes by name, and others by value.
+        args: Its positional arguments. Large tensors must not change until the call is over.
+        kwargs: Its keyword arguments.
+        timeout: Seconds; -1 for `Options.rpc_timeout`, and 0 for no limit.
+
+    Returns:
+        A copy of the result.
+
+    Raises:
+        Exception: Whatever `func` raised, with the remote traceback as its `__cause__`.
+        DeadlineError: The timeout ran out. That does not stop the handler.
+        WorkerLostError: The worker has died or left.
+        SerializationError: The call or its result cannot be pickled or unpickled.
+        LimitError: The call is too large or too deeply nested, or a worker has no memory for it.
+        MpirpcError: RPC is not running, or there is no such worker.
+        TypeError, ValueError: An argument is of the wrong kind, or the timeout is invalid.
+    """
     agent = current.agent()
     check_call(func, args)
     return agent.caller.call(agent.workers.rank_of(to), func, args, kwargs, timeout)
@@ -136,10 +186,19 @@ def rpc_async(
     *,
     copy: bool = True,
 ) -> Future[Any]:
-    """Start a call, and return a future for its result.
+    """Start `func(*args, **kwargs)` on a worker.
 
-    With `copy=False` large arguments are sent from where they lie, and must not change until the
-    call is answered.
+    Args:
+        to, func, args, kwargs, timeout: As in `rpc_sync`.
+        copy: If False, large arguments are sent from where they lie, and must not change until the
+            call is answered.
+
+    Returns:
+        A `torch.futures.Future` for the result, which can also be awaited and cancelled.
+
+    Raises:
+        MpirpcError, TypeError, ValueError: As in `rpc_sync`, if the call cannot be sent. Later
+            errors come from the future.
     """
     agent = current.agent()
     check_call(func, args)
@@ -155,7 +214,20 @@ def remote(
     *,
     copy: bool = True,
 ) -> RRef[Any]:
-    """Start a call whose result stays on that worker, and return a reference to it."""
+    """Start `func(*args, **kwargs)` on a worker, and leave the result there.
+
+    Args:
+        to, func, args, kwargs, copy: As in `rpc_async`.
+        timeout: Seconds to make the value in; -1 for `Options.rpc_timeout`, and 0 for no limit.
+
+    Returns:
+        An RRef to the result, which can be used at once.
+
+    Raises:
+        DeadlineError: `Options.max_calls_in_flight` held the call back for its whole timeout.
+        MpirpcError, TypeError, ValueError: As in `rpc_sync`, if the call cannot be sent. Later
+            errors come from using the RRef.
+    """
     agent = current.agent()
     check_call(func, args)
     return agent.caller.call_remote(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
@@ -168,7 +240,18 @@ def rpc_all(
     workers: Iterable[Worker] | None = None,
     timeout: float = UNSET,
 ) -> list[Any]:
-    """Make one call on many workers, by default all, and return the results in their order."""
+    """Run `func(*args, **kwargs)` on many workers at once, and wait for all.
+
+    Args:
+        func, args, kwargs, timeout: As in `rpc_sync`.
+        workers: By default all, this one included.
+
+    Returns:
+        The results, in the order of `workers`.
+
+    Raises:
+        Exception: As in `rpc_sync`: the first of the errors, once every call has ended.
+    """
     shared: Shared = {}
     futures: list[Future[Any]] = []
     try:
@@ -191,7 +274,18 @@ def rpc_all_async(
     *,
     copy: bool = True,
 ) -> Future[list[Any]]:
-    """Like `rpc_all`, but returns a future for the list."""
+    """Start `func(*args, **kwargs)` on many workers at once.
+
+    Args:
+        func, args, kwargs, timeout, copy: As in `rpc_async`.
+        workers: By default all, this one included.
+
+    Returns:
+        A future for the results in the order of `workers`, or for the first of their errors.
+
+    Raises:
+        MpirpcError, TypeError, ValueError: As in `rpc_sync`, if a call cannot be sent.
+    """
     return gather(_call_all(func, args, kwargs, workers, timeout, copy, {}))
 
 
@@ -223,18 +317,43 @@ def check_call(func: object, args: object) -> None:
 
 
 def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
-    """The name and rank of a worker, by default this one."""
+    """Look a worker up.
+
+    Args:
+        worker_name: Its name, id or `WorkerInfo`. By default this worker.
+
+    Returns:
+        Its name and id.
+
+    Raises:
+        MpirpcError: RPC is not running, or there is no such worker.
+        ValueError: `worker_name` is of another type.
+    """
     workers = current.agent().workers
     return workers.me if worker_name is None else workers.all[workers.rank_of(worker_name)]
 
 
 def workers() -> list[WorkerInfo]:
-    """Every worker, by rank."""
+    """List the workers.
+
+    Returns:
+        Every worker's `WorkerInfo`, by id.
+
+    Raises:
+        MpirpcError: RPC is not running.
+    """
     return list(current.agent().workers.all)
 
 
 def stats() -> dict[str, int]:
-    """This rank's counts, for the current or the last `init_rpc`."""
+    """Count this worker's calls, RRefs, contexts and bytes, also after `shutdown`.
+
+    Returns:
+        The counts of the current or the last `init_rpc`, by name. docs/api.md describes each.
+
+    Raises:
+        MpirpcError: `init_rpc` has never been called.
+    """
     agent = current.last or current.agent()
     endpoint, admission = agent.endpoint, agent.scheduler.admission
     counts = endpoint.rrefs.counts

@@ -29,7 +29,27 @@ _RANGES = {
 @exported_by("mpirpc")
 @dataclass
 class Options:
-    """Pass one to `init_rpc` as `rpc_backend_options`. docs/api.md describes each field."""
+    """One worker's settings, for `init_rpc`'s `rpc_backend_options`. All are keywords.
+
+    Args:
+        rpc_timeout: Seconds for a call that gives no timeout; 0 for no limit.
+        num_worker_threads: Handlers that run at once, apart from those that wait for a call.
+        device_maps: `{callee's name: {device here: device there}}`, as in `set_device_map`.
+        pickler: Your own rules for chosen types.
+        max_message_bytes: The largest call or result that this worker sends; at least 64 KiB.
+        max_nesting_depth: How deep calls may wait on calls.
+        max_calls_in_flight: Calls sent to one worker that have yet to start there, before the
+            sender waits.
+        inline_bytes: A tensor or array up to this size is copied into its message; at most 16 MiB.
+            The job uses the least of the workers' values.
+        piece_bytes: Longer buffers go to MPI in pieces; at most 1 GiB.
+        buffer_pool_bytes: Memory kept for reuse by large messages.
+        max_waiting_handlers: Handlers that may wait here at once, before calls are held back.
+
+    Raises:
+        ValueError: A number is out of its range, or a device map is not one to one.
+        TypeError: `pickler` or `device_maps` is of the wrong type.
+    """
 
     _: KW_ONLY
     rpc_timeout: float = 60.0
@@ -59,7 +79,17 @@ class Options:
             self.set_device_map(to, device_map)
 
     def set_device_map(self, to: str, device_map: Mapping[Device, Device]) -> None:
-        """Say on which of `to`'s devices this rank's tensors arrive. Results come the other way."""
+        """Say on which of a worker's devices this one's tensors arrive. Results come the other way.
+
+        Args:
+            to: The callee's name.
+            device_map: `{device here: device there}`, added to what is there. An int is a CUDA
+                device.
+
+        Raises:
+            ValueError: The map for `to` would not be one to one.
+            TypeError: `to` is not a name, or `device_map` not a mapping of devices.
+        """
         if not (isinstance(to, str) and isinstance(device_map, Mapping)):
             raise TypeError(
                 "device_maps go from a worker's name to a dict of devices, as in "

@@ -17,7 +17,15 @@ _LISTED = 16
 @exported_by("mpirpc")
 @dataclass(frozen=True, repr=False)
 class WorkerInfo:
-    """A worker's name, and its rank as `id`."""
+    """A worker, as `get_worker_info` and `workers` give it.
+
+    Args:
+        name: Its name.
+        id: Its rank among the workers.
+
+    Raises:
+        MpirpcError: The name is not 1 to 127 of `A-Z a-z 0-9 _ : -`.
+    """
 
     name: str
     id: int

@@ -30,7 +30,14 @@ class Findings(NamedTuple):
 
 @uninterruptible
 def diagnose(timeout: float = ROLL_CALL_SECONDS) -> str:
-    """Ask every rank that shares an open team with this one what it is doing."""
+    """Ask every rank that shares RPC or a process group with this one what it is doing.
+
+    Args:
+        timeout: Seconds to wait for their answers. Ranks that stay silent are named as such.
+
+    Returns:
+        Text that says what each is waiting for.
+    """
     if not registry.teams:
         return "Nothing of mpirpc is running on this rank."
     return render(*ask_everyone(timeout))

@@ -129,7 +129,19 @@ class Future(torch.futures.Future[T]):
         self._call = call  # until this is complete
 
     def wait(self, timeout: float | None = None) -> T:
-        """The result. After `timeout` seconds this raises DeadlineError, and the call goes on."""
+        """Wait for the outcome.
+
+        Args:
+            timeout: Seconds; None for no limit but the call's own, and 0 not to wait.
+
+        Returns:
+            The result.
+
+        Raises:
+            DeadlineError: `timeout` ran out. The call goes on, and can be waited for again.
+            concurrent.futures.CancelledError: The call was cancelled.
+            Exception: The call's own error, as in `rpc_sync`.
+        """
         deadline = None if timeout is None else deadline_after(timeout)
         if (call := self._call) is not None:
             if call.address is not None and deadline is None:
@@ -152,8 +164,13 @@ class Future(torch.futures.Future[T]):
         return [call for future in (self, *self._members) if (call := future._call) is not None]
 
     def cancel(self) -> bool:
-        """Ask the callee to drop the call, and wait for its word. True if the call will never run;
-        `wait` then raises CancelledError. A handler that has started sees `mpirpc.cancelled()`."""
+        """Ask the callee to drop the call, and wait for its word.
+
+        A handler that has started is not interrupted, but sees `mpirpc.cancelled()`.
+
+        Returns:
+            Whether the call will never run. `wait` then raises `CancelledError`.
+        """
         members, calls = self._members, self._calls() if self.may_cancel else []
         for call, inquiry in [(call, call.completer.ask_to_cancel(call)) for call in calls]:
             call.completer.wait(inquiry, None)  # the call's own deadline ends this
@@ -164,15 +181,35 @@ class Future(torch.futures.Future[T]):
         return self._is_cancelled
 
     def cancelled(self) -> bool:
+        """Say whether `cancel` dropped the call.
+
+        Returns:
+            True if the call will never run.
+        """
         return self._is_cancelled
 
     def exception(self) -> BaseException | None:
-        """That of a future that is done, or None."""
+        """Read the error of a future that is done, without raising it.
+
+        Returns:
+            The exception, or None.
+
+        Raises:
+            MpirpcError: The future is not done.
+        """
         if not self.done():
             raise MpirpcError("the future is not done: wait for it first")
         return error_of(self)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
+        """Chain a callback, as torch's `then` does.
+
+        Args:
+            callback: It is given this future, once that is done.
+
+        Returns:
+            A future for the callback's outcome. Under a running event loop it is of this class.
+        """
         if (call := self._call) is not None:
             call.completer.expect_callback(call)
         is_ours = uses_gpu() or _is_loop_running()
@@ -182,6 +219,11 @@ class Future(torch.futures.Future[T]):
         return then(lambda future: Detached(callback(future), keeps_leaves=False).value)
 
     def add_done_callback(self, callback: Callable[[Any], Any]) -> None:
+        """Have a function called once this is done.
+
+        Args:
+            callback: It is given this future.
+        """
         if (call := self._call) is not None:
             call.completer.expect_callback(call)
         if getattr(callback, "__module__", None) == asyncio.wait.__module__:
@@ -206,10 +248,22 @@ class Future(torch.futures.Future[T]):
             AnyFuture.add_done_callback(self, hand_over)
 
     def remove_done_callback(self, callback: Callable[[Any], object]) -> int:
-        """For `asyncio.wait`. No other callback can be removed."""
+        """Remove a callback of `asyncio.wait`. No other can be removed.
+
+        Args:
+            callback: The callback.
+
+        Returns:
+            How many were removed.
+        """
         return int((self._for_asyncio or {}).pop(callback, None) is not None)
 
     def done(self) -> bool:
+        """Say whether the outcome is there, without waiting for it.
+
+        Returns:
+            True once there is a result or an error.
+        """
         if (call := self._call) is not None and call.done and not call.has_callbacks:
             call.completer.await_future(call)
         return AnyFuture.done(self)

@@ -35,9 +35,18 @@ _AUTOGRAD = "mpirpc.autograd"
 
 @exported_by("mpirpc")
 class RRef(Generic[T]):
-    """A reference to a value on its owner, which keeps it while any rank has a reference.
+    """A reference to a value on its owner, which keeps it while any worker has a reference.
 
-    `RRef(value)` makes the calling worker the owner; `remote` makes another one the owner.
+    `RRef(value)` makes the calling worker the owner; `remote` makes another one the owner. Two are
+    equal if they come from the same `RRef(...)` or `remote(...)`. Only RPC can pickle one, and
+    `await rref` is `to_here()` for asyncio.
+
+    Args:
+        value: Any object. It is not copied.
+        type_hint: Ignored. It is accepted for torch's sake.
+
+    Raises:
+        MpirpcError: RPC is not running.
     """
 
     _host: Host
@@ -91,16 +100,39 @@ class RRef(Generic[T]):
         return self._host
 
     def owner(self) -> WorkerInfo:
+        """Say where the value is.
+
+        Returns:
+            The owner's name and id.
+        """
         return self._host.workers.all[self._owner]
 
     def owner_name(self) -> str:
+        """Say where the value is.
+
+        Returns:
+            The owner's name.
+        """
         return self.owner().name
 
     def is_owner(self) -> bool:
+        """Say whether the value is here.
+
+        Returns:
+            True on the owner.
+        """
         return self._owned is not None
 
     def confirmed_by_owner(self) -> bool:
-        """Whether the owner knows of this RRef. A rank that did not create it asks the owner."""
+        """Say whether the owner knows of this RRef. A worker that did not create it asks the owner.
+
+        Returns:
+            True if it does; False also if the value could not be made, as its creator sees it, or
+            the owner does not answer.
+
+        Raises:
+            MpirpcError: The owner has to be asked, and RPC has ended.
+        """
         if self._owned is not None or self._is_confirmed:
             return True
         if self._creation is not None:
@@ -113,7 +145,16 @@ class RRef(Generic[T]):
         return self._is_confirmed
 
     def local_value(self) -> T:
-        """The value itself, on its owner. Waits until it has been made."""
+        """On the owner, wait until the value has been made.
+
+        Returns:
+            The value itself.
+
+        Raises:
+            MpirpcError: This worker is not the owner.
+            DeadlineError: The call that makes the value did not arrive within `rpc_timeout`.
+            Exception: Whatever that call raised.
+        """
         owned = self._owned
         if owned is None:
             raise MpirpcError(
@@ -142,7 +183,18 @@ class RRef(Generic[T]):
             raise self._not_made(seconds)
 
     def to_here(self, timeout: float = UNSET) -> T:
-        """A copy of the value; on the owner, the value itself."""
+        """Fetch the value, once it has been made.
+
+        Args:
+            timeout: Seconds; -1 for `Options.rpc_timeout`, and 0 for no limit.
+
+        Returns:
+            A copy of the value; on the owner, the value itself.
+
+        Raises:
+            Exception: The error of the `remote` that was to make the value, or that of the fetch,
+                as in `rpc_sync`.
+        """
         host = self._live_host("to_here() on it")
         self._check_creation()
         if self._owned is None:
@@ -186,7 +238,17 @@ class RRef(Generic[T]):
             raise failure.rebuild(f"RRef creation failed: {failure.summary()}")
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
-        """Run a backward pass from the value, a scalar: a distributed one if given a context."""
+        """Run a backward pass from the value, a scalar tensor.
+
+        Args:
+            dist_autograd_ctx_id: The context of a distributed pass; -1 for a local pass, which only
+                the owner can run.
+            retain_graph: Keep the graph for another pass.
+
+        Raises:
+            MpirpcError: The value is not a tensor, or another worker asks for a local pass.
+            Exception: Any error of the pass, as in `mpirpc.autograd.backward`.
+        """
         host = self._live_host("backward() on it")
         if self._owned is None:
             if dist_autograd_ctx_id == -1:
@@ -206,15 +268,45 @@ class RRef(Generic[T]):
             importlib.import_module(_AUTOGRAD).backward(dist_autograd_ctx_id, [value], retain_graph)
 
     def rpc_sync(self, timeout: float = UNSET) -> Any:
-        """A proxy whose methods run on the value, on its owner, and return the result."""
+        """Call methods of the value, on its owner, as `mpirpc.rpc_sync` does.
+
+        Args:
+            timeout: Seconds for each call; -1 for `Options.rpc_timeout`, and 0 for no limit.
+
+        Returns:
+            A proxy whose methods return the result.
+
+        Raises:
+            MpirpcError: RPC has ended.
+        """
         return _Proxy(self, self._live_host("rpc_sync() on it").call, timeout)
 
     def rpc_async(self, timeout: float = UNSET) -> Any:
-        """A proxy whose methods return a future."""
+        """Call methods of the value, on its owner, as `mpirpc.rpc_async` does.
+
+        Args:
+            timeout: As in `rpc_sync`.
+
+        Returns:
+            A proxy whose methods return a future.
+
+        Raises:
+            MpirpcError: RPC has ended.
+        """
         return _Proxy(self, self._live_host("rpc_async() on it").call_async, timeout)
 
     def remote(self, timeout: float = UNSET) -> Any:
-        """A proxy whose methods return an RRef."""
+        """Call methods of the value, on its owner, as `mpirpc.remote` does.
+
+        Args:
+            timeout: As in `rpc_sync`.
+
+        Returns:
+            A proxy whose methods return an RRef.
+
+        Raises:
+            MpirpcError: RPC has ended.
+        """
         return _Proxy(self, self._live_host("remote() on it").call_remote, timeout)
 
 

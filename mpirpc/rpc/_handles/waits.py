@@ -53,7 +53,19 @@ class Arrivals:
 
 
 def as_completed(futures: Iterable[_F], timeout: float | None = None) -> Iterator[_F]:
-    """Each of the futures, as it is done. DeadlineError if some are not, `timeout` from now."""
+    """Wait for several futures, and take each as it is done.
+
+    Args:
+        futures: Any that have `done` and `add_done_callback`. One that is listed twice comes once.
+        timeout: Seconds from now for all of them; None for no limit, and 0 not to wait.
+
+    Returns:
+        An iterator of the futures.
+
+    Raises:
+        DeadlineError: From the iterator, when the timeout runs out. The calls go on.
+        TypeError, ValueError: One is not a future, or the timeout is negative.
+    """
     deadline, arrivals = deadline_after(timeout), Arrivals()
     left: dict[int, Any] = dict(enumerate(dict.fromkeys(futures)))
     for number, future in left.items():
