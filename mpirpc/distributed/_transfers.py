@@ -25,7 +25,7 @@ from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.exchange import POLLS_PER_CHECK
 from mpirpc._mpi.transfer.failures import Notices, explained, is_interruption
 from mpirpc._mpi.transfer.p2p import P2pRequest, Port
-from mpirpc._mpi.waiting import wait_until
+from mpirpc._mpi.waiting import in_bursts, wait_until
 from mpirpc.distributed._access import TensorAccess
 from mpirpc.distributed._state import GroupState
 from mpirpc.distributed._work import Outputs, Work
@@ -66,6 +66,7 @@ class Transfer(Work):
             # `update`, since a message may be shorter than the tensor
             buffer = access.read(tensor) if sending else access.update(tensor)
         self._message = P2pRequest(owner.port, buffer, peer, tag)
+        self._test_message = in_bursts(self._message.test, len(buffer))
 
     def advance(self) -> bool:
         """Post the message or test it, and finish if it is through."""
@@ -92,7 +93,7 @@ class Transfer(Work):
                 owner.notices.check(self._operation, only_urgent=True)
             self._is_posted = True
             (owner.port.send if self.sending else owner.port.receive)(self._message)
-        if self._message.test():
+        if self._test_message():
             self._deliver()
             return True
         self._polls += 1

@@ -23,7 +23,7 @@ from mpirpc._mpi import library, registry
 from mpirpc._mpi.health.membership import Membership
 from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 from mpirpc._mpi.teams.slow_wait import SlowWait
-from mpirpc._mpi.waiting import SPIN_SECONDS, wait_until
+from mpirpc._mpi.waiting import SPIN_SECONDS, in_bursts, wait_until
 from mpirpc._process import ending
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import DeadlineError
@@ -155,7 +155,7 @@ class Team(Membership):
         self.wait([self.comm.Iallgather(mine, sizes)], operation, keep=(mine, sizes))
         joined = bytearray(int(sizes.sum()))
         request = self.comm.Iallgatherv(data, [joined, sizes.tolist()])
-        self.wait([request], operation, keep=(data, joined))
+        self.wait_for(in_bursts(request.Test, len(joined)), operation, keep=(data, joined))
         return _unpickle_each(joined, sizes.tolist())
 
     @uninterruptible
@@ -168,7 +168,8 @@ class Team(Membership):
         self.wait([self.comm.Igather(mine, sizes, root)], operation, keep=(mine, sizes))
         joined = bytearray(int(sizes.sum()))
         into = [joined, sizes.tolist()] if self.rank == root else None
-        self.wait([self.comm.Igatherv(data, into, root)], operation, keep=(data, joined))
+        done = in_bursts(self.comm.Igatherv(data, into, root).Test, len(joined or data))
+        self.wait_for(done, operation, keep=(data, joined))
         return _unpickle_each(joined, sizes.tolist()) if self.rank == root else None
 
     @uninterruptible
@@ -180,7 +181,7 @@ class Team(Membership):
         self.wait([self.comm.Ibcast(size, root)], operation, keep=size)
         if self.rank != root:
             data = bytearray(int(size[0]))
-        self.wait([self.comm.Ibcast(data, root)], operation, keep=data)
+        self.wait_for(in_bursts(self.comm.Ibcast(data, root).Test, len(data)), operation, keep=data)
         return value if self.rank == root else pickle.loads(data)
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from mpirpc._memory import views
 from mpirpc._memory.views import Loan, check_intact, pieces, resized
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer.bulk import post_whole
@@ -21,6 +22,7 @@ from mpirpc._mpi.transfer.exchange import checking, in_turn
 from mpirpc._mpi.transfer.failures import Notices
 from mpirpc._mpi.transfer.p2p import highest_tag
 from mpirpc._mpi.transfer.routes import gives_pointers
+from mpirpc._mpi.waiting import in_bursts
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
@@ -34,6 +36,8 @@ SMALL_BYTES = 32 << 10
 # A large reduction moves this much between two ranks at a time, so that it is still in the cache
 # when it is added. At 64 MiB that takes a third of the time of MPI's own.
 STEP_BYTES = 1 << 20
+# A broadcast goes in pieces of at least this, each of which ends before its wait begins to nap.
+BROADCAST_BYTES = 4 << 20
 _SCRATCH_BYTES = 32 << 20  # in a large team, steps shrink to fit in this
 _TESTS_BEFORE_YIELDING = range(32)
 
@@ -88,8 +92,10 @@ class Collectives:
         self._wait(self._comm.Ibarrier().Test)
 
     def broadcast(self, buffer: memoryview, root: int) -> None:
-        for piece in pieces(buffer):
-            self._wait(self._comm.Ibcast(piece, root).Test)
+        # MPI may cut each piece into a part for each rank, so pieces grow with the team.
+        length = min(BROADCAST_BYTES * max(self.size // 8, 1), views.PIECE_BYTES)
+        for piece in pieces(buffer, length):
+            self._wait(self._comm.Ibcast(piece, root).Test, len(piece))
 
     def exchange(self, sends: Mapping[int, memoryview], receives: Mapping[int, memoryview]) -> None:
         """Send to and receive from these ranks, which may include this one."""
@@ -108,7 +114,8 @@ class Collectives:
                 requests.append(post_whole(comm.Isend, sends[rank], rank, tag))
             else:
                 np.copyto(np.asarray(receives[rank]), np.asarray(sends[rank]))
-        self._wait(functools.partial(self._test_all, requests))
+        length = sum(map(len, sends.values())) + sum(map(len, receives.values()))
+        self._wait(functools.partial(self._test_all, requests), length)
 
     def allgather(self, mine: memoryview, joined: memoryview) -> None:
         """Fill `joined` with equal blocks. `mine` may be this rank's block of it."""
@@ -119,7 +126,8 @@ class Collectives:
             self.exchange(dict.fromkeys(blocks, mine), blocks)
         else:
             in_place = self._same(mine, joined[self.rank * len(mine) :])
-            self._wait(self._comm.Iallgather(self._in_place if in_place else mine, joined).Test)
+            request = self._comm.Iallgather(self._in_place if in_place else mine, joined)
+            self._wait(request.Test, len(joined))
 
     def allreduce(self, buffer: memoryview, reducer: Reducer) -> None:
         length, size = len(buffer), self.size
@@ -131,9 +139,8 @@ class Collectives:
                 self._wait(self._comm.Iallreduce(self._in_place, (total, datatype), operation).Test)
                 buffer[:] = total
             else:
-                self._wait(
-                    self._comm.Iallreduce(self._in_place, (buffer, datatype), operation).Test
-                )
+                request = self._comm.Iallreduce(self._in_place, (buffer, datatype), operation)
+                self._wait(request.Test, length)
             reducer.finish_native(buffer, size)
         elif 0 < length * size <= SMALL_BYTES * 4:
             joined = self._borrow(length * size)
@@ -173,7 +180,8 @@ class Collectives:
             datatype, operation = self._native(reducer.native)
             total = self._borrow(len(buffer))
             into = (total, datatype) if is_root else None
-            self._wait(self._comm.Ireduce((buffer, datatype), into, operation, root).Test)
+            request = self._comm.Ireduce((buffer, datatype), into, operation, root)
+            self._wait(request.Test, len(buffer))
             if is_root:
                 buffer[:] = total
                 reducer.finish_native(buffer, self.size)
@@ -232,12 +240,13 @@ class Collectives:
     def _native(self, names: tuple[str, str]) -> tuple[Datatype, Op]:
         return getattr(self._mpi, names[0]), getattr(self._mpi, names[1])
 
-    def _wait(self, test: Callable[[], bool]) -> None:
+    def _wait(self, test: Callable[[], bool], length: int = 0) -> None:
         for _ in _TESTS_BEFORE_YIELDING:
             if test():
                 break
         else:
-            self.team.wait_for(checking(test, self.check), self._operation, timeout=self._timeout)
+            done = checking(in_bursts(test, length), self.check)
+            self.team.wait_for(done, self._operation, timeout=self._timeout)
         if self._lent:
             check_intact(self._lent)
 

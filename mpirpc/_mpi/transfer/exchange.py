@@ -15,6 +15,7 @@ from mpirpc._memory.gpu.buffers import GpuLoan
 from mpirpc._memory.views import Loan, resized
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer import bulk, staged
+from mpirpc._mpi.waiting import in_bursts
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import MpirpcError
 
@@ -113,8 +114,9 @@ def _test_of_progress(flows: Sequence[_Flow]) -> Callable[[], bool]:
 def allgather(team: Team, value: _T, operation: str, check: Check) -> list[_T]:
     """`Team.allgather`, with waits that `check` can end."""
 
-    def wait(request: Request, *buffers: object) -> None:
-        team.wait_for(checking(request.Test, check), operation, keep=buffers)
+    def wait(request: Request, sent: object, received: np.ndarray | memoryview) -> None:
+        done = checking(in_bursts(request.Test, received.nbytes), check)
+        team.wait_for(done, operation, keep=(sent, received))
 
     data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     mine, sizes = np.array([len(data)], np.int64), np.zeros(team.size, np.int64)

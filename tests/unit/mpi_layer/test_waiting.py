@@ -1,0 +1,46 @@
+"""Waits on a clock that only naps and polls move."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from mpirpc._mpi import waiting
+
+MIB = 1 << 20
+
+
+class Library:
+    """Sends 16 KiB at each poll, once the peer has come."""
+
+    def __init__(self, monkeypatch, length, peer_comes):
+        self.now = self.polling = 0.0
+        self._left, self._peer_comes = length, peer_comes
+        clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self._pass)
+        monkeypatch.setattr(waiting, "time", clock)
+        monkeypatch.setattr(waiting, "os", SimpleNamespace(sched_yield=lambda: None))
+        monkeypatch.setattr(waiting, "_last_burst", (0.0, 0))
+
+    def _pass(self, seconds):
+        self.now += seconds
+
+    def test(self):
+        is_moving = self.now >= self._peer_comes
+        self._left -= is_moving * (16 << 10)
+        self._pass(cost := 2e-6 if is_moving else 4e-7)
+        self.polling += cost
+        return self._left <= 0
+
+
+def test_naps_do_not_starve_a_transfer_that_moves_only_when_polled(monkeypatch):
+    library = Library(monkeypatch, 256 * MIB, peer_comes=0.2)
+    assert not waiting.wait_until(library.test, 1.0)
+    library = Library(monkeypatch, 256 * MIB, peer_comes=0.2)
+    assert waiting.wait_until(waiting.in_bursts(library.test, 256 * MIB), 0.5)
+
+
+@pytest.mark.parametrize("transfers", [1, 20])
+def test_bursts_leave_the_core_alone_while_the_peer_is_late(monkeypatch, transfers):
+    library = Library(monkeypatch, 256 * MIB, peer_comes=9.0)
+    tests = [waiting.in_bursts(library.test, 256 * MIB) for _ in range(transfers)]
+    assert not waiting.wait_until(lambda: any(test() for test in tests), 0.5)
+    assert library.polling < 0.1 * library.now
