@@ -32,6 +32,8 @@ class Finder:
         for at, _ in enumerate(classes):
             classes += classes[at].__subclasses__()
         references = sum(map(sys.getrefcount, classes))
+        if references == self._other_references and not self._known:
+            return []
         if references - len(self._known) > self._other_references:
             for found in gc.get_referrers(*classes):
                 if type(found) in classes:

@@ -27,25 +27,42 @@ from mpirpc.autograd._guard import Marks, grad_lock
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import Context, running
 
+_ONLY_OURS = frozenset([Marks])
 _borrowed: dict[int, _Leaf] = {}
 _ddp_finder = _ddp.Finder()
 
 
 class _Leaf:
-    is_watched = False  # a hook may run on another thread as soon as it is registered
+    """It stays on its node between passes, since adding hooks costs more than running them.
 
-    def __init__(self, node: Any, is_ddps: bool) -> None:
-        self.tensor = tensor = node.variable
+    A tensor refers to its node only weakly, so this holds the node only while a pass has it.
+    """
+
+    is_watched = False  # a hook may run on another thread as soon as it is registered
+    _node: Any = None
+
+    def __init__(self, node: Any) -> None:
+        self.tensor = node.variable
         self.passes = 0
         self._unshared = _torch_private.fewest_holders()
-        self._node = node  # a tensor refers to its node only weakly
-        self._hooks = (node.register_prehook(self._before), node.register_hook(self._after))
-        others = _torch_private.other_hooks(tensor, self._hooks[1])
-        if is_ddps or any(type(hook) is not Marks for hook in others):
+        self._prehook = node.register_prehook(self._before)
+        self._hook = node.register_hook(self._after)
+        self._hook.remove()  # its handle still leads to the node's other hooks
+
+    def take(self, node: Any, tensor: torch.Tensor, is_ddps: bool) -> None:
+        self.tensor, self._node = tensor, node
+        if not _torch_private.runs_last(self._prehook):  # a later one would see no gradient
+            self._prehook.remove()
+            self._prehook = node.register_prehook(self._before)
+        others = _torch_private.other_hooks(tensor, self._hook)
+        if is_ddps or not _ONLY_OURS.issuperset(map(type, others)):
+            self._hook = node.register_hook(self._after)
             self.is_watched = True
             self._own, tensor.grad = tensor.grad, None
 
     def _before(self, gradients: tuple[torch.Tensor | None]) -> tuple[None] | None:
+        if self._node is None:
+            return None
         return self._steer(_torch_private.holders(gradients) == self._unshared, gradients[0])
 
     @uninterruptible
@@ -76,10 +93,10 @@ class _Leaf:
             running.backward_pass.leaves.swap_out()
 
     def restore(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
         if self.is_watched:
-            self.tensor.grad, self.is_watched = self._own, False
+            self._hook.remove()
+            self.tensor.grad, self.is_watched, self._own = self._own, False, None
+        self._node = None
 
 
 def _accumulate(
@@ -101,8 +118,10 @@ def _accumulate(
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return True
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.is_contiguous() or tensor.permute(order).is_contiguous()
+    return tensor.permute(order).is_contiguous()
 
 
 class Leaves:
@@ -113,10 +132,15 @@ class Leaves:
         self.swapped: _Leaf | None = None
         self.pinned: dict[int, torch.Tensor] = {}  # these are never swapped out
         # A checkpoint's inputs, by id: leaves whose `.grad` it reads itself.
-        self.inputs: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._inputs: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
         self._context = context
         self._leaves: list[_Leaf] = []
         self._depth = 0
+
+    def leave_alone(self, inputs: Iterable[object]) -> None:
+        if self._inputs is None:
+            self._inputs = weakref.WeakValueDictionary()
+        self._inputs.update({id(it): it for it in inputs if isinstance(it, torch.Tensor)})
 
     def pin(self, parameters: Iterable[torch.Tensor]) -> None:
         for parameter in parameters:
@@ -126,7 +150,8 @@ class Leaves:
     @uninterruptible
     def __enter__(self) -> None:
         self._depth += 1
-        self.borrow()
+        if self.nodes:
+            self.borrow()
 
     @uninterruptible
     def borrow(self) -> None:
@@ -136,12 +161,15 @@ class Leaves:
             of_ddp = _ddp_finder.parameter_ids()
             for node in nodes:
                 tensor = node.variable
-                if id(tensor) in self.inputs:
+                if self._inputs is not None and id(tensor) in self._inputs:
                     continue
                 leaf = _borrowed.get(id(tensor))
                 if leaf is None:
-                    is_ddps = any(id(tensor) in ids for ids in of_ddp)
-                    leaf = _borrowed[id(tensor)] = _Leaf(node, is_ddps)
+                    is_ddps = bool(of_ddp) and any(id(tensor) in ids for ids in of_ddp)
+                    if (leaf := node.metadata.get(_Leaf)) is None:
+                        leaf = node.metadata[_Leaf] = _Leaf(node)
+                    leaf.take(node, tensor, is_ddps)
+                    _borrowed[id(tensor)] = leaf
                 leaf.passes += 1
                 self._leaves.append(leaf)
                 if id(tensor) in self.pinned and tensor.grad is None:
@@ -161,7 +189,8 @@ class Leaves:
 
     @uninterruptible
     def __exit__(self, *_: object) -> None:
-        self.swap_out()  # if a hook failed between the two of ours
+        if self.swapped is not None:  # a hook has failed between the two of ours
+            self.swap_out()
         self._depth -= 1
         if self._depth:
             return

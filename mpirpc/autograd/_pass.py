@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 
 from mpirpc._memory.gpu import streams
 from mpirpc._memory.gpu.fence import Fence
@@ -21,28 +22,36 @@ from mpirpc._process.interrupts import interruptible
 from mpirpc.autograd import _recompute, _torch_private
 from mpirpc.autograd._leaves import Leaves
 from mpirpc.errors import DeadlineError, MpirpcError
-from mpirpc.rpc.internal import Context, Delivery, Runtime, origin_of, recording, running
+from mpirpc.rpc.internal import (
+    Context,
+    Delivery,
+    Origin,
+    Runtime,
+    origin_of,
+    recording,
+    running,
+    upstream_of,
+)
 
-Origin = tuple[int, int]  # a rank, and its id for a send
-PassId = tuple[int, int]  # the rank that began it, and its number there
+PassId = int  # its number on the rank that began it, above that rank
 Gradients = Sequence[torch.Tensor] | None  # of the roots
 # Takes a pass, the origins that it has marked, its roots, `retain_graph` and the gradients.
 Drive = Callable[["Pass", list[Origin], Sequence[torch.Tensor], bool, Gradients], None]
 
-_numbers = itertools.count()
+_numbers = itertools.count(1 << 32, 1 << 32)
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # starts a Send node, which ignores it
 
 
 class Aborted(MpirpcError):
     """The pass ended here because of something that happened elsewhere."""
 
 
-class _Gate(Delivery):
+class _Gate:
     gradient: torch.Tensor | None = None  # if it comes from this rank
     fence: Fence | None = None
 
-    def __init__(self, end: torch.Tensor) -> None:
-        super().__init__()
-        self.end = end
+    def __init__(self, end: torch.Tensor, delivery: Delivery) -> None:
+        self.end, self.delivery = end, delivery
 
 
 class Pass:
@@ -51,17 +60,22 @@ class Pass:
     def __init__(
         self, runtime: Runtime, context: Context, drive: Drive, pass_id: PassId | None = None
     ) -> None:
-        self.id = pass_id or (runtime.rank, next(_numbers))
+        self.id = pass_id or next(_numbers) + runtime.rank
         self.context, self.runtime = context, runtime
         self.leaves = Leaves(context)
+        # Those of the marked Recv nodes, with the origins behind each if its sender has told them.
+        self.origins: dict[Origin, list[Origin] | None] = {}
         self._drive = drive
-        self._origins: set[Origin] = set()
         self._seen: set[Any] = set()
         self._inner: list[Any] = []
         self._gates: dict[int, _Gate] = {}
         self._aborted: str | None = None
         self._timeout = 0.0
         context.passes[self.id] = self
+
+    @property
+    def has_sends(self) -> bool:
+        return bool(self._gates)
 
     def mark_sends(self, send_ids: Iterable[int]) -> list[Origin]:
         starts = []
@@ -73,8 +87,7 @@ class Pass:
                     "autograd context that has ended; detach() tensors that outlive their context"
                 )
             if send_id not in self._gates:
-                self._gates[send_id] = gate = _Gate(end)
-                self.runtime.expect((self.id, send_id), gate)
+                self._gates[send_id] = _Gate(end, self.context.delivery((self.id, send_id)))
                 starts.append(end.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
         return self.mark(starts)
 
@@ -92,14 +105,14 @@ class Pass:
             self._inner.append(node)
             if isinstance(node, torch.autograd.function.FunctionCtx):
                 if origin := origin_of(node):
+                    if origin[0] < 0:
+                        raise _unmarked()
                     origins.append(origin)
+                    self.origins[origin] = upstream_of(node, self.context.id)
                     continue
                 self.leaves.pin(_torch_private.ddp_parameters(node))
                 _recompute.intercept(node)
             nodes += [following for following, _ in node.next_functions]
-        if any(rank < 0 for rank, _ in origins):
-            raise _unmarked()
-        self._origins.update(origins)
         return origins
 
     def nest(
@@ -111,7 +124,7 @@ class Pass:
         """
         inner = Pass(self.runtime, self.context, self._drive)
         inner.leaves = self.leaves
-        self.leaves.inputs.update({id(it): it for it in inputs if isinstance(it, torch.Tensor)})
+        self.leaves.leave_alone(inputs)
         if origins := inner.mark([torch.autograd.graph.get_gradient_edge(it).node for it in roots]):
             return functools.partial(self._drive, inner, origins, roots, False)
         inner.forget()
@@ -127,16 +140,14 @@ class Pass:
     ) -> None:
         self._timeout = timeout
         ends = [gate.end for gate in self._gates.values()]
-        if ends:
+        if ends and len(ends) + len(roots) > 1:
             self._order_nodes()
         outer = running.backward_pass, recording.context
         running.backward_pass, recording.context = self, None
         try:
             gpu = torch.accelerator.device_index(self._gpu() if streams.is_started() else None)
             with gpu, self.leaves, torch.autograd.set_multithreading_enabled(False):
-                _run_engine(
-                    [*ends, *roots], gradients and [*[None] * len(ends), *gradients], retain_graph
-                )
+                _run_engine(ends, roots, gradients, retain_graph)
             if streams.is_started():
                 streams.lead_default()  # where the optimizer's step will read the gradients
         finally:
@@ -161,12 +172,13 @@ class Pass:
     def forget(self) -> None:
         self.context.passes.pop(self.id, None)
         for send_id in list(self._gates):
-            self.runtime.stop_expecting((self.id, send_id))
+            self.context.deliveries.pop((self.id, send_id), None)
 
     def await_gradient(self, send_id: int) -> torch.Tensor | None:
         gate = self._gates[send_id]
+        delivery = gate.delivery
         deadline = time.monotonic() + self._timeout if self._timeout else None
-        if not (gate.done or self._aborted or self.runtime.wait(gate, deadline)):
+        if not (delivery.done or self._aborted or self.runtime.wait(delivery, deadline)):
             raise DeadlineError(
                 f"rank {self.runtime.rank}: RPC ran for more than its timeout of "
                 f"{self._timeout:g} s: a backward pass got no gradient for a tensor sent from here"
@@ -176,34 +188,45 @@ class Pass:
         gradient, gate.gradient = gate.gradient, None
         if gate.fence is not None:
             gate.fence.admit(gradient)
-        return gradient if gate.message is None else self.runtime.unpack(gate, "a gradient")
+        return gradient if delivery.message is None else self.runtime.unpack(delivery, "a gradient")
 
     def post_gradient(
         self, rank: int, send_id: int, gradient: torch.Tensor | None, home: str | None
     ) -> None:
-        if (rank, send_id) not in self._origins:
+        if (rank, send_id) not in self.origins:
             raise _unmarked()
         if rank == self.runtime.rank:
             self._gates[send_id].gradient = gradient
             if streams.is_started():
                 self._gates[send_id].fence = Fence()
-            self._gates[send_id].set()
+            self._gates[send_id].delivery.set()
         else:
             # The engine changes no dense gradient that we still refer to.
             copy = gradient is not None and gradient.layout is not torch.strided
             devices = {str(gradient.device): home} if home and gradient is not None else None
-            self.runtime.deliver(rank, (self.id, send_id), gradient, copy, devices)
+            self.runtime.deliver(rank, self.context.id, (self.id, send_id), gradient, copy, devices)
 
     def abort(self, reason: str) -> None:
         self._aborted = reason
         self.forget()
         for gate in list(self._gates.values()):
-            gate.set()
+            gate.delivery.set()
 
 
 @interruptible
-def _run_engine(roots: list[torch.Tensor], gradients: Any, retain_graph: bool) -> None:
-    torch.autograd.backward(roots, gradients, retain_graph)
+def _run_engine(
+    ends: list[torch.Tensor], roots: Sequence[torch.Tensor], gradients: Gradients, retain: bool
+) -> None:
+    tensors = (*ends, *roots)
+    if gradients or has_torch_function(tensors) or not all(map(_is_plain_loss, roots)):
+        torch.autograd.backward(tensors, gradients and [*[None] * len(ends), *gradients], retain)
+    else:  # torch's checks of its arguments take as long as a small graph does
+        ones = (*[_ONE] * len(ends), *map(torch.ones_like, roots))
+        _torch_private.run_engine(tensors, ones, retain)
+
+
+def _is_plain_loss(root: torch.Tensor) -> bool:
+    return root.is_floating_point() and root.numel() == 1
 
 
 def _unmarked() -> MpirpcError:

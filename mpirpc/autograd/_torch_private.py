@@ -12,6 +12,13 @@ from torch.utils.hooks import RemovableHandle
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
+def run_engine(roots: tuple[Any, ...], gradients: tuple[Any, ...], retain_graph: bool) -> None:
+    """What `torch.autograd.backward` does once it has checked its arguments."""
+    torch.autograd.graph._engine_run_backward(
+        roots, gradients, retain_graph, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
 def priority(node: Any) -> int:
     """Of the nodes that are ready, the engine runs the one with the highest priority."""
     return node._sequence_nr()
@@ -36,11 +43,14 @@ def set_checkpointed_function(node: Any, function: Any) -> None:
     node.run_function = function
 
 
-def other_hooks(leaf: torch.Tensor, handle: RemovableHandle) -> list[object]:
-    """The Python code that runs after the leaf's node, but for the hook that has this handle."""
-    of_node = [
-        hook for key, hook in list((handle.hooks_dict_ref() or {}).items()) if key != handle.id
-    ]
+def runs_last(handle: RemovableHandle) -> bool:
+    """Whether no Python hook of the same kind has been put on the node since this one."""
+    return [*(handle.hooks_dict_ref() or ())][-1:] == [handle.id]
+
+
+def other_hooks(leaf: torch.Tensor, removed: RemovableHandle) -> list[object]:
+    """The Python code that runs after the leaf's node, found by a hook that was once on it."""
+    of_node = (removed.hooks_dict_ref() or {}).values()
     return [*of_node, *(leaf._post_accumulate_grad_hooks or {}).values()]
 
 

@@ -73,7 +73,8 @@ def forward(
     kwargs: dict[str, object],
 ) -> object:
     module = rref.local_value()
-    args, kwargs = _moved((args, kwargs), device)
+    if kwargs or device != "cpu" or not all(map(_is_on_cpu, args)):  # saves a walk over them
+        args, kwargs = _moved((args, kwargs), device)
     with Turn(module):
         if modes is None:
             return _apart_from(module, module(*args, **kwargs))
@@ -131,6 +132,10 @@ def _mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return getattr(value, "_make", type(value))(items)
     return value
+
+
+def _is_on_cpu(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu
 
 
 def _moved(value: Any, device: str) -> Any:

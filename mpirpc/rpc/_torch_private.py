@@ -40,6 +40,11 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         _python_dispatch._pop_mode()
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
+    """`function.apply` without its Python wrapper, which is there for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def fail_with(future: Any, raise_error: Callable[[Any], Any], error: object) -> None:
     """Complete a future so that each `wait` calls `raise_error(error)`.
 

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from mpirpc._memory.gpu import streams
 from mpirpc._mpi.transfer.routes import Pair
-from mpirpc._protocol.wire import SERVICE, DeviceMap
+from mpirpc._protocol.wire import SERVICE
 from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.current import is_running
 from mpirpc.rpc._agent.hooks import Address, Captured, Hooks, hooks
 from mpirpc.rpc._api import check_call, rpc_async, rpc_sync
-from mpirpc.rpc._calls.endpoint import Delivery, Unmapped
+from mpirpc.rpc._calls.endpoint import Unmapped
 from mpirpc.rpc._calls.loop import new_loop, run_until_stopped
 from mpirpc.rpc._calls.request import Later, Request
-from mpirpc.rpc._grad.contexts import Context, recording
-from mpirpc.rpc._grad.nodes import origin_of
+from mpirpc.rpc._grad.contexts import Context, Delivery, recording
+from mpirpc.rpc._grad.nodes import Origin, origin_of, upstream_of
 from mpirpc.rpc._grad.passes import running
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._handles.future import (
@@ -42,7 +42,7 @@ from mpirpc.rpc._threads.events import Latch, Wakeup
 from mpirpc.rpc._threads.local import current_request, local
 from mpirpc.rpc._threads.modes import Modes
 from mpirpc.rpc._threads.tenants import Tenant
-from mpirpc.rpc._torch_private import AnyFuture, fail_with
+from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling
 from mpirpc.rpc._tracing.timeline import start as start_trace
 from mpirpc.rpc._workers import Worker
 
@@ -64,6 +64,7 @@ __all__ = [
     "Later",
     "Method",
     "Modes",
+    "Origin",
     "Postponed",
     "Request",
     "Runtime",
@@ -94,6 +95,7 @@ __all__ = [
     "run_until_stopped",
     "running",
     "start_trace",
+    "upstream_of",
     "wait",
     "wait_for_all",
     "wait_until_done",
@@ -107,6 +109,7 @@ class Runtime:
         self._agent = agent = current.agent()
         self.rank = agent.endpoint.rank
         self.contexts = agent.endpoint.contexts
+        self.deliver = agent.endpoint.deliver
 
     @property
     def timeout(self) -> float:
@@ -146,18 +149,6 @@ class Runtime:
     def end_context(self, context_id: int) -> None:
         self._agent.endpoint.end_context(context_id)
 
-    def expect(self, label: Hashable, delivery: Delivery) -> None:
-        self._agent.endpoint.deliveries[label] = delivery
-
-    def stop_expecting(self, label: Hashable) -> None:
-        self._agent.endpoint.deliveries.pop(label, None)
-
-    def deliver(
-        self, to: int, label: Hashable, value: object, copy: bool, devices: DeviceMap | None = None
-    ) -> None:
-        """Send a value that is dropped unread unless the receiver expects this label."""
-        self._agent.endpoint.deliver(to, label, value, copy, devices)
-
     def unpack(self, delivery: Delivery, what: str) -> Any:
         """Take the value out of a delivery that has come."""
         message, delivery.message = delivery.message, None
@@ -166,7 +157,10 @@ class Runtime:
 
     def span(self, function: object) -> contextlib.AbstractContextManager[None]:
         """Show the block in traces as a handler."""
-        return self._agent.endpoint.spans.handling(function, self.rank)
+        spans = self._agent.endpoint.spans
+        if spans.tracer is None and not is_profiling():
+            return contextlib.nullcontext()
+        return spans.handling(function, self.rank)
 
     def use_pickling(
         self, table: Mapping[type, Reducer], wrap: Callable[[Any], object] | None

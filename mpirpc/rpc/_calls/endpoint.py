@@ -25,7 +25,6 @@ from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization import codec
 from mpirpc.rpc._serialization.codec import Codec, Encoded, Parts
 from mpirpc.rpc._serialization.shipment import Shipment
-from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.lifetime import Lifetime
 from mpirpc.rpc._threads.scheduler import Scheduler
 from mpirpc.rpc._threads.tenants import Tenant
@@ -50,12 +49,6 @@ class Unmapped(SerializationError):
     """A tensor is on a GPU that the device map does not name, and that is not allowed."""
 
 
-class Delivery(Latch):
-    """A value that goes from the poller straight to the thread that waits for it."""
-
-    message: Message | None = None
-
-
 class Endpoint:
     """A user's thread calls `send` and `post` only inside a step."""
 
@@ -70,7 +63,6 @@ class Endpoint:
         self.pool = StoragePool(options.buffer_pool_bytes)
         self.rrefs = RRefTable(self.rank)
         self.contexts = Contexts(self.rank)
-        self.deliveries: dict[Hashable, Delivery] = {}  # those that are expected, by label
         # Given the value, what it is, and a GPU that the map lacks. It may raise Unmapped.
         self.on_unmapped: Callable[[Any, str, torch.device], object] | None = None
         self.tenants: set[Tenant] = set()
@@ -253,17 +245,24 @@ class Endpoint:
             self.scheduler.end_nap()
 
     def deliver(
-        self, to: int, label: Hashable, value: object, copy: bool, devices: DeviceMap | None = None
+        self,
+        to: int,
+        context_id: int,
+        label: Hashable,
+        value: object,
+        copy: bool,
+        devices: DeviceMap | None,
     ) -> None:
-        """Send a value that is dropped unread unless the receiver expects this label."""
-        self._deliver(to, label, self.encode(value, "a delivery", None, devices, copy))
+        """Send a value to a label in a context. It is dropped unless that is live there."""
+        self._deliver(to, context_id, label, self.encode(value, "a delivery", None, devices, copy))
 
     @all_or_broken
-    def _deliver(self, to: int, label: Hashable, encoded: Encoded) -> None:
-        self.send(to, wire.DELIVERY, 0, *encoded, label=label)
+    def _deliver(self, to: int, context_id: int, label: Hashable, encoded: Encoded) -> None:
+        self.send(to, wire.DELIVERY, context_id, *encoded, label=label)
 
     def on_delivery(self, message: Message) -> None:
-        if (delivery := self.deliveries.pop(message.envelope.label, None)) is not None:
+        context = self.contexts.live.get(message.call_id)
+        if context is not None and not (delivery := context.delivery(message.envelope.label)).done:
             delivery.message = message
             delivery.set()
 

@@ -15,12 +15,20 @@ from collections.abc import Hashable
 
 import torch
 
+from mpirpc._protocol.wire import Message
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._grad.constants import Unlinked
-from mpirpc.rpc._grad.nodes import Send
+from mpirpc.rpc._grad.nodes import Upstream, origins_behind, sent
 from mpirpc.rpc._grad.passes import BackwardPass
+from mpirpc.rpc._threads.events import Latch
 
 _RANK_SHIFT = 48
+
+
+class Delivery(Latch):
+    """A value that goes from the poller straight to the thread that waits for it."""
+
+    message: Message | None = None
 
 
 class Context:
@@ -31,22 +39,32 @@ class Context:
         self.called: set[int] = set()
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}
         self.passes: dict[Hashable, BackwardPass] = {}
+        self.stopped: dict[Hashable, str] = {}  # the passes that have failed elsewhere, and why
+        self.deliveries: dict[Hashable, Delivery] = {}
         self.send_ids: list[int] = []
         self._table = table
+        self._has_large_graphs = False
 
-    def record_send(self, tensor: torch.Tensor) -> tuple[int, int]:
-        """Remember where this tensor's gradient goes. Returns how the receiver names the place."""
+    def delivery(self, label: Hashable) -> Delivery:
+        """The sender's message and the waiting thread meet in this, whichever comes first."""
+        return self.deliveries.get(label) or self.deliveries.setdefault(label, Delivery())
+
+    def record_send(self, tensor: torch.Tensor) -> tuple[int, int, Upstream | None]:
+        """Remember where this tensor's gradient goes. Returns how the receiver names the place,
+        and what lies behind it."""
         table = self._table
         send_id = next(table.send_ids)
         self.send_ids.append(send_id)
-        if torch.is_grad_enabled():
-            table.sends[send_id] = Send.apply(tensor, send_id)
-        else:
-            with torch.inference_mode(False), torch.enable_grad():
-                table.sends[send_id] = Send.apply(tensor, send_id)
+        end = table.sends[send_id] = sent(tensor, send_id)
         if self.ended:
             table.sends.pop(send_id, None)
-        return table.rank, send_id
+        # Only the rank that calls `backward` has a use for it, and that is nearly always the one
+        # that opened the context.
+        if self.opened_on is not None or self._has_large_graphs:
+            return table.rank, send_id, None
+        origins = origins_behind(end)
+        self._has_large_graphs = origins is None
+        return table.rank, send_id, None if origins is None else (self.id, origins)
 
 
 Linking = Context | Unlinked | None  # what a message does with tensors that require grad
@@ -97,6 +115,7 @@ class Contexts:
         for backward_pass in list(context.passes.values()):
             backward_pass.abort("its autograd context has ended")
         context.gradients = {}
+        context.deliveries.clear()
 
     def begun_by(self, rank: int) -> list[int]:
         return [context_id for context_id in list(self.live) if context_id >> _RANK_SHIFT == rank]

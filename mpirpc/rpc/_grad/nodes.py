@@ -12,7 +12,13 @@ import torch
 
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._grad.passes import running
+from mpirpc.rpc._torch_private import direct_apply
 
+Origin = tuple[int, int]  # a rank, and its id for a send
+Upstream = tuple[int, list[Origin]]  # a send's context, and the sends at which its graph goes on
+
+_MOST_NODES = 100  # walking more would cost a send as much as the round trip that it saves
+_CPU = torch.device("cpu")
 _ANCHOR = torch.empty(0, requires_grad=True, device="cpu")  # makes Recv's output require grad
 
 
@@ -22,7 +28,7 @@ class Send(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, send_id: int) -> torch.Tensor:
         ctx.send_id, ctx.device = send_id, tensor.device
-        return torch.empty((), dtype=torch.float32, device="cpu")
+        return torch.empty((), dtype=torch.float32, device=_CPU)
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
@@ -36,10 +42,10 @@ class Recv(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, _: torch.Tensor, tensor: list[torch.Tensor], origin: Any, home: str | None
+        ctx: Any, _: torch.Tensor, tensor: list[torch.Tensor], link: tuple[Any, ...]
     ) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.mpirpc_origin, ctx.home = origin, home
+        ctx.mpirpc_origin, ctx.upstream, ctx.home = link
         return tensor[0]
 
     @staticmethod
@@ -51,17 +57,61 @@ class Recv(torch.autograd.Function):
             )
         rank, send_id = ctx.mpirpc_origin
         running.backward_pass.post_gradient(rank, send_id, gradients[0], ctx.home)
-        return None, None, None, None
+        return None, None, None
 
 
-def origin_of(node: Any) -> tuple[int, int] | None:
+_send, _receive = direct_apply(Send), direct_apply(Recv)
+
+
+def origin_of(node: Any) -> Origin | None:
     """The sending rank and its id for the send, if this node of a graph is a Recv."""
     return getattr(node, "mpirpc_origin", None)
 
 
-def linked(tensor: torch.Tensor, rank: int, send_id: int, home: str | None) -> torch.Tensor:
+def upstream_of(node: Any, context_id: int) -> list[Origin] | None:
+    """Where the graph behind a Recv goes on, if its sender has said so in this context."""
+    upstream: Upstream | None = node.upstream
+    return upstream[1] if upstream is not None and upstream[0] == context_id else None
+
+
+def origins_behind(end: torch.Tensor) -> list[Origin] | None:
+    """What marking will find from the end of a send, since a node's edges never change.
+
+    None if the graph is large, or has a tensor that a backward pass must refuse.
+    """
+    origins, nodes, seen = [], [end.grad_fn], set()
+    for node in nodes:
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if (origin := origin_of(node)) is None:
+            nodes += [following for following, _ in node.next_functions]
+        elif origin[0] < 0:
+            return None
+        else:
+            origins.append(origin)
+        if len(nodes) > _MOST_NODES:
+            return None
+    return origins
+
+
+def sent(tensor: torch.Tensor, send_id: int) -> torch.Tensor:
+    """The end of the graph of a tensor that is being sent."""
+    if torch.is_grad_enabled():
+        return _send(tensor, send_id)
+    with torch.inference_mode(False), torch.enable_grad():
+        return _send(tensor, send_id)
+
+
+def linked(
+    tensor: torch.Tensor,
+    rank: int,
+    send_id: int,
+    upstream: Upstream | None,
+    home: str | None = None,
+) -> torch.Tensor:
     """Rebuild a tensor that was sent in a context, from the device `home` if not from the CPU."""
     if not torch.is_grad_enabled():
         with torch.enable_grad():
-            return linked(tensor, rank, send_id, home)
-    return Recv.apply(_ANCHOR, [tensor], (rank, send_id), home)
+            return linked(tensor, rank, send_id, upstream, home)
+    return _receive(_ANCHOR, [tensor], ((rank, send_id), upstream, home))

@@ -326,7 +326,13 @@ def _then_as_ours(future: Future[Any], callback: Callable[[Any], Any]) -> Future
 
 def on_failure(future: torch.futures.Future[Any], callback: Callable[[], object]) -> None:
     """For our own callbacks, which are safe on a waiter's stack."""
-    AnyFuture.add_done_callback(future, uninterruptible(lambda it: error_of(it) and callback()))
+    AnyFuture.add_done_callback(future, functools.partial(_call_if_failed, callback))
+
+
+@uninterruptible
+def _call_if_failed(callback: Callable[[], object], future: torch.futures.Future[Any]) -> None:
+    if error_of(future) is not None:
+        callback()
 
 
 def wait_until_done(futures: Sequence[torch.futures.Future[Any]]) -> None:

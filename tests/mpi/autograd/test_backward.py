@@ -64,6 +64,32 @@ def test_hooks_fire_once_with_the_whole_gradient(rpc):
     assert seen == [("hidden", [4, 4]), ("leaf", [8, 8]), ("after", [8, 8])]
 
 
+def test_a_leaf_whose_node_outlives_passes_follows_the_hooks_that_come_and_go(rpc):
+    x, seen = leaf(), []
+    node = torch.autograd.graph.get_gradient_edge(x).node
+
+    def train(*expected):
+        with autograd.context() as context:
+            autograd.backward(context, [rpc.rpc_sync(peer(), torch.square, (x,)).sum()])
+            assert autograd.get_gradients(context)[x].tolist() == [2, 4]
+        assert seen == list(expected) and x.grad is None
+        seen.clear()
+
+    train()
+    for register, read in [
+        (node.register_prehook, lambda gradients: gradients[0]),
+        (node.register_hook, lambda *_: x.grad),
+        (x.register_post_accumulate_grad_hook, lambda _: x.grad),
+    ]:
+        with register(lambda *args, read=read: seen.append(read(*args).tolist())):
+            train([2, 4])
+            train([2, 4])
+            (3 * x).sum().backward()
+            assert seen.pop() == x.grad.tolist() == [3, 3]
+            x.grad = None
+        train()
+
+
 class TwoHeads(torch.nn.Module):
     def __init__(self):
         super().__init__()

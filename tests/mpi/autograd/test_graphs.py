@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import mpirpc
 from mpirpc import autograd
 from mpirpc.autograd.internal import grad_lock
+from mpirpc.rpc._grad import nodes
 from tests.support.peers import barrier, me, size, token
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore:None of the inputs")]
@@ -171,6 +172,12 @@ def check(seed, model, with_hooks):
 @pytest.mark.rpc_options(num_worker_threads=2)
 def test_gradients_and_hook_calls_equal_one_processs(rpc):
     for seed in range(me(), 100, size()):
+        check(seed, token(), with_hooks=True)
+
+
+def test_graphs_too_large_to_be_told_in_advance_mix_with_the_others(rpc, monkeypatch):
+    monkeypatch.setattr(nodes, "_MOST_NODES", 3 + me())
+    for seed in range(300 + me(), 324, size()):
         check(seed, token(), with_hooks=True)
 
 

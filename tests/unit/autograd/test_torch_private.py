@@ -64,12 +64,35 @@ def test_hooks_that_follow_a_leafs_node_are_seen():
     def has_others(register):
         leaf = torch.ones(1, requires_grad=True)
         node = torch.autograd.graph.get_gradient_edge(leaf).node
+        removed = node.register_hook(print)
+        removed.remove()
         register(leaf, node)
-        return _torch_private.other_hooks(leaf, node.register_hook(print))
+        return _torch_private.other_hooks(leaf, removed)
 
     assert not has_others(lambda leaf, _: leaf.register_hook(print))
     assert has_others(lambda leaf, _: leaf.register_post_accumulate_grad_hook(print))
     assert has_others(lambda _, node: node.register_hook(print))
+
+
+def test_the_hook_that_runs_last_is_known():
+    leaf, order = torch.ones((), requires_grad=True), []
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    handles = [node.register_prehook(lambda _, at=at: order.append(at)) for at in range(2)]
+    (2 * leaf).backward()
+    assert order == [0, 1]
+    assert list(map(_torch_private.runs_last, handles)) == [False, True]
+    handles[1].remove()
+    assert _torch_private.runs_last(handles[0])
+
+
+def test_the_engine_runs_without_the_checks_and_frees_the_graph_unless_told():
+    x = torch.tensor(3.0, requires_grad=True)
+    arguments = ((x * x,), (torch.tensor(2.0),))
+    for retain_graph in (True, False):
+        _torch_private.run_engine(*arguments, retain_graph)
+    assert x.grad == 24
+    with pytest.raises(RuntimeError, match="a second time"):
+        _torch_private.run_engine(*arguments, False)
 
 
 def test_a_gradient_that_something_else_holds_is_told_from_one_that_is_free():

@@ -70,6 +70,13 @@ def test_a_custom_functions_node_is_its_context():
     assert nodes.origin_of(result.grad_fn) is None
 
 
+def test_a_custom_function_works_without_its_wrapper():
+    x = torch.ones(2, requires_grad=True)
+    end = _torch_private.direct_apply(nodes.Send)(x, 7)
+    assert end.grad_fn.send_id == 7
+    assert end.grad_fn.next_functions[0][0].variable is x
+
+
 def test_a_dispatch_mode_is_shown_operators_with_their_arguments():
     shown = []
 

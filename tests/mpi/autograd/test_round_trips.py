@@ -1,0 +1,165 @@
+"""Ranks that mark as they start: the messages that it saves, and what may then come too early."""
+
+import contextlib
+
+import pytest
+import torch
+
+import mpirpc
+from mpirpc import autograd
+from mpirpc._protocol import wire
+from mpirpc.autograd import _driver
+from mpirpc.nn import RemoteModule
+from mpirpc.optim import DistributedOptimizer
+from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc.internal import Runtime, recording
+from tests.support.peers import barrier, echo, eventually, me, peer, size
+
+pytestmark = pytest.mark.mpi
+
+KINDS = {wire.CALL: "call", wire.SERVICE: "service", wire.DELIVERY: "gradient"}
+
+
+def leaf():
+    return torch.tensor([1.0, 2.0], requires_grad=True)
+
+
+@contextlib.contextmanager
+def sent():
+    """The calls and gradients that leave this rank in the block."""
+    kinds, send = [], Endpoint.send
+
+    def note(self, to, kind, *args, **kwargs):
+        if kind in KINDS:
+            kinds.append(KINDS[kind])
+        send(self, to, kind, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Endpoint, "send", note)
+        yield kinds
+
+
+def sent_by_backward(x, loss, expected):
+    """`loss(x)` makes the calls."""
+    with autograd.context() as context:
+        root = loss(x).sum()
+        with sent() as kinds:
+            autograd.backward(context, [root])
+        assert autograd.get_gradients(context)[x].tolist() == expected
+        assert not (recording.context.deliveries or recording.context.passes)
+    return kinds
+
+
+def test_a_training_step_takes_three_round_trips(rpc):
+    if me() == 0:
+        layer = RemoteModule("worker1/cpu", torch.nn.Linear, (2, 1))
+        optimizer = DistributedOptimizer(torch.optim.SGD, layer.remote_parameters(), lr=1)
+        before = layer.state_dict()["weight"]
+        with sent() as kinds, autograd.context() as context:
+            autograd.backward(context, [layer(torch.tensor([1.0, 2.0])).sum()])
+            optimizer.step(context)
+        assert kinds == ["call", "service", "gradient", "call"]
+        torch.testing.assert_close(layer.state_dict()["weight"], before - torch.tensor([1, 2]))
+
+
+def test_a_chain_of_small_graphs_takes_one_call_to_each_rank(rpc):
+    def chain(x):
+        for step in range(12):
+            x = rpc.rpc_sync(1 + step % (size() - 1), torch.mul, (x, 2))
+        return x
+
+    if me() == 0:
+        kinds = sent_by_backward(leaf(), chain, [4096, 4096])
+        assert kinds == ["service"] * (size() - 1) + ["gradient"] * 12
+
+
+def add_up(x, times):
+    return sum([x] * times)
+
+
+def test_a_rank_with_a_large_graph_is_asked_and_may_have_small_ones_too(rpc):
+    def both(x):
+        return sum(rpc.rpc_sync(1, add_up, (x, times)) for times in (3, 200, 5))
+
+    if me() == 0:
+        kinds = sent_by_backward(leaf(), both, [208, 208])
+        assert kinds == ["service"] * 2 + ["gradient"] * 3
+
+
+def relay(to, x):
+    return 2 * mpirpc.rpc_sync(to, torch.square, (x,))
+
+
+def test_a_rank_behind_another_is_asked(rpc):
+    if me() == 0:
+        last = size() - 1
+        kinds = sent_by_backward(leaf(), lambda x: rpc.rpc_sync(1, relay, (last, x)), [4, 8])
+        asked, started = [last, 1], {1, last}  # the last one got its argument from rank 1
+        assert kinds == ["service"] * (len(asked) + len(started)) + ["gradient"]
+
+
+@contextlib.contextmanager
+def starting_late(monkeypatch, what):
+    """Rank 1 begins its part of a pass only once its context has something in this field."""
+    join = _driver._join
+
+    def join_late(*args, **kwargs):
+        eventually(lambda: getattr(recording.context, what))
+        return join(*args, **kwargs)
+
+    if me() == 1:
+        monkeypatch.setattr(_driver, "_join", join_late)
+    barrier()
+    yield
+    barrier()
+
+
+@pytest.mark.parametrize("length", [2, 100_000])
+def test_a_gradient_that_comes_before_its_pass_is_kept_for_it(rpc, monkeypatch, length):
+    with starting_late(monkeypatch, "deliveries"):
+        if me() == 0:
+            x = torch.arange(float(length), requires_grad=True)
+            sent_by_backward(x, lambda x: rpc.rpc_sync(1, torch.square, (x,)), (2 * x).tolist())
+
+
+def left_over(context):
+    return len(Runtime().contexts.find(context).passes)
+
+
+@pytest.mark.rpc_options(rpc_timeout=0)  # so a rank that missed the word would wait for ever
+def test_word_to_stop_that_comes_before_its_pass_stops_it(rpc, monkeypatch):
+    with starting_late(monkeypatch, "stopped"):
+        if me() == 0:
+            x = leaf()
+            with autograd.context() as context:
+                first, second = (rpc.rpc_sync(1, torch.square, (x,)) for _ in range(2))
+                hook = first.register_hook(lambda _: 1 / 0)
+                with pytest.raises(ZeroDivisionError):
+                    autograd.backward(context, [(first + 100 * second).sum()], retain_graph=True)
+                assert rpc.rpc_sync(1, left_over, (context,)) == 0
+                hook.remove()
+                autograd.backward(context, [(first + second).sum()])  # not with the early gradient
+                assert autograd.get_gradients(context)[x].tolist() == [4, 8]
+
+
+def fails_in_backward():
+    y = 2 * leaf()
+    y.register_hook(lambda _: {}["broken"])
+    return y
+
+
+@pytest.mark.rpc_options(rpc_timeout=0)
+def test_an_error_reaches_a_caller_that_waits_for_no_gradient(rpc):
+    with autograd.context() as context, pytest.raises(KeyError, match="broken"):
+        autograd.backward(context, [rpc.rpc_sync(peer(), fails_in_backward).sum()])
+
+
+def test_a_tensor_of_an_ended_context_is_refused_before_any_gradient_is_made(rpc):
+    with autograd.context():
+        stale = rpc.rpc_sync(peer(), lambda: 2 * leaf())
+    with autograd.context() as context:
+        fresh = rpc.rpc_sync(peer(), echo, (leaf(),))
+        for tensor in (stale, rpc.rpc_sync(peer(), echo, (stale,))):
+            with pytest.raises(RuntimeError, match="context that has ended"):
+                autograd.backward(context, [(tensor * fresh * leaf()).sum()])
+        assert autograd.get_gradients(context) == {}
