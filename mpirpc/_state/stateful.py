@@ -25,9 +25,14 @@ _UNKNOWN = object()
 class PerRank:
     """Marks state that differs between ranks: each rank saves its own and gets its own back.
 
-    `on_resize` says what to load on another number of ranks: "error"; "keep", which leaves `value`
-    as it is; "wrap", the value of the saved rank `rank % saved_ranks`; or a function from the list
-    of all saved values to this rank's new one.
+    Args:
+        value: Anything that a state may hold. A load fills or replaces it.
+        on_resize: What to load on another number of ranks: "error"; "keep", which leaves `value` as
+            it is; "wrap", the value of the saved rank `rank % saved_ranks`; or a function from the
+            list of all saved values to this rank's new one.
+
+    Raises:
+        ValueError: `on_resize` is none of those.
     """
 
     value: Any

@@ -78,7 +78,17 @@ class Chunks:
 @exported_by("mpirpc.weights")
 @dataclass(frozen=True, eq=False)
 class Region:
-    """In a state to be filled: `tensor` is the box at `offsets` of a tensor of shape `size`."""
+    """In a state to be filled, memory that is one box of a larger tensor.
+
+    Args:
+        tensor: The memory.
+        offsets: Where the box starts in the larger tensor.
+        size: The shape of the larger tensor.
+
+    Raises:
+        TypeError: `tensor` is not a plain tensor.
+        ValueError: The box does not lie inside the larger tensor.
+    """
 
     tensor: torch.Tensor
     offsets: Sequence[int]

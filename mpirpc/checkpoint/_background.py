@@ -29,11 +29,31 @@ class SaveFuture(concurrent.futures.Future[None]):
     _forget: Callable[[], object]  # takes back the check at exit
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait for the save. Its error then counts as seen, and the next save does not raise it.
+
+        Args:
+            timeout: Seconds; None for no limit.
+
+        Returns:
+            The error, or None.
+
+        Raises:
+            concurrent.futures.TimeoutError: The timeout ran out. The save goes on.
+        """
         error = super().exception(timeout)
         self._seen = True
         return error
 
     def result(self, timeout: float | None = None) -> None:
+        """Wait for the save.
+
+        Args:
+            timeout: Seconds; None for no limit.
+
+        Raises:
+            concurrent.futures.TimeoutError: The timeout ran out. The save goes on.
+            Exception: The save's own error, as in `save`.
+        """
         self.exception(timeout)
         super().result()
 

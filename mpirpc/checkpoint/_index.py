@@ -16,7 +16,13 @@ from mpirpc.sharding.internal import is_dtensor, is_torch_sharded
 @exported_by("mpirpc.checkpoint")
 @dataclass(frozen=True, init=False)
 class MetadataIndex:
-    """A name in a state dict, and the offset of a shard. `index` only hints where to look first."""
+    """A place in a flat state dict, as torch.distributed.checkpoint's planners name one.
+
+    Args:
+        fqn: The key.
+        offset: Where a shard starts in its tensor.
+        index: A hint of its position among the local shards. Equality ignores it.
+    """
 
     fqn: str
     offset: torch.Size | None
@@ -31,7 +37,18 @@ class MetadataIndex:
 
 
 def find_state_dict_object(state_dict: Mapping[str, Any], index: MetadataIndex) -> Any:
-    """The value that an index names or, for a sharded tensor, its local shard at that offset."""
+    """Look an index up in a flat state dict.
+
+    Args:
+        state_dict: Its values may be our ShardedTensors, torch's, or DTensors.
+        index: The key and, for a ShardedTensor, the offset of a shard.
+
+    Returns:
+        The value or, of a sharded tensor, the local shard's tensor.
+
+    Raises:
+        ValueError: There is no such key, or no local shard at that offset.
+    """
     if index.fqn not in state_dict:
         raise ValueError(f"Could not find FQN: '{index.fqn}' in the state dict")
     value = state_dict[index.fqn]

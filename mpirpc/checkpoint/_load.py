@@ -41,11 +41,17 @@ if TYPE_CHECKING:
 @exported_by("mpirpc.checkpoint")
 @dataclass(frozen=True)
 class LoadReport:
-    """The dotted keys that did not load, on any rank. With `strict=True` there are none."""
+    """The dotted keys that did not load, on any rank. With `strict=True` there are none.
 
-    missing_keys: list[str]  # in the state, but not in the checkpoint
-    unexpected_keys: list[str]  # in the checkpoint, but in no rank's state
-    mismatched_keys: dict[str, str]  # in both, and how they differ
+    Attributes:
+        missing_keys: In the state, but not in the checkpoint.
+        unexpected_keys: In the checkpoint, but in no rank's state.
+        mismatched_keys: In both, each with how they differ.
+    """
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+    mismatched_keys: dict[str, str]
 
 
 class _Findings(NamedTuple):
@@ -267,9 +273,22 @@ def load(
 ) -> LoadReport:
     """Load a checkpoint into a state, in place, whatever ranks and sharding it was saved from.
 
-    `path` may also be a folder from torch.distributed.checkpoint, or a safetensors file. Keys and
-    shapes that do not match are one error, before anything changes; with `strict=False` they are
-    skipped and reported. The other options are those of `save`.
+    Args:
+        state: What `save` takes.
+        path: A checkpoint of ours, a folder from Hugging Face or torch.distributed.checkpoint, or a
+            safetensors or `torch.save` file.
+        strict: If False, keys and shapes that do not match are skipped and reported.
+        collective, comm, timeout: As in `save`.
+
+    Returns:
+        The keys that did not load.
+
+    Raises:
+        StateMismatchError: Keys or shapes differ. Nothing has changed.
+        DamagedCheckpointError: A file is missing, truncated or altered. Tensors may be partly
+            loaded.
+        CheckpointError: There is no checkpoint at `path`, or it cannot be read.
+        DeadlineError, WorkerLostError, ValueError, TypeError: As in `save`.
     """
     participants = participants_for(state, path, Scope(collective, comm, timeout))
     with contextlib.closing(participants), gc_pause.allowed():
@@ -279,9 +298,17 @@ def load(
 
 
 def read(path: str | os.PathLike[str]) -> Any:
-    """The whole state of a checkpoint, in this process and without MPI.
+    """Read the whole state of a checkpoint, in this process and without MPI.
 
-    Tensors are whole and on the CPU, objects are state dicts, and a PerRank is a list by rank.
+    Args:
+        path: As in `load`.
+
+    Returns:
+        The state. Tensors are whole and on the CPU, objects are state dicts, and a `PerRank` is a
+        list by rank.
+
+    Raises:
+        DamagedCheckpointError, CheckpointError, ValueError, TypeError: As in `load`.
     """
     _background.wait()
     with gc_pause.allowed(), contextlib.closing(open_source(path)) as source:

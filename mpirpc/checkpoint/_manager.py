@@ -38,12 +38,24 @@ def _listed(steps: Sequence[object]) -> str:
 
 @exported_by("mpirpc.checkpoint")
 class CheckpointManager:
-    """Keeps checkpoints in `folder`, one for each step, and deletes those no longer wanted.
+    """Keeps checkpoints in a folder, one for each step, and deletes those no longer wanted.
 
-    It keeps the latest `keep` (None for all), the steps that `keep_every` divides, and the
-    `keep_best` with the lowest or highest metric, by `mode`. `signals=True` watches for SIGUSR1 and
-    SIGTERM; see `save_if_preempted`. The other options are those of `save`. Building a manager
-    neither communicates nor touches the folder.
+    Building one neither communicates nor touches the folder. As a context manager, it closes itself
+    at the end.
+
+    Args:
+        folder: The run's folder, which all ranks see.
+        keep: How many of the latest steps to keep; None for all.
+        keep_every: Also keep the steps that this divides.
+        keep_best: Also keep so many steps with the best metric.
+        mode: Whether the best metric is the lowest, "min", or the highest, "max".
+        signals: The signals that `preempted` reports; True for SIGUSR1 and SIGTERM.
+        collective, comm, timeout: As in `checkpoint.save`.
+
+    Raises:
+        ValueError: An argument is out of its range, `folder` is a URL, or `signals` is given off
+            the main thread.
+        TypeError: `folder` is not a path.
     """
 
     _has_begun = False  # on the leader: whether it has restored or saved
@@ -72,26 +84,64 @@ class CheckpointManager:
         self._signal_flag = _signals.SignalFlag(numbers) if numbers else None
 
     def path(self, step: int) -> str:
-        """The folder of a step's checkpoint, for `load`, `read` and `mpirpc ckpt`."""
+        """Name the folder of a step, for `load`, `read` and `mpirpc ckpt`.
+
+        Args:
+            step: It need not have been saved.
+
+        Returns:
+            The absolute path.
+
+        Raises:
+            TypeError, ValueError: `step` is not a whole number from 0 up.
+        """
         return self._steps.path(step)
 
     def steps(self) -> list[int]:
-        """The saved steps not known to be damaged, in order. Any rank may ask alone."""
+        """List the saved steps. Any rank may ask alone.
+
+        Returns:
+            Those not known to be damaged, in order, abandoned ones included.
+
+        Raises:
+            CheckpointError: The folder is a file.
+        """
         _background.wait()
         return [step for step in self._steps.records() if step not in self._damaged]
 
     def latest_step(self) -> int | None:
-        """The step that `restore` would try first, which no rollback has abandoned."""
+        """Find the step that `restore` would try first. Any rank may ask alone.
+
+        Returns:
+            The latest that is neither abandoned nor known to be damaged, or None.
+
+        Raises:
+            CheckpointError: The folder is a file.
+        """
         _background.wait()
         return max(self._survey()[0], default=None)
 
     def best_step(self) -> int | None:
-        """The step with the best metric, if any was saved with one and is not abandoned."""
+        """Find the step with the best metric. Any rank may ask alone.
+
+        Returns:
+            The best that is neither abandoned nor known to be damaged; None if none has a metric.
+
+        Raises:
+            CheckpointError: The folder is a file.
+        """
         _background.wait()
         return next(iter(self._retention.by_merit(self._survey()[0])), None)
 
     def delete(self, step: int) -> None:
-        """Delete a step, if it is there; of a link, only the link. One rank may call it, or all."""
+        """Delete a step, if it is there; of a link, only the link. One rank may call this, or all.
+
+        Args:
+            step: Its number.
+
+        Raises:
+            CheckpointError: Its files cannot be deleted.
+        """
         _background.wait()
         try:
             self._steps.keep_line()
@@ -101,19 +151,52 @@ class CheckpointManager:
         self._damaged.discard(step)
 
     def save(self, step: int, state: Any, metric: float | None = None) -> None:
+        """Save a step, and after the commit delete the steps that are no longer wanted.
+
+        Args:
+            step: A whole number from 0 up, the same on all ranks.
+            state: As in `checkpoint.save`.
+            metric: For `keep_best` and `best_step`. The first rank's counts.
+
+        Raises:
+            CheckpointError: The ranks give different steps, or the save fails.
+            DeadlineError, WorkerLostError: A rank did not take part in time, or has gone.
+            TypeError, ValueError: `step` is not such a number.
+        """
         _save.save_now(state, self.path(step), self._scope, self._extras(step, metric))
         self._damaged.discard(step)
 
     def async_save(self, step: int, state: Any, metric: float | None = None) -> SaveFuture:
+        """Copy a state, and then save it as a step in the background.
+
+        Args:
+            step, state, metric: As in `save`.
+
+        Returns:
+            A future for the commit, as from `checkpoint.async_save`.
+
+        Raises:
+            Exception: As in `save`, until the state is copied.
+        """
         future = _save.save_later(state, self.path(step), self._scope, self._extras(step, metric))
         self._damaged.discard(step)
         return future
 
     def restore(self, state: Any, *, step: int | None = None, strict: bool = True) -> int | None:
-        """Load the latest good checkpoint, or that of `step`. Returns its step, or None.
+        """Load the latest good checkpoint. A damaged one is passed over with a warning.
 
-        A damaged one is passed over with a warning. If all are damaged, that is an error. A save
-        after restoring an earlier `step` abandons the later ones.
+        Args:
+            state, strict: As in `checkpoint.load`.
+            step: Load this one instead. A save after that abandons the later steps.
+
+        Returns:
+            The step that was loaded, or None if the folder has none.
+
+        Raises:
+            DamagedCheckpointError: Every checkpoint is damaged, or that of `step` is.
+            CheckpointError: There is no such `step`, only abandoned steps are left, or the folder
+                is itself a checkpoint.
+            StateMismatchError, DeadlineError, WorkerLostError: As in `checkpoint.load`.
         """
         direct = functools.partial(self._direct_restore, step=step, strict=strict)
         participants = _load.participants_for(state, self._steps.folder, self._scope)
@@ -124,7 +207,16 @@ class CheckpointManager:
         return restored
 
     def preempted(self) -> bool:
-        """Whether a watched signal has reached any rank. Those that call `save` call this."""
+        """Ask whether the job is about to end. The ranks that call `save` call this together.
+
+        Returns:
+            Whether a watched signal has reached any rank.
+
+        Raises:
+            ValueError: This manager watches no signals.
+            CheckpointError: With `collective=False`, a worker is not watching.
+            DeadlineError, WorkerLostError: A rank did not take part in time, or has gone.
+        """
         if self._signal_flag is None:
             raise ValueError("this manager watches no signals: build it with signals=True")
         collective, comm, timeout = self._scope
@@ -137,14 +229,28 @@ class CheckpointManager:
         return exchange.greatest(self._team, mine, "CheckpointManager.preempted") > 0
 
     def save_if_preempted(self, step: int, state: Any, metric: float | None = None) -> bool:
-        """Call once a step. True, on all ranks at the same step, means: it is saved, now leave."""
+        """Save if a watched signal has reached any rank. Call this once a step.
+
+        Args:
+            step, state, metric: As in `save`.
+
+        Returns:
+            True, on all ranks at the same step, if it has saved. Then end the program.
+
+        Raises:
+            Exception: As in `preempted` and `save`.
+        """
         if not self.preempted():
             return False
         self.save(step, state, metric)
         return True
 
     def close(self) -> None:
-        """Wait for a background save, raise its error if that is unseen, and stop watching."""
+        """Wait for a background save, and stop watching for signals.
+
+        Raises:
+            CheckpointError: That save failed, and nobody has asked its future.
+        """
         try:
             _background.raise_unseen_error()
         finally:

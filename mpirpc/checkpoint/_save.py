@@ -299,11 +299,25 @@ def save(
     comm: Members | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> None:
-    """Save a state in the folder `path`, which keeps its old checkpoint until the new one is whole.
+    """Save a state in a folder, which keeps its old checkpoint until the new one is whole.
 
-    Every rank of `comm` (by default, of the job) calls this, and either all raise or none does.
-    With `collective=False` one rank calls it, and the owners of its RemoteModules and
-    DistributedOptimizers write their own files. `timeout` bounds each wait for other ranks.
+    Every rank of `comm` calls this, and either all raise or none does.
+
+    Args:
+        state: Modules, optimizers, tensors and plain values, in any nest of dicts, lists and
+            tuples.
+        path: A folder that all ranks see.
+        collective: If False, one rank calls, and the owners of its RemoteModules and
+            DistributedOptimizers write their own files.
+        comm: An mpi4py communicator, a process group or a list of ranks. By default the whole job.
+        timeout: Seconds for each wait for other ranks; None for no limit.
+
+    Raises:
+        CheckpointError: A value cannot be stored, a file cannot be written, or an earlier
+            `async_save` failed unseen.
+        DeadlineError, WorkerLostError: A rank did not take part in time, or has gone.
+        ValueError: `path` is empty or a URL, or `comm` is invalid or given without `collective`.
+        TypeError: `path` is not a path.
     """
     save_now(state, path, Scope(collective, comm, timeout), Extras())
 
@@ -316,8 +330,16 @@ def async_save(
     comm: Members | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> SaveFuture:
-    """Like `save`, but returns once the state is copied, and writes in the background.
+    """Copy a state, and then save it in the background.
 
-    A failure is raised by the future or, if nobody asks it, by the next save or at exit.
+    Args:
+        state, path, collective, comm, timeout: As in `save`.
+
+    Returns:
+        A future for the commit. It raises a failure to write; if nobody asks it, the next save or
+        the program's exit does.
+
+    Raises:
+        Exception: As in `save`, until the state is copied.
     """
     return save_later(state, path, Scope(collective, comm, timeout), Extras())

@@ -74,8 +74,15 @@ def received() -> int | None:
 
 
 def watch_signals(signals: Iterable[int] = PREEMPTION) -> SignalFlag:
-    """Let a worker survive these signals, for a driver's `CheckpointManager` to learn of them.
+    """Let a worker survive signals, for a driver's `CheckpointManager` to learn of them.
 
-    Call it on the main thread. The result's `close()` puts the earlier handlers back.
+    Args:
+        signals: By default SIGUSR1 and SIGTERM.
+
+    Returns:
+        An object whose `close()` puts the earlier handlers back, unless a signal has come.
+
+    Raises:
+        ValueError: This is not the main thread, or a number is not a signal's.
     """
     return SignalFlag(signals)

@@ -37,29 +37,86 @@ def _properties(dtype: torch.dtype | None = None, **others: Any) -> TensorProper
 
 
 def empty(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedTensor:
-    """Shards of unset values. `properties` are the fields of `TensorProperties`."""
+    """Make this rank's shards, with unset values. It does not communicate.
+
+    Args:
+        sharding_spec: How to cut the tensor.
+        *size: The shape of the whole, as numbers or as one sequence.
+        **properties: The fields of `TensorProperties`.
+
+    Returns:
+        The sharded tensor.
+
+    Raises:
+        ValueError: The spec does not suit the size or the job, or the layout is not `strided`.
+        TypeError: The spec is not one of `mpirpc.sharding`, or a property is unknown.
+    """
     return ShardedTensor._filled(sharding_spec, _size(size), _properties(**properties))
 
 
 def full(
     sharding_spec: ShardingSpec, size: Sequence[int], fill_value: complex, **properties: Any
 ) -> ShardedTensor:
-    """Shards of one value. As in torch's sharded `full`, the dtype does not follow the value."""
+    """Make this rank's shards, filled with one value. It does not communicate.
+
+    Args:
+        sharding_spec, **properties: As in `empty`.
+        size: The shape of the whole.
+        fill_value: As in torch's sharded `full`, the dtype does not follow it.
+
+    Returns:
+        The sharded tensor.
+
+    Raises:
+        ValueError, TypeError: As in `empty`.
+    """
     return ShardedTensor._filled(
         sharding_spec, _size([size]), _properties(**properties), lambda t: t.fill_(fill_value)
     )
 
 
 def zeros(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedTensor:
+    """Make this rank's shards, filled with 0. It does not communicate.
+
+    Args:
+        sharding_spec, *size, **properties: As in `empty`.
+
+    Returns:
+        The sharded tensor.
+
+    Raises:
+        ValueError, TypeError: As in `empty`.
+    """
     return full(sharding_spec, _size(size), 0, **properties)
 
 
 def ones(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedTensor:
+    """Make this rank's shards, filled with 1. It does not communicate.
+
+    Args:
+        sharding_spec, *size, **properties: As in `empty`.
+
+    Returns:
+        The sharded tensor.
+
+    Raises:
+        ValueError, TypeError: As in `empty`.
+    """
     return full(sharding_spec, _size(size), 1, **properties)
 
 
 def rand(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedTensor:
-    """Shards drawn from each rank's own generator, uniform on [0, 1)."""
+    """Make this rank's shards, uniform on [0, 1), from its own generator. It does not communicate.
+
+    Args:
+        sharding_spec, *size, **properties: As in `empty`.
+
+    Returns:
+        The sharded tensor.
+
+    Raises:
+        ValueError, TypeError: As in `empty`.
+    """
     return ShardedTensor._filled(
         sharding_spec, _size(size), _properties(**properties), torch.Tensor.uniform_
     )
@@ -72,7 +129,21 @@ def init_from_local_shards(
     comm: Members | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> ShardedTensor:
-    """Join the shards that each rank has, if any, into one tensor. Every rank calls this."""
+    """Join the shards that the ranks have into one tensor. Every rank of `comm` calls this.
+
+    Args:
+        local_shards: This rank's, if any. They are not copied.
+        *global_size: The shape of the whole, as numbers or as one sequence.
+        comm, timeout: As in `ShardedTensor.gather`.
+
+    Returns:
+        The sharded tensor.
+
+    Raises:
+        ValueError: The shards overlap, leave a gap, differ in dtype or `requires_grad`, or are
+            placed on another rank; or the ranks disagree on the size.
+        MpirpcError: As in `ShardedTensor.gather`.
+    """
     operation, rank, shards = "init_from_local_shards", _world.current().rank, list(local_shards)
 
     def describe() -> tuple[torch.Size, list[Any]]:
@@ -113,7 +184,20 @@ def shard_tensor(
     comm: Members | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> ShardedTensor:
-    """Scatter the tensor of `src_rank`. Every rank calls this; the others may pass None."""
+    """Scatter one rank's tensor. Every rank of `comm` calls this.
+
+    Args:
+        tensor: A dense tensor on `src_rank`. The others may pass None.
+        sharding_spec: How to cut it.
+        src_rank: A rank of the job.
+        comm, timeout: As in `ShardedTensor.gather`.
+
+    Returns:
+        The sharded tensor, whose shards are copies.
+
+    Raises:
+        ValueError, MpirpcError: As in `ShardedTensor.gather`.
+    """
     operation, rank = "shard_tensor", _world.current().rank
     made: list[ShardedTensor] = []
 

@@ -57,7 +57,17 @@ def whole_numbers(values: Iterable[int], what: str) -> list[int]:
 @exported_by("mpirpc.sharding")
 @dataclass(init=False)
 class ShardMetadata:
-    """Where a shard starts in the whole tensor, its size, and where it lives."""
+    """A box of a tensor, and where it lives.
+
+    Args:
+        shard_offsets: Where the box starts in each dimension.
+        shard_sizes: Its length in each.
+        placement: A rank of the job and a device, such as "rank:1/cpu". It is kept as a string that
+            has `rank()` and `device()`.
+
+    Raises:
+        ValueError: A number is negative, the lists differ in length, or the placement is malformed.
+    """
 
     shard_offsets: list[int]
     shard_sizes: list[int]
@@ -90,7 +100,15 @@ def named(shard: ShardMetadata) -> str:
 @exported_by("mpirpc.sharding")
 @dataclass
 class Shard:
-    """A local tensor, and its place in the whole."""
+    """A local tensor, and its place in the whole.
+
+    Args:
+        tensor: The values.
+        metadata: The place.
+
+    Raises:
+        ValueError: The tensor's size or device is not the place's.
+    """
 
     tensor: torch.Tensor
     metadata: ShardMetadata
@@ -111,6 +129,19 @@ class Shard:
     def from_tensor_and_offsets(
         cls, tensor: torch.Tensor, shard_offsets: Sequence[int], rank: int
     ) -> Shard:
+        """Make a shard whose size and device are its tensor's.
+
+        Args:
+            tensor: The values, which are not copied.
+            shard_offsets: Where they start in the whole.
+            rank: The rank of the job that holds them.
+
+        Returns:
+            The shard.
+
+        Raises:
+            ValueError: As for `ShardMetadata`.
+        """
         return cls(
             tensor, ShardMetadata(shard_offsets, tensor.shape, f"rank:{rank}/{tensor.device}")
         )
@@ -119,7 +150,13 @@ class Shard:
 @exported_by("mpirpc.sharding")
 @dataclass
 class TensorProperties:
-    """What all shards of a tensor have in common."""
+    """What all shards of a tensor have in common.
+
+    Args:
+        dtype: By default torch's default.
+        layout: Shards can be made only with `torch.strided`.
+        requires_grad, memory_format, pin_memory: As in `torch.empty`.
+    """
 
     dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     layout: torch.layout = torch.strided
@@ -129,6 +166,14 @@ class TensorProperties:
 
     @staticmethod
     def create_from_tensor(tensor: torch.Tensor) -> TensorProperties:
+        """Take the properties of a tensor.
+
+        Args:
+            tensor: Any tensor.
+
+        Returns:
+            Its properties, but with `torch.contiguous_format` whatever its strides.
+        """
         return TensorProperties(
             tensor.dtype, tensor.layout, tensor.requires_grad, pin_memory=tensor.is_pinned()
         )
@@ -137,7 +182,13 @@ class TensorProperties:
 @exported_by("mpirpc.sharding")
 @dataclass
 class ShardedTensorMetadata:
-    """Every shard of a tensor, on all ranks."""
+    """The description of a whole sharded tensor.
+
+    Args:
+        shards_metadata: Every shard, on all ranks.
+        size: The shape of the whole.
+        tensor_properties: What the shards have in common.
+    """
 
     shards_metadata: list[ShardMetadata] = field(default_factory=list)
     size: torch.Size = field(default_factory=torch.Size)

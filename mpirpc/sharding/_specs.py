@@ -37,6 +37,18 @@ class ShardingSpec(abc.ABC):
     def build_metadata(
         self, tensor_sizes: Sequence[int], tensor_properties: TensorProperties
     ) -> ShardedTensorMetadata:
+        """Work out the shards of a tensor that is cut this way.
+
+        Args:
+            tensor_sizes: The shape of the whole.
+            tensor_properties: What its shards have in common.
+
+        Returns:
+            The description of every rank's shards.
+
+        Raises:
+            ValueError: The spec does not suit that shape.
+        """
         shards = self._shards(tensor_sizes)
         return ShardedTensorMetadata(shards, torch.Size(tensor_sizes), tensor_properties)
 
@@ -58,7 +70,15 @@ class ShardingSpec(abc.ABC):
 @exported_by("mpirpc.sharding")
 @dataclass(init=False)
 class ChunkShardingSpec(ShardingSpec):
-    """Cuts along `dim` as `torch.chunk` does, one chunk for each placement in turn."""
+    """Cuts as `torch.chunk` does, one chunk for each placement in turn.
+
+    Args:
+        dim: The dimension to cut along.
+        placements: Such as "rank:1/cpu". Those left over get empty shards.
+
+    Raises:
+        ValueError: There is no placement, or one is malformed.
+    """
 
     dim: int
     placements: tuple[Placement, ...]
@@ -98,7 +118,14 @@ class ChunkShardingSpec(ShardingSpec):
 @exported_by("mpirpc.sharding")
 @dataclass(init=False)
 class EnumerableShardingSpec(ShardingSpec):
-    """Lists every shard. They may have any sizes, and a rank may have several or none."""
+    """Lists every shard.
+
+    Args:
+        shards: They may have any sizes, and a rank may have several or none.
+
+    Raises:
+        ValueError: There is none, or two overlap or differ in their number of dimensions.
+    """
 
     shards: tuple[ShardMetadata, ...]
 

@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 class ShardedTensor:
     """A tensor whose parts lie on different ranks. It has no arithmetic: work on `local_shards()`.
 
-    Make one with the functions of `mpirpc.sharding`. Methods that take `comm` are collective: every
-    rank of it (by default, of the job) calls them.
+    Make one with the functions of `mpirpc.sharding`, not with the constructor. Methods that take
+    `comm` are collective: every rank of it calls them. The others do not communicate.
     """
 
     def __init__(
@@ -105,10 +105,22 @@ class ShardedTensor:
         return cls(spec, size, properties, shards, world)
 
     def local_shards(self) -> list[Shard]:
+        """List this rank's shards.
+
+        Returns:
+            The shards themselves, of which there may be none.
+        """
         return self._local_shards
 
     def local_tensor(self) -> torch.Tensor:
-        """This rank's tensor, where it has exactly one shard."""
+        """Give the tensor of this rank's only shard.
+
+        Returns:
+            The tensor itself.
+
+        Raises:
+            ValueError: This rank has no shard, or several.
+        """
         if len(self._local_shards) != 1:
             raise ValueError(
                 f"rank {self._world.rank} has {len(self._local_shards)} shards; use local_shards()"
@@ -116,28 +128,50 @@ class ShardedTensor:
         return self._local_shards[0].tensor
 
     def metadata(self) -> ShardedTensorMetadata:
+        """Describe the whole tensor.
+
+        Returns:
+            Its size and properties, and every rank's shards.
+        """
         return self._spec.build_metadata(self._size, self._properties)
 
     def sharding_spec(self) -> ShardingSpec:
+        """Say how the tensor is cut.
+
+        Returns:
+            Its spec. One that was joined from shards has an `EnumerableShardingSpec`.
+        """
         return self._spec
 
     def size(self, dim: int | None = None) -> Any:
+        """Give the size of the whole tensor.
+
+        Args:
+            dim: One dimension. By default all.
+
+        Returns:
+            Its length, or the whole `torch.Size`.
+        """
         return self._size if dim is None else self._size[dim]
 
     @property
     def shape(self) -> torch.Size:
+        """The size of the whole tensor."""
         return self._size
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self._size)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of every shard."""
         return self._properties.dtype
 
     @property
     def requires_grad(self) -> bool:
+        """Whether the shards were made to require a gradient."""
         return self._properties.requires_grad
 
     def __repr__(self) -> str:
@@ -153,14 +187,40 @@ class ShardedTensor:
         comm: Members | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> torch.Tensor | None:
-        """The whole tensor on rank `dst`, in `out` if that is given, and None elsewhere."""
+        """Bring the whole tensor to one rank.
+
+        Args:
+            dst: A rank of the job.
+            out: On `dst`, a tensor of the same size and dtype to fill.
+            comm: An mpi4py communicator, a process group or a list of ranks. By default the whole
+                job.
+            timeout: Seconds for each wait for other ranks; None for no limit.
+
+        Returns:
+            The tensor on `dst`, and None elsewhere.
+
+        Raises:
+            ValueError: On all ranks: one gave a bad argument, or they made different calls.
+            DeadlineError, WorkerLostError: A rank did not take part in time, or has gone.
+            MpirpcError: A rank is out of memory, or broke off.
+        """
         return self._collect("gather", dst, out, comm, timeout)
 
     @uninterruptible
     def full_tensor(
         self, *, comm: Members | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> torch.Tensor:
-        """The whole tensor, on every rank."""
+        """Bring the whole tensor to every rank.
+
+        Args:
+            comm, timeout: As in `gather`.
+
+        Returns:
+            A new tensor.
+
+        Raises:
+            ValueError, MpirpcError: As in `gather`.
+        """
         whole = self._collect("full_tensor", None, None, comm, timeout)
         assert whole is not None
         return whole
@@ -208,7 +268,18 @@ class ShardedTensor:
         comm: Members | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> ShardedTensor:
-        """Replace the shards by those of another spec, and return this tensor."""
+        """Replace the shards by those of another spec. No rank holds the whole meanwhile.
+
+        Args:
+            resharding_spec: The new way to cut the tensor.
+            comm, timeout: As in `gather`.
+
+        Returns:
+            This object, with new local tensors.
+
+        Raises:
+            ValueError, MpirpcError: As in `gather`.
+        """
         made = []
 
         def prepare() -> object:
@@ -226,7 +297,17 @@ class ShardedTensor:
 
     @classmethod
     def from_dtensor(cls, tensor: torch.Tensor) -> ShardedTensor:
-        """Share a DTensor's memory. Of several replicas, the first holds the shards."""
+        """View a DTensor as a sharded tensor.
+
+        Args:
+            tensor: The DTensor. Of several replicas, the first holds the shards.
+
+        Returns:
+            A tensor on the same memory, detached from its graph.
+
+        Raises:
+            ValueError: A placement is `Partial`, or the local tensors are not boxes of the whole.
+        """
         cuts, whole = _dtensor.cuts_of(tensor), Box.whole(tensor.shape)
         mesh = tensor.device_mesh  # type: ignore[attr-defined]
         ranks = cuts.replicas(_dtensor.mesh_ranks(mesh))[0]
@@ -245,7 +326,17 @@ class ShardedTensor:
         return cls._init_from_local_shards_and_global_metadata(shards, metadata)
 
     def to_dtensor(self, device_mesh: DeviceMesh) -> torch.Tensor:
-        """A DTensor that shares this tensor's memory, if the mesh can cut it this way."""
+        """View this tensor as a DTensor.
+
+        Args:
+            device_mesh: The DTensor's mesh.
+
+        Returns:
+            A DTensor on the same memory, with `Shard` placements.
+
+        Raises:
+            ValueError: No such placements give exactly these shards. Reshard first.
+        """
         from torch.distributed.tensor import DTensor
 
         placements = _dtensor.placements_for(self._cells(), self._size, device_mesh)

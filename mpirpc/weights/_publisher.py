@@ -45,8 +45,17 @@ class _Planned(NamedTuple):
 class Publisher:
     """Offers versions of a state to subscribers. Every rank of `comm` makes one, after `init_rpc`.
 
-    `dtype` casts floating tensors. Each rank has up to `keep` copies of its share on the host.
-    `timeout` bounds each wait, for the other ranks or for room, in seconds.
+    Args:
+        name: What subscribers ask for.
+        comm: The publishing ranks: an mpi4py communicator, a process group or a list of ranks.
+        dtype: Floating tensors are cast to it.
+        keep: The most copies of its share that a rank holds on the host.
+        timeout: Seconds for each wait, for the other ranks or for room; None for no limit.
+
+    Raises:
+        ValueError, TypeError: An argument is invalid, the ranks disagree, or `name` is taken here.
+        DeadlineError, WorkerLostError: A rank did not take part in time, or has gone.
+        MpirpcError: RPC is not running.
     """
 
     def __init__(
@@ -85,11 +94,22 @@ class Publisher:
         _shelf.add(self._shelf)
 
     def publish(self, version: int, state: Any) -> None:
-        """Make a copy of `state` the newest version. Every rank calls this, with the same version.
+        """Make a copy of a state the newest version. Every rank of `comm` calls this.
 
-        When it returns, the state may change. It raises ValueError unless the version is higher
-        than all before, and DeadlineError if readers hold every copy for too long. After an error
-        the last version stays on offer, unless `keep` is 1.
+        After an error the last version stays on offer, unless `keep` is 1.
+
+        Args:
+            version: A whole number, the same on all ranks, and higher than all before.
+            state: What `checkpoint.save` takes, but for `PerRank` and sparse tensors. It may change
+                as soon as this returns.
+
+        Raises:
+            ValueError, TypeError: `version` is not such a number, or a cast would overflow.
+            CheckpointError: The state holds something that cannot be published.
+            DeadlineError: Readers held every copy for too long, or a rank did not take part in
+                time.
+            WorkerLostError: A publishing rank has gone.
+            MpirpcError: No rank has some shard, or the publisher is closed or was cut short.
         """
         rounds = self._rounds
         with rounds.alone(Publisher.publish), gc_pause.paused():
@@ -195,7 +215,11 @@ class Publisher:
         )
 
     def close(self) -> None:
-        """Withdraw all versions, once the fetches under way have ended, and free the copies."""
+        """Withdraw all versions, once the fetches under way have ended, and free the copies.
+
+        Raises:
+            DeadlineError: Those fetches outlasted the timeout. It is closed all the same.
+        """
         shelf = self._shelf
         try:
             if shelf.runtime.is_running and self._stagings:

@@ -59,8 +59,18 @@ class _Planned(NamedTuple):
 class Subscriber:
     """Fetches versions for one replica. Every rank of `comm` makes one, after `init_rpc`.
 
-    `source` is the first publishing worker. Unless `strict`, keys that only one side has are left
-    out. `timeout` bounds each wait: for a version, for the other ranks, and for the data.
+    Args:
+        source: The first publishing worker's name, id or `WorkerInfo`.
+        name: The publisher's name.
+        comm: The replica's ranks: an mpi4py communicator, a process group or a list of ranks.
+        strict: If False, keys that only one side has are left out. A wrong shape is still an error.
+        timeout: Seconds for each wait, for a version, the other ranks or the data; None for no
+            limit.
+
+    Raises:
+        ValueError: `comm` or `timeout` is invalid, or the ranks disagree.
+        DeadlineError, WorkerLostError: A rank did not take part in time, or has gone.
+        MpirpcError: RPC is not running, or there is no such worker.
     """
 
     def __init__(
@@ -96,16 +106,40 @@ class Subscriber:
         return self._held.version if self._held else None
 
     def pull(self, state: Any, at_least: int | None = None) -> int | None:
-        """`fetch` and `apply`. Returns the version now held."""
+        """Fetch the newest version and apply it. Every rank of `comm` calls this.
+
+        Args:
+            state, at_least: As in `fetch`.
+
+        Returns:
+            The version now held, or None if there is none yet.
+
+        Raises:
+            Exception: As in `fetch` and `Update.apply`.
+        """
         if (update := self.fetch(state, at_least)) is not None:
             update.apply()
         return self.version
 
     def fetch(self, state: Any, at_least: int | None = None) -> Update | None:
-        """Bring this rank's part of the newest version, and change nothing. Every rank calls this.
+        """Bring this rank's part of the newest version into spare memory, and change nothing.
 
-        Returns None if nothing is newer than `version`. With `at_least`, it first waits for such a
-        version. StateMismatchError, DeadlineError and WorkerLostError reach all ranks or none.
+        Every rank of `comm` calls this, and either all raise or none does.
+
+        Args:
+            state: What the version is for: a module, or a dict of tensors and `Region`s.
+            at_least: First wait for this version or a later one. Without it there is no such wait.
+
+        Returns:
+            The update, or None if nothing is newer than `version` or there is no publisher yet.
+
+        Raises:
+            StateMismatchError: Keys or shapes differ from those published.
+            DeadlineError: The version never came, or its data or a rank took too long.
+            WorkerLostError: A publishing worker, or a rank of the replica, has gone.
+            ValueError: The ranks disagree on `at_least`, or a cast would overflow.
+            MpirpcError: The publisher was closed before `at_least`, or an earlier call was cut
+                short.
         """
         with self._rounds.alone(Subscriber.fetch):
             pinned: list[int] = []
@@ -273,8 +307,10 @@ class Update:
     def apply(self) -> None:
         """Copy the version into the state that was fetched for, in place and with no communication.
 
-        It changes nothing if it raises ValueError, since a newer version has been applied, or
-        StateMismatchError, since the state's keys or shapes have changed.
+        Raises:
+            ValueError: A newer version has been applied. Nothing changes.
+            StateMismatchError: The state's keys or shapes have changed since the fetch. Nothing
+                changes.
         """
         subscriber = self._subscriber
         with subscriber._applying, gc_pause.paused():
