@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 import mpirpc
 from mpirpc._memory.dtypes import DTYPES, dtype_name
 from mpirpc._state.plan import Stored
-from mpirpc._state.source import File, Read, Saved, SavedTensor, SavedValue, Source
+from mpirpc._state.source import File, Read, SavedValue, Source
+from mpirpc._state.tree import tree_of
 from mpirpc._state.values import Path, decode
 from mpirpc.sharding.internal import Box, boxes_between, cells_in
 from mpirpc.weights import _shelf
@@ -37,20 +38,13 @@ class Version(Source):
     def __init__(self, name: str, offer: Edition, outline: Outline, seconds: float) -> None:
         super().__init__(name)
         self.offer, self.outline, self.tensors = offer, outline, outline.tensors
-        self.tree = self._node(outline.tree, ())
+        self.tree = tree_of(self, outline.tree, outline.tensors, self._value_at)
         self.is_fetched = False
         self._seconds = seconds
 
-    def _node(self, node: Any, path: Path) -> Saved:
-        ((kind, body),) = node.items()
-        if kind == "dict":
-            return {(key := decode(k)): self._node(child, (*path, key)) for k, child in body}
-        if kind in ("list", "tuple"):
-            items = [self._node(child, (*path, at)) for at, child in enumerate(body)]
-            return items if kind == "list" else tuple(items)
-        if kind == "value":
-            return SavedValue(lambda: decode(self.offer.values[path]))
-        return SavedTensor(self.tensors[body], is_array=kind == "array")
+    def _value_at(self, _: object, path: Path) -> SavedValue:
+        """Versions share an outline, and each has values of its own."""
+        return SavedValue(lambda: decode(self.offer.values[path]))
 
     def _open_file(self, number: int) -> File:
         raise TypeError("the pieces of live weights are read in batches")

@@ -5,15 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Mapping
-from typing import Any
 
 from mpirpc._process import network_files
-from mpirpc._state import gc_pause, sparse
+from mpirpc._state import gc_pause
 from mpirpc._state.plan import Stored
-from mpirpc._state.source import Saved, SavedPerRank, SavedTensor, SavedValue, Source, leaves
-from mpirpc._state.tensors import ARRAY_DTYPES
-from mpirpc._state.values import decode, nested
+from mpirpc._state.source import Saved, SavedPerRank, Source, leaves
+from mpirpc._state.tree import tree_of
 from mpirpc.checkpoint._format import commit, manifest
 from mpirpc.checkpoint._format.foreign import open_foreign
 from mpirpc.checkpoint._format.io import InputFile, parsing
@@ -60,7 +57,7 @@ class Checkpoint(Source):
         self.callers = len(self.manifest.ranks)
         self._per_rank: dict[int, dict[str, Saved]] = {}
         with parsing(where):
-            self.tree = _tree(self, self.manifest.tree, self.tensors)
+            self.tree = tree_of(self, self.manifest.tree, self.tensors)
 
     def _open_file(self, number: int) -> DataFile:
         name = os.path.join(self.manifest.generation, manifest.file_name(number))
@@ -105,25 +102,7 @@ def _per_rank_trees(source: Source, file: DataFile, number: int) -> dict[str, Sa
         tensors[name] = Stored(name, entry["dtype"], whole.sizes, layout_of([(whole, number)], 1))
         if manifest.nbytes([tensors[name]]):
             file.check(name, entry["dtype"], whole)
-    trees = {name: _tree(source, node, tensors) for name, node in document["values"].items()}
+    trees = {name: tree_of(source, node, tensors) for name, node in document["values"].items()}
     if any(isinstance(leaf, SavedPerRank) for _, leaf in leaves(list(trees.values()))):
         raise ValueError("a PerRank lies inside another")
     return trees
-
-
-def _tree(source: Source, node: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Saved:
-    ((kind, body),) = node.items()
-    if kind == "dict":
-        pairs = {decode(k): _tree(source, v, tensors, depth + 1) for k, v in nested(body, depth)}
-        return sparse.from_dict(source, pairs) if sparse.MARK in pairs else pairs
-    if kind in ("list", "tuple"):
-        items = [_tree(source, child, tensors, depth + 1) for child in nested(body, depth)]
-        return items if kind == "list" else tuple(items)
-    if kind in ("tensor", "array"):
-        if kind == "array" and tensors[body].dtype not in ARRAY_DTYPES:
-            raise ValueError(f"NumPy has no {tensors[body].dtype}")
-        return SavedTensor(tensors[body], is_array=kind == "array")
-    if kind == "per_rank":
-        return SavedPerRank(str(body))
-    value = decode(node["value"], depth)
-    return SavedValue(lambda: value)
