@@ -21,7 +21,14 @@ __all__ = ["backward", "context", "get_gradients"]
 
 
 class context:
-    """`with context() as context_id:` records the calls made in the block, on every rank."""
+    """`with context() as context_id:` records the calls made in the block, on every rank.
+
+    The context holds their graphs and gradients, and frees them when the block ends. That waits for
+    no other rank.
+
+    Raises:
+        MpirpcError: On entry, if RPC is not running or this thread is in such a block already.
+    """
 
     def __enter__(self) -> int:
         self._runtime = Runtime()
@@ -47,7 +54,22 @@ class context:
 
 
 def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool = False) -> None:
-    """Run the backward pass from scalar `roots`, on every rank that they depend on."""
+    """Run the backward pass on every rank that `roots` depend on, and wait for all of them.
+
+    Args:
+        context_id: The context that takes the gradients, adding them to those that it has.
+        roots: A list or tuple of computed scalars, such as `[loss]`.
+        retain_graph: Keep the graph on every rank, for another pass.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        MpirpcError: The context is not live here, a root is no computed scalar that requires grad,
+            or the graph has a tensor that was sent in a context that has ended.
+        DeadlineError: A rank's part took longer than `Options.rpc_timeout`.
+        WorkerLostError: A rank that takes part was lost.
+        Exception: What a node or a hook raised on any rank. The others then stop, and the context
+            keeps the gradients made so far.
+    """
     if not (
         isinstance(context_id, int)
         and isinstance(roots, list | tuple)
@@ -75,7 +97,17 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
-    """The gradients that a context holds on this rank, by leaf tensor."""
+    """Read the gradients that a context holds on this rank.
+
+    Args:
+        context_id: A context that has reached this rank and has not ended.
+
+    Returns:
+        A new dict from each leaf tensor to its gradient, which is not a copy.
+
+    Raises:
+        MpirpcError: The context is not live here.
+    """
     gradients = dict(Runtime().contexts.find(context_id).gradients)
     if streams.is_started():
         streams.follow_default()

@@ -83,12 +83,19 @@ class _RemoteTable(RemoteChild):
         return row - place.start if row is not None and place.start <= row < place.stop else None
 
     def reset_parameters(self) -> None:
-        """Draw the table anew, from a seed that this process's generator gives."""
+        """Draw the table anew from N(0, 1), with a seed that this process's generator gives."""
         seed = int(torch.randint(1 << 32, (), device="cpu"))
         self._on_chunks(_chunks.randomize, lambda place: (seed, self._padding_row(place)))
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[Parameter]]:
-        """A reference to each worker's rows, in order, for DistributedOptimizer."""
+        """Refer to the table's rows, for a DistributedOptimizer.
+
+        Args:
+            recurse: Ignored, since a table has no children.
+
+        Returns:
+            An RRef to each owner's rows, in order.
+        """
         return list(self._rrefs)
 
     def __remote_parts__(self) -> list[RRef[Parameter]]:
@@ -161,6 +168,11 @@ class _RemoteTable(RemoteChild):
         return ", ".join(rref.owner_name() for rref in self._rrefs)
 
     def extra_repr(self) -> str:
+        """Describe the table, for `repr`.
+
+        Returns:
+            Its shape and its owners.
+        """
         return f"{self.num_embeddings}, {self.embedding_dim}, on {self._location()}"
 
     def __getattr__(self, name: str) -> Any:
@@ -190,10 +202,26 @@ def _attached(cls: type[_T], attributes: dict[str, Any]) -> _T:
 
 @exported_by("mpirpc.nn")
 class RemoteEmbedding(_RemoteTable):
-    """`torch.nn.Embedding`, with its rows cut over `workers` as `torch.chunk` would cut them.
+    """`torch.nn.Embedding`, with its rows cut over workers as `torch.chunk` would cut them.
 
-    A worker is a name, a rank, a WorkerInfo, or a place such as "ps0/cuda:0". The other arguments
-    are torch's. `device` is where the owners keep their rows, and `_weight` is copied to them.
+    Args:
+        workers: A list of names, ranks, `WorkerInfo`s, or places such as "ps0/cuda:0".
+        num_embeddings: The number of rows.
+        embedding_dim: The length of a row.
+        padding_idx: A row that starts as zeros and gets no gradient.
+        max_norm: A row that is looked up is first scaled down to this norm, on its owner.
+        norm_type: The order of that norm.
+        scale_grad_by_freq: Divide a row's gradient by its count in the batch.
+        sparse: Give the owners sparse gradients.
+        _weight: Values to start from, which are copied to the owners.
+        _freeze: Give the table no gradient.
+        device: Where the owners keep their rows, unless `workers` says.
+        dtype: That of the rows.
+
+    Raises:
+        TypeError: `workers` is one worker, not a list.
+        ValueError: `workers` is empty, a device is named twice or is "meta", or the options do not
+            go together.
     """
 
     def __init__(
@@ -222,11 +250,38 @@ class RemoteEmbedding(_RemoteTable):
     def from_pretrained(
         cls, workers: Workers, embeddings: torch.Tensor, freeze: bool = True, **kwargs: Any
     ) -> RemoteEmbedding:
-        """A table that starts as a copy of `embeddings`."""
+        """Make a table that starts as a copy of `embeddings`.
+
+        Args:
+            workers: As for the constructor.
+            embeddings: The rows.
+            freeze: Give the table no gradient.
+            **kwargs: For the constructor.
+
+        Returns:
+            The table.
+
+        Raises:
+            ValueError: `embeddings` does not have two dimensions.
+        """
         rows, width = _shape_of(embeddings)
         return cls(workers, rows, width, _weight=embeddings, _freeze=freeze, **kwargs)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Look rows up, on all their owners at once.
+
+        Args:
+            input: Ids of any shape, as int32 or int64.
+
+        Returns:
+            A row for each id, on the device of `input`.
+
+        Raises:
+            IndexError: An id is out of range. Nothing has been sent.
+            TypeError: `input` is no tensor.
+            ValueError: It is nested or sparse.
+            RuntimeError: It has another dtype.
+        """
         weight, input, _ = self._fetch(input)  # the padding row's owner drops its gradient
         if self.scale_grad_by_freq:
             return functional.embedding(input, weight, scale_grad_by_freq=True)
@@ -236,7 +291,29 @@ class RemoteEmbedding(_RemoteTable):
 
 @exported_by("mpirpc.nn")
 class RemoteEmbeddingBag(_RemoteTable):
-    """`torch.nn.EmbeddingBag`, with its rows cut over `workers` as in RemoteEmbedding."""
+    """`torch.nn.EmbeddingBag`, with its rows cut over workers as `torch.chunk` would cut them.
+
+    Args:
+        workers: A list of names, ranks, `WorkerInfo`s, or places such as "ps0/cuda:0".
+        num_embeddings: The number of rows.
+        embedding_dim: The length of a row.
+        max_norm: A row that is looked up is first scaled down to this norm, on its owner.
+        norm_type: The order of that norm.
+        scale_grad_by_freq: Divide a row's gradient by its count in the batch.
+        mode: How a bag is reduced: "sum", "mean" or "max".
+        sparse: Give the owners sparse gradients.
+        _weight: Values to start from, which are copied to the owners.
+        include_last_offset: The offsets end with the length of the input.
+        padding_idx: A row that starts as zeros and gets no gradient, and that bags leave out.
+        device: Where the owners keep their rows, unless `workers` says.
+        dtype: That of the rows.
+        _freeze: Give the table no gradient.
+
+    Raises:
+        TypeError: `workers` is one worker, not a list.
+        ValueError: `workers` is empty, a device is named twice or is "meta", or the options do not
+            go together.
+    """
 
     def __init__(
         self,
@@ -274,7 +351,20 @@ class RemoteEmbeddingBag(_RemoteTable):
     def from_pretrained(
         cls, workers: Workers, embeddings: torch.Tensor, freeze: bool = True, **kwargs: Any
     ) -> RemoteEmbeddingBag:
-        """A table that starts as a copy of `embeddings`."""
+        """Make a table that starts as a copy of `embeddings`.
+
+        Args:
+            workers: As for the constructor.
+            embeddings: The rows.
+            freeze: Give the table no gradient.
+            **kwargs: For the constructor.
+
+        Returns:
+            The table.
+
+        Raises:
+            ValueError: `embeddings` does not have two dimensions.
+        """
         rows, width = _shape_of(embeddings)
         return cls(workers, rows, width, _weight=embeddings, _freeze=freeze, **kwargs)
 
@@ -284,6 +374,22 @@ class RemoteEmbeddingBag(_RemoteTable):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """Look rows up, on all their owners at once, and reduce each bag here.
+
+        Args:
+            input: Ids as int32 or int64: a bag in each row, or all bags in one dimension.
+            offsets: Where each bag starts, if `input` has one dimension.
+            per_sample_weights: A factor for each id, if the mode is "sum".
+
+        Returns:
+            A row for each bag, on the device of `input`.
+
+        Raises:
+            IndexError: An id is out of range. Nothing has been sent.
+            TypeError: `input` is no tensor.
+            ValueError: It is nested or sparse.
+            RuntimeError: It has another dtype.
+        """
         weight, input, padding_idx = self._fetch(input)
         return functional.embedding_bag(
             input,

@@ -16,9 +16,19 @@ from mpirpc.nn._proxy import LoadResult, RemoteChild, State, parse_place
 
 @exported_by("mpirpc.nn")
 class RemoteModule(RemoteChild):
-    """Builds `module_cls(*args, **kwargs)` at `remote_device`: "worker1/cpu" or "rank:1/cuda:0".
+    """A module that is built on a worker and used like a local one. It can be sent over RPC.
 
-    Its forward runs there, under the caller's grad mode, inference mode and autocast.
+    `state_dict`, `load_state_dict`, `train` and `eval` act on the remote module.
+
+    Args:
+        remote_device: "worker1/cpu" or "rank:1/cuda:0". Without a device it means the CPU.
+        module_cls: Any callable that returns a `torch.nn.Module`.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+
+    Raises:
+        ValueError: `remote_device` is malformed, or `module_cls` gave something else.
+        Exception: What `module_cls` raised, or any error of `rpc_sync`.
     """
 
     _instead = "Call it there, through get_module_rref().remote()."
@@ -44,7 +54,18 @@ class RemoteModule(RemoteChild):
     def init_from_module_rref(
         cls, remote_device: str, module_rref: RRef[torch.nn.Module]
     ) -> RemoteModule:
-        """A RemoteModule for a module that exists already. It is shared, not copied or moved."""
+        """Share a module that exists already. It is neither copied nor moved.
+
+        Args:
+            remote_device: Its owner, and the device that its inputs are moved to.
+            module_rref: A reference to it.
+
+        Returns:
+            A RemoteModule for it.
+
+        Raises:
+            ValueError: `remote_device` is malformed, or names another worker than the owner.
+        """
         on, device = parse_place(remote_device)
         if mpirpc.get_worker_info(on).id != module_rref.owner().id:
             raise ValueError(
@@ -53,9 +74,33 @@ class RemoteModule(RemoteChild):
         return _attached(cls, on, device or "cpu", module_rref, True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module, under this thread's grad mode, inference mode and autocast.
+
+        Args:
+            *args: Its arguments. Tensors move to its device, also inside tuples, lists and dicts.
+            **kwargs: Its keyword arguments, likewise.
+
+        Returns:
+            Its result.
+
+        Raises:
+            Exception: What the module raised, or any error of `rpc_sync`.
+        """
         return mpirpc.rpc_sync(self.on, _served.forward, self._call(args, kwargs))
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
+        """Start `forward`, and do not wait for it.
+
+        Args:
+            *args: As for `forward`.
+            **kwargs: As for `forward`.
+
+        Returns:
+            A future for the module's result or error.
+
+        Raises:
+            SerializationError: An argument cannot be sent.
+        """
         return mpirpc.rpc_async(self.on, _served.forward, self._call(args, kwargs))
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -63,10 +108,22 @@ class RemoteModule(RemoteChild):
         return self.module_rref, self.device, modes, args, kwargs
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[torch.nn.Parameter]]:
-        """A reference to each parameter, for DistributedOptimizer."""
+        """Ask the owner for references to the parameters, for a DistributedOptimizer.
+
+        Args:
+            recurse: Include those of the module's children.
+
+        Returns:
+            An RRef to each parameter. A shared one appears once.
+        """
         return mpirpc.rpc_sync(self.on, _served.parameter_rrefs, (self.module_rref, recurse))
 
     def get_module_rref(self) -> RRef[torch.nn.Module]:
+        """Give access to the module itself, as to call its other methods.
+
+        Returns:
+            An RRef to it.
+        """
         return self.module_rref
 
     def __remote_parts__(self) -> list[RRef[torch.nn.Module]]:
@@ -74,11 +131,24 @@ class RemoteModule(RemoteChild):
         return [self.get_module_rref()]
 
     def train(self, mode: bool = True) -> RemoteModule:
+        """Set the remote module's mode, and wait for that.
+
+        Args:
+            mode: True for training, and False for evaluation.
+
+        Returns:
+            This object.
+        """
         super().train(mode)
         mpirpc.rpc_sync(self.on, _served.train, (self.module_rref, mode))
         return self
 
     def extra_repr(self) -> str:
+        """Say where the module is, for `repr`.
+
+        Returns:
+            Its worker and device.
+        """
         return self._location()
 
     def _location(self) -> str:

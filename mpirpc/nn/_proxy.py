@@ -35,6 +35,11 @@ def _refused(name: str) -> Any:
     """In place of an inherited method that would leave the remote module as it is, silently."""
 
     def refuse(self: RemoteChild, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse, since this would not reach the remote parameters.
+
+        Raises:
+            ValueError: Always.
+        """
         raise ValueError(
             f"Method ``{name}`` not supported for {type(self).__name__}: the module is at "
             f"{self._location()}. {self._instead}"
@@ -65,6 +70,20 @@ class RemoteChild(torch.nn.Module):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, *more: Any, **named: Any
     ) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        """Refuse to list the remote parameters, which `remote_parameters` refers to.
+
+        Args:
+            prefix: As for any module.
+            recurse: It must be False, as when a parent lists what is local.
+            *more: As for any module.
+            **named: As for any module.
+
+        Returns:
+            The parameters that were added to this object itself, with their names.
+
+        Raises:
+            ValueError: `recurse` is true.
+        """
         if recurse:  # otherwise a parent, such as DDP, is listing what is local
             raise ValueError(
                 f"the parameters of a {type(self).__name__} are on {self._location()}: use "

@@ -23,14 +23,23 @@ from mpirpc.rpc.internal import call_each
 
 @exported_by("mpirpc.optim")
 class DistributedOptimizer(torch.optim.Optimizer):
-    """`params_rref` holds RRefs to parameters, or groups of them as torch's optimizers take them.
+    """One torch optimizer on each worker that owns some of the parameters.
 
     `param_groups` lives here and its settings go with every step, so torch's learning-rate
-    schedulers work on this as on any optimizer.
+    schedulers work on this as on any optimizer. It can be sent over RPC.
 
-    With `concurrent=True`, several trainers may use and step these parameters at once: each
-    autograd context keeps the weights that it first saw, until its own step. The other arguments go
-    to `optimizer_class`.
+    Args:
+        optimizer_class: What builds each owner's optimizer, such as `torch.optim.SGD`.
+        params_rref: RRefs to parameters, or groups of them as torch's optimizers take them.
+        *args: For `optimizer_class`, after the parameters.
+        concurrent: Let several trainers use and step these parameters at once. Each autograd
+            context keeps the weights that it first saw, until its own step.
+        **kwargs: For `optimizer_class`.
+
+    Raises:
+        TypeError: A parameter is not given as an RRef, or is no `Parameter` with `concurrent`.
+        ValueError: There is no parameter, or the optimizer needs the whole of a table that is cut.
+        Exception: What `optimizer_class` raised on an owner.
     """
 
     _step_supports_amp_scaling = True  # so torch's GradScaler leaves the gradients to `step`
@@ -57,7 +66,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._add(groups)
 
     def add_param_group(self, param_group: ParamGroup) -> None:
-        """Add a group, whose RRefs may have any owners. If one refuses it, none keeps it."""
+        """Add a group of parameters. If one owner refuses it, none keeps it.
+
+        Args:
+            param_group: Its settings, and under `"params"` RRefs with any owners.
+
+        Raises:
+            TypeError: It is no dict, or a parameter is not given as an RRef.
+            MpirpcError: Another copy of this optimizer has had a group added.
+            Exception: What an owner's optimizer raised.
+        """
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         self._add([_checked(param_group)])
@@ -104,9 +122,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def step(  # type: ignore[override]
         self, context_id: int, *, grad_scaler: torch.amp.GradScaler | None = None
     ) -> None:
-        """Step on every owner, with the gradients that the context holds there.
+        """Step on every owner and wait for all. `.grad` is left as it was.
 
-        A GradScaler passes itself as `grad_scaler`. Then no owner steps if any has an overflow.
+        Args:
+            context_id: The context that holds the gradients.
+            grad_scaler: A GradScaler passes itself. Then no owner steps if any has an overflow.
+
+        Raises:
+            MpirpcError: The context is not live here, or another copy has had a group added.
+            DeadlineError: An owner took longer than `Options.rpc_timeout`.
+            Exception: What an owner's optimizer raised. The others may have stepped.
         """
         if grad_scaler is not None:
             unscale = functools.partial(unscale_gradients, self, context_id)
@@ -121,17 +146,37 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def clip_grad_norm_(
         self, context_id: int, max_norm: float, norm_type: float = 2.0
     ) -> torch.Tensor:
-        """Scale the context's gradients so that their norm over all owners is at most `max_norm`.
+        """Scale the gradients so that their norm over all owners is at most `max_norm`.
 
-        Returns that norm as it was.
+        Args:
+            context_id: The context that holds the gradients.
+            max_norm: The largest norm to leave.
+            norm_type: The order of the norm, which may be `inf`.
+
+        Returns:
+            The norm as it was, as a scalar on the CPU.
+
+        Raises:
+            MpirpcError: The context is not live here.
         """
         return clip_grad_norm_(context_id, [self], max_norm, norm_type)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Does nothing: each context starts without gradients."""
+        """Do nothing, since each context starts without gradients.
+
+        Args:
+            set_to_none: Ignored.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state, as the same optimizer in one process would give it."""
+        """Fetch the state from the owners.
+
+        Returns:
+            A copy, as the same optimizer in one process would give it.
+
+        Raises:
+            MpirpcError: Only some owners of a table have taken its first step.
+        """
         state: dict[int, Any] = {}
         tables: dict[int, dict[Chunk, Any]] = defaultdict(dict)
         for part, entries in zip(self._parts, self._on_owners(_owner.state_of), strict=True):
@@ -146,6 +191,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return {"state": dict(sorted(state.items())), "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Send each owner its part of a state, and take over the groups' settings.
+
+        Args:
+            state_dict: From this class, or from the same optimizer in one process.
+
+        Raises:
+            ValueError: Its groups differ from this optimizer's in number or size.
+            MpirpcError: Another copy of this optimizer has had a group added.
+        """
         saved = state_dict["param_groups"]
         sizes, own_sizes = [len(group["params"]) for group in saved], group_sizes(self._parts)
         if sizes != own_sizes:
@@ -183,7 +237,18 @@ def clip_grad_norm_(
 ) -> torch.Tensor:
     """Scale the gradients of several optimizers, so that their joint norm is at most `max_norm`.
 
-    Returns that norm as it was. A parameter that is in more than one of them counts once.
+    Args:
+        context_id: The context that holds the gradients.
+        optimizers: DistributedOptimizers. A parameter that is in several counts once.
+        max_norm: The largest norm to leave.
+        norm_type: The order of the norm, which may be `inf`.
+
+    Returns:
+        The norm as it was, as a scalar on the CPU.
+
+    Raises:
+        TypeError: One of `optimizers` is of another class.
+        MpirpcError: The context is not live here.
     """
     owned = defaultdict(list)
     for optimizer in [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else optimizers:

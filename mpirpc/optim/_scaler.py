@@ -18,14 +18,27 @@ from mpirpc.optim._optimizer import DistributedOptimizer, unscale_gradients
 class GradScaler(torch.amp.GradScaler):
     """`torch.amp.GradScaler` for DistributedOptimizers, and for local optimizers beside them.
 
-    `device` is where the loss is, and so is "cpu" by default.
+    Args:
+        device: Where the loss is.
+        *args: As for torch's.
+        **kwargs: As for torch's.
     """
 
     def __init__(self, device: str = "cpu", *args: Any, **kwargs: Any) -> None:
         super().__init__(device, *args, **kwargs)
 
     def unscale_(self, optimizer: torch.optim.Optimizer, context_id: int | None = None) -> None:
-        """Divide the gradients by the scale, as before clipping. The context is this thread's."""
+        """Divide an optimizer's gradients by the scale, as before clipping.
+
+        Args:
+            optimizer: A DistributedOptimizer or a local one.
+            context_id: The context that holds the gradients. By default this thread's.
+
+        Raises:
+            MpirpcError: There is no such context.
+            RuntimeError: This or `step` has had that optimizer since the last `update`.
+            ValueError: A gradient is in float16.
+        """
         if not (self.is_enabled() and isinstance(optimizer, DistributedOptimizer)):
             super().unscale_(optimizer)
             return
@@ -40,7 +53,19 @@ class GradScaler(torch.amp.GradScaler):
         _torch_private.unscale_once(self, optimizer, unscale)
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
-        """`step(optimizer, context_id)` steps on every owner, or after an overflow on none."""
+        """Unscale if that is still to be done, and step on every owner, or after an overflow none.
+
+        Args:
+            optimizer: A DistributedOptimizer or a local one.
+            *args: For its `step`: the context's id, if it is a DistributedOptimizer.
+            **kwargs: For its `step`.
+
+        Returns:
+            What a local optimizer's `step` returned, or else None.
+
+        Raises:
+            RuntimeError: That optimizer has stepped since the last `update`.
+        """
         if not (self.is_enabled() and isinstance(optimizer, DistributedOptimizer)):
             return super().step(optimizer, *args, **kwargs)
         optimizer.step(*args, grad_scaler=self, **kwargs)  # as the base would, but with no warning
