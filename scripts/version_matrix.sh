@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Runs the tests on other MPI libraries, and on the oldest and newest Python and torch that mpirpc
-# supports. It takes hours on two cores, so CI does not run it. It needs micromamba.
+# supports. CI does not run it. It needs micromamba.
 #
 #   version_matrix.sh [ENVIRONMENT...] [OPTION...]
 #
 # With no ENVIRONMENT, it runs all of: oldest, newest, intel. The options are those of
-# mpirun_tests.sh, and `--set-up` only installs. Environments are kept in $MATRIX, by default
-# .venv-matrix in the checkout. The last lines are the table for docs/cluster.md.
+# mpirun_tests.sh, by default `--unit --mpi=2 --jobs -- -m "not any_mpi"`, and `--set-up` only
+# installs. Environments are kept in $MATRIX, by default .venv-matrix in the checkout. The last
+# lines are the table for docs/cluster.md.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 MATRIX=${MATRIX:-$ROOT/.venv-matrix}
@@ -16,6 +17,7 @@ declare -A FROM_CONDA=(
     [newest]="python=3.14 mpich=4"
     [intel]="python=3.12 pytorch=$TORCH=cpu_generic*"
 )
+# The oldest and newest come from PyPI, with gigabytes of CUDA libraries that torch needs to import.
 declare -A FROM_PYPI=([oldest]="torch==2.11.*" [newest]="--upgrade torch" [intel]="impi_rt")
 
 names=()
@@ -24,6 +26,7 @@ while (($#)) && [[ $1 != -* ]]; do
     names+=("$1") && shift
 done
 ((${#names[@]})) || names=(oldest newest intel)
+(($#)) || set -- --unit --mpi=2 --jobs -- -m "not any_mpi"
 command -v micromamba >/dev/null || fail "this needs micromamba on PATH"
 
 install() {
@@ -48,12 +51,12 @@ for name in "${names[@]}"; do
         rows+=("$name could not be installed") failures=$((failures + 1))
         continue
     fi
-    if [ "${1:-}" = --set-up ]; then
+    if [ "$1" = --set-up ]; then
         result="not run"
     elif ! PATH=$MATRIX/$name/bin:$PATH PYTHON=$python MPIEXEC='' "$ROOT/scripts/mpirun_tests.sh" "$@"; then
         result=FAILED failures=$((failures + 1))
     fi
-    rows+=("| $(versions "$python") | ${*:-every default stage}: $result |")
+    rows+=("| $(versions "$python") | \`$*\`: $result |")
 done
 printf '%s\n' "" "| Python | torch | MPI | Tests |" "|---|---|---|---|" "${rows[@]}"
 ((failures == 0))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpirpc._mpi import library, registry
+from mpirpc._mpi.health import blocking
 from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.registry import Report, TeamId
 from mpirpc._process import ending, interrupts, terminal
@@ -45,6 +46,7 @@ class _Thread(threading.Thread):
                 active = [monitor for monitor in monitors.copy().values() if monitor.teams]
                 for monitor in active:
                     monitor.step()
+                blocking.check()
                 tick = _POLLING_TICK if any(each.wants_polling() for each in active) else _TICK
         except Exception:
             traceback.print_exc()

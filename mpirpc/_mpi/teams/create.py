@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mpirpc._mpi import library
-from mpirpc._mpi.health import monitor_thread
+from mpirpc._mpi import library, registry
+from mpirpc._mpi.health import blocking, monitor_thread
 from mpirpc._mpi.health.monitor import Monitor
-from mpirpc._mpi.teams import opening
+from mpirpc._mpi.teams import opening, retrying, subset
 from mpirpc._mpi.teams.opening import Steps
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._process import ending
@@ -50,21 +50,28 @@ def open_team(
     timeout: float | None = DEFAULT_TIMEOUT,
     *,
     ranks: Sequence[int] | None = None,
+    may_retry: bool = False,
 ) -> Team:
     """Make a team of `comm`, by default the job, or of only these `ranks` of it, in this order.
 
-    The members call this, and nobody else. They open their teams in the same order.
+    The members call this, and nobody else. They open their teams in the same order. So each
+    attempt that one gives up fails one attempt of every other, and none is paired with the wrong
+    call. Where any attempt is as good as the next, as for a constructor, pass `may_retry`.
     """
     world = library.start().COMM_WORLD
     if ending.is_forked():
         library.refuse_child(world.rank)
     parent = world if comm is None else comm
     job_ranks = _job_ranks_of(parent)
-    if ranks is None or list(ranks) == list(range(parent.size)):
-        team = Team(job_ranks, purpose, timeout, _local_id())
-        return opening.run(team, _from_all(team, parent))
-    team = Team(tuple(job_ranks[rank] for rank in ranks), purpose, timeout, _local_id())
-    return opening.run(team, _from_some(team, parent, ranks))
+
+    def attempt() -> tuple[Team, Steps]:
+        if ranks is None or list(ranks) == list(range(parent.size)):
+            team = Team(job_ranks, purpose, timeout, _local_id())
+            return team, _from_all(team, parent)
+        team = Team(tuple(job_ranks[rank] for rank in ranks), purpose, timeout, _local_id())
+        return team, _from_some(team, parent, ranks)
+
+    return retrying.run(attempt, timeout) if may_retry else opening.run(*attempt())
 
 
 def open_subteam(parent: Team, ranks: Sequence[int], purpose: str) -> Team:
@@ -99,12 +106,18 @@ def _job_ranks_of(comm: Comm) -> tuple[int, ...]:
     return ranks
 
 
+def _alone(team: Team, comm: Comm) -> Steps:
+    """Even this can wait: Open MPI makes no communicator while an earlier one lacks a rank."""
+    team.join()
+    team.comm, request = comm.Idup()
+    yield request.Test
+
+
 def _from_all(team: Team, comm: Comm) -> Steps:
     """Every rank of `comm` calls this."""
     key = tuple(team.job_ranks)
     if team.size == 1:
-        team.join()
-        team.comm = comm.Dup()
+        yield from _alone(team, comm)
         return
     monitor, first = monitor_thread.monitors.get(key), None
     if monitor is None:
@@ -141,7 +154,7 @@ def _from_strangers(team: Team, comm: Comm, ranks: Sequence[int]) -> Steps:
 
     def create() -> None:
         try:
-            made.set_result(_create(comm, ranks, 2 * _TAGS + 2, is_users=True))
+            made.set_result(subset.create(comm, ranks, None))
         except Exception as error:
             made.set_exception(error)
 
@@ -158,8 +171,7 @@ def _from_strangers(team: Team, comm: Comm, ranks: Sequence[int]) -> Steps:
 def _within(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Steps:
     """Only these ranks of the monitor call this."""
     if monitor is None or team.size == 1:
-        team.join()
-        team.comm = library.start().COMM_SELF.Dup()
+        yield from _alone(team, library.start().COMM_SELF)
         return
     team.join(monitor, ranks)
     comm, tag = monitor.comm, 2 + 2 * (hash(team.id) % _TAGS)
@@ -176,9 +188,12 @@ def _within(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Steps:
         if (team.rank == 0) == (turn != 1):
             yield _all_of([comm.Isend(word, peer, tag) for peer in peers])
         else:
-            yield _listen(comm, list(peers), tag, word)
+            has_heard = _listen(comm, list(peers), tag, word)
+            yield opening.Promised(has_heard) if turn == 2 else has_heard
     # Not on the parent's communicator: Open MPI would send messages there that receives can match.
-    team.comm = _create(comm, ranks, tag + 1)
+    wait = registry.Wait(team.id, team.purpose, "Create_group", 0, team.job_ranks)
+    with blocking.watched(wait, team.timeout):
+        team.comm = subset.create(comm, ranks, tag + 1)
 
 
 def _all_of(requests: list[Request]) -> Callable[[], bool]:
@@ -205,25 +220,6 @@ def _listen(comm: Comm, peers: list[int], tag: int, word: bytes) -> Callable[[],
 def _abort_unless(made: Future[Comm], purpose: str) -> None:
     if not made.done():
         library.abort(1, f"MPI cannot be finalized, since some ranks never came to start {purpose}")
-
-
-def _create(comm: Comm, ranks: Sequence[int], tag: int, is_users: bool = False) -> Comm:
-    mpi, everyone = library.start(), comm.Get_group()
-    members = everyone.Incl(list(ranks))
-    try:
-        # Open MPI's Create_group fails once any rank of `comm` has died, and sends messages on
-        # `comm` that its user's receives can match.
-        vendor, version = mpi.get_vendor()
-        if library.tolerates_faults() or (is_users and vendor == "Open MPI" and version >= (5,)):
-            try:
-                return mpi.Intracomm.Create_from_group(members, f"mpirpc-{tag}")
-            except mpi.Exception as error:  # on every rank alike, under UCX
-                if error.Get_error_class() != mpi.ERR_UNSUPPORTED_OPERATION:
-                    raise
-        return comm.Create_group(members, tag)
-    finally:
-        members.Free()
-        everyone.Free()
 
 
 class _Copy:

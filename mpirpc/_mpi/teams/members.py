@@ -63,9 +63,13 @@ def listed(comm: object, job_rank: int, job_size: int) -> list[int] | None:
 
 
 def open_team_of(
-    purpose: str, comm: Members | None, timeout: float | None = DEFAULT_TIMEOUT
+    purpose: str,
+    comm: Members | None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+    *,
+    may_retry: bool = False,
 ) -> Team:
     job = library.start().COMM_WORLD
     if (ranks := listed(comm, job.rank, job.size)) is not None:
-        return open_team(purpose, None, timeout, ranks=ranks)
-    return open_team(purpose, cast(Any, comm), timeout)
+        return open_team(purpose, None, timeout, ranks=ranks, may_retry=may_retry)
+    return open_team(purpose, cast(Any, comm), timeout, may_retry=may_retry)

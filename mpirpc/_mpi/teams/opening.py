@@ -19,13 +19,30 @@ from mpirpc._memory import quarantine
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
 from mpirpc._process import ending, interrupts
-from mpirpc.errors import DeadlineError, LimitError, WorkerLostError
+from mpirpc.errors import DeadlineError, LimitError, MpirpcError, WorkerLostError
 
 # Yields a test for each thing that it must wait for, and leaves the team with its `comm`.
 Steps = Iterator[Callable[[], object]]
 
 _TICK = 0.01
 _SECONDS_AT_EXIT = 1.0  # for ranks that are arriving just then
+
+
+class Promised:
+    """A test of the leader's word to start the last step, which blocks until this rank comes."""
+
+    def __init__(self, has_heard: Callable[[], object]) -> None:
+        self._has_heard = has_heard
+
+    def __call__(self) -> object:
+        return self._has_heard()
+
+    def keep(self, team: Team, steps: Steps) -> None:
+        """The leader may have given the word just as this rank gave up. Its answer comes later."""
+        team.counts([0])
+        with contextlib.suppress(library.start().Exception):
+            if self._has_heard():
+                next(steps, None)
 
 
 class _Abandoned:
@@ -53,7 +70,8 @@ _stop_at = float("inf")
 
 
 @interrupts.uninterruptible
-def run(team: Team, steps: Steps) -> Team:
+def run(team: Team, steps: Steps, on_quitter: Callable[[Team], object] | None = None) -> Team:
+    """If this fails because another rank gave up, `on_quitter` can still ask the members."""
     members, operation = tuple(team.job_ranks), f"the start of {team.purpose}"
     done: Callable[[], object] = _nothing
     try:
@@ -73,7 +91,13 @@ def run(team: Team, steps: Steps) -> Team:
             raise
         if not is_known:
             team.tell_gave_up(isinstance(error, DeadlineError))
-        team.leave(clean=False)
+        try:
+            if isinstance(done, Promised) and not is_mpis:
+                done.keep(team, steps)
+            if on_quitter and team.quitter() and type(error) in (DeadlineError, MpirpcError):
+                on_quitter(team)
+        finally:
+            team.leave(clean=False)
         if not is_mpis:
             _left_behind.append(done)
             ending.before_finalize(_stop)

@@ -108,13 +108,11 @@ class SlowWait:
     def _check_for_losses(self, now: float, near_deadline: bool) -> None:
         team = self._team
         if (quitter := team.quitter()) is not None:
-            rank, timed_out = quitter
+            timed_out = quitter[1]
             # A rank that has waited as long for a third one can say more at its own deadline.
             if not (timed_out and near_deadline):
-                how = "timed out" if timed_out else "was interrupted"
                 raise (DeadlineError if timed_out else MpirpcError)(
-                    f"{self._me}: {self._operation} cannot finish: rank {rank} {how} while it "
-                    f"waited for every rank to arrive at the start of {team.purpose}"
+                    f"{self._me}: {self._operation} cannot finish: {self._gave_up(*quitter)}"
                 )
         if not team.has_losses():
             return
@@ -138,6 +136,12 @@ class SlowWait:
                 raise self._lost(exited[0], "has exited")
         else:
             self._deserted_since = None
+
+    def _gave_up(self, rank: int, timed_out: bool) -> str:
+        return (
+            f"rank {rank} {'timed out' if timed_out else 'was interrupted'} while it waited for "
+            f"every rank to arrive at the start of {self._team.purpose}"
+        )
 
     def _is_behind(self, count: int | None) -> bool:
         # A rank that does not know the team has not arrived to make it, or closed it long ago.
@@ -164,6 +168,8 @@ class SlowWait:
         absent = [rank for rank in awaited if rank in counts and self._is_behind(counts[rank])]
         mute = [rank for rank in awaited if rank not in counts]
         findings = [f"{names(absent)} never entered it"] if absent else []
+        if not absent and (quitter := team.quitter()) is not None:
+            findings.append(self._gave_up(*quitter))
         if mute:
             findings.append(f"no answer from {names(mute)}")
         if not findings:

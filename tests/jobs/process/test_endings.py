@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from tests.support.endings import EARLY_FAILURE, OPENING, VICTIM
-from tests.support.launch import launcher_version, mpiexec, run, succeeded, write_script
+from tests.support.launch import mpiexec, run, succeeded, write_script
 
 
 def job(folder, source, ranks=2, **options):
@@ -207,10 +207,7 @@ def test_ranks_that_wait_to_start_say_so(tmp_path):
     assert "the start of training timed out after 1.5 s, waiting for rank 1" in result.stderr
 
 
-def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path, request):
-    if "OpenRTE) 4" in launcher_version():
-        reason = "Open MPI 4's Create_group sends messages that a wildcard receive matches"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path):
     source = """
         from mpi4py import MPI
         from mpirpc._mpi.teams.create import open_subteam, open_team
@@ -226,3 +223,19 @@ def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path, request):
         assert into[:4] == b"mine"
     """
     succeeded(mpiexec(3, write_script(tmp_path, source), timeout=40))
+
+
+def test_a_communicator_that_mpi_never_finishes_is_named_and_ends_the_job(tmp_path):
+    source = f"""{OPENING}
+from mpirpc._mpi.teams import subset
+if team.rank == 1:
+    subset.create = lambda *_: time.sleep(600)
+team.timeout = 3
+open_subteam(team, [0, 1], "the pair")
+"""
+    result = mpiexec(2, write_script(tmp_path, source), env={"MPIRPC_WARN_AFTER": "1"}, timeout=60)
+    said = re.findall(
+        r"for MPI to make the communicator of the pair, with ranks? (.*)", result.stderr
+    )
+    assert result.returncode != 0
+    assert "ending the job" not in said[0] and any("ending the job" in each for each in said)

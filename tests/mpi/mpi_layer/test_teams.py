@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import signal
 import threading
 import tracemalloc
@@ -11,8 +12,9 @@ import pytest
 
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import diagnosis, monitor_thread
-from mpirpc._mpi.teams import create
+from mpirpc._mpi.teams import create, opening, retrying, subset
 from mpirpc._mpi.teams.create import open_subteam, open_team
+from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.waiting import wait_until
 from mpirpc.errors import DeadlineError, LimitError, MpirpcError
 from tests.support import injection
@@ -25,6 +27,21 @@ def team():
     team = open_team("test", timeout=60)
     yield team
     team.close()
+
+
+@pytest.fixture
+def become_strangers(team):
+    """A function after which the ranks share no monitor."""
+    usual = monitor_thread.monitors
+
+    def forget():
+        team.close()
+        monitor_thread.monitors = {}
+
+    yield forget
+    if (made := monitor_thread.monitors) is not usual:  # they too must end in order at exit
+        usual.update({(-id(each),): each for each in made.values()})
+        monitor_thread.monitors = usual
 
 
 def meet(world):
@@ -297,7 +314,7 @@ def interrupted_while_waiting():
 @pytest.mark.parametrize(("quitter", "times"), [(0, 1), (1, 2)])
 @pytest.mark.parametrize("way", ["all", "subteam", "first meeting", "first meeting of some"])
 def test_late_ranks_learn_that_one_was_interrupted_and_the_next_team_works(
-    world, team, monkeypatch, way, quitter, times
+    world, team, become_strangers, way, quitter, times
 ):
     side = world.Dup()
 
@@ -313,8 +330,7 @@ def test_late_ranks_learn_that_one_was_interrupted_and_the_next_team_works(
             opened.close()
 
     if way.startswith("first"):
-        team.close()
-        monkeypatch.setattr(monitor_thread, "monitors", {})
+        become_strangers()
     for _ in range(times if world.rank == quitter else 0):
         with interrupted_while_waiting():
             use()
@@ -324,10 +340,84 @@ def test_late_ranks_learn_that_one_was_interrupted_and_the_next_team_works(
             use()
     assert use() == list(range(world.size))
     side.Free()
-    if way.startswith("first"):  # these monitors too must end in order when the rank exits
-        made = dict(monitor_thread.monitors)
-        monkeypatch.undo()
-        monitor_thread.monitors.update({(-id(each),): each for each in made.values()})
+
+
+@pytest.mark.parametrize(("quitter", "times"), [(0, 1), (1, 2)])
+@pytest.mark.parametrize("way", ["all", "some", "first meeting", "first meeting of some"])
+def test_ranks_that_never_came_can_join_a_retry(world, team, become_strangers, way, quitter, times):
+    side, ranks = world.Dup(), range(world.size)[::-1] if way.endswith("some") else None
+    if way.startswith("first"):
+        become_strangers()
+    for _ in range(times if world.rank == quitter else 0):
+        with pytest.raises(DeadlineError):
+            open_team("it", timeout=0.05, ranks=ranks, may_retry=True)
+    meet(side)
+    for may_retry in (True, False):
+        opened = open_team("it", timeout=60, ranks=ranks, may_retry=may_retry)
+        assert sorted(opened.allgather(world.rank, "x")) == list(range(world.size))
+        opened.close()
+    side.Free()
+
+
+def test_a_rank_that_gave_up_for_good_or_does_something_else_is_not_followed(world, monkeypatch):
+    monkeypatch.setattr(retrying, "_SECONDS_TO_COME_BACK", 0.2)
+    with contextlib.closing(open_team("test", timeout=60)) as team:
+        if world.rank == 0:
+            with pytest.raises(DeadlineError, match="never entered"):
+                open_team("it", timeout=0.05, may_retry=True)
+        team.barrier("x")
+        if world.rank != 0:
+            with pytest.raises(DeadlineError, match="rank 0 timed out while it waited"):
+                open_team("it", timeout=60, may_retry=True)
+        open_team("another", timeout=60).close()
+
+
+def test_strangers_meet_while_another_thread_polls(world):
+    """Open MPI's Create_from_group loses a message within a few such rounds."""
+    side, is_over = world.Dup(), threading.Event()
+
+    def poll():
+        while not is_over.is_set():
+            side.Iprobe()
+            os.sched_yield()
+
+    thread = threading.Thread(target=poll)
+    thread.start()
+    try:
+        for _ in range(20):
+            made = subset.create(world, range(world.size)[::-1], None)
+            assert (made.rank, made.size) == (world.size - 1 - world.rank, world.size)
+            made.Free()
+    finally:
+        is_over.set()
+        thread.join()
+    side.Free()
+
+
+def test_open_mpi_has_the_function_that_hides_a_subsets_messages():
+    assert (subset.open_mpis_own() is not None) == library.describe().is_open_mpi
+
+
+def test_a_rank_that_gives_up_as_the_leader_says_go_leaves_nobody_inside_mpi(
+    world, team, monkeypatch
+):
+    def wait_for(self, done, *args, **options):
+        usual(self, done, *args, **options)
+        if isinstance(done, opening.Promised):
+            raise KeyboardInterrupt
+
+    usual = Team.wait_for
+    if world.rank == 1:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Team, "wait_for", wait_for)
+            open_subteam(team, range(team.size), "it")
+    else:
+        with (
+            pytest.raises(MpirpcError, match="rank 1 was interrupted"),
+            contextlib.closing(open_subteam(team, range(team.size), "it")) as opened,
+        ):
+            opened.barrier("x")
+    open_subteam(team, range(team.size), "next").close()
 
 
 def test_late_ranks_learn_that_one_has_timed_out(world, team):
