@@ -11,6 +11,8 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 MATRIX=${MATRIX:-$ROOT/.venv-matrix}
+# Open MPI's blocking calls spin. On a busy machine, 10,000 groups would outlast a test's time limit.
+export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-1}
 
 declare -A FROM_CONDA=(
     [oldest]="python=3.10 openmpi=4.1"

@@ -31,6 +31,7 @@ SOURCE = os.path.dirname(mpirpc.__file__) + os.sep
 
 _CALLS = {"CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX"}
 _SHUFFLES = {"SWAP", "ROT_TWO", "POP_BLOCK", "PUSH_EXC_INFO", "NOP"}
+_TRY = {"NOP", "SETUP_FINALLY"}  # the second in Python 3.10
 _EXITS = (["WITH_EXCEPT_START"], [None, None, None], [None, "DUP_TOP", "DUP_TOP"])
 
 
@@ -176,7 +177,7 @@ def _offsets(code):
         ]
         return any(words[: len(each)] == each for each in _EXITS)
 
-    lines = {s.offset for at, s in enumerate(steps) if s.opname != "NOP" and not starts_exit(at)}
+    lines = {s.offset for at, s in enumerate(steps) if s.opname not in _TRY and not starts_exit(at)}
     after_calls = {
         step.offset
         for call, step in itertools.pairwise(steps)
