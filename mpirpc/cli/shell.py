@@ -6,6 +6,7 @@ import argparse
 import code
 import contextlib
 import importlib.util
+import linecache
 import os
 import signal
 import subprocess
@@ -126,6 +127,19 @@ def _take_over(terminal: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+class _Console(code.InteractiveConsole):
+    """Keeps each statement under a name of its own, so that tracebacks can show its lines."""
+
+    _count = 1
+
+    def runsource(self, source: str, filename: str = "", symbol: str = "single") -> bool:
+        name = f"<input {self._count}>"
+        linecache.cache[name] = (len(source), None, f"{source}\n".splitlines(True), name)
+        is_unfinished = super().runsource(source, name, symbol)
+        self._count += not is_unfinished
+        return is_unfinished
+
+
 def _prompt(module: types.ModuleType, is_plain: bool) -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     replaced, sys.modules["__main__"] = sys.modules["__main__"], module
@@ -134,7 +148,7 @@ def _prompt(module: types.ModuleType, is_plain: bool) -> None:
         if os.isatty(0):
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401  (gives `input` line editing)
-        code.InteractiveConsole(vars(module)).interact(banner="", exitmsg="")
+        _Console(vars(module)).interact(banner="", exitmsg="")
     else:
         import IPython
 
