@@ -7,35 +7,50 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 to_launcher = 1  # the standard output that this process began with
 log: Path | None = None
 
 
-def to_file(path: Path) -> None:
+def to_file(path: Path, rank: int) -> None:
     """Add to the file, which may hold the log of the same job before a requeue."""
     global log
     path.parent.mkdir(parents=True, exist_ok=True)
     file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    log = path.absolute()
+    if log.is_file():
+        _name_after_crash(rank, log, os.fstat(file).st_size)
     _redirect(file, file)
     os.close(file)
-    log = path.absolute()
+
+
+def _name_after_crash(rank: int, path: Path, start: int) -> None:
+    """No Python runs in a process that has crashed, so another one waits for this one's end."""
+    end, alive = os.pipe()
+    _start("crash_notice.py", rank, path, start, stdin=end, stdout=subprocess.DEVNULL)
+    os.close(end)
+    held = [alive]
+    os.register_at_fork(after_in_child=lambda: held and os.close(held.pop()))
 
 
 def label(text: str) -> None:
     """Another process does it, since a thread would lose what is written just before a crash."""
     (read_out, out), (read_error, error) = os.pipe(), os.pipe()
-    script = Path(__file__).with_name("label_lines.py")
-    subprocess.run(
-        [sys.executable, "-IS", script, text, str(read_out), str(read_error)],
-        stdin=subprocess.DEVNULL,
-        pass_fds=(read_out, read_error),
-        start_new_session=True,  # launchers signal a rank's whole process group
-        check=True,
-    )
+    pipes = (read_out, read_error)
+    _start("label_lines.py", text, *pipes, stdin=subprocess.DEVNULL, pass_fds=pipes)
     _redirect(out, error)
     for descriptor in (read_out, out, read_error, error):
         os.close(descriptor)
+
+
+def _start(program: str, *arguments: object, **options: Any) -> None:
+    subprocess.run(
+        [sys.executable, "-IS", Path(__file__).with_name(program), *map(str, arguments)],
+        start_new_session=True,  # launchers signal a rank's whole process group
+        check=True,
+        **options,
+    )
 
 
 def _redirect(out: int, error: int) -> None:

@@ -89,7 +89,7 @@ def _direct_output(options: Any, world: library.Comm) -> None:
     elif options.log_dir is not None:
         path = Path(options.log_dir, f"rank-{world.rank:0{digits}}.log")
         try:
-            output.to_file(path)
+            output.to_file(path, world.rank)
         except OSError as error:
             text = f"rank {world.rank} cannot write its log {path}: {error.strerror}"
             raise LaunchError(text) from error

@@ -49,3 +49,13 @@ def test_each_rank_adds_to_its_own_log_and_a_failure_names_it(tmp_path):
     assert f"Its output is in {logs / 'rank-1.log'}" in result.stderr
     assert (logs / "rank-0.log").read_text().splitlines()[:5] == ["earlier", *lines_of(0), "native"]
     assert "KeyError: 'the fault'" in (logs / "rank-1.log").read_text()
+
+
+def test_a_crash_names_the_log_that_has_its_stack(tmp_path):
+    (tmp_path / "rank-0.log").write_text("Fatal Python error: before a requeue\n")
+    result = job(tmp_path, f"--log-dir={tmp_path}", "ctypes.string_at(0)")
+    log = tmp_path / "rank-1.log"
+    assert result.returncode != 0 and "in string_at" in log.read_text()
+    assert [line for line in result.stderr.splitlines() if line.startswith("mpirpc")] == [
+        f"mpirpc: rank 1 crashed: Segmentation fault. Its output is in {log}"
+    ]
