@@ -30,8 +30,7 @@ def _name_after_crash(rank: int, path: Path, start: int) -> None:
     end, alive = os.pipe()
     _start("crash_notice.py", rank, path, start, stdin=end, stdout=subprocess.DEVNULL)
     os.close(end)
-    held = [alive]
-    os.register_at_fork(after_in_child=lambda: held and os.close(held.pop()))
+    os.register_at_fork(after_in_child=io.FileIO(alive, "w").close)
 
 
 def label(text: str) -> None:
