@@ -139,7 +139,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 return
         with inside(context_id):
             changes = self._on_owners(_owner.step, settings_of(self))
-        for changed in changes:  # some optimizers keep a count or an estimate in their groups
+        # Some optimizers keep a count or an estimate in their groups.
+        for changed in filter(None, changes):
             for group, values in zip(self.param_groups, changed, strict=True):
                 group.update(values)
 

@@ -23,6 +23,7 @@ from mpirpc.errors import MpirpcError
 
 ParamGroup = dict[str, Any]
 
+_PARAMETER_KEYS = ("params", "param_names")
 _COUPLE_ROWS = (torch.optim.Adafactor, torch.optim.Muon)
 _last_added: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
 
@@ -45,7 +46,7 @@ class Added(NamedTuple):
 
 
 def without_parameters(group: ParamGroup) -> ParamGroup:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    return {key: value for key, value in group.items() if key not in _PARAMETER_KEYS}
 
 
 def settings_of(optimizer: Optimizer) -> list[ParamGroup]:
@@ -134,8 +135,8 @@ def _context_gradients() -> dict[torch.Tensor, torch.Tensor]:
     return context.gradients
 
 
-def step(rref: RRef[Optimizer], settings: list[ParamGroup]) -> list[ParamGroup]:
-    """Returns the settings that the step has changed."""
+def step(rref: RRef[Optimizer], settings: list[ParamGroup]) -> list[ParamGroup] | None:
+    """Returns the settings that the step has changed, if any."""
     optimizer, gradients = rref.local_value(), _context_gradients()
     with updating([p for p in _parameters_of(optimizer.param_groups) if p in gradients]):
         _check_groups(optimizer, settings)
@@ -151,10 +152,11 @@ def step(rref: RRef[Optimizer], settings: list[ParamGroup]) -> list[ParamGroup]:
         finally:
             for parameter, grad in zip(parameters, own, strict=True):
                 parameter.grad = grad
-        return [
-            {key: value for key, value in after.items() if value is not before.get(key)}
-            for before, after in zip(settings, settings_of(optimizer), strict=True)
+        changes = [
+            {k: v for k, v in after.items() if v is not before.get(k) and k not in _PARAMETER_KEYS}
+            for before, after in zip(settings, optimizer.param_groups, strict=True)
         ]
+    return changes if any(changes) else None
 
 
 def _gradients(rrefs: Sequence[RRef[Optimizer]]) -> list[torch.Tensor]:
