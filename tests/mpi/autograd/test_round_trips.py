@@ -154,6 +154,26 @@ def test_an_error_reaches_a_caller_that_waits_for_no_gradient(rpc):
         autograd.backward(context, [rpc.rpc_sync(peer(), fails_in_backward).sum()])
 
 
+def test_a_worker_that_is_lost_after_the_forward_pass_fails_the_backward_pass():
+    mpirpc.init_rpc(rpc_backend_options=mpirpc.Options(rpc_timeout=0))
+    if me() == 1:
+        barrier()
+        mpirpc.shutdown(graceful=False)
+        return
+    with autograd.context() as context:
+        # The pass waits here for no gradient from the first, and for one from the second.
+        outputs = [
+            mpirpc.rpc_sync(1, lambda: 2 * leaf()),
+            mpirpc.rpc_sync(1, echo, (leaf().repeat(100_000),)),
+        ]
+        barrier()
+        eventually(Runtime().lost_workers)
+        for output in outputs:
+            with pytest.raises(mpirpc.WorkerLostError, match="worker1"):
+                autograd.backward(context, [output.sum()])
+    mpirpc.shutdown()
+
+
 def test_a_tensor_of_an_ended_context_is_refused_before_any_gradient_is_made(rpc):
     with autograd.context():
         stale = rpc.rpc_sync(peer(), lambda: 2 * leaf())
