@@ -13,6 +13,8 @@ source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 MATRIX=${MATRIX:-$ROOT/.venv-matrix}
 # Open MPI's blocking calls spin. On a busy machine, 10,000 groups would outlast a test's time limit.
 export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle:-1}
+# conda-forge's Open MPI 4 prints that it lacks InfiniBand's libraries, where tests expect silence.
+export OMPI_MCA_mca_base_component_show_load_errors=0
 
 declare -A FROM_CONDA=(
     [oldest]="python=3.10 openmpi=4.1"
@@ -28,6 +30,7 @@ while (($#)) && [[ $1 != -* ]]; do
     names+=("$1") && shift
 done
 ((${#names[@]})) || names=(oldest newest intel)
+stages=${*:-the default stages}
 (($#)) || set -- --unit --mpi=2 --jobs -- -m "not any_mpi"
 command -v micromamba >/dev/null || fail "this needs micromamba on PATH"
 
@@ -58,7 +61,7 @@ for name in "${names[@]}"; do
     elif ! PATH=$MATRIX/$name/bin:$PATH PYTHON=$python MPIEXEC='' "$ROOT/scripts/mpirun_tests.sh" "$@"; then
         result=FAILED failures=$((failures + 1))
     fi
-    rows+=("| $(versions "$python") | \`$*\`: $result |")
+    rows+=("| $(versions "$python") | $stages: $result |")
 done
 printf '%s\n' "" "| Python | torch | MPI | Tests |" "|---|---|---|---|" "${rows[@]}"
 ((failures == 0))
