@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
 gpus = sys.modules.get("tests.support.gpus")
 if gpus is None:
@@ -27,6 +28,8 @@ def route(request, monkeypatch):
     if route == "mpi" and not gpus.IS_SIMULATED and os.environ.get("MPIRPC_GPU_ROUTE") != route:
         pytest.skip("with a CUDA-aware MPI, set MPIRPC_GPU_ROUTE=mpi")
     monkeypatch.setenv("MPIRPC_GPU_ROUTE", route)
+    if route == "mpi" and gpus.IS_SIMULATED:
+        monkeypatch.setattr("mpirpc._mpi.transfer.routes._objection", lambda platform: None)
     with gpus.steered(is_reachable=route == "mpi"):
         yield route
 
@@ -46,6 +49,15 @@ def no_other_context():
         others = gpus.controls.contexts & ~(1 << gpus.GPU.index)
         gpus.controls.contexts ^= others
         assert not others, "a context was opened on a GPU that is not in use"
+
+
+@pytest.fixture
+def rank():
+    import mpirpc.distributed  # noqa: F401  (registers the backend)
+
+    dist.init_process_group("mpi")
+    yield dist.get_rank()
+    dist.destroy_process_group()
 
 
 @pytest.hookimpl(wrapper=True)

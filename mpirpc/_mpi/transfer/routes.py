@@ -7,6 +7,7 @@ mpi    as device pointers, which a CUDA-aware MPI must then understand
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
 HOST, IPC, MPI = settings.GPU_ROUTES
 
 _TRIAL_BYTES = 4096
+_KIND = "rocm" if streams.KIND == "cuda" and torch.version.hip else streams.KIND
+_PLATFORM = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "XPU"}.get(str(_KIND), _KIND)
+_QUERIES = {"CUDA": ["cuda"], "ROCm": ["hip", "rocm"], "XPU": ["ze"]}  # as MPI libraries name them
 
 _spare_areas: defaultdict[torch.device, list[ipc.Area]] = defaultdict(list)
 
@@ -52,20 +56,30 @@ class SharedArea:
 
 
 @functools.cache
-def _cuda_support() -> bool | None:
-    """What MPI says, if it can. A yes proves nothing: Open MPI 4 tells only how it was built."""
-    query = getattr(ctypes.CDLL(library.start().__file__), "MPIX_Query_cuda_support", None)
-    return None if query is None else bool(query())
+def _objection(platform: str | None) -> str | None:
+    """Why MPI cannot be given this platform's pointers, if that is known. None proves nothing."""
+    if platform not in _QUERIES:
+        return f"no MPI library takes {platform} pointers" if platform else None
+    mpi, name = library.start(), library.describe()
+    loaded = ctypes.CDLL(mpi.__file__)
+    queries = [getattr(loaded, f"MPIX_Query_{each}_support", None) for each in _QUERIES[platform]]
+    if (query := next(filter(None, queries), None)) is not None and not query():
+        return f"{name} says that it takes no {platform} pointers"
+    vendor, version = mpi.get_vendor()
+    if vendor == "Open MPI" and version < (5,) and platform == "CUDA":
+        # Its answer above tells only how it was built.
+        with contextlib.suppress(ValueError):
+            if not ctypes.c_bool.in_dll(loaded, "opal_cuda_support"):
+                return f"{name} has its CUDA support off (OMPI_MCA_opal_cuda_support)"
+    return None
 
 
 def asked_for() -> str:
     """The setting, or a LaunchError if it is wrong or cannot work."""
     route = settings.gpu_route()
-    is_cuda = streams.KIND == "cuda" and not torch.version.hip
-    if route == MPI and is_cuda and _cuda_support() is False:
+    if route == MPI and (objection := _objection(_PLATFORM)):
         raise LaunchError(
-            f"MPIRPC_GPU_ROUTE is mpi, but {library.describe()} says that it takes no CUDA "
-            "pointers. Unset it, or turn on the library's CUDA support."
+            f"MPIRPC_GPU_ROUTE is mpi, but {objection}. Unset it, or use an MPI that takes them."
         )
     return route
 
