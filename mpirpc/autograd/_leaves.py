@@ -23,11 +23,11 @@ import torch
 
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.autograd import _ddp, _torch_private
-from mpirpc.autograd._guard import Marks, grad_lock
+from mpirpc.autograd._guard import LocalPasses, grad_lock
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import Context, running
 
-_ONLY_OURS = frozenset([Marks])
+_ONLY_OURS = frozenset([LocalPasses])
 _borrowed: dict[int, _Leaf] = {}
 _ddp_finder = _ddp.Finder()
 

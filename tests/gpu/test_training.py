@@ -1,5 +1,8 @@
 """Gradients and steps, with the forward pass on a side stream."""
 
+import threading
+from concurrent import futures
+
 import pytest
 import torch
 
@@ -14,7 +17,7 @@ pytestmark = [
     pytest.mark.mpi,
     pytest.mark.rpc_options(device_maps=gpus.MAPS),
     pytest.mark.usefixtures("rpc"),
-    pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream"),
+    pytest.mark.filterwarnings("error:The AccumulateGrad node's stream"),
 ]
 
 
@@ -111,6 +114,40 @@ def test_a_step_on_this_ranks_parameter_comes_after_a_change_to_its_gradient():
 def test_and_before_the_callers_next_work():
     with on():
         assert holds(stepped_weight(), SMALL)
+
+
+@leads
+def test_a_local_pass_on_a_side_stream_stays_out_of_a_step():
+    weight = torch.zeros(SMALL, device=GPU).requires_grad_()
+    optimizer = DistributedOptimizer(Watched, [mpirpc.RRef(weight)], lr=1.0)
+    Watched.has_begun = threading.Event()
+
+    def local_pass():
+        with on() as stream:
+            stream.wait_stream(default)
+            loss = (weight * 7).sum()
+            has_loss.set()
+            assert Watched.has_begun.wait(30)
+            loss.backward()
+            stream.synchronize()
+
+    default, has_loss = torch.accelerator.current_stream(GPU), threading.Event()
+    with autograd.context() as context_id, futures.ThreadPoolExecutor(1) as pool:
+        autograd.backward(context_id, [weighted_sum(weight)])
+        Watched.local_pass = pool.submit(local_pass)
+        assert has_loss.wait(30)
+        optimizer.step(context_id)
+    Watched.local_pass.result()
+    assert holds(-weight, SMALL) and weight.grad.tolist() == [7] * SMALL
+
+
+class Watched(torch.optim.SGD):
+    """Its step gives a local pass the time to reach `.grad`."""
+
+    def step(self):
+        self.has_begun.set()
+        futures.wait([self.local_pass], 0.2)
+        super().step()
 
 
 def layer(seed):
