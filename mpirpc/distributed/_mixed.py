@@ -76,3 +76,41 @@ def hand_batch_over(operations: Sequence[dist.P2POp]) -> None:
         group = operation.group
         if isinstance(group, MixedGroup) and operation.tensor.device.type in group.other_types:
             operation.group = group.others
+
+
+def extend_split_group() -> None:
+    """torch's function has NCCL split itself, which would leave the new group without MPI."""
+    original = dist.split_group
+
+    @functools.wraps(original)
+    def split_group(parent_pg: Any = None, *args: Any, **kwargs: Any) -> Any:
+        parent = dist.group.WORLD if parent_pg is None else parent_pg
+        if isinstance(parent, MixedGroup):
+            return _split(parent, *args, **kwargs)
+        return original(parent_pg, *args, **kwargs)
+
+    dist.split_group = dist.distributed_c10d.split_group = split_group
+
+
+def _split(
+    parent: MixedGroup,
+    split_ranks: Sequence[Sequence[int]] | None = None,
+    timeout: timedelta | None = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    backend: str | None = None,
+) -> dist.ProcessGroup | None:
+    listed = [rank for ranks in split_ranks or () for rank in ranks]
+    is_sound = len(set(listed)) == len(listed) and set(listed) <= set(range(parent.size()))
+    if not (split_ranks and all(split_ranks) and is_sound):
+        raise ValueError(
+            f"split_group needs lists of distinct ranks from 0 to {parent.size() - 1}, none of "
+            f"them empty, not {split_ranks}"
+        )
+    for ranks in split_ranks:
+        if parent.rank() in ranks:
+            members = [dist.get_global_rank(parent, rank) for rank in ranks]
+            # Only the parent's members are here, so the others cannot take part.
+            terms = members, timeout, backend or dist.get_backend(parent), pg_options
+            return dist.new_group(*terms, use_local_synchronization=True, group_desc=group_desc)
+    return None

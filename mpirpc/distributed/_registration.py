@@ -16,7 +16,7 @@ from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_subteam, open_team
 from mpirpc.distributed import _torch_private
 from mpirpc.distributed._group import Group
-from mpirpc.distributed._mixed import MixedGroup, hand_batch_over
+from mpirpc.distributed._mixed import MixedGroup, extend_split_group, hand_batch_over
 from mpirpc.distributed._store import MpiStore
 from mpirpc.errors import LaunchError
 
@@ -31,6 +31,7 @@ def register() -> None:
         _torch_private.allow_mixing(("mpi", "mpirpc"), f"{_SCHEME}://")
     _torch_private.before_each_batch(hand_batch_over)
     _extend_monitored_barrier()
+    extend_split_group()
 
 
 def _rendezvous(
