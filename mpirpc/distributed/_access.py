@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from mpirpc._memory.gpu import buffers, streams
+from mpirpc._memory.gpu.buffers import GpuLoan, Shortage
+from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import Loan, bytes_of, host_tensor, is_freed, resized
 from mpirpc._mpi.transfer.failures import is_interruption
 from mpirpc._mpi.transfer.routes import gives_pointers
 from mpirpc.distributed._state import Refusal
+from mpirpc.errors import LimitError
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may be a wrapper with no memory
 _NO_STREAM = contextlib.nullcontext()
+# For one operation. torch rounds pinned memory up to a power of two, and never gives it back.
+_PINNED_BYTES = 256 << 20
+
+_pageable = StoragePool(capacity=0)  # it keeps nothing, but has fewer page faults than torch's own
+
+
+class NoRoom(Refusal, LimitError):
+    """A Shortage that fails one call on one rank."""
 
 
 def _is_direct(tensor: torch.Tensor) -> bool:
@@ -35,6 +47,7 @@ class TensorAccess:
     """
 
     _gives_pointers = False
+    _pinned_bytes = 0
 
     def __init__(self, operation: str, tensors: Sequence[torch.Tensor]) -> None:
         self.device: torch.device | None = None  # the accelerator, if any tensor is on one
@@ -68,8 +81,10 @@ class TensorAccess:
     @contextlib.contextmanager
     def _on_side_stream(self) -> Iterator[None]:
         with streams.on(stream := self._stream_when_ready()):
-            yield
-        streams.Mark(stream).hold_host()
+            try:
+                yield
+            finally:
+                streams.Mark(stream).hold_host()
 
     def _stream_when_ready(self) -> torch.Stream:
         self._ready.hold_host()
@@ -109,25 +124,60 @@ class TensorAccess:
         self._write_back.append((tensor, self.copy(alias)))
         return bytes_of(self._write_back[-1][1])
 
+    def lend(self, tensor: torch.Tensor, is_written: bool) -> GpuLoan:
+        """`read` or `update` for a tensor that stays on its GPU, on the caller's stream."""
+        alias = self.as_called(tensor)
+        if _is_direct(alias):
+            return GpuLoan.of(alias)
+        with buffers.room_on(alias.device, alias.nbytes), torch.inference_mode():
+            block = torch.empty(alias.shape, dtype=alias.dtype, device=alias.device).copy_(alias)
+        if is_written:
+            self._write_back.append((tensor, block))
+        return GpuLoan.of(block)
+
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """A contiguous copy in host memory."""
         tensor = self.as_called(tensor)
         with torch.inference_mode():
-            return self.allocate(tensor.shape, tensor).copy_(tensor)
+            room = self.allocate(tensor.shape, tensor)
+            return room.copy_(tensor) if tensor.is_cpu else buffers.download(room, tensor)
 
     def allocate(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
         """Host memory that lives as long as this object."""
         if self.device is None or like.is_cpu:
             self._kept.append(host_tensor(shape, like.dtype))
         else:
-            self._kept.append(buffers.pinned(shape, like.dtype, self.device))
+            self._kept.append(self._room_for_gpu(shape, like.dtype, self.device))
         return self._kept[-1]
+
+    def _room_for_gpu(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """Other ranks wait for this one, so it makes do with pageable memory if it must."""
+        size = math.prod(shape) * dtype.itemsize
+        if self._pinned_bytes + size <= _PINNED_BYTES:
+            with contextlib.suppress(Shortage):
+                room = buffers.pinned(shape, dtype, device)
+                self._pinned_bytes += size
+                return room
+        return buffers.bytes_on(_pageable.take(size), 0, size).view(dtype).view(shape)
+
+    @property
+    def has_results(self) -> bool:
+        """Whether `finish` has anything to do."""
+        return bool(self._write_back)
 
     def finish(self, title: str) -> None:
         try:
             for tensor, staged in self._write_back:
                 with torch.inference_mode():
-                    self.as_called(tensor).copy_(staged, non_blocking=self.device is not None)
+                    if (alias := self.as_called(tensor)).is_cpu:
+                        alias.copy_(staged)
+                        continue
+                    with buffers.room_on(alias.device, alias.nbytes):
+                        alias.copy_(staged, non_blocking=self.device is not None)
+        except Shortage as error:
+            raise NoRoom(f"{title} cannot store its result: it has {error}") from None
         except RuntimeError as error:
             if is_interruption(error):
                 raise

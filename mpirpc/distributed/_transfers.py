@@ -1,4 +1,4 @@
-"""Sends and receives. They are posted at once, and do not queue behind collectives.
+"""Sends and receives. They do not queue behind collectives.
 
 Whoever waits for a transfer polls it, and a thread polls those that nobody waits for. A transfer's
 `_testing` guards its message. `Transfers._lock` guards the start and the end of the thread.
@@ -15,23 +15,27 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 
 from mpirpc._memory import quarantine
+from mpirpc._memory.gpu.buffers import Shortage
 from mpirpc._memory.views import check_intact, is_out_of_memory
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.exchange import POLLS_PER_CHECK
 from mpirpc._mpi.transfer.failures import Notices, explained, is_interruption
-from mpirpc._mpi.transfer.p2p import P2pRequest, Port
+from mpirpc._mpi.transfer.p2p import Port, Receive, Send
+from mpirpc._mpi.transfer.p2p_gpu import GpuReceive, GpuSend
 from mpirpc._mpi.waiting import in_bursts, wait_until
 from mpirpc.distributed._access import TensorAccess
 from mpirpc.distributed._state import GroupState
 from mpirpc.distributed._work import Outputs, Work
-from mpirpc.errors import MpirpcError
+from mpirpc.errors import LimitError, MpirpcError
 
 _NAP = 0.001
+_SHORT_NAP = 0.00005  # while a flow moves, since each of its pieces takes several polls
 _LINGER = 0.2  # starting the thread costs more than a small transfer does
 _CANCEL_SECONDS = 1.0
 
@@ -62,11 +66,22 @@ class Transfer(Work):
         self._settled = False  # MPI is not to be asked again
         self._outcome: BaseException | None = None
         self.watched = False  # a thread of its own waits for it
-        with access.after_stream():
+        self._message: Any  # a Send if it is `sending`, and else a Receive
+        if access.device is not None:
+            self._message, length = self._on_gpu(tensor, peer, tag), tensor.nbytes
+        else:
             # `update`, since a message may be shorter than the tensor
             buffer = access.read(tensor) if sending else access.update(tensor)
-        self._message = P2pRequest(owner.port, buffer, peer, tag)
-        self._test_message = in_bursts(self._message.test, len(buffer))
+            kind: Any = Send if sending else Receive
+            self._message, length = kind(owner.port, buffer, peer, tag), len(buffer)
+        self._test_message = in_bursts(self._message.test, length)
+
+    def _on_gpu(self, tensor: torch.Tensor, peer: Any, tag: int) -> Send | Receive:
+        try:
+            loan = self._access.lend(tensor, is_written=not self.sending)
+            return (GpuSend if self.sending else GpuReceive)(self._owner.port, loan, peer, tag)
+        except Shortage as error:
+            raise LimitError(f"{self.title} cannot begin: this rank has {error}") from None
 
     def advance(self) -> bool:
         """Post the message or test it, and finish if it is through."""
@@ -98,7 +113,10 @@ class Transfer(Work):
             return True
         self._polls += 1
         if not self._polls % POLLS_PER_CHECK:
-            owner.notices.check(self._operation, only_urgent=True)
+            if self.sending or (message := self._message).flow is None:
+                owner.notices.check(self._operation, only_urgent=True)
+            else:  # the rest never comes if its sender has given up
+                owner.notices.check_received(self._operation, message.source, message.tag)
         return False
 
     def stop(self, error: BaseException) -> None:
@@ -142,6 +160,7 @@ class Transfer(Work):
         self._owner.clean = False
         if self.sending and self._peer is not None:
             self._owner.notices.disown_send(self._peer, self._message.tag)
+        self._message.abandon()
 
     def finish(self, error: BaseException | None = None) -> None:
         self._owner.pending.pop(self, None)
@@ -181,8 +200,9 @@ class Transfer(Work):
             message = self._message
             self._owner.notices.check_received(self._operation, message.source, message.tag)
         check_intact(self._access.lent)
-        with self._access.after_stream():
-            self._access.finish(self.title)
+        if self._access.has_results:
+            with self._access.after_stream():
+                self._access.finish(self.title)
 
     def _block(self, seconds: float | None = None) -> None:
         team = self._owner.team
@@ -244,12 +264,15 @@ class Transfers:
             thread.join()
 
     def _poll(self) -> None:
-        while not self._closed.wait(_NAP):
+        while not self._closed.wait(self._nap()):
             self._advance_all()
             with self._lock:
                 if not self.pending and time.monotonic() > self._last_added + _LINGER:
                     self._thread = None
                     return
+
+    def _nap(self) -> float:
+        return _SHORT_NAP if time.monotonic() < self.port.moved_at + 2 * _NAP else _NAP
 
     def _advance_all(self) -> None:
         for transfer in self.pending.copy():

@@ -98,9 +98,7 @@ def _by_peer(transfers: Sequence[Transfer]) -> dict[int, list[Loan]]:
 
 def _gpu_loan(tensor: torch.Tensor) -> Loan:
     staged.prepare(tensor.device)
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    as_bytes = buffers.bytes_on(tensor.untyped_storage(), start, tensor.nbytes)
-    return buffers.GpuLoan(as_bytes, streams.mark(tensor.device))
+    return buffers.GpuLoan.of(tensor)
 
 
 def _as_block(view: torch.Tensor, copy: bool) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """The "mpi" backend, resharding and checkpoints on tensors that side streams have yet to write."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mpirpc.distributed  # noqa: F401  (registers the backend)
 from mpirpc import MpirpcError, checkpoint, sharding
+from mpirpc._memory.gpu import buffers
+from mpirpc.errors import LimitError
 from mpirpc.sharding import ChunkShardingSpec
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, needs, numbers, on
@@ -14,13 +18,6 @@ from tests.support.peers import world
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning")]
 ROUTES = pytest.mark.parametrize("route", ["host", "mpi"], indirect=True)
-
-
-@pytest.fixture
-def rank():
-    dist.init_process_group("mpi")
-    yield dist.get_rank()
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("async_op", [False, True])
@@ -78,14 +75,36 @@ def test_a_waiter_comes_after_a_futures_callback(rank):
 
 
 @gpus.simulated_only
-def test_no_pinned_memory_is_an_error_that_says_so(rank):
-    tensor = late(SMALL)
-    problems = [f"rank 0: all_reduce failed.* 400 bytes of pinned memory for {GPU}", "rank 0"]
-    with (
-        gpus.steered(largest_pinned=[64, 2**62][rank]),
-        pytest.raises(MpirpcError, match=problems[rank]),
-    ):
-        dist.all_reduce(tensor)
+def test_a_collective_with_no_pinned_memory_makes_do_with_other(rank):
+    with on(), gpus.steered(largest_pinned=[64, 2**62][rank]):
+        dist.all_reduce(tensor := late(SMALL, rank), dist.ReduceOp.MAX)
+    assert holds(tensor, SMALL, 1)
+
+
+def test_a_collective_pins_no_more_than_its_share(rank, monkeypatch):
+    sizes, pinned = [], buffers.pinned
+    monkeypatch.setattr(buffers, "pinned", lambda *terms: sizes.append(terms[0]) or pinned(*terms))
+    monkeypatch.setattr("mpirpc.distributed._access._PINNED_BYTES", 8 * LARGE)
+    with on():
+        dist.all_gather(parts := [late(LARGE, 9), late(LARGE, 9)], late(LARGE, rank))
+    assert sizes == [(LARGE,)] * 2 and holds(parts[0], LARGE) and holds(parts[1], LARGE, 1)
+
+
+@gpus.simulated_only
+def test_a_collective_with_no_gpu_memory_fails_only_where_a_result_needs_some(rank):
+    columns = torch.view_as_complex(late(400, rank).view(20, 10, 2))[:, 1::2].conj()
+    mine = torch.zeros_like(columns, memory_format=torch.contiguous_format)
+    strided = late(2 * SMALL)[::2]
+    problem = f"rank 0: all_reduce cannot store its result: it has no room for 400 bytes on {GPU}"
+    with gpus.steered(largest_on_device=[64, 2**62][rank]):
+        dist.group.WORLD.broadcast([mine if rank else columns], 0).wait()
+        with contextlib.nullcontext() if rank else pytest.raises(LimitError, match=problem):
+            dist.all_reduce(strided, dist.ReduceOp.MAX)
+    if rank:
+        expected = torch.view_as_complex(numbers(400).view(20, 10, 2))[:, 1::2].conj()
+        assert torch.equal(mine.cpu(), expected) and torch.equal(strided.cpu(), numbers(200)[::2])
+    dist.all_reduce(tensor := late(SMALL, rank), dist.ReduceOp.MAX)
+    assert holds(tensor, SMALL, 1)
 
 
 def small_model():
@@ -156,15 +175,36 @@ def test_a_mixed_group_gives_each_device_to_its_backend(mixed):
     check_training(DistributedDataParallel(small_model()), "cpu", rank)
 
 
+@pytest.mark.parametrize("mixed", [f"{GPU.type}:mpi,cpu:gloo"], indirect=True)
+def test_a_mixed_group_splits_into_mixed_groups(mixed):
+    both = dist.split_group(split_ranks=[[1, 0]], group_desc="both")
+    assert dist.get_backend(both) == dist.get_backend() and both.group_desc == "both"
+    entered = both.collectives_entered()
+    dist.all_reduce(on_cpu := numbers(4, mixed), dist.ReduceOp.MAX, both)
+    dist.all_reduce(on_gpu := late(SMALL, mixed), dist.ReduceOp.MAX, both)
+    assert torch.equal(on_cpu, numbers(4, 1)) and holds(on_gpu, SMALL, 1)
+    assert both.collectives_entered() == entered + 1
+    alone = dist.split_group(both, [[1]])
+    assert dist.get_process_group_ranks(alone) == [1] if mixed else alone is None
+    if mixed:  # the other rank is not there for this one
+        assert dist.get_process_group_ranks(dist.split_group(alone, [[0]])) == [1]
+    dist.all_reduce(on_cpu := numbers(4), group=dist.new_group())
+    assert torch.equal(on_cpu, 2 * numbers(4))
+    for wrong in (None, [[]], [[0], [0, 1]], [[2]]):
+        with pytest.raises(ValueError, match="needs lists of distinct ranks from 0 to 1"):
+            dist.split_group(split_ranks=wrong)
+
+
 @pytest.mark.skipif(gpus.IS_SIMULATED or not dist.is_nccl_available(), reason="needs NCCL")
 @pytest.mark.parametrize("mixed", ["cpu:mpi,cuda:nccl"], indirect=True)
 def test_mpi_beside_nccl(mixed):
     dist.all_reduce(on_cpu := numbers(4, mixed), dist.ReduceOp.MAX)
     assert torch.equal(on_cpu, numbers(4, 1))
-    alone, _ = dist.new_subgroups(1)  # NCCL refuses two ranks on one GPU
-    entered = alone.collectives_entered()
-    dist.all_reduce(on_gpu := late(SMALL), group=alone)
-    assert holds(on_gpu, SMALL) and alone.collectives_entered() == entered
+    # NCCL refuses two ranks on one GPU.
+    for alone in (dist.new_subgroups(1)[0], dist.split_group(split_ranks=[[0], [1]])):
+        entered = alone.collectives_entered()
+        dist.all_reduce(on_gpu := late(SMALL), group=alone)
+        assert holds(on_gpu, SMALL) and alone.collectives_entered() == entered
     dist.barrier()
 
 
@@ -195,6 +235,21 @@ def test_resharding_between_a_gpu_and_the_host(route):
         assert torch.equal(mixed.local_tensor().cpu(), whole.chunk(2, 1)[world().rank])
         rows = mixed.reshard(spec(0, GPU, "cpu")).local_tensor()
         assert torch.equal(rows.cpu(), whole.chunk(2)[world().rank])
+
+
+@gpus.simulated_only
+@pytest.mark.parametrize("control", ["largest_on_device", "largest_pinned"])
+def test_resharding_with_no_memory_fails_the_one_call_on_every_rank(control):
+    tensor, whole = late_rows()
+    gpus.empty_the_ring()
+    problem = r"rank 0" if world().rank else rf"rank 0.* [\d,]+ bytes .*{GPU}"
+    with (
+        gpus.steered(**{control: [64, 2**62][world().rank]}),
+        pytest.raises(MpirpcError, match=problem),
+    ):
+        tensor.reshard(spec(1, GPU, GPU))
+    columns = tensor.reshard(spec(1, GPU, GPU)).local_tensor()
+    assert torch.equal(columns.cpu(), whole.chunk(2, 1)[world().rank])
 
 
 @needs("staging._copy:hold_host")

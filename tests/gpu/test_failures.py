@@ -3,12 +3,13 @@
 import logging
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import mpirpc
-from mpirpc._memory.gpu import buffers, streams
+from mpirpc._memory.gpu import buffers
 from mpirpc._mpi.transfer import routes, staged
 from mpirpc.errors import DeadlineError, LaunchError, LimitError
 from mpirpc.rpc._serialization import shipment
@@ -36,18 +37,44 @@ def test_so_does_a_route_that_does_not_exist(monkeypatch):
         mpirpc.init_rpc()
 
 
-@pytest.mark.parametrize("claim", [True, False, None])
-def test_mpi_gets_pointers_only_on_request_and_not_if_it_says_no(claim, monkeypatch):
-    monkeypatch.setattr(streams, "KIND", "cuda")
-    monkeypatch.setattr(routes, "_cuda_support", lambda: claim)
+def test_mpi_gets_pointers_only_on_request(monkeypatch):
+    monkeypatch.setattr(routes, "_objection", lambda platform: None)
     monkeypatch.delenv("MPIRPC_GPU_ROUTE")
     assert not routes.gives_pointers()
     monkeypatch.setenv("MPIRPC_GPU_ROUTE", " MPI ")
-    if claim is False:
-        with pytest.raises(LaunchError, match="says that it takes no CUDA pointers"):
-            routes.gives_pointers()
-    else:
-        assert routes.gives_pointers()
+    assert routes.gives_pointers()
+
+
+@simulated_only
+def test_and_not_those_of_a_device_that_no_mpi_knows(monkeypatch):
+    monkeypatch.setenv("MPIRPC_GPU_ROUTE", "mpi")
+    with pytest.raises(LaunchError, match="is mpi, but no MPI library takes sim pointers"):
+        mpirpc.init_rpc()
+
+
+@pytest.mark.parametrize(
+    ("platform", "answers", "version", "is_on", "objection"),
+    [
+        ("CUDA", {}, 5, False, None),
+        ("CUDA", {"cuda": 1}, 5, False, None),
+        ("CUDA", {"cuda": 0}, 5, True, "says that it takes no CUDA pointers"),
+        ("CUDA", {"cuda": 1}, 4, True, None),
+        ("CUDA", {"cuda": 1}, 4, False, "has its CUDA support off"),
+        ("ROCm", {"cuda": 1, "rocm": 0}, 5, True, "takes no ROCm pointers"),
+        ("ROCm", {"cuda": 0, "hip": 1}, 5, True, None),
+        ("XPU", {"ze": 0}, 5, True, "takes no XPU pointers"),
+    ],
+)
+def test_nor_if_the_library_says_no(platform, answers, version, is_on, objection, monkeypatch):
+    queries = {f"MPIX_Query_{name}_support": each.__int__ for name, each in answers.items()}
+    stand_in = SimpleNamespace(
+        CDLL=lambda path: SimpleNamespace(**queries),
+        c_bool=SimpleNamespace(in_dll=lambda loaded, name: is_on),
+    )
+    monkeypatch.setattr(routes, "ctypes", stand_in)
+    monkeypatch.setattr("mpi4py.MPI.get_vendor", lambda: ("Open MPI", (version, 1, 0)))
+    found = routes._objection.__wrapped__(platform)
+    assert objection in found if objection else found is None
 
 
 @simulated_only
@@ -78,11 +105,6 @@ def restore_memory():
         mpirpc.rpc_all(set_control, (name, 2**62))
 
 
-def empty_the_ring():
-    buffers.ring.write_off(len(buffers.ring._free))
-    buffers.ring._free.clear()
-
-
 @simulated_only
 @SIZES
 @pytest.mark.parametrize("route", ["host", "ipc"], indirect=True)
@@ -101,13 +123,35 @@ def test_a_callee_with_no_gpu_memory_fails_the_one_call(size, route, short_on):
 @pytest.mark.parametrize("rank", [0, 1])
 @leads
 def test_so_does_a_rank_with_no_pinned_memory(size, rank, short_on):
-    mpirpc.rpc_sync(rank, empty_the_ring)
+    mpirpc.rpc_sync(rank, gpus.empty_the_ring)
     short_on(rank, "largest_pinned")
     problem = rf"worker{rank}.* has no room for [\d,]+ bytes of pinned memory for {GPU}"
     with pytest.raises(LimitError, match=problem):
         mpirpc.rpc_sync(1, echo, (late(size),))
     restore_memory()
     assert holds(mpirpc.rpc_sync(1, echo, (late(size, 1),)), size, 1)
+
+
+def made_and_then_short(size, name):
+    tensor = late(size)
+    gpus.empty_the_ring()
+    set_control(name, 64)
+    return tensor
+
+
+@simulated_only
+@SIZES
+@leads
+def test_so_does_either_end_of_a_result(size, short_on):
+    problem = rf"worker1.* has no room for [\d,]+ bytes of pinned memory for {GPU}"
+    with pytest.raises(LimitError, match=problem):
+        mpirpc.rpc_sync(1, made_and_then_short, (size, "largest_pinned"))
+    restore_memory()
+    short_on(0, "largest_on_device")
+    with pytest.raises(LimitError, match=f"worker0.* has no room for {size * 4:,} bytes on {GPU}"):
+        mpirpc.rpc_sync(1, late, (size,))
+    restore_memory()
+    assert holds(mpirpc.rpc_sync(1, late, (size,)), size)
 
 
 @simulated_only

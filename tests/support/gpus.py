@@ -88,6 +88,13 @@ def steered(**values):
         yield
 
 
+def empty_the_ring():
+    from mpirpc._memory.gpu.buffers import ring
+
+    ring.write_off(len(ring._free))
+    ring._free.clear()
+
+
 def needs(*waits):
     """Mark an ordering test. It also runs once without each of these, and must then fail.
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from mpirpc._memory.gpu.streams import Mark
-from mpirpc._memory.views import Loan, bytes_of, is_out_of_memory
+from mpirpc._memory.gpu.streams import Mark, mark
+from mpirpc._memory.views import Loan, bytes_of, host_tensor, is_out_of_memory
 
 SLOT_BYTES = 2 << 20
 _SLOTS = 32
@@ -21,14 +21,15 @@ class Shortage(MemoryError):
 
 
 @contextlib.contextmanager
-def room_on(device: torch.device, size: int) -> Iterator[None]:
+def room_on(device: torch.device, size: int | None = None) -> Iterator[None]:
     """For a block that allocates on the device, which may first need room for a context."""
     try:
         yield
     except RuntimeError as error:
         if not _is_shortage(error):
             raise
-        raise Shortage(f"no room for {size:,} bytes on {device}") from error
+        what = "a context and its streams" if size is None else f"{size:,} bytes"
+        raise Shortage(f"no room for {what} on {device}") from error
 
 
 def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -58,6 +59,24 @@ def bytes_on(storage: torch.UntypedStorage, start: int, size: int) -> torch.Tens
     return empty.set_(storage, start, (size,), (1,))
 
 
+def download(into: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """`into.copy_(tensor)`, also if the GPU has no room to make the tensor contiguous."""
+    try:
+        with room_on(tensor.device, tensor.nbytes):
+            return into.copy_(tensor)
+    except Shortage:
+        if type(tensor) is not torch.Tensor:
+            raise
+    shape, strides, itemsize = tensor.shape, tensor.stride(), tensor.itemsize
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    start = int(tensor.storage_offset()) * itemsize
+    spanned = host_tensor((span * itemsize,), torch.uint8)
+    spanned.copy_(bytes_on(tensor.untyped_storage(), start, span * itemsize))
+    values = spanned.view(tensor.dtype).as_strided(shape, strides)
+    into.copy_(values.conj() if tensor.is_conj() else values)
+    return into.neg_() if tensor.is_neg() else into
+
+
 class GpuLoan(Loan):
     """Bytes on a GPU, which may be touched once `ready` has passed. Its view is only addresses."""
 
@@ -66,6 +85,12 @@ class GpuLoan(Loan):
     def __init__(self, tensor: torch.Tensor, ready: Mark, is_copy: bool = False) -> None:
         super().__init__(bytes_of(tensor), [tensor.untyped_storage()])
         self.tensor, self.ready, self._is_copy = tensor, ready, is_copy
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> GpuLoan:
+        """The bytes of a contiguous tensor, after the work on this thread's current stream."""
+        start = int(tensor.storage_offset()) * tensor.itemsize
+        return cls(bytes_on(tensor.untyped_storage(), start, tensor.nbytes), mark(tensor.device))
 
     def seal(self) -> None:
         """The host cannot tell later whether the content has changed, so assume it."""

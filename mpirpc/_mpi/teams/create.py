@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 # On a monitor's communicator, whose mailbox has tag 0. Tags may end at 32767.
 _GREETING_TAG = 1
 _TAGS = 16000
+FIRST_SPARE_TAG = 2 * _TAGS + 2
 _WORD = struct.Struct("qB")
 _NOTHING = bytearray()
 _PROCESS_BYTES = 256

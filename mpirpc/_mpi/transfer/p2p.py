@@ -1,19 +1,40 @@
-"""Single messages of any size between two ranks of a team, for the torch.distributed backend."""
+"""Single messages of any size between two ranks of a team, for the torch.distributed backend.
+
+Each is one message of MPI's, so MPI matches them. A large one from a GPU is only an announcement,
+which any receive understands. Its bytes follow as a flow on the monitor's communicator, since
+every tag of the team's own is taken.
+"""
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
+import struct
 import threading
+import time
 from typing import TYPE_CHECKING
 
+from mpirpc._memory.views import Loan
 from mpirpc._mpi import library
+from mpirpc._mpi.teams.create import FIRST_SPARE_TAG
+from mpirpc._mpi.transfer import bulk, staged
 from mpirpc._mpi.transfer.bulk import post_whole
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Request
+    from mpirpc._mpi.library import Comm, Request
     from mpirpc._mpi.teams.team import Team
+
+Flow = bulk.Inflow | staged.Inflow | staged.Outflow
+
+# The flow's size and tag follow a mark that was drawn at random. The length is a prime, so only a
+# tensor of single bytes could even have it.
+_ANNOUNCEMENT = struct.Struct("<16sQIx")
+_ANNOUNCEMENT_BYTES = _ANNOUNCEMENT.size
+_MARK = bytes.fromhex("4deee8912f56279af1a6a3167083992b")
+
+_flow_numbers = itertools.count()  # of all teams, which may share a monitor
 
 
 @functools.cache
@@ -28,16 +49,59 @@ def has_unreceived(team: Team) -> bool:
     return any(team.comm.Iprobe() for _ in range(2))  # the first may only move it into the queue
 
 
+def announce(size: int) -> tuple[memoryview, int]:
+    """What to send in place of a flow of this size, and the flow's tag."""
+    tag = FIRST_SPARE_TAG + next(_flow_numbers) % (highest_tag() - FIRST_SPARE_TAG)
+    return memoryview(_ANNOUNCEMENT.pack(_MARK, size, tag)), tag
+
+
 class P2pRequest:
     """A send or receive. One thread at a time may use it; the caller owns the memory."""
 
+    request: Request | None = None  # until it is posted
+    flow: Flow | None = None  # once one has been announced, and that has been received
+
     def __init__(self, port: Port, buffer: memoryview, peer: int | None, tag: int) -> None:
-        self.buffer, self.peer, self.tag = buffer, peer, tag
-        self.request: Request | None = None  # until it is posted
-        self.may_be_posted = False  # set first, since an exception can lose MPI's request
-        self._port = port
-        self._status = library.start().Status()
-        self._withdrawn = False
+        self.buffer, self.peer, self.tag, self._port = buffer, peer, tag, port
+
+    def abandon(self) -> None:
+        """It will not be tested again."""
+        if self.flow is not None:
+            self.flow.abandon()
+
+    def _advance(self, flow: Flow) -> bool:
+        before = flow.pieces_moved
+        is_through = flow.advance()
+        if flow.pieces_moved != before:
+            self._port.moved_at = time.monotonic()
+        return is_through
+
+
+class Send(P2pRequest):
+    peer: int
+    may_wait = False  # whether `is_ready` can be false
+    is_synchronous = False
+
+    def is_ready(self) -> bool:
+        return True
+
+    def test(self) -> bool:
+        if self.request is None:
+            self._port.release(self)
+        return self.request is not None and (not self.request or self.request.Test())
+
+    def abandon(self) -> None:
+        self._port.step_aside(self)
+        super().abandon()
+
+
+class Receive(P2pRequest):
+    may_be_posted = False  # set first, since an exception can lose MPI's request
+    _withdrawn = _is_too_long = False
+
+    def __init__(self, port: Port, buffer: memoryview, peer: int | None, tag: int) -> None:
+        self.buffer, self.peer, self.tag, self._port = buffer, peer, tag, port
+        self._status = port.mpi.Status()
 
     def test(self) -> bool:
         if self.request is None:
@@ -45,10 +109,31 @@ class P2pRequest:
         if self.request is None:
             return self._withdrawn
         # A request is false once it has completed, and another test would then clear the status.
-        return not self.request or self.request.Test(self._status)
+        if self.request and not self.request.Test(self._status):
+            return False
+        if self._status.count != _ANNOUNCEMENT_BYTES:
+            return True
+        if self.flow is None:
+            mark, size, tag = _ANNOUNCEMENT.unpack_from(self.buffer)
+            if mark != _MARK or self.was_cancelled:
+                return True
+            self.flow = self._open(size, tag)
+        if not self._advance(self.flow):
+            return False
+        if self._is_too_long:
+            raise self._port.mpi.Exception(self._port.mpi.ERR_TRUNCATE)
+        return True
+
+    def _open(self, size: int, tag: int) -> Flow:
+        self._is_too_long = size > len(self.buffer)
+        if self._is_too_long:  # drained, so that its sender can go on
+            loans = bulk.Sink().in_place_of([size], staged.PIECE_BYTES)
+        else:
+            loans = [Loan(self.buffer[:size])]
+        return bulk.Inflow(*self._port.beside(self.source), tag, loans, staged.PIECE_BYTES)
 
     def cancel(self) -> None:
-        """Drop a receive. If it has begun to arrive, it completes as usual."""
+        """Drop it. If it has begun to arrive, it completes as usual."""
         self._withdrawn = self._port.withdraw(self)
         if self.request:
             self.request.Cancel()
@@ -67,19 +152,51 @@ class Port:
 
     MPICH 5.0 on UCX never completes a receive from any source whose message came over the network
     before it was posted. So such a receive is held back until a probe has found its sender. Later
-    receives with its tag wait behind it, which keeps MPI's order of matching. `_lock` guards them.
+    receives with its tag wait behind it, which keeps MPI's order of matching. Likewise a send waits
+    for its GPU, and later ones to that peer with that tag wait behind it. `_lock` guards both.
     """
 
     def __init__(self, team: Team) -> None:
-        self._comm, self._mpi = team.comm, library.start()
-        self._held: dict[int, collections.deque[P2pRequest]] = {}  # by tag
+        self.mpi = library.start()
+        self.takes_flows = team.monitor is not None  # a team of one rank has none
+        self.moved_at = 0.0  # when a piece of a flow last moved
+        self._team, self._comm = team, team.comm
+        self._held: dict[int, collections.deque[Receive]] = {}  # by tag
+        self._lines: dict[tuple[int, int], collections.deque[Send]] = {}  # by peer and tag
         self._lock = threading.Lock()
 
-    def send(self, message: P2pRequest) -> None:
-        assert message.peer is not None
-        message.request = post_whole(self._comm.Isend, message.buffer, message.peer, message.tag)
+    def beside(self, peer: int) -> tuple[Comm, int]:
+        """The communicator of flows, and the peer's rank there."""
+        assert self._team.monitor is not None
+        return self._team.monitor.comm, self._team.monitored_ranks[peer]
 
-    def receive(self, message: P2pRequest) -> None:
+    def send(self, message: Send) -> None:
+        if message.may_wait or self._lines:
+            with self._lock:
+                key = message.peer, message.tag
+                self._lines.setdefault(key, collections.deque()).append(message)
+        else:
+            start = self._comm.Isend
+            message.request = post_whole(start, message.buffer, message.peer, message.tag)
+
+    def release(self, message: Send) -> None:
+        """Post a send that waits, if its turn has come."""
+        with self._lock:
+            if self._lines[message.peer, message.tag][0] is not message or not message.is_ready():
+                return
+        start = self._comm.Issend if message.is_synchronous else self._comm.Isend
+        message.request = post_whole(start, message.buffer, message.peer, message.tag)
+        self.step_aside(message)
+
+    def step_aside(self, message: Send) -> None:
+        with self._lock:
+            key = message.peer, message.tag
+            if message in (line := self._lines.get(key, collections.deque())):
+                line.remove(message)
+                if not line:
+                    del self._lines[key]
+
+    def receive(self, message: Receive) -> None:
         with self._lock:
             self._held.setdefault(message.tag, collections.deque()).append(message)
         self.match(message.tag)
@@ -92,8 +209,8 @@ class Port:
                 if first.may_be_posted:
                     raise MpirpcError(f"an earlier receive with tag {tag} failed as it was posted")
                 if peer is None:
-                    status = self._mpi.Status()
-                    if not self._comm.Iprobe(self._mpi.ANY_SOURCE, tag, status):
+                    status = self.mpi.Status()
+                    if not self._comm.Iprobe(self.mpi.ANY_SOURCE, tag, status):
                         return
                     peer = status.source
                 first.may_be_posted = True
@@ -101,7 +218,7 @@ class Port:
                 held.popleft()
             self._held.pop(tag, None)
 
-    def withdraw(self, message: P2pRequest) -> bool:
+    def withdraw(self, message: Receive) -> bool:
         """False if it has been posted."""
         with self._lock:
             if message in (held := self._held.get(message.tag, collections.deque())):

@@ -10,6 +10,8 @@ program waits for ours, and ours waits for none.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -122,13 +124,16 @@ class _Flow:
             yield number, self._verdict(number)
 
     def _through_host(self, number: int, loan: GpuLoan, cut: slice) -> Steps:
-        while (slot := ring.take()) is None and number != next(iter(self._running)):
-            yield
-        # Slow peers may hold the whole ring. The oldest piece then makes do with pageable memory.
         size = len(loan.view[cut])
+        while (room := (slot := ring.take())) is None:
+            # Slow peers may hold the whole ring. The oldest piece makes do with pageable memory.
+            if number == next(iter(self._running)):
+                with contextlib.suppress(MemoryError):
+                    room = host_tensor((size,), torch.uint8)
+                    break
+            yield
         self._slots += slot is not None
-        room = host_tensor((size,), torch.uint8) if slot is None else slot[:size]
-        yield from self._through(room, number, loan, cut)
+        yield from self._through(room[:size], number, loan, cut)
         if slot is not None:
             self._slots -= 1
             ring.give_back(slot)
@@ -290,8 +295,17 @@ def _room(size: int, target: str, pool: StoragePool) -> Loan:
 
 def prepare(device: torch.device) -> None:
     """Call this before a flow with that device, while a Shortage can still fail it cleanly."""
+    open_streams(device)
     if not routes.gives_pointers():
         ring.fill(device)
+
+
+@functools.cache
+def open_streams(device: torch.device) -> None:
+    """The first streams take memory on the device, and so does a context."""
+    with buffers.room_on(device):
+        for purpose in ("in", "out"):
+            streams.Mark(streams.own_stream(device, purpose))
 
 
 def _copy_out(slot: torch.Tensor, piece: torch.Tensor) -> Steps:
@@ -301,9 +315,13 @@ def _copy_out(slot: torch.Tensor, piece: torch.Tensor) -> Steps:
 
 
 def _copy_in(piece: torch.Tensor, slot: torch.Tensor) -> Steps:
-    copied = _start_copy(piece, slot, streams.own_stream(piece.device, "in"))
+    copied = start_copy_in(piece, slot)
     while not copied.has_passed():
         yield
+
+
+def start_copy_in(piece: torch.Tensor, slot: torch.Tensor) -> streams.Mark:
+    return _start_copy(piece, slot, streams.own_stream(piece.device, "in"))
 
 
 def _start_copy(into: torch.Tensor, source: torch.Tensor, stream: torch.Stream) -> streams.Mark:

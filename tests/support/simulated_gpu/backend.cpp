@@ -117,10 +117,15 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
   }
 } runtime;
 
+void check_room(size_t size) {
+  TORCH_CHECK_WITH(OutOfMemoryError, int64_t(size) <= controls.largest_on_device,
+                   "out of memory. Tried to allocate ", size, " bytes on sim:", current_device);
+}
+
 struct DeviceMemory final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     Guard guard(lock);
-    TORCH_CHECK_WITH(OutOfMemoryError, int64_t(size) <= controls.largest_on_device, "out of memory");
+    check_room(size);
     if (!size) return {nullptr, runtime.getDevice()};
     void* data = simulated::allocate(size, &current_stream(current_device));
     return {controls.is_reachable ? data : on_device(data), data, release, runtime.getDevice()};
@@ -234,6 +239,10 @@ struct OnlyKernels : c10::impl::ForceDispatchKeyGuard {
 
 Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
   if (!to.numel()) return to;
+  // Between host and device, CUDA takes memory for a copy of what does not lie alike on both.
+  if (from.is_cpu() != to.is_cpu() && !(from.is_contiguous() && to.is_contiguous()) &&
+      !(from.strides() == to.strides() && to.is_non_overlapping_and_dense()))
+    check_room((to.is_cpu() ? from : to).nbytes());
   Place end;
   {
     Guard guard(lock);
