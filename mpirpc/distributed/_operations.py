@@ -86,8 +86,8 @@ def _sum_sparse(wire: Collectives, access: TensorAccess, tensor: Tensor, average
         gathered = []
         for part in (mine.indices().T, mine.values()):
             joined = access.allocate((int(counts.sum()), *part.shape[1:]), part)
-            blocks = dict(enumerate(map(bytes_of, joined.split(counts.tolist()))))
-            wire.exchange(dict.fromkeys(blocks, bytes_of(access.copy(part))), blocks)
+            blocks = [*map(bytes_of, joined.split(counts.tolist()))]
+            wire.allgather_blocks(bytes_of(access.copy(part)), blocks)
             gathered.append(joined.to(tensor.device, copy=True))
         indices, values = gathered
         total = torch.sparse_coo_tensor(
@@ -159,15 +159,15 @@ def all_gather(wire: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> 
     is_small = 0 < length <= collectives.SMALL_BYTES and all(t.nbytes == length for t in outputs)
 
     def run(access: TensorAccess) -> None:
-        if is_small:
+        if is_small and not wire.relays:
             own = access.as_called(tensor)
             joined = bytes_of(access.allocate((wire.size, own.numel()), own))
             wire.allgather(access.read(tensor, host=True), joined)
             for output, block in zip(outputs, pieces(joined, length), strict=True):
                 access.write(output, host=True)[:] = block
         else:
-            blocks = dict(enumerate(map(access.write, outputs)))
-            wire.exchange(dict.fromkeys(blocks, access.read(tensor)), blocks)
+            blocks = [*map(access.write, outputs)]
+            wire.allgather_blocks(access.read(tensor), blocks)
 
     # Each rank's own place shows its input, whose shape is otherwise not compared.
     shown = [tensor if rank == wire.rank else each for rank, each in enumerate(outputs)]
@@ -193,7 +193,11 @@ def gather(wire: Collectives, outputs: Sequence[Tensor], tensor: Tensor, root: i
     if wire.rank == root:
         _check_list(wire, "gather", outputs, tensor)
     receives = dict(enumerate(outputs)) if wire.rank == root else {}
-    return _exchange(wire, "gather", f"root={root}", {root: tensor}, receives, describe)
+
+    def move(sources: list[memoryview], targets: list[memoryview]) -> None:
+        wire.gather(sources[0], targets, root)
+
+    return _exchange(move, "gather", f"root={root}", {root: tensor}, receives, describe)
 
 
 def scatter(wire: Collectives, output: Tensor, inputs: Sequence[Tensor], root: int) -> Operation:
@@ -201,7 +205,11 @@ def scatter(wire: Collectives, output: Tensor, inputs: Sequence[Tensor], root: i
     if wire.rank == root:
         _check_list(wire, "scatter", inputs, output)
     sends = dict(enumerate(inputs)) if wire.rank == root else {}
-    return _exchange(wire, "scatter", f"root={root}", sends, {root: output}, describe)
+
+    def move(sources: list[memoryview], targets: list[memoryview]) -> None:
+        wire.scatter(sources, targets[0], root)
+
+    return _exchange(move, "scatter", f"root={root}", sends, {root: output}, describe)
 
 
 def all_to_all(wire: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Operation:
@@ -209,12 +217,17 @@ def all_to_all(wire: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Te
     _check_list(wire, "all_to_all", inputs, outputs[wire.rank])
     sends, receives = dict(enumerate(inputs)), dict(enumerate(outputs))
     return _exchange(
-        wire, "all_to_all", "", sends, receives, lambda each: f"{each.numel()} of {each.dtype}"
+        wire.all_to_all,
+        "all_to_all",
+        "",
+        sends,
+        receives,
+        lambda each: f"{each.numel()} of {each.dtype}",
     )
 
 
 def _exchange(
-    wire: Collectives,
+    move: Callable[[list[memoryview], list[memoryview]], None],
     name: str,
     arguments: str,
     sends: Mapping[int, Tensor],
@@ -223,11 +236,11 @@ def _exchange(
 ) -> Operation:
     def run(access: TensorAccess) -> None:
         written = {access.as_called(each).data_ptr() for each in receives.values()}
-        sources = {
-            peer: bytes_of(access.copy(each)) if each.data_ptr() in written else access.read(each)
-            for peer, each in zip(sends, map(access.as_called, sends.values()), strict=True)
-        }
-        wire.exchange(sources, {peer: access.write(each) for peer, each in receives.items()})
+        sources = [
+            bytes_of(access.copy(each)) if each.data_ptr() in written else access.read(each)
+            for each in map(access.as_called, sends.values())
+        ]
+        move(sources, [*map(access.write, receives.values())])
 
     def terms() -> Terms:
         sides = ({peer: show(each) for peer, each in side.items()} for side in (sends, receives))
@@ -254,13 +267,13 @@ def all_to_all_single(
 
     itemsize = tensor.itemsize
 
-    def cut(buffer: memoryview, counts: list[int]) -> dict[int, memoryview]:
+    def cut(buffer: memoryview, counts: list[int]) -> list[memoryview]:
         edges = [0, *itertools.accumulate(count * itemsize for count in counts)]
-        return {peer: buffer[edges[peer] : edges[peer + 1]] for peer in range(wire.size)}
+        return [buffer[start:end] for start, end in itertools.pairwise(edges)]
 
     def run(access: TensorAccess) -> None:
         source = _apart(access, tensor, output)
-        wire.exchange(cut(source, sent), cut(access.write(output), received))
+        wire.all_to_all(cut(source, sent), cut(access.write(output), received))
 
     def terms() -> Terms:
         sides = (

@@ -57,8 +57,9 @@ def _reducer(op: str, dtype: torch.dtype) -> Reducer:
     if not allowed:
         raise ValueError(f"Cannot use ReduceOp.{op} with {dtype}")
     dtype = dtype.to_real()
-    is_narrow = dtype.is_floating_point and dtype.itemsize < 4
-    return (NarrowFloatReducer if is_narrow else Reducer)(op, dtype)
+    if dtype.is_floating_point:
+        return (NarrowFloatReducer if dtype.itemsize < 4 else Reducer)(op, dtype)
+    return (IntegerMeanReducer if op == "AVG" else Reducer)(op, dtype)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -66,24 +67,34 @@ def _name(dtype: torch.dtype) -> str:
 
 
 class Reducer:
+    """A partial result has the dtype itself. `_mpi/transfer/rounds.py` describes the methods."""
+
+    _partial_itemsize: int | None = None
+
     def __init__(self, op: str, dtype: torch.dtype) -> None:
         self.op, self.dtype, self.itemsize = op, dtype, dtype.itemsize
+        self.widening = (self._partial_itemsize or dtype.itemsize) // dtype.itemsize
         self._name = _name(dtype)
         datatype, operations = NATIVE.get(dtype, ("", {}))
         self.native = (datatype, operations[op]) if op in operations else None
 
-    def fold(self, into: memoryview, parts: Sequence[memoryview]) -> None:
+    def fold(
+        self,
+        into: memoryview,
+        parts: Sequence[memoryview],
+        ranks: int,
+        is_first: bool = True,
+        is_last: bool = True,
+    ) -> None:
         out, total, *rest = (np.frombuffer(each, self._name) for each in (into, *parts))
         if not rest:
             out[:] = total
-        elif self.op == "AVG" and not self.dtype.is_floating_point:
-            out[:] = _integer_mean([total, *rest])
-        else:
-            function = getattr(np, _FUNCTIONS[self.op])
-            with np.errstate(all="ignore"):  # infinities are routine under loss scaling
-                for part in rest:
-                    total = function(total, part, out=out)
-            self.finish_native(into, len(parts))
+        function = getattr(np, _FUNCTIONS[self.op])
+        with np.errstate(all="ignore"):  # infinities are routine under loss scaling
+            for part in rest:
+                total = function(total, part, out=out)
+        if is_last:
+            self.finish_native(into, ranks)
 
     def finish_native(self, total: memoryview, ranks: int) -> None:
         if self.op == "AVG":
@@ -92,35 +103,67 @@ class Reducer:
                 values /= ranks
 
 
-def _integer_mean(parts: list[np.ndarray]) -> np.ndarray:
-    """Rounds toward zero. Quotients and remainders are summed apart, so nothing overflows."""
-    wide = np.uint64 if parts[0].dtype == np.uint64 else np.int64
-    count = wide(len(parts))
-    quotient = remainder = np.zeros(len(parts[0]), wide)
-    for part in parts:
-        whole, left = np.divmod(part.astype(wide), count)
-        quotient, remainder = quotient + whole, remainder + left
-    floor = quotient + remainder // count
-    return floor + ((floor < 0) & (remainder % count != 0))
+class IntegerMeanReducer(Reducer):
+    """Rounds toward zero. Quotients and remainders are summed apart, so nothing overflows.
+
+    Summed quotients may wrap below the lowest integer, but the remainders then bring them back.
+    """
+
+    _partial_itemsize = 16  # a quotient and a remainder
+
+    def fold(
+        self,
+        into: memoryview,
+        parts: Sequence[memoryview],
+        ranks: int,
+        is_first: bool = True,
+        is_last: bool = True,
+    ) -> None:
+        wide = np.uint64 if self.dtype == torch.uint64 else np.int64
+        count = wide(ranks)
+        quotient = remainder = np.zeros(1, wide)
+        for part in parts:
+            if is_first:
+                whole, left = np.divmod(np.frombuffer(part, self._name).astype(wide), count)
+            else:
+                whole, left = np.frombuffer(part, wide).reshape(-1, 2).T
+            quotient, remainder = quotient + whole, remainder + left
+        if is_last:
+            floor = quotient + remainder // count
+            np.frombuffer(into, self._name)[:] = floor + ((floor < 0) & (remainder % count != 0))
+        else:
+            np.frombuffer(into, wide).reshape(-1, 2).T[:] = quotient, remainder
 
 
 class NarrowFloatReducer(Reducer):
-    """Floats of 16 bits or fewer. The running total is a float32, and is rounded once."""
+    """Floats of 16 bits or fewer. Partial results are float32, so the total is rounded once."""
 
-    def fold(self, into: memoryview, parts: Sequence[memoryview]) -> None:
+    _partial_itemsize = 4
+
+    def fold(
+        self,
+        into: memoryview,
+        parts: Sequence[memoryview],
+        ranks: int,
+        is_first: bool = True,
+        is_last: bool = True,
+    ) -> None:
         function = getattr(torch, _FUNCTIONS[self.op])
+        is_mean = is_last and self.op == "AVG"
         # One operation on 16-bit floats is already done in float32, so a pair needs no copies.
-        is_pair = len(parts) == 2 and self.itemsize == 2 and self.op != "AVG"
+        is_pair = len(parts) == 2 and is_first and is_last and self.itemsize == 2 and not is_mean
+
+        def chunks(buffer: memoryview, is_narrow: bool) -> tuple[torch.Tensor, ...]:
+            dtype = self.dtype if is_narrow else torch.float32
+            return torch.frombuffer(buffer, dtype=dtype).split(_SERIAL_ELEMENTS)
+
         with torch.inference_mode():
-            columns = (
-                torch.frombuffer(each, dtype=self.dtype).split(_SERIAL_ELEMENTS)
-                for each in (into, *parts)
-            )
+            columns = chunks(into, is_last), *(chunks(part, is_first) for part in parts)
             for out, first, *rest in zip(*columns, strict=True):
                 if is_pair:
                     function(first, rest[0], out=out)
                     continue
-                total = first.float()
+                total = first.to(torch.float32, copy=True)
                 for part in rest:
                     function(total, part.float(), out=total)
-                out.copy_(total.div_(len(parts)) if self.op == "AVG" else total)
+                out.copy_(total.div_(ranks) if is_mean else total)

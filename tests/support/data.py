@@ -21,6 +21,9 @@ on_devices = pytest.mark.parametrize(
     ],
 )
 
+# For the backend's tests. With a radix of 2, three ranks or more relay each other's blocks.
+direct_and_relayed = pytest.mark.parametrize("radix", [8, 2])
+
 _PAIRWISE = {
     "SUM": torch.add,
     "AVG": torch.add,

@@ -207,6 +207,15 @@ class Comm:
 
     Igatherv = Igather
 
+    def Ialltoallv(self, mine, joined):
+        """As messages, under the tag of the backend's own collectives."""
+        requests = []
+        for start, (buffer, counts) in ((self.Irecv, joined), (self.Isend, mine)):
+            for peer, end in enumerate(itertools.accumulate(counts)):
+                if counts[peer]:
+                    requests.append(start(buffer[end - counts[peer] : end], peer, HIGHEST_TAG))
+        return SimpleNamespace(Test=functools.partial(Request.Testall, requests))
+
     def Iallreduce(self, mine, total, op=np.add):
         return self._reduce(total if mine is IN_PLACE else mine, total, op, range(self.size))
 

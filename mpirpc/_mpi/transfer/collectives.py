@@ -1,7 +1,7 @@
 """Collectives on raw memory of any size, for the torch.distributed backend.
 
-Small ones are MPI's own, which take a logarithmic number of steps. Large ones go directly between
-each pair of ranks. The choice depends only on what all ranks know, so they make the same one.
+Those that are faster in the MPI library go to it, and the rest take the rounds of `rounds.py`. The
+choice depends only on what all ranks know, so they make the same one.
 One thread at a time may use an instance. The caller keeps all memory alive. If a call fails, it
 keeps that and this instance for good, since MPI cannot cancel a collective.
 """
@@ -9,18 +9,18 @@ keeps that and this instance for good, since MPI cannot cancel a collective.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mpirpc._memory import views
 from mpirpc._memory.views import Loan, check_intact, pieces, resized
 from mpirpc._mpi import library
-from mpirpc._mpi.transfer.bulk import post_whole
 from mpirpc._mpi.transfer.exchange import checking, in_turn
 from mpirpc._mpi.transfer.failures import Notices
 from mpirpc._mpi.transfer.p2p import highest_tag
+from mpirpc._mpi.transfer.rounds import Copies, Messages, Reducer, Rounds, Scratch
 from mpirpc._mpi.transfer.routes import gives_pointers
 from mpirpc._mpi.waiting import in_bursts
 from mpirpc.errors import MpirpcError
@@ -33,24 +33,11 @@ if TYPE_CHECKING:
 
 # MPI's own collectives are used up to this many bytes for each rank of the team.
 SMALL_BYTES = 32 << 10
-# A large reduction moves this much between two ranks at a time, so that it is still in the cache
-# when it is added. At 64 MiB that takes a third of the time of MPI's own.
-STEP_BYTES = 1 << 20
-# A broadcast goes in pieces of at least this, each of which ends before its wait begins to nap.
-BROADCAST_BYTES = 4 << 20
-_SCRATCH_BYTES = 32 << 20  # in a large team, steps shrink to fit in this
+_NATIVE_RANKS = 8  # a reduction counts no more ranks than this: beyond, the rounds are faster
+# Large data goes in pieces, each of which ends before its wait begins to nap.
+PIECE_BYTES = 4 << 20
+_COPIED_WITH_GIL = 64 << 10  # NumPy lets other threads run while it copies, but takes 1 µs to start
 _TESTS_BEFORE_YIELDING = range(32)
-
-
-class Reducer(Protocol):
-    itemsize: int
-    native: tuple[str, str] | None  # the names of MPI's datatype and operation, if it has them
-
-    def fold(self, into: memoryview, parts: Sequence[memoryview]) -> None:
-        """Reduce one part from each rank. `into` may be the first part."""
-
-    def finish_native(self, total: memoryview, ranks: int) -> None:
-        """Turn the result of the native operation into the wanted one."""
 
 
 class Collectives:
@@ -66,11 +53,12 @@ class Collectives:
         self._view, self._in_place = self._mpi.buffer.fromaddress, self._mpi.IN_PLACE
         self.notices = Notices(team, highest_tag() + 1)
         self._tag = highest_tag() + 2
-        self._others = [peer for peer in in_turn(team, range(team.size)) if peer != team.rank]
         self._operation = ""
         self._timeout: float | None = None
         self._lent: Sequence[Loan] = ()
-        self._scratch = memoryview(b"")
+        self._scratch = Scratch()
+        self._rounds = Rounds(self.rank, self.size, self._scratch)
+        self.relays = self._rounds.relays  # whether the team is too large for direct exchange
         self._small = memoryview(bytearray(SMALL_BYTES))
 
     def begin(self, operation: str, timeout: float | None, lent: Sequence[Loan] = ()) -> None:
@@ -93,37 +81,63 @@ class Collectives:
 
     def broadcast(self, buffer: memoryview, root: int) -> None:
         # MPI may cut each piece into a part for each rank, so pieces grow with the team.
-        length = min(BROADCAST_BYTES * max(self.size // 8, 1), views.PIECE_BYTES)
+        length = min(PIECE_BYTES * max(self.size // 8, 1), views.PIECE_BYTES)
         for piece in pieces(buffer, length):
             self._wait(self._comm.Ibcast(piece, root).Test, len(piece))
 
-    def exchange(self, sends: Mapping[int, memoryview], receives: Mapping[int, memoryview]) -> None:
-        """Send to and receive from these ranks, which may include this one."""
-        rank, tag, comm = self.rank, self._tag, self._comm
-        requests = [
-            post_whole(comm.Irecv, buffer, peer, tag)
-            for peer, buffer in receives.items()
-            if peer != rank and len(buffer)
-        ]
-        for peer in self._others:
-            if buffer := sends.get(peer):
-                requests.append(post_whole(comm.Isend, buffer, peer, tag))
-        if rank in sends and not self._same(sends[rank], receives[rank]):
-            if gives_pointers():  # only MPI can tell where this memory is
-                requests.append(post_whole(comm.Irecv, receives[rank], rank, tag))
-                requests.append(post_whole(comm.Isend, sends[rank], rank, tag))
-            else:
-                np.copyto(np.asarray(receives[rank]), np.asarray(sends[rank]))
-        length = sum(map(len, sends.values())) + sum(map(len, receives.values()))
-        self._wait(functools.partial(self._test_all, requests), length)
+    def all_to_all(self, sends: Sequence[memoryview], receives: Sequence[memoryview]) -> None:
+        """Blocks are by rank. Large ones go as plain messages, since MPI's counts may overflow."""
+        limit = -1
+        if self.relays:
+            limit = min(SMALL_BYTES, self._rounds.step())
+            self._all_to_all_packed(
+                *([b if len(b) <= limit else b[:0] for b in side] for side in (sends, receives))
+            )
+        self._exchange(
+            {peer: block for peer, block in enumerate(sends) if len(block) > limit},
+            {peer: block for peer, block in enumerate(receives) if len(block) > limit},
+        )
+
+    def _all_to_all_packed(
+        self, sends: Sequence[memoryview], receives: Sequence[memoryview]
+    ) -> None:
+        sent, due = [*map(len, sends)], [*map(len, receives)]
+        packed, places = self._scratch.split("packed", sent)
+        received, rows = self._scratch.split("received", due)
+        self._copy(list(zip(places, sends, strict=True)))
+        request = self._comm.Ialltoallv([packed, sent], [received, due])
+        self._wait(request.Test, len(packed) + len(received))
+        self._copy(list(zip(receives, rows, strict=True)))
+
+    def gather(self, mine: memoryview, blocks: Sequence[memoryview], root: int) -> None:
+        """Only `root` has blocks, one for each rank."""
+        if self.relays:
+            self._rounds.gather(self, mine, blocks, root)
+        self._exchange(self._unrelayed([(root, mine)]), self._unrelayed(enumerate(blocks)))
+
+    def scatter(self, blocks: Sequence[memoryview], mine: memoryview, root: int) -> None:
+        """The reverse of `gather`."""
+        if self.relays:
+            self._rounds.scatter(self, blocks, mine, root)
+        self._exchange(self._unrelayed(enumerate(blocks)), self._unrelayed([(root, mine)]))
+
+    def _unrelayed(self, blocks: Iterable[tuple[int, memoryview]]) -> dict[int, memoryview]:
+        return {peer: block for peer, block in blocks if not self._rounds.is_relayed(block)}
+
+    def allgather_blocks(self, mine: memoryview, blocks: Sequence[memoryview]) -> None:
+        """Fill a block for each rank. `mine` may be this rank's."""
+        if self.relays:
+            self._rounds.all_gather(self, mine, blocks)
+        else:
+            self._exchange(dict.fromkeys(range(self.size), mine), dict(enumerate(blocks)))
 
     def allgather(self, mine: memoryview, joined: memoryview) -> None:
         """Fill `joined` with equal blocks. `mine` may be this rank's block of it."""
         if not len(mine):
             return
-        if len(mine) > SMALL_BYTES:
-            blocks = dict(enumerate(pieces(joined, len(mine))))
-            self.exchange(dict.fromkeys(blocks, mine), blocks)
+        # In a large team, MPI's nonblocking one may send to every rank, or go round a ring.
+        if len(mine) > SMALL_BYTES or self.relays:
+            self.allgather_blocks(mine, pieces(joined, len(mine)))
         else:
             in_place = self._same(mine, joined[self.rank * len(mine) :])
             request = self._comm.Iallgather(self._in_place if in_place else mine, joined)
@@ -131,7 +145,7 @@ class Collectives:
 
     def allreduce(self, buffer: memoryview, reducer: Reducer) -> None:
         length, size = len(buffer), self.size
-        if reducer.native and length <= SMALL_BYTES * size:
+        if reducer.native and length <= SMALL_BYTES * min(size, _NATIVE_RANKS):
             datatype, operation = self._native(reducer.native)
             if length <= SMALL_BYTES:  # another rank may be in `sum_small`
                 total = self._small[:length]
@@ -142,17 +156,12 @@ class Collectives:
                 request = self._comm.Iallreduce(self._in_place, (buffer, datatype), operation)
                 self._wait(request.Test, length)
             reducer.finish_native(buffer, size)
-        elif 0 < length * size <= SMALL_BYTES * 4:
-            joined = self._borrow(length * size)
+        elif 0 < length * size <= SMALL_BYTES * 4 and not self.relays:
+            joined = self._scratch.take("received", length * size)
             self.allgather(buffer, joined)
-            reducer.fold(buffer, pieces(joined, length))
+            reducer.fold(buffer, pieces(joined, length), size)
         else:
-            for window in pieces(buffer, self._step() * size):
-                blocks = self._split(window, reducer.itemsize)
-                mine = blocks[self.rank]
-                self._reduce_blocks(blocks, mine, reducer)
-                others = self._of_others(blocks)
-                self.exchange(dict.fromkeys(others, mine), others)
+            self._rounds.reduce(self, buffer, reducer, None)
 
     def sum_small(self, tensor: Tensor, address: int, length: int, datatype: Datatype) -> None:
         """`begin` and `allreduce` in the fewest calls, for a small sum of one of MPI's types.
@@ -175,64 +184,71 @@ class Collectives:
 
     def reduce(self, buffer: memoryview, reducer: Reducer, root: int) -> None:
         """Only the buffer of `root` changes."""
-        is_root = self.rank == root
-        if reducer.native and len(buffer) <= SMALL_BYTES * self.size:
-            datatype, operation = self._native(reducer.native)
-            total = self._borrow(len(buffer))
-            into = (total, datatype) if is_root else None
-            request = self._comm.Ireduce((buffer, datatype), into, operation, root)
-            self._wait(request.Test, len(buffer))
-            if is_root:
-                buffer[:] = total
-                reducer.finish_native(buffer, self.size)
-            return
-        for window in pieces(buffer, self._step() * self.size):
-            blocks = self._split(window, reducer.itemsize)
-            mine = blocks[self.rank]
-            if is_root:
-                self._reduce_blocks(blocks, mine, reducer)
-                self.exchange({}, self._of_others(blocks))
-            else:
-                self.exchange({root: self._reduce_blocks(blocks, None, reducer)}, {})
+        if not reducer.native or len(buffer) > SMALL_BYTES * min(self.size, _NATIVE_RANKS):
+            return self._rounds.reduce(self, buffer, reducer, root)
+        datatype, operation = self._native(reducer.native)
+        total = self._scratch.take("received", len(buffer))
+        into = (total, datatype) if self.rank == root else None
+        request = self._comm.Ireduce((buffer, datatype), into, operation, root)
+        self._wait(request.Test, len(buffer))
+        if self.rank == root:
+            buffer[:] = total
+            reducer.finish_native(buffer, self.size)
 
     def reduce_scatter(
         self, blocks: Sequence[memoryview], into: memoryview, reducer: Reducer
     ) -> None:
         """Reduce every rank's block for this rank. `into` may be one of the blocks."""
-        step = self._step()
-        for at in range(0, max(map(len, blocks)), step):
-            parts = [block[at : at + step] for block in blocks]
-            self._reduce_blocks(parts, into[at : at + step], reducer)
+        self._rounds.reduce_scatter(self, blocks, into, reducer)
 
-    def _reduce_blocks(
-        self, blocks: Sequence[memoryview], into: memoryview | None, reducer: Reducer
-    ) -> memoryview:
-        """One step of a reduce-scatter. Without `into`, the result lies in scratch memory."""
-        mine = blocks[self.rank]
-        length = len(mine)
-        scratch = self._borrow(length * self.size)
-        rows = [scratch[peer * length : (peer + 1) * length] for peer in range(self.size)]
-        into = rows[self.rank] if into is None else into
-        theirs = self._of_others(rows)
-        self.exchange(self._of_others(blocks), theirs)
-        if length:
-            reducer.fold(into, [mine, *theirs.values()])
-        return into
+    def _exchange(
+        self, sends: Mapping[int, memoryview], receives: Mapping[int, memoryview]
+    ) -> None:
+        """Send straight to and receive from these ranks, which may include this one."""
+        rank, copies = self.rank, []
+        if rank in sends and not self._same(sends[rank], receives[rank]):
+            copies.append((receives[rank], sends[rank]))
+        outgoing = [(peer, sends[peer]) for peer in in_turn(self.team, sends) if peer != rank]
+        incoming = [each for each in receives.items() if each[0] != rank]
+        self.swap(outgoing, incoming, copies)
 
-    def _step(self) -> int:
-        return min(STEP_BYTES, max(_SCRATCH_BYTES // self.size // 64, 64) * 64)
+    def swap(self, sends: Messages, receives: Messages, copies: Copies = ()) -> None:
+        """Move all of these, and wait. Empty ones are left out.
 
-    def _split(self, window: memoryview, itemsize: int) -> list[memoryview]:
-        length = -(-len(window) // (itemsize * self.size)) * itemsize
-        return [window[peer * length : (peer + 1) * length] for peer in range(self.size)]
+        A last piece is never whole, so a message that is too long fails, and spills into no other.
+        """
+        comm, tag, at = self._comm, self._tag, 0
+        while True:
+            requests, length, has_more = [], 0, False
+            for start, messages in ((comm.Irecv, receives), (comm.Isend, sends)):
+                for peer, buffer in messages:
+                    if buffer and len(buffer) >= at:
+                        piece = buffer[at : at + PIECE_BYTES]
+                        requests.append(start(piece, peer, tag))
+                        length += len(piece)
+                        has_more |= len(piece) == PIECE_BYTES
+            if copies and not at:
+                self._copy(copies)
+            if requests:
+                self._wait(functools.partial(self._test_all, requests), length)
+            if not has_more:
+                return
+            at += PIECE_BYTES
 
-    def _of_others(self, blocks: Sequence[memoryview]) -> dict[int, memoryview]:
-        return {peer: block for peer, block in enumerate(blocks) if peer != self.rank}
+    def _copy(self, copies: Copies) -> None:
+        if gives_pointers():  # only MPI can tell where this memory is
+            for into, source in copies:
+                self.swap([(self.rank, source)], [(self.rank, into)])
+            return
+        for into, source in copies:
+            if len(source) > _COPIED_WITH_GIL:
+                np.copyto(np.asarray(into), np.asarray(source))
+            elif source:
+                into[:] = source
+        check_intact(self._lent)
 
-    def _borrow(self, length: int) -> memoryview:
-        if len(self._scratch) < length:
-            self._scratch = np.empty(length, np.uint8).data
-        return self._scratch[:length]
+    def check_received(self) -> None:
+        self.notices.check(self._operation)
 
     def _same(self, one: memoryview, other: memoryview) -> bool:
         return bool(self._mpi.Get_address(one) == self._mpi.Get_address(other))

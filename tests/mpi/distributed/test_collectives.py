@@ -5,7 +5,7 @@ from torch.distributed import _functional_collectives as functional
 
 from mpirpc._memory import views
 from mpirpc._mpi.transfer import collectives
-from tests.support.data import on_devices, same, strided, values
+from tests.support.data import direct_and_relayed, on_devices, same, strided, values
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
@@ -23,10 +23,12 @@ pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning
         ((0, 2), torch.float32, torch.clone, False),
     ],
 )
+@direct_and_relayed
 def test_every_collective(rank, size, shape, dtype, layout, async_op, large, device, monkeypatch):
     if large:
         monkeypatch.setattr(collectives, "SMALL_BYTES", 4)
         monkeypatch.setattr(views, "PIECE_BYTES", 16)
+        monkeypatch.setattr(collectives, "PIECE_BYTES", 16)
     table = values(1, (size, size, *shape), dtype)  # by sender, then by receiver
     root = size - 1
 
@@ -77,6 +79,7 @@ def test_every_collective(rank, size, shape, dtype, layout, async_op, large, dev
     call(dist.barrier)
 
 
+@direct_and_relayed
 def test_uneven_all_gather(rank, size):
     outputs = [torch.empty(each, 2) for each in range(size)]
     dist.all_gather(outputs, values(rank, (rank, 2)))
@@ -84,6 +87,19 @@ def test_uneven_all_gather(rank, size):
         same(output, values(each, (each, 2)))
 
 
+@direct_and_relayed
+def test_uneven_gather_and_scatter(rank, size):
+    blocks = [values(each, ((0, 50_000, 3)[each % 3],)) for each in range(size)]
+    for root in range(size):
+        outputs = [torch.empty_like(each) for each in blocks] if rank == root else None
+        dist.gather(blocks[rank], outputs, root)
+        dist.scatter(mine := torch.empty_like(blocks[rank]), outputs, root)
+        same(mine, blocks[rank])
+        if rank == root:
+            same(torch.cat(outputs), torch.cat(blocks))
+
+
+@direct_and_relayed
 def test_uneven_all_to_all(rank, size):
     def block(sender, receiver):
         return values(sender * size + receiver, ((2 * sender + receiver) % 3, 4))
@@ -99,6 +115,7 @@ def test_uneven_all_to_all(rank, size):
 
 
 @pytest.mark.parametrize("length", [3, 20_000])
+@direct_and_relayed
 def test_an_input_may_lie_inside_the_output(rank, size, length):
     table = values(0, (size, size, length))
     for places in (range(size), [0] * size):
@@ -135,6 +152,7 @@ def test_coalesced_forms(rank, size):
         torch.testing.assert_close(tensors, [size * each for each in inputs[rank]])
 
 
+@direct_and_relayed
 def test_object_forms(rank, size):
     objects = [{"rank": each, "text": "x" * 50_000 * each} for each in range(size)]
     received = [None] * size

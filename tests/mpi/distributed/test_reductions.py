@@ -3,8 +3,17 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from mpirpc._mpi.transfer import collectives
-from tests.support.data import DTYPES, on_devices, ops_for, reduced, same, strided, values
+from mpirpc._mpi.transfer import collectives, rounds
+from tests.support.data import (
+    DTYPES,
+    direct_and_relayed,
+    on_devices,
+    ops_for,
+    reduced,
+    same,
+    strided,
+    values,
+)
 
 pytestmark = pytest.mark.mpi
 
@@ -16,7 +25,7 @@ def length(request, monkeypatch):
     """Lengths that take each algorithm. The large one has several steps, the last one ragged."""
     if request.param == "large":
         monkeypatch.setattr(collectives, "SMALL_BYTES", 8)
-        monkeypatch.setattr(collectives, "STEP_BYTES", 128)
+        monkeypatch.setattr(rounds, "STEP_BYTES", 128)
     return 131
 
 
@@ -29,6 +38,7 @@ def check(name, actual, inputs):
 
 
 @on_devices
+@direct_and_relayed
 def test_every_reduction_of_every_dtype(rank, size, length, device):
     for dtype in DTYPES:
         inputs = [values(each, (size, length), dtype) for each in range(size)]
@@ -60,6 +70,7 @@ def test_results_equal_those_of_gloo(rank, gloo):
                 same(ours, theirs, f"{name} of {dtype}")
 
 
+@direct_and_relayed
 def test_all_ranks_get_the_same_bits(rank, size):
     for count in (5, 700_001):
         inputs = [torch.randn(count, generator=torch.manual_seed(each)) for each in range(size)]
@@ -72,6 +83,7 @@ def test_all_ranks_get_the_same_bits(rank, size):
 
 
 @pytest.mark.filterwarnings("error")
+@direct_and_relayed
 def test_nan_and_infinity_reach_every_rank(rank, size, length):
     for dtype in (torch.float32, torch.float16):
         inputs = [torch.ones(length, dtype=dtype) for _ in range(size)]
@@ -83,6 +95,7 @@ def test_nan_and_infinity_reach_every_rank(rank, size, length):
             torch.testing.assert_close(tensor, reduced(name, inputs), equal_nan=True)
 
 
+@direct_and_relayed
 def test_a_mean_does_not_overflow_where_its_sum_would(rank):
     for dtype, value in ((torch.float16, 60000), (torch.int64, 2**63 - 1), (torch.int8, -128)):
         tensor = torch.full((3,), value, dtype=dtype)
@@ -90,6 +103,14 @@ def test_a_mean_does_not_overflow_where_its_sum_would(rank):
         assert tensor.tolist() == [value] * 3
 
 
+@direct_and_relayed
+def test_narrow_floats_are_rounded_once(rank, size):
+    inputs = torch.randint(-255, 256, (size, 70_001), generator=torch.manual_seed(0)).bfloat16()
+    dist.all_reduce(tensor := inputs[rank].clone())
+    same(tensor, inputs.double().sum(0).bfloat16())
+
+
+@direct_and_relayed
 def test_uneven_reduce_scatter(rank, size, length):
     inputs = [[values(9 * a + b, (b * length,)) for b in range(size)] for a in range(size)]
     output = strided(torch.empty(rank * length))
@@ -97,6 +118,7 @@ def test_uneven_reduce_scatter(rank, size, length):
     check("MAX", output, [each[rank] for each in inputs])
 
 
+@direct_and_relayed
 def test_reduce_scatter_into_its_own_input(rank, size, length):
     inputs = [values(each, (size, length)) for each in range(size)]
     for place in (rank, 0):
@@ -117,6 +139,7 @@ def test_premultiplied_sum(rank, size):
 
 @on_devices
 @pytest.mark.parametrize("name", ["SUM", "AVG"])
+@direct_and_relayed
 def test_sparse_all_reduce(rank, size, name, device):
     def sparse(each):  # rank 0 has no entries, and the others have repeated ones
         indices = torch.tensor([[each, 0, 0] * each], dtype=torch.long)

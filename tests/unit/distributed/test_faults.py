@@ -28,7 +28,8 @@ ROUNDS = range(3)
 def allocator(monkeypatch):
     """With small limits, `LARGE` elements take two steps, and a flow several pieces."""
     monkeypatch.setattr(collectives, "SMALL_BYTES", 16)
-    monkeypatch.setattr(collectives, "STEP_BYTES", 64)
+    monkeypatch.setattr("mpirpc._mpi.transfer.rounds.STEP_BYTES", 64)
+    monkeypatch.setattr(collectives, "PIECE_BYTES", 96)
     monkeypatch.setattr(bulk, "PIECE_BYTES", 48)
     return Allocator(monkeypatch)
 
@@ -99,6 +100,12 @@ CALLS = {
             out, mine, [], [], options(c10d.AllToAllOptions, not wait)
         ),
         lambda rank, inputs: torch.cat([each.chunk(2)[rank] for each in inputs]),
+    ),
+    "scatter": (
+        lambda group, mine, out, wait: group.scatter(
+            [out.chunk(2)[0]], [mine.chunk(2)], options(c10d.ScatterOptions, not wait)
+        ),
+        lambda rank, inputs: torch.cat([inputs[0].chunk(2)[rank], inputs[rank].chunk(2)[1]]),
     ),
     "send": (
         lambda group, mine, out, _: (
@@ -179,6 +186,10 @@ CASES = [
     ("all_gather", LARGE, "strided"),
     ("reduce_scatter", LARGE, "blocking"),
     ("all_to_all", LARGE, "blocking"),
+    ("all_gather", LARGE, "relayed"),
+    ("reduce_scatter", LARGE, "relayed"),
+    ("all_to_all", SMALL, "relayed"),
+    ("scatter", LARGE, "relayed"),
     ("send", SMALL, "blocking"),
     ("send", LARGE, "blocking"),
     ("recv", LARGE, "strided"),
@@ -201,6 +212,8 @@ def test_an_exception_at_any_line_gives_no_wrong_value(allocator, done, case, mo
     def scenario(run):
         with two_groups(allocator) as (job, mine, theirs):
             mine._compares_calls = theirs._compares_calls = style == "compared"
+            for wire in (mine._wire, theirs._wire):
+                wire.relays = wire._rounds.relays = style == "relayed"
             peer = LatePeer(lambda: rounds(job, theirs, (name, length)))
             call = Call(job, mine, 0, *case)
             outcome = run(call.run)

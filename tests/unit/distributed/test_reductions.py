@@ -13,7 +13,8 @@ from mpirpc.distributed._reductions import reducer_for
 
 def fold(op, parts):
     result = torch.empty_like(parts[0])
-    reducer_for(ReduceOp(op), result.dtype).fold(bytes_of(result), [*map(bytes_of, parts)])
+    reducer = reducer_for(ReduceOp(op), result.dtype)
+    reducer.fold(bytes_of(result), [*map(bytes_of, parts)], len(parts))
     return result
 
 
