@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Callable
 
 from mpirpc._process import interrupts
+from mpirpc._protocol import pacing
 
 SPIN_SECONDS = 0.002
 LONGEST_NAP = 0.002
@@ -14,8 +16,12 @@ LONGEST_NAP = 0.002
 _BYTES_PER_POLL = 16 << 10  # all that MPICH 4.3 on UCX sends in one
 _POLLS_PER_BURST = 256
 _BURST_SECONDS = 0.001
+_POLLS_PER_WAKING = 4  # a library's collective may take only one of its steps at each
 
-_last_burst = 0.0, 0  # its end and its polls; a race between threads only costs one more
+# All threads share these. A race costs a poll or a nap, no more.
+_last_burst = 0.0, 0  # its end and its polls
+_crowded_until = 0.0
+_pauses = itertools.count()
 
 
 def wait_until(done: Callable[[], object], timeout: float | None) -> bool:
@@ -28,7 +34,7 @@ def wait_until(done: Callable[[], object], timeout: float | None) -> bool:
         if timeout is not None and waited >= timeout:
             return False
         if waited < SPIN_SECONDS:
-            os.sched_yield()
+            pause(waited)
         else:
             nap(waited)
     return True
@@ -70,4 +76,25 @@ def nap(waited: float) -> None:
     """
     if interrupts.held:
         interrupts.deliver()
-    time.sleep(min(waited / 50, LONGEST_NAP))
+    pause(max(waited, SPIN_SECONDS))
+
+
+def pause(waited: float) -> None:
+    """Let others run between two polls: yield the core at first, and sleep later.
+
+    With more processes than cores a yield may do nothing, as between sessions under Linux, and the
+    awaited rank then runs only when this one's time slice ends. So after a long loss of the core,
+    waits sleep from their start for a while.
+    """
+    global _crowded_until
+    began, seconds = time.monotonic(), 0.0
+    if began < _crowded_until:
+        if next(_pauses) % _POLLS_PER_WAKING:
+            return
+        time.sleep(seconds := min(max(waited / 12, pacing.SHORTEST_SLEEP), LONGEST_NAP))
+    elif waited < SPIN_SECONDS:
+        os.sched_yield()
+    else:
+        time.sleep(seconds := min(waited / 50, LONGEST_NAP))
+    if (now := time.monotonic()) > began + seconds + pacing.TICK:
+        _crowded_until = now + pacing.CROWDED

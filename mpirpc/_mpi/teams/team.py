@@ -9,7 +9,6 @@ A signal's handler runs only while a collective naps, where its buffers are kept
 from __future__ import annotations
 
 import itertools
-import os
 import pickle
 import time
 from collections import Counter
@@ -23,7 +22,7 @@ from mpirpc._mpi import library, registry
 from mpirpc._mpi.health.membership import Membership
 from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 from mpirpc._mpi.teams.slow_wait import SlowWait
-from mpirpc._mpi.waiting import SPIN_SECONDS, in_bursts, wait_until
+from mpirpc._mpi.waiting import SPIN_SECONDS, in_bursts, pause, wait_until
 from mpirpc._process import ending
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import DeadlineError
@@ -114,11 +113,11 @@ class Team(Membership):
                 return
             began = time.monotonic()
             while not done():
-                if time.monotonic() - began > SPIN_SECONDS:
+                if (waited := time.monotonic() - began) > SPIN_SECONDS:
                     timeout = self.timeout if timeout is None else timeout
                     SlowWait(self, operation, peers, requests).wait(done, began, timeout)
                     return
-                os.sched_yield()
+                pause(waited)
         except BaseException as error:
             self._clean = False
             quarantine.keep_for_good((done, keep))

@@ -19,6 +19,7 @@ class Library:
         monkeypatch.setattr(waiting, "time", clock)
         monkeypatch.setattr(waiting, "os", SimpleNamespace(sched_yield=lambda: None))
         monkeypatch.setattr(waiting, "_last_burst", (0.0, 0))
+        monkeypatch.setattr(waiting, "_crowded_until", 0.0)
 
     def _pass(self, seconds):
         self.now += seconds
@@ -44,3 +45,16 @@ def test_bursts_leave_the_core_alone_while_the_peer_is_late(monkeypatch, transfe
     tests = [waiting.in_bursts(library.test, 256 * MIB) for _ in range(transfers)]
     assert not waiting.wait_until(lambda: any(test() for test in tests), 0.5)
     assert library.polling < 0.1 * library.now
+
+
+def test_waits_sleep_for_a_while_after_a_yield_has_lost_a_time_slice(monkeypatch):
+    library, yields = Library(monkeypatch, 1, peer_comes=9.0), []
+
+    def lose_the_core():
+        yields.append(library.now)
+        library.now += 0.003
+
+    monkeypatch.setattr(waiting.os, "sched_yield", lose_the_core)
+    while library.now < 0.1:
+        waiting.wait_until(library.test, 0.001)
+    assert len(yields) == 2 and library.polling < 0.2 * library.now
