@@ -22,7 +22,7 @@ on_devices = pytest.mark.parametrize(
 )
 
 # For the backend's tests. With a radix of 2, three ranks or more relay each other's blocks.
-direct_and_relayed = pytest.mark.parametrize("radix", [8, 2])
+direct_and_relayed = pytest.mark.parametrize("radix", [None, 2])
 
 _PAIRWISE = {
     "SUM": torch.add,

@@ -1,6 +1,6 @@
 """Collectives on raw memory of any size, for the torch.distributed backend.
 
-Those that are faster in the MPI library go to it, and the rest take the rounds of `rounds.py`. The
+Small ones are the MPI library's own, and the rest are those of `rounds.py` and `trees.py`. The
 choice depends only on what all ranks know, so they make the same one.
 One thread at a time may use an instance. The caller keeps all memory alive. If a call fails, it
 keeps that and this instance for good, since MPI cannot cancel a collective.
@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mpirpc._memory import views
 from mpirpc._memory.views import Loan, check_intact, pieces, resized
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer.exchange import checking, in_turn
 from mpirpc._mpi.transfer.failures import Notices
 from mpirpc._mpi.transfer.p2p import highest_tag
-from mpirpc._mpi.transfer.rounds import Copies, Messages, Reducer, Rounds, Scratch
+from mpirpc._mpi.transfer.rounds import Copies, Messages, Reducer, Rounds, Scratch, step_of
 from mpirpc._mpi.transfer.routes import gives_pointers
+from mpirpc._mpi.transfer.trees import Trees
 from mpirpc._mpi.waiting import in_bursts
 from mpirpc.errors import MpirpcError
 
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 # MPI's own collectives are used up to this many bytes for each rank of the team.
 SMALL_BYTES = 32 << 10
 _NATIVE_RANKS = 8  # a reduction counts no more ranks than this: beyond, the rounds are faster
+# Up to either of these, a tree's fewer messages outweigh the more that its root sends.
+TREE_BYTES, _TREE_RANKS = 512 << 10, 4
 # Large data goes in pieces, each of which ends before its wait begins to nap.
 PIECE_BYTES = 4 << 20
 _COPIED_WITH_GIL = 64 << 10  # NumPy lets other threads run while it copies, but takes 1 µs to start
@@ -58,6 +60,7 @@ class Collectives:
         self._lent: Sequence[Loan] = ()
         self._scratch = Scratch()
         self._rounds = Rounds(self.rank, self.size, self._scratch)
+        self._trees = Trees(self.rank, self.size, self._scratch)
         self.relays = self._rounds.relays  # whether the team is too large for direct exchange
         self._small = memoryview(bytearray(SMALL_BYTES))
 
@@ -80,16 +83,19 @@ class Collectives:
         self._wait(self._comm.Ibarrier().Test)
 
     def broadcast(self, buffer: memoryview, root: int) -> None:
-        # MPI may cut each piece into a part for each rank, so pieces grow with the team.
-        length = min(PIECE_BYTES * max(self.size // 8, 1), views.PIECE_BYTES)
-        for piece in pieces(buffer, length):
-            self._wait(self._comm.Ibcast(piece, root).Test, len(piece))
+        if len(buffer) * 4 <= SMALL_BYTES:  # beyond, MPI's may go round a ring of all ranks
+            if buffer:
+                self._wait(self._comm.Ibcast(buffer, root).Test)
+        elif len(buffer) <= TREE_BYTES or self.size <= _TREE_RANKS:
+            self._trees.broadcast(self, buffer, root)
+        else:
+            self._rounds.broadcast(self, buffer, root)
 
     def all_to_all(self, sends: Sequence[memoryview], receives: Sequence[memoryview]) -> None:
         """Blocks are by rank. Large ones go as plain messages, since MPI's counts may overflow."""
         limit = -1
         if self.relays:
-            limit = min(SMALL_BYTES, self._rounds.step())
+            limit = min(SMALL_BYTES, step_of(self.size))
             self._all_to_all_packed(
                 *([b if len(b) <= limit else b[:0] for b in side] for side in (sends, receives))
             )
@@ -111,18 +117,16 @@ class Collectives:
 
     def gather(self, mine: memoryview, blocks: Sequence[memoryview], root: int) -> None:
         """Only `root` has blocks, one for each rank."""
-        if self.relays:
-            self._rounds.gather(self, mine, blocks, root)
+        self._trees.gather(self, mine, blocks, root)
         self._exchange(self._unrelayed([(root, mine)]), self._unrelayed(enumerate(blocks)))
 
     def scatter(self, blocks: Sequence[memoryview], mine: memoryview, root: int) -> None:
         """The reverse of `gather`."""
-        if self.relays:
-            self._rounds.scatter(self, blocks, mine, root)
+        self._trees.scatter(self, blocks, mine, root)
         self._exchange(self._unrelayed(enumerate(blocks)), self._unrelayed([(root, mine)]))
 
     def _unrelayed(self, blocks: Iterable[tuple[int, memoryview]]) -> dict[int, memoryview]:
-        return {peer: block for peer, block in blocks if not self._rounds.is_relayed(block)}
+        return {peer: block for peer, block in blocks if not self._trees.is_relayed(block)}
 
     def allgather_blocks(self, mine: memoryview, blocks: Sequence[memoryview]) -> None:
         """Fill a block for each rank. `mine` may be this rank's."""

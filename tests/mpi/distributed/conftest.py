@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 import mpirpc.distributed  # noqa: F401
-from mpirpc._mpi.transfer import rounds
+from mpirpc._mpi.transfer import rounds, trees
 
 
 @pytest.fixture
@@ -18,12 +18,14 @@ def no_group():
 @pytest.fixture
 def radix():
     """A test that is parametrized with a small one has ranks relay, as in a large group."""
-    return rounds.RADIX
+    return None
 
 
 @pytest.fixture
 def rank(no_group, radix, monkeypatch):
-    monkeypatch.setattr(rounds, "RADIX", radix)
+    if radix is not None:
+        monkeypatch.setattr(rounds, "RADIX", radix)
+        monkeypatch.setattr(trees, "RADIX", radix)
     dist.init_process_group("mpi", timeout=timedelta(seconds=60))
     return dist.get_rank()
 

@@ -28,6 +28,8 @@ def test_every_collective(rank, size, shape, dtype, layout, async_op, large, dev
     if large:
         monkeypatch.setattr(collectives, "SMALL_BYTES", 4)
         monkeypatch.setattr(views, "PIECE_BYTES", 16)
+        monkeypatch.setattr(collectives, "TREE_BYTES", 20)
+        monkeypatch.setattr(collectives, "_TREE_RANKS", 2)
         monkeypatch.setattr(collectives, "PIECE_BYTES", 16)
     table = values(1, (size, size, *shape), dtype)  # by sender, then by receiver
     root = size - 1

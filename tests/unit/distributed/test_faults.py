@@ -213,7 +213,7 @@ def test_an_exception_at_any_line_gives_no_wrong_value(allocator, done, case, mo
         with two_groups(allocator) as (job, mine, theirs):
             mine._compares_calls = theirs._compares_calls = style == "compared"
             for wire in (mine._wire, theirs._wire):
-                wire.relays = wire._rounds.relays = style == "relayed"
+                wire.relays = wire._rounds.relays = wire._trees.relays = style == "relayed"
             peer = LatePeer(lambda: rounds(job, theirs, (name, length)))
             call = Call(job, mine, 0, *case)
             outcome = run(call.run)

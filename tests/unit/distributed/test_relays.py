@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from mpirpc._mpi.transfer import collectives, failures, rounds
+from mpirpc._mpi.transfer import collectives, failures, rounds, trees
 from mpirpc.distributed._group import Group
 from mpirpc.errors import MpirpcError
 from tests.support import memory_mpi
@@ -22,7 +22,13 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(collectives, "SMALL_BYTES", 8)
     monkeypatch.setattr(collectives, "PIECE_BYTES", 192)
     monkeypatch.setattr(rounds, "STEP_BYTES", 64)
-    monkeypatch.setattr(rounds, "RELAYED_BYTES", 160)
+    monkeypatch.setattr(trees, "RELAYED_BYTES", 160)
+    monkeypatch.setattr(collectives, "TREE_BYTES", 100)
+
+
+def set_radix(monkeypatch, radix):
+    monkeypatch.setattr(rounds, "RADIX", radix)
+    monkeypatch.setattr(trees, "RADIX", radix)
 
 
 @contextlib.contextmanager
@@ -43,7 +49,7 @@ def on_each(made, action):
 
 @pytest.mark.parametrize(("size", "radix"), [(5, 2), (6, 4), (7, 3), (11, 8)])
 def test_uneven_blocks_arrive_and_reduce_as_in_one_process(size, radix, monkeypatch):
-    monkeypatch.setattr(rounds, "RADIX", radix)
+    set_radix(monkeypatch, radix)
     lengths = [(0, 1, 50, 17, 40, 48)[rank % 6] for rank in range(size)]
     table = [[values(99 * a + b, (lengths[b],)) for b in range(size)] for a in range(size)]
     own, root = [table[rank][rank] for rank in range(size)], size - 2
@@ -52,6 +58,9 @@ def test_uneven_blocks_arrive_and_reduce_as_in_one_process(size, radix, monkeypa
         def blank():
             return [torch.full_like(each, -9) for each in own]
 
+        for length in (20, 333):
+            group.broadcast(output := values(rank, (length,)), root).wait()
+            same(output, values(root, (length,)))
         group.allgather(outputs := blank(), own[rank]).wait()
         same(torch.cat(outputs), torch.cat(own))
         outputs = blank() if rank == root else []
@@ -71,7 +80,7 @@ def test_uneven_blocks_arrive_and_reduce_as_in_one_process(size, radix, monkeypa
 
 @pytest.mark.parametrize(("size", "radix"), [(7, 2), (9, 8)])
 def test_partial_results_lose_nothing_on_their_way(size, radix, monkeypatch):
-    monkeypatch.setattr(rounds, "RADIX", radix)
+    set_radix(monkeypatch, radix)
     # Their sums are exact in float32, and far from it in bfloat16.
     floats = torch.randint(-255, 256, (size, 300), generator=torch.manual_seed(0)).bfloat16()
     integers = [[-(2**63), 2**63 - 1, 2**63 - 1 - rank, rank - 5] for rank in range(size)]
@@ -90,7 +99,7 @@ def test_partial_results_lose_nothing_on_their_way(size, radix, monkeypatch):
 
 
 def test_a_rank_talks_to_few_others(monkeypatch):
-    monkeypatch.setattr(rounds, "RADIX", 2)
+    set_radix(monkeypatch, 2)
     pairs, send = set(), memory_mpi.Comm.Isend
 
     def counted(comm, buffer, peer, tag):
@@ -102,6 +111,7 @@ def test_a_rank_talks_to_few_others(monkeypatch):
         parts = [whole.chunk(16) if rank == 0 else []]
         group.allreduce(whole).wait()
         group.reduce(whole, 0).wait()
+        group.broadcast(whole, 0).wait()
         group.reduce_scatter_single(part, whole).wait()
         group.all_gather_single(whole, part).wait()
         group.gather(parts, part, 0).wait()
@@ -116,7 +126,7 @@ def test_a_rank_talks_to_few_others(monkeypatch):
 @pytest.mark.parametrize("radix", [2, 8])
 @pytest.mark.parametrize("expected", [4, 48])  # 48 fill a piece
 def test_a_block_that_is_longer_than_its_place_is_an_error(radix, expected, monkeypatch):
-    monkeypatch.setattr(rounds, "RADIX", radix)
+    set_radix(monkeypatch, radix)
 
     def run(group, rank):
         outputs = [torch.zeros(expected) for _ in range(3)] if rank == 0 else []
@@ -130,7 +140,7 @@ def test_a_block_that_is_longer_than_its_place_is_an_error(radix, expected, monk
 
 def test_a_relay_passes_on_nothing_from_a_rank_that_has_broken_off(monkeypatch):
     """Rank 0's block goes through rank 1 to rank 3, to which its notice is still on its way."""
-    monkeypatch.setattr(rounds, "RADIX", 2)
+    set_radix(monkeypatch, 2)
     with groups(4) as made:
         receive = made[1]._team.comm.Irecv
 
