@@ -58,6 +58,9 @@ def _measure(comm: Any, quick: bool) -> list[Row]:
         ours = functools.partial(dist.all_reduce, tensor)
         bare = functools.partial(comm.Allreduce, mpi.IN_PLACE, buffer)
         measure(f"all_reduce, {size}", repeats, ours, bare)
+        if length == 4:
+            polled = functools.partial(_polled, comm.Iallreduce, mpi.IN_PLACE, buffer)
+            measure("the same, beside MPI's nonblocking call", repeats, ours, polled)
 
     part, parts = torch.zeros(1 << 18), [torch.zeros(1 << 18) for _ in range(comm.size)]
     joined = torch.cat(parts)
@@ -92,6 +95,13 @@ def _measure(comm: Any, quick: bool) -> list[Row]:
     measure("DDP step, 4 x Linear(512, 512)", 10, step, None)
     dist.barrier()
     return rows
+
+
+def _polled(start: Callable[..., Any], sent: object, received: object) -> None:
+    """The least that a wait with a deadline must do."""
+    test = start(sent, received).Test
+    while not test():
+        pass
 
 
 def _model(group: Any) -> DistributedDataParallel:
