@@ -1,8 +1,9 @@
-"""Collectives beside gloo, on the job's first 2, 4, 8, ... ranks, or on the numbers given.
+"""Collectives beside gloo, on 2, 4, 8, ... ranks from the middle of the job.
 
     mpiexec -n 32 python benchmarks/collectives_growth.py [--ranks N ...]
 
-A call's time is that of the slowest rank, from a barrier to the end of a few calls in a row.
+On two hosts, half of them are on each. A call's time is that of the slowest rank, from
+a barrier to the end of a few calls in a row.
 """
 
 import argparse
@@ -23,22 +24,22 @@ SECONDS = 0.02  # what the calls of one round should take at least
 KIB, MIB = 1 << 10, 1 << 20
 
 
-def calls(size: int, rank: int) -> Iterator[tuple[str, Callable[..., object]]]:
+def calls(size: int, rank: int, root: int) -> Iterator[tuple[str, Callable[..., object]]]:
     """Each call lacks only its group. A size is that of all ranks' blocks together."""
     partial = functools.partial
     for text, length in (("128 B", 128), ("256 KiB", 256 * KIB), ("8 MiB", 8 * MIB)):
         whole = torch.zeros(max(length // 4 // size, 1) * size)
         other, part = torch.zeros_like(whole), torch.zeros(len(whole) // size)
-        parts = list(whole.chunk(size)) if rank == 0 else None
+        parts = list(whole.chunk(size)) if rank == root else None
         narrow = whole.view(torch.bfloat16)
         yield f"all_reduce, {text}", partial(dist.all_reduce, whole)
         yield f"all_reduce of bfloat16, {text}", partial(dist.all_reduce, narrow)
-        yield f"reduce, {text}", partial(dist.reduce, whole, 0)
-        yield f"broadcast, {text}", partial(dist.broadcast, whole, 0)
+        yield f"reduce, {text}", partial(dist.reduce, whole, root)
+        yield f"broadcast, {text}", partial(dist.broadcast, whole, root)
         yield f"reduce_scatter, {text}", partial(dist.reduce_scatter_single, part, whole)
         yield f"all_gather, {text}", partial(dist.all_gather_single, whole, part)
-        yield f"gather, {text}", partial(dist.gather, part, parts, 0)
-        yield f"scatter, {text}", partial(dist.scatter, part, parts, 0)
+        yield f"gather, {text}", partial(dist.gather, part, parts, root)
+        yield f"scatter, {text}", partial(dist.scatter, part, parts, root)
         yield f"all_to_all, {text}", partial(dist.all_to_all_single, other, whole)
 
 
@@ -70,13 +71,15 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="TEXT", help="the rows that contain this")
     options = parser.parse_args()
     dist.init_process_group("mpi")
-    world, rank = library.start().COMM_WORLD, dist.get_rank()
+    world = library.start().COMM_WORLD
+    root = (world.size - 1) // 2  # it is in every group
     sizes = options.ranks or [2**power for power in range(1, world.size.bit_length())]
     rows: dict[str, list[str]] = {}
     for size in sizes:
-        groups = [dist.new_group(list(range(size)), backend=name) for name in ("mpi", "gloo")]
-        if rank < size:
-            for work, call in calls(size, rank):
+        members = list(range((world.size - size) // 2, (world.size + size) // 2))
+        groups = [dist.new_group(members, backend=name) for name in ("mpi", "gloo")]
+        if world.rank in members:
+            for work, call in calls(size, world.rank, root):
                 if options.only in work:
                     rows.setdefault(work, [work]).append(cell(call, groups))
             dist.barrier(groups[0])
@@ -85,7 +88,7 @@ def main() -> None:
         arrived = world.Ibarrier()
         while not arrived.Test():  # ranks that sit out must leave the cores to the others
             time.sleep(0.1)
-    if rank == 0:
+    if world.rank == root:
         print(markdown([["work", *(f"{size} ranks" for size in sizes)], *rows.values()]))
     dist.destroy_process_group()
 

@@ -8,6 +8,7 @@ own, because torch RPC keeps a thread spinning that would slow anything beside i
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
@@ -17,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,18 +97,29 @@ def rpc() -> str:
     return rpc_table(taken)
 
 
-def two_hosts() -> str:
+@contextlib.contextmanager
+def on_two_hosts(ranks: int) -> Iterator[list[Any]]:
+    """The command that starts a job there. Consecutive ranks share a host."""
     rig = ROOT / "tests" / "cluster" / "hosts.sh"
     folder = Path(subprocess.check_output([rig, "up"], text=True).strip())
     try:
         where = ["-launcher", "rsh", "-launcher-exec", folder / "rsh", "-iface", "eth0"]
-        where += ["-hosts", "10.77.0.1,10.77.0.2"]
-        mpiexec, *rest = launcher.command(2)
-        names = {"TP_SOCKET_IFNAME": "eth0", "GLOO_SOCKET_IFNAME": "eth0", "TCP_ONLY": "1"}
-        start = [folder / "on", 1, mpiexec, *where, *rest]
-        return rpc_table(alternate(start, ROUNDS, MASTER_ADDR="10.77.0.1", **names))
+        where += ["-hosts", f"10.77.0.1:{ranks // 2},10.77.0.2:{ranks // 2}"]
+        mpiexec, *rest = launcher.command(ranks)
+        yield [folder / "on", 1, mpiexec, *where, *rest]
     finally:
         subprocess.run([rig, "down", folder], check=True)
+
+
+def two_hosts() -> str:
+    names = {"TP_SOCKET_IFNAME": "eth0", "GLOO_SOCKET_IFNAME": "eth0", "TCP_ONLY": "1"}
+    with on_two_hosts(2) as start:
+        return rpc_table(alternate(start, ROUNDS, MASTER_ADDR="10.77.0.1", **names))
+
+
+def collectives_on_two_hosts() -> str:
+    with on_two_hosts(16) as start:
+        return run([*start, HERE / "collectives_growth.py"], GLOO_SOCKET_IFNAME="eth0")
 
 
 def clients() -> str:
@@ -178,6 +190,9 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "actors": actors,
     "actors-growth": actors_growth,
     "collectives": lambda: bench("collectives"),
+    "collectives-growth": lambda: job(32, HERE / "collectives_growth.py"),
+    "collectives-two-hosts": collectives_on_two_hosts,
+    "simulated-collectives": lambda: run([sys.executable, HERE / "simulate_collectives.py"]),
     "checkpoint": lambda: bench("checkpoint"),
     "checkpoint-growth": lambda: job(2, HERE / "checkpoint_growth.py"),
     "checkpoint-sharing": lambda: job(2, HERE / "checkpoint_sharing.py"),
@@ -208,7 +223,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     usual = [name for name in SECTIONS if name != "rpc-openmpi"]
     if os.geteuid():
-        usual.remove("rpc-two-hosts")
+        usual = [name for name in usual if not name.endswith("two-hosts")]
     names = parser.parse_args().sections or usual
     if unknown := set(names) - set(SECTIONS):
         parser.error(f"no section named {', '.join(unknown)}")
