@@ -32,6 +32,7 @@ class Span(NamedTuple):
 class Tracer:
     def __init__(self) -> None:
         self.spans: list[Span] = []
+        self.running: dict[int, Span] = {}  # handlers, by the id of their span so far
         self.left_out = 0
 
     def add(self, span: Span) -> None:
@@ -72,10 +73,13 @@ class Spans:
     ) -> Iterator[None]:
         name, began = name_of(function), time.monotonic()
         me, peer = self._workers.me.name, self._workers.all[source].name
+        span = Span(True, name, began, began, (self._epoch, source, call_id), me, peer, size)
         try:
+            if self.tracer is not None:
+                self.tracer.running[id(span)] = span
             with _profiled(f"rpc_handler#{name}({peer} -> {me})"):
                 yield
         finally:
             if self.tracer is not None:
-                key = (self._epoch, source, call_id)
-                self.tracer.add(Span(True, name, began, time.monotonic(), key, me, peer, size))
+                self.tracer.running.pop(id(span), None)
+                self.tracer.add(span._replace(ended=time.monotonic()))

@@ -115,3 +115,38 @@ def test_a_job_that_ends_badly_leaves_the_calls_so_far(tmp_path, ending):
     assert sorted(spans) == [("call", 1)] * 600 + [("handler", 0)] * 600
     starts, ends = ({e["id"] for e in events if e["ph"] == kind} for kind in "sf")
     assert starts == ends and len(starts) == 600
+
+
+@pytest.mark.any_mpi
+def test_a_job_that_is_killed_shows_the_handlers_that_were_running(tmp_path):
+    source = """
+        import os, pathlib, sys, threading
+        import mpirpc
+        from mpirpc._mpi.waiting import wait_until
+
+        def shows(name, count):
+            trace = pathlib.Path(sys.argv[1])
+            assert wait_until(lambda: trace.read_text().count(f'"{name}"') == count, 60)
+
+        def slow():
+            shows("slow (unfinished)", 1)
+
+        def stuck():
+            threading.Event().wait()
+
+        with mpirpc.init_rpc() as me:
+            if me.id == 0:
+                mpirpc.rpc_async(0, stuck), mpirpc.rpc_async(1, stuck)
+                mpirpc.rpc_sync(1, slow)
+                shows("stuck (unfinished)", 2), shows("slow", 2), shows("slow (unfinished)", 0)
+                os.kill(os.getpid(), 9)
+    """
+    trace = tmp_path / "t.json"
+    job = mpiexec(2, write_script(tmp_path, source), trace, env={"MPIRPC_TRACE": str(trace)})
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert sorted((e["pid"], e["cat"], e["name"]) for e in events if e["ph"] == "X") == [
+        (0, "call", "slow"),
+        (0, "handler", "stuck (unfinished)"),
+        (1, "handler", "slow"),
+        (1, "handler", "stuck (unfinished)"),
+    ], job.stderr
