@@ -13,3 +13,4 @@ DTYPES = {
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not dtype_name(dtype).startswith("q")
 }
+NAMES = {dtype: name for name, dtype in DTYPES.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import sys
 from collections.abc import Iterable, Sequence
@@ -19,8 +20,9 @@ _view_of_memory = ctypes.PYFUNCTYPE(
 _address_of = torch.UntypedStorage.data_ptr
 _WRITABLE = 0x200
 _NO_BYTES = memoryview(b"")
-# Every address but 0. A slice of this takes a quarter of the time of a call through ctypes.
-_MEMORY: memoryview = _view_of_memory(1, sys.maxsize, _WRITABLE)
+# Every address but 0, at the index before it. A slice takes a quarter of the time of a call through
+# ctypes.
+MEMORY: memoryview = _view_of_memory(1, sys.maxsize, _WRITABLE)
 
 
 def memory_at(address: int, size: int) -> memoryview:
@@ -29,10 +31,20 @@ def memory_at(address: int, size: int) -> memoryview:
     `Tensor.numpy()` would be slower, refuses bfloat16, and makes the storage unresizable for good.
     """
     if address:
-        return _MEMORY[address - 1 : address - 1 + size]
+        return MEMORY[address - 1 : address - 1 + size]
     if size:
         raise ValueError("a tensor has no memory: its storage has been freed")
     return memoryview(bytearray())
+
+
+@functools.lru_cache(1024)
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides that torch gives a new tensor."""
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return tuple(reversed(strides))
 
 
 def is_freed(tensor: torch.Tensor) -> bool:

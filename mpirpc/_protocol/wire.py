@@ -66,8 +66,8 @@ class Envelope(NamedTuple):
     context: int | None = None  # the autograd context
     creates: int | None = None  # the RRef that gets this call's result
     rrefs: Sequence[tuple[int, int]] = ()  # the id and the owner of each RRef carried
-    tensors: Sequence[TensorRecord] = ()
-    blocks: Sequence[int] = ()  # the size of each; negative if it travels beside the message
+    tensors: Sequence[TensorRecord] | bytes = ()  # or else their table, if they have one
+    blocks: Sequence[int] = ()  # their sizes, negative if beside; not a table's small tensors
     devices: DeviceMap | None = None  # for the answer
     label: Hashable = None  # a delivery's address, or a failure as text
     placed: Placed | None = None

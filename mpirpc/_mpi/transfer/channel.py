@@ -14,6 +14,7 @@ from __future__ import annotations
 import functools
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +77,7 @@ class Channel:
         self._outboxes: dict[int, Outbox] = {}
         self._sending: dict[int, Outbox] = {}  # those that are busy
         self._inboxes: dict[int, Inbox] = {}  # only those that are not empty
+        self.following: deque[Arrival] = deque()  # the rest of a batch, due before the next `poll`
         self._status = mpi.Status()
         self._probe = functools.partial(
             self._comm.Improbe, mpi.ANY_SOURCE, mpi.ANY_TAG, self._status
@@ -220,19 +222,27 @@ class Channel:
         """How many counted messages have been sent to each peer."""
         return {to: outbox.counted for to, outbox in self._outboxes.copy().items()}
 
-    def poll(self) -> Arrival | None:
-        """Make progress, and return the next whole message, if there is one."""
+    def poll(self, looks: int = 2) -> Arrival | None:
+        """Make progress, and return the next whole message, if there is one.
+
+        A probe looks first and makes progress after, so a new message shows at the second. More
+        `looks` notice one sooner than more polls would.
+        """
         if self._sending:
             self._advance_outboxes()
-        if self._inboxes and (arrival := self._take()):
-            return arrival
+            looks = 2
+        if self._inboxes:
+            if arrival := self._take():
+                return arrival
+            looks = 2
         try:
-            # A probe looks first and makes progress after, so a new message shows at the second.
-            if (matched := self._probe()) is None and (matched := self._probe()) is None:
-                return None
+            probe = self._probe
+            while (matched := probe()) is None:
+                if not (looks := looks - 1):
+                    return None
             status = self._status
-            source, tag = self._sources[status.Get_source()], status.Get_tag()
-            data = bytearray(status.Get_count())
+            source, tag = self._sources[status.source], status.tag
+            data = bytearray(status.count)
             request = matched.Irecv(data)
             is_here = request.Test()
         except self._mpi.Exception as error:
@@ -277,6 +287,7 @@ class Channel:
                 self.lose(source)
             if taken is not None:
                 del self._inboxes[source]
+                self.following += [(source, data, None) for data in inbox.take_small()]
                 if not inbox.is_empty:
                     self._inboxes[source] = inbox  # at the end, so that peers take turns
                 elif not (self._sending or self._inboxes):

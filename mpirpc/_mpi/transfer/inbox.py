@@ -81,6 +81,14 @@ class Inbox:
         size = sum(announcement.sizes)
         return announcement.head, Cargo(body, storages, size, is_missing, flow.is_intact, shortage)
 
+    def take_small(self) -> list[bytes | bytearray]:
+        """After a `take` that gave a message, those of its batch up to the next large one."""
+        items, small = self._items, []
+        while items and not isinstance(item := items[0], tuple):
+            small.append(item)
+            items.popleft()
+        return small
+
     def _begin(self, announcement: Announcement) -> _Large:
         _, _, sizes, tag, piece_bytes, is_guarded, places = announcement
         if places:

@@ -69,7 +69,7 @@ class Agent:
             wire.WAVE: self.shutdown.on_wave,
             wire.LEAVE: self._on_leave,
         }
-        self._poll_channel = endpoint.channel.poll
+        self._poll_channel, self._following = endpoint.channel.poll, endpoint.channel.following
         self.handle: Callable[..., None] = self.callee.handle
         self.complete: Callable[..., None] = self.pending.complete
         self.wants_polling: Callable[[float], bool] = endpoint.channel.wants_polling
@@ -80,28 +80,33 @@ class Agent:
         self.scheduler.start(self)
         team.on_lost(lambda rank, why: self._losses.append((order.index(rank), why)))
 
-    def poll(self) -> bool:
-        arrival = self._poll_channel()
-        if arrival is None:
-            return False
-        source, data, cargo = arrival
-        message = Message(source, data)
-        if cargo is not None:
-            message.buffers, message.is_intact = cargo.storages, cargo.is_intact
-            message.missing_bytes = cargo.size if cargo.is_missing else 0
-            message.shortage = cargo.shortage
-            if cargo.body is not None:
-                message.body = cargo.body
-        if message.envelope.rrefs:
-            receive = self.endpoint.rrefs.receive
-            message.rrefs = [
-                rref.handle(self.caller, rref_id, owner, receive(rref_id, owner, source))
-                for rref_id, owner in message.envelope.rrefs
-            ]
-        self.routes[message.kind](message)
-        if message.kind not in wire.UNCOUNTED:
-            self._received[source] += 1  # only now, so that shutdown sees the work it brought
-        return True
+    def poll(self, looks: int) -> bool:
+        arrival = self._poll_channel(looks)
+        while arrival is not None:
+            source, data, cargo = arrival
+            message = Message(source, data)
+            if cargo is not None:
+                message.buffers, message.is_intact = cargo.storages, cargo.is_intact
+                message.missing_bytes = cargo.size if cargo.is_missing else 0
+                message.shortage = cargo.shortage
+                if cargo.body is not None:
+                    message.body = cargo.body
+            if message.envelope.rrefs:
+                message.rrefs = self._receive_rrefs(message)
+            self.routes[message.kind](message)
+            if message.kind not in wire.UNCOUNTED:
+                self._received[source] += 1  # only now, so that shutdown sees the work it brought
+            if not self._following:
+                return True
+            arrival = self._following.popleft()
+        return False
+
+    def _receive_rrefs(self, message: Message) -> list[rref.RRef[Any]]:
+        receive = self.endpoint.rrefs.receive
+        return [
+            rref.handle(self.caller, rref_id, owner, receive(rref_id, owner, message.source))
+            for rref_id, owner in message.envelope.rrefs
+        ]
 
     def _on_release(self, message: Message) -> None:
         self.endpoint.rrefs.released(marshal.loads(message.body))

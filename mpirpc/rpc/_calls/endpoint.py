@@ -67,9 +67,10 @@ class Endpoint:
         self.on_unmapped: Callable[[Any, str, torch.device], object] | None = None
         self.tenants: set[Tenant] = set()
         self._max_bytes = options.max_message_bytes
-        self._small_bytes = 2 * inline_bytes + _HEADROOM
         table = options.pickler.dispatch_table if options.pickler else {}
         self.codec = Codec(table, inline_bytes, self.pool)
+        self._small_bytes = self.codec.whole_bytes + _HEADROOM  # these go as one send
+        self._small_gpu_bytes = 2 * inline_bytes + _HEADROOM
         self.channel = Channel(
             self.team,
             self.order,
@@ -135,7 +136,7 @@ class Endpoint:
         parts.size += shipment.size
         if (size := len(data) + parts.size) > self._max_bytes:
             return size
-        if size <= self._small_bytes and not parts.loans:
+        if size <= self._small_gpu_bytes and not parts.loans:
             shipment.start_inline()
         else:
             parts.is_borrowed |= shipment.start_beside(copy)

@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc._memory.dtypes import DTYPES
-from mpirpc._memory.views import memory_at
+from mpirpc._memory._torch_private import empty_on_cpu
+from mpirpc._memory.dtypes import DTYPES, NAMES
+from mpirpc._memory.views import memory_at, row_major
 from mpirpc._protocol.wire import TensorRecord
 
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_MODELS: dict[str, torch.Tensor] = {}  # `new_empty` on one of these is quicker than `torch.empty`
 _GAP_BYTES = 256  # gaps this small are cheaper to send than to squeeze out
 _COMPARED = 64
 
@@ -28,9 +27,6 @@ Block = memoryview | torch.UntypedStorage
 
 def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[TensorRecord]:
     """Append the tensors' memory to `blocks`. A tensor with wide gaps is replaced by a copy."""
-    if len(tensors) == 1 and (tensor := tensors[0]).is_contiguous():  # half the time of the next
-        blocks.append(memory_at(tensor.data_ptr(), tensor.nbytes))
-        return [(len(blocks) - 1, _NAMES[tensor.dtype], (*tensor.shape,), None, 0)]
     if not all(map(torch.Tensor.is_contiguous, tensors)):
         return _describe_views(tensors, blocks)
     starts, sizes = list(map(torch.Tensor.data_ptr, tensors)), [t.nbytes for t in tensors]
@@ -40,7 +36,7 @@ def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Tens
     # Nearly always each tensor is contiguous and by itself, which takes a third of the time.
     first = len(blocks)
     blocks += map(memory_at, starts, sizes)
-    return [(at, _NAMES[t.dtype], (*t.shape,), None, 0) for at, t in enumerate(tensors, first)]
+    return [(at, NAMES[t.dtype], (*t.shape,), None, 0) for at, t in enumerate(tensors, first)]
 
 
 def _describe_views(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[TensorRecord]:
@@ -82,7 +78,7 @@ def _alone(
             extent = tensor.nbytes
         strides = tensor.stride()
     blocks.append(memory_at(tensor.data_ptr(), extent))
-    return len(blocks) - 1, _NAMES[tensor.dtype], tuple(tensor.shape), strides, 0
+    return len(blocks) - 1, NAMES[tensor.dtype], tuple(tensor.shape), strides, 0
 
 
 def _share_block(
@@ -102,7 +98,7 @@ def _share_block(
         return False  # such as two columns of a matrix
     for tensor, (address, _, at) in zip(members, group, strict=True):
         offset = (address - start) // tensor.itemsize
-        name = _NAMES[tensor.dtype]
+        name = NAMES[tensor.dtype]
         records[at] = (len(blocks), name, tuple(tensor.shape), tensor.stride(), offset)
     blocks.append(memory_at(start, size))
     return True
@@ -123,31 +119,13 @@ def _any_share(tensors: list[torch.Tensor], start: int, size: int) -> bool:
     return any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2))
 
 
-def _model(name: str) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return _MODELS.setdefault(name, torch.empty(0, dtype=DTYPES[name], device="cpu"))
-
-
 def rebuild(records: Sequence[TensorRecord], blocks: list[Block]) -> list[torch.Tensor]:
     """Ordinary tensors from blocks, each of which is a storage or bytes to be copied."""
     tensors = []
     for at, name, shape, strides, offset in records:
-        block = blocks[at]
-        model: Any = _MODELS.get(name)
-        if model is None:
-            model = _model(name)
-        if isinstance(block, memoryview):
-            if strides is None:
-                tensor = model.new_empty(*shape) if shape else model.new_empty(())
-                memory_at(tensor.data_ptr(), len(block))[:] = block
-                tensors.append(tensor)
-                continue
+        if isinstance(block := blocks[at], memoryview):
             blocks[at] = storage = torch.UntypedStorage(len(block))
             memory_at(storage.data_ptr(), len(block))[:] = block
-            block = storage
-        tensor = model.new_empty(0)
-        if strides is None:
-            tensors.append(tensor.set_(block, 0, shape))
-        else:
-            tensors.append(tensor.set_(block, offset, shape, strides))
+        tensor: Any = empty_on_cpu((0,), (1,), DTYPES[name])
+        tensors.append(tensor.set_(blocks[at], offset, shape, strides or row_major(shape)))
     return tensors

@@ -1,14 +1,20 @@
 """Pickles a value, and sets its dense tensors, large arrays and RRefs aside.
 
 The pickle refers to those by number. They are rebuilt before it is read.
+
+A pickler's memo starts with our commonest functions, and with the tensors of long containers. So it
+writes only a number for each, and calls no reducer. A few opcodes before the pickle fill the
+reader's memo to match, from its `buffers`, which may be any objects.
 """
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import threading
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import cloudpickle
@@ -17,6 +23,7 @@ import torch
 from mpirpc._memory.gpu import streams
 from mpirpc._protocol.wire import DeviceMap
 from mpirpc.rpc._grad.contexts import Linking
+from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._serialization import reducers, typed_code
 from mpirpc.rpc._serialization.reducers import is_dense
 
@@ -24,6 +31,10 @@ Reducer = Callable[[Any], Any]
 Placement = tuple[torch.Tensor, str | None]  # with its device there, if the map names one
 
 _REMEMBERED_TYPES = 256
+_LONG = 8  # items of a container
+_SEARCHED = 16  # containers of a value
+_CONTAINERS = frozenset((tuple, list, dict, OrderedDict))
+_REMEMBER, _SKIP = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP, pickle.NEXT_BUFFER + pickle.POP
 
 
 class Carried(Protocol):
@@ -35,19 +46,48 @@ class Carried(Protocol):
 
 class _Local(threading.local):
     encoder: Encoder | None = None  # what pickles a message on this thread
-    # The tensors and RRefs of the message that it is unpickling.
-    attachments: tuple[Sequence[torch.Tensor], Sequence[object]] = ((), ())
+    rrefs: Sequence[object] = ()  # of the message that it is unpickling
 
 
 pickling = _Local()
 
 
 def _tensor(number: int) -> torch.Tensor:
-    return pickling.attachments[0][number]
+    """Never called: `load` puts the message's own lookup in its place."""
+    raise NotImplementedError
 
 
 def _rref(number: int) -> object:
-    return pickling.attachments[1][number]
+    """A program's own pickler, at work inside ours, finds this by its name."""
+    return pickling.rrefs[number]
+
+
+_KNOWN = (_tensor, _rref, linked, OrderedDict)
+_MEMO = {id(known): (at, known) for at, known in enumerate(_KNOWN)}
+_START = pickle.PROTO + b"\5" + _REMEMBER * len(_KNOWN)
+
+
+def load(
+    body: Any,
+    tensors: list[torch.Tensor],
+    placed: Sequence[torch.Tensor],
+    rrefs: Sequence[object],
+    arrays: Iterable[object],
+) -> object:
+    """Read what an `Encoder` wrote, given what it set aside."""
+    lookup = ([*tensors, *reversed(placed)] if placed else tensors).__getitem__
+    buffers = itertools.chain((lookup, _rref, linked, OrderedDict), tensors, arrays)
+    if not rrefs:
+        return pickle.loads(body, buffers=buffers)
+    outer = pickling.rrefs
+    try:  # with no `finally`, which an interrupt could skip
+        pickling.rrefs = rrefs
+        value = pickle.loads(body, buffers=buffers)
+        pickling.rrefs = outer
+    except BaseException:
+        pickling.rrefs = outer
+        raise
+    return value
 
 
 class _PlainPickler(pickle.Pickler):
@@ -87,6 +127,7 @@ class Encoder:
         self._moved: dict[Any, torch.Tensor] = {}
         self._on_host: set[int] = set()
         self._table = table
+        self._containers = _CONTAINERS - table.keys()
         self._plain_tensor = None if torch.Tensor in table else torch.Tensor
         self._inline_bytes = inline_bytes
         self._reducers: dict[type, Reducer | None] = {}
@@ -99,7 +140,11 @@ class Encoder:
     def encode(self, value: object, context: Linking, devices: DeviceMap | None) -> bytes:
         """After an exception the encoder is of no further use."""
         self._context, self._devices = context, devices
-        outer = pickling.encoder
+        outer, memo, known = pickling.encoder, _MEMO, 0
+        if type(value) in self._containers and not devices and (found := self._search(value)):
+            self.tensors, known = [*found.values()], len(found)
+            memo = _MEMO | dict(zip(found, enumerate(self.tensors, len(_MEMO)), strict=True))
+        self._pickler.memo = memo
         try:  # with no `finally`, which an interrupt could skip
             pickling.encoder = self
             self._pickler.dump(value)
@@ -109,13 +154,29 @@ class Encoder:
             self._pickler.clear_memo()
             vars(self).clear()  # it is part of a cycle, and would keep all until a collection
             raise
-        data = b"".join(self._chunks)
+        start = _START + _REMEMBER * known + _SKIP * (len(self.tensors) - known)
+        data = b"".join((start, *self._chunks))
         self._context = None
         self._pickler.clear_memo()
         self._chunks.clear()
         if self._moved:
             self._moved, self._on_host = {}, set()
         return data
+
+    def _search(self, value: Any) -> dict[int, torch.Tensor]:
+        """By id, the dense tensors of the long containers that are near the top of a value."""
+        found, queue, kind = {}, [value], self._plain_tensor
+        for container in queue:
+            items = container.values() if isinstance(container, dict) else container
+            if len(items) < _LONG:
+                for item in items:
+                    if type(item) in self._containers and len(queue) < _SEARCHED:
+                        queue.append(item)
+            elif type(next(iter(items))) is kind:
+                for item in items:
+                    if type(item) is kind and is_dense(item):
+                        found[id(item)] = item
+        return found
 
     def carry(self, rref: Carried) -> Any:
         """Reduce an RRef."""

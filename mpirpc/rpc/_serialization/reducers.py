@@ -13,6 +13,7 @@ from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._torch_private import coo_parts, is_symbolic_zero
 
+_WIDEST_ITEM = 16
 _ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 
@@ -30,7 +31,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
             or tensor.is_neg()
             or tensor.__dict__
         )
-        and not is_freed(tensor)
+        and (tensor.data_ptr() > _WIDEST_ITEM * tensor.storage_offset() or not is_freed(tensor))
     )
 
 

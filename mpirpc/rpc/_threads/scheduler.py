@@ -37,6 +37,7 @@ from mpirpc.rpc._threads.local import local
 _T = TypeVar("_T")
 
 _DRAINED = 256
+_LOOKS, _EAGER_LOOKS = 2, 12  # for a message, in one poll
 _LONGEST_SLEEP = 1.0  # the supervisor's, since a thread that is out of stack cannot ring
 
 _now = time.monotonic
@@ -54,8 +55,8 @@ class Pollable(Protocol):
     complete: Callable[..., None]  # completes a settled call's future
     wants_polling: Callable[[float], bool]  # given the time, says whether to poll without naps
 
-    def poll(self) -> bool:
-        """Move bytes, and route at most one message. True if one arrived."""
+    def poll(self, looks: int) -> bool:
+        """Move bytes, and route at most one message or batch. True if one arrived."""
 
     def needs_housekeeping(self, now: float) -> bool: ...
 
@@ -193,7 +194,7 @@ class Scheduler:
     def _spin(self, latch: Latch, deadline: float | None) -> None:
         began = _now()
         while not (latch.done or (held and is_due())):
-            if self.poll():
+            if self.poll(_EAGER_LOOKS):
                 if not latch.done and (self.urgent or self.nested or self.fresh):
                     return
                 continue
@@ -243,11 +244,11 @@ class Scheduler:
             with self._lock:
                 latch.sleepers = tuple(other for other in latch.sleepers if other is not wakeup)
 
-    def poll(self) -> bool:
+    def poll(self, looks: int = _LOOKS) -> bool:
         if not self._poll_lock.acquire(False):
             return False
         try:
-            return not self._lifetime.is_over and self._work.poll()
+            return not self._lifetime.is_over and self._work.poll(looks)
         except BaseException as error:
             self.on_broken(error)  # before another thread can poll
             raise
@@ -336,7 +337,7 @@ class Scheduler:
             free_at = busy_since = now
             if self.settled and self._complete_next(me):
                 continue
-            if self.poll():
+            if self.poll(_EAGER_LOOKS if now < self._spin_until else _LOOKS):
                 # Spinning takes the GIL from the rank's own work, so it must be paying its way.
                 is_busy = now - self._active_at < SPIN
                 self._active_at, self._spin_until = now, now + SPIN if is_busy else 0.0

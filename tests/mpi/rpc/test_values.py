@@ -1,5 +1,7 @@
 """What is sent is what arrives."""
 
+import collections
+import random
 import warnings
 
 import numpy as np
@@ -210,7 +212,9 @@ def check_sizes(sizes):
 
 def test_sizes_either_side_of_the_default_thresholds(rpc):
     inline = rpc.Options().inline_bytes
-    check_sizes(at + step for at in (1, 4096, inline, 2 * inline, 1 << 16) for step in (-1, 0, 1))
+    check_sizes(
+        at + step for at in (1, 4096, inline, 2 * inline, 4 * inline) for step in (-1, 0, 1)
+    )
 
 
 @pytest.mark.rpc_options(inline_bytes=64, piece_bytes=256)
@@ -218,7 +222,7 @@ def test_every_size_across_small_thresholds(rpc):
     if me() == 0:
         check_sizes(at + step for at in (64, 256, 512) for step in (-1, 0, 1))
         beside = torch.arange(100)
-        for count in range(850, 1200):  # a whole message stops fitting its receive in here
+        for count in range(850, 1330):  # a whole message stops fitting its receive in here
             assert there_and_back(bytes(count)) == bytes(count)
             blob, tensor = there_and_back((bytes(count), beside))
             assert blob == bytes(count) and torch.equal(tensor, beside)
@@ -322,3 +326,117 @@ def test_a_dtensor_is_refused_with_what_to_send(rpc):
         assert rpc.rpc_sync(peer(), len, (part.full_tensor(),)) == 8
     finally:
         torch.distributed.destroy_process_group()
+
+
+def arguments(*args):
+    return args
+
+
+def are_tied(first, second):
+    first.add_(1)
+    return first is second, second.tolist()
+
+
+def test_plain_arguments_and_results_keep_their_types(rpc):
+    plain = (None, True, 0, -(10**30), 1.5, -0.0, float("inf"), "", "é\udc80\0", "x" * 200_000)
+    assert repr(rpc.rpc_sync(peer(), arguments, plain)) == repr(plain)
+    for value in (*plain, (), [], ("float32", (1,), b"abcd"), ["os", "getpid"], (echo, (1,), None)):
+        assert repr(there_and_back(value)) == repr(value)
+    tensors = tuple(torch.full((at, 1, 2), at, dtype=torch.int16) for at in range(7))
+    for count in range(1, 7):
+        torch.testing.assert_close(
+            rpc.rpc_sync(peer(), arguments, (7, *tensors[1 : count + 1])),
+            (7, *tensors[1 : count + 1]),
+        )
+
+
+@both_routes
+def test_arguments_that_share_memory_arrive_tied(rpc, route):
+    base, array = torch.zeros(3), np.zeros(3)
+    assert rpc.rpc_sync(peer(), are_tied, (base, base)) == (True, [1, 1, 1])
+    assert rpc.rpc_sync(peer(), are_tied, (base[:2], base[1:])) == (False, [1, 0])
+    assert rpc.rpc_sync(peer(), are_tied, (base[:1], base[1:])) == (False, [0, 0])
+    twins = torch.from_numpy(array), torch.from_numpy(array[1:])
+    assert rpc.rpc_sync(peer(), are_tied, twins) == (False, [1, 1])
+    empty = torch.empty(0)
+    assert rpc.rpc_sync(peer(), are_tied, (empty, empty)) == (True, [])
+
+
+def random_state(seed):
+    """Every few seeds have the same dtypes and shapes, with other values."""
+    form, values = random.Random(seed % 7), torch.Generator().manual_seed(seed)
+    state = collections.OrderedDict()
+    for at in range(form.randrange(8, 40)):
+        shape = [form.choice((0, 1, 2, 5)) for _ in range(form.randrange(4))]
+        shape = [50_000] if form.random() < 0.04 else shape
+        dtype = form.choice((torch.float32, torch.bool, torch.bfloat16, torch.complex128))
+        state[f"layer{at}"] = torch.randint(99, shape, generator=values).to(dtype)
+    return state
+
+
+@both_routes
+def test_state_dicts_arrive_whole_when_their_layouts_repeat(rpc, route):
+    for seed in range(21 if route == "inline" else 3):
+        sent = random_state(seed)
+        sent.version = seed
+        got = there_and_back(sent)
+        assert (type(got), got.version, [*got]) == (type(sent), seed, [*sent])
+        for name, tensor in got.items():
+            assert_same(tensor, sent[name])
+            assert tensor.stride() == torch.empty(tensor.shape).stride() and tensor._base is None
+            assert tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+@both_routes
+def test_a_long_container_may_hold_anything_beside_its_tensors(rpc, route):
+    plain = [torch.full((3,), float(at)) for at in range(10)]
+    labelled, square = torch.ones(2), torch.arange(4.0).reshape(2, 2)
+    labelled.label = "mine"
+    others = [torch.ones(2, requires_grad=True), torch.ones(2).to_sparse(), labelled]
+    for rest in ([], others, [square, square.t()], [plain[3][1:]], [np.arange(9000.0), "text"]):
+        sent = [*plain, plain[0], *rest]
+        handle, got, again, last = there_and_back((rpc.RRef(5), sent, {"key": plain[1]}, square))
+        assert got[10] is got[0] and again["key"] is got[1] and handle.to_here() == 5
+        assert_same(last, square)
+        for each, original in zip(got, sent, strict=True):
+            if isinstance(original, torch.Tensor):
+                assert_same(each, original)
+                assert vars(each) == vars(original)
+            else:
+                np.testing.assert_array_equal(each, original)
+    got = there_and_back([*plain, plain[3][1:]])
+    got[3].zero_()
+    assert got[-1].tolist() == [0, 0]
+    plain.append(plain)
+    got = there_and_back(plain)
+    assert got[-1] is got
+    plain[4].untyped_storage().resize_(0)
+    with pytest.raises(rpc.SerializationError, match="storage freed"):
+        there_and_back(plain)
+
+
+def replaceable():
+    return "first"
+
+
+def rename(name):
+    globals()["replaceable"] = globals()[name]
+
+
+def second():
+    return "second"
+
+
+first = replaceable
+
+
+def test_a_function_is_looked_up_anew_at_each_call(rpc):
+    if me() == 0:
+        try:
+            assert rpc.rpc_sync(1, first) == "first"
+            rpc.rpc_sync(1, rename, ("second",))
+            assert rpc.rpc_sync(1, first) == "second"
+            rename("second")
+            assert rpc.rpc_sync(1, first) == "first"  # its name leads elsewhere, so its code goes
+        finally:
+            rpc.rpc_all(rename, ("first",))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mpirpc._memory._torch_private import storage_users
+from mpirpc._memory._torch_private import empty_on_cpu, storage_users
 from mpirpc.rpc import _torch_private
 from mpirpc.rpc._grad import nodes
 
@@ -16,6 +16,17 @@ def test_a_storage_counts_its_tensors():
     assert storage_users(storage) == alone + 2
     del tensor, view
     assert storage_users(storage) == alone
+
+
+def test_the_quick_allocation_gives_an_ordinary_tensor_whatever_the_default_device():
+    with torch.device("meta"):
+        tensor = empty_on_cpu((2, 3), (3, 1), torch.int16)
+    assert (tensor.shape, tensor.stride(), tensor.dtype) == ((2, 3), (3, 1), torch.int16)
+    assert tensor.is_cpu and tensor.untyped_storage().nbytes() == 12
+    assert tensor.resize_(100).fill_(1).sum() == 100 and not tensor.is_inference()
+    assert empty_on_cpu((), (), torch.bool).shape == ()
+    with pytest.raises(RuntimeError, match="can't allocate memory"):
+        empty_on_cpu((1 << 60,), (1,), torch.uint8)
 
 
 def test_every_kind_of_future_has_one_base():

@@ -152,6 +152,18 @@ def test_an_empty_call_takes_few_python_calls(monkeypatch):
     assert 0 < len(calls) <= 46, " ".join(calls)
 
 
+def test_a_call_waits_for_the_import_that_another_call_has_begun(tmp_path, monkeypatch):
+    source = "import time\ndef value():\n    return LAST\ntime.sleep(0.2)\nLAST = 7\n"
+    (tmp_path / "slow_to_import.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with agents.running(frozen=[1]) as (_, both):
+        futures = [mpirpc.rpc_async(1, __import__("slow_to_import").value) for _ in range(8)]
+        del sys.modules["slow_to_import"]
+        both[1].start()
+        assert [future.wait() for future in futures] == [7] * 8
+    del sys.modules["slow_to_import"]
+
+
 def test_a_fetch_that_overtakes_the_call_that_makes_its_value_is_answered(monkeypatch):
     with agents.running(3) as (_, three):
         held = []

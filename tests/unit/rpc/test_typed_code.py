@@ -1,14 +1,14 @@
 """What is typed at a prompt goes by value, and what is in a file by name."""
 
 import builtins
-import pickle
 import sys
 import types
 
 import pytest
 
 from mpirpc._memory.pool import StoragePool
-from mpirpc.rpc._serialization.codec import Codec
+from mpirpc._protocol import wire
+from mpirpc.rpc._serialization.codec import Codec, decode
 
 VERSIONS = {
     "function": "def it(): return {}",
@@ -29,8 +29,10 @@ def main(monkeypatch):
     return vars(module)
 
 
-def encode(value):
-    return Codec({}, 1 << 16, StoragePool(0)).encode(value, None, None)[0]
+def send(function):
+    """Returns what reads the call, as its callee would, and runs it."""
+    data, _ = Codec({}, 1 << 16, StoragePool(0)).encode((function, (), None), None, None)
+    return lambda: decode(wire.Message(0, bytes(wire.HEADER.size) + data))[0]()
 
 
 def type_in(main, source, file="<stdin>"):
@@ -42,9 +44,9 @@ def type_in(main, source, file="<stdin>"):
 def test_an_edited_one_runs_its_new_code_where_the_old_one_is(main, monkeypatch, source, mark):
     monkeypatch.setattr(*mark, True, raising=False)
     type_in(main, source.format(2))
-    data = encode(main["it"])
+    run = send(main["it"])
     type_in(main, source.format(1))
-    assert pickle.loads(data)() == 2
+    assert run() == 2
 
 
 @pytest.mark.parametrize("kind", ["function", "decorated", "cached", "class"])
@@ -57,6 +59,8 @@ def test_a_scripts_own_go_by_name(main, monkeypatch, tmp_path, kind, has_prompt)
     if has_prompt:
         monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
     type_in(main, script.read_text(), str(script))
-    assert encode(main["it"]) == pickle.dumps(main["it"], 5)
+    scripts = send(main["it"])
     type_in(main, VERSIONS[kind].format(2))
-    assert (encode(main["it"]) != pickle.dumps(main["it"], 5)) == has_prompt
+    edited = send(main["it"])
+    type_in(main, VERSIONS[kind].format(3))
+    assert (scripts(), edited()) == (3, 2 if has_prompt else 3)

@@ -1,0 +1,103 @@
+"""A message's tensors as one table, where each is contiguous and overlaps no other, as is usual.
+
+Both ends remember the tables that they have met, so a state dict that is sent again costs no work
+for its dtypes and shapes. Its small tensors are joined in the body, and each gets memory of its own
+on arrival, so that keeping or saving one does not keep them all.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import marshal
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from mpirpc._memory._torch_private import empty_on_cpu
+from mpirpc._memory.dtypes import DTYPES, NAMES
+from mpirpc._memory.views import MEMORY, row_major
+
+_REMEMBERED_TABLES = 32
+_REMEMBERED_TENSORS = 2048  # in one table
+
+_Tensor = torch.Tensor
+_dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape")
+
+
+class Table:
+    """Tensors of up to `inline_bytes` are small. So are all, if they take up to `whole_bytes`."""
+
+    def __init__(
+        self,
+        dtypes: Sequence[torch.dtype],
+        shapes: Sequence[Sequence[int]],
+        inline_bytes: int,
+        whole_bytes: int,
+    ) -> None:
+        plain_shapes = [*map(tuple, shapes)]
+        names = [NAMES[dtype] for dtype in dtypes]
+        self.text = marshal.dumps((names, plain_shapes, inline_bytes, whole_bytes))
+        self.sizes = [
+            math.prod(shape) * dtype.itemsize for dtype, shape in zip(dtypes, shapes, strict=True)
+        ]
+        self.small_bytes = sum(self.sizes)
+        self.large: list[int] = []  # their places
+        if self.small_bytes > whole_bytes:
+            self.large = [at for at, size in enumerate(self.sizes) if size > inline_bytes]
+            self.small_bytes -= sum(self.sizes[at] for at in self.large)
+        self._forms = [*zip(plain_shapes, map(row_major, plain_shapes), dtypes, strict=True)]
+
+    def rebuild(
+        self, small: memoryview, storages: Sequence[torch.UntypedStorage]
+    ) -> list[torch.Tensor]:
+        """Ordinary tensors, from the bytes of the small ones and the storages of the large."""
+        tensors: list[torch.Tensor] = []
+        end, large = 0, dict(zip(self.large, storages, strict=True))
+        for form, size in zip(self._forms, self.sizes):  # noqa: B905
+            if large and len(tensors) in large:
+                tensor: Any = empty_on_cpu((0,), (1,), form[2])
+                tensor.set_(large[len(tensors)], 0, form[0], form[1])
+            else:
+                tensor = empty_on_cpu(*form)
+                if size:
+                    start, end = tensor.data_ptr() - 1, end + size
+                    MEMORY[start : start + size] = small[end - size : end]
+            tensors.append(tensor)
+        return tensors
+
+
+_remembered = functools.lru_cache(_REMEMBERED_TABLES)(Table)
+
+
+def describe(
+    tensors: list[torch.Tensor], inline_bytes: int, whole_bytes: int
+) -> tuple[Table, list[memoryview]] | None:
+    """Their table and their memory, unless some have strides or overlap."""
+    if not all(map(_Tensor.is_contiguous, tensors)):
+        return None
+    make = _remembered if len(tensors) <= _REMEMBERED_TENSORS else Table
+    dtypes, shapes = (*map(_dtype_of, tensors),), (*map(_shape_of, tensors),)
+    table = make(dtypes, shapes, inline_bytes, whole_bytes)
+    starts = [*map(_Tensor.data_ptr, tensors)]
+    if 0 in itertools.compress(starts, table.sizes):  # freed by another thread
+        return None
+    ends = [*map(operator.add, starts, table.sizes)]
+    if len(starts) > 1 and any(map(operator.lt, sorted(starts)[1:], sorted(ends))):
+        return None
+    return table, [MEMORY[start - 1 : end - 1] for start, end in zip(starts, ends)]  # noqa: B905
+
+
+def _parse(text: bytes) -> Table:
+    names, *rest = marshal.loads(text)
+    return Table([DTYPES[name] for name in names], *rest)
+
+
+_parse_remembered = functools.lru_cache(_REMEMBERED_TABLES)(_parse)
+
+
+def read(text: bytes) -> Table:
+    return _parse_remembered(text) if len(text) <= 32 * _REMEMBERED_TENSORS else _parse(text)
