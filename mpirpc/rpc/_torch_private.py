@@ -19,6 +19,12 @@ InferenceGuard: Any = torch._C._InferenceMode
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack
 
+# `torch.empty_strided(shape, strides, dtype=dtype, device="cpu")` in two thirds of the time. It
+# keeps the GIL, and no mode sees it. Shape and strides must be tuples.
+empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = (
+    torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+)
+
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     """Is shown each operator that its thread runs in a `with` block.

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc._memory._torch_private import empty_on_cpu
 from mpirpc._memory.dtypes import DTYPES, NAMES
 from mpirpc._memory.views import memory_at, row_major
 from mpirpc._protocol.wire import TensorRecord
+from mpirpc.rpc._torch_private import empty_on_cpu
 
 _GAP_BYTES = 256  # gaps this small are cheaper to send than to squeeze out
 _COMPARED = 64

@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory._torch_private import empty_on_cpu
 from mpirpc._memory.dtypes import DTYPES, NAMES
 from mpirpc._memory.views import MEMORY, row_major
 from mpirpc.rpc._serialization import typed_code
 from mpirpc.rpc._serialization.reducers import is_dense
+from mpirpc.rpc._torch_private import empty_on_cpu
 
 NUMBERS = frozenset((type(None), bool, int, float))
 NAMED = frozenset((types.FunctionType, types.BuiltinFunctionType, type))

@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory._torch_private import empty_on_cpu
 from mpirpc._memory.dtypes import DTYPES, NAMES
 from mpirpc._memory.views import MEMORY, row_major
+from mpirpc.rpc._torch_private import empty_on_cpu
 
 _REMEMBERED_TABLES = 32
 _REMEMBERED_TENSORS = 2048  # in one table

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from mpirpc._memory._torch_private import empty_on_cpu, storage_users
+from mpirpc._memory._torch_private import storage_users
 from mpirpc.rpc import _torch_private
 from mpirpc.rpc._grad import nodes
+from mpirpc.rpc._torch_private import empty_on_cpu
 
 
 def test_a_storage_counts_its_tensors():
