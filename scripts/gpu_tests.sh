@@ -50,6 +50,8 @@ set_up test pytest pytest_mpi hypothesis expecttest charset_normalizer
 cd "$ROOT"
 first=${CUDA_VISIBLE_DEVICES:-0}
 export CUDA_VISIBLE_DEVICES=${first%%,*} OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} PYTHONUNBUFFERED=1
+# Streams share 8 queues by default, so one that a test stalls could hold up another.
+export CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-32}
 # Other plugins that are installed would only slow each rank's start.
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 device=$("$PYTHON" -c 'import torch
@@ -59,12 +61,15 @@ print(torch.accelerator.current_accelerator(check_available=True) or "")')
 
 run_stage() {
     local limited=(timeout --kill-after 3 "${seconds[$1]}")
-    local ranks=("${limited[@]}" "$MPIEXEC" -n 2 "$PYTHON")
+    local files ranks=("${limited[@]}" "$MPIEXEC" -n 2 "$PYTHON")
     local options=(-p mpirpc.testing -p pytest_mpi -q --tb=short --with-mpi --mpi-timeout 40)
     case $1 in
     doctor) "${ranks[@]}" -m mpirpc doctor ;;
     tests) "${ranks[@]}" -m pytest -p tests.support.gpus "${options[@]}" tests/gpu ;;
-    others) "${ranks[@]}" -m pytest "${options[@]}" tests/mpi -k "a_gpu or gpus or cuda or nccl" ;;
+    others) # only these files, since the rest take long to import and need more packages
+        mapfile -t files < <(grep -rlE --include='test_*.py' 'cuda\.is_available|DEVICES' tests/mpi)
+        "${ranks[@]}" -m pytest "${options[@]}" "${files[@]}" -k "a_gpu or gpus or cuda or nccl"
+        ;;
     upstream)
         "${limited[@]}" "$PYTHON" tests/upstream/rpc_tests.py --timeout 30 \
             --list tests/upstream/one_gpu.txt

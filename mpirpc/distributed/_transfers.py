@@ -113,10 +113,12 @@ class Transfer(Work):
             return True
         self._polls += 1
         if not self._polls % POLLS_PER_CHECK:
-            if self.sending or (message := self._message).flow is None:
+            message = self._message
+            source = self._peer if self.sending or message.flow is None else message.source
+            if self.sending or source is None:
                 owner.notices.check(self._operation, only_urgent=True)
-            else:  # the rest never comes if its sender has given up
-                owner.notices.check_received(self._operation, message.source, message.tag)
+            else:  # what a GPU had yet to send never comes if its rank has given up
+                owner.notices.check_received(self._operation, source, message.tag)
         return False
 
     def stop(self, error: BaseException) -> None:

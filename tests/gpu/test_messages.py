@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from mpirpc._memory.gpu import buffers
-from mpirpc._mpi.transfer import staged
+from mpirpc._mpi.transfer import p2p_gpu, staged
 from mpirpc.errors import DeadlineError, LimitError, MpirpcError
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, needs, numbers, on
@@ -156,13 +156,16 @@ def test_with_the_ring_taken_and_no_other_memory_a_piece_waits(rank, monkeypatch
     assert next(tries, None) is None
 
 
-def test_a_send_that_gives_up_halfway_fails_its_receive_and_spares_other_tags(rank, monkeypatch):
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_send_that_gives_up_fails_its_receive_and_spares_other_tags(rank, has_begun, monkeypatch):
     def never_copy(*_):
         while True:
             yield
 
     with monkeypatch.context() as patch:
         patch.setattr(staged, "_copy_out", never_copy)
+        if not has_begun:
+            patch.setattr(p2p_gpu.GpuSend, "is_ready", lambda _: False)
         dist.group.WORLD.set_timeout(timedelta(seconds=30 if rank else 0.2))
         problem = "rank 0 gave up on a send with tag 5" if rank else "send to rank 1 with tag 5"
         with pytest.raises(MpirpcError if rank else DeadlineError, match=problem):
