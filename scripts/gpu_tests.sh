@@ -67,7 +67,7 @@ run_stage() {
     doctor) "${ranks[@]}" -m mpirpc doctor ;;
     tests) "${ranks[@]}" -m pytest -p tests.support.gpus "${options[@]}" tests/gpu ;;
     others) # only these files, since the rest take long to import and need more packages
-        mapfile -t files < <(grep -rlE --include='test_*.py' 'cuda\.is_available|DEVICES' tests/mpi)
+        mapfile -t files < <(grep -rlE --include='test_*.py' 'cuda\.is_available|on_devices' tests/mpi)
         "${ranks[@]}" -m pytest "${options[@]}" "${files[@]}" -k "a_gpu or gpus or cuda or nccl"
         ;;
     upstream)

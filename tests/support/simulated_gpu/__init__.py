@@ -59,7 +59,24 @@ def install():
     torch._register_device_module(NAME, _device_module())
     has_context = lambda index: bool(library.controls.contexts >> index & 1)  # noqa: E731
     setattr(torch._C, f"_{NAME}_hasPrimaryContext", has_context)
+    _add_convolutions()
     return library
+
+
+def _add_convolutions():
+    """torch leaves these two to each backend. They make the host wait for the stream."""
+
+    def forward(given, weight, bias, *terms):
+        bias = None if bias is None else bias.cpu()
+        return torch.convolution(given.cpu(), weight.cpu(), bias, *terms).to(given.device)
+
+    def backward(gradient, given, weight, *terms):
+        tensors = gradient.cpu(), given.cpu(), weight.cpu()
+        found = torch.ops.aten.convolution_backward(*tensors, [gradient.shape[1]], *terms)
+        return tuple(None if each is None else each.to(given.device) for each in found)
+
+    torch.library.impl("aten::convolution_overrideable", "PrivateUse1", forward)
+    torch.library.impl("aten::convolution_backward_overrideable", "PrivateUse1", backward)
 
 
 def _device_module():

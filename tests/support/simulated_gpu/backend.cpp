@@ -27,7 +27,7 @@ using c10::DeviceIndex;
 constexpr auto KIND = c10::DeviceType::PrivateUse1;
 
 int index_of(Device device) {
-  TORCH_CHECK(device.index() < DEVICES, "invalid device ordinal");
+  TORCH_CHECK(device.index() < DEVICES, "CUDA error: invalid device ordinal");
   return device.has_index() ? device.index() : current_device;
 }
 
