@@ -5,8 +5,9 @@
 #   gpu_tests.sh [STAGE...]    doctor, tests, others, upstream, example, bench; by default all
 #   gpu_tests.sh --fetch       where there is a network: put the wheels that it may need in .whl
 #
-# PYTHON (default: python3) must have a torch that sees a GPU, and pytest and hypothesis. Wheels in
-# .whl are installed in a temporary folder for the run; they bring MPICH, mpi4py and pytest-mpi.
+# PYTHON (default: python3) must have a torch that sees a GPU, mpirpc's other requirements, pytest,
+# hypothesis and charset-normalizer. Wheels in .whl are installed in a temporary folder for the run;
+# they bring MPICH, mpi4py, pytest-mpi and expecttest.
 # --fetch takes those for Python 3.12 on x86-64, or for FETCH_PYTHON and FETCH_MACHINE.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
@@ -59,6 +60,13 @@ print(torch.accelerator.current_accelerator(check_available=True) or "")')
 [ -n "$device" ] ||
     fail "torch sees no GPU; scripts/mpirun_tests.sh --gpu runs the tests on a simulated one"
 
+# The benchmark saves 1 GiB several times. A slow disk would use up its time limit.
+fast_folder() {
+    local free
+    free=$(df --output=avail -B1G /dev/shm 2>/dev/null | tail -1)
+    ((${free:-0} >= 8)) && [ -w /dev/shm ] && echo /dev/shm || echo "$scratch"
+}
+
 run_stage() {
     local limited=(timeout --kill-after 3 "${seconds[$1]}")
     local files ranks=("${limited[@]}" "$MPIEXEC" -n 2 "$PYTHON")
@@ -75,7 +83,7 @@ run_stage() {
             --list tests/upstream/one_gpu.txt
         ;;
     example) "${ranks[@]}" examples/transformer.py --device "$device" --steps 30 --sample 40 ;;
-    bench) "${ranks[@]}" benchmarks/gpu.py ;;
+    bench) (cd "$(fast_folder)" && "${ranks[@]}" "$ROOT/benchmarks/gpu.py") ;;
     esac </dev/null
 }
 

@@ -50,6 +50,8 @@ def test_and_not_those_of_a_device_that_no_mpi_knows(monkeypatch):
     monkeypatch.setenv("MPIRPC_GPU_ROUTE", "mpi")
     with pytest.raises(LaunchError, match="is mpi, but no MPI library takes sim pointers"):
         mpirpc.init_rpc()
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 0)
+    assert routes.asked_for() == "mpi"  # a job's other hosts may have GPUs
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,8 @@ def _objection(platform: str | None) -> str | None:
 def asked_for() -> str:
     """The setting, or a LaunchError if it is wrong or cannot work."""
     route = settings.gpu_route()
-    if route == MPI and (objection := _objection(_PLATFORM)):
+    # On a host with no GPU even a CUDA-aware MPI may say no, and it gets no pointers there.
+    if route == MPI and (objection := _objection(_PLATFORM)) and torch.accelerator.device_count():
         raise LaunchError(
             f"MPIRPC_GPU_ROUTE is mpi, but {objection}. Unset it, or use an MPI that takes them."
         )
