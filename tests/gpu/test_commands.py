@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 
 import pytest
 
@@ -72,3 +73,18 @@ def test_the_example_learns_on_the_gpu_as_on_the_cpu(monkeypatch, capsys):
         output = world().bcast(capsys.readouterr().out)
         losses[device] = [*map(float, re.findall(r"step \d loss (\S+)", output))]
     assert len(losses["cpu"]) == 2 and losses[str(GPU)] == pytest.approx(losses["cpu"], abs=1e-3)
+
+
+@gpus.simulated_only
+def test_a_program_runs_on_the_simulated_gpu(monkeypatch, tmp_path, capsys):
+    program = tmp_path / f"program{world().rank}.py"
+    program.write_text(
+        "import sys, torch\n"
+        "ones = torch.ones(1, 1, 2, device=sys.argv[1], requires_grad=True)\n"
+        "torch.nn.functional.conv1d(ones, ones).backward()\n"
+        "print(ones.grad.tolist())\n"
+    )
+    monkeypatch.setattr("sys.argv", ["simulated_gpu", str(program), str(GPU)])
+    monkeypatch.setattr("sys.path", [*sys.path])
+    runpy.run_module("tests.support.simulated_gpu", run_name="__main__")
+    assert capsys.readouterr().out == "[[[2.0, 2.0]]]\n"

@@ -89,7 +89,9 @@ def _device_module():
         is_initialized=lambda: module._initialized,
         is_available=lambda: True,
         device_count=lambda: 2,
-        manual_seed_all=lambda seed: None,
+        manual_seed_all=lambda seed: None,  # it draws from the CPU's generator
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         current_device=torch.accelerator.current_device_index,
         set_device=torch.accelerator.set_device_index,
