@@ -18,13 +18,14 @@ from typing import Any
 from mpirpc._memory import quarantine
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.waiting import LONGEST_NAP
 from mpirpc._process import ending, interrupts
 from mpirpc.errors import DeadlineError, LimitError, MpirpcError, WorkerLostError
 
 # Yields a test for each thing that it must wait for, and leaves the team with its `comm`.
 Steps = Iterator[Callable[[], object]]
 
-_TICK = 0.01
+_TICK = LONGEST_NAP  # making a communicator can take Open MPI hundreds of round trips
 _SECONDS_AT_EXIT = 1.0  # for ranks that are arriving just then
 
 
