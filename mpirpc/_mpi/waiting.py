@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable
@@ -13,14 +14,13 @@ from mpirpc._protocol import pacing
 SPIN_SECONDS = 0.002
 LONGEST_NAP = 0.002
 
-_BYTES_PER_POLL = 16 << 10  # all that MPICH 4.3 on UCX sends in one
-_POLLS_PER_BURST = 256
-_BURST_SECONDS = 0.001
+_BYTES_PER_POLL = 16 << 10  # all that MPICH sends in one, on UCX
+_IDLE_POLLS = 4  # so many in a row end a burst
+_FULL_BURST, _LONGEST_BURST = 0.0001, 0.005
 _POLLS_PER_WAKING = 4  # a library's collective may take only one of its steps at each
 
 # All threads share these. A race costs a poll or a nap, no more.
-_last_burst = 0.0, 0  # its end and its polls
-_crowded_until = 0.0
+_next_full_burst = _crowded_until = 0.0
 _pauses = itertools.count()
 
 
@@ -44,25 +44,27 @@ def in_bursts(test: Callable[[], bool], length: int) -> Callable[[], bool]:
     """The test of requests that move `length` bytes, for a wait that starts now.
 
     Some libraries move a little data at each poll and show no progress, so one poll between naps
-    would starve a transfer. Once naps begin, this polls many times in a row, and then rests. Any
-    poll moves all requests, so a burst also stands for the smaller ones that fall in its rest.
+    would starve a transfer. But such a poll takes several times as long as an idle one, and this
+    polls on until they are as quick as the quickest so far. In case that one was not idle either,
+    the process also polls regardless for a twentieth of the time that its waits nap.
     """
-    polls = min(length // _BYTES_PER_POLL, _POLLS_PER_BURST)
-    if polls < 2:
+    if length <= _BYTES_PER_POLL:
         return test
-    naps_begin = time.monotonic() + SPIN_SECONDS
+    naps_begin, quickest = time.monotonic() + SPIN_SECONDS, math.inf
 
     def burst() -> bool:
-        global _last_burst
-        began, (ended, its_polls) = time.monotonic(), _last_burst
-        if began < naps_begin or (began < ended + LONGEST_NAP and polls <= its_polls):
-            return test()
-        for _ in range(polls):
+        global _next_full_burst
+        nonlocal quickest
+        began = now = not_before = time.monotonic()
+        if began > naps_begin and began > _next_full_burst:
+            not_before, _next_full_burst = began + _FULL_BURST, began + LONGEST_NAP
+        idle = 0
+        while (idle < _IDLE_POLLS or now < not_before) and now < began + _LONGEST_BURST:
             if test():
                 return True
-            if (now := time.monotonic()) > began + _BURST_SECONDS:
-                break
-        _last_burst = now, polls
+            before, now = now, time.monotonic()
+            quickest = min(quickest, now - before)
+            idle = idle + 1 if now - before <= 2 * quickest else 0
         return False
 
     return burst

@@ -18,7 +18,7 @@ class Library:
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self._pass)
         monkeypatch.setattr(waiting, "time", clock)
         monkeypatch.setattr(waiting, "os", SimpleNamespace(sched_yield=lambda: None))
-        monkeypatch.setattr(waiting, "_last_burst", (0.0, 0))
+        monkeypatch.setattr(waiting, "_next_full_burst", 0.0)
         monkeypatch.setattr(waiting, "_crowded_until", 0.0)
 
     def _pass(self, seconds):
@@ -32,11 +32,14 @@ class Library:
         return self._left <= 0
 
 
-def test_naps_do_not_starve_a_transfer_that_moves_only_when_polled(monkeypatch):
-    library = Library(monkeypatch, 256 * MIB, peer_comes=0.2)
-    assert not waiting.wait_until(library.test, 1.0)
-    library = Library(monkeypatch, 256 * MIB, peer_comes=0.2)
-    assert waiting.wait_until(waiting.in_bursts(library.test, 256 * MIB), 0.5)
+@pytest.mark.parametrize(("peer_comes", "seconds"), [(0.2, 0.3), (0.0, 0.8)])
+def test_naps_do_not_starve_a_transfer_that_moves_only_when_polled(
+    monkeypatch, peer_comes, seconds
+):
+    library = Library(monkeypatch, 256 * MIB, peer_comes)
+    assert not waiting.wait_until(library.test, 5.0)
+    library = Library(monkeypatch, 256 * MIB, peer_comes)
+    assert waiting.wait_until(waiting.in_bursts(library.test, 256 * MIB), seconds)
 
 
 @pytest.mark.parametrize("transfers", [1, 20])
