@@ -6,7 +6,7 @@ then go on apart, until each is one rank. The other collectives take the same pa
 them, in either direction. Up to `radix` ranks, that is one round of direct exchange.
 
 A part takes every `radix`-th rank. So the first round, which moves the most, is between
-neighbouring ranks, and those usually share a host.
+neighbouring ranks. The first rounds may have radices of their own, to keep them within hosts.
 
 Blocks are numbered by their place in `owners`, where those of a part lie side by side.
 """
@@ -14,6 +14,7 @@ Blocks are numbered by their place in `owners`, where those of a part lie side b
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,27 +37,41 @@ class _Split(NamedTuple):
     mine: int  # this rank's part
 
 
+def within_hosts(hosts: Sequence[int], radix: int) -> tuple[int, ...]:
+    """The radices of first rounds that stay within hosts, given each rank's host.
+
+    There are none unless each host but the last has the same number of consecutive ranks.
+    """
+    *runs, last = (len(list(run)) for _, run in itertools.groupby(hosts))
+    if len(set(runs)) != 1 or last > runs[0]:
+        return ()
+    radices, left = [], runs[0]
+    while (factor := next(each for each in range(radix, 0, -1) if not left % each)) > 1:
+        radices.append(factor)
+        left //= factor
+    return tuple(radices)
+
+
 @functools.lru_cache(maxsize=16)
-def owners(size: int, radix: int) -> tuple[int, ...]:
+def owners(size: int, radix: int, first: tuple[int, ...] = ()) -> tuple[int, ...]:
     """The rank that owns each block."""
-
-    def of(ranks: range) -> list[int]:
-        if len(ranks) <= radix:
-            return list(ranks)
-        return [rank for part in _parts(ranks, radix) for rank in of(part)]
-
-    return tuple(of(range(size)))
+    parts, radices = [range(size)], iter(first)
+    while len(parts) < size:
+        count = next(radices, radix)
+        parts = [part for ranks in parts for part in _parts(ranks, count)]
+    return tuple(part[0] for part in parts)
 
 
 class Schedule:
     """One rank's rounds. Ranks differ in how many they have, but each has at least one."""
 
-    def __init__(self, rank: int, size: int, radix: int) -> None:
-        self.rank, self.size, self.radix = rank, size, radix
+    def __init__(self, rank: int, size: int, radix: int, first: tuple[int, ...] = ()) -> None:
+        self.rank, self.size = rank, size
         self._splits: list[_Split] = []
-        ranks, start = range(size), 0
+        ranks, start, radices = range(size), 0, iter(first)
         while len(ranks) > 1 or not self._splits:
-            parts, blocks, mine = _parts(ranks, radix), [], ranks.index(rank) % radix
+            count = next(radices, radix)
+            parts, blocks, mine = _parts(ranks, count), [], ranks.index(rank) % count
             for part in parts:
                 blocks.append(range(start, start := start + len(part)))
             self._splits.append(_Split(parts, blocks, mine))
@@ -98,6 +113,27 @@ class Schedule:
             and _counterpart(parts, other, its_row, mine) == self.rank
         ]
         return Round(sends, receives)
+
+
+class Tree:
+    """The paths of a scatter in which a part's ranks are consecutive, so that few leave a host.
+
+    That is a `Schedule` with ranks and blocks changing places. Each rank's block has its number.
+    """
+
+    def __init__(self, rank: int, size: int, radix: int) -> None:
+        self._owners = owners(size, radix)
+        self._rank_of = sorted(range(size), key=self._owners.__getitem__)
+        self._schedule = Schedule(self._owners[rank], size, radix)
+
+    def scatter(self, root: int) -> list[Round]:
+        return [
+            Round(*([Message(self._rank_of[peer], blocks) for peer, blocks in side] for side in it))
+            for it in self._schedule.scatter(self._owners[root])
+        ]
+
+    def gather(self, root: int) -> list[Round]:
+        return _backwards(self.scatter(root))
 
 
 def _parts(ranks: range, radix: int) -> list[range]:

@@ -153,17 +153,23 @@ class NarrowFloatReducer(Reducer):
         # One operation on 16-bit floats is already done in float32, so a pair needs no copies.
         is_pair = len(parts) == 2 and is_first and is_last and self.itemsize == 2 and not is_mean
 
-        def chunks(buffer: memoryview, is_narrow: bool) -> tuple[torch.Tensor, ...]:
-            dtype = self.dtype if is_narrow else torch.float32
-            return torch.frombuffer(buffer, dtype=dtype).split(_SERIAL_ELEMENTS)
+        def chunks(buffer: memoryview, is_narrow: bool) -> Sequence[torch.Tensor]:
+            whole = torch.frombuffer(buffer, dtype=self.dtype if is_narrow else torch.float32)
+            return whole.split(_SERIAL_ELEMENTS) if whole.numel() > _SERIAL_ELEMENTS else [whole]
 
         with torch.inference_mode():
             columns = chunks(into, is_last), *(chunks(part, is_first) for part in parts)
+            room = wide = torch.empty(0, dtype=torch.float32, device="cpu")
             for out, first, *rest in zip(*columns, strict=True):
                 if is_pair:
                     function(first, rest[0], out=out)
                     continue
-                total = first.to(torch.float32, copy=True)
+                if room.numel() != (count := out.numel()):
+                    room, wide = room.new_empty(count), room.new_empty(count)
+                total = room if is_last else out
+                if is_first or not rest:
+                    first = total.copy_(first)
                 for part in rest:
-                    function(total, part.float(), out=total)
-                out.copy_(total.div_(ranks) if is_mean else total)
+                    first = function(first, wide.copy_(part) if is_first else part, out=total)
+                if is_last:
+                    out.copy_(total.div_(ranks) if is_mean else total)

@@ -89,7 +89,7 @@ class Collectives:
         elif len(buffer) <= TREE_BYTES or self.size <= _TREE_RANKS:
             self._trees.broadcast(self, buffer, root)
         else:
-            self._rounds.broadcast(self, buffer, root)
+            self._rounds.for_length(self, len(buffer)).broadcast(self, buffer, root)
 
     def all_to_all(self, sends: Sequence[memoryview], receives: Sequence[memoryview]) -> None:
         """Blocks are by rank. Large ones go as plain messages, since MPI's counts may overflow."""
@@ -131,7 +131,7 @@ class Collectives:
     def allgather_blocks(self, mine: memoryview, blocks: Sequence[memoryview]) -> None:
         """Fill a block for each rank. `mine` may be this rank's."""
         if self.relays:
-            self._rounds.all_gather(self, mine, blocks)
+            self._rounds.for_length(self, sum(map(len, blocks))).all_gather(self, mine, blocks)
         else:
             self._exchange(dict.fromkeys(range(self.size), mine), dict(enumerate(blocks)))
 
@@ -165,7 +165,7 @@ class Collectives:
             self.allgather(buffer, joined)
             reducer.fold(buffer, pieces(joined, length), size)
         else:
-            self._rounds.reduce(self, buffer, reducer, None)
+            self._rounds.for_length(self, length).reduce(self, buffer, reducer, None)
 
     def sum_small(self, tensor: Tensor, address: int, length: int, datatype: Datatype) -> None:
         """`begin` and `allreduce` in the fewest calls, for a small sum of one of MPI's types.
@@ -189,7 +189,7 @@ class Collectives:
     def reduce(self, buffer: memoryview, reducer: Reducer, root: int) -> None:
         """Only the buffer of `root` changes."""
         if not reducer.native or len(buffer) > SMALL_BYTES * min(self.size, _NATIVE_RANKS):
-            return self._rounds.reduce(self, buffer, reducer, root)
+            return self._rounds.for_length(self, len(buffer)).reduce(self, buffer, reducer, root)
         datatype, operation = self._native(reducer.native)
         total = self._scratch.take("received", len(buffer))
         into = (total, datatype) if self.rank == root else None
@@ -203,7 +203,8 @@ class Collectives:
         self, blocks: Sequence[memoryview], into: memoryview, reducer: Reducer
     ) -> None:
         """Reduce every rank's block for this rank. `into` may be one of the blocks."""
-        self._rounds.reduce_scatter(self, blocks, into, reducer)
+        rounds = self._rounds.for_length(self, sum(map(len, blocks)))
+        rounds.reduce_scatter(self, blocks, into, reducer)
 
     def _exchange(
         self, sends: Mapping[int, memoryview], receives: Mapping[int, memoryview]

@@ -7,19 +7,22 @@ ranks relay blocks, which are first packed in the schedule's order to make one m
 from __future__ import annotations
 
 import itertools
+import socket
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
+import xxhash
 
 from mpirpc._memory.views import pieces
-from mpirpc._protocol.schedule import Round, Schedule, owners
+from mpirpc._protocol.schedule import Round, Schedule, owners, within_hosts
 
 RADIX = 8
 # A window has this much of each rank's block, so that it is still in the cache when it is added.
 # At 64 MiB that takes a third of the time of MPI's own reduction.
 STEP_BYTES = 1 << 20
 WINDOW_BYTES = 16 << 20  # in a large team, steps shrink to fit in this
+HOST_AWARE_BYTES = 512 << 10  # beyond, fewer bytes between hosts are worth one more round
 
 Messages = Sequence[tuple[int, memoryview]]  # with their peers
 Copies = Sequence[tuple[memoryview, memoryview]]  # into, and from
@@ -78,10 +81,25 @@ class Scratch:
 class Rounds:
     """Lists of blocks are by rank. The link is passed in each call, to avoid a cycle with it."""
 
-    def __init__(self, rank: int, size: int, scratch: Scratch) -> None:
-        self.relays = size > RADIX
+    def __init__(self, rank: int, size: int, scratch: Scratch, first: tuple[int, ...] = ()) -> None:
+        """`first` has the radices of the first rounds."""
+        self.relays = size > (*first, RADIX)[0]
         self._rank, self._size, self._scratch = rank, size, scratch
-        self._schedule, self._owners = Schedule(rank, size, RADIX), owners(size, RADIX)
+        self._schedule = Schedule(rank, size, RADIX, first)
+        self._owners = owners(size, RADIX, first)
+        self._by_hosts: Rounds | None = None
+
+    def for_length(self, link: Link, length: int) -> Rounds:
+        """The rounds for this many bytes. The first call for many has the ranks compare hosts."""
+        if length <= HOST_AWARE_BYTES or self._size < 3:
+            return self
+        if self._by_hosts is None:
+            joined = self._scratch.take("hosts", 8 * self._size)
+            mine = memoryview(xxhash.xxh3_64_digest(socket.gethostname().encode()))
+            self.all_gather(link, mine, pieces(joined, 8))
+            first = within_hosts(joined.cast("Q"), RADIX)
+            self._by_hosts = Rounds(self._rank, self._size, self._scratch, first)
+        return self._by_hosts
 
     def reduce(self, link: Link, buffer: memoryview, reducer: Reducer, root: int | None) -> None:
         """Only the buffer of `root` changes. With None, every rank's does."""
@@ -110,7 +128,7 @@ class Rounds:
             self._reduce(link, held, edges, into[at : at + step], reducer)
 
     def all_gather(self, link: Link, mine: memoryview, blocks: Sequence[memoryview]) -> None:
-        """For a team that relays."""
+        """It always packs, which only a team that relays needs."""
         step = step_of(self._size)
         for at in range(0, max(map(len, blocks)), step):
             parts = [blocks[owner][at : at + step] for owner in self._owners]

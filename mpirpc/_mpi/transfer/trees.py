@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mpirpc._mpi.transfer.rounds import Blocks, Copies, Link, Messages, Scratch, cut, move, step_of
-from mpirpc._protocol.schedule import Round, Schedule, owners
+from mpirpc._protocol.schedule import Round, Tree
 
 # For gather and scatter. Only the root pays for more peers, and all pay for one more round.
 RADIX = 64
@@ -21,8 +21,7 @@ class Trees:
     def __init__(self, rank: int, size: int, scratch: Scratch) -> None:
         self.relays = size > RADIX
         self._rank, self._size, self._scratch = rank, size, scratch
-        self._binary, self._wide = Schedule(rank, size, 2), Schedule(rank, size, RADIX)
-        self._place_of = np.argsort(owners(size, RADIX)).tolist()
+        self._binary, self._wide = Tree(rank, size, 2), Tree(rank, size, RADIX)
 
     def broadcast(self, link: Link, buffer: memoryview, root: int) -> None:
         """The fewest messages, but the root sends the whole buffer to each of its children."""
@@ -50,15 +49,15 @@ class Trees:
 
         Only the two ends of a block's path know its length, so the lengths take the paths first.
         """
-        size, step, place_of = self._size, step_of(self._size), self._place_of
+        size, step = self._size, step_of(self._size)
         room = self._scratch.take("lengths", 8 * size)
         lengths = np.frombuffer(room, np.int64)
         lengths[:] = 0
         for owner, block in given:
-            lengths[place_of[owner]] = len(block)
+            lengths[owner] = len(block)
         move(link, rounds, cut(room, range(0, 8 * (size + 1), 8)))
         for owner, block in due:
-            if (length := lengths[place_of[owner]]) != len(block):
+            if (length := lengths[owner]) != len(block):
                 raise BufferError(
                     f"the ranks disagree on a size: for rank {owner} of the group, {length:,} "
                     f"bytes were sent and {len(block):,} expected"
@@ -74,7 +73,7 @@ class Trees:
     def _paired(self, held: Blocks, blocks: Messages, at: int, step: int) -> Copies:
         """A window of each relayed block, after its place among those `held`."""
         return [
-            (held(range(place := self._place_of[owner], place + 1)), block[at : at + step])
+            (held(range(owner, owner + 1)), block[at : at + step])
             for owner, block in blocks
             if self.is_relayed(block)
         ]

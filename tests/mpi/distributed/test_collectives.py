@@ -4,7 +4,7 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
 from mpirpc._memory import views
-from mpirpc._mpi.transfer import collectives
+from mpirpc._mpi.transfer import collectives, rounds
 from tests.support.data import direct_and_relayed, on_devices, same, strided, values
 
 pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -26,6 +26,7 @@ pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning
 @direct_and_relayed
 def test_every_collective(rank, size, shape, dtype, layout, async_op, large, device, monkeypatch):
     if large:
+        monkeypatch.setattr(rounds, "HOST_AWARE_BYTES", 16)
         monkeypatch.setattr(collectives, "SMALL_BYTES", 4)
         monkeypatch.setattr(views, "PIECE_BYTES", 16)
         monkeypatch.setattr(collectives, "TREE_BYTES", 20)

@@ -24,6 +24,7 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 def length(request, monkeypatch):
     """Lengths that take each algorithm. The large one has several steps, the last one ragged."""
     if request.param == "large":
+        monkeypatch.setattr(rounds, "HOST_AWARE_BYTES", 16)
         monkeypatch.setattr(collectives, "SMALL_BYTES", 8)
         monkeypatch.setattr(rounds, "STEP_BYTES", 128)
     return 131

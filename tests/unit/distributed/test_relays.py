@@ -1,8 +1,10 @@
 """Groups too large for direct exchange, as threads on an MPI in memory."""
 
 import contextlib
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -98,6 +100,39 @@ def test_partial_results_lose_nothing_on_their_way(size, radix, monkeypatch):
         on_each(made, run)
 
 
+@pytest.mark.parametrize("hosts", ["aaabbb", "aabbc"])
+def test_large_collectives_reduce_within_a_host_first(hosts, monkeypatch):
+    size, here = len(hosts), threading.local()
+    inputs, far = values(0, (size, 96 * size)), []
+    send, swap = memory_mpi.Comm.Isend, collectives.Collectives.swap
+
+    def counted(comm, buffer, peer, tag):
+        far.append(len(buffer) * (hosts[peer] != hosts[comm.rank]))
+        return send(comm, buffer, peer, tag)
+
+    def swap_on_a_host(wire, *arguments):
+        here.name = hosts[wire.rank]
+        swap(wire, *arguments)
+
+    def run(group, rank):
+        group.allreduce(torch.ones(size * 9)).wait()  # so that its thread has a host
+        group.allreduce(total := inputs[rank].bfloat16()).wait()
+        same(total.float(), inputs.sum(0))
+        group.reduce_scatter_single(part := torch.empty(96), inputs[rank]).wait()
+        same(part, inputs.sum(0).chunk(size)[rank])
+        group.broadcast(copy := inputs[rank].clone(), 2).wait()
+        same(copy, inputs[2])
+
+    monkeypatch.setattr(rounds, "HOST_AWARE_BYTES", 400)
+    monkeypatch.setattr(rounds, "socket", SimpleNamespace(gethostname=lambda: here.name))
+    monkeypatch.setattr(collectives.Collectives, "swap", swap_on_a_host)
+    with groups(size) as made:
+        on_each(made, run)
+        monkeypatch.setattr(memory_mpi.Comm, "Isend", counted)
+        on_each(made, lambda group, rank: group.allreduce(inputs[rank].clone()).wait())
+    assert sum(far) == 2 * (len(set(hosts)) - 1) * inputs[0].nbytes
+
+
 def test_a_rank_talks_to_few_others(monkeypatch):
     set_radix(monkeypatch, 2)
     pairs, send = set(), memory_mpi.Comm.Isend
@@ -139,22 +174,22 @@ def test_a_block_that_is_longer_than_its_place_is_an_error(radix, expected, monk
 
 
 def test_a_relay_passes_on_nothing_from_a_rank_that_has_broken_off(monkeypatch):
-    """Rank 0's block goes through rank 1 to rank 3, to which its notice is still on its way."""
+    """Rank 0 scatters through rank 2 to rank 3, to which its notice is still on its way."""
     set_radix(monkeypatch, 2)
     with groups(4) as made:
-        receive = made[1]._team.comm.Irecv
+        receive = made[2]._team.comm.Irecv
 
         def break_off_and_receive(*arguments):
-            made[0]._wire.notices._tell([1], failures._BROKE_OFF, 0)
+            made[0]._wire.notices._tell([2], failures._BROKE_OFF, 0)
             return receive(*arguments)
 
-        monkeypatch.setattr(made[1]._team.comm, "Irecv", break_off_and_receive)
-        monkeypatch.setattr(made[1]._wire.notices, "send", lambda _: None)
+        monkeypatch.setattr(made[2]._team.comm, "Irecv", break_off_and_receive)
+        monkeypatch.setattr(made[2]._wire.notices, "send", lambda _: None)
         outputs = [torch.zeros(1) for _ in made]
         works = [
             group.scatter(output, [[torch.ones(1)] * 4 if group is made[0] else []], 0)
             for group, output in zip(made, outputs, strict=True)
         ]
-        with pytest.raises(MpirpcError, match="rank 1: .*rank 0 was interrupted"):
-            works[1].wait()
-        assert not made[1]._team.comm.context.unmatched[3] and not works[3].is_completed()
+        with pytest.raises(MpirpcError, match="rank 2: .*rank 0 was interrupted"):
+            works[2].wait()
+        assert not made[2]._team.comm.context.unmatched[3] and not works[3].is_completed()

@@ -3,12 +3,19 @@
 import math
 from collections import Counter, defaultdict, deque
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from mpirpc._protocol.schedule import Schedule, owners
+from mpirpc._protocol.schedule import Schedule, Tree, owners, within_hosts
 
-jobs = given(st.integers(1, 70), st.integers(2, 9), st.randoms(use_true_random=True))
+radices = st.integers(2, 9)
+jobs = given(
+    st.integers(1, 70),
+    radices,
+    st.lists(radices, max_size=2).map(tuple),
+    st.randoms(use_true_random=True),
+)
 brief = settings(max_examples=60, deadline=None)
 
 
@@ -34,36 +41,38 @@ def play(rounds, held, random):
                 held[receiver][block] = held[receiver].get(block, Counter()) + value
 
 
-def schedules(size, radix):
-    return [Schedule(rank, size, radix) for rank in range(size)]
+def schedules(size, radix, first):
+    return [Schedule(rank, size, radix, first) for rank in range(size)]
 
 
 @brief
 @jobs
-def test_reduce_scatter_gives_each_owner_every_contribution_once(size, radix, random):
-    everyone = schedules(size, radix)
+def test_reduce_scatter_gives_each_owner_every_contribution_once(size, radix, first, random):
+    everyone = schedules(size, radix, first)
     held = [{block: Counter([(rank, block)]) for block in range(size)} for rank in range(size)]
     play([each.reduce_scatter for each in everyone], held, random)
     for rank, each in enumerate(everyone):
-        assert owners(size, radix)[each.block] == rank and list(each.kept[-1]) == [each.block]
+        assert owners(size, radix, first)[each.block] == rank and list(each.kept[-1]) == [
+            each.block
+        ]
         assert held[rank][each.block] == Counter((other, each.block) for other in range(size))
 
 
 @brief
 @jobs
-def test_all_gather_gives_every_rank_each_block_once(size, radix, random):
-    everyone = schedules(size, radix)
+def test_all_gather_gives_every_rank_each_block_once(size, radix, first, random):
+    everyone = schedules(size, radix, first)
     held = [{each.block: Counter([each.rank])} for each in everyone]
     play([each.all_gather for each in everyone], held, random)
-    expected = {block: Counter([rank]) for block, rank in enumerate(owners(size, radix))}
+    expected = {block: Counter([rank]) for block, rank in enumerate(owners(size, radix, first))}
     assert held == [expected] * size
 
 
 @brief
 @jobs
-def test_gather_and_scatter_reach_any_root_and_every_rank(size, radix, random):
-    everyone, root = schedules(size, radix), random.randrange(size)
-    whole = {block: Counter([rank]) for block, rank in enumerate(owners(size, radix))}
+def test_gather_and_scatter_reach_any_root_and_every_rank(size, radix, first, random):
+    everyone, root = schedules(size, radix, first), random.randrange(size)
+    whole = {block: Counter([rank]) for block, rank in enumerate(owners(size, radix, first))}
     held = [{each.block: Counter([each.rank])} for each in everyone]
     play([each.gather(root) for each in everyone], held, random)
     assert held[root] == whole
@@ -83,7 +92,29 @@ def test_a_ranks_messages_are_logarithmic_and_its_traffic_is_near_the_least(size
     assert sum(len(blocks) for each in rounds for _, blocks in each.receives) < 3 * size
 
 
-def test_the_first_round_stays_among_neighbours():
-    for rank in (0, 13, 4095):
-        sends, receives = Schedule(rank, 4096, 8).reduce_scatter[0]
-        assert {peer // 8 for peer, _ in [*sends, *receives]} == {rank // 8}
+@brief
+@given(st.integers(1, 70), radices, st.randoms(use_true_random=True))
+def test_a_tree_moves_each_ranks_block_under_its_own_number(size, radix, random):
+    everyone, root = [Tree(rank, size, radix) for rank in range(size)], random.randrange(size)
+    held = [{rank: Counter([rank])} for rank in range(size)]
+    play([each.gather(root) for each in everyone], held, random)
+    assert held[root] == {rank: {rank: 1} for rank in range(size)}
+
+
+def test_a_tree_enters_each_host_once():
+    senders = [Tree(rank, 64, 2).scatter(21)[0].receives for rank in range(64)]
+    assert sum(it[0].peer // 8 != rank // 8 for rank, it in enumerate(senders) if it) == 7
+
+
+@pytest.mark.parametrize("each_has", [2, 4, 6, 12, 64])
+def test_only_what_a_host_has_reduced_leaves_it(each_has):
+    hosts = [rank // each_has for rank in range(5 * each_has)]
+    first = within_hosts(hosts, 8)
+    for rank, host in enumerate(hosts):
+        rounds = Schedule(rank, len(hosts), 8, first).reduce_scatter
+        assert sum(len(b) for it in rounds for peer, b in it.sends if hosts[peer] != host) == 4
+
+
+@pytest.mark.parametrize("hosts", [[0, 0, 0], [0, 1, 0, 1], [0, 1, 1], [0, 0, 1, 2, 2]])
+def test_hosts_with_no_regular_layout_change_nothing(hosts):
+    assert within_hosts(hosts, 8) == ()
