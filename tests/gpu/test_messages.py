@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from mpi4py import MPI
 
 from mpirpc._memory.gpu import buffers
 from mpirpc._mpi.transfer import p2p_gpu, staged
@@ -60,6 +61,14 @@ def test_any_size_and_strides_into_a_longer_tensor_from_any_rank(rank, ends, rou
             expected = numbers(step * (size + 3), 9)
             expected[: step * size : step] = numbers(step * size)[::step]
             assert torch.equal(whole.cpu(), expected)
+
+
+def test_a_message_from_a_cpu_whose_size_overflows_mpis_count(rank, monkeypatch):
+    class Status(MPI.Status):
+        count = MPI.UNDEFINED  # as Open MPI gives from 2 GiB
+
+    monkeypatch.setattr(MPI, "Status", Status)
+    check_a_message(rank, LARGE, "cpu to gpu")
 
 
 @SIZES

@@ -70,7 +70,7 @@ class GpuReceive(Receive):
         if self._copied is None:
             if not self._may_write():
                 return False
-            size = self._status.count
+            size = self._status.Get_elements(self._port.mpi.BYTE)  # `count` may end at 2 GiB
             self._copied = staged.start_copy_in(self._loan.tensor[:size], self._room[:size])
         return self._copied.has_passed()
 
