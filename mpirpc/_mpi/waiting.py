@@ -18,9 +18,11 @@ _BYTES_PER_POLL = 16 << 10  # all that MPICH sends in one, on UCX
 _IDLE_POLLS = 4  # so many in a row end a burst
 _FULL_BURST, _LONGEST_BURST = 0.0001, 0.005
 _POLLS_PER_WAKING = 4  # a library's collective may take only one of its steps at each
+_LONGEST_CROWDED = 0.8
 
 # All threads share these. A race costs a poll or a nap, no more.
 _next_full_burst = _crowded_until = 0.0
+_crowded_for = pacing.CROWDED
 _pauses = itertools.count()
 
 
@@ -86,9 +88,9 @@ def pause(waited: float) -> None:
 
     With more processes than cores a yield may do nothing, as between sessions under Linux, and the
     awaited rank then runs only when this one's time slice ends. So after a long loss of the core,
-    waits sleep from their start for a while.
+    waits sleep from their start for a while: twice as long each time that it recurs at once.
     """
-    global _crowded_until
+    global _crowded_until, _crowded_for
     began, seconds = time.monotonic(), 0.0
     if began < _crowded_until:
         if next(_pauses) % _POLLS_PER_WAKING:
@@ -99,4 +101,7 @@ def pause(waited: float) -> None:
     else:
         time.sleep(seconds := min(waited / 50, LONGEST_NAP))
     if (now := time.monotonic()) > began + seconds + pacing.TICK:
-        _crowded_until = now + pacing.CROWDED
+        if began >= _crowded_until:
+            recurs = began < _crowded_until + pacing.CROWDED
+            _crowded_for = min(2 * _crowded_for, _LONGEST_CROWDED) if recurs else pacing.CROWDED
+        _crowded_until = now + _crowded_for

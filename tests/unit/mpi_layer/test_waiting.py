@@ -19,7 +19,8 @@ class Library:
         monkeypatch.setattr(waiting, "time", clock)
         monkeypatch.setattr(waiting, "os", SimpleNamespace(sched_yield=lambda: None))
         monkeypatch.setattr(waiting, "_next_full_burst", 0.0)
-        monkeypatch.setattr(waiting, "_crowded_until", 0.0)
+        monkeypatch.setattr(waiting, "_crowded_until", -1.0)
+        monkeypatch.setattr(waiting, "_crowded_for", 0.05)
 
     def _pass(self, seconds):
         self.now += seconds
@@ -58,6 +59,7 @@ def test_waits_sleep_for_a_while_after_a_yield_has_lost_a_time_slice(monkeypatch
         library.now += 0.003
 
     monkeypatch.setattr(waiting.os, "sched_yield", lose_the_core)
-    while library.now < 0.1:
+    while library.now < 0.7:
         waiting.wait_until(library.test, 0.001)
-    assert len(yields) == 2 and library.polling < 0.2 * library.now
+    assert yields == pytest.approx([0, 0.05, 0.15, 0.35], abs=0.02)
+    assert library.polling < 0.2 * library.now
