@@ -87,21 +87,25 @@ def pause(waited: float) -> None:
     """Let others run between two polls: yield the core at first, and sleep later.
 
     With more processes than cores a yield may do nothing, as between sessions under Linux, and the
-    awaited rank then runs only when this one's time slice ends. So after a long loss of the core,
-    waits sleep from their start for a while: twice as long each time that it recurs at once.
+    awaited rank then runs only when this one's time slice ends. So after another process has long
+    had the core, waits sleep from their start for a while: twice as long if that recurs at once.
     """
     global _crowded_until, _crowded_for
     began, seconds = time.monotonic(), 0.0
-    if began < _crowded_until:
-        if next(_pauses) % _POLLS_PER_WAKING:
-            return
+    is_crowded = began < _crowded_until
+    if is_crowded and next(_pauses) % _POLLS_PER_WAKING:
+        return
+    used = time.process_time()
+    if is_crowded:
         time.sleep(seconds := min(max(waited / 12, pacing.SHORTEST_SLEEP), LONGEST_NAP))
     elif waited < SPIN_SECONDS:
         os.sched_yield()
     else:
         time.sleep(seconds := min(waited / 50, LONGEST_NAP))
-    if (now := time.monotonic()) > began + seconds + pacing.TICK:
-        if began >= _crowded_until:
+    lost = (now := time.monotonic()) - began - seconds
+    # Yielding does work towards the rank's own compute, which a sleeper would keep interrupting.
+    if lost > pacing.TICK and lost - (time.process_time() - used) > pacing.TICK:
+        if not is_crowded:
             recurs = began < _crowded_until + pacing.CROWDED
             _crowded_for = min(2 * _crowded_for, _LONGEST_CROWDED) if recurs else pacing.CROWDED
         _crowded_until = now + _crowded_for

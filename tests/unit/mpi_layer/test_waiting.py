@@ -13,9 +13,11 @@ class Library:
     """Sends 16 KiB at each poll, once the peer has come."""
 
     def __init__(self, monkeypatch, length, peer_comes):
-        self.now = self.polling = 0.0
+        self.now = self.polling = self.computing = 0.0
         self._left, self._peer_comes = length, peer_comes
-        clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self._pass)
+        clock = SimpleNamespace(
+            monotonic=lambda: self.now, sleep=self._pass, process_time=lambda: self.computing
+        )
         monkeypatch.setattr(waiting, "time", clock)
         monkeypatch.setattr(waiting, "os", SimpleNamespace(sched_yield=lambda: None))
         monkeypatch.setattr(waiting, "_next_full_burst", 0.0)
@@ -63,3 +65,16 @@ def test_waits_sleep_for_a_while_after_a_yield_has_lost_a_time_slice(monkeypatch
         waiting.wait_until(library.test, 0.001)
     assert yields == pytest.approx([0, 0.05, 0.15, 0.35], abs=0.02)
     assert library.polling < 0.2 * library.now
+
+
+def test_waits_go_on_yielding_to_the_ranks_own_compute(monkeypatch):
+    library = Library(monkeypatch, 1, peer_comes=9.0)
+
+    def compute():
+        library.now += 0.003
+        library.computing += 0.003
+
+    monkeypatch.setattr(waiting.os, "sched_yield", compute)
+    for _ in range(10):
+        waiting.wait_until(library.test, 0.001)
+    assert library.computing == pytest.approx(0.03)
