@@ -18,6 +18,11 @@ CROWDED = 0.05  # how long to sleep in place of yielding, after a yield has lost
 _SHORTEST_NAP, _NAP, _LONGEST_NAP = 0.0001, 0.0008, 0.008
 
 
+def spin(packing: float) -> float:
+    """A message that took long to pack takes its receiver as long, to unpack and to answer."""
+    return SPIN + min(3 * packing, 2 * SPIN)
+
+
 def nap(quiet: float) -> float:
     """After a long quiet, a nap adds only a small share to the time between two messages."""
     return min(max(min(quiet / 2, _NAP), quiet / 64, _SHORTEST_NAP), _LONGEST_NAP)

@@ -173,7 +173,8 @@ def rpc_sync(
         TypeError, ValueError: An argument is of the wrong kind, or the timeout is invalid.
     """
     agent = current.agent()
-    check_call(func, args)
+    if not (callable(func) and (args is None or type(args) is tuple)):
+        check_call(func, args)
     return agent.caller.call(agent.workers.rank_of(to), func, args, kwargs, timeout)
 
 

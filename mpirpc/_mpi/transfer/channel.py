@@ -128,12 +128,13 @@ class Channel:
             loans = [Loan(memoryview(body)), *loans]
         else:
             head += body
-        size = len(head) + sum(len(loan.view) for loan in loans)
+        sizes = [len(loan.view) for loan in loans]
+        size = len(head) + sum(sizes)
         with self._lock:
             try:
                 outbox = self._outboxes.get(to) or self._add_outbox(to)
                 if self._admit(outbox, size, token, True):
-                    terms = (head, has_body, loans, self._piece_bytes, is_guarded, token)
+                    terms = (head, has_body, loans, sizes, self._piece_bytes, is_guarded, token)
                     if ends:
                         outbox.add_staged(*terms, self.routes, ends)
                         self._expect(size)
@@ -287,7 +288,8 @@ class Channel:
                 self.lose(source)
             if taken is not None:
                 del self._inboxes[source]
-                self.following += [(source, data, None) for data in inbox.take_small()]
+                if inbox.items:
+                    self.following += [(source, data, None) for data in inbox.take_small()]
                 if not inbox.is_empty:
                     self._inboxes[source] = inbox  # at the end, so that peers take turns
                 elif not (self._sending or self._inboxes):

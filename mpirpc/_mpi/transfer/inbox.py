@@ -46,12 +46,12 @@ class Inbox:
         self.moving = 0  # the bytes on their way, if the last `take` saw any move
         self._comm, self._rank, self._pool, self._sink = bulk_comm, rank, pool, sink
         self._receives: deque[tuple[Request, bytearray, bool]] = deque()
-        self._items: deque[bytes | bytearray | tuple[object, ...]] = deque()
+        self.items: deque[bytes | bytearray | tuple[object, ...]] = deque()
         self._large: _Large | None = None
 
     @property
     def is_empty(self) -> bool:
-        return not (self._receives or self._items or self._large)
+        return not (self._receives or self.items or self._large)
 
     def add(self, request: Request, data: bytearray, is_batch: bool) -> None:
         self._receives.append((request, data, is_batch))
@@ -60,16 +60,16 @@ class Inbox:
         """The next message, if all of it is here."""
         self.moving = 0
         if self._large is None:
-            if not self._items:
+            if not self.items:
                 request, data, is_batch = self._receives[0]
                 if not request.Test():
                     return None
                 self._receives.popleft()
-                self._items += marshal.loads(data) if is_batch else [data]
-            item = self._items.popleft()
+                self.items += marshal.loads(data) if is_batch else [data]
+            item = self.items.popleft()
             if not isinstance(item, tuple):
                 return item, None
-            self._large = self._begin(Announcement._make(item))
+            self._large = self._begin(tuple.__new__(Announcement, item))
         announcement, flow, storages, shortage = self._large
         before = flow.pieces_moved, flow.pieces_in_flight
         if not flow.advance():
@@ -83,7 +83,7 @@ class Inbox:
 
     def take_small(self) -> list[bytes | bytearray]:
         """After a `take` that gave a message, those of its batch up to the next large one."""
-        items, small = self._items, []
+        items, small = self.items, []
         while items and not isinstance(item := items[0], tuple):
             small.append(item)
             items.popleft()
@@ -95,14 +95,13 @@ class Inbox:
             terms = (self._rank, tag, sizes, places, piece_bytes, is_guarded)
             opened = staged.open_inflow(self._comm, self._routes, *terms, self._pool, self._sink)
             return announcement, *opened
+        storages, loans = [], []
         try:
-            storages = [self._pool.take(size) for size in sizes]
+            for size in sizes:
+                storages.append(storage := self._pool.take(size))
+                loans.append(Loan(memory_at(storage.data_ptr(), size), (storage,)))
         except MemoryError:
-            storages = []
-        loans = [
-            Loan(memory_at(storage.data_ptr(), size), [storage])
-            for storage, size in zip(storages, sizes, strict=False)
-        ] or self._sink.in_place_of(sizes, piece_bytes)
+            storages, loans = [], self._sink.in_place_of(sizes, piece_bytes)
         flow = bulk.Inflow(self._comm, self._rank, tag, loans, piece_bytes, is_guarded)
         return announcement, flow, storages, ""
 

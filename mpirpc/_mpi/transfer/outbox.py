@@ -44,7 +44,7 @@ class Announcement(NamedTuple):
     tag: int
     piece_bytes: int
     is_guarded: bool
-    places: Sequence[staged.Place] = ()  # for each buffer, if any is on a GPU at either end
+    places: Sequence[staged.Place]  # for each buffer, if any is on a GPU at either end
 
 
 Item = bytes | tuple[object, ...]  # a message, or an announcement's fields
@@ -82,15 +82,15 @@ class Outbox:
         head: bytes,
         has_body: bool,
         loans: Sequence[Loan],
+        sizes: list[int],
         piece_bytes: int,
         is_guarded: bool,
         token: object,
     ) -> None:
         tag = next(self._flow_numbers) % bulk.TAGS
-        sizes = [len(loan.view) for loan in loans]
         flow = bulk.Outflow(self._bulk_comm, self.rank, tag, loans, piece_bytes, is_guarded)
-        announcement = Announcement(head, has_body, sizes, tag, piece_bytes, is_guarded)
-        self.backlog.append((tuple(announcement), len(head), token))
+        fields = (head, has_body, sizes, tag, piece_bytes, is_guarded, ())
+        self.backlog.append((fields, len(head), token))
         self.flows.append(flow)
 
     def add_staged(
@@ -98,6 +98,7 @@ class Outbox:
         head: bytes,
         has_body: bool,
         loans: Sequence[Loan],
+        sizes: list[int],
         piece_bytes: int,
         is_guarded: bool,
         token: object,
@@ -111,8 +112,7 @@ class Outbox:
         flow, places = staged.open_outflow(
             self._bulk_comm, routes, self.rank, tag, loans, ends, piece_bytes, is_guarded
         )
-        sizes = [len(loan.view) for loan in loans]
-        fields = tuple(Announcement(head, has_body, sizes, tag, piece_bytes, is_guarded, places))
+        fields = (head, has_body, sizes, tag, piece_bytes, is_guarded, places)
         self.backlog.append((Delayed(flow.is_ready, lambda: fields), len(head), token))
         self.flows.append(flow)
 

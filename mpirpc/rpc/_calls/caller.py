@@ -110,7 +110,7 @@ class Caller:
             return
         self._send(call, encoded, 0)
         try:
-            if self._scheduler.wait_in_step(call, call.deadline):
+            if self._scheduler.wait_in_step(call, call.deadline, call.started):
                 return
             is_late = self._pending.ask_why_late(call)
             if not self._scheduler.wait_in_step(call, call.deadline):

@@ -69,7 +69,7 @@ class Endpoint:
         self._max_bytes = options.max_message_bytes
         table = options.pickler.dispatch_table if options.pickler else {}
         self.codec = Codec(table, inline_bytes, self.pool)
-        self._small_bytes = self.codec.whole_bytes + _HEADROOM  # these go as one send
+        self._small_bytes = 16 * inline_bytes + _HEADROOM  # these go as one send
         self._small_gpu_bytes = 2 * inline_bytes + _HEADROOM
         self.channel = Channel(
             self.team,

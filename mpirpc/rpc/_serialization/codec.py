@@ -29,11 +29,11 @@ from mpirpc.rpc._serialization.encoder import (
     Reducer,
     load,
 )
-from mpirpc.rpc._serialization.reducers import is_dense
 from mpirpc.rpc._serialization.shipment import Shipment, unpack
 
 _COPIED_BLOCKS = 4  # up to this many times `inline_bytes`, copies cost less than a flow
 _PICKLE = pickle.PROTO[0]
+_NO_BYTES = memoryview(b"")
 
 _storage_of = torch.Tensor.untyped_storage
 
@@ -43,14 +43,20 @@ class Parts:
 
     __slots__ = ("blocks", "is_borrowed", "loans", "placed", "rrefs", "shipment", "size", "tensors")
 
-    rrefs: list[Carried]
-    tensors: Sequence[TensorRecord] | bytes
-    blocks: list[int]  # these two are as in the envelope
-    loans: list[Loan]
-    size: int  # of the loans
-    is_borrowed: bool  # the loans are the program's own memory, not copies
-    placed: Sequence[Placement]  # until they are packed as the shipment
-    shipment: Shipment | None
+    def __init__(
+        self, rrefs: list[Carried], placed: Sequence[Placement], loans: Sequence[Loan] = ()
+    ) -> None:
+        self.rrefs = rrefs
+        self.placed = placed  # until they are packed as the shipment
+        self.shipment: Shipment | None = None
+        self.tensors: Sequence[TensorRecord] | bytes = ()
+        self.blocks: list[int] = []  # these two are as in the envelope
+        self.loans = loans
+        self.is_borrowed = bool(loans)  # they are the program's own memory, not copies
+        self.size = 0  # of the loans
+        for loan in loans:
+            self.blocks.append(-len(loan.view))
+            self.size += len(loan.view)
 
 
 Encoded = tuple[bytes, Parts | None]  # the body comes first: a pickle, then the small blocks
@@ -59,7 +65,8 @@ Encoded = tuple[bytes, Parts | None]  # the body comes first: a pickle, then the
 class Codec:
     def __init__(self, rules: Mapping[type, Reducer], inline_bytes: int, pool: StoragePool) -> None:
         self._inline_bytes = inline_bytes
-        self.whole_bytes = _COPIED_BLOCKS * inline_bytes
+        self._whole_bytes = _COPIED_BLOCKS * inline_bytes
+        self._limits = inline_bytes, self._whole_bytes
         self._pool = pool
         self.use(rules)
 
@@ -71,26 +78,27 @@ class Codec:
         self._numbers = () if wrap else plain.NUMBERS
         self._named = () if wrap else plain.NAMED - rules.keys()
         self._plain_tensor = None if wrap or torch.Tensor in rules else torch.Tensor
-        self._plain_bytes = self._inline_bytes if self._plain_tensor else 0
         self._spare: list[Encoder] = []
 
     def encode(self, value: Any, context: Linking, devices: DeviceMap | None) -> Encoded:
         if (kind := type(value)) in self._numbers:
             return marshal.dumps(value, plain.VERSION), None
+        loans: list[Loan] = []
         if kind is self._plain_tensor and not devices:
-            if data := plain.encode_tensor(value, self._inline_bytes):
-                return data, None
-            if is_dense(value):
-                return self._lay_out(b"", [value], [], [])  # it needs no pickle
+            data = plain.encode_tensor(value, self._limits, loans)
         elif (
             kind is tuple
             and len(value) == 3
             and type(value[0]) in self._named
             and type(value[1]) is tuple
             and value[2] is None
-            and (data := plain.encode_call(value[0], value[1], 0 if devices else self._plain_bytes))
         ):
-            return data, None
+            limits = self._limits if self._plain_tensor and not devices else None
+            data = plain.encode_call(value[0], value[1], limits, loans)
+        else:
+            data = None
+        if data is not None:
+            return data, Parts([], (), loans) if loans else None
         spare = self._spare
         try:
             encoder = spare.pop()
@@ -118,63 +126,48 @@ class Codec:
         tensors: list[torch.Tensor],
         rrefs: list[Carried],
         blocks: list[memoryview],
-        placed: Sequence[Placement] = (),
+        placed: Sequence[Placement],
     ) -> Encoded:
         """`blocks` starts with the pickle's own buffers, which is where `decode` looks for them."""
-        parts = Parts()
-        parts.rrefs, parts.tensors, parts.placed, parts.shipment = rrefs, (), placed, None
-        parts.blocks, parts.loans, parts.size, parts.is_borrowed = [], [], 0, False
         if not (tensors or blocks):
-            return data, parts
+            return data, Parts(rrefs, placed)
         # The blocks are bare addresses, and another thread may give a tensor other memory. So its
         # storage is held from before, and must be the same after.
         storages = [*map(_storage_of, tensors)]
-        found = None if blocks else table.describe(tensors, self._inline_bytes, self.whole_bytes)
+        found = None if blocks else table.describe(tensors, self._limits)
         if found and storages == (storages := [*map(_storage_of, tensors)]):
-            return self._lay_out_table(data, parts, *found, storages), parts
+            layout, blocks = found
+            loans = []
+            for at in layout.large:
+                loans.append(Loan(blocks[at], (storages[at],)))
+                blocks[at] = _NO_BYTES
+            parts = Parts(rrefs, placed, loans)
+            parts.tensors = layout.text
+            return b"".join((data, *blocks)), parts
         arrays, records = len(blocks), []
         while tensors:
-            parts.tensors = records = dense.describe(tensors, blocks)
+            records = dense.describe(tensors, blocks)
             if storages == (storages := [*map(_storage_of, tensors)]):
                 break
             del blocks[arrays:]
-        parts.blocks = sizes = [*map(len, blocks)]
-        if sum(sizes) <= self.whole_bytes:
-            return b"".join((data, *blocks)), parts
-        holders = defaultdict(list)
-        for record, storage in zip(records, storages, strict=True):
-            holders[record[0]].append(storage)
-        inline = []
-        for at, block in enumerate(blocks):
-            if sizes[at] <= self._inline_bytes:
-                inline.append(block)
-                continue
-            parts.loans.append(Loan(block, holders[at]))
-            parts.size += sizes[at]
-            parts.is_borrowed, sizes[at] = True, -sizes[at]
-        return b"".join((data, *inline)), parts
-
-    def _lay_out_table(
-        self,
-        data: bytes,
-        parts: Parts,
-        layout: table.Table,
-        blocks: list[Any],
-        storages: list[torch.UntypedStorage],
-    ) -> bytes:
-        parts.tensors = layout.text
-        for at in layout.large:
-            parts.loans.append(Loan(blocks[at], (storages[at],)))
-            parts.blocks.append(-layout.sizes[at])
-            parts.size += layout.sizes[at]
-            parts.is_borrowed, blocks[at] = True, b""
-        return b"".join((data, *blocks))
+        sizes, loans = [*map(len, blocks)], []
+        if sum(sizes) > self._whole_bytes:
+            holders = defaultdict(list)
+            for record, storage in zip(records, storages, strict=True):
+                holders[record[0]].append(storage)
+            for at, size in enumerate(sizes):
+                if size > self._inline_bytes:
+                    loans.append(Loan(blocks[at], holders[at]))
+                    blocks[at], sizes[at] = _NO_BYTES, -size
+        parts = Parts(rrefs, placed, loans)
+        parts.tensors, parts.blocks = records, sizes
+        return b"".join((data, *blocks)), parts
 
     def carrying(self, encoded: Encoded, rref: Carried) -> Encoded:
         """The same message with one more RRef, of which its pickle knows nothing."""
         data, parts = encoded
         if parts is None:
-            return self._lay_out(data, [], [rref], [])
+            return data, Parts([rref], ())
         parts = copy.copy(parts)
         parts.rrefs = [*parts.rrefs, rref]
         return data, parts
@@ -195,12 +188,12 @@ class Codec:
 def decode(message: Message) -> object:
     """The value in a message. It may be asked for again."""
     envelope, body = message.envelope, message.body
-    if not (envelope.tensors or envelope.blocks or envelope.placed):
-        if body[0] == _PICKLE:
-            return load(body, [], (), message.rrefs, ())
+    if body[0] != _PICKLE:
         if type(value := marshal.loads(body)) is list:
-            return plain.rebuild_call(*value)
-        return plain.rebuild_tensor(*value) if type(value) is tuple else value
+            return plain.rebuild_call(value, message.buffers)
+        return plain.rebuild_tensor(value, message.buffers) if type(value) is tuple else value
+    if not (envelope.tensors or envelope.blocks or envelope.placed):
+        return load(body, [], (), message.rrefs, ())
     view, end, storages = memoryview(body), len(body), [*message.buffers]
     blocks: list[dense.Block] = []
     placed: Sequence[torch.Tensor] = ()
@@ -219,8 +212,6 @@ def decode(message: Message) -> object:
                 end -= size
         blocks.reverse()
         tensors = dense.rebuild(envelope.tensors, blocks)
-    if not end:
-        return tensors[0]
     return load(body, tensors, placed, message.rrefs, map(_as_array, blocks))
 
 

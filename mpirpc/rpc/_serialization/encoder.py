@@ -165,7 +165,8 @@ class Encoder:
 
     def _search(self, value: Any) -> dict[int, torch.Tensor]:
         """By id, the dense tensors of the long containers that are near the top of a value."""
-        found, queue, kind = {}, [value], self._plain_tensor
+        found: dict[int, torch.Tensor] = {}
+        queue, kind = [value], self._plain_tensor
         for container in queue:
             items = container.values() if isinstance(container, dict) else container
             if len(items) < _LONG:
@@ -173,9 +174,9 @@ class Encoder:
                     if type(item) in self._containers and len(queue) < _SEARCHED:
                         queue.append(item)
             elif type(next(iter(items))) is kind:
-                for item in items:
-                    if type(item) is kind and is_dense(item):
-                        found[id(item)] = item
+                tensors = [item for item in items if type(item) is kind]
+                if reducers.are_dense(tensors):
+                    found.update(zip(map(id, tensors), tensors, strict=True))
         return found
 
     def carry(self, rref: Carried) -> Any:

@@ -1,8 +1,8 @@
-"""The commonest small messages, written with `marshal`, since a pickler's fixed cost is a sixth of
-an empty call's time, and half of a call's with one tensor.
+"""The commonest messages, written with `marshal`, since a pickler's fixed cost is a tenth of an
+empty call's time, and a third of a call's with one tensor.
 
-A plain value is None, a number, or a small contiguous tensor, which is written as a tuple. A plain
-call is written as a list: a module's function or class, and arguments that are plain or strings.
+A plain value is None, a number, or a contiguous tensor, which is written as a tuple. A plain call
+is written as a list: a module's function or class, and arguments that are plain or strings.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ import marshal
 import pickle
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from mpirpc._memory.dtypes import DTYPES, NAMES
-from mpirpc._memory.views import MEMORY, row_major
+from mpirpc._memory.views import MEMORY, Loan, row_major
 from mpirpc.rpc._serialization import typed_code
 from mpirpc.rpc._serialization.reducers import is_dense
 from mpirpc.rpc._torch_private import empty_on_cpu
@@ -32,28 +33,32 @@ _MOST_TENSORS = 4
 _dumps, _Tensor = marshal.dumps, torch.Tensor
 _imported: dict[str, types.ModuleType] = {}  # those whose import is known to have ended
 
-Held = list[tuple[int, int, torch.UntypedStorage]]  # the memory that a message is read from
+Limits = tuple[int, int]  # a tensor is copied if it is within the first, or all so far the second
+_Held = list[tuple[int, int, torch.UntypedStorage]]  # the memory that a message is read from
 
 
-def encode_tensor(tensor: torch.Tensor, tensor_bytes: int) -> bytes | None:
-    """None if it is not plain, as one of over `tensor_bytes` is not."""
-    held: Held = []
-    record = _record(tensor, tensor_bytes, held)
+def encode_tensor(tensor: torch.Tensor, limits: Limits, loans: list[Loan]) -> bytes | None:
+    """None if it is not plain. A large one is added to `loans`."""
+    held: _Held = []
+    record = _record(tensor, limits, held, loans)
     return record and _dumps(record, VERSION)
 
 
-def encode_call(function: Any, args: tuple[Any, ...], tensor_bytes: int) -> bytes | None:
+def encode_call(
+    function: Any, args: tuple[Any, ...], limits: Limits | None, loans: list[Loan]
+) -> bytes | None:
+    """Without `limits`, no tensor is plain."""
     module, name = function.__module__, function.__name__
     if type(module) is not str or getattr(sys.modules.get(module), name, None) is not function:
         return None
     if module == "__main__" and typed_code.is_typed(function):
         return None
-    held: Held = []
+    held: _Held = []
     written = [module, name]
     for value in args:
         if type(value) in _ATOMS:
             written.append(value)
-        elif type(value) is _Tensor and (record := _record(value, tensor_bytes, held)):
+        elif type(value) is _Tensor and limits and (record := _record(value, limits, held, loans)):
             written.append(record)
         else:
             return None
@@ -63,32 +68,42 @@ def encode_call(function: Any, args: tuple[Any, ...], tensor_bytes: int) -> byte
         return None
 
 
-def _record(tensor: torch.Tensor, most_bytes: int, held: Held) -> Any:
-    if tensor.numel() > most_bytes or len(held) == _MOST_TENSORS:
-        return None
-    if not (is_dense(tensor) and tensor.is_contiguous()):
+def _record(tensor: torch.Tensor, limits: Limits, held: _Held, loans: list[Loan]) -> Any:
+    """Its dtype, its shape, and its bytes or the number of their loan."""
+    if len(held) == _MOST_TENSORS or not (is_dense(tensor) and tensor.is_contiguous()):
         return None
     storage = tensor.untyped_storage()  # before and after: another thread may give it a new one
     start, size, shape = tensor.data_ptr() - 1, tensor.nbytes, (*tensor.shape,)
-    if not 0 < size <= most_bytes or start < 0 or tensor.untyped_storage() is not storage:
+    if not size or start < 0 or tensor.untyped_storage() is not storage:
         return None
+    total, end = size, start + size
     for other_start, other_end, _ in held:
-        if start < other_end and other_start < start + size:  # they must arrive tied
+        if start < other_end and other_start < end:  # they must arrive tied
             return None
-    held.append((start, start + size, storage))
-    return NAMES[tensor.dtype], shape, MEMORY[start : start + size]
+        total += other_end - other_start
+    held.append((start, end, storage))
+    if size <= limits[0] or total <= limits[1]:
+        return NAMES[tensor.dtype], shape, MEMORY[start:end]
+    loans.append(Loan(MEMORY[start:end], (storage,)))
+    return NAMES[tensor.dtype], shape, len(loans) - 1
 
 
-def rebuild_call(module: str, name: str, *args: Any) -> tuple[Any, tuple[Any, ...], None]:
+def rebuild_call(written: list[Any], storages: Sequence[torch.UntypedStorage]) -> tuple[Any, ...]:
+    module, name, *args = written
     found = _imported.get(module)
     if found is not sys.modules.get(module) or (function := getattr(found, name, None)) is None:
         function = _import(module, name)
-    if args and tuple in map(type, args):
-        args = (*[rebuild_tensor(*it) if type(it) is tuple else it for it in args],)
-    return function, args, None
+    for at in range(len(args)) if args else ():
+        if type(args[at]) is tuple:
+            args[at] = rebuild_tensor(args[at], storages)
+    return function, (*args,), None
 
 
-def rebuild_tensor(dtype: str, shape: tuple[int, ...], data: bytes) -> torch.Tensor:
+def rebuild_tensor(record: Any, storages: Sequence[torch.UntypedStorage]) -> torch.Tensor:
+    dtype, shape, data = record
+    if type(data) is int:
+        tensor: Any = empty_on_cpu((0,), (1,), DTYPES[dtype])
+        return tensor.set_(storages[data], 0, shape)
     tensor = empty_on_cpu(shape, row_major(shape), DTYPES[dtype])
     start = tensor.data_ptr() - 1
     MEMORY[start : start + len(data)] = data

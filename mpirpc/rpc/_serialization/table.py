@@ -29,18 +29,18 @@ _dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape"
 
 
 class Table:
-    """Tensors of up to `inline_bytes` are small. So are all, if they take up to `whole_bytes`."""
+    """A tensor within the first limit is small. So are all, if together within the second."""
 
     def __init__(
         self,
         dtypes: Sequence[torch.dtype],
         shapes: Sequence[Sequence[int]],
-        inline_bytes: int,
-        whole_bytes: int,
+        limits: tuple[int, int],
     ) -> None:
+        inline_bytes, whole_bytes = limits
         plain_shapes = [*map(tuple, shapes)]
         names = [NAMES[dtype] for dtype in dtypes]
-        self.text = marshal.dumps((names, plain_shapes, inline_bytes, whole_bytes))
+        self.text = marshal.dumps((names, plain_shapes, limits))
         self.sizes = [
             math.prod(shape) * dtype.itemsize for dtype, shape in zip(dtypes, shapes, strict=True)
         ]
@@ -74,14 +74,14 @@ _remembered = functools.lru_cache(_REMEMBERED_TABLES)(Table)
 
 
 def describe(
-    tensors: list[torch.Tensor], inline_bytes: int, whole_bytes: int
+    tensors: list[torch.Tensor], limits: tuple[int, int]
 ) -> tuple[Table, list[memoryview]] | None:
     """Their table and their memory, unless some have strides or overlap."""
     if not all(map(_Tensor.is_contiguous, tensors)):
         return None
     make = _remembered if len(tensors) <= _REMEMBERED_TENSORS else Table
     dtypes, shapes = (*map(_dtype_of, tensors),), (*map(_shape_of, tensors),)
-    table = make(dtypes, shapes, inline_bytes, whole_bytes)
+    table = make(dtypes, shapes, limits)
     starts = [*map(_Tensor.data_ptr, tensors)]
     if 0 in itertools.compress(starts, table.sizes):  # freed by another thread
         return None

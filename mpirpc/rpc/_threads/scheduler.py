@@ -92,6 +92,7 @@ class Scheduler:
         self._active_at = _now()
         self._spin_until = self._caller_polls_until = self._drain_at = 0.0
         self._shared_until = self._crowded_until = 0.0
+        self._patience = SPIN  # how long the next message may take, and still be worth spinning for
         self._supervisor = threading.Thread(
             target=self._supervise, name="mpirpc-supervisor", daemon=True
         )
@@ -169,15 +170,17 @@ class Scheduler:
         with self._lock:
             self.admission.reclaim(handler)
 
-    def wait_in_step(self, latch: Latch, deadline: float | None) -> bool:
-        """Wait on any thread. False if the deadline came first."""
+    def wait_in_step(
+        self, latch: Latch, deadline: float | None, began: float | None = None
+    ) -> bool:
+        """Wait on any thread. False if the deadline came first. A call gives when it `began`."""
         handler = local.handler
         if handler is not None:
             self.lend_slot(handler)
         try:
             if self._spinner is None:
                 self._spinner = latch
-                self._spin(latch, deadline)
+                self._spin(latch, deadline, began)
             return latch.done or self._rest(latch, deadline)
         finally:
             if self._spinner is latch:
@@ -191,7 +194,7 @@ class Scheduler:
 
     wait = all_or_broken(wait_in_step)
 
-    def _spin(self, latch: Latch, deadline: float | None) -> None:
+    def _spin(self, latch: Latch, deadline: float | None, packed_from: float | None) -> None:
         began = _now()
         while not (latch.done or (held and is_due())):
             if self.poll(_EAGER_LOOKS):
@@ -201,7 +204,9 @@ class Scheduler:
             now = _now()
             if self._work.wants_polling(now) and (deadline is None or now < deadline):
                 _yield_core()
-            elif now - began < SPIN:
+            elif now - began < SPIN or (
+                packed_from and now - began < pacing.spin(began - packed_from)
+            ):
                 self._pause(now, began)
             else:
                 return
@@ -334,12 +339,14 @@ class Scheduler:
                 gil.relax()
                 me.sleep(pacing.stand_back(now - busy_since))
                 continue
-            free_at = busy_since = now
+            free_at = now
+            if now > self._caller_polls_until + TICK:  # a short gap does not end a run of calls
+                busy_since = now
             if self.settled and self._complete_next(me):
                 continue
             if self.poll(_EAGER_LOOKS if now < self._spin_until else _LOOKS):
                 # Spinning takes the GIL from the rank's own work, so it must be paying its way.
-                is_busy = now - self._active_at < SPIN
+                is_busy = now - self._active_at < self._patience
                 self._active_at, self._spin_until = now, now + SPIN if is_busy else 0.0
                 if self._is_slow:
                     self.drain()
@@ -429,8 +436,9 @@ class Scheduler:
                 self._poller = me  # awake, unlike the thread that took over
             if is_request:
                 self._active_at = ended
+                self._patience = pacing.spin(ended - began - seconds)
                 if self._spin_until:
-                    self._spin_until = ended + SPIN
+                    self._spin_until = ended + self._patience
         return True
 
     def _supervise(self) -> None:

@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # jagged tensors import it, which two threads cannot safely do at once
 
 import mpirpc
 from tests.support.peers import echo, me, peer, size
@@ -213,7 +214,9 @@ def check_sizes(sizes):
 def test_sizes_either_side_of_the_default_thresholds(rpc):
     inline = rpc.Options().inline_bytes
     check_sizes(
-        at + step for at in (1, 4096, inline, 2 * inline, 4 * inline) for step in (-1, 0, 1)
+        at + step
+        for at in (1, 4096, inline, 2 * inline, 4 * inline, 16 * inline)
+        for step in (-1, 0, 1)
     )
 
 
@@ -222,7 +225,7 @@ def test_every_size_across_small_thresholds(rpc):
     if me() == 0:
         check_sizes(at + step for at in (64, 256, 512) for step in (-1, 0, 1))
         beside = torch.arange(100)
-        for count in range(850, 1330):  # a whole message stops fitting its receive in here
+        for count in range(1850, 2100):  # a whole message stops fitting its receive in here
             assert there_and_back(bytes(count)) == bytes(count)
             blob, tensor = there_and_back((bytes(count), beside))
             assert blob == bytes(count) and torch.equal(tensor, beside)
@@ -342,7 +345,7 @@ def test_plain_arguments_and_results_keep_their_types(rpc):
     assert repr(rpc.rpc_sync(peer(), arguments, plain)) == repr(plain)
     for value in (*plain, (), [], ("float32", (1,), b"abcd"), ["os", "getpid"], (echo, (1,), None)):
         assert repr(there_and_back(value)) == repr(value)
-    tensors = tuple(torch.full((at, 1, 2), at, dtype=torch.int16) for at in range(7))
+    tensors = tuple(torch.full((30_000 * (at % 3) + 1, 1, 2), at).short() for at in range(7))
     for count in range(1, 7):
         torch.testing.assert_close(
             rpc.rpc_sync(peer(), arguments, (7, *tensors[1 : count + 1])),
@@ -413,6 +416,29 @@ def test_a_long_container_may_hold_anything_beside_its_tensors(rpc, route):
     plain[4].untyped_storage().resize_(0)
     with pytest.raises(rpc.SerializationError, match="storage freed"):
         there_and_back(plain)
+
+
+@both_routes
+def test_a_familiar_layout_hides_no_change_to_one_tensor(rpc, route):
+    def tensors():
+        return [torch.randn(2, 2, dtype=torch.complex64) for _ in range(9)]
+
+    labelled, freed = tensors()[0], torch.ones(3, 2, dtype=torch.complex64)
+    labelled.label, view = "mine", freed[1:]
+    freed.untyped_storage().resize_(0)
+    changes = [torch.Tensor.conj, torch.Tensor.t, torch.Tensor.requires_grad_, torch.Tensor.flatten]
+    changes += [torch.Tensor.to_sparse, lambda it: it.view(torch.int64), lambda _: labelled]
+    for change in changes:
+        for _ in range(3):
+            torch.testing.assert_close(there_and_back(sent := tensors()), sent)
+        sent[5] = change(sent[5])
+        got = there_and_back(sent)
+        assert_same(got[5], sent[5])
+        assert vars(got[5]) == vars(sent[5])
+    got = there_and_back([*sent[:5], sent[0].detach(), *sent[6:]])
+    assert got[0].data_ptr() == got[5].data_ptr()
+    with pytest.raises(rpc.SerializationError, match="storage freed"):
+        there_and_back([*tensors()[1:], view])
 
 
 def replaceable():
