@@ -18,6 +18,7 @@ _BYTES_PER_POLL = 16 << 10  # all that MPICH sends in one, on UCX
 _IDLE_POLLS = 4  # so many in a row end a burst
 _FULL_BURST, _LONGEST_BURST = 0.0001, 0.005
 _POLLS_PER_WAKING = 4  # a library's collective may take only one of its steps at each
+_SHORTEST_NAP = 0.0001  # with shorter ones, waking ranks crowd out those with work to do
 _LONGEST_CROWDED = 0.8
 
 # All threads share these. A race costs a poll or a nap, no more.
@@ -97,7 +98,7 @@ def pause(waited: float) -> None:
         return
     used = time.process_time()
     if is_crowded:
-        time.sleep(seconds := min(max(waited / 12, pacing.SHORTEST_SLEEP), LONGEST_NAP))
+        time.sleep(seconds := min(max(waited / 12, _SHORTEST_NAP), LONGEST_NAP))
     elif waited < SPIN_SECONDS:
         os.sched_yield()
     else:
