@@ -1,4 +1,4 @@
-"""Run a program written for torch.distributed.rpc or torchrun, with ranks as its processes."""
+"""Run a program written for mpirpc, torch.distributed.rpc or torchrun, on MPI's ranks."""
 
 from __future__ import annotations
 

@@ -43,7 +43,16 @@ class RemoteModule(RemoteChild):
     ) -> None:
         on, device = parse_place(remote_device)
         arguments = (module_cls, args or (), kwargs or {}, device or "cpu")
-        self._attach(on, device or "cpu", mpirpc.rpc_sync(on, _served.build, arguments))
+        try:
+            rref = mpirpc.rpc_sync(on, _served.build, arguments)
+        except TypeError as error:
+            if not isinstance(module_cls, torch.nn.Module):
+                raise
+            raise TypeError(
+                "RemoteModule builds its module on the worker: give it "
+                f"{type(module_cls).__name__} and the arguments, not an instance"
+            ) from error
+        self._attach(on, device or "cpu", rref)
 
     def _attach(self, on: str | int, device: str, rref: RRef[torch.nn.Module]) -> None:
         torch.nn.Module.__init__(self)

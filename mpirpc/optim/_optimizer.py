@@ -58,7 +58,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
             given = [{"params": given}]
         groups = [_checked(group) for group in given]
         if not any(group["params"] for group in groups):
-            raise ValueError("DistributedOptimizer got an empty parameter list")
+            raise ValueError(
+                "DistributedOptimizer got an empty parameter list. A RemoteModule's are in its "
+                "remote_parameters(), not in its parent's parameters()."
+            )
+        if isinstance(optimizer_class, torch.optim.Optimizer):
+            raise TypeError(
+                "DistributedOptimizer takes a class, such as torch.optim.SGD, not an optimizer: "
+                "each owner builds its own"
+            )
         self._recipe = Recipe(optimizer_class, args, kwargs, concurrent)
         self._parts: list[OptimizerPart] = []
         self.param_groups = []
@@ -292,7 +300,7 @@ def _checked(group: ParamGroup) -> ParamGroup:
         if not isinstance(rref, RRef):
             raise TypeError(
                 f"DistributedOptimizer takes RRefs to parameters, not {type(rref).__name__}: "
-                "use remote_parameters(), and RRef(parameter) for a local one"
+                "make one flat list of remote_parameters(), and RRef(parameter) for a local one"
             )
     return {**group, "params": rrefs}
 

@@ -63,10 +63,10 @@ class Directory:
             raise ValueError(f"a worker is a name, a rank or a WorkerInfo, not {worker!r}")
         if rank is None:
             names = ", ".join(info.name for info in self.all[:_LISTED])
-            raise MpirpcError(
-                f"rank {self.me.id}: could not find destination {worker!r}; the {len(self.all)} "
-                f"workers are {names}{', ...' if len(self.all) > _LISTED else ''}"
-            )
+            known = f"the {len(self.all)} workers are {names}{', ...' * (len(self.all) > _LISTED)}"
+            if len(self.all) == 1:
+                known = f"the only worker is {names}. For more, start the job with mpiexec -n."
+            raise MpirpcError(f"rank {self.me.id}: could not find destination {worker!r}; {known}")
         return rank
 
     def label(self, rank: int) -> str:

@@ -115,7 +115,8 @@ class Endpoint:
                 ) from None
             if is_out_of_memory(error):
                 raise LimitError(f"{self.label} has no memory to pack {what}: {error}") from error
-            hint = ". Use rpc_stream to get its items." * ("generator' object" in str(error))
+            is_generator = "generator' object" in str(error)
+            hint = ". Use rpc_stream for a result's items, or else send a list." * is_generator
             raise SerializationError(
                 f"{self.label}: cannot pickle {what}: {type(error).__name__}: {error}{hint}"
             ) from error

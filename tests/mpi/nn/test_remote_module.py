@@ -97,6 +97,8 @@ def test_bad_arguments_name_the_cause():
         RemoteModule("worker1/abacus", Echo)
     with pytest.raises(ValueError, match="returns an instance of <class nn.Module>"):
         RemoteModule("worker1/cpu", dict)
+    with pytest.raises(TypeError, match="give it Linear and the arguments, not an instance"):
+        RemoteModule("worker1/cpu", linear(0))
     with pytest.raises(TypeError, match="in_features"):
         RemoteModule("worker1/cpu", nn.Linear)
 

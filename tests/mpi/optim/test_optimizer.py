@@ -314,6 +314,8 @@ def test_errors_name_the_cause():
         DistributedOptimizer(optim.SGD, spread.parameters())
     with pytest.raises(ValueError, match="empty parameter list"):
         DistributedOptimizer(optim.SGD, [])
+    with pytest.raises(TypeError, match="takes a class"):
+        DistributedOptimizer(optim.SGD([torch.ones(1)]), rrefs(*spread))
     with pytest.raises(ValueError, match="Invalid learning rate"):
         DistributedOptimizer(optim.SGD, rrefs(*spread), lr=-1)
     with pytest.raises(RuntimeError, match=str(sys.maxsize)):
