@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import threading
 import time
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,7 +34,7 @@ class Guard:
                 self._nodes.append(passes.watch(parameter))
                 continue
             # A node that we kept would tie every pass to the stream that is current now.
-            hook = functools.partial(passes.watch_in_time, weakref.ref(parameter))
+            hook = functools.partial(passes.watch_in_time, parameter)
             passes.hooks[hook] = [parameter.register_hook(unserializable_hook(hook))]
 
     def __del__(self) -> None:
@@ -66,9 +65,12 @@ class LocalPasses:
         self.hooks[id(parameter)] = [node.register_prehook(self.enter), node.register_hook(self)]
         return node
 
-    def watch_in_time(self, held: weakref.ref[torch.Tensor], _: object) -> None:
-        """A tensor's hook, which runs before those of its node."""
-        if running.backward_pass is None and (parameter := held()) is not None:
+    def watch_in_time(self, parameter: torch.Tensor, _: object) -> None:
+        """A tensor's hook, which runs before those of its node.
+
+        It holds the parameter until `close`: `swap_tensors` refuses one with a weak reference.
+        """
+        if running.backward_pass is None:
             with grad_lock:
                 self.watch(parameter)
 

@@ -1,6 +1,7 @@
 """Gradients and steps, with the forward pass on a side stream."""
 
 import threading
+import weakref
 from concurrent import futures
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import mpirpc
 from mpirpc import autograd
+from mpirpc.autograd.internal import Guard
 from mpirpc.nn import RemoteModule
 from mpirpc.optim import DistributedOptimizer
 from tests.support import gpus
@@ -139,6 +141,20 @@ def test_a_local_pass_on_a_side_stream_stays_out_of_a_step():
         optimizer.step(context_id)
     Watched.local_pass.result()
     assert holds(-weight, SMALL) and weight.grad.tolist() == [7] * SMALL
+
+
+@leads
+def test_a_weight_of_an_optimizer_can_be_swapped_and_is_freed_with_it():
+    weight = torch.zeros(SMALL, device=GPU).requires_grad_()
+    guard = Guard([weight])
+    torch.utils.swap_tensors(weight, torch.ones(SMALL, device=GPU).requires_grad_())
+    (weight * 7).sum().backward()
+    assert weight.grad.tolist() == [7] * SMALL
+
+    other = torch.zeros(SMALL, device=GPU).requires_grad_()
+    guard, held = Guard([other]), weakref.ref(other)
+    del guard, other
+    assert held() is None
 
 
 class Watched(torch.optim.SGD):
