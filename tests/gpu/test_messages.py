@@ -128,13 +128,29 @@ def test_a_large_message_pins_only_the_ring(rank, ends):
 
 
 @pytest.mark.parametrize("ends", ["gpu to gpu", "gpu to cpu"])
-def test_a_message_too_large_for_its_tensor_fails_only_its_receive(rank, ends):
+@pytest.mark.parametrize("room", [1, SMALL])
+def test_a_message_too_large_for_its_tensor_fails_only_its_receive(rank, ends, room):
     if rank == 0:
         dist.send(late(LARGE), 1)
     else:
         with pytest.raises(MpirpcError, match="rank 1: recv.* larger than the tensor"):
-            dist.recv(made(ends, rank, SMALL), 0)
+            dist.recv(made(ends, rank, room), 0)
     check_a_message(rank, LARGE, ends)
+
+
+@pytest.mark.parametrize("device", [GPU, "cpu"])
+@pytest.mark.parametrize("length", [0, 3, 4, 5, 29, 30])  # an announcement has 29 bytes
+def test_a_tensor_shorter_than_an_announcement_takes_only_what_fits(rank, device, length):
+    whole = torch.full((40,), 9, dtype=torch.uint8).to(device)
+    if rank == 0:
+        dist.send(torch.ones(length, dtype=torch.uint8), 1)
+    elif length > 4:
+        with pytest.raises(MpirpcError, match="rank 1: recv.* larger than the tensor"):
+            dist.recv(whole[:4], 0)
+        assert whole.tolist()[4:] == [9] * 36
+    else:
+        dist.recv(whole[:4], 0)
+        assert whole.tolist() == [1] * length + [9] * (40 - length)
 
 
 @gpus.simulated_only

@@ -98,8 +98,11 @@ class Send(P2pRequest):
 class Receive(P2pRequest):
     may_be_posted = False  # set first, since an exception can lose MPI's request
     _withdrawn = _is_too_long = False
+    _short: memoryview | None = None  # the caller's buffer, if MPI has a longer one in its place
 
     def __init__(self, port: Port, buffer: memoryview, peer: int | None, tag: int) -> None:
+        if len(buffer) < _ANNOUNCEMENT_BYTES:  # one that was cut off would leave its sender waiting
+            self._short, buffer = buffer, memoryview(bytearray(_ANNOUNCEMENT_BYTES))
         self.buffer, self.peer, self.tag, self._port = buffer, peer, tag, port
         self._status = port.mpi.Status()
 
@@ -111,17 +114,24 @@ class Receive(P2pRequest):
         # A request is false once it has completed, and another test would then clear the status.
         if self.request and not self.request.Test(self._status):
             return False
-        if self._status.count != _ANNOUNCEMENT_BYTES:
-            return True
+        if (count := self._status.count) != _ANNOUNCEMENT_BYTES:
+            return self._short is None or self._fill(self._short, count)
         if self.flow is None:
             mark, size, tag = _ANNOUNCEMENT.unpack_from(self.buffer)
             if mark != _MARK or self.was_cancelled:
-                return True
+                return self._short is None or self._fill(self._short, count)
             self.flow = self._open(size, tag)
         if not self._advance(self.flow):
             return False
         if self._is_too_long:
             raise self._port.mpi.Exception(self._port.mpi.ERR_TRUNCATE)
+        return True
+
+    def _fill(self, short: memoryview, count: int) -> bool:
+        if not self.was_cancelled:
+            if count > len(short):
+                raise self._port.mpi.Exception(self._port.mpi.ERR_TRUNCATE)
+            short[:count] = self.buffer[:count]
         return True
 
     def _open(self, size: int, tag: int) -> Flow:
