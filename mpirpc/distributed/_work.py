@@ -127,7 +127,9 @@ class Work(_torch_private.PythonWork):
     def _settle(self) -> None:
         if (promise := self._promise) is None or promise.done():
             return
-        with self._settling:
+        # Any thread may get here, and the future would open a context on its device.
+        index = None if self._device is None else self._device.index
+        with self._settling, torch.accelerator.device_index(index):
             if promise.done():
                 return
             if self._error is None:

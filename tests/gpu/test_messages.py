@@ -1,5 +1,6 @@
 """The backend's sends and receives, with a GPU at either end."""
 
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -9,6 +10,7 @@ from mpi4py import MPI
 
 from mpirpc._memory.gpu import buffers
 from mpirpc._mpi.transfer import p2p_gpu, staged
+from mpirpc.distributed._transfers import Transfer
 from mpirpc.errors import DeadlineError, LimitError, MpirpcError
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, needs, numbers, on
@@ -118,6 +120,19 @@ def test_a_rank_sends_to_itself(rank, members):
         sent = group.send([late(LARGE, 4)], rank, 0)
         assert holds(group.recv([late(LARGE)], rank, 0).get_future().wait()[0], LARGE, 4)
         sent.wait()
+
+
+def test_a_future_opens_no_context_on_the_device_of_the_thread_that_ends_it(rank, monkeypatch):
+    """The poller may end a transfer just as its future's own thread starts."""
+    monkeypatch.setattr(Transfer, "_watch", lambda self: None)
+    group = dist.group.WORLD
+    work = group.recv([late(SMALL)], rank, 0)
+    future = work.get_future()
+    sent = group.send([late(SMALL, 4)], rank, 0)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work.wait).result()
+    sent.wait()
+    assert holds(future.wait()[0], SMALL, 4)
 
 
 @gpus.simulated_only
