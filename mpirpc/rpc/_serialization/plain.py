@@ -49,6 +49,8 @@ def encode_call(
 ) -> bytes | None:
     """Without `limits`, no tensor is plain."""
     module, name = function.__module__, function.__name__
+    if function.__qualname__ != name and type(function) is not types.BuiltinFunctionType:
+        return None  # such as a closure, which goes by value even if a global has its name
     if type(module) is not str or getattr(sys.modules.get(module), name, None) is not function:
         return None
     if module == "__main__" and typed_code.is_typed(function):

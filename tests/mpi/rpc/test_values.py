@@ -441,6 +441,23 @@ def test_a_familiar_layout_hides_no_change_to_one_tensor(rpc, route):
         there_and_back([*tensors()[1:], view])
 
 
+def make_scale(factor):
+    def scale(value):
+        return factor * value
+
+    class Scaled(int):
+        def __new__(cls, value):
+            return factor * value
+
+    return scale, Scaled
+
+
+def test_a_closure_goes_by_value_although_a_global_has_its_name(rpc, monkeypatch):
+    for made in make_scale(me() + 2):
+        monkeypatch.setitem(globals(), made.__name__, made)
+        assert rpc.rpc_sync(peer(), made, (5,)) == 5 * (me() + 2)
+
+
 def replaceable():
     return "first"
 
