@@ -14,6 +14,7 @@ is stored. Left out are those that only a tracer can reach, where the compiler h
 
 import dis
 import functools
+import gc
 import inspect
 import itertools
 import os
@@ -115,6 +116,8 @@ class _Run:
     def __call__(self, action):
         previous, tracer = signal.signal(signal.SIGUSR2, self._raise), sys.gettrace()
         sys._getframe().f_trace_opcodes = True  # or Python 3.12 sends no such events at all
+        was_collecting = gc.isenabled()
+        gc.disable()  # Python drops an exception that comes inside a collection's callbacks
         sys.settrace(self._on_call)
         try:
             self.outcome.result = action()
@@ -124,6 +127,8 @@ class _Run:
             self.outcome.error = error
         finally:
             sys.settrace(tracer)
+            if was_collecting:
+                gc.enable()
             signal.signal(signal.SIGUSR2, previous)
         assert interrupts.held.pop(signal.SIGUSR2, None) is None, "the signal is still held"
         return self.outcome
