@@ -145,7 +145,7 @@ class Hooks:
         if self._pending.listeners.pop(call.id, None) is not None:
             self._endpoint.post(call.to, wire.CANCEL, call.id)
         if self._endpoint.spans.tracer is not None:
-            self._endpoint.spans.answered(call, 0)
+            self._endpoint.spans.settled(call, None)
 
     def span(self, request: Request, function: object) -> contextlib.AbstractContextManager[None]:
         """Show the block in traces as work for this request."""

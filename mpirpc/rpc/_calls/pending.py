@@ -109,7 +109,7 @@ class Pending:
             if self.calls.pop(call.id, None) is None:
                 return False
             if self._spans.tracer is not None:
-                self._spans.answered(call, outcome.size() if isinstance(outcome, Message) else 0)
+                self._spans.settled(call, outcome)
             if call.future is not None or call.creates is not None or call.on_settled:
                 with self._lock:
                     self.deadlines.cancel(call.id)

@@ -32,13 +32,14 @@ class Rows:
             yield {"ph": "M", "name": "thread_name", **place, "args": {"name": f"{kind}s"}}
         ends[row : row + 1] = [span.ended]
         place["ts"] = round((span.began - self._origin) * 1e6, 1)
+        details = {"from" if span.is_handler else "to": span.peer, "bytes": span.size}
         yield {
             "ph": "X",
             "cat": kind,
-            "name": span.function,
+            "name": span.name,
             **place,
             "dur": round((span.ended - span.began) * 1e6, 1),
-            "args": {"from" if span.is_handler else "to": span.peer, "bytes": span.size},
+            "args": details | {"why": span.unanswered} if span.unanswered else details,
         }
         if arrow is not None:
             end = {"ph": "f", "bp": "e"} if span.is_handler else {"ph": "s"}
@@ -67,7 +68,7 @@ def summary(by_rank: list[list[Span]]) -> str:
     totals: dict[str, list[float]] = defaultdict(lambda: [0, 0, 0, 0])
     for spans in by_rank:
         for span in spans:
-            total, seconds = totals[span.function], span.ended - span.began
+            total, seconds = totals[span.name], span.ended - span.began
             if span.is_handler:
                 total[2] += seconds
             else:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import torch
 
+from mpirpc._protocol.wire import Message
 from mpirpc._text import name_of
+from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import Call
 from mpirpc.rpc._torch_private import is_profiling
 from mpirpc.rpc._workers import Directory
@@ -27,6 +29,11 @@ class Span(NamedTuple):
     worker: str
     peer: str
     size: int  # bytes of the request, and on the caller's side of the answer too
+    unanswered: str = ""  # why a call has ended without its answer
+
+    @property
+    def name(self) -> str:
+        return f"{self.function} (unanswered)" if self.unanswered else self.function
 
 
 class Tracer:
@@ -60,12 +67,13 @@ class Spans:
         route = f"{self._workers.me.name} -> {self._workers.all[call.to].name}"
         return _profiled(f"{how}#{name_of(call.function)}({route})")
 
-    def answered(self, call: Call, answer_size: int) -> None:
+    def settled(self, call: Call, outcome: Message | Failure | None) -> None:
         assert self.tracer is not None
         me, times = self._workers.me, (call.started, time.monotonic())
         key, peer = (self._epoch, me.id, call.id), self._workers.all[call.to].name
-        size = call.size + answer_size
-        self.tracer.add(Span(False, name_of(call.function), *times, key, me.name, peer, size))
+        size = call.size + (outcome.size() if isinstance(outcome, Message) else 0)
+        why = outcome.summary() if isinstance(outcome, Failure) else ""
+        self.tracer.add(Span(False, name_of(call.function), *times, key, me.name, peer, size, why))
 
     @contextlib.contextmanager
     def handling(

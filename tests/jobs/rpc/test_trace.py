@@ -150,3 +150,29 @@ def test_a_job_that_is_killed_shows_the_handlers_that_were_running(tmp_path):
         (1, "handler", "slow"),
         (1, "handler", "stuck (unfinished)"),
     ], job.stderr
+
+
+@pytest.mark.any_mpi
+def test_a_call_that_the_failure_of_a_run_cuts_off_is_marked(tmp_path):
+    source = """
+        import pathlib, sys, time
+        import mpirpc
+        from mpirpc._mpi.waiting import wait_until
+
+        try:
+            with mpirpc.init_rpc() as me:
+                if me.id == 0:
+                    mpirpc.rpc_async(1, time.sleep, (600,))
+                    mpirpc.rpc_sync(1, abs, (1,))
+                    raise KeyError("the fault")
+        finally:
+            trace = pathlib.Path(sys.argv[1])
+            wait_until(lambda: '"call", "name": "sleep' in trace.read_text(), 30)
+    """
+    trace = tmp_path / "t.json"
+    job = mpiexec(2, write_script(tmp_path, source), trace, env={"MPIRPC_TRACE": str(trace)})
+    assert job.returncode != 0
+    events = json.loads(trace.read_text())["traceEvents"]
+    calls = {e["name"]: e["args"].get("why") for e in events if e.get("cat") == "call"}
+    assert calls.keys() == {"abs", "sleep (unanswered)"} and calls["abs"] is None
+    assert "sleep" in calls["sleep (unanswered)"]
