@@ -100,6 +100,8 @@ class CodePickler(cloudpickle.Pickler):
     reduce_first: Reducer
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:
+            return typed_code.reduce_code(value)
         if not isinstance(value, typed_code.KINDS):
             return self.reduce_first(value)
         is_typed = value.__module__ == "__main__" and typed_code.is_typed(value)

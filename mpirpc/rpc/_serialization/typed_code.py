@@ -8,16 +8,20 @@ from __future__ import annotations
 import builtins
 import functools
 import inspect
+import linecache
 import os
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
+
 CACHED = type(functools.cache(abs))
 KINDS = (types.FunctionType, type, CACHED)
 
 _GENERATED = "<string>"  # the file of a dataclass's methods
+_NO_FILE = "<dynamic-code>"  # what cloudpickle puts in place of every file's name
 
 
 def is_typed(value: Any) -> bool:
@@ -49,11 +53,26 @@ def reduce_cached(function: Any) -> Any:
     return _cached, (function.cache_parameters(), function.__wrapped__)
 
 
+def reduce_code(code: types.CodeType) -> Any:
+    """Keep the file's name for tracebacks, and its lines if a prompt holds them in memory."""
+    make, parts = cloudpickle.Pickler.dispatch_table[types.CodeType](code)
+    name = code.co_filename
+    parts = tuple(name if type(part) is str and part == _NO_FILE else part for part in parts)
+    entry: Any = linecache.cache.get(name, ())
+    is_in_memory = len(entry) == 4 and entry[1] is None and not os.path.isfile(name)
+    return (_code_with_lines, (parts, name, entry)) if is_in_memory else (make, parts)
+
+
 def keeping_original(reduced: Any) -> Any:
     """cloudpickle would give a class that comes back methods with copies of their globals."""
     if not (isinstance(reduced, tuple) and len(reduced) == 6):
         return reduced
     return *reduced[:5], functools.partial(_set_unless_original, reduced[5])
+
+
+def _code_with_lines(parts: tuple[Any, ...], name: str, entry: Any) -> types.CodeType:
+    linecache.cache[name] = entry
+    return types.CodeType(*parts)
 
 
 def _cached(parameters: dict[str, Any], function: Callable[..., Any]) -> Any:

@@ -30,6 +30,10 @@ def test_a_session_calls_what_is_typed_and_outlives_ctrl_c(tmp_path, prompt):
         run("assert mpirpc.remote(1, A).rpc_sync().get() == -6")
         run("mine.PLACE = 'caller'; assert call(1, mine.place) == 'callee'")
 
+        terminal.sendline("fail = lambda: 1 + {}['absent']; call(1, fail)")
+        terminal.expect(r'File "<i[^>]+>", line 1, in <lambda>\s+fail = lambda: 1 \+')
+        terminal.expect(">>> " if prompt == "plain" else r"In \[")
+
         run("def slow(): print('as' + 'leep', flush=True); time.sleep(600)")
         terminal.sendline("call(1, slow)")
         terminal.expect("asleep")
