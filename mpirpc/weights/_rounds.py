@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import mpirpc
 from mpirpc import errors
+from mpirpc._mpi.teams.members import open_team_of
 from mpirpc._mpi.teams.team import Team
 from mpirpc._state.stateful import LocalState
 from mpirpc._text import FEW, name_ranks
 from mpirpc.rpc.internal import Runtime
-from mpirpc.sharding.internal import current_world, open_team
+from mpirpc.sharding.internal import current_world
 
 _P = TypeVar("_P")
 _D = TypeVar("_D")
@@ -68,8 +69,7 @@ class Rounds:
         self.timeout = float("inf") if timeout is None else timeout
         self._purpose = purpose
         self._agreed: int | None = None  # the id of an error that all ranks raise in one round
-        team = open_team(purpose, comm, timeout and timeout + _GRACE_SECONDS)
-        assert team is not None, "RPC does not run in a fake world"
+        team = open_team_of(purpose, comm, timeout and timeout + _GRACE_SECONDS, may_retry=True)
         self._team, self._meeting = team, _Meeting(team)
         self.close = self._meeting.close
         weakref.finalize(self, _dropped.append, self._meeting)

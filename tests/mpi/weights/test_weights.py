@@ -20,6 +20,7 @@ from mpirpc.weights import (
     StateMismatchError,
     Subscriber,
     _receiving,
+    _rounds,
     _shelf,
     _source,
 )
@@ -224,6 +225,16 @@ def test_a_wait_for_a_version_ends_at_the_timeout_and_can_be_tried_again(half):
         with pytest.raises(TimeoutError, match=r"no publisher of that name, only \['policy'\]"):
             Subscriber(0, comm=half, timeout=0.3).pull(state, at_least=0)
         assert subscriber.version is None and subscriber.pull(state) == 1
+
+
+def test_a_start_that_one_rank_never_came_to_can_be_tried_again(rpc, monkeypatch):
+    monkeypatch.setattr(_rounds, "_GRACE_SECONDS", 0)
+    if me() == 0:
+        with pytest.raises(TimeoutError, match="rank 1 never entered"):
+            Subscriber(0, comm=[1, 0], timeout=0.1)
+    barrier()
+    if me() < 2:
+        assert Subscriber(0, comm=[1, 0], timeout=60).pull({"w": torch.zeros(1)}) is None
 
 
 @contextlib.contextmanager
