@@ -107,16 +107,20 @@ class Codec:
         if self._wrap is not None:
             value = self._wrap(value)
         try:
-            data = encoder.encode(value, context, devices)
-        except (pickle.PicklingError, AttributeError):  # a lambda, a closure or a local class
-            encoder = Encoder(self._rules, self._inline_bytes, CodePickler)
-            data = encoder.encode(value, context, devices)
-            spare = []
-        encoded: Encoded = data, None
-        if encoder.tensors or encoder.rrefs or encoder.arrays or encoder.placed:
-            aside = encoder.tensors, encoder.rrefs, encoder.arrays, encoder.placed
-            encoder.tensors, encoder.rrefs, encoder.arrays, encoder.placed = [], [], [], []
-            encoded = self._lay_out(data, *aside)
+            try:
+                data = encoder.encode(value, context, devices)
+            except (pickle.PicklingError, AttributeError):  # a lambda, a closure or a local class
+                encoder = Encoder(self._rules, self._inline_bytes, CodePickler)
+                data = encoder.encode(value, context, devices)
+                spare = []
+            encoded: Encoded = data, None
+            if encoder.tensors or encoder.rrefs or encoder.arrays or encoder.placed:
+                aside = encoder.tensors, encoder.rrefs, encoder.arrays, encoder.placed
+                encoder.tensors, encoder.rrefs, encoder.arrays, encoder.placed = [], [], [], []
+                encoded = self._lay_out(data, *aside)
+        except BaseException:
+            encoder.discard()
+            raise
         spare.append(encoder)
         return encoded
 

@@ -153,8 +153,7 @@ class Encoder:
             pickling.encoder = outer
         except BaseException:
             pickling.encoder = outer
-            self._pickler.clear_memo()
-            vars(self).clear()  # it is part of a cycle, and would keep all until a collection
+            self.discard()
             raise
         start = _START + _REMEMBER * known + _SKIP * (len(self.tensors) - known)
         data = b"".join((start, *self._chunks))
@@ -164,6 +163,12 @@ class Encoder:
         if self._moved:
             self._moved, self._on_host = {}, set()
         return data
+
+    def discard(self) -> None:
+        """It is part of a cycle, and would keep all that it has seen until a collection."""
+        if vars(self):
+            self._pickler.clear_memo()
+            vars(self).clear()
 
     def _search(self, value: Any) -> dict[int, torch.Tensor]:
         """By id, the dense tensors of the long containers that are near the top of a value."""
