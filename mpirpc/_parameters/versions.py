@@ -25,6 +25,10 @@ from mpirpc.autograd.internal import Context, current_context
 
 update_lock = threading.RLock()  # also guards the two tables
 
+# To find a leaf's node, torch locks the leaf, and from 2.13 may then take the GIL. A thread that
+# looks for it with the GIL, as `apply` does, would deadlock with one that does without.
+_node_lock = threading.RLock()
+
 # Each version is a tensor with a count of in-place changes of its own, which autograd checks.
 _latest = WeakIdKeyDictionary()
 _pins: weakref.WeakKeyDictionary[Context, dict[torch.Tensor, torch.Tensor]]
@@ -87,7 +91,10 @@ class VersionedParameter(Parameter):
                 if args[0] in _latest:
                     _latest[args[0]] = args[0].data
             return None
-        if _uses_data(func, args):
+        if _finds_node(func, args):
+            with _node_lock:
+                return Parameter.__torch_function__(func, types, args, kwargs)
+        if _uses_data(func):
             if targets := _targets(func, args, kwargs):  # a write to an old version would be lost
                 with writing(targets):
                     return func(*args, **kwargs)
@@ -103,12 +110,15 @@ class VersionedParameter(Parameter):
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-def _uses_data(func: Any, args: Sequence[Any]) -> bool:
+def _finds_node(func: Any, args: Sequence[Any]) -> bool:
+    """Whether this is how torch finds a leaf's node."""
+    return getattr(func, "__name__", "") in ("view_as", "expand_as") and args[0] is args[-1]
+
+
+def _uses_data(func: Any) -> bool:
     name = getattr(func, "__name__", "")
     if name == "__get__":
         return getattr(func.__self__, "__name__", "") in _VIEW_ATTRIBUTES
-    if name in ("view_as", "expand_as") and args[0] is args[-1]:
-        return False  # how torch finds a leaf's node
     return name not in _ON_THE_LEAF
 
 
@@ -127,7 +137,8 @@ def _with_versions(value: Any, replaced: dict[int, torch.Tensor]) -> Any:
     if type(value) is not VersionedParameter or (version := _version_of(value)) is None:
         return value
     if torch.is_grad_enabled():
-        version = _Pinned.apply(value, [version])
+        with _node_lock:
+            version = _Pinned.apply(value, [version])
     replaced[id(version)] = value
     return version
 
