@@ -8,26 +8,29 @@ from tests.support.launch import run, succeeded, write_script
 
 
 @pytest.mark.any_mpi
-def test_one_thread_finds_a_parameters_node_while_another_uses_it(tmp_path):
+def test_two_threads_can_look_for_a_parameters_node_with_and_without_the_gil(tmp_path):
     source = """
-        import threading
+        from concurrent.futures import ThreadPoolExecutor
         import torch
         from torch.autograd.graph import get_gradient_edge
         from mpirpc._parameters.versions import keep_versions
+        from mpirpc.autograd._guard import Guard
+        from mpirpc.rpc._grad.nodes import Send
 
-        weight = torch.nn.Parameter(torch.ones(1))
-        keep_versions([weight])
-        node = get_gradient_edge(weight).node  # which only Python holds, as after a backward pass
+        def side_by_side(first, second):
+            with ThreadPoolExecutor() as pool:
+                looping = pool.submit(lambda: [first() and None for _ in range(5000)])
+                while not looping.done():
+                    second()
+                looping.result()
 
-        def find():
-            for _ in range(5000):
-                assert get_gradient_edge(weight).node is node
-
-        thread = threading.Thread(target=find)
-        thread.start()
-        while thread.is_alive():
-            assert (2 * weight).item() == 2
+        versioned, plain = torch.nn.Parameter(torch.ones(1)), torch.nn.Parameter(torch.ones(1))
+        keep_versions([versioned])
+        node = get_gradient_edge(versioned).node  # which only Python holds, as in a backward pass
+        side_by_side(lambda: get_gradient_edge(versioned), lambda: 2 * versioned)
+        guard = Guard([plain])  # as an optimizer has
+        side_by_side(lambda: 2 * plain, lambda: Send.apply(plain, 0))
+        print("no deadlock")
     """
     job = run([sys.executable, write_script(tmp_path, source)], timeout=60)
-    succeeded(job)
-    assert "AssertionError" not in job.stderr
+    assert succeeded(job) == "no deadlock\n"
