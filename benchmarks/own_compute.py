@@ -18,6 +18,7 @@ from mpirpc.cli.bench.workloads import nothing
 
 ROUNDS = 40
 SECONDS = 0.1
+REST_SECONDS = 0.3  # before both sides, since a core that has rested runs at another speed
 MATRIX = torch.randn(128, 128)
 
 WORK: dict[str, Callable[[], object]] = {
@@ -62,9 +63,10 @@ def main() -> None:
     team = open_team("bench")
     speeds = defaultdict(list)
     for _ in range(ROUNDS):
+        time.sleep(REST_SECONDS)
         without = rates(team, 0)
         with mpirpc.init_rpc():
-            time.sleep(0.3)
+            time.sleep(REST_SECONDS)
             for load, name in ((0, "RPC idle"), (100, "serving 100 calls a second")):
                 for work, speed in rates(team, load).items():
                     speeds[f"{work}, {name}"].append(speed / without[work])

@@ -7,7 +7,6 @@ LONGEST_TICK = 0.003  # in a long run of quick calls, which every other thread's
 SPIN = 0.001  # how long polling goes on without a nap, while messages come at least that often
 SLOW_TASK = 0.0003  # worth another thread's wake-up
 NEXT_CALL = 0.0002  # a caller that comes back within this is making call after call
-BATCH = 0.0005  # how often such a caller polls
 LONGEST_DEFERRAL = 0.1  # how long the poller leaves settled futures to such a caller
 
 BEFORE_YIELDING = 0.0001  # a small call is answered within this; yielding adds a sixth to it
@@ -15,6 +14,7 @@ CONTEXT_SWITCH = 0.00002  # a yield that takes this long has let another thread 
 SHORTEST_SLEEP = 0.00001
 CROWDED = 0.05  # how long to sleep in place of yielding, after a yield has lost a time slice
 
+_SHORTEST_BATCH = 0.0005
 _SHORTEST_NAP, _NAP, _LONGEST_NAP = 0.0001, 0.0008, 0.008
 
 
@@ -31,6 +31,12 @@ def nap(quiet: float) -> float:
 def stand_back(caller_busy: float) -> float:
     """Each wake-up of the poller interrupts a caller, so the longer that goes on, the fewer."""
     return min(max(caller_busy / 4, NEXT_CALL), LONGEST_TICK)
+
+
+def batch(caller_busy: float) -> float:
+    """How often a caller polls while it makes call after call. The less often, the more of their
+    answers queue up and come as one message."""
+    return min(max(caller_busy / 2, _SHORTEST_BATCH), LONGEST_TICK)
 
 
 def tick(all_quick: float) -> float:

@@ -40,7 +40,7 @@ def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Tens
 
 
 def _describe_views(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[TensorRecord]:
-    spans = sorted((tensor.data_ptr(), _extent(tensor), at) for at, tensor in enumerate(tensors))
+    spans = sorted((tensor.data_ptr(), extent_of(tensor), at) for at, tensor in enumerate(tensors))
     records: list[Any] = [None] * len(spans)
     groups: list[list[tuple[int, int, int]]] = []
     end = 0
@@ -59,7 +59,7 @@ def _describe_views(tensors: list[torch.Tensor], blocks: list[memoryview]) -> li
     return records
 
 
-def _extent(tensor: torch.Tensor) -> int:
+def extent_of(tensor: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes

@@ -1,8 +1,8 @@
 """The commonest messages, written with `marshal`, since a pickler's fixed cost is a tenth of an
 empty call's time, and a third of a call's with one tensor.
 
-A plain value is None, a number, or a contiguous tensor, which is written as a tuple. A plain call
-is written as a list: a module's function or class, and arguments that are plain or strings.
+A plain value is None, a number, or a tensor with no wide gaps, which is written as a tuple. A plain
+call is written as a list: a module's function or class, and arguments that are plain or strings.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ import torch
 from mpirpc._memory.dtypes import DTYPES, NAMES
 from mpirpc._memory.views import MEMORY, Loan, row_major
 from mpirpc.rpc._serialization import typed_code
+from mpirpc.rpc._serialization.dense import extent_of
 from mpirpc.rpc._serialization.reducers import is_dense
 from mpirpc.rpc._torch_private import empty_on_cpu
 
@@ -71,11 +72,16 @@ def encode_call(
 
 
 def _record(tensor: torch.Tensor, limits: Limits, held: _Held, loans: list[Loan]) -> Any:
-    """Its dtype, its shape, and its bytes or the number of their loan."""
-    if len(held) == _MOST_TENSORS or not (is_dense(tensor) and tensor.is_contiguous()):
+    """Its dtype, shape and strides, and its bytes or the number of their loan."""
+    if len(held) == _MOST_TENSORS or not is_dense(tensor):
         return None
     storage = tensor.untyped_storage()  # before and after: another thread may give it a new one
     start, size, shape = tensor.data_ptr() - 1, tensor.nbytes, (*tensor.shape,)
+    strides = None
+    if not tensor.is_contiguous():  # as a gradient often is
+        if (extent := extent_of(tensor)) > size:
+            return None
+        size, strides = extent, tensor.stride()
     if not size or start < 0 or tensor.untyped_storage() is not storage:
         return None
     total, end = size, start + size
@@ -85,9 +91,9 @@ def _record(tensor: torch.Tensor, limits: Limits, held: _Held, loans: list[Loan]
         total += other_end - other_start
     held.append((start, end, storage))
     if size <= limits[0] or total <= limits[1]:
-        return NAMES[tensor.dtype], shape, MEMORY[start:end]
+        return NAMES[tensor.dtype], shape, strides, MEMORY[start:end]
     loans.append(Loan(MEMORY[start:end], (storage,)))
-    return NAMES[tensor.dtype], shape, len(loans) - 1
+    return NAMES[tensor.dtype], shape, strides, len(loans) - 1
 
 
 def rebuild_call(written: list[Any], storages: Sequence[torch.UntypedStorage]) -> tuple[Any, ...]:
@@ -102,11 +108,12 @@ def rebuild_call(written: list[Any], storages: Sequence[torch.UntypedStorage]) -
 
 
 def rebuild_tensor(record: Any, storages: Sequence[torch.UntypedStorage]) -> torch.Tensor:
-    dtype, shape, data = record
+    dtype, shape, strides, data = record
+    strides = strides or row_major(shape)
     if type(data) is int:
         tensor: Any = empty_on_cpu((0,), (1,), DTYPES[dtype])
-        return tensor.set_(storages[data], 0, shape)
-    tensor = empty_on_cpu(shape, row_major(shape), DTYPES[dtype])
+        return tensor.set_(storages[data], 0, shape, strides)
+    tensor = empty_on_cpu(shape, strides, DTYPES[dtype])
     start = tensor.data_ptr() - 1
     MEMORY[start : start + len(data)] = data
     return tensor

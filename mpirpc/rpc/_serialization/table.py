@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from mpirpc._memory.dtypes import DTYPES, NAMES
-from mpirpc._memory.views import MEMORY, row_major
+from mpirpc._memory.views import MEMORY, memory_at, row_major
 from mpirpc.rpc._torch_private import empty_on_cpu
 
 _REMEMBERED_TABLES = 32
@@ -56,7 +56,7 @@ class Table:
     ) -> list[torch.Tensor]:
         """Ordinary tensors, from the bytes of the small ones and the storages of the large."""
         tensors: list[torch.Tensor] = []
-        end, large = 0, dict(zip(self.large, storages, strict=True))
+        end, large = 0, dict(zip(self.large, storages, strict=True)) if self.large else {}
         for form, size in zip(self._forms, self.sizes):  # noqa: B905
             if large and len(tensors) in large:
                 tensor: Any = empty_on_cpu((0,), (1,), form[2])
@@ -77,6 +77,9 @@ def describe(
     tensors: list[torch.Tensor], limits: tuple[int, int]
 ) -> tuple[Table, list[memoryview]] | None:
     """Their table and their memory, unless some have strides or overlap."""
+    if len(tensors) == 1 and (tensor := tensors[0]).is_contiguous():  # a third of the time
+        table = _remembered((tensor.dtype,), (tensor.shape,), limits)
+        return table, [memory_at(tensor.data_ptr(), table.sizes[0])]
     if not all(map(_Tensor.is_contiguous, tensors)):
         return None
     make = _remembered if len(tensors) <= _REMEMBERED_TENSORS else Table

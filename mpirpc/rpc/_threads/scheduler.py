@@ -37,7 +37,7 @@ from mpirpc.rpc._threads.local import local
 _T = TypeVar("_T")
 
 _DRAINED = 256
-_LOOKS, _EAGER_LOOKS = 2, 12  # for a message, in one poll
+_LOOKS, _EAGER_LOOKS = 2, 32  # for a message, in one poll; the more on a core of our own
 _LONGEST_SLEEP = 1.0  # the supervisor's, since a thread that is out of stack cannot ring
 
 _now = time.monotonic
@@ -90,9 +90,9 @@ class Scheduler:
         self._is_slow = False  # tasks have been taking long, so waiting ones get threads at once
         self._is_napping = self._supervisor_sleeps = self._has_held_back = False
         self._active_at = _now()
-        self._spin_until = self._caller_polls_until = self._drain_at = 0.0
+        self._spin_until = self._caller_polls_until = self._drain_at = self._calling_since = 0.0
         self._shared_until = self._crowded_until = 0.0
-        self._patience = SPIN  # how long the next message may take, and still be worth spinning for
+        self._next_is_soon_until = 0.0  # a message that comes by then starts the poller spinning
         self._supervisor = threading.Thread(
             target=self._supervise, name="mpirpc-supervisor", daemon=True
         )
@@ -145,9 +145,12 @@ class Scheduler:
             self.end_nap()
         if now > self._drain_at:  # a poll at every call would add a quarter to its time
             self._caller_polls_until = now + LONGEST_TICK
+            if now > self._drain_at + TICK:
+                self._calling_since = now
             self.drain()
             now = _now()
-            self._drain_at, self._caller_polls_until = now + pacing.BATCH, now + NEXT_CALL
+            self._drain_at = now + pacing.batch(now - self._calling_since)
+            self._caller_polls_until = now + NEXT_CALL
             if self.urgent or self.nested or self.fresh:
                 self.wake_poller()
 
@@ -197,7 +200,7 @@ class Scheduler:
     def _spin(self, latch: Latch, deadline: float | None, packed_from: float | None) -> None:
         began = _now()
         while not (latch.done or (held and is_due())):
-            if self.poll(_EAGER_LOOKS):
+            if self.poll(_EAGER_LOOKS if began > self._shared_until else _LOOKS):
                 if not latch.done and (self.urgent or self.nested or self.fresh):
                     return
                 continue
@@ -344,10 +347,10 @@ class Scheduler:
                 busy_since = now
             if self.settled and self._complete_next(me):
                 continue
-            if self.poll(_EAGER_LOOKS if now < self._spin_until else _LOOKS):
+            if self.poll(_EAGER_LOOKS if self._shared_until < now < self._spin_until else _LOOKS):
                 # Spinning takes the GIL from the rank's own work, so it must be paying its way.
-                is_busy = now - self._active_at < self._patience
-                self._active_at, self._spin_until = now, now + SPIN if is_busy else 0.0
+                self._spin_until = now + SPIN if now < self._next_is_soon_until else 0.0
+                self._active_at, self._next_is_soon_until = now, now + SPIN
                 if self._is_slow:
                     self.drain()
                 self._run_task(me)
@@ -436,9 +439,9 @@ class Scheduler:
                 self._poller = me  # awake, unlike the thread that took over
             if is_request:
                 self._active_at = ended
-                self._patience = pacing.spin(ended - began - seconds)
+                self._next_is_soon_until = ended + pacing.spin(ended - began - seconds)
                 if self._spin_until:
-                    self._spin_until = ended + self._patience
+                    self._spin_until = self._next_is_soon_until
         return True
 
     def _supervise(self) -> None:
