@@ -16,7 +16,7 @@ import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from mpirpc._memory.gpu import streams
-from mpirpc.rpc.internal import running
+from mpirpc.rpc.internal import edge_to_node, running
 
 grad_lock = threading.RLock()  # held whenever a `.grad` holds something of a context's
 
@@ -31,7 +31,7 @@ class Guard:
         self._nodes = []  # a tensor refers to its node only weakly
         for parameter in (each for each in parameters if each.requires_grad):
             if parameter.device.type != streams.KIND:
-                self._nodes += [_edge_to_node(parameter), passes.watch(parameter)]
+                self._nodes += [edge_to_node(parameter), passes.watch(parameter)]
                 continue
             # A node that we kept would tie every pass to the stream that is current now.
             hook = functools.partial(passes.watch_in_time, parameter)
@@ -47,16 +47,6 @@ class Guard:
         while threads and time.monotonic() < deadline:
             time.sleep(0.0001)
         threads.clear()
-
-
-def _edge_to_node(parameter: torch.Tensor) -> Any:
-    """What holds a leaf's node from C++.
-
-    If only Python does, an operation of torch 2.13 takes the GIL while it has the leaf locked, and
-    deadlocks with a thread that sends the leaf.
-    """
-    with torch.inference_mode(False), torch.enable_grad():
-        return parameter.view_as(parameter).grad_fn
 
 
 class LocalPasses:

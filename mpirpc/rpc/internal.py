@@ -20,7 +20,7 @@ from mpirpc.rpc._calls.endpoint import Unmapped
 from mpirpc.rpc._calls.loop import new_loop, run_until_stopped
 from mpirpc.rpc._calls.request import Later, Request
 from mpirpc.rpc._grad.contexts import Context, Delivery, recording
-from mpirpc.rpc._grad.nodes import Origin, origin_of, upstream_of
+from mpirpc.rpc._grad.nodes import Origin, edge_to_node, origin_of, upstream_of
 from mpirpc.rpc._grad.passes import running
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._handles.future import (
@@ -80,6 +80,7 @@ __all__ = [
     "current_mailbox",
     "current_request",
     "default_timeout",
+    "edge_to_node",
     "error_of",
     "fail_with",
     "gather",

@@ -140,6 +140,11 @@ class Membership:
         died = {} if self.monitor is None else self.monitor.liveness.news.died
         return {r: died[w] for r, w in enumerate(self.monitored_ranks) if w in died} if died else {}
 
+    def is_resting(self, rank: int) -> bool:
+        """Whether a member has no team of this one's monitor open, and so answers nothing."""
+        monitor = self.monitor
+        return monitor is not None and monitor.liveness.is_resting(self.monitored_ranks[rank])
+
     def why_silent(self, rank: int) -> str:
         """Why a member has not answered a roll call."""
         if self.monitor is None:

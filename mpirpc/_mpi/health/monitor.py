@@ -166,7 +166,7 @@ class Monitor:
         if rank in self.liveness.news.died:
             return self.liveness.news.died[rank]
         if self.liveness.is_resting(rank):
-            return "is not using mpirpc at present"
+            return "is not using mpirpc with these ranks at present"
         usual = "it is frozen, holds the GIL in a long call, or is not using mpirpc"
         return f"does not answer: {self._held_up(rank) or usual}"
 

@@ -95,8 +95,20 @@ def origins_behind(end: torch.Tensor) -> list[Origin] | None:
     return origins
 
 
+def edge_to_node(leaf: torch.Tensor) -> Any:
+    """What holds a leaf's node from C++.
+
+    If only Python does, an operation of torch 2.13 takes the GIL while it has the leaf locked.
+    `Function.apply` takes the two in the other order, so on another thread it would deadlock.
+    """
+    with torch.inference_mode(False), torch.enable_grad():
+        has_views = leaf.layout is torch.strided and not leaf.is_nested
+        return (leaf.view_as(leaf) if has_views else leaf.clone()).grad_fn
+
+
 def sent(tensor: torch.Tensor, send_id: int) -> torch.Tensor:
     """The end of the graph of a tensor that is being sent."""
+    _edge = None if tensor.grad_fn else edge_to_node(tensor)
     if torch.is_grad_enabled():
         return _send(tensor, send_id)
     with torch.inference_mode(False), torch.enable_grad():

@@ -207,3 +207,23 @@ def test_local_backward_passes_beside_keep_their_own_gradients(rpc):
             barrier()
             stop.set()
         local.result()
+
+
+def test_a_leaf_can_be_sent_while_another_thread_uses_it(rpc):
+    leaf, stop = torch.ones(3, requires_grad=True), threading.Event()
+    node = torch.autograd.graph.get_gradient_edge(leaf).node  # only Python holds it
+
+    def use():
+        while not stop.is_set():
+            leaf * 2
+
+    with ThreadPoolExecutor(1) as pool:
+        user = pool.submit(use)
+        try:
+            for _ in range(200):
+                with rpc.autograd.context():
+                    assert rpc.rpc_sync(me(), len, (leaf,)) == 3
+        finally:
+            stop.set()
+        user.result()
+    assert node.variable is leaf
