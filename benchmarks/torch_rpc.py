@@ -49,9 +49,14 @@ class init_rpc:
         rpc.shutdown()
 
 
+def init_with_our_options(rpc_backend_options: Any = None) -> init_rpc:
+    return init_rpc(rpc_backend_options and rpc_backend_options.device_maps)
+
+
 def main() -> None:
     stand_in: Any = types.ModuleType("mpirpc")
-    vars(stand_in).update(vars(rpc), __name__="mpirpc", __path__=mpirpc.__path__, init_rpc=init_rpc)
+    vars(stand_in).update(vars(rpc), __name__="mpirpc", __path__=mpirpc.__path__)
+    stand_in.init_rpc, stand_in.Options = init_with_our_options, mpirpc.Options
     stand_in.workers = lambda: [rpc.get_worker_info(f"worker{rank}") for rank in range(SIZE)]
     sys.modules["mpirpc"] = stand_in
     for name in ("autograd", "nn", "optim"):
