@@ -165,8 +165,6 @@ class SlowWait:
         if self._collective is None:
             return f"{text}, waiting for {names(awaited)}\n{diagnosis.describe(team, awaited)}"
         counts = team.counts(awaited)
-        if self._collective == 0:  # after the roll call, which may be how a rest becomes known
-            counts = dict.fromkeys(filter(team.is_resting, awaited)) | counts
         absent = [rank for rank in awaited if rank in counts and self._is_behind(counts[rank])]
         mute = [rank for rank in awaited if rank not in counts]
         findings = [f"{names(absent)} never entered it"] if absent else []
@@ -174,6 +172,8 @@ class SlowWait:
             findings.append(self._gave_up(*quitter))
         if mute:
             findings.append(f"no answer from {names(mute)}")
+        if self._collective == 0 and (resting := [*filter(team.is_resting, mute)]):
+            findings.append(f"{names(resting)} never entered it")
         if not findings:
             findings = [
                 "every rank entered it, so they may disagree on the collective or its sizes, or it "

@@ -70,12 +70,7 @@ def all_to_all(
     flows: list[_Flow] = [*inflows, *outflows]
     team.enter(operation)
     try:
-        for flow in flows:
-            flow.post()  # a test might copy a piece that has arrived, and so hold up the sends
-        while flows := [flow for flow in flows if not flow.advance()]:
-            check()
-            has_moved = checking(_test_of_progress(flows), check)
-            team.wait_for(has_moved, operation, peers=[flow.peer for flow in flows])
+        _finish(team, operation, flows, check)
     except BaseException:
         for flow in flows:
             flow.abandon()
@@ -85,6 +80,19 @@ def all_to_all(
             f"rank {team.job_ranks[team.rank]}: {operation} failed: on rank {spoiled[0]}, "
             f"{resized()}"
         )
+
+
+def _finish(team: Team, operation: str, flows: list[_Flow], check: Check) -> None:
+    """Each leaves the list as it ends. It is apart so that the caller's `try` covers all of it."""
+    for flow in flows:
+        flow.post()  # a test might copy a piece that has arrived, and so hold up the sends
+    while True:
+        flows[:] = [flow for flow in flows if not flow.advance()]
+        if not flows:
+            return
+        check()
+        has_moved = checking(_test_of_progress(flows), check)
+        team.wait_for(has_moved, operation, peers=[flow.peer for flow in flows])
 
 
 def _kind_for(loans: Sequence[Loan]) -> ModuleType:
