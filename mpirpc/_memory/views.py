@@ -19,7 +19,7 @@ _view_of_memory = ctypes.PYFUNCTYPE(
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
 _address_of = torch.UntypedStorage.data_ptr
 _WRITABLE = 0x200
-_NO_BYTES = memoryview(b"")
+NO_BYTES = memoryview(b"")
 # Every address but 0, at the index before it. A slice takes a quarter of the time of a call through
 # ctypes.
 MEMORY: memoryview = _view_of_memory(1, sys.maxsize, _WRITABLE)
@@ -110,7 +110,7 @@ class Loan:
     @classmethod
     def behind(cls, tensor: torch.Tensor) -> Loan:
         """No bytes, only a hold on the storage of a tensor with any strides."""
-        return cls(_NO_BYTES, [tensor.untyped_storage()])
+        return cls(NO_BYTES, [tensor.untyped_storage()])
 
     def is_intact(self) -> bool:
         """Once false it stays so, even if the storage gets its old address back."""

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from mpirpc._memory.pool import StoragePool, array_on
-from mpirpc._memory.views import Loan
+from mpirpc._memory.views import NO_BYTES, Loan
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol.wire import DeviceMap, Message, TensorRecord
 from mpirpc.rpc._grad.contexts import Linking
@@ -33,7 +33,6 @@ from mpirpc.rpc._serialization.shipment import Shipment, unpack
 
 _COPIED_BLOCKS = 4  # up to this many times `inline_bytes`, copies cost less than a flow
 _PICKLE = pickle.PROTO[0]
-_NO_BYTES = memoryview(b"")
 
 _storage_of = torch.Tensor.untyped_storage
 
@@ -144,7 +143,7 @@ class Codec:
             loans = []
             for at in layout.large:
                 loans.append(Loan(blocks[at], (storages[at],)))
-                blocks[at] = _NO_BYTES
+                blocks[at] = NO_BYTES
             parts = Parts(rrefs, placed, loans)
             parts.tensors = layout.text
             return b"".join((data, *blocks)), parts
@@ -162,7 +161,7 @@ class Codec:
             for at, size in enumerate(sizes):
                 if size > self._inline_bytes:
                     loans.append(Loan(blocks[at], holders[at]))
-                    blocks[at], sizes[at] = _NO_BYTES, -size
+                    blocks[at], sizes[at] = NO_BYTES, -size
         parts = Parts(rrefs, placed, loans)
         parts.tensors, parts.blocks = records, sizes
         return b"".join((data, *blocks)), parts

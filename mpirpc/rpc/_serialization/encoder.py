@@ -62,7 +62,8 @@ def _rref(number: int) -> object:
     return pickling.rrefs[number]
 
 
-_KNOWN = (_tensor, _rref, linked, OrderedDict)
+_AS_THEY_ARE = (_rref, linked, OrderedDict)
+_KNOWN = (_tensor, *_AS_THEY_ARE)
 _MEMO = {id(known): (at, known) for at, known in enumerate(_KNOWN)}
 _START = pickle.PROTO + b"\5" + _REMEMBER * len(_KNOWN)
 
@@ -76,7 +77,7 @@ def load(
 ) -> object:
     """Read what an `Encoder` wrote, given what it set aside."""
     lookup = ([*tensors, *reversed(placed)] if placed else tensors).__getitem__
-    buffers = itertools.chain((lookup, _rref, linked, OrderedDict), tensors, arrays)
+    buffers = itertools.chain((lookup,), _AS_THEY_ARE, tensors, arrays)
     if not rrefs:
         return pickle.loads(body, buffers=buffers)
     outer = pickling.rrefs

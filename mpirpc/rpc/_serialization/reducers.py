@@ -40,7 +40,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def are_dense(tensors: list[torch.Tensor]) -> bool:
-    """True only if all are dense, in half the time of asking each. False if any is empty."""
+    """True only if all are dense, a little quicker than asking each. False if any is empty."""
     return (
         {*map(_kind_of, tensors)} == {(True, torch.strided, False, False, False)}
         and not any(map(torch.Tensor.is_conj, tensors))

@@ -77,7 +77,7 @@ def describe(
     tensors: list[torch.Tensor], limits: tuple[int, int]
 ) -> tuple[Table, list[memoryview]] | None:
     """Their table and their memory, unless some have strides or overlap."""
-    if len(tensors) == 1 and (tensor := tensors[0]).is_contiguous():  # a third of the time
+    if len(tensors) == 1 and (tensor := tensors[0]).is_contiguous():  # it needs no sorting
         table = _remembered((tensor.dtype,), (tensor.shape,), limits)
         return table, [memory_at(tensor.data_ptr(), table.sizes[0])]
     if not all(map(_Tensor.is_contiguous, tensors)):
