@@ -20,7 +20,7 @@ import torch
 
 from mpirpc._memory.gpu import streams
 from mpirpc._process.interrupts import (
-    all_or_broken,
+    atomic_or_fatal,
     came_from_handler,
     interruptible,
     uninterruptible,
@@ -102,7 +102,7 @@ class Dispatcher(Tenant):
             raise RuntimeError("cannot schedule new futures after shutdown")
         raise self._breakage() if self._broken else self._rpc.lifetime.error()
 
-    @all_or_broken
+    @atomic_or_fatal
     def _add(self, task: Task) -> bool:
         rpc = self._rpc
         with self._lock:
@@ -122,7 +122,7 @@ class Dispatcher(Tenant):
             rpc.poll()  # a worker that has finished would be idle until the next batch of polls
         return True
 
-    @all_or_broken
+    @atomic_or_fatal
     def open(self, workers: Sequence[int]) -> None:
         with self._lock:
             self._queue.open(workers)
@@ -166,7 +166,7 @@ class Dispatcher(Tenant):
         if not task.done():
             self._await(task, None if timeout is None else time.monotonic() + timeout)
 
-    @all_or_broken
+    @atomic_or_fatal
     def _await(self, task: Task, deadline: float | None) -> None:
         deals = not torch.is_inference_mode_enabled()  # which would mark the result's tensors
         with self._lock:

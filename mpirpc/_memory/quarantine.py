@@ -7,6 +7,6 @@ for as long as the process lives.
 _kept: list[object] = []
 
 
-def keep_for_good(owner: object) -> None:
+def leak(owner: object) -> None:
     """`owner` must hold storages, not just tensors: a tensor can be given other memory."""
     _kept.append(owner)

@@ -1,4 +1,4 @@
-"""Tensor memory as buffers that MPI can send from and receive into."""
+"""Tensor memory as buffers that MPI can send from and receive into, and torch's dtypes by name."""
 
 from __future__ import annotations
 
@@ -10,6 +10,20 @@ from collections.abc import Iterable, Sequence
 
 import torch
 import xxhash
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+# Not the quantized ones, whose bytes mean nothing without a scale.
+DTYPES = {
+    dtype_name(dtype): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not dtype_name(dtype).startswith("q")
+}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
 
 # Open MPI refuses counts of 2**31 and over.
 PIECE_BYTES = 1 << 30

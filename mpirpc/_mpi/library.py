@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi import registry
-from mpirpc._process import ending, inquiry, interrupts, launch_checks, launcher, settings
+from mpirpc._process import ending, inquiry, interrupts, launcher
 from mpirpc._process.ending import abort, at_exit, before_finalize, exit_together, tolerates_faults
 from mpirpc.errors import LaunchError
 
@@ -60,10 +60,10 @@ def load() -> Any:
     return MPI
 
 
-def describe() -> launch_checks.Library:
+def describe() -> launcher.Library:
     mpi = load()
     vendor, version = mpi.get_vendor()
-    return launch_checks.Library(vendor, version, mpi.Get_library_version().strip("\0 \n"))
+    return launcher.Library(vendor, version, mpi.Get_library_version().strip("\0 \n"))
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def start() -> Any:
         # A spawned child that imports mpi4py.MPI would take this rank's place, and crash the job.
         os.environ[launcher.NO_INIT] = "0"
         os.environ[launcher.PARENT_RANK] = str(world.rank)
-    _refuse(launch_checks.after_init(describe(), os.environ, _mpiexec(), world.size))
+    _refuse(launcher.after_init(describe(), os.environ, _mpiexec(), world.size))
     if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
         raise LaunchError(
             f"rank {world.rank}: MPI was started below MPI_THREAD_MULTIPLE, which mpirpc "
@@ -114,7 +114,7 @@ def _initialize(mpi: Any) -> None:
 
     if launcher.PARENT_RANK in os.environ:
         refuse_child(os.environ[launcher.PARENT_RANK])
-    _refuse(launch_checks.before_init(describe(), os.environ, _mpiexec()))
+    _refuse(launcher.before_init(describe(), os.environ, _mpiexec()))
     wanted = os.environ.get("MPI4PY_RC_THREAD_LEVEL", mpi4py.rc.thread_level).lower()
     with _reminder():
         mpi.Init_thread(getattr(mpi, f"THREAD_{wanted.upper()}", mpi.THREAD_MULTIPLE))
@@ -132,7 +132,7 @@ def _mpiexec() -> str:
 @contextlib.contextmanager
 def _reminder() -> Iterator[None]:
     """Speak up if MPI_Init takes long. It holds the GIL, so that takes another process."""
-    launch, seconds = launch_checks.find_launch(os.environ), min(settings.warn_after(), 1e6)
+    launch, seconds = launcher.find_launch(os.environ), min(launcher.warn_after(), 1e6)
     with contextlib.ExitStack() as stack:
         if launch is not None and launch.tasks > 1:
             count = f"{launch.tasks} " if launch.is_exact else ""

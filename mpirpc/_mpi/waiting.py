@@ -43,6 +43,14 @@ def wait_until(done: Callable[[], object], timeout: float | None) -> bool:
     return True
 
 
+def backoff(waited: float, longest: float) -> float:
+    """Return the seconds to sleep between two polls, in a wait that need not end promptly.
+
+    The sleep is a twentieth of the time waited so far, so it makes no wait much longer.
+    """
+    return min(_SHORTEST_NAP + waited / 20, longest)
+
+
 def in_bursts(test: Callable[[], bool], length: int) -> Callable[[], bool]:
     """The test of requests that move `length` bytes, for a wait that starts now.
 

@@ -11,7 +11,7 @@ import time
 from types import FrameType
 from typing import Any
 
-from mpirpc._process import launch_checks, output, terminal
+from mpirpc._process import launcher, output, terminal
 from mpirpc._text import log
 
 _NAP = 0.02
@@ -21,7 +21,7 @@ _warned: set[str] = set()
 
 
 def stop_at(frame: FrameType, header: str | None = None) -> None:
-    rank = launch_checks.find_rank(os.environ) or 0
+    rank = launcher.find_rank(os.environ) or 0
     keyboard = _Keyboard(rank, f"{frame.f_code.co_filename}:{frame.f_lineno}")
     if keyboard.call(terminal.exists):
         _Debugger(keyboard, header).set_trace(frame)

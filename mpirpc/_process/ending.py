@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
+import importlib
 import os
 import sys
 import threading
@@ -17,7 +19,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from mpirpc._process import exit_status, interpreter, interrupts, launch_checks, launcher, output
+from mpirpc._process import exit_status, interrupts, launcher, output
 
 # Launchers drop the output that they have not forwarded when an abort reaches them.
 _SECONDS_FOR_OUTPUT = 0.5
@@ -47,7 +49,7 @@ def abort_on_uncaught() -> None:
         if mpi is not None and mpi.Is_initialized():
             _mpi, _pid = mpi, pid
             _abort_if_failed()
-        elif os.environ.get(launch_checks.ALLOW_SINGLE) != "1":
+        elif os.environ.get(launcher.ALLOW_SINGLE) != "1":
             _flush()
             launcher.abort_before_init(status, _SECONDS_FOR_OUTPUT)
 
@@ -65,7 +67,7 @@ def install(mpi: Any, is_needed: Callable[[], bool]) -> None:
     with contextlib.suppress(OSError):
         _stderr = os.dup(2)  # whoever captures output later would never get to show the last words
     exit_status.observe()
-    interpreter.when_main_returns(_when_main_returns)
+    when_main_returns(_when_main_returns)
 
     # MPI_Finalize deletes the attributes of COMM_SELF first, while everything still works.
     key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _finish())
@@ -77,7 +79,7 @@ def install(mpi: Any, is_needed: Callable[[], bool]) -> None:
         if _has_peers() and is_needed() and not tolerates_faults():
             abort(status or 1, f"called os._exit({status}) without shutting down")
 
-    interpreter.before_os_exit(check_os_exit)
+    before_os_exit(check_os_exit)
 
 
 def at_exit(callback: Callable[[], object]) -> Callable[[], object]:
@@ -149,7 +151,7 @@ def abort(status: int, message: str | None = None) -> NoReturn:
         # Under ULFM, Abort ends only its caller, and can make the launcher hang or report success.
         if _has_peers() and not tolerates_faults():
             _mpi.COMM_WORLD.Abort(status)
-        interpreter.exit_now(status)  # MPICH's Abort can return
+        exit_now(status)  # MPICH's Abort can return
 
 
 def _flush() -> None:
@@ -218,10 +220,39 @@ def _when_python_exits(key: int) -> None:
         _finish()
         _mpi.COMM_SELF.Delete_attr(key)
     if is_forked() or _skip_finalize:
-        interpreter.exit_before_finalize(exit_status.current())
+        exit_before_finalize(exit_status.current())
 
 
 def _finish() -> None:
     _run(_at_exit)
     _run(_before_finalize)
     _run(_final_barrier)
+
+
+exit_now = os._exit
+
+
+def before_os_exit(callback: Callable[[int], None]) -> None:
+    """Have `os._exit(status)` call `callback(status)` first."""
+
+    def _exit(status: int) -> NoReturn:
+        callback(status)
+        exit_now(status)
+
+    os._exit = _exit
+
+
+def when_main_returns(callback: Callable[[], None]) -> None:
+    """Have `callback` run before Python joins the other threads, which is before `atexit`."""
+    # Later hooks run first, and this module's hook joins threads that may be waiting for a peer.
+    importlib.import_module("concurrent.futures.thread")
+    with contextlib.suppress(RuntimeError):  # the main thread has returned already
+        threading._register_atexit(callback)  # type: ignore[attr-defined]
+
+
+def exit_before_finalize(status: int) -> None:
+    """Let Python clean up and close its files, but exit before mpi4py's last hook finalizes MPI."""
+    libc = ctypes.CDLL(None)
+    # Both kinds of hook run newest first. Python's take no argument, so C's carries the status.
+    libc.__cxa_atexit(libc._exit, ctypes.c_void_p(status), None)
+    ctypes.pythonapi.Py_AtExit(libc.exit)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from mpirpc._process.launch_checks import RANK_VARIABLES
+from mpirpc._process.launcher import RANK_VARIABLES
 
 PROC = Path("/proc")
 # The programs that a person starts, and those that they start on each host.

@@ -57,7 +57,7 @@ def uninterruptible(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return functools.wraps(function)(step)
 
 
-def all_or_broken(method: Callable[_P, _R]) -> Callable[_P, _R]:
+def atomic_or_fatal(method: Callable[_P, _R]) -> Callable[_P, _R]:
     """`uninterruptible`, for a method that raises nothing of its own.
 
     An exception that does not come from an `interruptible` part has therefore left the step

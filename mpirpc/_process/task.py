@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import sys
 
-from mpirpc._process import ending, launch_checks, launcher
+from mpirpc._process import ending, launcher
 
 
 def prepare() -> None:
-    launch = launch_checks.find_launch(os.environ)
+    launch = launcher.find_launch(os.environ)
     if launch is None or launch.tasks == 1 or launcher.PARENT_RANK in os.environ:
         return
     ending.abort_on_uncaught()
-    if (rank := launch_checks.find_rank(os.environ)) is None:
+    if (rank := launcher.find_rank(os.environ)) is None:
         return
 
     from mpirpc._process import inquiry

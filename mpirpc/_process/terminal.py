@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from mpirpc._process import family, launch_checks
+from mpirpc._process import family, launcher
 
 
 def _no_way(function: Callable[..., Any], *args: object) -> Any:
@@ -82,7 +82,7 @@ def read_line() -> bytes | None:
 def _open() -> int:
     global _input
     if _input is None:
-        is_first = not launch_checks.find_rank(os.environ)
+        is_first = not launcher.find_rank(os.environ)
         try:  # afresh, since a lock is shared by all that have inherited a file
             pid = os.getpid() if is_first else family.first_rank()
             _input = os.open(f"/proc/{pid}/fd/0", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)

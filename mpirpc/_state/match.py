@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from mpirpc._memory import views
-from mpirpc._memory.dtypes import DTYPES, dtype_name
+from mpirpc._memory.views import DTYPES, dtype_name
 from mpirpc._state import gc_pause, optimizers, sparse, tensors
 from mpirpc._state.plan import Stored
 from mpirpc._state.source import (

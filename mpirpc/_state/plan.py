@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpirpc._memory.dtypes import DTYPES
+from mpirpc._memory.views import DTYPES
 from mpirpc._state import gc_pause
 from mpirpc._state.values import Path, dotted, encode, quoted
 from mpirpc._text import FEW, name_ranks

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from mpirpc._memory.dtypes import dtype_name
+from mpirpc._memory.views import dtype_name
 from mpirpc._state import sparse, tensors
 from mpirpc._state.plan import Item, OptimizerNote
 from mpirpc._state.stateful import (

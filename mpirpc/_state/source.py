@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
-from mpirpc._memory.dtypes import DTYPES
+from mpirpc._memory.views import DTYPES
 from mpirpc._state import gc_pause
 from mpirpc._state.plan import Stored
 from mpirpc._state.values import Path

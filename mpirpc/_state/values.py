@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc._memory.dtypes import DTYPES, dtype_name
+from mpirpc._memory.views import DTYPES, dtype_name
 from mpirpc.errors import CheckpointError
 
 Path = tuple[Hashable, ...]  # the keys that lead from the root of a state to one of its values

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from mpirpc._process.interrupts import all_or_broken, came_from_handler, uninterruptible
+from mpirpc._process.interrupts import atomic_or_fatal, came_from_handler, uninterruptible
 from mpirpc._protocol import wire
 from mpirpc._protocol.status import Waiting
 from mpirpc._protocol.stream import Taken
@@ -74,7 +74,7 @@ class _Inlet(Tenant):
         if (wake := self.wake) is not None:
             wake()
 
-    @all_or_broken
+    @atomic_or_fatal
     def tell(self) -> None:
         self.rpc.tell_taken(self.call, self.taken.tell())
 

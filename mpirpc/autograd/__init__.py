@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from mpirpc._memory.gpu import streams
-from mpirpc._memory.gpu.fence import gpu_tensors
+from mpirpc._memory.gpu.streams import gpu_tensors
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.autograd import _driver
 from mpirpc.errors import MpirpcError

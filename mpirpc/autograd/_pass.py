@@ -17,7 +17,7 @@ import torch
 from torch.overrides import has_torch_function
 
 from mpirpc._memory.gpu import streams
-from mpirpc._memory.gpu.fence import Fence
+from mpirpc._memory.gpu.streams import Fence
 from mpirpc._process.interrupts import interruptible
 from mpirpc.autograd import _recompute, _torch_private
 from mpirpc.autograd._leaves import Leaves

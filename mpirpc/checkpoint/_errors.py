@@ -8,11 +8,7 @@ import warnings
 from collections.abc import Iterable
 
 import mpirpc
-
-# Older pickles look for these here.
 from mpirpc._public import exported_by
-from mpirpc.errors import DamagedCheckpointError as DamagedCheckpointError
-from mpirpc.errors import StateMismatchError as StateMismatchError
 
 _PACKAGE = os.path.join(os.path.dirname(mpirpc.__file__), "")
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 import torch
 
-from mpirpc._memory.dtypes import DTYPES
+from mpirpc._memory.views import DTYPES
 from mpirpc._state.match import read_tree
 from mpirpc._state.plan import Names
 from mpirpc._state.source import Saved, SavedPerRank, SavedTensor, SavedValue, Source, leaves

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from mpirpc._memory.dtypes import dtype_name
+from mpirpc._memory.views import dtype_name
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._public import exported_by
 from mpirpc._state import gc_pause

@@ -266,15 +266,6 @@ class CheckpointManager:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        renamed = {"_callers": "_scope", "_watch": "_signal_flag"}  # since mpirpc 0.1.0
-        state = {renamed.get(name, name): value for name, value in state.items()}
-        if "_folder" in state:
-            del state["_metrics"]
-            state.update(_steps=StepFolder(str(state.pop("_folder"))), _rollback=None)
-            state["_plans"] = _save.PlanMemory()
-        vars(self).update(state)
-
     def _extras(self, step: int, metric: float | None) -> _save.Extras:
         step, metric = operator.index(step), None if metric is None else float(metric)
         warnings: list[str] = []

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from mpirpc._memory import quarantine, views
-from mpirpc._memory.dtypes import DTYPES
+from mpirpc._memory.views import DTYPES
 from mpirpc._mpi.teams.team import Team
 from mpirpc._state.source import Read, Source
 from mpirpc._state.steps import TeamBroken
@@ -131,7 +131,7 @@ class SharedReads:
                 requests.append(self._team.comm.Ibcast(buffer, reader))
             self._team.wait(requests, _OPERATION)
         except BaseException:
-            quarantine.keep_for_good((requests, work))  # MPI may still write there
+            quarantine.leak((requests, work))  # MPI may still write there
             raise
         with self._keeping_error():
             for batch, scratch in staged:

@@ -1,14 +1,28 @@
-"""Notes the signals that announce the end of a job, instead of dying of them."""
+"""Keeps a rank and its data workers alive through the signals that announce the end of a job.
+
+The rank only notes such a signal, so that it can finish its training step and save.
+
+SLURM and mpiexec can signal every process of a job, and a DataLoader raises as soon as one of its
+worker processes dies, which is before the rank has saved. A signal handler in the worker would not
+help: torch installs its own, and a Python handler cannot tell the scheduler's SIGTERM from that of
+`Process.terminate`. So each worker starts with the signals blocked, and a thread in it receives
+them with `sigtimedwait`, which reports the sender.
+"""
 
 from __future__ import annotations
 
+import functools
+import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from multiprocessing.process import BaseProcess
 from types import FrameType
+from typing import Any
 
-from mpirpc._process import children
+from mpirpc._process import ending
+from mpirpc._text import log
 
 PREEMPTION = (signal.SIGUSR1, signal.SIGTERM)
 
@@ -42,11 +56,8 @@ class SignalFlag:
                 signal.signal(number, _earlier_handlers.pop(number))
 
 
-Watch = SignalFlag  # its name in pickles from mpirpc 0.1.0
-
-
 def _shield_workers() -> None:
-    children.shield_from({number for flag in _flags for number in flag._signals})
+    shield_from({number for flag in _flags for number in flag._signals})
 
 
 def _stop_watching_in_child() -> None:
@@ -86,3 +97,81 @@ def watch_signals(signals: Iterable[int] = PREEMPTION) -> SignalFlag:
         ValueError: This is not the main thread, or a number is not a signal's.
     """
     return SignalFlag(signals)
+
+
+# Their workers only serve the parent. A process that runs the program's own target may have
+# handlers of its own, and is left alone.
+_LIBRARIES = ("torch.utils.data.", "torchdata.", "multiprocessing.", "concurrent.futures.")
+_LOOK_SECONDS = 1.0
+
+_shielded: frozenset[int] = frozenset()
+_ever_shielded: set[int] = set()
+
+
+def shield_from(signals: Collection[int]) -> None:
+    """Workers that start from now on outlive these signals, unless their parent sent them."""
+    global _shielded
+    if not hasattr(signal, "sigtimedwait"):
+        return
+    if signals and not _ever_shielded:
+        _wrap_start()
+        if early := [child.name for child in multiprocessing.active_children() if child.daemon]:
+            log.warning(
+                "mpirpc: the child processes %s started before signals were watched, so a signal "
+                "to the whole job ends them. If they are a DataLoader's, that ends the job before "
+                "it saves: build the CheckpointManager before iterating over the loader.",
+                ", ".join(early),
+            )
+    _shielded = frozenset(signals)
+    _ever_shielded.update(signals)
+
+
+def _wrap_start() -> None:
+    start = BaseProcess.start
+
+    @functools.wraps(start)
+    def start_shielded(process: Any) -> None:
+        target: Any = getattr(process, "_target", None)
+        if not (_shielded and str(getattr(target, "__module__", "")).startswith(_LIBRARIES)):
+            process._mpirpc_signals = _UnblockedOnArrival()
+            return start(process)
+        process._target = functools.partial(_work, _shielded, os.getpid(), target)
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, _shielded)
+        try:
+            start(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    BaseProcess.start = start_shielded  # type: ignore[method-assign, assignment]
+
+
+class _UnblockedOnArrival:
+    """A fork server that began with a worker has the signals blocked, as would all its children."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signal.pthread_sigmask, (signal.SIG_UNBLOCK, _ever_shielded)
+
+
+def _work(
+    signals: frozenset[int],
+    parent: int,
+    target: Callable[..., object],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    threading.Thread(target=_take, args=(signals, parent), name="signals", daemon=True).start()
+    target(*args, **kwargs)
+
+
+def _take(signals: frozenset[int], parent: int) -> None:
+    """Exit when the parent asks, or once it is gone if someone else has asked."""
+    was_signalled, parent_process = False, multiprocessing.parent_process()
+    assert parent_process is not None
+    while not was_signalled or parent_process.is_alive():
+        if (taken := signal.sigtimedwait(signals, _LOOK_SECONDS)) is not None:
+            if taken.si_signo == signal.SIGTERM and taken.si_pid == parent:
+                break
+            was_signalled = True
+    ending.exit_now(0)  # as torch's handler does: any other status is an error in the parent

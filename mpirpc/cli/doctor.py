@@ -11,7 +11,7 @@ from pathlib import Path
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
-from mpirpc._process import launch_checks, launcher, settings
+from mpirpc._process import launcher
 from mpirpc._text import name_ranks
 from mpirpc.cli import _advice, _facts
 from mpirpc.cli._advice import spread
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     options = parser.parse_args(arguments)
     try:
-        settings.gpu_route()  # which `init_rpc` would refuse, also with no GPU
+        launcher.gpu_route()  # which `init_rpc` would refuse, also with no GPU
         team = open_team("doctor", timeout=options.timeout)
         status = _examine(team, options.checkpoint)
     except MpirpcError as error:
@@ -71,7 +71,7 @@ def _rows(ranks: list[_facts.Facts], trips: list[_facts.RoundTrip]) -> list[tupl
     def origin(facts: _facts.Facts) -> str:
         return facts.mpi_file + (f" (the {facts.wheel} wheel)" if facts.wheel else "")
 
-    launch = launch_checks.find_launch(os.environ)
+    launch = launcher.find_launch(os.environ)
     hosts = _advice.group(ranks, lambda facts: facts.host)
     listed = [f"{host} ({name_ranks(members)})" for host, members in hosts.items()]
     more = ", ..." if listed[_HOSTS_LISTED:] else ""
@@ -93,7 +93,7 @@ def _rows(ranks: list[_facts.Facts], trips: list[_facts.RoundTrip]) -> list[tupl
         route = f"rank 0 on {ranks[0].host} to rank {peer} on {ranks[peer].host}"
         rows.append(("round trip", f"{seconds * 1e6:.0f} us, {speed / 1e9:.2f} GB/s, {route}"))
     if launch is None:
-        srun = f"srun {launch_checks.srun_option(library.describe())} -K"
+        srun = f"srun {launcher.srun_option(library.describe())} -K"
         mpiexec = launcher.find_mpiexec() or "mpiexec"
         rows.append(("start jobs by", f"`{mpiexec} -n N ...` or `{srun} ...`"))
     return rows

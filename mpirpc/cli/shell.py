@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpirpc._mpi import library
-from mpirpc._process import family, launch_checks, launcher
+from mpirpc._process import family, launcher
 from mpirpc.errors import LaunchError
 
 # A launcher gives rank 0 only a pipe. So rank 0 takes over the terminal of the process that started
@@ -88,7 +88,7 @@ def _process_at_prompt(job: int) -> int | None:
 
 def _on_rank(options: Any) -> int:
     rank = library.start().COMM_WORLD.rank
-    if rank and launch_checks.find_launch(os.environ):
+    if rank and launcher.find_launch(os.environ):
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the prompt
 
     import torch

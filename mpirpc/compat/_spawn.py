@@ -25,6 +25,7 @@ import mpirpc
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.waiting import backoff
 from mpirpc.compat import _environment, _session
 from mpirpc.errors import LaunchError
 from mpirpc.rpc.internal import is_running
@@ -70,7 +71,7 @@ class Children:
                 return False
             if self._team.has_losses():
                 self._team.wait([self._request], _HERE)
-            time.sleep(min(waited / 10, _LONGEST_NAP))
+            time.sleep(backoff(waited, _LONGEST_NAP))
         children = ()
         return True
 

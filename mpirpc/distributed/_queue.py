@@ -56,7 +56,7 @@ class OperationQueue:
                 self._unfinished = None
                 raise
             except BaseException as error:
-                quarantine.keep_for_good((step, arguments, self._wire))
+                quarantine.leak((step, arguments, self._wire))
                 ours = self._state.fail(name, error)
                 self._unfinished = None
                 raise ours from ours.__cause__
@@ -107,7 +107,7 @@ class OperationQueue:
             # Then this is a signal's handler, and the queue's thread cannot get its turn.
             is_in_collective = self._unfinished is not None
         if is_in_collective:
-            quarantine.keep_for_good((self._unfinished, self._wire))
+            quarantine.leak((self._unfinished, self._wire))
             self._state.fail("a collective", MpirpcError("its group was destroyed under it"))
         elif self._thread is not None:
             self._thread.join()

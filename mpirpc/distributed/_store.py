@@ -22,7 +22,7 @@ from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.p2p import has_unreceived
-from mpirpc._mpi.waiting import wait_until
+from mpirpc._mpi.waiting import backoff, wait_until
 from mpirpc._process import interrupts
 from mpirpc.errors import DeadlineError
 
@@ -82,7 +82,7 @@ class MpiStore(dist.Store):
             elif self.team.size > 1:
                 self._server.join()
             if self._unanswered:
-                quarantine.keep_for_good(self._unanswered)
+                quarantine.leak(self._unanswered)
             self.team.close(clean=self._quiet and not self._unanswered)
         self._open.remove(self)
 
@@ -178,7 +178,7 @@ class MpiStore(dist.Store):
         replies: list[library.Request] = []
         last_news, closing = time.monotonic(), False
         while not closing or (clients and time.monotonic() < last_news + _LINGER_SECONDS):
-            nap = min((time.monotonic() - last_news) / 2, _LONGEST_NAP)
+            nap = backoff(time.monotonic() - last_news, _LONGEST_NAP)
             if closing:
                 time.sleep(nap / 10)
             elif closing := self._closed.wait(nap):
@@ -194,4 +194,4 @@ class MpiStore(dist.Store):
             replies = [reply for reply in replies if not reply.Test()]
         self._quiet = not (clients or replies)
         if replies:
-            quarantine.keep_for_good(replies)
+            quarantine.leak(replies)

@@ -158,7 +158,7 @@ class Transfer(Work):
         self.advance()  # which delivers a message that came before it could be withdrawn
 
     def _quarantine(self) -> None:
-        quarantine.keep_for_good((self._access, self._message))
+        quarantine.leak((self._access, self._message))
         self._owner.clean = False
         if self.sending and self._peer is not None:
             self._owner.notices.disown_send(self._peer, self._message.tag)

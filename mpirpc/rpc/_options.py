@@ -42,7 +42,7 @@ class Options:
             sender waits.
         inline_bytes: A tensor or array up to this size is copied into its message; at most 16 MiB.
             The job uses the least of the workers' values.
-        piece_bytes: Longer buffers go to MPI in pieces; at most 1 GiB.
+        piece_bytes: Longer buffers go to MPI in pieces. A value over 16 MiB counts as 16 MiB.
         buffer_pool_bytes: Memory kept for reuse by large messages.
         max_waiting_handlers: Handlers that may wait here at once, before calls are held back.
 
@@ -60,7 +60,7 @@ class Options:
     max_nesting_depth: int = 1000
     max_calls_in_flight: int = 4096
     inline_bytes: int = 32 << 10
-    piece_bytes: int = PIECE_BYTES
+    piece_bytes: int = 16 << 20
     buffer_pool_bytes: int = 512 << 20
     max_waiting_handlers: int = 2048
 

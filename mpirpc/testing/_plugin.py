@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from mpirpc._process import launch_checks
+from mpirpc._process import launcher
 from mpirpc.errors import LaunchError
 from mpirpc.testing import _markers
 from mpirpc.testing._launching import Launching, become_child
@@ -46,7 +46,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if not hasattr(config.option, "with_mpi"):
         return  # pytest-mpi is not installed
     config.pluginmanager.register(_Skips(config), "mpirpc-skips")
-    launch = launch_checks.find_launch(os.environ)
+    launch = launcher.find_launch(os.environ)
     if _markers.is_with_mpi(config):
         from mpirpc.testing._ranks import Ranks
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 import mpirpc
-from mpirpc._memory.dtypes import DTYPES, dtype_name
+from mpirpc._memory.views import DTYPES, dtype_name
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._public import exported_by
 from mpirpc._state import gc_pause, sparse

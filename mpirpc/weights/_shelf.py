@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 import mpirpc
-from mpirpc._memory.dtypes import DTYPES, dtype_name
+from mpirpc._memory.views import DTYPES, dtype_name
 from mpirpc._protocol.versions import Reader, Versions
 from mpirpc._state.plan import Stored
 from mpirpc._state.tensors import convert

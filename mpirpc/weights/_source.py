@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 import mpirpc
-from mpirpc._memory.dtypes import DTYPES, dtype_name
+from mpirpc._memory.views import DTYPES, dtype_name
 from mpirpc._state.plan import Stored
 from mpirpc._state.source import File, Read, SavedValue, Source
 from mpirpc._state.tree import tree_of

@@ -2,16 +2,13 @@
 
 import inspect
 import re
-import runpy
 
 import pytest
 
 from mpirpc.rpc.internal import Future
-from tests.support.launch import ROOT
+from tests.support import public_names
 
 NOT_BUILT_BY_USERS = {"ShardedTensor", "Update", "SaveFuture", "Future"}
-
-recorder = runpy.run_path(str(ROOT / "scripts" / "record_release.py"))
 
 
 def section(text, *titles):
@@ -50,9 +47,9 @@ def is_free(value):
 
 def public():
     """With the class of a call's future, which has no public name."""
-    for path, value in {**recorder["public_objects"](), "Future": Future}.items():
+    for path, value in {**public_names.public_objects(), "Future": Future}.items():
         yield path, value
-        for base in filter(recorder["is_ours"], getattr(value, "__mro__", ())):
+        for base in filter(public_names.is_ours, getattr(value, "__mro__", ())):
             for name, member in vars(base).items():
                 is_code = inspect.isroutine(member) or isinstance(member, property)
                 if is_code and not name.startswith("_"):

@@ -2,10 +2,10 @@
 
 import ast
 import re
-import runpy
 
 import pytest
 
+from tests.support import public_names
 from tests.support.launch import ROOT
 
 PAGE = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
@@ -16,8 +16,6 @@ NOT_FOR_USERS = {
     "mpirpc shell --terminal",
     "mpirpc status --on-node",
 }
-
-recorder = runpy.run_path(str(ROOT / "scripts" / "record_release.py"))
 
 
 def code_in(text):
@@ -63,8 +61,8 @@ def code_for(page, module, owners):
 
 
 def omissions(page):
-    objects = recorder["public_objects"]()
-    entries = {path: entry for path, entry in recorder["names"]() if path not in NOT_FOR_USERS}
+    objects = public_names.public_objects()
+    entries = {path: entry for path, entry in public_names.names() if path not in NOT_FOR_USERS}
     for path, entry in entries.items():
         parent, _, name = path.removesuffix("()").rpartition(".")
         cls = objects[parent] if isinstance(objects.get(parent), type) else None
@@ -75,7 +73,7 @@ def omissions(page):
                 yield path
             continue
         bases = cls.__mro__ if cls else ()
-        owners = {base.__name__ for base in bases if recorder["is_ours"](base)}
+        owners = {base.__name__ for base in bases if public_names.is_ours(base)}
         code = code_for(page, cls.__module__ if cls else parent, owners)
         if "parameters" not in entry:
             # A field may stand in the signature of its class.
@@ -87,7 +85,7 @@ def omissions(page):
                 yield path
             continue
         written = {each for each in code if each.startswith(f"{name}(")}
-        is_inherited = any(name in vars(b) for b in bases if not recorder["is_ours"](b))
+        is_inherited = any(name in vars(b) for b in bases if not public_names.is_ours(b))
         true = spellings(name, entry["parameters"])
         if not written & {*true} and (written or not is_inherited):
             yield f"{parent}.{true[0]}"
@@ -114,17 +112,17 @@ def test_an_omission_is_named(old, new, omitted):
 def test_every_command_is_there_with_its_flags():
     usages = [code.split() for code in code_in(sections(PAGE, "##")["The command line"])]
     usages = [[word.strip("[]") for word in usage] for usage in usages]
-    for path in dict(recorder["commands"]()).keys() - NOT_FOR_USERS:
+    for path in dict(public_names.commands()).keys() - NOT_FOR_USERS:
         *command, last = path.split()
         if last not in ("-h", "--help") and "argument" not in command:
             assert any(it[: len(command)] == command and last in it for it in usages), path
 
 
 def test_every_variable_is_there():
-    variables = {path.split()[-1] for path, _ in recorder["variables"](ROOT)}
+    variables = {path.split()[-1] for path, _ in public_names.variables(ROOT)}
     assert variables <= {*code_in(sections(PAGE, "##")["Environment variables"])}
 
 
 def test_all_of_the_plugin_is_there():
     code = {each.partition("(")[0] for each in code_for(PAGE, "mpirpc.testing", ())}
-    assert {path.split()[-1] for path, _ in recorder["plugin"]()} <= code
+    assert {path.split()[-1] for path, _ in public_names.plugin()} <= code

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 
 from mpirpc._mpi import library, registry
-from mpirpc._process import settings
+from mpirpc._process import launcher
 from mpirpc._text import log, name_ranks
 
 
@@ -43,7 +43,7 @@ def watched(wait: registry.Wait, timeout: float | None) -> Iterator[None]:
 
 def check() -> None:
     for call in _calls.copy().values():
-        waited, patience = time.monotonic() - call.began, settings.warn_after()
+        waited, patience = time.monotonic() - call.began, launcher.warn_after()
         if waited < patience:
             continue
         text = (

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.mailbox import RankMailbox
 from mpirpc._mpi.registry import Report, TeamId
-from mpirpc._process import ending, settings
+from mpirpc._process import ending, launcher
 from mpirpc._process.processes import Process
 from mpirpc._protocol.liveness import Liveness
 from mpirpc._text import log, name_ranks
@@ -55,9 +55,9 @@ class Monitor:
         self.unclean: deque[int] = deque(maxlen=16)  # root teams that it left with work undone
         # By team: a rank that gave up on opening it, and whether that was for a timeout.
         self.quitters: dict[TeamId, tuple[int, bool]] = {}
-        self.liveness = Liveness(comm.rank, comm.size, settings.warn_after())
-        self._lost_after = settings.lost_after()
-        self._period = min(settings.warn_after(), self._lost_after, 30.0) / 6
+        self.liveness = Liveness(comm.rank, comm.size, launcher.warn_after())
+        self._lost_after = launcher.lost_after()
+        self._period = min(launcher.warn_after(), self._lost_after, 30.0) / 6
         self._tolerant = library.tolerates_faults()
         self._rank = comm.rank
         self._processes = processes

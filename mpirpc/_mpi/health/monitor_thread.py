@@ -15,6 +15,7 @@ from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import blocking
 from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.registry import Report, TeamId
+from mpirpc._mpi.waiting import backoff
 from mpirpc._process import ending, interrupts, terminal
 
 ROLL_CALL_SECONDS = 2.0
@@ -166,5 +167,5 @@ def _leave() -> None:
         thread.stop()
     began, remaining = time.monotonic(), list(monitors.values())
     while remaining := [monitor for monitor in remaining if not monitor.leave()]:
-        time.sleep(min(0.001 + (time.monotonic() - began) / 50, _TICK / 2))
+        time.sleep(backoff(time.monotonic() - began, _TICK / 2))
     has_left = True

@@ -84,7 +84,7 @@ def run(team: Team, steps: Steps, on_quitter: Callable[[Team], object] | None = 
             team.monitor.note_running(team.monitored_ranks)
         interrupts.deliver()  # any later, and nobody would close the team
     except BaseException as error:
-        quarantine.keep_for_good(steps)  # with the buffers in its variables
+        quarantine.leak(steps)  # with the buffers in its variables
         is_mpis = isinstance(error, library.start().Exception)
         is_known = is_mpis or isinstance(error, WorkerLostError) or team.quitter() is not None
         if not is_known and team.monitor is None and team.size > 1:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import diagnosis
 from mpirpc._mpi.waiting import nap
-from mpirpc._process import settings
+from mpirpc._process import launcher
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._text import log, name_ranks
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
@@ -51,7 +51,7 @@ class SlowWait:
         """Return when `done`, or raise."""
         team, thread = self._team, threading.get_ident()
         deadline = math.inf if timeout is None else began + timeout
-        reminder = began + settings.warn_after() if self._collective == 0 else math.inf
+        reminder = began + launcher.warn_after() if self._collective == 0 else math.inf
         look = began
         wait = registry.Wait(
             team.id, team.purpose, self._operation, self._collective, team.job_ranks

@@ -120,7 +120,7 @@ class Team(Membership):
                 pause(waited)
         except BaseException as error:
             self._clean = False
-            quarantine.keep_for_good((done, keep))
+            quarantine.leak((done, keep))
             if lost := SlowWait(self, operation, peers, requests).blame(error):
                 raise lost from error
             # Being asked tells the others to keep their communicators too. A timeout has asked.
@@ -142,7 +142,7 @@ class Team(Membership):
             return False
         self._clean = False
         request = self.comm.Ibarrier()
-        quarantine.keep_for_good(request)
+        quarantine.leak(request)
         return wait_until(request.Test, seconds)
 
     @uninterruptible

@@ -86,7 +86,7 @@ class _Flow:
 
     def abandon(self) -> None:
         """Give up, as when the peer is lost."""
-        quarantine.keep_for_good(self)
+        quarantine.leak(self)
 
 
 class Outflow(_Flow):

@@ -188,7 +188,7 @@ class Channel:
 
     def _fail(self, to: int, error: BaseException) -> None:
         self._is_advancing = False
-        quarantine.keep_for_good(error)  # its frames hold whatever was being sent
+        quarantine.leak(error)  # its frames hold whatever was being sent
         if self._is_death(error):
             self.lose(to)
             return
@@ -257,7 +257,7 @@ class Channel:
             return source, data, None
         if tag not in self._tags or source in self._lost:  # such as one of an earlier `init_rpc`
             if not is_here:
-                quarantine.keep_for_good(request)
+                quarantine.leak(request)
             return None
         if source not in self._inboxes:
             rank = self._order[source]
@@ -329,7 +329,7 @@ class Channel:
         with self._lock:
             self._is_open, clean = False, clean and not self.is_busy
             if not self._is_sound:
-                quarantine.keep_for_good([list(box.flows) for box in self._outboxes.values()])
+                quarantine.leak([list(box.flows) for box in self._outboxes.values()])
             for outbox in self._outboxes.values():
                 if clean:
                     outbox.settle_receipt()

@@ -116,11 +116,11 @@ class Notices:
 
     def _tell(self, peers: Iterable[int], what: int, first: int) -> None:
         notice, dead = _NOTICE.pack(what, first), self._team.dead()
-        quarantine.keep_for_good(notice)
+        quarantine.leak(notice)
         for peer in peers:
             if peer not in dead:
                 with contextlib.suppress(self._mpi.Exception):
-                    quarantine.keep_for_good(self._team.comm.Isend(notice, peer, self._tag))
+                    quarantine.leak(self._team.comm.Isend(notice, peer, self._tag))
 
     def _receive(self) -> None:
         notice = bytearray(_NOTICE.size)

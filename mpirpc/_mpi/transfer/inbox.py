@@ -107,6 +107,6 @@ class Inbox:
 
     def abandon(self) -> None:
         """Give up on what has not arrived, which MPI may yet write."""
-        quarantine.keep_for_good((self._receives, self._large))
+        quarantine.leak((self._receives, self._large))
         if self._large is not None:
             self._large[1].abandon()

@@ -191,7 +191,7 @@ class Outbox:
             if flow.pieces_in_flight:
                 flow.abandon()
         if lent := [request for request in (self._receipt, *self.unfinished) if request]:
-            quarantine.keep_for_good(lent)  # each holds its buffer
+            quarantine.leak(lent)  # each holds its buffer
         self.backlog, self.unfinished, self.flows, self._receipt = deque(), deque(), deque(), None
         return tokens
 

@@ -21,14 +21,14 @@ import torch
 from mpirpc._memory import quarantine
 from mpirpc._memory.gpu import ipc, streams
 from mpirpc._mpi import library
-from mpirpc._process import settings
+from mpirpc._process import launcher
 from mpirpc._text import log
 from mpirpc.errors import LaunchError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
 
-HOST, IPC, MPI = settings.GPU_ROUTES
+HOST, IPC, MPI = launcher.GPU_ROUTES
 
 _TRIAL_BYTES = 4096
 _KIND = "rocm" if streams.KIND == "cuda" and torch.version.hip else streams.KIND
@@ -76,7 +76,7 @@ def _objection(platform: str | None) -> str | None:
 
 def asked_for() -> str:
     """The setting, or a LaunchError if it is wrong or cannot work."""
-    route = settings.gpu_route()
+    route = launcher.gpu_route()
     # On a host with no GPU even a CUDA-aware MPI may say no, and it gets no pointers there.
     if route == MPI and (objection := _objection(_PLATFORM)) and torch.accelerator.device_count():
         raise LaunchError(
@@ -156,7 +156,7 @@ class Routes:
         """Unless the end was `clean`, a copy or a peer may still use the areas."""
         links, self.links = self.links, {}
         if not clean and links:
-            quarantine.keep_for_good(links)
+            quarantine.leak(links)
             return
         for pair, link in links.items():
             if pair.sender == self.rank:

@@ -102,7 +102,7 @@ class _Flow:
         slots, self._slots = self._slots, 0
         ring.write_off(slots)
         if self._running:
-            quarantine.keep_for_good(self)
+            quarantine.leak(self)
 
     def _may_begin(self) -> bool:
         return self.is_ready()

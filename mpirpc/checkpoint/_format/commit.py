@@ -49,10 +49,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
         raise ValueError(
             f"{text} is a URL, and checkpoints need a path on a file system that the ranks share"
         )
-    expanded = os.path.expanduser(text)
-    if os.path.lexists(text) and not os.path.lexists(expanded):  # mpirpc 0.1.0 saved there
-        raise ValueError(f"{text} means {expanded}, but only ./{text} exists. Name one in full.")
-    return str(pathlib.Path(expanded).absolute())
+    return str(pathlib.Path(os.path.expanduser(text)).absolute())
 
 
 def manifest_path(folder: str) -> str:

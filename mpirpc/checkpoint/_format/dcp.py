@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory.dtypes import DTYPES, dtype_name
+from mpirpc._memory.views import DTYPES, dtype_name
 from mpirpc._state.plan import Stored
 from mpirpc._state.source import File, Saved, SavedTensor, SavedValue, Source
 from mpirpc._state.tensors import convert

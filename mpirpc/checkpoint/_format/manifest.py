@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from mpirpc._memory.dtypes import DTYPES
+from mpirpc._memory.views import DTYPES
 from mpirpc._state import gc_pause
 from mpirpc._state.plan import Stored
 from mpirpc._state.values import decode, encode, to_json

@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from mpirpc._memory import views
-from mpirpc._memory.dtypes import DTYPES
+from mpirpc._memory.views import DTYPES
 from mpirpc._state import gc_pause
 from mpirpc._state.tensors import convert, pieces_of
 from mpirpc._state.values import to_json

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import torch
 
-from mpirpc._memory.dtypes import DTYPES, dtype_name
+from mpirpc._memory.views import DTYPES, dtype_name
 from mpirpc._state import sparse, tensors
 from mpirpc._state.plan import Names, Stored
 from mpirpc._state.source import Saved, SavedSparse, SavedTensor, SavedValue

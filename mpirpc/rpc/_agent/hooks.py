@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from mpirpc._process.interrupts import all_or_broken, came_from_handler
+from mpirpc._process.interrupts import atomic_or_fatal, came_from_handler
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc.errors import LimitError, MpirpcError, SerializationError
@@ -125,7 +125,7 @@ class Hooks:
             call = self._caller.new_call(to, function, timeout)
         return call, self._caller.encode(call, args, kwargs, True, None)
 
-    @all_or_broken
+    @atomic_or_fatal
     def open_stream(self, call: Call, encoded: Encoded, listener: Listener) -> bool:
         """`listener` hears the items and the answer. False if there was no credit in time."""
         flags = 0 if call.depth else self._caller.window.pay(call)
@@ -140,7 +140,7 @@ class Hooks:
     def tell_taken(self, call: Call, count: int) -> None:
         self._endpoint.post(call.to, wire.TAKEN, call.id, count.to_bytes(8, "little"))
 
-    @all_or_broken
+    @atomic_or_fatal
     def close_stream(self, call: Call) -> None:
         if self._pending.listeners.pop(call.id, None) is not None:
             self._endpoint.post(call.to, wire.CANCEL, call.id)

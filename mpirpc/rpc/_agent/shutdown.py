@@ -11,7 +11,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from mpirpc._process import ending, settings
+from mpirpc._mpi.waiting import backoff
+from mpirpc._process import ending, launcher
 from mpirpc._process.interrupts import came_from_handler, uninterruptible
 from mpirpc._protocol import wire
 from mpirpc._protocol.termination import Outgoing, Termination
@@ -142,7 +143,7 @@ class Shutdown:
         began, holdup = time.monotonic(), self._status.holdup
         deadline = began + timeout if timeout else float("inf")
         # A server waits here for the whole job, which is no news. A rank that ran off its end is.
-        warn_at = began + settings.warn_after() if at_exit else float("inf")
+        warn_at = began + launcher.warn_after() if at_exit else float("inf")
         look_at = began + _FIRST_LOOK
         while not self._lifetime.is_over:
             with self._lock:
@@ -163,7 +164,7 @@ class Shutdown:
                 if words := self._status.only_abandoned():
                     look_at = float("inf")
                     log.warning("%s", words)
-            pause = min(0.0002 + (now - began) / 20, _LONGEST_PAUSE) if is_due else 3600
+            pause = backoff(now - began, _LONGEST_PAUSE) if is_due else 3600
             self._news.sleep(min(pause, deadline - now, warn_at - now, look_at - now))
         raise self._lifetime.error()
 

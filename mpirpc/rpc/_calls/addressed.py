@@ -10,7 +10,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from mpirpc._process.interrupts import all_or_broken
+from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
 from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError
@@ -53,7 +53,7 @@ class Together:
             )
         return made
 
-    @all_or_broken
+    @atomic_or_fatal
     def _send(self, calls: list[Call], encodings: list[Encoded], creates: bool) -> list[Any] | Call:
         """Or else returns the call whose time ran out."""
         window = self._caller.window

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory.gpu.fence import Fence
+from mpirpc._memory.gpu.streams import Fence
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
-from mpirpc._process.interrupts import all_or_broken
+from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc._text import log, name_of
@@ -217,7 +217,7 @@ class Callee:
         encoded = self._endpoint.encode(item, "a stream's item", linking, request.devices, True)
         self._endpoint.send(request.source, wire.ITEM, request.call_id, *encoded)
 
-    @all_or_broken
+    @atomic_or_fatal
     def _answer_later(self, request: Request, future: torch.futures.Future[Any]) -> None:
         error = error_of(future)
         if error is None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from mpirpc._process.interrupts import all_or_broken
+from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._calls.endpoint import Endpoint
@@ -102,7 +102,7 @@ class Caller:
             failure.throw()
         return value
 
-    @all_or_broken
+    @atomic_or_fatal
     def _send_and_wait(self, call: Call, encoded: Encoded) -> None:
         window = self._nested_window if call.depth else self.window
         if window.overdrawn and call.kind == wire.CALL and not window.await_room(call):
@@ -153,7 +153,7 @@ class Caller:
             encoded = self.encode(call, args, kwargs, copy, shared)
         return self.launch(call, encoded)
 
-    @all_or_broken
+    @atomic_or_fatal
     def launch(self, call: Call, encoded: Encoded, may_wait: bool = True) -> Future[Any]:
         needs_credit = call.kind == wire.CALL and not call.depth
         flags = self.window.pay(call, may_wait) if needs_credit else 0
@@ -192,7 +192,7 @@ class Caller:
             call.outcome.throw()
         return made
 
-    @all_or_broken
+    @atomic_or_fatal
     def create(self, call: Call, encoded: Encoded, may_wait: bool = True) -> rref.RRef[Any] | None:
         # In a burst, the poller's turn would come too late.
         if self.rrefs.has_much_garbage and (freed := self._endpoint.release_rrefs()):
@@ -212,7 +212,7 @@ class Caller:
         """Have one of our own functions run on a rank, with no answer."""
         self._notify(to, self._endpoint.encode((function, args, None), "a notice"))
 
-    @all_or_broken
+    @atomic_or_fatal
     def _notify(self, to: int, encoded: Encoded) -> None:
         self._endpoint.send(to, wire.NOTICE, next(self._call_ids), *encoded)
 

@@ -15,7 +15,7 @@ from mpirpc._memory.views import is_out_of_memory
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.channel import Channel
 from mpirpc._mpi.transfer.outbox import Delayed
-from mpirpc._process.interrupts import all_or_broken, came_from_handler
+from mpirpc._process.interrupts import atomic_or_fatal, came_from_handler
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import DeviceMap, Message
 from mpirpc.errors import LimitError, SerializationError
@@ -258,7 +258,7 @@ class Endpoint:
         """Send a value to a label in a context. It is dropped unless that is live there."""
         self._deliver(to, context_id, label, self.encode(value, "a delivery", None, devices, copy))
 
-    @all_or_broken
+    @atomic_or_fatal
     def _deliver(self, to: int, context_id: int, label: Hashable, encoded: Encoded) -> None:
         self.send(to, wire.DELIVERY, context_id, *encoded, label=label)
 
@@ -275,7 +275,7 @@ class Endpoint:
             self.post(rank, wire.RELEASE, 0, marshal.dumps(rref_ids))
         return freed
 
-    @all_or_broken
+    @atomic_or_fatal
     def end_context(self, context_id: int) -> None:
         if context := self.contexts.end(context_id):
             self._finish_context(context)

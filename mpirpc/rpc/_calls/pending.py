@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from mpirpc._memory.gpu import streams
-from mpirpc._process.interrupts import all_or_broken, came_from_handler, interruptible
+from mpirpc._process.interrupts import atomic_or_fatal, came_from_handler, interruptible
 from mpirpc._protocol import wire
 from mpirpc._protocol.deadlines import Deadlines
 from mpirpc._protocol.wire import Message
@@ -88,7 +88,7 @@ class Pending:
         elif call.inquiry is not None:
             call.inquiry.set()
 
-    @all_or_broken
+    @atomic_or_fatal
     def ask_to_cancel(self, call: Call) -> Latch:
         with self._lock:
             is_first = call.inquiry is None
@@ -222,7 +222,7 @@ class Pending:
             summary = str(message.envelope.label)
             return None, Failure(RemoteError, (summary,), summary)
 
-    @all_or_broken
+    @atomic_or_fatal
     def await_future(self, call: Call, deadline: float | None = None) -> bool:
         """Poll for a call's answer, and complete its future here if that is safe."""
         # Callbacks may block, or want the waiter's locks; inference mode would mark the tensors.
@@ -249,7 +249,7 @@ class Pending:
                 self.seal(call)
             raise
 
-    @all_or_broken
+    @atomic_or_fatal
     def expect_callback(self, call: Call) -> None:
         call.has_callbacks = True
         if call.done:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from mpirpc._memory.gpu.fence import Fence
+from mpirpc._memory.gpu.streams import Fence
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._memory.views import Loan
 from mpirpc._process.interrupts import came_from_handler, uninterruptible

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from mpirpc._memory.gpu.fence import Fence
+from mpirpc._memory.gpu.streams import Fence
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol import wire

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from mpirpc._memory.gpu.fence import Fence
+from mpirpc._memory.gpu.streams import Fence
 from mpirpc._protocol.ownership import Ownership
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._threads.events import Latch

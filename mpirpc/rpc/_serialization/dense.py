@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc._memory.dtypes import DTYPES, NAMES
-from mpirpc._memory.views import memory_at, row_major
+from mpirpc._memory.views import DTYPES, NAMES, memory_at, row_major
 from mpirpc._protocol.wire import TensorRecord
 from mpirpc.rpc._torch_private import empty_on_cpu
 

@@ -17,8 +17,7 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory.dtypes import DTYPES, NAMES
-from mpirpc._memory.views import MEMORY, Loan, row_major
+from mpirpc._memory.views import DTYPES, MEMORY, NAMES, Loan, row_major
 from mpirpc.rpc._serialization import typed_code
 from mpirpc.rpc._serialization.dense import extent_of
 from mpirpc.rpc._serialization.reducers import is_dense

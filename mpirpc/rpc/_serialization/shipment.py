@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory.dtypes import DTYPES
 from mpirpc._memory.gpu import streams
 from mpirpc._memory.gpu.buffers import GpuLoan, Shortage, bytes_on, new_bytes, pinned, room_on
-from mpirpc._memory.views import Loan, bytes_of, host_tensor
+from mpirpc._memory.views import DTYPES, Loan, bytes_of, host_tensor
 from mpirpc._mpi.transfer import staged
 from mpirpc._protocol.wire import Buffer, Placed, TensorRecord
 from mpirpc.rpc._serialization import dense

@@ -17,8 +17,7 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory.dtypes import DTYPES, NAMES
-from mpirpc._memory.views import MEMORY, memory_at, row_major
+from mpirpc._memory.views import DTYPES, MEMORY, NAMES, memory_at, row_major
 from mpirpc.rpc._torch_private import empty_on_cpu
 
 _REMEMBERED_TABLES = 32

@@ -24,7 +24,7 @@ from typing import Any, Protocol, TypeVar
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._memory.gpu.streams import reset_thread
 from mpirpc._mpi import library
-from mpirpc._process.interrupts import all_or_broken, held, is_due
+from mpirpc._process.interrupts import atomic_or_fatal, held, is_due
 from mpirpc._protocol import pacing
 from mpirpc._protocol.admission import Admission, Handler
 from mpirpc._protocol.pacing import LONGEST_TICK, NEXT_CALL, SPIN, TICK
@@ -195,7 +195,7 @@ class Scheduler:
             if self.urgent or self.nested or self.fresh:
                 self.wake_poller()
 
-    wait = all_or_broken(wait_in_step)
+    wait = atomic_or_fatal(wait_in_step)
 
     def _spin(self, latch: Latch, deadline: float | None, packed_from: float | None) -> None:
         began = _now()

@@ -1,5 +1,4 @@
 import os
-import pickle
 import signal
 from pathlib import Path
 
@@ -172,15 +171,6 @@ def test_a_signal_makes_the_next_step_save(path, collective):
     assert manager.latest_step() == 7
 
 
-def test_a_manager_that_an_earlier_release_pickled_still_saves_and_prunes(path):
-    """It was built with keep=2, collective=False and signals=True, and pickled as text."""
-    data = (Path(__file__).parents[2] / "data" / "manager-0.1.0.pickle").read_bytes()
-    with pickle.loads(data.replace(b"/FOLDER", bytes(path))) as manager:
-        for step in (1, 2, 3):
-            manager.save(step, at(step))
-        assert manager.steps() == [2, 3] and not manager.preempted()
-
-
 def restarted(path):
     state = at(0)
     step = CheckpointManager(path).restore(state)
@@ -299,9 +289,6 @@ def test_a_tilde_is_expanded_and_a_url_is_refused(tmp_path, monkeypatch):
             with pytest.raises(ValueError, match="bucket.* is a URL"):
                 call(url)
     assert os.listdir() == ["home"]
-    filled("./~/old", [1])
-    with pytest.raises(ValueError, match="only ./~/old exists"):
-        CheckpointManager("~/old")
 
 
 def rolled_back(path):

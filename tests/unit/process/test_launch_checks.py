@@ -1,7 +1,7 @@
 import pytest
 
-from mpirpc._process import launch_checks, settings
-from mpirpc._process.launch_checks import Library
+from mpirpc._process import launcher
+from mpirpc._process.launcher import Library
 from mpirpc.errors import LaunchError
 
 MPICH = Library("MPICH", (5, 0, 2), "MPICH configure: --with-device=ch4:ofi")
@@ -31,7 +31,7 @@ TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "4"}
     ],
 )
 def test_a_pair_that_would_crash_is_refused_beforehand(library, environment, line):
-    assert line in launch_checks.before_init(library, environment, "/own/mpiexec")
+    assert line in launcher.before_init(library, environment, "/own/mpiexec")
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_a_pair_that_would_crash_is_refused_beforehand(library, environment, lin
     ],
 )
 def test_a_pair_that_may_work_is_let_through(library, environment):
-    assert launch_checks.before_init(library, environment, "/own/mpiexec") is None
+    assert launcher.before_init(library, environment, "/own/mpiexec") is None
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_open_mpi_4_is_asked_whether_it_speaks_pmi2(tmp_path, components, versio
     tool = tmp_path / "ompi_info"
     tool.write_text("#!/bin/sh\n" + "".join(f"echo '{line}'\n" for line in lines))
     tool.chmod(0o755)
-    problem = launch_checks.before_init(OPEN_MPI_4, SRUN_PMI2, str(tmp_path / "mpiexec"))
+    problem = launcher.before_init(OPEN_MPI_4, SRUN_PMI2, str(tmp_path / "mpiexec"))
     assert ("srun --mpi=pmix" in (problem or "")) == is_refused
 
 
@@ -77,14 +77,14 @@ def test_open_mpi_4_is_asked_whether_it_speaks_pmi2(tmp_path, components, versio
         (MPICH, {**SRUN, "SLURM_STEP_NUM_TASKS": "1", **FLUX}, "Flux started 4 tasks"),
         (MPICH, PALS, "PALS's mpiexec started 4 or more tasks"),
         (CRAY, {"PMIX_RANK": "3"}, "\n    mpiexec -n RANKS "),
-        *((MPICH, {name: "1"}, "2 or more tasks") for name in launch_checks.RANK_VARIABLES),
+        *((MPICH, {name: "1"}, "2 or more tasks") for name in launcher.RANK_VARIABLES),
     ],
 )
 def test_jobs_of_one_rank_are_refused_unless_wanted(library, environment, line):
-    assert line in launch_checks.after_init(library, environment, "/own/mpiexec", size=1)
-    assert launch_checks.after_init(library, environment, "mpiexec", size=4) is None
+    assert line in launcher.after_init(library, environment, "/own/mpiexec", size=1)
+    assert launcher.after_init(library, environment, "mpiexec", size=4) is None
     wanted = {**environment, "MPIRPC_SINGLE_RANK": "1"}
-    assert launch_checks.after_init(library, wanted, "mpiexec", size=1) is None
+    assert launcher.after_init(library, wanted, "mpiexec", size=1) is None
 
 
 @pytest.mark.parametrize(
@@ -105,11 +105,11 @@ def test_jobs_of_one_rank_are_refused_unless_wanted(library, environment, line):
     ],
 )
 def test_a_real_job_of_one_rank_is_no_error(environment):
-    assert launch_checks.after_init(MPICH, environment, "mpiexec", size=1) is None
+    assert launcher.after_init(MPICH, environment, "mpiexec", size=1) is None
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "nan"])
 def test_a_bad_number_of_seconds_is_named(monkeypatch, text):
     monkeypatch.setenv("MPIRPC_LOST_AFTER", text)
     with pytest.raises(LaunchError, match=f"MPIRPC_LOST_AFTER .* '{text}'"):
-        settings.lost_after()
+        launcher.lost_after()

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from mpirpc._memory.dtypes import DTYPES
+from mpirpc._memory.views import DTYPES
 from mpirpc.checkpoint import CheckpointError, PerRank, StateMismatchError, read
 from mpirpc.checkpoint._format import manifest
 from tests.support.cuts import counting

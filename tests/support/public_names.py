@@ -1,22 +1,18 @@
-"""Records what a release promises, so that the tests hold every later one to it.
+"""Lists all that a release promises: names, signatures, flags, variables, extras and entry points.
 
-    python scripts/record_release.py CHECKOUT tests/data/releases/NAME
+`tests/unit/test_releases.py` holds the code to the lists in `tests/data/releases`. To add a list:
 
-`interface.json` has the public names, signatures, flags, environment variables, extras and entry
-points. `pickles.json` has public objects as that release pickles them, each under the expression
-that made it. With no folder, the interface is printed.
+    python tests/support/public_names.py CHECKOUT > tests/data/releases/COMMIT.json
 """
 
 import argparse
 import ast
-import base64
 import configparser
 import contextlib
 import dataclasses
 import importlib
 import inspect
 import json
-import pickle
 import pkgutil
 import re
 import sys
@@ -26,31 +22,6 @@ from unittest import mock
 PROTOCOL = re.compile(r"__(await|call|contains|enter|eq|exit|getattr|getitem|hash|iter|len)__")
 INCIDENTAL = re.compile(r" at 0x\w+|: \d+(?=>)")  # in a repr: an address, or a signal's number
 VARIABLE = re.compile(r"MPIRPC_[A-Z_]+|MPIEXEC")
-
-# Each is given to `evaluate`. Every public exception is added.
-PICKLED = [
-    "mpirpc.Options()",
-    "mpirpc.Options(rpc_timeout=5.5, num_worker_threads=3, device_maps={'ps': {0: 1}}, "
-    "pickler=mpirpc.Pickler(), max_message_bytes=1 << 20, max_nesting_depth=7, "
-    "max_calls_in_flight=9, inline_bytes=11, piece_bytes=13, buffer_pool_bytes=15)",
-    "mpirpc.Pickler()",
-    "mpirpc.SharedMemoryPickler()",
-    "mpirpc.WorkerInfo('trainer3', 4)",
-    "sharding.ChunkShardingSpec(-1, ['rank:1/cpu', 'rank:0/cuda:2'])",
-    "sharding.EnumerableShardingSpec([sharding.ShardMetadata([0, 0], [2, 3], 'rank:1/cpu'), "
-    "sharding.ShardMetadata([2, 0], [1, 3], 'rank:0/cpu')])",
-    "sharding.ShardMetadata([4, 0], [2, 3], 'rank:5/cuda:1')",
-    "sharding.Shard.from_tensor_and_offsets(torch.arange(6.0).view(2, 3), [4, 0], 1)",
-    "sharding.TensorProperties(torch.bfloat16, requires_grad=True)",
-    "sharding.ChunkShardingSpec(0, ['rank:0/cpu', 'rank:1/cpu'])"
-    ".build_metadata([5, 3], sharding.TensorProperties(torch.int32))",
-    "sharding.full(sharding.ChunkShardingSpec(0, ['rank:0/cpu', 'rank:1/cpu']), (5, 3), 7.0)",
-    "checkpoint.CheckpointManager('/runs/one', 2, keep_every=10, keep_best=1, mode='max', "
-    "collective=False, timeout=9.0)",
-    "checkpoint.LoadReport(['a.b'], ['c'], {'d': 'has another shape'})",
-    "checkpoint.MetadataIndex('model.weight', [2, 0], 1)",
-    "checkpoint.PerRank({'position': 12}, on_resize='wrap')",
-]
 
 
 def public_modules(package=None):
@@ -197,31 +168,6 @@ def interface(checkout):
     return dict([*names(), *commands(), *plugin(), *variables(checkout), *packaging(checkout)])
 
 
-def evaluate(expression):
-    """As the second of two ranks."""
-    import torch
-
-    import mpirpc
-    from mpirpc import checkpoint, sharding
-    from mpirpc.testing import fake_world
-
-    scope = {"torch": torch, "mpirpc": mpirpc, "checkpoint": checkpoint, "sharding": sharding}
-    with fake_world(1, 2):
-        return eval(expression, scope)
-
-
-def pickles():
-    errors = {
-        value: f"{path}('rank 1: a message')"
-        for path, value in public_objects().items()
-        if inspect.isclass(value) and issubclass(value, BaseException)
-    }
-    return {
-        expression: base64.b64encode(pickle.dumps(evaluate(expression), 4)).decode()
-        for expression in [*PICKLED, *errors.values()]
-    }
-
-
 def one_a_line(entries):
     lines = [f"{json.dumps(key)}: {json.dumps(entries[key])}" for key in sorted(entries)]
     return "{\n" + ",\n".join(lines) + "\n}\n"
@@ -230,22 +176,11 @@ def one_a_line(entries):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("checkout", type=Path)
-    parser.add_argument("folder", type=Path, nargs="?", help="a new folder for the record")
-    options = parser.parse_args()
-    checkout = options.checkout.resolve()
+    checkout = parser.parse_args().checkout.resolve()
     if not (checkout / "mpirpc" / "__init__.py").exists():
         parser.error(f"{checkout} is not a checkout of mpirpc")
-    if options.folder is not None and options.folder.exists():
-        parser.error(f"{options.folder} exists, and a release's record never changes")
-    sys.path.insert(0, str(checkout))
-    text = one_a_line(interface(checkout))
-    if options.folder is None:
-        print(text, end="")
-        return
-    pickled = one_a_line(pickles())
-    options.folder.mkdir(parents=True)
-    (options.folder / "interface.json").write_text(text)
-    (options.folder / "pickles.json").write_text(pickled)
+    sys.path[0] = str(checkout)
+    print(one_a_line(interface(checkout)), end="")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mpirpc import checkpoint
-from mpirpc._process import children
+from mpirpc.checkpoint import _signals
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 METHODS = ["fork", "spawn", "forkserver"]
@@ -68,8 +68,8 @@ def test_a_process_of_the_programs_own_dies_of_sigterm_as_ever(manager, method):
 
 
 def test_workers_that_started_too_early_are_named(monkeypatch, caplog):
-    monkeypatch.setattr(children, "_ever_shielded", set())
-    monkeypatch.setattr(children, "_wrap_start", lambda: None)
+    monkeypatch.setattr(_signals, "_ever_shielded", set())
+    monkeypatch.setattr(_signals, "_wrap_start", lambda: None)
     with multiprocessing.get_context("fork").Pool(1):
         (worker,) = multiprocessing.active_children()
         checkpoint.watch_signals().close()
