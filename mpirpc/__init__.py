@@ -11,7 +11,7 @@ from typing import Any
 
 from mpirpc._process.task import prepare as _prepare_task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     alias.name: statement.module

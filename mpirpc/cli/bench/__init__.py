@@ -26,6 +26,10 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if unknown := set(options.suites) - set(_SUITES):
         parser.error(f"no suite named {', '.join(unknown)}; there are {', '.join(_SUITES)}")
+    if options.json and not _may_replace(options.json):
+        parser.error(
+            f"{options.json} exists, and mpirpc bench did not write it; name a new file"
+        )
     if not launcher.is_launched():
         command = [*launcher.command(options.n), "-m", "mpirpc", "bench", *arguments]
         return subprocess.call(command, env=launcher.environment())
@@ -42,6 +46,17 @@ def main(arguments: list[str]) -> int:
     if options.json and world.rank == 0:
         options.json.write_text(json.dumps(results, default=dataclasses.asdict, indent=1))
     return 0
+
+
+def _may_replace(path: Path) -> bool:
+    """Whether the file is absent, empty, or the output of an earlier `--json`."""
+    if not (path.is_file() and path.stat().st_size):
+        return not path.is_dir()
+    try:
+        figures = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(figures, dict) and bool(figures) and figures.keys() <= set(_SUITES)
 
 
 def _run(suite: str, quick: bool) -> list[Row]:

@@ -19,6 +19,8 @@ from mpirpc.rpc._tracing import spans as recording
 from mpirpc.rpc._tracing.draft import Draft
 from mpirpc.rpc._tracing.events import events, summary
 
+_START = b'{"traceEvents": [{"ph": "M", "name": "process_name", "pid": 0, '  # of all our traces
+
 
 def asked_for() -> str | None:
     return os.environ.get("MPIRPC_TRACE", "") if recording.tracer is None else None
@@ -70,7 +72,15 @@ def start(path: Path, comm: Members | None = None) -> None:
 
 
 def _cannot_write(path: Path) -> str | None:
+    """Return why the trace cannot go to this path, or None. It may replace only another trace."""
     try:
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(_START)) not in (b"", _START):
+                    return (
+                        "that file exists, and is not a trace that mpirpc wrote. Name a new file, "
+                        "as in --trace trace.json"
+                    )
         path.open("a").close()
     except OSError as error:
         return error.strerror

@@ -90,6 +90,24 @@ def test_a_trace_that_cannot_be_written_is_refused_before_the_program_runs(tmp_p
     assert "it ran" not in job.stdout
 
 
+@pytest.mark.any_mpi
+@pytest.mark.parametrize("by", ["flag", "variable"])
+def test_a_trace_replaces_only_an_earlier_trace(tmp_path, by):
+    program = write_script(tmp_path, "import mpirpc; mpirpc.init_rpc(); mpirpc.shutdown()")
+
+    def trace_to(path):
+        if by == "flag":
+            return mpiexec(2, "-m", "mpirpc", "run", "--trace", path, program)
+        return mpiexec(2, program, env={"MPIRPC_TRACE": str(path)})
+
+    text = program.read_text()
+    job = trace_to(program)
+    assert job.returncode != 0 and "is not a trace that mpirpc wrote" in job.stderr
+    assert program.read_text() == text
+    for _ in range(2):
+        succeeded(trace_to(tmp_path / "trace.json"))
+
+
 @pytest.mark.parametrize("ending", ["raise KeyboardInterrupt", "os.kill(os.getpid(), 9)"])
 def test_a_job_that_ends_badly_leaves_the_calls_so_far(tmp_path, ending):
     source = f"""
