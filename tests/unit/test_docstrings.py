@@ -36,7 +36,8 @@ def gaps(value):
     found = [name for name in arguments if name not in described]
     found += [f"{name} is no argument" for name in sorted(described - {*arguments})]
     has_result = signature.return_annotation not in ("None", None)
-    if has_result and not is_class and not section(text, "Returns", "Yields"):
+    is_described = text.startswith("Return ") or section(text, "Returns", "Yields")
+    if has_result and not is_class and not is_described:
         found.append("the result")
     return found
 
@@ -66,6 +67,7 @@ def test_nothing_is_left_undescribed():
         ("Add.\n\nArgs:\n    a, *more: Numbers.\n\nReturns:\n    The sum.", []),
         ("Add a and more.\n\nArgs:\n    a: As\n        more: is.", ["more", "the result"]),
         ("Add.\n\nArgs:\n    a, b, more: Numbers.\n\nYields:\n    Sums.", ["b is no argument"]),
+        ("Return the sum.\n\nArgs:\n    a, more: Numbers.", []),
         (None, ["a docstring"]),
     ],
 )
