@@ -204,7 +204,7 @@ def test_a_waiter_comes_after_the_callbacks():
         assert holds(chain.wait(), SMALL, 2)
 
 
-@needs("fence.admit:hold_stream")
+@needs("streams.admit:hold_stream")
 @leads
 def test_and_after_one_that_ran_on_a_side_stream():
     future = mpirpc.rpc_async(1, late, (SMALL,))
@@ -248,7 +248,7 @@ def fetched_holds(rref, size):
 
 
 @SIZES
-@needs("fence.admit:hold_stream")
+@needs("streams.admit:hold_stream")
 @leads
 def test_a_fetch_of_a_value_from_a_side_stream(size):
     with on():
@@ -256,7 +256,7 @@ def test_a_fetch_of_a_value_from_a_side_stream(size):
     assert mpirpc.rpc_sync(1, fetched_holds, (rref, size))
 
 
-@needs("fence.admit:hold_stream")
+@needs("streams.admit:hold_stream")
 @leads
 def test_a_value_that_remote_left_on_a_side_stream():
     rref = mpirpc.remote(1, leave_a_side_stream, (SMALL,))
@@ -272,7 +272,7 @@ def test_local_value_comes_after_a_handlers_write():
         assert holds(rref.local_value(), SMALL, 1)
 
 
-@needs("fence.admit:claim")
+@needs("streams.admit:claim")
 @leads
 def test_an_owned_value_is_not_reused_while_another_stream_reads_it():
     with on() as maker:

@@ -56,7 +56,7 @@ def test_a_gradient_comes_back_to_a_side_stream(size, to):
         assert holds(autograd.get_gradients(context_id)[leaf] / 2, size)
 
 
-@needs("fence.admit:hold_stream streams.follow_default:hold_stream")
+@needs("streams.admit:hold_stream streams.follow_default:hold_stream")
 @leads
 def test_a_gradient_from_this_rank_itself():
     with on(), autograd.context() as context_id:

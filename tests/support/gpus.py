@@ -98,7 +98,7 @@ def empty_the_ring():
 def needs(*waits):
     """Mark an ordering test. It also runs once without each of these, and must then fail.
 
-    A wait is named by the place that asks for it and what it calls, as "fence.admit:hold_stream".
+    A wait is named by the place that asks for it and what it calls, as "streams.admit:hold_stream".
     Several in one string are removed together.
     """
     removed = [None, *(waits if IS_SIMULATED else ())]
