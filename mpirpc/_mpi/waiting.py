@@ -14,6 +14,10 @@ from mpirpc._protocol import pacing
 SPIN_SECONDS = 0.002
 LONGEST_NAP = 0.002
 
+POLLS_PER_CHECK = 16
+
+Check = Callable[[], None]  # raises an exception to end a wait
+
 _BYTES_PER_POLL = 16 << 10  # all that MPICH sends in one, on UCX
 _IDLE_POLLS = 4  # so many in a row end a burst
 _FULL_BURST, _LONGEST_BURST = 0.0001, 0.005
@@ -41,6 +45,20 @@ def wait_until(done: Callable[[], object], timeout: float | None) -> bool:
         else:
             nap(waited)
     return True
+
+
+def checking(done: Callable[[], object], check: Check) -> Callable[[], bool]:
+    """Wrap a wait's test so that it also calls `check`, seldom enough not to slow a short wait."""
+    polls = itertools.count(1)
+
+    def test() -> bool:
+        if done():
+            return True
+        if not next(polls) % POLLS_PER_CHECK:
+            check()
+        return False
+
+    return test
 
 
 def backoff(waited: float, longest: float) -> float:

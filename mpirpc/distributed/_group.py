@@ -17,7 +17,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
-from mpirpc._mpi.transfer import exchange, p2p
+from mpirpc._mpi.transfer import p2p
 from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc._mpi.transfer.failures import is_interruption
 from mpirpc._process import interrupts
@@ -335,7 +335,7 @@ class Group(PythonGroup):
 
     def _compare(self, operation: Operation) -> None:
         self._wire.barrier()  # under the call's own timeout
-        terms = exchange.allgather(self._team, operation.terms(), operation.name, self._wire.check)
+        terms = self._team.allgather(operation.terms(), operation.name, self._wire.check)
         if difference := disagreement(terms):
             raise Refusal(
                 f"{self._who}: Detected mismatch between collectives on ranks, numbered within "

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import xxhash
 
 from mpirpc._memory.views import is_out_of_memory
-from mpirpc._mpi.transfer import exchange, failures
+from mpirpc._mpi.transfer import failures
 from mpirpc._process import interrupts
 from mpirpc.errors import MpirpcError
 from mpirpc.sharding import _world
@@ -59,7 +59,7 @@ class Meeting:
                 fault = ValueError(f"{where}: {error}")
         replies = [(results, fault)]
         if self.team is not None:
-            replies = exchange.allgather(self.team, replies[0], self.operation, self.check)
+            replies = self.team.allgather(replies[0], self.operation, self.check)
         for _, fault in replies:
             if fault is not None:
                 raise self.common(fault) from cause

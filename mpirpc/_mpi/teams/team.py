@@ -22,7 +22,7 @@ from mpirpc._mpi import library, registry
 from mpirpc._mpi.health.membership import Membership
 from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 from mpirpc._mpi.teams.slow_wait import SlowWait
-from mpirpc._mpi.waiting import SPIN_SECONDS, in_bursts, pause, wait_until
+from mpirpc._mpi.waiting import SPIN_SECONDS, Check, checking, in_bursts, pause, wait_until
 from mpirpc._process import ending
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import DeadlineError
@@ -146,15 +146,22 @@ class Team(Membership):
         return wait_until(request.Test, seconds)
 
     @uninterruptible
-    def allgather(self, value: Any, operation: str) -> list[Any]:
-        """Every rank's value, by rank. Values are pickled."""
+    def allgather(self, value: Any, operation: str, check: Check | None = None) -> list[Any]:
+        """Return every rank's value, by rank. Values are pickled.
+
+        `check` is called now and then during the waits, and may raise to end them.
+        """
+
+        def wait(request: Request, length: int, buffers: object) -> None:
+            done = in_bursts(request.Test, length)
+            self.wait_for(checking(done, check) if check else done, operation, keep=buffers)
+
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         mine, sizes = np.array([len(data)], np.int64), np.zeros(self.size, np.int64)
         self.enter(operation)
-        self.wait([self.comm.Iallgather(mine, sizes)], operation, keep=(mine, sizes))
+        wait(self.comm.Iallgather(mine, sizes), sizes.nbytes, (mine, sizes))
         joined = bytearray(int(sizes.sum()))
-        request = self.comm.Iallgatherv(data, [joined, sizes.tolist()])
-        self.wait_for(in_bursts(request.Test, len(joined)), operation, keep=(data, joined))
+        wait(self.comm.Iallgatherv(data, [joined, sizes.tolist()]), len(joined), (data, joined))
         return _unpickle_each(joined, sizes.tolist())
 
     @uninterruptible

@@ -16,13 +16,13 @@ import numpy as np
 
 from mpirpc._memory.views import Loan, check_intact, pieces, resized
 from mpirpc._mpi import library
-from mpirpc._mpi.transfer.exchange import checking, in_turn
+from mpirpc._mpi.transfer.exchange import in_turn
 from mpirpc._mpi.transfer.failures import Notices
 from mpirpc._mpi.transfer.p2p import highest_tag
 from mpirpc._mpi.transfer.rounds import Copies, Messages, Reducer, Rounds, Scratch, step_of
 from mpirpc._mpi.transfer.routes import gives_pointers
 from mpirpc._mpi.transfer.trees import Trees
-from mpirpc._mpi.waiting import in_bursts
+from mpirpc._mpi.waiting import checking, in_bursts
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import bisect
-import itertools
-import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,33 +13,14 @@ from mpirpc._memory.gpu.buffers import GpuLoan
 from mpirpc._memory.views import Loan, resized
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer import bulk, staged
-from mpirpc._mpi.waiting import in_bursts
+from mpirpc._mpi.waiting import Check, checking
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
-    from mpirpc._mpi.library import Request
     from mpirpc._mpi.teams.team import Team
 
-_T = TypeVar("_T")
 _Flow = bulk.Inflow | bulk.Outflow | staged.Inflow | staged.Outflow
-Check = Callable[[], None]  # raises to end a wait
-
-POLLS_PER_CHECK = 16
-
-
-def checking(done: Callable[[], object], check: Check) -> Callable[[], bool]:
-    """A wait's test that also calls `check`, seldom enough not to slow a short wait."""
-    polls = itertools.count(1)
-
-    def test() -> bool:
-        if done():
-            return True
-        if not next(polls) % POLLS_PER_CHECK:
-            check()
-        return False
-
-    return test
 
 
 @uninterruptible
@@ -116,24 +95,6 @@ def _test_of_progress(flows: Sequence[_Flow]) -> Callable[[], bool]:
         return sum(flow.pieces_moved for flow in flows) > moved
 
     return has_moved
-
-
-@uninterruptible
-def allgather(team: Team, value: _T, operation: str, check: Check) -> list[_T]:
-    """`Team.allgather`, with waits that `check` can end."""
-
-    def wait(request: Request, sent: object, received: np.ndarray | memoryview) -> None:
-        done = checking(in_bursts(request.Test, received.nbytes), check)
-        team.wait_for(done, operation, keep=(sent, received))
-
-    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    mine, sizes = np.array([len(data)], np.int64), np.zeros(team.size, np.int64)
-    team.enter(operation)
-    wait(team.comm.Iallgather(mine, sizes), mine, sizes)
-    edges = [0, *itertools.accumulate(sizes.tolist())]
-    joined = memoryview(bytearray(edges[-1]))
-    wait(team.comm.Iallgatherv(data, [joined, sizes.tolist()]), data, joined)
-    return [pickle.loads(joined[start:end]) for start, end in itertools.pairwise(edges)]
 
 
 @uninterruptible

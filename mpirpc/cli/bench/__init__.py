@@ -27,9 +27,7 @@ def main(arguments: list[str]) -> int:
     if unknown := set(options.suites) - set(_SUITES):
         parser.error(f"no suite named {', '.join(unknown)}; there are {', '.join(_SUITES)}")
     if options.json and not _may_replace(options.json):
-        parser.error(
-            f"{options.json} exists, and mpirpc bench did not write it; name a new file"
-        )
+        parser.error(f"{options.json} exists, and mpirpc bench did not write it; name a new file")
     if not launcher.is_launched():
         command = [*launcher.command(options.n), "-m", "mpirpc", "bench", *arguments]
         return subprocess.call(command, env=launcher.environment())
