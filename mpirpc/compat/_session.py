@@ -6,15 +6,15 @@ mpirpc, and must behave as it does without compat.
 
 from __future__ import annotations
 
-from mpirpc.rpc.internal import hooks, is_running
+from mpirpc.rpc.internal import Runtime, is_running
 
 _started: object = None
 
 
 def note_start() -> None:
     global _started
-    _started = hooks().lifetime
+    _started = Runtime().lifetime
 
 
 def is_native() -> bool:
-    return is_running() and hooks().lifetime is not _started
+    return is_running() and Runtime().lifetime is not _started

@@ -14,86 +14,47 @@ from mpirpc._mpi.transfer.routes import Pair
 from mpirpc._protocol.wire import SERVICE
 from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.current import is_running
-from mpirpc.rpc._agent.hooks import Address, Captured, Hooks, hooks
-from mpirpc.rpc._api import check_call, rpc_async, rpc_sync
+from mpirpc.rpc._api import rpc_async, rpc_sync
 from mpirpc.rpc._calls.endpoint import Unmapped
-from mpirpc.rpc._calls.loop import new_loop, run_until_stopped
-from mpirpc.rpc._calls.request import Later, Request
 from mpirpc.rpc._grad.contexts import Context, Delivery, recording
 from mpirpc.rpc._grad.nodes import Origin, edge_to_node, origin_of, upstream_of
 from mpirpc.rpc._grad.passes import running
 from mpirpc.rpc._handles.failure import Failure, error_of
-from mpirpc.rpc._handles.future import (
-    Call,
-    Future,
-    Postponed,
-    call_soon_on,
-    gather,
-    on_failure,
-    refuse_own_turn,
-    wait_for_all,
-    wait_until_done,
-)
-from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
+from mpirpc.rpc._handles.future import Future, on_failure, wait_for_all, wait_until_done
+from mpirpc.rpc._handles.host import UNSET
 from mpirpc.rpc._handles.rref import Method, RRef
-from mpirpc.rpc._handles.waits import Arrivals
 from mpirpc.rpc._serialization.encoder import Reducer, pickling
-from mpirpc.rpc._threads.events import Latch, Wakeup
+from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.local import current_request, local
-from mpirpc.rpc._threads.modes import Modes
-from mpirpc.rpc._threads.tenants import Tenant
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling
 from mpirpc.rpc._tracing.timeline import start as start_trace
 from mpirpc.rpc._workers import Worker
 
 __all__ = [
     "UNSET",
-    "Address",
     "AnyFuture",
-    "Args",
-    "Arrivals",
-    "Call",
-    "Captured",
     "Context",
     "Delivery",
     "Failure",
     "Future",
-    "Hooks",
-    "Kwargs",
     "Latch",
-    "Later",
     "Method",
-    "Modes",
     "Origin",
-    "Postponed",
-    "Request",
     "Runtime",
-    "Tenant",
     "Unmapped",
-    "Wakeup",
     "Worker",
     "call_each",
-    "call_soon_on",
-    "check_call",
-    "claim_thread",
     "current_function",
-    "current_mailbox",
-    "current_request",
     "default_timeout",
     "edge_to_node",
     "error_of",
     "fail_with",
-    "gather",
-    "hooks",
     "is_encoding",
     "is_running",
     "nesting_depth",
-    "new_loop",
     "on_failure",
     "origin_of",
     "recording",
-    "refuse_own_turn",
-    "run_until_stopped",
     "running",
     "start_trace",
     "upstream_of",
@@ -109,6 +70,7 @@ class Runtime:
     def __init__(self) -> None:
         self._agent = agent = current.agent()
         self.rank = agent.endpoint.rank
+        self.lifetime = agent.lifetime
         self.contexts = agent.endpoint.contexts
         self.deliver = agent.endpoint.deliver
 
@@ -235,15 +197,6 @@ def nesting_depth() -> int:
 def current_function() -> object:
     """What the handler on this thread was asked to run, if there is one."""
     return getattr(current_request(), "function", None)
-
-
-def claim_thread(mailbox: object) -> None:
-    """This thread runs that mailbox's calls, and so must not wait for one."""
-    local.mailbox = mailbox
-
-
-def current_mailbox() -> object:
-    return local.mailbox
 
 
 def is_encoding() -> bool:

@@ -49,7 +49,6 @@ class Agent:
         self._received: defaultdict[int, int] = defaultdict(int)
         self._losses: deque[tuple[int, str]] = deque()
         self._collect_at = 0.0
-        self.hooks: Any = None  # made on first use, by the file of that name
         self.shutdown = Shutdown(
             endpoint, self.pending, self.caller, self.status, self._received, self._losses.append
         )

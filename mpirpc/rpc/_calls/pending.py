@@ -222,6 +222,13 @@ class Pending:
             summary = str(message.envelope.label)
             return None, Failure(RemoteError, (summary,), summary)
 
+    def try_read(self, outcome: Message | Failure | None) -> tuple[Any, Failure | None]:
+        """Like `read`, but a result that cannot be unpickled is returned as a failure."""
+        try:
+            return self.read(outcome)
+        except (SerializationError, LimitError) as error:
+            return None, Failure.own(type(error), str(error))
+
     @atomic_or_fatal
     def await_future(self, call: Call, deadline: float | None = None) -> bool:
         """Poll for a call's answer, and complete its future here if that is safe."""

@@ -77,6 +77,12 @@ class _Local(threading.local):
 recording = _Local()  # the context of the calls that this thread makes
 
 
+def refuse_context(what: str) -> None:
+    """Raise if this thread is in an autograd context, since no gradient can flow through `what`."""
+    if recording.context is not None and not recording.context.ended:
+        raise MpirpcError(f"an autograd context cannot follow {what}: start it outside the context")
+
+
 class Contexts:
     def __init__(self, rank: int) -> None:
         self.rank = rank

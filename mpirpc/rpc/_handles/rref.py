@@ -310,6 +310,9 @@ class RRef(Generic[T]):
         return _Proxy(self, self._live_host("remote() on it").call_remote, timeout)
 
 
+Address = RRef[Any]  # names an actor: the RRef's value has the actor's `mailbox`
+
+
 def handle(host: Host, rref_id: int, owner: int, owned: OwnedValue | None) -> RRef[Any]:
     """The object for a handle that has been counted."""
     made: RRef[Any] = object.__new__(RRef)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from mpirpc._protocol.admission import Handler
@@ -20,3 +21,15 @@ local = _Local()
 
 def current_request() -> Any:
     return local.handler or local.request
+
+
+def run_as_callback(function: Callable[[Any], object], argument: object) -> None:
+    """Call `function(argument)` at nesting depth 1, as the callback of a future is called.
+
+    Calls that it makes then count as nested, so they never wait for credit.
+    """
+    depth, local.depth = local.depth, 1
+    try:
+        function(argument)
+    finally:
+        local.depth = depth

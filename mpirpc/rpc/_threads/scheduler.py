@@ -14,6 +14,7 @@ come here only inside a step, which holds signals back; `wait` is one.
 from __future__ import annotations
 
 import ctypes
+import functools
 import threading
 import time
 import traceback
@@ -32,7 +33,7 @@ from mpirpc._text import log
 from mpirpc.rpc._threads import gil
 from mpirpc.rpc._threads.events import Latch, Wakeup
 from mpirpc.rpc._threads.lifetime import Lifetime
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._threads.local import local, run_as_callback
 
 _T = TypeVar("_T")
 
@@ -129,6 +130,10 @@ class Scheduler:
         """Queue a task that needs no slot, from any thread."""
         self.urgent.append((function, argument))
         self.wake_poller()
+
+    def defer(self, function: Callable[[Any], object], argument: object) -> None:
+        """Queue a task that the pool runs as it runs a future's callback. This wakes no thread."""
+        self.urgent.append((functools.partial(run_as_callback, function), argument))
 
     def end_nap(self) -> None:
         """A message is on its way out or back."""

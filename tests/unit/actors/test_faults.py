@@ -8,7 +8,7 @@ import pytest
 
 import mpirpc
 from mpirpc import Actor, ActorGroup, Executor, WorkerLostError
-from mpirpc.rpc._agent import current, hooks
+from mpirpc.rpc._agent import current
 from mpirpc.rpc._threads import scheduler
 from mpirpc.rpc._tracing import spans
 from tests.support import agents, injection
@@ -16,8 +16,8 @@ from tests.support.faults import Alarm, forget
 from tests.support.peers import echo, event, hold, signal, token
 
 OURS = tuple(
-    injection.SOURCE + name
-    for name in ("_actors", "_streams", "_executor", "rpc/_agent/hooks", "rpc/_calls/addressed")
+    injection.SOURCE + "rpc/" + name
+    for name in ("_actors", "_streams", "_executor", "_calls/addressed")
 )
 FUTURES = tuple(injection.SOURCE + "rpc/" + it for it in ("_handles/future", "_handles/waits"))
 
@@ -163,7 +163,7 @@ def test_any_other_exception_leaves_rpc_working_or_failed_as_a_whole(use):
                 assert use() == [0, 1]
                 agents.until(lambda: all(it.is_idle for it in both[0].endpoint.tenants.copy()))
 
-    source = tuple(injection.SOURCE + it for it in ("_executor/dispatcher", "_streams"))
+    source = tuple(injection.SOURCE + "rpc/" + it for it in ("_executor/dispatcher", "_streams"))
     assert injection.everywhere(scenario, injection.BARE, visits=1, source=source) > 20
 
 
@@ -215,7 +215,7 @@ def test_a_lost_reader_closes_its_stream():
 
 
 def where(name):
-    rank = hooks.hooks().workers.me.id
+    rank = current.agent().workers.me.id
     signal((name, rank))
     return hold(name, rank)
 

@@ -15,26 +15,19 @@ import traceback
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
-from mpirpc import RRef
 from mpirpc._mpi import library
 from mpirpc._protocol.pacing import SPIN
 from mpirpc._protocol.status import ActorAt
 from mpirpc._protocol.turns import Turns
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc.internal import (
-    Address,
-    Latch,
-    Later,
-    Request,
-    Tenant,
-    Wakeup,
-    call_soon_on,
-    claim_thread,
-    current_request,
-    hooks,
-    new_loop,
-    run_until_stopped,
-)
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._calls.loop import new_loop, run_until_stopped
+from mpirpc.rpc._calls.request import Later, Request
+from mpirpc.rpc._handles.future import call_soon_on
+from mpirpc.rpc._handles.rref import Address, RRef
+from mpirpc.rpc._threads.events import Latch, Wakeup
+from mpirpc.rpc._threads.local import current_request, local
+from mpirpc.rpc._threads.tenants import Tenant
 
 _now = time.monotonic
 
@@ -44,7 +37,7 @@ class Mailbox(Tenant):
         self.name = name
         self.instance: object = None
         self.followers: set[Any] = set()
-        self._hooks = hooks()
+        self._agent = current.agent()
         self._lock = threading.RLock()
         self._turns: Turns[Request] = Turns()
         self._loop = new_loop() if is_async else None
@@ -53,8 +46,8 @@ class Mailbox(Tenant):
         self._closers: list[Request] | None = []  # None once they have been answered
         self._thread = threading.Thread(target=self._run, name=f"mpirpc-actor-{name}", daemon=True)
         self._thread.start()
-        self._hooks.tenants.add(self)
-        if self._hooks.lifetime.is_over:
+        self._agent.endpoint.tenants.add(self)
+        if self._agent.lifetime.is_over:
             self.stop()
 
     def accept(self, request: Request) -> bool:
@@ -81,7 +74,7 @@ class Mailbox(Tenant):
         return function
 
     def _closed(self) -> MpirpcError:
-        return MpirpcError(f"the actor {self.name} on {self._hooks.label} has been closed")
+        return MpirpcError(f"the actor {self.name} on {self._agent.endpoint.label} has been closed")
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], is_call: bool) -> None:
         def forget(task: asyncio.Task[None]) -> None:
@@ -110,7 +103,7 @@ class Mailbox(Tenant):
 
     def _run(self) -> None:
         try:
-            claim_thread(self)
+            local.mailbox = self
             self._serve()
             if self._loop is not None:
                 self._loop.call_soon(self._take_turn)
@@ -119,13 +112,13 @@ class Mailbox(Tenant):
         except SystemExit:  # the process is ending, and has abandoned this
             pass
         except BaseException:
-            if self._hooks.lifetime.failure is None:
+            if self._agent.lifetime.failure is None:
                 traceback.print_exc()
                 library.abort(1, f"the thread of the actor {self.name} failed")
 
     def _serve(self) -> None:
         """Until the actor ends, or needs an event loop."""
-        turns, handle, wakeup, is_busy = self._turns, self._hooks.handle, Wakeup(), False
+        turns, handle, wakeup, is_busy = self._turns, self._agent.callee.handle, Wakeup(), False
         while self._loop is None:
             with self._lock:
                 if turns.start_next() is None:
@@ -136,12 +129,13 @@ class Mailbox(Tenant):
             if turns.current is not None:
                 handle(turns.current)
                 if turns.queue:
-                    self._hooks.caller_polls()  # beside a poller, each call would fight for the GIL
+                    # Keep the poller asleep, or it would compete with each call for the GIL.
+                    self._agent.scheduler.caller_polls()
                 continue
             since = _now()
             if is_busy:  # polling for the next call saves the hand-off
                 asleep.sleepers = ()
-                self._hooks.wait(asleep, None)
+                self._agent.scheduler.wait(asleep, None)
             while not asleep.done:
                 wakeup.sleep(None)
             is_busy = _now() - since < SPIN
@@ -157,7 +151,7 @@ class Mailbox(Tenant):
             loop.stop()
             return
         try:
-            self._hooks.handle(turns.current)
+            self._agent.callee.handle(turns.current)
         finally:
             loop.call_soon(self._take_turn)  # after the first step of the task that it has made
 
@@ -171,12 +165,12 @@ class Mailbox(Tenant):
         with self._lock:
             closers, self._closers = self._closers or [], None
         for request in closers:
-            self._hooks.answer(request, None)
-        self._hooks.defer(self._retire, None)
+            self._agent.callee.answer(request, None)
+        self._agent.scheduler.defer(self._retire, None)
 
     def _retire(self, _: None) -> None:
         self._thread.join()
-        self._hooks.tenants.discard(self)
+        self._agent.endpoint.tenants.discard(self)
 
     @property
     def has_queue(self) -> bool:
@@ -194,7 +188,7 @@ class Mailbox(Tenant):
     def records(self) -> Iterator[ActorAt]:
         request, running = self._turns.current, None
         if request is not None and (function := request.function) is not None:
-            running = self._hooks.running(request, function, request.began or _now())
+            running = self._agent.status.running(request, function, request.began or _now())
         if running or self._turns.queue:
             yield ActorAt(self.name, running, len(self._turns.queue))
 

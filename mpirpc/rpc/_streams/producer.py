@@ -16,7 +16,12 @@ from mpirpc._process.interrupts import interruptible
 from mpirpc._protocol.stream import Made
 from mpirpc._text import log, name_of
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc.internal import Later, Modes, Request, Tenant, call_soon_on, current_request, hooks
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._calls.request import Later, Request
+from mpirpc.rpc._handles.future import call_soon_on
+from mpirpc.rpc._threads.local import current_request
+from mpirpc.rpc._threads.modes import Modes
+from mpirpc.rpc._threads.tenants import Tenant
 
 _END = object()
 
@@ -47,26 +52,27 @@ class Opening:
 
 class _Producer(Tenant):
     def __init__(self, request: Request, name: str, ahead: int) -> None:
-        self._request, self._name, self._made, self._hooks = request, name, Made(ahead), hooks()
+        self._request, self._name, self._made = request, name, Made(ahead)
+        self._agent = current.agent()
 
     def _enrol(self) -> None:
         self._request.follower = self  # type: ignore[assignment]
-        self._hooks.tenants.add(self)
-        if self._request.source in self._hooks.lost:
+        self._agent.endpoint.tenants.add(self)
+        if self._request.source in self._agent.pending.lost:
             self._request.is_cancelled = True
 
     @property
     def _is_unwanted(self) -> bool:
-        return self._request.is_cancelled or self._hooks.lifetime.is_over
+        return self._request.is_cancelled or self._agent.lifetime.is_over
 
     def _answer(self, error: BaseException | None) -> None:
         request = self._request
         if error is not None and self._is_unwanted:
             log.error("the stream of %s failed after it was closed", self._name, exc_info=error)
             error = None
-        self._hooks.answer(request, None, error)
+        self._agent.callee.answer(request, None, error)
         request.follower = None
-        self._hooks.tenants.discard(self)
+        self._agent.endpoint.tenants.discard(self)
 
     def counts(self) -> Mapping[str, int]:
         return {"streams": 1}
@@ -97,12 +103,16 @@ class _PlainProducer(_Producer):
             if self._has_turn or not (self._made.count < self._made.limit or self._is_unwanted):
                 return
             self._has_turn = True
-        self._hooks.queue(self._request.continuation(self._next_turn, self._name))
+        self._agent.callee.queue(self._request.continuation(self._next_turn, self._name))
 
     def _next_turn(self) -> None:
-        mailbox = self._request.mailbox
-        if mailbox is None or not mailbox.has_ended:  # else its own thread breaks this off
-            with self._hooks.span(self._request, self._name):
+        mailbox, spans = self._request.mailbox, self._agent.endpoint.spans
+        if mailbox is not None and mailbox.has_ended:
+            return  # the actor's own thread breaks this stream off
+        if spans.tracer is None:
+            self.take_turn()
+        else:
+            with spans.handling(self._name, self._request.source):
                 self.take_turn()
 
     def take_turn(self) -> None:
@@ -122,18 +132,24 @@ class _PlainProducer(_Producer):
 
     def _produce(self, items: Iterator[Any]) -> bool:
         """True if there will be no more."""
-        request, made, rpc = self._request, self._made, self._hooks
-        while not (request.is_cancelled or rpc.lifetime.is_over):
+        request, made, agent = self._request, self._made, self._agent
+        while not (request.is_cancelled or agent.lifetime.is_over):
             if made.count >= made.limit:
                 return False
             if (item := next(items, _END)) is _END:
                 break
-            rpc.send_item(request, item)
+            agent.callee.send_item(request, item)
             del item
             made.count += 1
-            if rpc.has_queue(request):
+            if self._are_others_waiting():
                 return False
         return True
+
+    def _are_others_waiting(self) -> bool:
+        """Whether other calls wait for the actor's turn or the slot that this generator has."""
+        if (mailbox := self._request.mailbox) is not None:
+            return mailbox.has_queue
+        return bool(self._agent.scheduler.fresh or self._agent.scheduler.nested)
 
     def _end(self, error: BaseException | None) -> None:
         items, self._items = self._items, None
@@ -167,8 +183,8 @@ class _AsyncProducer(_Producer):
     def start(self, items: AsyncIterator[Any]) -> None:
         self._has_room = asyncio.Event()
         self._enrol()
-        mailbox = self._request.mailbox
-        (self._hooks.spawn if mailbox is None else mailbox.spawn)(self._run(items), False)
+        runner = self._request.mailbox or self._agent.callee.coroutines
+        runner.spawn(self._run(items), is_call=False)
 
     def on_taken(self, count: int) -> None:
         self._made.hear(count)
@@ -196,8 +212,8 @@ class _AsyncProducer(_Producer):
         except asyncio.CancelledError:
             if not self._is_unwanted:
                 error = MpirpcError(
-                    f"{self._hooks.label}: the stream of {self._name} was cancelled there, as "
-                    "happens when its actor has been closed"
+                    f"{self._agent.endpoint.label}: the stream of {self._name} was cancelled "
+                    "there, as happens when its actor has been closed"
                 )
         except BaseException as problem:
             self._answer(problem)
@@ -215,7 +231,7 @@ class _AsyncProducer(_Producer):
                 continue
             if (item := await anext(items, _END)) is _END:
                 return
-            self._hooks.send_item(self._request, item)
+            self._agent.callee.send_item(self._request, item)
             del item
             made.count += 1
             await asyncio.sleep(0)  # other calls run between its items

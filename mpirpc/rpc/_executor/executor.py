@@ -10,12 +10,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import mpirpc
-from mpirpc._executor.dispatcher import Dispatcher, Task
 from mpirpc._protocol.tasks import TaskQueue
 from mpirpc._public import exported_by
 from mpirpc._text import name_of
-from mpirpc.rpc.internal import Arrivals, Worker, check_call, error_of, hooks
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._api import check_call, rpc_async
+from mpirpc.rpc._executor.dispatcher import Dispatcher, Task
+from mpirpc.rpc._handles.failure import error_of
+from mpirpc.rpc._handles.waits import Arrivals
+from mpirpc.rpc._workers import Worker
 
 Errors = type[BaseException] | Iterable[type[BaseException]]
 
@@ -52,32 +55,31 @@ class Executor(concurrent.futures.Executor):
         initargs: Iterable[Any] = (),
         timeout: float = 0,
     ) -> None:
-        self._rpc = rpc = hooks()
+        self._agent = agent = current.agent()
         ranks = _ranks(workers)
         _check_count("tasks_per_worker", tasks_per_worker, 1)
         _check_count("retries", retries, 0)
         kinds = tuple(retry_on) if isinstance(retry_on, Iterable) else (retry_on,)
         if not all(isinstance(it, type) and issubclass(it, BaseException) for it in kinds):
             raise TypeError(f"retry_on must be classes of exceptions, not {retry_on!r}")
-        self._device_maps = rpc.device_maps(ranks)
         queue: TaskQueue[Task] = TaskQueue(ranks, tasks_per_worker, retries)
-        self._dispatcher = Dispatcher(rpc, queue, kinds, rpc.seconds(timeout))
+        self._dispatcher = Dispatcher(agent, queue, kinds, agent.caller.seconds(timeout))
         if initializer is None:
             self._dispatcher.open(ranks)
             return
         check_call(initializer, initargs)
         terms = (initializer, tuple(initargs))
         for rank in ranks:
-            started = mpirpc.rpc_async(rank, _initialize, terms, timeout=0)
+            started = rpc_async(rank, _initialize, terms, timeout=0)
             started.add_done_callback(functools.partial(self._on_initialized, rank))
 
     def _on_initialized(self, rank: int, future: object) -> None:
         if (error := error_of(future)) is None:
             self._dispatcher.open([rank])
-        elif rank in self._rpc.lost:
+        elif rank in self._agent.pending.lost:
             self._dispatcher.lose(rank)
         else:
-            why = f"its initializer raised {error!r} on {self._rpc.workers.label(rank)}"
+            why = f"its initializer raised {error!r} on {self._agent.workers.label(rank)}"
             self._dispatcher.break_down(why, error)
 
     def submit(
@@ -100,7 +102,7 @@ class Executor(concurrent.futures.Executor):
             TypeError: `fn` is not callable.
         """
         check_call(fn, None)
-        return self._dispatcher.add(self._rpc.capture(self._device_maps, fn, args, kwargs or None))
+        return self._dispatcher.add(fn, args, kwargs or None)
 
     def map(
         self,
@@ -227,7 +229,7 @@ def _initialize(initializer: Callable[..., object], args: tuple[Any, ...]) -> ob
 
 
 def _ranks(workers: Iterable[Worker] | None) -> list[int]:
-    directory = hooks().workers
+    directory = current.agent().workers
     if workers is None:
         return [it.id for it in directory.all if it != directory.me] or [directory.me.id]
     if isinstance(workers, str) or not isinstance(workers, Iterable):

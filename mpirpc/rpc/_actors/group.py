@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
-from mpirpc._actors import outcomes
-from mpirpc._actors.handle import Actor, Proxy, build, close_all, handle
 from mpirpc._public import exported_by
-from mpirpc.rpc.internal import UNSET, Address, Args, Kwargs, Worker, hooks
+from mpirpc.rpc._actors.handle import (
+    Actor,
+    ActorProxy,
+    build,
+    call_group,
+    call_group_async,
+    call_group_remote,
+    close_all,
+    handle,
+)
+from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
+from mpirpc.rpc._workers import Worker
 
 
 @exported_by("mpirpc")
@@ -61,7 +71,8 @@ class ActorGroup(Sequence[Actor]):
         return f"ActorGroup({self._name}, owners={[actor.owner().name for actor in self]})"
 
     def _proxy(self, invoke: Callable[..., Any], timeout: float) -> Any:
-        return Proxy(invoke, [actor._address for actor in self._members], self._name, timeout)
+        addresses = [actor._address for actor in self._members]
+        return ActorProxy(functools.partial(invoke, addresses), self._name, timeout)
 
     def rpc_sync(self, timeout: float = UNSET) -> Any:
         """Call a method of every member, and wait for all.
@@ -73,7 +84,7 @@ class ActorGroup(Sequence[Actor]):
             A proxy whose methods return a list of results. They raise a member's error once every
             member's call is over.
         """
-        return self._proxy(_call, timeout)
+        return self._proxy(call_group, timeout)
 
     def rpc_async(self, timeout: float = UNSET) -> Any:
         """Start a method of every member.
@@ -84,7 +95,7 @@ class ActorGroup(Sequence[Actor]):
         Returns:
             A proxy whose methods return a future for the list of results. It cannot be cancelled.
         """
-        return self._proxy(_call_async, timeout)
+        return self._proxy(call_group_async, timeout)
 
     def remote(self, timeout: float = UNSET) -> Any:
         """Start a method of every member, and leave the results there.
@@ -95,7 +106,7 @@ class ActorGroup(Sequence[Actor]):
         Returns:
             A proxy whose methods return a list of RRefs.
         """
-        return self._proxy(_call_remote, timeout)
+        return self._proxy(call_group_remote, timeout)
 
     def alive(self) -> ActorGroup:
         """Leave out the members whose workers are known to be lost.
@@ -103,7 +114,7 @@ class ActorGroup(Sequence[Actor]):
         Returns:
             A group of the others.
         """
-        return self._of(it for it in self._members if it.owner().id not in it._hooks.lost)
+        return self._of(it for it in self._members if it.owner().id not in it._agent.pending.lost)
 
     def close(self) -> None:
         """Close every member, all at once.
@@ -112,15 +123,3 @@ class ActorGroup(Sequence[Actor]):
             DeadlineError: As in `Actor.close`.
         """
         close_all(self._members)
-
-
-def _call(addresses: list[Address], *call: Any) -> Any:
-    return hooks().call_together(addresses, call, wait=outcomes.waiter(addresses, call[0]))
-
-
-def _call_async(addresses: list[Address], *call: Any) -> Any:
-    return outcomes.joined(hooks().call_together(addresses, call), addresses, call[0])
-
-
-def _call_remote(addresses: list[Address], *call: Any) -> Any:
-    return hooks().call_together(addresses, call, creates=True)

@@ -7,6 +7,7 @@ puts its item back, so none is lost.
 from __future__ import annotations
 
 import asyncio
+import functools
 import operator
 import time
 from collections import deque
@@ -18,25 +19,22 @@ from mpirpc._protocol import wire
 from mpirpc._protocol.status import Waiting
 from mpirpc._protocol.stream import Taken
 from mpirpc._protocol.wire import Message
-from mpirpc._streams.producer import Opening
 from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
-from mpirpc.rpc.internal import (
-    UNSET,
-    Address,
-    Args,
-    Call,
-    Failure,
-    Hooks,
-    Kwargs,
-    Latch,
-    Tenant,
-    Worker,
-    call_soon_on,
-    check_call,
-    hooks,
-    refuse_own_turn,
-)
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._api import check_call
+from mpirpc.rpc._grad.contexts import refuse_context
+from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._handles.future import Call, call_soon_on, refuse_own_turn
+from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
+from mpirpc.rpc._handles.rref import Address, RRef
+from mpirpc.rpc._serialization.codec import Encoded
+from mpirpc.rpc._streams.producer import Opening
+from mpirpc.rpc._threads.events import Latch
+from mpirpc.rpc._threads.local import run_as_callback
+from mpirpc.rpc._threads.tenants import Tenant
+from mpirpc.rpc._workers import Worker
 
 AHEAD = 8
 
@@ -44,30 +42,44 @@ AHEAD = 8
 class _Inlet(Tenant):
     """All of a stream that RPC holds, so that the Stream itself can be dropped."""
 
-    def __init__(self, rpc: Hooks, call: Call, ahead: int) -> None:
-        self.rpc, self.call, self.name = rpc, call, name_of(call.function)
+    def __init__(self, agent: Agent, call: Call, ahead: int) -> None:
+        self.agent, self.call, self.name = agent, call, name_of(call.function)
+        self._endpoint, self._pending = agent.endpoint, agent.pending
         self.queue: deque[Message | Failure | None] = deque()  # None once it is closed
-        self.taken, self.on_broken = Taken(ahead), rpc.on_broken
+        self.taken, self.on_broken = Taken(ahead), agent.lifetime.on_broken
         self.wake: Callable[[], object] | None = None  # while the reader waits
         self.waiting_since = 0.0
         self.is_waiting_thread = False
         self.is_closed = False
 
     @uninterruptible
-    def open(self, encoded: Any) -> None:
-        rpc, call = self.rpc, self.call
-        if not rpc.open_stream(call, encoded, self.on_message):
+    def open(self, encoded: Encoded) -> None:
+        call = self.call
+        if not self._send_call(encoded):
             raise DeadlineError(
-                f"{rpc.label}: RPC ran for more than its timeout of {call.timeout:g} s: the stream "
-                f"of {self.name} was held back by calls that have yet to start "
+                f"{self._endpoint.label}: RPC ran for more than its timeout of {call.timeout:g} s: "
+                f"the stream of {self.name} was held back by calls that have yet to start "
                 "(max_calls_in_flight in Options)"
             )
         if not self.is_closed:
-            rpc.tenants.add(self)
-        if call.to in rpc.lost:
+            self._endpoint.tenants.add(self)
+        if call.to in self._pending.lost:
             self.lose(call.to)
-        elif rpc.lifetime.is_over:
+        elif self.agent.lifetime.is_over:
             self.stop()
+
+    @atomic_or_fatal
+    def _send_call(self, encoded: Encoded) -> bool:
+        """Send the call that starts the generator. Return False if no credit came in time."""
+        call, caller = self.call, self.agent.caller
+        flags = 0 if call.depth else caller.window.pay(call)
+        if flags is None:
+            return False
+        call.flags, call.deadline = call.flags | flags, None
+        self._pending.listeners[call.id] = self.on_message
+        caller.send_now(call, encoded)
+        self._pending.calls.pop(call.id, None)  # `shutdown` does not wait for its end
+        return True
 
     def on_message(self, message: Message | Failure) -> None:
         self.queue.append(message)
@@ -76,32 +88,40 @@ class _Inlet(Tenant):
 
     @atomic_or_fatal
     def tell(self) -> None:
-        self.rpc.tell_taken(self.call, self.taken.tell())
+        count = self.taken.tell().to_bytes(8, "little")
+        self._endpoint.post(self.call.to, wire.TAKEN, self.call.id, count)
 
     @uninterruptible
     def close(self, _: None = None) -> None:
         if not self.is_closed:
             self.is_closed, self.queue, self.call.address = True, deque([None]), None
-            self.rpc.tenants.discard(self)
-            self.rpc.close_stream(self.call)
+            self._endpoint.tenants.discard(self)
+            self._cancel_call()
             if (wake := self.wake) is not None:
                 wake()
 
+    @atomic_or_fatal
+    def _cancel_call(self) -> None:
+        if self._pending.listeners.pop(self.call.id, None) is not None:
+            self._endpoint.post(self.call.to, wire.CANCEL, self.call.id)
+        if self._endpoint.spans.tracer is not None:
+            self._endpoint.spans.settled(self.call, None)
+
     def late(self) -> DeadlineError:
         return DeadlineError(
-            f"{self.rpc.label}: RPC ran for more than its timeout of {self.call.timeout:g} s: item "
-            f"{self.taken.count} of {self.name} has not come from "
-            f"{self.rpc.workers.label(self.call.to)}"
+            f"{self._endpoint.label}: RPC ran for more than its timeout of {self.call.timeout:g} "
+            f"s: item {self.taken.count} of {self.name} has not come from "
+            f"{self.agent.workers.label(self.call.to)}"
         )
 
     def lose(self, rank: int) -> None:
         if rank == self.call.to:
-            lost = f"{self.rpc.workers.label(rank)} {self.rpc.lost[rank]}"
-            text = f"{self.rpc.label}: {lost}, so the stream of {self.name} failed"
+            lost = f"{self.agent.workers.label(rank)} {self._pending.lost[rank]}"
+            text = f"{self._endpoint.label}: {lost}, so the stream of {self.name} failed"
             self.on_message(Failure.own(WorkerLostError, text))
 
     def stop(self) -> None:
-        text = f"RPC {self.rpc.lifetime.ending}, which closed the stream of {self.name}"
+        text = f"RPC {self.agent.lifetime.ending}, which closed the stream of {self.name}"
         self.call.address = None
         self.on_message(Failure.own(MpirpcError, text))
 
@@ -112,7 +132,9 @@ class _Inlet(Tenant):
     def records(self) -> Iterator[Waiting]:
         if self.wake is not None:
             to, seconds = self.call.to, time.monotonic() - self.waiting_since
-            yield Waiting(to, self.rpc.workers.label(to), f"the stream of {self.name}", seconds, 1)
+            yield Waiting(
+                to, self.agent.workers.label(to), f"the stream of {self.name}", seconds, 1
+            )
 
     def counts(self) -> Mapping[str, int]:
         return {"streams": 1}
@@ -125,7 +147,10 @@ class Stream:
     _is_reading = False
 
     def __init__(self, inlet: _Inlet) -> None:
-        self._inlet, self._release = inlet, inlet.rpc.deferral(inlet.close, None)
+        # What `Scheduler.defer` does, in a form that runs no Python code.
+        task = (functools.partial(run_as_callback, inlet.close), None)
+        self._inlet = inlet
+        self._release = functools.partial(inlet.agent.scheduler.urgent.append, task)
 
     # It runs no Python code, in which a signal's exception would be lost, and the release with it.
     __del__ = property(operator.attrgetter("_release"))
@@ -135,7 +160,7 @@ class Stream:
 
     def __repr__(self) -> str:
         inlet = self._inlet
-        return f"Stream({inlet.name}, from={inlet.rpc.workers.all[inlet.call.to].name})"
+        return f"Stream({inlet.name}, from={inlet.agent.workers.all[inlet.call.to].name})"
 
     def __iter__(self) -> Stream:
         return self
@@ -165,7 +190,7 @@ class Stream:
         inlet.wake, inlet.is_waiting_thread = latch.set, True
         deadline = now + call.timeout if call.timeout else None
         while not inlet.queue:
-            if not (inlet.rpc.wait(latch, deadline) or inlet.queue):
+            if not (inlet.agent.scheduler.wait(latch, deadline) or inlet.queue):
                 raise inlet.late()
             latch.done = False  # word of an item that has been taken since
 
@@ -219,7 +244,7 @@ class Stream:
             if taken.count + 1 >= taken.tell_at:
                 inlet.tell()
             try:
-                item = inlet.rpc.decode(message, "a stream's item")
+                item = inlet.agent.endpoint.decode(message, "a stream's item")
             except MpirpcError:
                 inlet.close()
                 raise
@@ -229,7 +254,7 @@ class Stream:
             self._is_reading = False
             return item
         self._is_reading = False
-        _, failure = inlet.rpc.read(message)
+        _, failure = inlet.agent.pending.try_read(message)
         try:
             if failure is None:
                 raise end
@@ -263,9 +288,15 @@ def check_ahead(ahead: int) -> int:
 def open_stream(
     to: int | Address, target: object, args: Args, kwargs: Kwargs, timeout: float, ahead: int
 ) -> Stream:
-    rpc = hooks()
-    call, encoded = rpc.prepare_stream(to, Opening(target, ahead), args, kwargs, timeout)
-    inlet = _Inlet(rpc, call, ahead)
+    agent, opening = current.agent(), Opening(target, ahead)
+    refuse_context("a stream")
+    if isinstance(to, RRef):
+        to._live_host("an actor")
+        call = agent.caller.new_call(to._owner, opening, timeout, address=to)
+    else:
+        call = agent.caller.new_call(to, opening, timeout)
+    encoded = agent.caller.encode(call, args, kwargs, copy=True, shared=None)
+    inlet = _Inlet(agent, call, ahead)
     stream = Stream(inlet)
     inlet.open(encoded)
     return stream
@@ -298,6 +329,6 @@ def rpc_stream(
         MpirpcError, TypeError: This thread is in an autograd context, or the call cannot be sent,
             as in `rpc_sync`.
     """
-    rank = hooks().workers.rank_of(to)
+    rank = current.agent().workers.rank_of(to)
     check_call(func, args)
     return open_stream(rank, func, args, kwargs, timeout, check_ahead(ahead))

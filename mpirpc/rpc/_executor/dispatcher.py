@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,9 +31,24 @@ from mpirpc._protocol.tasks import TaskQueue
 from mpirpc._protocol.wire import Message
 from mpirpc._text import name_of
 from mpirpc.errors import MpirpcError, WorkerLostError
-from mpirpc.rpc.internal import Call, Captured, Failure, Hooks, Latch, Postponed, Tenant
+from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._grad.contexts import refuse_context
+from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._handles.future import Call, Postponed
+from mpirpc.rpc._handles.host import Args, Kwargs
+from mpirpc.rpc._serialization.codec import Encoded
+from mpirpc.rpc._threads.events import Latch
+from mpirpc.rpc._threads.local import run_as_callback
+from mpirpc.rpc._threads.tenants import Tenant
 
 Outcome = Message | Failure  # a Failure is of this rank's making: a timeout, or a lost worker
+
+
+class PickledTask(NamedTuple):
+    """A call that has been pickled, and can be sent any number of times."""
+
+    model: Call
+    encodings: dict[str, Encoded]  # by device map
 
 
 class Task(concurrent.futures.Future[Any]):
@@ -45,10 +60,10 @@ class Task(concurrent.futures.Future[Any]):
     finisher = 0  # the thread that runs its callbacks
     on_gpu: Sequence[torch.Tensor] = ()
 
-    def __init__(self, dispatcher: Dispatcher, captured: Captured) -> None:
+    def __init__(self, dispatcher: Dispatcher, pickled: PickledTask) -> None:
         super().__init__()
         self._dispatcher = dispatcher
-        self.captured: Captured | None = captured
+        self.pickled: PickledTask | None = pickled
         self.news = Latch()  # set, and replaced, when it has an outcome and when it is done
         super().add_done_callback(dispatcher.announce)  # before any of the user's
 
@@ -81,45 +96,54 @@ class Dispatcher(Tenant):
 
     def __init__(
         self,
-        rpc: Hooks,
+        agent: Agent,
         queue: TaskQueue[Task],
         retry_on: tuple[type[BaseException], ...],
         timeout: float,
     ) -> None:
-        self._rpc, self._queue, self._retry_on, self._timeout = rpc, queue, retry_on, timeout
-        self.on_broken = rpc.on_broken
+        self._queue, self._retry_on, self._timeout = queue, retry_on, timeout
+        self._endpoint, self._caller, self._pending = agent.endpoint, agent.caller, agent.pending
+        self._scheduler, self._lifetime = agent.scheduler, agent.lifetime
+        self.on_broken = agent.lifetime.on_broken
+        # A task is pickled once for each distinct device map. These are one worker for each map.
+        self._pickled_for = {self._caller.device_map(rank): rank for rank in sorted(queue.alive)}
         self._lock = threading.RLock()
         self._unfinished: set[Task] = set()
         self._fewer = Latch()  # set, and replaced, when a task finishes after `shutdown`
         self._broken: tuple[str, BaseException | None] | None = None
         self._is_shut_down = False
 
-    def add(self, captured: Captured) -> Task:
-        task = Task(self, captured)
+    def add(self, function: object, args: Args, kwargs: Kwargs) -> Task:
+        refuse_context("an executor's task")
+        encodings = {}
+        for device_map, rank in self._pickled_for.items():
+            model = self._caller.new_call(rank, function, timeout=0)
+            encodings[device_map] = self._caller.encode(model, args, kwargs, copy=True, shared=None)
+        task = Task(self, PickledTask(model, encodings))
         if self._add(task):
             return task
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        raise self._breakage() if self._broken else self._rpc.lifetime.error()
+        raise self._breakage() if self._broken else self._lifetime.error()
 
     @atomic_or_fatal
     def _add(self, task: Task) -> bool:
-        rpc = self._rpc
         with self._lock:
             if not self._unfinished:
-                rpc.tenants.add(self)
-                for rank in self._queue.alive.intersection(rpc.lost.copy()):
+                self._endpoint.tenants.add(self)
+                for rank in self._queue.alive.intersection(self._pending.lost.copy()):
                     self.lose(rank)
-            if self._broken or self._is_shut_down or rpc.lifetime.is_over:
+            if self._broken or self._is_shut_down or self._lifetime.is_over:
                 if not self._unfinished:
-                    rpc.tenants.discard(self)
+                    self._endpoint.tenants.discard(self)
                 return False
             self._unfinished.add(task)
             self._queue.add(task)
             self._send()
-        rpc.caller_polls()
+        self._scheduler.caller_polls()
         if len(self._unfinished) > 1:
-            rpc.poll()  # a worker that has finished would be idle until the next batch of polls
+            # Otherwise a worker that has finished would be idle until the next batch of polls.
+            self._scheduler.poll()
         return True
 
     @atomic_or_fatal
@@ -134,10 +158,13 @@ class Dispatcher(Tenant):
             if not task.tried:
                 task.set_running_or_notify_cancel()
             task.tried += (worker,)
-            assert task.captured is not None
-            on_end = functools.partial(self._on_end, worker)
-            on_settled = functools.partial(self._on_settled, task)
-            self._rpc.send_captured(task.captured, worker, self._timeout, on_end, on_settled)
+            assert task.pickled is not None
+            model, encodings = task.pickled
+            call = self._caller.new_call(worker, model.function, self._timeout)
+            call.flags, call.depth, call.size = model.flags, model.depth, model.size
+            call.on_settled = functools.partial(self._on_settled, task)
+            self._pending.listeners[call.id] = functools.partial(self._on_end, worker)
+            self._caller.send_now(call, encodings[self._caller.device_map(worker)])
 
     def _on_end(self, worker: int, _: Message) -> None:
         with self._lock:
@@ -152,10 +179,12 @@ class Dispatcher(Tenant):
             elif task.has_callbacks or getattr(call.outcome, "kind", None) != wire.RESULT:
                 self.hurry(task)
             else:  # waking the pool would slow a thread that is submitting, or reading results
-                task.postponed = self._rpc.postpone(self._deal_with, task)
+                postponed = Postponed(functools.partial(run_as_callback, self._deal_with, task))
+                self._scheduler.settled.append(postponed)
+                task.postponed = postponed
 
     def hurry(self, task: Task) -> None:
-        self._rpc.defer(self._deal_with, task)
+        self._scheduler.defer(self._deal_with, task)
 
     def announce(self, task: Any) -> None:
         with self._lock:
@@ -187,7 +216,7 @@ class Dispatcher(Tenant):
     def _wait(self, task: Task, news: Latch, deadline: float | None) -> bool:
         if task.outcome is not None:  # a callback came after it was left to the waiter
             self.hurry(task)
-        return self._rpc.wait(news, deadline)
+        return self._scheduler.wait(news, deadline)
 
     def _deal_with(self, task: Task) -> None:
         """It may be read twice, so that a signal's exception loses nothing."""
@@ -210,7 +239,7 @@ class Dispatcher(Tenant):
     @interruptible
     def _read(self, outcome: Outcome) -> tuple[Any, BaseException | None]:
         try:
-            value, failure = self._rpc.read(outcome)
+            value, failure = self._pending.try_read(outcome)
             if failure is not None:
                 failure.throw()
         except BaseException as error:
@@ -224,15 +253,15 @@ class Dispatcher(Tenant):
         is_own = isinstance(outcome, Failure)
         is_lost = is_own and isinstance(error, WorkerLostError)
         may_retry = is_lost or (not is_own and isinstance(error, self._retry_on))
-        is_working = not (self._broken or self._rpc.lifetime.is_over)
+        is_working = not (self._broken or self._lifetime.is_over)
         if may_retry and is_working and self._queue.retry(task, task.tried):
             self._send()
             return None
         if not may_retry and len(task.tried) == 1:
             return error
-        assert task.captured is not None
-        workers = ", ".join(map(self._rpc.workers.label, task.tried))
-        tried = f"{name_of(task.captured.model.function)} was tried on {workers}"
+        assert task.pickled is not None
+        workers = ", ".join(map(self._endpoint.workers.label, task.tried))
+        tried = f"{name_of(task.pickled.model.function)} was tried on {workers}"
         if not is_lost:
             vars(error).setdefault("__notes__", []).append(tried)
             return error
@@ -240,7 +269,7 @@ class Dispatcher(Tenant):
         return self._breakage(error) if self._broken else error
 
     def _finish(self, task: Task, value: object, error: BaseException | None) -> None:
-        task.captured, task.finisher = None, threading.get_ident()
+        task.pickled, task.finisher = None, threading.get_ident()
         try:
             if error is None:
                 task.set_result(value)
@@ -253,7 +282,7 @@ class Dispatcher(Tenant):
         with self._lock:
             self._unfinished.discard(task)
             if not self._unfinished:
-                self._rpc.tenants.discard(self)
+                self._endpoint.tenants.discard(self)
             if self._is_shut_down:
                 fewer, self._fewer = self._fewer, Latch()
                 fewer.set()
@@ -263,7 +292,7 @@ class Dispatcher(Tenant):
         with self._lock:
             if not self._queue.withdraw(task):
                 return
-        task.captured, task.finisher = None, threading.get_ident()
+        task.pickled, task.finisher = None, threading.get_ident()
         try:
             concurrent.futures.Future.cancel(task)
         finally:
@@ -277,7 +306,7 @@ class Dispatcher(Tenant):
                 self.cancel(task)
         while wait:
             fewer, is_waiting = self._others_unfinished()
-            wait = is_waiting and self._rpc.wait(fewer, None)
+            wait = is_waiting and self._scheduler.wait(fewer, None)
 
     @uninterruptible
     def _fresh(self) -> list[Task]:
@@ -295,11 +324,11 @@ class Dispatcher(Tenant):
     def break_down(self, why: str, cause: BaseException | None = None) -> None:
         with self._lock:
             self._broken = self._broken or (why, cause)
-            self._rpc.defer(self._fail_all, (self._queue.take_all(), self._breakage))
+            self._scheduler.defer(self._fail_all, (self._queue.take_all(), self._breakage))
 
     def _breakage(self, cause: BaseException | None = None) -> BrokenExecutor:
         assert self._broken is not None
-        error = BrokenExecutor(f"{self._rpc.label}: the executor is broken: {self._broken[0]}")
+        error = BrokenExecutor(f"{self._endpoint.label}: the executor is broken: {self._broken[0]}")
         error.__cause__ = cause or self._broken[1]
         return error
 
@@ -316,7 +345,7 @@ class Dispatcher(Tenant):
             if self._queue.alive:
                 self._send()  # a task may have been waiting for that worker
             else:
-                lost = f"{self._rpc.workers.label(rank)} {self._rpc.lost[rank]}"
+                lost = f"{self._endpoint.workers.label(rank)} {self._pending.lost[rank]}"
                 self.break_down(f"no worker is left, since {lost}")
 
     def stop(self) -> None:
@@ -329,7 +358,7 @@ class Dispatcher(Tenant):
         self._fail_all(([*self._unfinished.copy()], self._ended))
 
     def _ended(self) -> MpirpcError:
-        return MpirpcError(f"{self._rpc.label}: RPC {self._rpc.lifetime.ending} before a task ran")
+        return MpirpcError(f"{self._endpoint.label}: RPC {self._lifetime.ending} before a task ran")
 
     @property
     def is_idle(self) -> bool:

@@ -1,0 +1,316 @@
+"""Actor: a handle to an object that takes its calls in order."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from mpirpc._process.interrupts import came_from_handler, uninterruptible
+from mpirpc._protocol import wire
+from mpirpc._public import exported_by
+from mpirpc._text import log, name_of
+from mpirpc.errors import MpirpcError, WorkerLostError
+from mpirpc.rpc._actors import mailbox
+from mpirpc.rpc._agent import current
+from mpirpc.rpc._api import check_call
+from mpirpc.rpc._calls.caller import Shared, seal
+from mpirpc.rpc._handles.failure import error_of
+from mpirpc.rpc._handles.future import (
+    Future,
+    gather,
+    refuse_own_turn,
+    wait_for_all,
+    wait_until_done,
+)
+from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
+from mpirpc.rpc._handles.rref import Address, RRef
+from mpirpc.rpc._serialization.encoder import pickling
+from mpirpc.rpc._streams.consumer import AHEAD, check_ahead, open_stream
+from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._torch_private import AnyFuture
+from mpirpc.rpc._workers import Worker, WorkerInfo
+
+
+class ActorProxy:
+    """Its attributes are functions that call `invoke("Class.method", args, kwargs, timeout)`."""
+
+    def __init__(self, invoke: Callable[..., Any], name: str, timeout: float) -> None:
+        self.__target = (invoke, name, timeout)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if (
+            method == "_ActorProxy__target"
+        ):  # as `copy` asks of an object that it has not filled yet
+            raise AttributeError(method)
+        invoke, name, timeout = self.__target
+        return lambda *args, **kwargs: invoke(f"{name}.{method}", args, kwargs, timeout)
+
+
+@exported_by("mpirpc")
+class Actor:
+    """Builds `cls(*args, **kwargs)` on a worker, on a thread of its own, and waits for that.
+
+    The thread runs the object's methods one at a time, and each worker's calls in the order sent. A
+    handle can be passed in calls. The object lives until `close`, or until no handle is left.
+
+    Args:
+        to: The worker's name, id or `WorkerInfo`.
+        cls: A class, or any callable that returns the object.
+        args, kwargs: Its arguments.
+        timeout: Seconds to wait for it; -1 for `Options.rpc_timeout`, and 0 for no limit.
+
+    Raises:
+        Exception: Whatever `cls` raised, or an error of the call, as in `mpirpc.rpc_sync`.
+    """
+
+    def __init__(
+        self,
+        to: Worker,
+        cls: Callable[..., object],
+        args: Args = None,
+        kwargs: Kwargs = None,
+        timeout: float = UNSET,
+    ) -> None:
+        name, (address,) = build([to], cls, args, kwargs, timeout)
+        self._bind(address, name)
+
+    def _bind(self, address: Address, name: str) -> None:
+        self._address, self._name, self._agent = address, name, current.agent()
+
+    def __reduce__(self) -> Any:
+        if pickling.encoder is None:
+            raise MpirpcError(f"{self} can be pickled only as part of a call or a result")
+        return handle, (self._address, self._name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Actor) and self._address == other._address
+
+    def __hash__(self) -> int:
+        return hash(self._address)
+
+    def __repr__(self) -> str:
+        return f"Actor({self._name}, owner={self.owner().name})"
+
+    def owner(self) -> WorkerInfo:
+        """Say where the object is.
+
+        Returns:
+            Its worker's name and id.
+        """
+        return self._address.owner()
+
+    def rpc_sync(self, timeout: float = UNSET) -> Any:
+        """Call the object's methods, as `mpirpc.rpc_sync` does.
+
+        Args:
+            timeout: Seconds for each call, with its time in the queue; -1 for
+                `Options.rpc_timeout`, and 0 for no limit.
+
+        Returns:
+            A proxy whose methods return the result. They raise `MpirpcError` if the actor is
+            closed, or would wait for itself.
+        """
+        return ActorProxy(self._call, self._name, timeout)
+
+    def rpc_async(self, timeout: float = UNSET) -> Any:
+        """Call the object's methods, as `mpirpc.rpc_async` does.
+
+        Args:
+            timeout: As in `rpc_sync`.
+
+        Returns:
+            A proxy whose methods return a future.
+        """
+        return ActorProxy(self._call_async, self._name, timeout)
+
+    def remote(self, timeout: float = UNSET) -> Any:
+        """Call the object's methods, as `mpirpc.remote` does.
+
+        Args:
+            timeout: As in `rpc_sync`.
+
+        Returns:
+            A proxy whose methods return an RRef to the result itself, which is not copied.
+        """
+        return ActorProxy(self._call_remote, self._name, timeout)
+
+    def rpc_stream(self, timeout: float = UNSET, *, ahead: int = AHEAD) -> Any:
+        """Call the object's generator methods, as `mpirpc.rpc_stream` does.
+
+        Args:
+            timeout, ahead: As there.
+
+        Returns:
+            A proxy whose methods return an iterator of the items.
+
+        Raises:
+            ValueError: `ahead` is not a whole number of at least 1.
+        """
+        invoke = functools.partial(open_stream, self._address, ahead=check_ahead(ahead))
+        return ActorProxy(invoke, self._name, timeout)
+
+    def close(self) -> None:
+        """Wait for the earlier calls, end the actor's streams and tasks, and drop the object.
+
+        Later calls raise `MpirpcError`. An actor that closes itself does not wait.
+
+        Raises:
+            DeadlineError: That took longer than `Options.rpc_timeout`.
+        """
+        close_all([self])
+
+    def _call(self, method: str, args: Args, kwargs: Kwargs, timeout: float) -> Any:
+        address, caller = self._address, self._agent.caller
+        address._live_host("an actor")
+        if local.mailbox is not None:
+            refuse_own_turn(address, method)
+        return caller.call(address._owner, method, args, kwargs, timeout, wire.CALL, address)
+
+    def _call_async(
+        self, method: object, args: Args, kwargs: Kwargs, timeout: float
+    ) -> Future[Any]:
+        address, caller = self._address, self._agent.caller
+        address._live_host("an actor")
+        return caller.call_async(address._owner, method, args, kwargs, timeout, address=address)
+
+    def _call_remote(self, method: str, args: Args, kwargs: Kwargs, timeout: float) -> RRef[Any]:
+        address, caller = self._address, self._agent.caller
+        address._live_host("an actor")
+        return caller.call_remote(address._owner, method, args, kwargs, timeout, address=address)
+
+
+def handle(address: Address, name: str) -> Actor:
+    made = object.__new__(Actor)
+    made._bind(address, name)
+    return made
+
+
+def build(
+    workers: Iterable[Worker],
+    cls: Callable[..., object],
+    args: Args,
+    kwargs: Kwargs,
+    timeout: float,
+) -> tuple[str, list[Address]]:
+    """All mailboxes are opened first, so that the constructors reach all of them or none."""
+    agent = current.agent()
+    check_call(cls, args)
+    ranks, name = [*map(agent.workers.rank_of, workers)], name_of(cls)
+    # A SERVICE needs no free slot on its callee.
+    open_on = functools.partial(
+        agent.caller.call_async,
+        function=mailbox.open_mailbox,
+        args=(name, _has_async_methods(cls)),
+        kwargs=None,
+        timeout=timeout,
+        kind=wire.SERVICE,
+    )
+    addresses = wait_for_all([open_on(rank) for rank in ranks])
+    try:
+        call_group(addresses, mailbox.Constructor(cls, name), args, kwargs, timeout)
+    except BaseException:
+        addresses.clear()  # the traceback would keep the actors
+        raise
+    return name, addresses
+
+
+def _has_async_methods(cls: object) -> bool:
+    while isinstance(cls, functools.partial):
+        cls = cls.func
+    return any(
+        inspect.iscoroutinefunction(it) or inspect.isasyncgenfunction(it)
+        for base in getattr(cls, "__mro__", ())
+        for it in vars(base).values()
+    )
+
+
+def close_all(actors: Iterable[Actor]) -> None:
+    closings: list[Future[None]] = []
+    for actor in actors:
+        agent, address = actor._agent, actor._address
+        if agent.lifetime.is_over or actor.owner().id in agent.pending.lost:
+            continue
+        closing = actor._call_async(mailbox.close, None, None, UNSET)
+        if not (address.is_owner() and address.local_value().mailbox is local.mailbox):
+            closings.append(closing)
+    for closing in closings:
+        with contextlib.suppress(WorkerLostError):
+            closing.wait()
+
+
+class _Blame:
+    """It must not hold the futures, which hold it from C++, where no cycle is collected."""
+
+    @uninterruptible  # torch swallows what is raised in a callback that it runs at once
+    def __init__(self, futures: Sequence[Future[Any]], owners: list[str], function: str) -> None:
+        self.culprit: int | None = None  # the first to fail, other than by a timeout
+        self._owners, self._function = owners, function
+        self._unfinished = {id(future): at for at, future in enumerate(futures)}
+        for future in futures:
+            AnyFuture.add_done_callback(future, self._note(id(future)))
+
+    def _note(self, key: int) -> Callable[[Any], None]:
+        @uninterruptible
+        def note(future: Any) -> None:
+            at, error = self._unfinished.pop(key), error_of(future)
+            if error is None or isinstance(error, TimeoutError) or self.culprit is not None:
+                return
+            self.culprit = at
+            if others := len(self._unfinished):
+                text = "%s failed on %s, and its caller waits for %d more of the group: %s"
+                log.error(text, self._function, self._owners[at], others, error.__cause__ or error)
+
+        return note
+
+
+def _owners(addresses: Sequence[Address]) -> list[str]:
+    return [address.owner_name() for address in addresses]
+
+
+def call_group(
+    addresses: Sequence[Address], function: object, args: Args, kwargs: Kwargs, timeout: float
+) -> list[Any]:
+    """Call every actor, wait for all of them, and return their results."""
+    together = current.agent().together
+    for address in addresses:
+        address._live_host("an actor")
+        refuse_own_turn(address, function)
+    shared: Shared = {}
+    try:
+        futures = together.call(
+            addresses, function, args, kwargs, timeout, copy=False, shared=shared
+        )
+        blame = _Blame(futures, _owners(addresses), name_of(function))
+        wait_until_done(futures)
+        if blame.culprit is not None:
+            futures[blame.culprit].wait()
+        return [future.wait() for future in futures]
+    except BaseException as error:
+        if came_from_handler(error):
+            seal(shared)
+        raise
+
+
+def call_group_async(
+    addresses: Sequence[Address], method: str, args: Args, kwargs: Kwargs, timeout: float
+) -> Future[list[Any]]:
+    together = current.agent().together
+    for address in addresses:
+        address._live_host("an actor")
+    futures = together.call(addresses, method, args, kwargs, timeout)
+    blame = _Blame(futures, _owners(addresses), method)
+    future = gather(futures, lambda: None if blame.culprit is None else futures[blame.culprit])
+    future.may_cancel = False  # some members would run it, and meet others' next call
+    return future
+
+
+def call_group_remote(
+    addresses: Sequence[Address], method: str, args: Args, kwargs: Kwargs, timeout: float
+) -> list[RRef[Any]]:
+    together = current.agent().together
+    for address in addresses:
+        address._live_host("an actor")
+    return together.call(addresses, method, args, kwargs, timeout, creates=True)
