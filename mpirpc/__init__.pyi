@@ -36,8 +36,8 @@ from mpirpc.rpc._executor.executor import Executor as Executor
 from mpirpc.rpc._handles.rref import RRef as RRef
 from mpirpc.rpc._handles.waits import as_completed as as_completed
 from mpirpc.rpc._options import Options as Options
-from mpirpc.rpc._picklers import Pickler as Pickler
-from mpirpc.rpc._picklers import SharedMemoryPickler as SharedMemoryPickler
+from mpirpc.rpc._options import Pickler as Pickler
+from mpirpc.rpc._options import SharedMemoryPickler as SharedMemoryPickler
 from mpirpc.rpc._streams.consumer import rpc_stream as rpc_stream
 from mpirpc.rpc._workers import WorkerInfo as WorkerInfo
 

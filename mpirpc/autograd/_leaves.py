@@ -15,21 +15,24 @@ for an optimizer's step. Held for a whole pass, it would deadlock two trainers o
 
 from __future__ import annotations
 
+import gc
+import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from mpirpc._process.interrupts import uninterruptible
-from mpirpc.autograd import _ddp, _torch_private
+from mpirpc.autograd import _torch_private
 from mpirpc.autograd._guard import LocalPasses, grad_lock
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import Context, running
 
 _ONLY_OURS = frozenset([LocalPasses])
 _borrowed: dict[int, _Leaf] = {}
-_ddp_finder = _ddp.Finder()
 
 
 class _Leaf:
@@ -203,3 +206,37 @@ class Leaves:
                 if not leaf.passes:
                     del _borrowed[id(leaf.tensor)]
                     leaf.restore()
+
+
+class _DdpFinder:
+    """One thread at a time may ask."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakKeyDictionary[torch.nn.Module, set[int]]
+        self._known = weakref.WeakKeyDictionary()
+        self._other_references = -1
+        self._hook: object = None
+
+    def parameter_ids(self) -> list[set[int]]:
+        """Those of each DDP module that exists."""
+        self._hook = self._hook or register_module_module_registration_hook(self._on_child)
+        classes: list[type] = [DistributedDataParallel]
+        for at, _ in enumerate(classes):
+            classes += classes[at].__subclasses__()
+        references = sum(map(sys.getrefcount, classes))
+        if references == self._other_references and not self._known:
+            return []
+        if references - len(self._known) > self._other_references:
+            for found in gc.get_referrers(*classes):
+                if type(found) in classes:
+                    is_built = "_modules" in vars(found)
+                    self._known[found] = set(map(id, found.parameters() if is_built else ()))
+        self._other_references = references - len(self._known)
+        return list(self._known.copy().values())
+
+    def _on_child(self, parent: torch.nn.Module, _: str, child: torch.nn.Module | None) -> None:
+        if isinstance(parent, DistributedDataParallel) and child is not None:
+            self._known[parent] = self._known.get(parent, set()).union(map(id, child.parameters()))
+
+
+_ddp_finder = _DdpFinder()

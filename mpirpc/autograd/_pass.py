@@ -19,7 +19,7 @@ from torch.overrides import has_torch_function
 from mpirpc._memory.gpu import streams
 from mpirpc._memory.gpu.streams import Fence
 from mpirpc._process.interrupts import interruptible
-from mpirpc.autograd import _recompute, _torch_private
+from mpirpc.autograd import _torch_private
 from mpirpc.autograd._leaves import Leaves
 from mpirpc.errors import DeadlineError, MpirpcError
 from mpirpc.rpc.internal import (
@@ -111,7 +111,7 @@ class Pass:
                     self.origins[origin] = upstream_of(node, self.context.id)
                     continue
                 self.leaves.pin(_torch_private.ddp_parameters(node))
-                _recompute.intercept(node)
+                _intercept_checkpoint(node)
             nodes += [following for following, _ in node.next_functions]
         return origins
 
@@ -234,3 +234,51 @@ def _unmarked() -> MpirpcError:
         "a backward pass inside a custom autograd.Function has reached a tensor that came by RPC, "
         "and cannot follow it. To make calls again in a backward pass, use torch.utils.checkpoint."
     )
+
+
+def _intercept_checkpoint(node: Any) -> None:
+    """Does nothing unless this node is such a checkpoint."""
+    function = _torch_private.checkpointed_function(node)
+    if function is not None and type(function) is not _Recomputation:
+        _torch_private.set_checkpointed_function(node, _Recomputation(function))
+
+
+class _Recomputation:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *inputs: Any) -> Any:
+        outer_pass, outer = running.backward_pass, recording.context
+        if outer_pass is None:
+            return self._function(*inputs)
+        try:
+            recording.context = outer_pass.context
+            result = self._function(*inputs)
+        finally:
+            recording.context = outer
+        outputs = list(result) if isinstance(result, tuple | list) else [result]
+        places = [
+            at for at, it in enumerate(outputs) if isinstance(it, torch.Tensor) and it.requires_grad
+        ]
+        roots = [outputs[at] for at in places]
+        finish = outer_pass.nest(roots, inputs)
+        if finish is None:
+            return result
+        stand_ins = _StandIns.apply(torch.empty(0, requires_grad=True), roots, finish)
+        for at, stand_in in zip(places, stand_ins, strict=True):
+            outputs[at] = stand_in
+        return tuple(outputs) if isinstance(result, tuple | list) else outputs[0]
+
+
+class _StandIns(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, _: torch.Tensor, roots: list[torch.Tensor], finish: Callable[..., None]
+    ) -> Sequence[torch.Tensor]:
+        ctx.finish = finish
+        return tuple(root.detach() for root in roots)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        ctx.finish(gradients)
+        return None, None, None

@@ -11,14 +11,14 @@ import torch
 
 import mpirpc
 from mpirpc import RRef, WorkerInfo, autograd
-from mpirpc.compat import _agent, _autograd, _pickling, _rpc, _rref, _script, _torch_private
+from mpirpc.compat import _autograd, _pickling, _rpc, _rref, _script, _torch_private
 from mpirpc.rpc.internal import is_running
 
 _RPC = {
     "PyRRef": RRef,
     "RRef": RRef,
     "WorkerInfo": WorkerInfo,
-    "_get_current_rpc_agent": _agent.AgentView,
+    "_get_current_rpc_agent": _rpc.AgentView,
     "_is_current_rpc_agent_set": is_running,
     "get_rpc_timeout": _rpc.get_rpc_timeout,
     "get_worker_info": mpirpc.get_worker_info,
@@ -54,7 +54,7 @@ REPLACEMENTS: dict[str, dict[str, Any]] = {
     "torch._C._distributed_rpc": {
         "PyRRef": RRef,
         "WorkerInfo": WorkerInfo,
-        "_get_current_rpc_agent": _agent.AgentView,
+        "_get_current_rpc_agent": _rpc.AgentView,
         "_is_current_rpc_agent_set": is_running,
         "_rref_context_get_debug_info": _rref.rref_counts,
         "_set_rpc_timeout": _rpc.set_rpc_timeout,

@@ -14,17 +14,28 @@ import torch
 from torch.distributed import rpc
 
 import mpirpc
-from mpirpc import Options, functions
+from mpirpc import Options, WorkerInfo, functions
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
-from mpirpc.compat import _devices, _pickling, _script, _session, _spawn, _torch_private
+from mpirpc._mpi.teams.team import Team
+from mpirpc.compat import _pickling, _script, _session, _spawn, _torch_private
 from mpirpc.errors import LaunchError, MpirpcError, SerializationError
-from mpirpc.rpc.internal import UNSET, Runtime, is_running
+from mpirpc.rpc.internal import (
+    UNSET,
+    Method,
+    Runtime,
+    Unmapped,
+    Worker,
+    current_function,
+    is_running,
+)
 
 _ScriptFunction = torch.jit.ScriptFunction
 _thread_state = _torch_private.wait_all_state
 
 options: Any = None  # those of the last init_rpc
+
+_CHECKED = {"cpu", "cuda"}  # torch knows no others, and mpirpc checks those itself
 
 
 def init_rpc(
@@ -47,11 +58,11 @@ def init_rpc(
     _torch_private.forget_gathers()
     options = given
     with contextlib.closing(open_team("init_rpc", ranks=_members(name, rank, size))) as team:
-        _devices.check_maps(team, name, given)
+        _check_device_maps(team, name, given)
         for callee, device_map in given.device_maps.items():
             native.set_device_map(callee, device_map)
         mpirpc.init_rpc(name, None, rank, None, native, comm=team.comm)
-    Runtime().on_unmapped(_devices.refuse_unmapped)
+    Runtime().on_unmapped(_refuse_unmapped)
     _session.note_start()
     Runtime().on_handler_error(functools.partial(_print_error, mpirpc.get_worker_info()))
     _pickling.refresh()
@@ -160,3 +171,74 @@ def get_rpc_timeout() -> float:
 
 def set_rpc_timeout(seconds: float) -> None:
     Runtime().timeout = seconds
+
+
+def _check_device_maps(team: Team, name: str, options: Any) -> None:
+    """Raise torch's ValueError on every worker, if the devices or maps of any are wrong."""
+    maps = {
+        callee: {a: b for a, b in pairs.items() if {a.type, b.type} <= _CHECKED}
+        for callee, pairs in options.device_maps.items()
+    }
+    claims = team.allgather((name, maps, options.devices), "init_rpc")
+    if not any(maps or devices for _, maps, devices in claims):
+        return
+    names, all_maps, all_devices = zip(*claims, strict=True)
+    counts = team.allgather(torch.cuda.device_count(), "init_rpc")
+    by_name = (dict(zip(names, each, strict=True)) for each in (counts, all_maps, all_devices))
+    _torch_private.validate_device_maps(names, *by_name)
+
+
+def _refuse_unmapped(value: Any, what: str, device: torch.device) -> None:
+    """Gradients need no map, and nor do mpirpc's own calls, such as a RemoteModule's."""
+    if what == "the call" and not _is_ours(value[0]):
+        side = "Request"
+    elif what == "the result" and not _is_ours(current_function()):
+        side = "Response"
+    else:
+        return
+    # Programs and tests match these phrases of torch's.
+    raise Unmapped(
+        f"TensorPipe RPC backend only supports CPU tensors by default, and so does its stand-in. "
+        f"{side} device mapping is not available for a tensor on {device}: move it to the CPU, or "
+        "have the caller use `set_device_map` on `TensorPipeRpcBackendOptions`."
+    )
+
+
+def _is_ours(function: object) -> bool:
+    """False for a wrapper of a function of the program's."""
+    module = str(getattr(function, "__module__", ""))
+    is_wrapper = isinstance(function, Method) or module.rpartition(".")[0] == __package__
+    return module.partition(".")[0] == mpirpc.__name__ and not is_wrapper
+
+
+class AgentView:
+    """What `_get_current_rpc_agent` returns."""
+
+    is_static_group = True
+
+    def __init__(self) -> None:
+        require_agent()
+
+    def get_worker_info(self, name: Worker | None = None) -> WorkerInfo:
+        return mpirpc.get_worker_info(name)
+
+    def get_worker_infos(self) -> list[WorkerInfo]:
+        return mpirpc.workers()
+
+    def get_debug_info(self) -> dict[str, str]:
+        return {f"agent.{name}": str(count) for name, count in mpirpc.stats().items()}
+
+    get_metrics = get_debug_info
+
+    def _get_backend_options(self) -> Any:
+        return options
+
+    def _get_device_map(self, worker: WorkerInfo) -> dict[torch.device, torch.device]:
+        return dict(options.device_maps.get(worker.name, {}))
+
+
+def require_agent() -> None:
+    if not is_running():
+        raise MpirpcError(
+            "Current RPC agent is not set! Did you initialize the RPC framework with init_rpc?"
+        )

@@ -10,7 +10,7 @@ from typing import Any
 import mpirpc
 from mpirpc import RRef
 from mpirpc.compat import _session
-from mpirpc.compat._agent import require_agent
+from mpirpc.compat._rpc import require_agent
 from mpirpc.rpc.internal import UNSET, Failure, Future, Runtime, fail_with
 
 _make_rref = RRef.__init__

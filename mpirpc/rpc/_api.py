@@ -11,16 +11,14 @@ import torch
 from mpirpc._mpi import library
 from mpirpc._process import interrupts
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._agent.agent import Agent, is_running
 from mpirpc.rpc._agent.startup import make_agent
 from mpirpc.rpc._calls.caller import Shared, seal
 from mpirpc.rpc._handles import waits
-from mpirpc.rpc._handles.future import Future, gather, on_failure, wait_for_all
-from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
+from mpirpc.rpc._handles.future import UNSET, Args, Future, Kwargs, gather, on_failure, wait_for_all
 from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._threads.local import current_request
+from mpirpc.rpc._threads.thread_state import current_request
 from mpirpc.rpc._workers import Worker, WorkerInfo
 
 if TYPE_CHECKING:
@@ -81,9 +79,9 @@ def init_rpc(
         TypeError: `rpc_backend_options` is not an `Options`.
         ValueError: This rank is not in `comm`, or `comm` lists ranks that the job lacks.
     """
-    if (last := current.last) and (last.lifetime.is_over or last.shutdown.was_interrupted):
+    if (last := Agent.last) and (last.lifetime.is_over or last.shutdown.was_interrupted):
         last.shutdown.close(is_quiet=False)
-    if current.is_running():
+    if is_running():
         raise MpirpcError("RPC is already initialized: call shutdown() before another init_rpc()")
     if not isinstance(rpc_backend_options, Options | None):
         raise TypeError(f"rpc_backend_options must be mpirpc.Options, not {rpc_backend_options!r}")
@@ -97,7 +95,7 @@ def _start(
     name: str | None, rank: int, world_size: int | None, options: Options, comm: Members | None
 ) -> Agent:
     agent = make_agent(name, rank, world_size, options, comm)
-    current.use(agent)
+    agent.make_current()
     agent.shutdown.cancel_at_exit = library.at_exit(agent.shutdown.at_exit)
     agent.start()
     return agent
@@ -118,11 +116,11 @@ def shutdown(graceful: bool = True, timeout: float = 0, *, abandon: bool = False
     """
     if abandon and not graceful:
         raise ValueError("abandon=True waits for every rank to arrive, and graceful=False for none")
-    last = current.last
+    last = Agent.last
     if last is not None and last.shutdown.may_be_repeated:
         last.shutdown.may_be_repeated = False
         return
-    agent = current.agent()
+    agent = Agent.current()
     try:
         agent.shutdown.run(graceful, agent.caller.seconds(timeout), abandon=abandon)
     except BaseException as error:
@@ -140,7 +138,7 @@ def cancelled() -> bool:
     """
     request = current_request()
     if request is not None and request.step is not None:
-        request = current.last and current.last.callee.unanswered.get(request.key)
+        request = Agent.last and Agent.last.callee.unanswered.get(request.key)
     return request is not None and request.is_cancelled
 
 
@@ -172,7 +170,7 @@ def rpc_sync(
         MpirpcError: RPC is not running, or there is no such worker.
         TypeError, ValueError: An argument is of the wrong kind, or the timeout is invalid.
     """
-    agent = current.agent()
+    agent = Agent.current()
     if not (callable(func) and (args is None or type(args) is tuple)):
         check_call(func, args)
     return agent.caller.call(agent.workers.rank_of(to), func, args, kwargs, timeout)
@@ -201,7 +199,7 @@ def rpc_async(
         MpirpcError, TypeError, ValueError: As in `rpc_sync`, if the call cannot be sent. Later
             errors come from the future.
     """
-    agent = current.agent()
+    agent = Agent.current()
     check_call(func, args)
     return agent.caller.call_async(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
 
@@ -229,7 +227,7 @@ def remote(
         MpirpcError, TypeError, ValueError: As in `rpc_sync`, if the call cannot be sent. Later
             errors come from using the RRef.
     """
-    agent = current.agent()
+    agent = Agent.current()
     check_call(func, args)
     return agent.caller.call_remote(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
 
@@ -299,7 +297,7 @@ def _call_all(
     copy: bool,
     shared: Shared,
 ) -> list[Future[Any]]:
-    agent = current.agent()
+    agent = Agent.current()
     check_call(func, args)
     if isinstance(to, str):
         raise TypeError(f"workers must be a list of workers, such as [{to!r}]")
@@ -330,7 +328,7 @@ def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
         MpirpcError: RPC is not running, or there is no such worker.
         ValueError: `worker_name` is of another type.
     """
-    workers = current.agent().workers
+    workers = Agent.current().workers
     return workers.me if worker_name is None else workers.all[workers.rank_of(worker_name)]
 
 
@@ -343,7 +341,7 @@ def workers() -> list[WorkerInfo]:
     Raises:
         MpirpcError: RPC is not running.
     """
-    return list(current.agent().workers.all)
+    return list(Agent.current().workers.all)
 
 
 def stats() -> dict[str, int]:
@@ -355,7 +353,7 @@ def stats() -> dict[str, int]:
     Raises:
         MpirpcError: `init_rpc` has never been called.
     """
-    agent = current.last or current.agent()
+    agent = Agent.last or Agent.current()
     endpoint, admission = agent.endpoint, agent.scheduler.admission
     counts = endpoint.rrefs.counts
     tenants: Counter[str] = Counter(actors=0, queued_actor_calls=0, streams=0, queued_tasks=0)

@@ -12,20 +12,17 @@ import torch
 from mpirpc._memory.gpu import streams
 from mpirpc._mpi.transfer.routes import Pair
 from mpirpc._protocol.wire import SERVICE
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._agent.current import is_running
+from mpirpc.rpc._agent.agent import Agent, is_running
 from mpirpc.rpc._api import rpc_async, rpc_sync
 from mpirpc.rpc._calls.endpoint import Unmapped
 from mpirpc.rpc._grad.contexts import Context, Delivery, recording
-from mpirpc.rpc._grad.nodes import Origin, edge_to_node, origin_of, upstream_of
-from mpirpc.rpc._grad.passes import running
+from mpirpc.rpc._grad.nodes import Origin, edge_to_node, origin_of, running, upstream_of
 from mpirpc.rpc._handles.failure import Failure, error_of
-from mpirpc.rpc._handles.future import Future, on_failure, wait_for_all, wait_until_done
-from mpirpc.rpc._handles.host import UNSET
+from mpirpc.rpc._handles.future import UNSET, Future, on_failure, wait_for_all, wait_until_done
 from mpirpc.rpc._handles.rref import Method, RRef
 from mpirpc.rpc._serialization.encoder import Reducer, pickling
 from mpirpc.rpc._threads.events import Latch
-from mpirpc.rpc._threads.local import current_request, local
+from mpirpc.rpc._threads.thread_state import current_request, local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling
 from mpirpc.rpc._tracing.timeline import start as start_trace
 from mpirpc.rpc._workers import Worker
@@ -68,7 +65,7 @@ class Runtime:
     """The RPC that runs now. After `shutdown` this stays bound to the one that has ended."""
 
     def __init__(self) -> None:
-        self._agent = agent = current.agent()
+        self._agent = agent = Agent.current()
         self.rank = agent.endpoint.rank
         self.lifetime = agent.lifetime
         self.contexts = agent.endpoint.contexts
@@ -162,7 +159,7 @@ def call_each(
     The first error is raised, but only once every call is over. On a GPU, a call to this rank
     comes after the caller's work so far and before its later work, whatever its streams.
     """
-    if streams.is_started() and any(to == current.agent().endpoint.rank for to, _ in calls):
+    if streams.is_started() and any(to == Agent.current().endpoint.rank for to, _ in calls):
         streams.lead_default()
         try:
             return _call_each(function, calls)
@@ -181,12 +178,12 @@ def _call_each(
 
 def wait(latch: Latch, deadline: float | None) -> bool:
     """Wait until `latch.set()`, holding no handler's slot. False if `time.monotonic()` ran out."""
-    return current.agent().scheduler.wait(latch, deadline)
+    return Agent.current().scheduler.wait(latch, deadline)
 
 
 def default_timeout() -> float:
     """The seconds that a call may take. 0 means for ever."""
-    return current.agent().caller.rpc_timeout
+    return Agent.current().caller.rpc_timeout
 
 
 def nesting_depth() -> int:

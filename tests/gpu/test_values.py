@@ -5,7 +5,7 @@ import torch
 
 import mpirpc
 from mpirpc._memory.gpu import buffers
-from mpirpc.rpc._agent import current
+from mpirpc.rpc._agent.agent import Agent
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, leads, numbers, on
 from tests.support.peers import echo
@@ -103,7 +103,7 @@ def test_only_the_host_route_copies_through_the_host(route):
 
 @pytest.mark.parametrize("route", ["ipc"], indirect=True)
 def test_the_trial_makes_a_link_each_way(route):
-    routes = current.agent().endpoint.channel.routes
+    routes = Agent.current().endpoint.channel.routes
     assert not routes.refusals
     assert {(pair.sender, pair.receiver) for pair in routes.links} == {(0, 1), (1, 0)}
 

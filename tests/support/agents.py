@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mpirpc
 from mpirpc._process import interrupts
-from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._calls.endpoint import Topology
-from mpirpc.rpc._handles import host
+from mpirpc.rpc._handles import rref
 from mpirpc.rpc._workers import Directory
 from tests.support import memory_mpi
 
@@ -27,10 +26,10 @@ def running(size=2, frozen=(), **options):
         return Agent(Topology(team, workers, list(range(size)), 0, options.inline_bytes), options)
 
     interrupts.install()
-    before = current.last, host.last
+    before = Agent.last, rref.last_host
     with memory_mpi.Job(size, eager_bytes=256) as job, ThreadPoolExecutor(size) as threads:
         agents = list(threads.map(make, job.teams("rpc")))
-        current.use(agents[0])
+        agents[0].make_current()
         for rank, agent in enumerate(agents):
             agent.status._next_at = float("inf")  # a timeout's report would need monitors
             if rank not in frozen:
@@ -42,7 +41,7 @@ def running(size=2, frozen=(), **options):
                 agent.lifetime.is_over = True
             for agent in agents:
                 agent.shutdown.close(is_quiet=False)
-            current.last, host.last = before
+            Agent.last, rref.last_host = before
 
 
 def shut_down(agents):

@@ -17,7 +17,7 @@ from mpirpc.rpc._actors.handle import (
     close_all,
     handle,
 )
-from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
+from mpirpc.rpc._handles.future import UNSET, Args, Kwargs
 from mpirpc.rpc._workers import Worker
 
 

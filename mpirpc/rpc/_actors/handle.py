@@ -14,22 +14,24 @@ from mpirpc._public import exported_by
 from mpirpc._text import log, name_of
 from mpirpc.errors import MpirpcError, WorkerLostError
 from mpirpc.rpc._actors import mailbox
-from mpirpc.rpc._agent import current
+from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._api import check_call
 from mpirpc.rpc._calls.caller import Shared, seal
 from mpirpc.rpc._handles.failure import error_of
 from mpirpc.rpc._handles.future import (
+    UNSET,
+    Args,
     Future,
+    Kwargs,
     gather,
     refuse_own_turn,
     wait_for_all,
     wait_until_done,
 )
-from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
 from mpirpc.rpc._handles.rref import Address, RRef
 from mpirpc.rpc._serialization.encoder import pickling
 from mpirpc.rpc._streams.consumer import AHEAD, check_ahead, open_stream
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import AnyFuture
 from mpirpc.rpc._workers import Worker, WorkerInfo
 
@@ -78,7 +80,7 @@ class Actor:
         self._bind(address, name)
 
     def _bind(self, address: Address, name: str) -> None:
-        self._address, self._name, self._agent = address, name, current.agent()
+        self._address, self._name, self._agent = address, name, Agent.current()
 
     def __reduce__(self) -> Any:
         if pickling.encoder is None:
@@ -196,7 +198,7 @@ def build(
     timeout: float,
 ) -> tuple[str, list[Address]]:
     """All mailboxes are opened first, so that the constructors reach all of them or none."""
-    agent = current.agent()
+    agent = Agent.current()
     check_call(cls, args)
     ranks, name = [*map(agent.workers.rank_of, workers)], name_of(cls)
     # A SERVICE needs no free slot on its callee.
@@ -274,7 +276,7 @@ def call_group(
     addresses: Sequence[Address], function: object, args: Args, kwargs: Kwargs, timeout: float
 ) -> list[Any]:
     """Call every actor, wait for all of them, and return their results."""
-    together = current.agent().together
+    together = Agent.current().together
     for address in addresses:
         address._live_host("an actor")
         refuse_own_turn(address, function)
@@ -297,7 +299,7 @@ def call_group(
 def call_group_async(
     addresses: Sequence[Address], method: str, args: Args, kwargs: Kwargs, timeout: float
 ) -> Future[list[Any]]:
-    together = current.agent().together
+    together = Agent.current().together
     for address in addresses:
         address._live_host("an actor")
     futures = together.call(addresses, method, args, kwargs, timeout)
@@ -310,7 +312,7 @@ def call_group_async(
 def call_group_remote(
     addresses: Sequence[Address], method: str, args: Args, kwargs: Kwargs, timeout: float
 ) -> list[RRef[Any]]:
-    together = current.agent().together
+    together = Agent.current().together
     for address in addresses:
         address._live_host("an actor")
     return together.call(addresses, method, args, kwargs, timeout, creates=True)

@@ -20,14 +20,14 @@ from mpirpc._protocol.pacing import SPIN
 from mpirpc._protocol.status import ActorAt
 from mpirpc._protocol.turns import Turns
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._agent import current
-from mpirpc.rpc._calls.loop import new_loop, run_until_stopped
+from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._calls.coroutines import new_loop, run_until_stopped
 from mpirpc.rpc._calls.request import Later, Request
 from mpirpc.rpc._handles.future import call_soon_on
 from mpirpc.rpc._handles.rref import Address, RRef
 from mpirpc.rpc._threads.events import Latch, Wakeup
-from mpirpc.rpc._threads.local import current_request, local
-from mpirpc.rpc._threads.tenants import Tenant
+from mpirpc.rpc._threads.lifetime import Tenant
+from mpirpc.rpc._threads.thread_state import current_request, local
 
 _now = time.monotonic
 
@@ -37,7 +37,7 @@ class Mailbox(Tenant):
         self.name = name
         self.instance: object = None
         self.followers: set[Any] = set()
-        self._agent = current.agent()
+        self._agent = Agent.current()
         self._lock = threading.RLock()
         self._turns: Turns[Request] = Turns()
         self._loop = new_loop() if is_async else None

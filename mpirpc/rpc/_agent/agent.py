@@ -6,10 +6,11 @@ A route runs under the scheduler's poll lock. It only queues: no user's code run
 from __future__ import annotations
 
 import marshal
+import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
@@ -19,17 +20,18 @@ from mpirpc.rpc._calls.addressed import Together
 from mpirpc.rpc._calls.callee import Callee
 from mpirpc.rpc._calls.caller import Caller
 from mpirpc.rpc._calls.endpoint import Endpoint, Topology
-from mpirpc.rpc._calls.inquiries import Inquiries
 from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._handles import rref
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._threads.lifetime import Lifetime
+from mpirpc.rpc._threads.lifetime import Lifetime, not_running
 from mpirpc.rpc._threads.scheduler import Scheduler
 
 _COLLECTION_SECONDS = 0.005  # releases go in batches
 
 
 class Agent:
+    last: ClassVar[Agent | None] = None  # that of the latest `init_rpc`, even if it has ended
+
     def __init__(self, topology: Topology, options: Options) -> None:
         self.workers = workers = topology.workers
         self.lifetime = Lifetime()
@@ -44,7 +46,6 @@ class Agent:
         self.caller = Caller(endpoint, self.pending, options)
         self.callee = Callee(endpoint, options.max_nesting_depth)
         self.together = Together(self.caller)
-        self._inquiries = Inquiries(endpoint, self.callee.unanswered)
         self.status: Status = Status(endpoint, self.pending, self.callee)
         self._received: defaultdict[int, int] = defaultdict(int)
         self._losses: deque[tuple[int, str]] = deque()
@@ -56,9 +57,9 @@ class Agent:
             **dict.fromkeys(wire.REQUESTS, self.callee.on_request),
             **dict.fromkeys(wire.ANSWERS, self.pending.on_answer),
             wire.CREDIT: self.caller.on_credit,
-            wire.CANCEL: self._inquiries.on_cancel,
-            wire.OVERDUE: self._inquiries.on_overdue,
-            wire.TAKEN: self._inquiries.on_taken,
+            wire.CANCEL: self.callee.on_cancel,
+            wire.OVERDUE: self.callee.on_overdue,
+            wire.TAKEN: self.callee.on_taken,
             wire.STATE: self.pending.on_state,
             wire.ITEM: self.pending.on_item,
             wire.ABANDON: self.shutdown.on_abandon,
@@ -72,6 +73,17 @@ class Agent:
         self.handle: Callable[..., None] = self.callee.handle
         self.complete: Callable[..., None] = self.pending.complete
         self.wants_polling: Callable[[float], bool] = endpoint.channel.wants_polling
+
+    @staticmethod
+    def current() -> Agent:
+        """Return the agent that is running, or raise an error that says why there is none."""
+        last = Agent.last
+        if last is None or last.lifetime.is_over:
+            raise not_running(last.lifetime if last else None)
+        return last
+
+    def make_current(self) -> None:
+        Agent.last, rref.last_host = self, self.caller
 
     def start(self) -> None:
         team, order = self.endpoint.team, self.endpoint.order
@@ -140,7 +152,7 @@ class Agent:
             return
         self.endpoint.channel.lose(rank)
         self.pending.lost[rank] = reason
-        self._inquiries.lose(rank)
+        self.callee.lose(rank)
         for tenant in self.endpoint.tenants.copy():
             tenant.lose(rank)
         for call in self.pending.calls.copy().values():
@@ -153,3 +165,15 @@ class Agent:
 
     def on_failure(self) -> None:
         self.shutdown.close(is_quiet=False)
+
+
+def is_running() -> bool:
+    return Agent.last is not None and not Agent.last.lifetime.is_over
+
+
+def _close_in_child() -> None:
+    if (last := Agent.last) is not None:
+        last.lifetime.is_over = last.shutdown.is_closed = True
+
+
+os.register_at_fork(after_in_child=_close_in_child)

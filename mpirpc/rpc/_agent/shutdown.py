@@ -6,6 +6,7 @@ held by the thread that closes, which after a failure is the supervisor.
 
 from __future__ import annotations
 
+import ctypes
 import marshal
 import threading
 import time
@@ -24,9 +25,8 @@ from mpirpc.rpc._calls.caller import Caller
 from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._threads import stragglers
 from mpirpc.rpc._threads.events import Wakeup
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._threads.thread_state import local
 
 _FLUSH_SECONDS = 1.0
 _SECONDS_TO_LEAVE, _LONGEST_TO_LEAVE = 0.2, 2.0  # for all ranks to do so together
@@ -34,6 +34,9 @@ _LONGEST_PAUSE = 0.05
 _CLEARING_SECONDS = 10.0  # for cancelled tasks and closed generators to end
 _FIRST_LOOK, _LONGEST_LOOK = 2.0, 30.0  # the seconds between looks for abandoned handlers
 _HEARD = 1 << 48  # more than any count of messages
+
+_HANDLER_THREADS = ("mpirpc-rpc", "mpirpc-actor", "mpirpc-async")
+_UNWIND_SECONDS = 0.5  # one that is blocked for good does no harm
 
 
 class Shutdown:
@@ -213,7 +216,7 @@ class Shutdown:
             tenant.stop()
         is_idle = is_quiet and not self._is_abandoning
         if self._is_abandoning:
-            ending.before_finalize(stragglers.unwind)
+            ending.before_finalize(_unwind_abandoned_threads)
         endpoint.scheduler.stop(_FLUSH_SECONDS if is_idle else 0)
         is_clean = is_idle and not self._pending.lost and lifetime.failure is None
         if not self._is_channel_closed:
@@ -259,3 +262,15 @@ class Shutdown:
             log.error("%s: RPC %s", self._endpoint.label, self._lifetime.ending, exc_info=failure)
         head = wire.HEADER.pack(wire.LEAVE, 0, 0, 0, 0)
         self._endpoint.channel.send_last(self._peers, head + marshal.dumps(reason[:500]))
+
+
+def _unwind_abandoned_threads() -> None:
+    threads = [
+        thread for thread in threading.enumerate() if thread.name.startswith(_HANDLER_THREADS)
+    ]
+    for thread in threads:
+        ident = ctypes.c_ulong(thread.ident or 0)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+    end = time.monotonic() + _UNWIND_SECONDS
+    for thread in threads:
+        thread.join(max(end - time.monotonic(), 0))

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
+from mpirpc._memory.gpu import streams
 from mpirpc._mpi.teams.members import open_team_of
 from mpirpc._mpi.teams.team import Team
+from mpirpc._mpi.transfer import routes
+from mpirpc._mpi.transfer.routes import Pair, Routes
 from mpirpc._text import name_ranks
 from mpirpc.errors import LaunchError, MpirpcError
-from mpirpc.rpc._agent import devices
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._calls.endpoint import Topology
 from mpirpc.rpc._options import Options
@@ -23,13 +28,16 @@ if TYPE_CHECKING:
 _next_epoch = 0
 _PROBLEMS_SHOWN = 8
 
+Maps = dict[str, dict[str, str]]  # one worker's, by callee
+Entry = tuple[str, str, str, str]  # the caller and its device, then the callee and its device
+
 
 class _Claim(NamedTuple):
     name: str
     rank: int
     epoch: int
     inline_bytes: int
-    maps: devices.Maps
+    maps: Maps
     trace: str | None  # the file that is asked for, if any; None if this rank traces already
 
 
@@ -47,7 +55,7 @@ def make_agent(
             rank,
             _next_epoch,
             options.inline_bytes,
-            devices.maps(options),
+            _device_maps(options),
             timeline.asked_for(),
         )
         claims = team.allgather(mine, "init_rpc")
@@ -57,14 +65,14 @@ def make_agent(
         strangers = options.device_maps.keys() - {claim.name for claim in claims}
         mine = strangers and f"{name} has a device map for {sorted(strangers)}: no such worker"
         maps = {claim.name: claim.maps for claim in claims}
-        mine = mine or devices.problem(name, maps)
+        mine = mine or _device_problem(name, maps)
         _refuse([problem for problem in team.allgather(mine, "init_rpc") if problem])
         timeline.start_if_asked([claim.trace for claim in claims], comm)
         epoch = max(claim.epoch for claim in claims)
         _next_epoch = epoch + 1
         inline_bytes = min(claim.inline_bytes for claim in claims)
         agent = Agent(Topology(team, workers, order, epoch, inline_bytes), options)
-        devices.connect(agent.endpoint.channel.routes, team, maps)
+        _connect_devices(agent.endpoint.channel.routes, team, maps)
         return agent
     except BaseException:
         team.close()
@@ -102,3 +110,59 @@ def _clashes(team: Team, claims: list[_Claim]) -> list[str]:
 def _refuse(problems: list[str]) -> None:
     if problems:
         raise LaunchError("init_rpc: " + "; ".join(itertools.islice(problems, _PROBLEMS_SHOWN)))
+
+
+def _device_maps(options: Options) -> Maps:
+    return {
+        callee: {str(here): str(there) for here, there in pairs.items()}
+        for callee, pairs in options.device_maps.items()
+    }
+
+
+def _entries(all_maps: Mapping[str, Maps]) -> Iterator[Entry]:
+    for caller, own in all_maps.items():
+        for callee, pairs in own.items():
+            for source, target in pairs.items():
+                yield caller, source, callee, target
+
+
+def _device_problem(me: str, all_maps: Mapping[str, Maps]) -> str | None:
+    """What is wrong with this worker's part in the maps. Finding out opens no context."""
+    try:
+        routes.asked_for()
+    except LaunchError as error:
+        return f"{me}: {error}"
+    for caller, source, callee, target in _entries(all_maps):
+        for worker, name in ((caller, source), (callee, target)):
+            if worker == me and (lack := _lack_of(torch.device(name))):
+                entry = f"the device map of {caller} for {callee} has {source} -> {target}"
+                return f"{entry}, but {me} {lack}"
+    return None
+
+
+def _lack_of(device: torch.device) -> str | None:
+    if device.type in ("cpu", "meta"):
+        return None
+    try:
+        # Once the accelerator has started, futures and RRefs keep track of streams.
+        module = torch.get_device_module(device)
+        count = module.device_count()
+        if count and device.type == streams.KIND:
+            streams.start()
+    except (AssertionError, RuntimeError) as error:
+        return f"cannot use {device.type}: {error}"
+    if device.index < count:
+        return None
+    return f"sees {count} {device.type} device{'s' * (count != 1)}"
+
+
+def _connect_devices(paths: Routes, team: Team, all_maps: Mapping[str, Maps]) -> None:
+    """Every worker calls this. `all_maps` is in the order of the team's ranks."""
+    ranks = {name: rank for rank, name in enumerate(all_maps)}
+    pairs: set[Pair] = set()
+    for caller, source, callee, target in _entries(all_maps):
+        if "cpu" not in (source, target):
+            pairs.add(Pair(ranks[caller], source, ranks[callee], target))
+            pairs.add(Pair(ranks[callee], target, ranks[caller], source))
+    if pairs:
+        paths.connect(team, sorted(pair for pair in pairs if pair.sender == team.rank), "init_rpc")

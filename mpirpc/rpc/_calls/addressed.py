@@ -15,8 +15,7 @@ from mpirpc._protocol import wire
 from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError
 from mpirpc.rpc._calls.caller import Caller, Shared
-from mpirpc.rpc._handles.future import Call
-from mpirpc.rpc._handles.host import Args, Kwargs
+from mpirpc.rpc._handles.future import Args, Call, Kwargs
 from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._serialization.codec import Encoded
 

@@ -26,8 +26,7 @@ from mpirpc.rpc._grad.contexts import Linking, recording
 from mpirpc.rpc._grad.replay import replay
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._handles.rref import Method, RRef
-from mpirpc.rpc._threads import modes
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._threads.thread_state import local, reset_torch_modes
 from mpirpc.rpc._torch_private import (
     AnyFuture,
     count_function_modes,
@@ -121,7 +120,7 @@ class Callee:
                 or is_any_autocast_enabled()
                 or count_function_modes()
             ):
-                modes.reset()
+                reset_torch_modes()
 
     def _run(self, request: Request, depth: int) -> None:
         try:
@@ -302,3 +301,43 @@ class Callee:
         except (SerializationError, LimitError):
             return True
         return False
+
+    # What a caller says of a call that it has sent.
+
+    def on_cancel(self, message: Message) -> None:
+        request = self.unanswered.get((message.source, message.call_id))
+        is_dropped = request is not None and self._cancel(request)
+        state = wire.DROPPED if is_dropped else wire.STARTED
+        self._endpoint.post(message.source, wire.STATE, message.call_id, state)
+
+    def _cancel(self, request: Request) -> bool:
+        """True if it will never start. It then stays in its queue only to return credit."""
+        request.is_cancelled = True
+        try:
+            request.unread.pop()
+        except IndexError:
+            if request.follower is not None:
+                request.follower.on_cancel()
+            return False
+        del self.unanswered[request.key]
+        request.anchor = None
+        return True
+
+    def on_overdue(self, message: Message) -> None:
+        request = self.unanswered.get((message.source, message.call_id))
+        if request is not None:
+            request.is_abandoned = True
+        state = wire.WAITING if request is not None and request.unread else wire.STARTED
+        self._endpoint.post(message.source, wire.STATE, message.call_id, state)
+
+    def on_taken(self, message: Message) -> None:
+        request = self.unanswered.get((message.source, message.call_id))
+        if request is not None and request.follower is not None:
+            request.follower.on_taken(int.from_bytes(message.body, "little"))
+
+    def lose(self, rank: int) -> None:
+        for request in self.unanswered.copy().values():
+            if request.source == rank:
+                request.is_abandoned = True
+                if request.follower is not None:
+                    self._cancel(request)

@@ -6,8 +6,11 @@ handler runs only before it, after it, or while it sleeps.
 
 from __future__ import annotations
 
+import functools
 import itertools
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -15,21 +18,21 @@ import torch
 
 from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
+from mpirpc._protocol.credit import Credit
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._calls.pending import Pending
-from mpirpc.rpc._calls.window import Window
 from mpirpc.rpc._grad.contexts import recording
-from mpirpc.rpc._grad.passes import running
+from mpirpc.rpc._grad.nodes import running
 from mpirpc.rpc._grad.replay import is_repeated
 from mpirpc.rpc._handles import rref
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call, Future
-from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
+from mpirpc.rpc._handles.future import UNSET, Args, Call, Future, Kwargs
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._threads.events import Latch
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._threads.scheduler import Scheduler
+from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import backward_task, is_profiling
 
 Shared = dict[Hashable, Encoded]  # the encodings of one call to several workers
@@ -307,3 +310,75 @@ class Caller:
         for rank in ranks:
             self.window.waive(rank)
             self._nested_window.waive(rank)
+
+
+class Window:
+    def __init__(self, size: int, scheduler: Scheduler) -> None:
+        self.size = size
+        self.overdrawn: set[int] = set()  # workers to which blocking calls must wait too
+        self._wait = scheduler.wait_in_step
+        self._lock = threading.RLock()
+        self._accounts: defaultdict[int, Credit] = defaultdict(functools.partial(Credit, size))
+        self._gone: set[int] = set()  # a call to these fails at once, so none waits
+        self._changed = Latch()
+
+    def pay(self, call: Call, may_wait: bool = True) -> int | None:
+        """Wait for credit and pay. Returns the call's flags, or None if its time ran out."""
+        while True:
+            with self._lock:
+                credit, changed = self._accounts[call.to], self._changed
+                if credit.available > 0 or not may_wait:
+                    return wire.RETURN_CREDIT if credit.spend(call.id, call.size) else 0
+                if call.to in self._gone:
+                    return 0
+            if not self._wait(changed, call.deadline):
+                return None
+
+    def await_credit(self, call: Call) -> bool:
+        """Wait as `pay` does, and pay nothing. False if its time ran out."""
+        while True:
+            with self._lock:
+                if self._accounts[call.to].available > 0 or call.to in self._gone:
+                    return True
+                changed = self._changed
+            if not self._wait(changed, call.deadline):
+                return False
+
+    def pay_late(self, call: Call) -> bool:
+        """Pay for a call that nobody waits for any more. True if credit must be asked back."""
+        with self._lock:
+            credit = self._accounts[call.to]
+            must_ask = credit.spend(call.id, call.size)
+            if credit.available <= 0 and call.to not in self._gone:
+                self.overdrawn.add(call.to)
+            return must_ask
+
+    def await_room(self, call: Call) -> bool:
+        """For a blocking call. False if its time ran out."""
+        while True:
+            with self._lock:
+                if call.to not in self.overdrawn:
+                    return True
+                changed = self._changed
+            if not self._wait(changed, call.deadline):
+                return False
+
+    def take_back(self, callee: int, call_id: int) -> bool:
+        """This call has started. False if it was not paid for here."""
+        with self._lock:
+            credit = self._accounts[callee]
+            if not credit.started(call_id):
+                return False
+            if credit.available > 0:
+                self._reopen(callee)
+            return True
+
+    def waive(self, callee: int) -> None:
+        with self._lock:
+            self._gone.add(callee)
+            self._reopen(callee)
+
+    def _reopen(self, callee: int) -> None:
+        self.overdrawn.discard(callee)
+        changed, self._changed = self._changed, Latch()
+        changed.set()

@@ -25,9 +25,8 @@ from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization import codec
 from mpirpc.rpc._serialization.codec import Codec, Encoded, Parts
 from mpirpc.rpc._serialization.shipment import Shipment
-from mpirpc.rpc._threads.lifetime import Lifetime
+from mpirpc.rpc._threads.lifetime import Lifetime, Tenant
 from mpirpc.rpc._threads.scheduler import Scheduler
-from mpirpc.rpc._threads.tenants import Tenant
 from mpirpc.rpc._tracing.spans import Spans
 from mpirpc.rpc._workers import Directory
 

@@ -33,7 +33,7 @@ from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import Call, Future, Postponed
 from mpirpc.rpc._threads.events import Latch
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
 
 _SECONDS_TO_SAY_WHY = 0.1  # how long a timeout waits to hear whether its call has started

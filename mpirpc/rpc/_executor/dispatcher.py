@@ -34,12 +34,11 @@ from mpirpc.errors import MpirpcError, WorkerLostError
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._grad.contexts import refuse_context
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call, Postponed
-from mpirpc.rpc._handles.host import Args, Kwargs
+from mpirpc.rpc._handles.future import Args, Call, Kwargs, Postponed
 from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._threads.events import Latch
-from mpirpc.rpc._threads.local import run_as_callback
-from mpirpc.rpc._threads.tenants import Tenant
+from mpirpc.rpc._threads.lifetime import Tenant
+from mpirpc.rpc._threads.thread_state import run_as_callback
 
 Outcome = Message | Failure  # a Failure is of this rank's making: a timeout, or a lost worker
 

@@ -13,7 +13,7 @@ from typing import Any
 from mpirpc._protocol.tasks import TaskQueue
 from mpirpc._public import exported_by
 from mpirpc._text import name_of
-from mpirpc.rpc._agent import current
+from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._api import check_call, rpc_async
 from mpirpc.rpc._executor.dispatcher import Dispatcher, Task
 from mpirpc.rpc._handles.failure import error_of
@@ -55,7 +55,7 @@ class Executor(concurrent.futures.Executor):
         initargs: Iterable[Any] = (),
         timeout: float = 0,
     ) -> None:
-        self._agent = agent = current.agent()
+        self._agent = agent = Agent.current()
         ranks = _ranks(workers)
         _check_count("tasks_per_worker", tasks_per_worker, 1)
         _check_count("retries", retries, 0)
@@ -229,7 +229,7 @@ def _initialize(initializer: Callable[..., object], args: tuple[Any, ...]) -> ob
 
 
 def _ranks(workers: Iterable[Worker] | None) -> list[int]:
-    directory = current.agent().workers
+    directory = Agent.current().workers
     if workers is None:
         return [it.id for it in directory.all if it != directory.me] or [directory.me.id]
     if isinstance(workers, str) or not isinstance(workers, Iterable):

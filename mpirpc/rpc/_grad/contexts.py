@@ -18,8 +18,7 @@ import torch
 from mpirpc._protocol.wire import Message
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._grad.constants import Unlinked
-from mpirpc.rpc._grad.nodes import Upstream, origins_behind, sent
-from mpirpc.rpc._grad.passes import BackwardPass
+from mpirpc.rpc._grad.nodes import BackwardPass, Upstream, origins_behind, sent
 from mpirpc.rpc._threads.events import Latch
 
 _RANK_SHIFT = 48

@@ -6,20 +6,45 @@ mpirpc.autograd provides.
 
 from __future__ import annotations
 
-from typing import Any
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._grad.passes import running
 from mpirpc.rpc._torch_private import direct_apply
 
 Origin = tuple[int, int]  # a rank, and its id for a send
 Upstream = tuple[int, list[Origin]]  # a send's context, and the sends at which its graph goes on
-
 _MOST_NODES = 100  # walking more would cost a send as much as the round trip that it saves
 _CPU = torch.device("cpu")
 _ANCHOR = torch.empty(0, requires_grad=True, device="cpu")  # makes Recv's output require grad
+
+
+class BackwardPass(Protocol):
+    """One rank's part in a backward pass, which mpirpc.autograd provides."""
+
+    context: Any  # its Context, which holds this in turn
+    leaves: Any
+
+    def await_gradient(self, send_id: int) -> torch.Tensor | None: ...
+
+    def post_gradient(
+        self, rank: int, send_id: int, gradient: torch.Tensor | None, home: str | None
+    ) -> None: ...
+
+    def nest(self, roots: Any, inputs: Any) -> Callable[[Any], None] | None: ...
+
+    def abort(self, reason: str) -> None: ...
+
+
+class _Local(threading.local):
+    backward_pass: BackwardPass | None = None
+    is_replaying = False  # it runs a call that a backward pass has made again
+
+
+running = _Local()
 
 
 class Send(torch.autograd.Function):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._grad.passes import running
+from mpirpc.rpc._grad.nodes import running
 from mpirpc.rpc._torch_private import DispatchMode, argument_defaults
 
 _SWITCHES = ("dropout_p", "dropout", "train", "training")  # if one is 0, nothing is drawn

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -22,10 +22,14 @@ from mpirpc.rpc._grad.constants import Detached
 from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._threads.events import Latch, Wakeup
-from mpirpc.rpc._threads.local import local
+from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
 
 T = TypeVar("T")
+Args = Sequence[Any] | None
+Kwargs = Mapping[str, Any] | None
+
+UNSET = -1.0  # as a timeout: use the one in Options
 
 
 class Completer(Protocol):

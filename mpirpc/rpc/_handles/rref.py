@@ -8,7 +8,7 @@ import importlib
 import operator
 import time
 from collections.abc import Callable, Generator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -19,18 +19,62 @@ from mpirpc._protocol import wire
 from mpirpc._public import exported_by
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 from mpirpc.rpc._grad.constants import Detached
-from mpirpc.rpc._handles import host as hosts
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call, Future, refuse_own_turn
-from mpirpc.rpc._handles.host import UNSET, Host
-from mpirpc.rpc._handles.rref_table import CREATOR_SHIFT, OwnedValue
+from mpirpc.rpc._handles.future import UNSET, Args, Call, Future, Kwargs, refuse_own_turn
+from mpirpc.rpc._handles.rref_table import CREATOR_SHIFT, OwnedValue, RRefTable
 from mpirpc.rpc._serialization.encoder import pickling
-from mpirpc.rpc._workers import WorkerInfo
+from mpirpc.rpc._threads.events import Latch
+from mpirpc.rpc._threads.lifetime import Lifetime, not_running
+from mpirpc.rpc._workers import Directory, WorkerInfo
 
 T = TypeVar("T")
 
-# It stands on this layer, so `backward` looks it up when called.
+# That package imports this one, so `RRef.backward` imports it only when it is called.
 _AUTOGRAD = "mpirpc.autograd"
+
+
+class Host(Protocol):
+    rank: int
+    workers: Directory
+    lifetime: Lifetime
+    rrefs: RRefTable
+    wait: Callable[[Latch, float | None], bool]
+
+    def seconds(self, timeout: float | None) -> float: ...
+
+    def call(
+        self,
+        to: int,
+        function: object,
+        args: Args,
+        kwargs: Kwargs,
+        timeout: float,
+        kind: int = wire.CALL,
+    ) -> Any: ...
+
+    def call_async(
+        self,
+        to: int,
+        function: object,
+        args: Args,
+        kwargs: Kwargs,
+        timeout: float,
+        copy: bool = True,
+        kind: int = wire.CALL,
+    ) -> Future[Any]: ...
+
+    def call_remote(
+        self, to: int, function: object, args: Args, kwargs: Kwargs, timeout: float
+    ) -> object: ...
+
+
+last_host: Host | None = None  # that of the last `init_rpc`
+
+
+def current_host() -> Host:
+    if last_host is None or last_host.lifetime.is_over:
+        raise not_running(last_host.lifetime if last_host else None)
+    return last_host
 
 
 @exported_by("mpirpc")
@@ -59,7 +103,7 @@ class RRef(Generic[T]):
 
     @uninterruptible
     def __init__(self, value: T, type_hint: Any = None) -> None:
-        host = hosts.current()
+        host = current_host()
         rref_id, owned = host.rrefs.create(host.rank)
         self._bind(host, rref_id, host.rank, owned)
         assert owned is not None

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import DeadlineError
-from mpirpc.rpc._handles import host
+from mpirpc.rpc._handles import rref
 from mpirpc.rpc._handles.failure import error_of
 from mpirpc.rpc._handles.future import Future, deadline_after
 from mpirpc.rpc._threads.events import Latch, Wakeup
@@ -43,12 +43,12 @@ class Arrivals:
             if deadline is not None and time.monotonic() >= deadline:
                 return False
             latch = self._latch = Latch()
-            if host.last is None or host.last.lifetime.is_over:
+            if rref.last_host is None or rref.last_host.lifetime.is_over:
                 latch.sleepers = (wakeup := Wakeup(),)
                 if not self.numbers:
                     wakeup.sleep(1 if deadline is None else min(deadline - time.monotonic(), 1))
             elif not self.numbers:
-                host.last.wait(latch, deadline)
+                rref.last_host.wait(latch, deadline)
         return True
 
 

@@ -21,19 +21,17 @@ from mpirpc._protocol.stream import Taken
 from mpirpc._protocol.wire import Message
 from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
-from mpirpc.rpc._agent import current
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._api import check_call
 from mpirpc.rpc._grad.contexts import refuse_context
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call, call_soon_on, refuse_own_turn
-from mpirpc.rpc._handles.host import UNSET, Args, Kwargs
+from mpirpc.rpc._handles.future import UNSET, Args, Call, Kwargs, call_soon_on, refuse_own_turn
 from mpirpc.rpc._handles.rref import Address, RRef
 from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._streams.producer import Opening
 from mpirpc.rpc._threads.events import Latch
-from mpirpc.rpc._threads.local import run_as_callback
-from mpirpc.rpc._threads.tenants import Tenant
+from mpirpc.rpc._threads.lifetime import Tenant
+from mpirpc.rpc._threads.thread_state import run_as_callback
 from mpirpc.rpc._workers import Worker
 
 AHEAD = 8
@@ -288,7 +286,7 @@ def check_ahead(ahead: int) -> int:
 def open_stream(
     to: int | Address, target: object, args: Args, kwargs: Kwargs, timeout: float, ahead: int
 ) -> Stream:
-    agent, opening = current.agent(), Opening(target, ahead)
+    agent, opening = Agent.current(), Opening(target, ahead)
     refuse_context("a stream")
     if isinstance(to, RRef):
         to._live_host("an actor")
@@ -329,6 +327,6 @@ def rpc_stream(
         MpirpcError, TypeError: This thread is in an autograd context, or the call cannot be sent,
             as in `rpc_sync`.
     """
-    rank = current.agent().workers.rank_of(to)
+    rank = Agent.current().workers.rank_of(to)
     check_call(func, args)
     return open_stream(rank, func, args, kwargs, timeout, check_ahead(ahead))

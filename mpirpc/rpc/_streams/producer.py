@@ -16,12 +16,11 @@ from mpirpc._process.interrupts import interruptible
 from mpirpc._protocol.stream import Made
 from mpirpc._text import log, name_of
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._agent import current
+from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._calls.request import Later, Request
 from mpirpc.rpc._handles.future import call_soon_on
-from mpirpc.rpc._threads.local import current_request
-from mpirpc.rpc._threads.modes import Modes
-from mpirpc.rpc._threads.tenants import Tenant
+from mpirpc.rpc._threads.lifetime import Tenant
+from mpirpc.rpc._threads.thread_state import Modes, current_request
 
 _END = object()
 
@@ -53,7 +52,7 @@ class Opening:
 class _Producer(Tenant):
     def __init__(self, request: Request, name: str, ahead: int) -> None:
         self._request, self._name, self._made = request, name, Made(ahead)
-        self._agent = current.agent()
+        self._agent = Agent.current()
 
     def _enrol(self) -> None:
         self._request.follower = self  # type: ignore[assignment]

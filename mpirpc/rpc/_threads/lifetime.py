@@ -6,7 +6,10 @@ goes on from there: it fails on this rank, as a whole, and every later call says
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+
 from mpirpc._process import ending
+from mpirpc._protocol.status import Record
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._threads.events import Wakeup
 
@@ -47,3 +50,29 @@ def not_running(last: Lifetime | None) -> MpirpcError:
     else:
         return last.error()
     return MpirpcError(f"RPC has not been initialized: {state}")
+
+
+class Tenant:
+    """Such as an actor. Any thread may call these, and only `join` may run users' code or wait."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a graceful shutdown may end now."""
+        return True
+
+    def records(self) -> Iterable[Record]:
+        """Rows for `diagnose`."""
+        return ()
+
+    def counts(self) -> Mapping[str, int]:
+        """What to add to `stats`."""
+        return {}
+
+    def lose(self, rank: int) -> None:
+        """A worker has been lost."""
+
+    def stop(self) -> None:
+        """RPC is over."""
+
+    def join(self, seconds: float) -> None:
+        """After `stop`, clear up, and wait about so long for that."""

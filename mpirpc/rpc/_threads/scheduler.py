@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import threading
 import time
 import traceback
@@ -30,10 +31,9 @@ from mpirpc._protocol import pacing
 from mpirpc._protocol.admission import Admission, Handler
 from mpirpc._protocol.pacing import LONGEST_TICK, NEXT_CALL, SPIN, TICK
 from mpirpc._text import log
-from mpirpc.rpc._threads import gil
 from mpirpc.rpc._threads.events import Latch, Wakeup
 from mpirpc.rpc._threads.lifetime import Lifetime
-from mpirpc.rpc._threads.local import local, run_as_callback
+from mpirpc.rpc._threads.thread_state import local, run_as_callback
 
 _T = TypeVar("_T")
 
@@ -43,6 +43,9 @@ _LONGEST_SLEEP = 1.0  # the supervisor's, since a thread that is out of stack ca
 
 _now = time.monotonic
 _yield_core = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, always gives up the GIL too
+
+_SHORT_INTERVAL = 0.0001
+_usual_interval: list[float] = []
 
 
 class Settled(Protocol):
@@ -119,7 +122,7 @@ class Scheduler:
         for thread in threads.values():
             if thread is not threading.current_thread() and thread.is_alive():
                 thread.join(max(end - _now(), 0.01 if len(threads) < 100 else 0))
-        gil.relax()
+        _restore_switch_interval()
 
     @property
     def is_idle(self) -> bool:
@@ -344,7 +347,7 @@ class Scheduler:
                     continue
                 if not self.settled:
                     free_at = now
-                gil.relax()
+                _restore_switch_interval()
                 me.sleep(pacing.stand_back(now - busy_since))
                 continue
             free_at = now
@@ -396,12 +399,12 @@ class Scheduler:
         return self._run_task(me)
 
     def _nap(self, me: Wakeup, seconds: float) -> None:
-        gil.relax()
+        _restore_switch_interval()
         self._is_napping, due = seconds > NEXT_CALL, _now() + seconds
         me.sleep(seconds)
         self._is_napping = False
         if _now() - due > TICK:  # another thread kept the GIL
-            gil.hurry()
+            _shorten_switch_interval()
 
     def _run_task(self, me: Wakeup) -> bool:
         handler, handle, began = None, self._work.handle, _now()
@@ -464,3 +467,16 @@ class Scheduler:
             time.sleep(pacing.tick(_now() - quick_since))
         if lifetime.failure is not None:
             self._work.on_failure()
+
+
+def _shorten_switch_interval() -> None:
+    interval = sys.getswitchinterval()
+    if interval > 2 * _SHORT_INTERVAL:
+        _usual_interval[:] = [interval]
+        sys.setswitchinterval(_SHORT_INTERVAL)
+
+
+def _restore_switch_interval() -> None:
+    usual, _usual_interval[:] = _usual_interval[:], []
+    if usual and sys.getswitchinterval() <= _SHORT_INTERVAL:  # unless the user has set another
+        sys.setswitchinterval(usual[0] + 1e-9)  # it is rounded down to microseconds

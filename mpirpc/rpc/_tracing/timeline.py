@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import sys
+import threading
 import time
 from array import array
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from mpirpc._mpi import library
+from mpirpc._mpi.mailbox import RankMailbox
 from mpirpc._mpi.teams.create import open_subteam
 from mpirpc._mpi.teams.members import Members, open_team_of
 from mpirpc._mpi.teams.team import Team
 from mpirpc._process.interrupts import uninterruptible
+from mpirpc._text import log
 from mpirpc.errors import LaunchError
 from mpirpc.rpc._tracing import spans as recording
-from mpirpc.rpc._tracing.draft import Draft
-from mpirpc.rpc._tracing.events import events, summary
+from mpirpc.rpc._tracing.spans import Span, Tracer
 
 _START = b'{"traceEvents": [{"ph": "M", "name": "process_name", "pid": 0, '  # of all our traces
+
+_ROUND_TRIPS = 20
+_OPERATION = "aligning clocks"
+_TICK = 0.1  # an abort leaves half a second
+_SPANS_AT_ONCE = 500  # encoding them holds the GIL
+_END = b"]}"
+_FUNCTIONS_SHOWN = 10
+Event = dict[str, Any]
 
 
 def asked_for() -> str | None:
@@ -87,10 +101,6 @@ def _cannot_write(path: Path) -> str | None:
     return None
 
 
-_ROUND_TRIPS = 20
-_OPERATION = "aligning clocks"
-
-
 @uninterruptible
 def offset_from_first(team: Team) -> float:
     """What to add to this rank's clock to get rank 0's. Every rank calls this.
@@ -113,3 +123,162 @@ def offset_from_first(team: Team) -> float:
             moment[0] = time.monotonic() + offset
             team.wait([comm.Isend(moment, child)], _OPERATION, peers=[child], keep=moment)
     return offset
+
+
+class Draft:
+    def __init__(self, path: Path, team: Team, tracer: Tracer, origin: float) -> None:
+        self._team, self._spans, self._path = team, tracer.spans, path
+        self._mailbox, self._rows = RankMailbox(team.comm), Rows(team.rank, origin)
+        self._running = tracer.running
+        self._tails: dict[int, tuple[float, bytes]] = {}  # each rank's latest, with its time
+        self._sent = self._written = self._length = 0
+        self._file: int | None = None
+        if team.rank == 0:
+            self._file = os.open(path, os.O_WRONLY | os.O_TRUNC)
+            self._write(f'{{"traceEvents": [{json.dumps(title(0, "rank 0"))}'.encode())
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="mpirpc-trace", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Every rank calls this. It leaves no message under way."""
+        self._stopping.set()
+        self._thread.join()
+        team, mailbox = self._team, self._mailbox
+
+        def drain() -> bool:
+            mailbox.receive()
+            return not (mailbox.behind() or mailbox.is_receiving())
+
+        team.wait_for(drain, "--trace", peers=[0])
+        team.enter("--trace")
+        all_are_drained = team.comm.Ibarrier()
+        team.wait_for(lambda: drain() and all_are_drained.Test(), "--trace")
+        team.close()
+        self._close()
+
+    def _run(self) -> None:
+        had_tail = False
+        while not self._stopping.wait(_TICK):
+            text, tail = self._news()
+            arrived = self._mailbox.receive()
+            if text or tail or had_tail:
+                news = text, (time.monotonic(), tail)  # a short message can overtake a long one
+                if self._team.rank == 0:
+                    arrived.append((0, news))
+                else:
+                    self._mailbox.send(0, news)
+            had_tail = bool(tail)
+            for rank, (_, dated) in arrived:
+                self._tails[rank] = max(dated, self._tails.get(rank, dated))
+            if arrived:
+                self._write(b"".join(text for _, (text, _) in arrived))
+
+    def _news(self) -> tuple[bytes, bytes]:
+        """The spans that have ended since the last time, and the slow handlers that have not."""
+        end, now, texts = len(self._spans), time.monotonic(), []
+        slow = [
+            span._replace(function=f"{span.function} (unfinished)", ended=now)
+            for span in self._running.copy().values()
+            if now - span.began > _TICK
+        ]
+        while self._sent < end:
+            spans = self._spans[self._sent : min(end, self._sent + _SPANS_AT_ONCE)]
+            self._sent += len(spans)
+            texts.append(_encode(spans, self._rows))
+        tail = _encode(slow[:_SPANS_AT_ONCE], copy.deepcopy(self._rows)) if slow else b""
+        return b"".join(texts), tail
+
+    def _write(self, text: bytes) -> None:
+        """Over the file's end, and with a new one."""
+        if self._file is None:
+            return
+        try:
+            whole = b"".join([text, *(tail for _, tail in self._tails.values()), _END])
+            data, at = memoryview(whole.ljust(self._length - self._written)), self._written
+            self._length = at + len(data)
+            while data:
+                count = os.pwrite(self._file, data, at)
+                data, at = data[count:], at + count
+            self._written += len(text)
+        except OSError as error:
+            log.warning("mpirpc: cannot add to the trace %s: %s", self._path, error.strerror)
+            self._close()
+
+    def _close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+
+
+def _encode(spans: list[Span], rows: Rows) -> bytes:
+    events = [event for span in spans for event in rows.events(span, str(span.call))]
+    return f",{json.dumps(events)[1:-1]}".encode()
+
+
+class Rows:
+    """One rank's. Spans on one row may not overlap, so each takes the first row that is free."""
+
+    def __init__(self, rank: int, origin: float) -> None:
+        self._rank, self._origin = rank, origin
+        self._ends: dict[bool, list[float]] = {True: [], False: []}
+
+    def events(self, span: Span, arrow: int | str | None) -> Iterator[Event]:
+        """A call and its handler are joined if they have the same `arrow`."""
+        rank, ends = self._rank, self._ends[span.is_handler]
+        if not any(self._ends.values()):
+            yield title(rank, f"{span.worker} (rank {rank})")
+        row = next((at for at, end in enumerate(ends) if end <= span.began), len(ends))
+        kind = "handler" if span.is_handler else "call"
+        place: Event = {"pid": rank, "tid": (rank << 20) + 2 * row + 1 + (not span.is_handler)}
+        if row == len(ends):
+            yield {"ph": "M", "name": "thread_name", **place, "args": {"name": f"{kind}s"}}
+        ends[row : row + 1] = [span.ended]
+        place["ts"] = round((span.began - self._origin) * 1e6, 1)
+        details = {"from" if span.is_handler else "to": span.peer, "bytes": span.size}
+        yield {
+            "ph": "X",
+            "cat": kind,
+            "name": span.name,
+            **place,
+            "dur": round((span.ended - span.began) * 1e6, 1),
+            "args": details | {"why": span.unanswered} if span.unanswered else details,
+        }
+        if arrow is not None:
+            end = {"ph": "f", "bp": "e"} if span.is_handler else {"ph": "s"}
+            yield {**end, "cat": "rpc", "name": "rpc", "id": arrow, **place}
+
+
+def title(rank: int, name: str) -> Event:
+    return {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": name}}
+
+
+def events(by_rank: list[list[Span]], origin: float) -> Iterator[Event]:
+    """A process for each rank, and an arrow from a call to its handler."""
+    handled = {span.call for spans in by_rank for span in spans if span.is_handler}
+    made = {span.call for spans in by_rank for span in spans if not span.is_handler}
+    arrows = {call: number for number, call in enumerate(sorted(handled & made))}
+    for rank, spans in enumerate(by_rank):
+        if not spans:
+            yield title(rank, f"rank {rank}")
+        rows = Rows(rank, origin)
+        for span in sorted(spans, key=lambda span: span.began):
+            yield from rows.events(span, arrows.get(span.call))
+
+
+def summary(by_rank: list[list[Span]]) -> str:
+    """The functions whose calls took longest, from sending to the answer."""
+    totals: dict[str, list[float]] = defaultdict(lambda: [0, 0, 0, 0])
+    for spans in by_rank:
+        for span in spans:
+            total, seconds = totals[span.name], span.ended - span.began
+            if span.is_handler:
+                total[2] += seconds
+            else:
+                total[0] += 1
+                total[1] += seconds
+                total[3] += span.size
+    slowest = sorted(totals.items(), key=lambda item: -item[1][1])[:_FUNCTIONS_SHOWN]
+    lines = [f"{'calls':>10} {'total s':>10} {'handler s':>10} {'bytes':>15}  function"]
+    lines += [f"{n:10,} {s:10.3f} {h:10.3f} {b:15,}  {name}" for name, (n, s, h, b) in slowest]
+    return "\n".join(lines)

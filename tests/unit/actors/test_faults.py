@@ -8,7 +8,7 @@ import pytest
 
 import mpirpc
 from mpirpc import Actor, ActorGroup, Executor, WorkerLostError
-from mpirpc.rpc._agent import current
+from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._threads import scheduler
 from mpirpc.rpc._tracing import spans
 from tests.support import agents, injection
@@ -26,7 +26,7 @@ FUTURES = tuple(injection.SOURCE + "rpc/" + it for it in ("_handles/future", "_h
 def one_owner(monkeypatch):
     """Here all ranks share a process. A handler is to see its own rank's agent, not rank 0's."""
     own = threading.local()
-    handle, agent = scheduler.Scheduler._run_task, current.agent
+    handle, agent = scheduler.Scheduler._run_task, Agent.current
 
     def run_task(self, me):
         own.agent = self._work
@@ -36,8 +36,8 @@ def one_owner(monkeypatch):
         return getattr(own, "agent", None) or agent()
 
     monkeypatch.setattr(scheduler.Scheduler, "_run_task", run_task)
-    monkeypatch.setattr(current, "agent", current_agent)
-    monkeypatch.setattr("mpirpc.rpc._handles.host.current", lambda: current_agent().caller)
+    monkeypatch.setattr(Agent, "current", staticmethod(current_agent))
+    monkeypatch.setattr("mpirpc.rpc._handles.rref.current_host", lambda: current_agent().caller)
 
 
 def everywhere(scenario, source=OURS):
@@ -215,7 +215,7 @@ def test_a_lost_reader_closes_its_stream():
 
 
 def where(name):
-    rank = current.agent().workers.me.id
+    rank = Agent.current().workers.me.id
     signal((name, rank))
     return hold(name, rank)
 

@@ -1,18 +1,16 @@
-"""torch's settings that belong to a thread: grad and inference mode, autocast, devices, streams.
-
-Handlers share threads, and so do coroutines and generators, which may pause inside a `with` block.
-None may leave its settings to the next.
-"""
+"""The request that the current thread is running."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from mpirpc._memory.gpu import streams
+from mpirpc._protocol.admission import Handler
 from mpirpc.rpc._torch_private import (
     InferenceGuard,
     function_modes,
@@ -21,9 +19,34 @@ from mpirpc.rpc._torch_private import (
 )
 
 _T = TypeVar("_T")
-
 _accelerator = torch.accelerator.current_accelerator()
 _DEVICES = ("cpu", "cuda") if _accelerator is None else ("cpu", _accelerator.type)
+
+
+class _Local(threading.local):
+    handler: Handler | None = None
+    request: Any = None  # in place of `handler` where it holds no slot: on an actor, in a coroutine
+    mailbox: object = None  # on an actor's thread
+    depth = 0  # the nesting depth of calls made here; 0 outside handlers and callbacks
+
+
+local = _Local()
+
+
+def current_request() -> Any:
+    return local.handler or local.request
+
+
+def run_as_callback(function: Callable[[Any], object], argument: object) -> None:
+    """Call `function(argument)` at nesting depth 1, as the callback of a future is called.
+
+    Calls that it makes then count as nested, so they never wait for credit.
+    """
+    depth, local.depth = local.depth, 1
+    try:
+        function(argument)
+    finally:
+        local.depth = depth
 
 
 class _Settings(NamedTuple):
@@ -35,7 +58,7 @@ class _Settings(NamedTuple):
     gpu: tuple[int, tuple[torch.Stream, ...]] = (0, ())
 
 
-def _read() -> _Settings:
+def _read_settings() -> _Settings:
     depth = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
@@ -47,7 +70,7 @@ def _read() -> _Settings:
     return _Settings(has_grad, is_inference, autocast, depth, function_modes(), gpu)
 
 
-def _change(old: _Settings, new: _Settings) -> None:
+def _change_settings(old: _Settings, new: _Settings) -> None:
     """All but inference mode, which only a guard can set."""
     torch.set_grad_enabled(new.has_grad)
     if old.autocast or old.autocast_depth:
@@ -71,9 +94,9 @@ def _change(old: _Settings, new: _Settings) -> None:
 _guards_for_good: list[object] = []
 
 
-def reset() -> None:
+def reset_torch_modes() -> None:
     """Give this thread the settings of a new one."""
-    old = _read()
+    old = _read_settings()
     if old.is_inference:
         guard = InferenceGuard(False)
         guard.__enter__()
@@ -81,7 +104,7 @@ def reset() -> None:
     with contextlib.suppress(AttributeError):  # it knows that mode only by a note of its own
         if old.function_modes:
             torch.set_default_device(None)
-    _change(_read(), _Settings())
+    _change_settings(_read_settings(), _Settings())
 
 
 class Modes:
@@ -90,18 +113,18 @@ class Modes:
     __slots__ = ("_own",)
 
     def __init__(self) -> None:
-        self._own = _read()
+        self._own = _read_settings()
 
     def run(self, step: Callable[..., _T], *args: Any) -> _T:
-        outer, own = _read(), self._own
+        outer, own = _read_settings(), self._own
         with InferenceGuard(own.is_inference):
             if own != outer:
-                _change(outer, own)
+                _change_settings(outer, own)
             else:
                 torch.set_grad_enabled(own.has_grad)  # the guard has set it too
             try:
                 return step(*args)
             finally:
-                self._own = own = _read()
+                self._own = own = _read_settings()
                 if own != outer:
-                    _change(own, outer)
+                    _change_settings(own, outer)
