@@ -16,7 +16,7 @@ import functools
 import mmap
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from mpirpc._memory import quarantine, views
 from mpirpc._memory.views import Loan
@@ -33,28 +33,37 @@ _NOTHING = memoryview(b"")
 _INTACT, _SPOILED = memoryview(b"\1"), memoryview(b"\0")
 
 
-class _Flow:
-    """Its methods are few and flat, since each Python call adds to every large message's time."""
-
-    _checks_loans = False
+class HostFlow:
+    _is_sender: ClassVar[bool]
 
     def __init__(
         self,
-        start: Callable[..., Request],
+        comm: Comm,
         peer: int,
         tag: int,
         loans: Sequence[Loan],
         piece_bytes: int,
+        is_guarded: bool,
     ) -> None:
         self.peer = peer
         self.pieces_moved = self.pieces_in_flight = self._largest_piece = 0
-        self._start, self._tag, self._loans = start, tag, loans
+        self._comm, self._tag, self._loans = comm, tag, loans
+        # Synchronous sends, or MPI would buffer small pieces without limit.
+        self._start: Callable[..., Request] = comm.Issend if self._is_sender else comm.Irecv
         self._requests: deque[Request] = deque()
         self._pieces: deque[tuple[memoryview, Loan | None]] = deque()  # and whose it is to check
         for loan in loans:
-            view, checked = loan.view, loan if self._checks_loans and loan.storages else None
+            view, checked = loan.view, loan if self._is_sender and loan.storages else None
             for at in range(0, len(view), piece_bytes):
                 self._pieces.append((view[at : at + piece_bytes], checked))
+        self._owes_verdict = is_guarded and self._is_sender
+        self._verdict = bytearray(_INTACT)
+        if is_guarded and not self._is_sender:
+            self._pieces.append((memoryview(self._verdict), None))
+
+    def is_ready(self) -> bool:
+        """Host memory may be used at once. Only a `GpuFlow` has to wait for its device."""
+        return True
 
     @property
     def bytes_in_flight(self) -> int:
@@ -89,28 +98,10 @@ class _Flow:
         quarantine.leak(self)
 
 
-class Outflow(_Flow):
-    """The sending end.
+class HostOutflow(HostFlow):
+    """The sending end."""
 
-    If `is_guarded`, a last byte says whether the memory stayed as it was until all had been read.
-    With `may_buffer`, a small piece is done without an answer from the peer.
-    """
-
-    _checks_loans = True
-
-    def __init__(
-        self,
-        comm: Comm,
-        peer: int,
-        tag: int,
-        loans: Sequence[Loan],
-        piece_bytes: int = PIECE_BYTES,
-        is_guarded: bool = False,
-        may_buffer: bool = False,
-    ) -> None:
-        # Synchronous sends, or MPI would buffer small pieces without limit.
-        super().__init__(comm.Isend if may_buffer else comm.Issend, peer, tag, loans, piece_bytes)
-        self._comm, self._owes_verdict = comm, is_guarded
+    _is_sender = True
 
     def advance(self) -> bool:
         if not self._move_pieces():
@@ -124,24 +115,12 @@ class Outflow(_Flow):
         return self._move_pieces()
 
 
-class Inflow(_Flow):
-    """The receiving end. Its buffers' sizes and its options are those of the sender."""
+class HostInflow(HostFlow):
+    """The receiving end."""
 
-    def __init__(
-        self,
-        comm: Comm,
-        peer: int,
-        tag: int,
-        loans: Sequence[Loan],
-        piece_bytes: int = PIECE_BYTES,
-        is_guarded: bool = False,
-    ) -> None:
-        super().__init__(comm.Irecv, peer, tag, loans, piece_bytes)
-        self._verdict = bytearray(_INTACT)
-        if is_guarded:
-            self._pieces.append((memoryview(self._verdict), None))
+    _is_sender = False
 
-    advance = _Flow._move_pieces
+    advance = HostFlow._move_pieces
 
     @property
     def is_intact(self) -> bool:

@@ -134,12 +134,11 @@ class Channel:
             try:
                 outbox = self._outboxes.get(to) or self._add_outbox(to)
                 if self._admit(outbox, size, token, True):
-                    terms = (head, has_body, loans, sizes, self._piece_bytes, is_guarded, token)
+                    outbox.add_large(
+                        head, has_body, loans, sizes, self._piece_bytes, is_guarded, ends, token
+                    )
                     if ends:
-                        outbox.add_staged(*terms, self.routes, ends)
                         self._expect(size)
-                    else:
-                        outbox.add_large(*terms)
                     self._advance(to, outbox)
             except BaseException as error:
                 self._fail(to, error)
@@ -157,7 +156,7 @@ class Channel:
                 self._fail(to, error)
 
     def _add_outbox(self, to: int) -> Outbox:
-        outbox = Outbox(self._comm, self._bulk_comm, self._order[to], self._tags)
+        outbox = Outbox(self._comm, self._bulk_comm, self._order[to], self._tags, self.routes)
         return self._outboxes.setdefault(to, outbox)
 
     def _admit(self, outbox: Outbox, size: int, token: object, is_counted: bool) -> bool:

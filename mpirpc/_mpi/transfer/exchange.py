@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mpirpc._memory.gpu.buffers import GpuLoan
 from mpirpc._memory.views import Loan, resized
 from mpirpc._mpi import library
-from mpirpc._mpi.transfer import bulk, staged
+from mpirpc._mpi.transfer import staged
+from mpirpc._mpi.transfer.flows import Flow, open_inflow, open_outflow
 from mpirpc._mpi.waiting import Check, checking
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
-
-_Flow = bulk.Inflow | bulk.Outflow | staged.Inflow | staged.Outflow
 
 
 @uninterruptible
@@ -38,15 +35,15 @@ def all_to_all(
     After an exception the team is of no further use.
     """
     comm, piece = team.comm, staged.PIECE_BYTES  # the other end may be on a GPU
-    inflows: list[bulk.Inflow | staged.Inflow] = [
-        _kind_for(loans).Inflow(comm, peer, tag, loans, piece, is_guarded=True)
+    inflows = [
+        open_inflow(comm, peer, tag, loans, piece, is_guarded=True)
         for peer, loans in receives.items()
     ]
     outflows = [
-        _kind_for(sends[peer]).Outflow(comm, peer, tag, sends[peer], piece, is_guarded=True)
+        open_outflow(comm, peer, tag, sends[peer], piece, is_guarded=True)
         for peer in in_turn(team, sends)
     ]
-    flows: list[_Flow] = [*inflows, *outflows]
+    flows: list[Flow] = [*inflows, *outflows]
     team.enter(operation)
     try:
         _finish(team, operation, flows, check)
@@ -61,7 +58,7 @@ def all_to_all(
         )
 
 
-def _finish(team: Team, operation: str, flows: list[_Flow], check: Check) -> None:
+def _finish(team: Team, operation: str, flows: list[Flow], check: Check) -> None:
     """Each leaves the list as it ends. It is apart so that the caller's `try` covers all of it."""
     for flow in flows:
         flow.post()  # a test might copy a piece that has arrived, and so hold up the sends
@@ -74,10 +71,6 @@ def _finish(team: Team, operation: str, flows: list[_Flow], check: Check) -> Non
         team.wait_for(has_moved, operation, peers=[flow.peer for flow in flows])
 
 
-def _kind_for(loans: Sequence[Loan]) -> ModuleType:
-    return staged if GpuLoan in map(type, loans) else bulk
-
-
 def in_turn(team: Team, peers: Iterable[int]) -> list[int]:
     """From the rank after this one, so that all do not send to rank 0 at once."""
     ordered = sorted(peers)
@@ -85,7 +78,7 @@ def in_turn(team: Team, peers: Iterable[int]) -> list[int]:
     return ordered[after:] + ordered[:after]
 
 
-def _test_of_progress(flows: Sequence[_Flow]) -> Callable[[], bool]:
+def _test_of_progress(flows: Sequence[Flow]) -> Callable[[], bool]:
     """A wait naps longer as it lasts, which would starve a flow of many pieces."""
     moved = sum(flow.pieces_moved for flow in flows)
 

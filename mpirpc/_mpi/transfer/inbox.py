@@ -14,11 +14,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from mpirpc._memory import quarantine
+from mpirpc._memory.gpu import ipc
+from mpirpc._memory.gpu.buffers import Shortage
 from mpirpc._memory.pool import StoragePool, array_on
 from mpirpc._memory.views import Loan, memory_at
-from mpirpc._mpi.transfer import bulk, staged
+from mpirpc._mpi.transfer import bulk, flows, staged
 from mpirpc._mpi.transfer.outbox import Announcement
-from mpirpc._mpi.transfer.routes import Routes
+from mpirpc._mpi.transfer.routes import Pair, Routes, SharedArea
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
@@ -35,7 +37,7 @@ class Cargo(NamedTuple):
     shortage: str  # what it was short of, if it has buffers for a GPU
 
 
-_Large = tuple[Announcement, bulk.Inflow | staged.Inflow, list[torch.UntypedStorage], str]
+_Large = tuple[Announcement, flows.Inflow, list[torch.UntypedStorage], str]
 
 
 class Inbox:
@@ -69,7 +71,7 @@ class Inbox:
             item = self.items.popleft()
             if not isinstance(item, tuple):
                 return item, None
-            self._large = self._begin(tuple.__new__(Announcement, item))
+            self._large = self._allocate_and_open(tuple.__new__(Announcement, item))
         announcement, flow, storages, shortage = self._large
         before = flow.pieces_moved, flow.pieces_in_flight
         if not flow.advance():
@@ -89,21 +91,44 @@ class Inbox:
             items.popleft()
         return small
 
-    def _begin(self, announcement: Announcement) -> _Large:
+    def _allocate_and_open(self, announcement: Announcement) -> _Large:
+        """Take memory for a large message and open its flow, which drains it if there is none."""
         _, _, sizes, tag, piece_bytes, is_guarded, places = announcement
-        if places:
-            terms = (self._rank, tag, sizes, places, piece_bytes, is_guarded)
-            opened = staged.open_inflow(self._comm, self._routes, *terms, self._pool, self._sink)
-            return announcement, *opened
-        storages, loans = [], []
+        links: list[SharedArea | None] = []
+        for source, target, is_linked in places:
+            pair = Pair(self._rank, source, self._routes.rank, target)
+            links.append(self._routes.links[pair] if is_linked else None)
+        loans: list[Loan] = []
+        storages, shortage = [], ""
         try:
-            for size in sizes:
-                storages.append(storage := self._pool.take(size))
-                loans.append(Loan(memory_at(storage.data_ptr(), size), (storage,)))
-        except MemoryError:
-            storages, loans = [], self._sink.in_place_of(sizes, piece_bytes)
-        flow = bulk.Inflow(self._comm, self._rank, tag, loans, piece_bytes, is_guarded)
-        return announcement, flow, storages, ""
+            for at, size in enumerate(sizes):
+                if places and (target := places[at][1]) != "cpu":
+                    loans.append(staged.allocate(size, torch.device(target)))
+                else:
+                    storage = self._pool.take(size)
+                    loans.append(Loan(memory_at(storage.data_ptr(), size), (storage,)))
+                storages.append(loans[-1].storages[0])
+        except (MemoryError, RuntimeError) as error:
+            if places:
+                shortage = str(error) if isinstance(error, Shortage) else f"no memory ({error})"
+            elif not isinstance(error, MemoryError):  # only a GPU's driver raises the other
+                raise
+            storages = []
+            loans, links = self._drains(sizes, links or [None] * len(sizes), piece_bytes)
+        flow = flows.open_inflow(self._comm, self._rank, tag, loans, piece_bytes, is_guarded, links)
+        return announcement, flow, storages, shortage
+
+    def _drains(
+        self, sizes: Sequence[int], links: Sequence[SharedArea | None], piece_bytes: int
+    ) -> tuple[list[Loan], list[SharedArea | None]]:
+        """Return a loan of the sink for each piece of these buffers, and each such loan's link."""
+        loans: list[Loan] = []
+        their_links: list[SharedArea | None] = []
+        for size, link in zip(sizes, links, strict=True):
+            pieces = self._sink.in_place_of([size], ipc.SLOT_BYTES if link else piece_bytes)
+            loans += pieces
+            their_links += [link] * len(pieces)
+        return loans, their_links
 
     def abandon(self) -> None:
         """Give up on what has not arrived, which MPI may yet write."""

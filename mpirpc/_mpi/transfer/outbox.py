@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from mpirpc._memory import quarantine
 from mpirpc._memory.views import Loan
-from mpirpc._mpi.transfer import bulk, staged
-from mpirpc._mpi.transfer.routes import Routes
+from mpirpc._mpi.transfer import bulk, flows, staged
+from mpirpc._mpi.transfer.routes import Pair, Routes, SharedArea
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
@@ -44,7 +44,9 @@ class Announcement(NamedTuple):
     tag: int
     piece_bytes: int
     is_guarded: bool
-    places: Sequence[staged.Place]  # for each buffer, if any is on a GPU at either end
+    # For each buffer: its device here, its device there, and whether it goes over a CUDA IPC link.
+    # The list is empty if every buffer is on the host at both ends.
+    places: Sequence[tuple[str, str, bool]]
 
 
 Item = bytes | tuple[object, ...]  # a message, or an announcement's fields
@@ -58,15 +60,15 @@ class Delayed(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, comm: Comm, bulk_comm: Comm, rank: int, tags: Tags) -> None:
+    def __init__(self, comm: Comm, bulk_comm: Comm, rank: int, tags: Tags, routes: Routes) -> None:
         self.rank = rank
         self.counted = 0  # messages
         self.room = _BUFFERS_PER_RECEIPT - 1  # until the next receipt; none once it is closed
         self.is_closed = False
         self.backlog: deque[tuple[Item | Delayed, int, object]] = deque()
         self.unfinished: deque[Request] = deque()
-        self.flows: deque[bulk.Outflow | staged.Outflow] = deque()
-        self._comm, self._bulk_comm, self._tags = comm, bulk_comm, tags
+        self.flows: deque[flows.Outflow] = deque()
+        self._comm, self._bulk_comm, self._tags, self._routes = comm, bulk_comm, tags, routes
         self._receipt: Request | None = None
         self._flow_numbers = itertools.count()
 
@@ -85,35 +87,25 @@ class Outbox:
         sizes: list[int],
         piece_bytes: int,
         is_guarded: bool,
-        token: object,
-    ) -> None:
-        tag = next(self._flow_numbers) % bulk.TAGS
-        flow = bulk.Outflow(self._bulk_comm, self.rank, tag, loans, piece_bytes, is_guarded)
-        fields = (head, has_body, sizes, tag, piece_bytes, is_guarded, ())
-        self.backlog.append((fields, len(head), token))
-        self.flows.append(flow)
-
-    def add_staged(
-        self,
-        head: bytes,
-        has_body: bool,
-        loans: Sequence[Loan],
-        sizes: list[int],
-        piece_bytes: int,
-        is_guarded: bool,
-        token: object,
-        routes: Routes,
         ends: Sequence[staged.Ends],
+        token: object,
     ) -> None:
-        """`add_large`, where the last buffers have these ends and the others stay on the host."""
+        """Queue a large message's announcement, and open its flow. See `Channel.send_large`."""
         tag = next(self._flow_numbers) % bulk.TAGS
-        ends = [("cpu", "cpu")] * (len(loans) - len(ends)) + [*ends]
-        piece_bytes = min(piece_bytes, staged.PIECE_BYTES)
-        flow, places = staged.open_outflow(
-            self._bulk_comm, routes, self.rank, tag, loans, ends, piece_bytes, is_guarded
+        links: list[SharedArea | None] = []
+        places = []
+        if ends:
+            piece_bytes = min(piece_bytes, staged.PIECE_BYTES)
+            for source, target in [("cpu", "cpu")] * (len(loans) - len(ends)) + [*ends]:
+                link = self._routes.links.get(Pair(self._routes.rank, source, self.rank, target))
+                links.append(link)
+                places.append((source, target, link is not None))
+        flow = flows.open_outflow(
+            self._bulk_comm, self.rank, tag, loans, piece_bytes, is_guarded, links
         )
         fields = (head, has_body, sizes, tag, piece_bytes, is_guarded, places)
-        self.backlog.append((Delayed(flow.is_ready, lambda: fields), len(head), token))
+        item = Delayed(flow.is_ready, lambda: fields) if ends else fields
+        self.backlog.append((item, len(head), token))
         self.flows.append(flow)
 
     def advance(self) -> int:
@@ -161,12 +153,12 @@ class Outbox:
         return len(data)
 
     def _advance_flows(self) -> int:
-        flows, at, in_flight, moving = self.flows, 0, 0, 0
-        while at < len(flows) and in_flight < _PIECES_IN_FLIGHT:
-            flow = flows[at]
+        at = in_flight = moving = 0
+        while at < len(self.flows) and in_flight < _PIECES_IN_FLIGHT:
+            flow = self.flows[at]
             before = flow.pieces_moved, flow.pieces_in_flight
             if flow.advance():
-                del flows[at]
+                del self.flows[at]
                 continue
             if before != (flow.pieces_moved, flow.pieces_in_flight):
                 moving += flow.bytes_in_flight

@@ -20,13 +20,13 @@ from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import FIRST_SPARE_TAG
 from mpirpc._mpi.transfer import bulk, staged
 from mpirpc._mpi.transfer.bulk import post_whole
+from mpirpc._mpi.transfer.flows import Flow, open_inflow
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
     from mpirpc._mpi.teams.team import Team
 
-Flow = bulk.Inflow | staged.Inflow | staged.Outflow
 
 # The flow's size and tag follow a mark that was drawn at random. The length is a prime, so only a
 # tensor of single bytes could even have it.
@@ -140,7 +140,8 @@ class Receive(P2pRequest):
             loans = bulk.Sink().in_place_of([size], staged.PIECE_BYTES)
         else:
             loans = [Loan(self.buffer[:size])]
-        return bulk.Inflow(*self._port.beside(self.source), tag, loans, staged.PIECE_BYTES)
+        comm, source = self._port.beside(self.source)
+        return open_inflow(comm, source, tag, loans, staged.PIECE_BYTES, is_guarded=False)
 
     def cancel(self) -> None:
         """Drop it. If it has begun to arrive, it completes as usual."""

@@ -11,7 +11,8 @@ from mpirpc._memory.gpu import buffers, streams
 from mpirpc._memory.gpu.buffers import GpuLoan
 from mpirpc._memory.views import bytes_of, host_tensor
 from mpirpc._mpi.transfer import p2p, staged
-from mpirpc._mpi.transfer.p2p import Flow, Port, Receive, Send
+from mpirpc._mpi.transfer.flows import Flow, open_inflow, open_outflow
+from mpirpc._mpi.transfer.p2p import Port, Receive, Send
 
 WHOLE_BYTES = 64 << 10  # up to this, MPI may let a send end before its receive has begun
 
@@ -42,8 +43,10 @@ class GpuSend(Send):
         if not self.is_synchronous:
             return True
         if self.flow is None:
-            where = *self._port.beside(self.peer), self._flow_tag
-            self.flow = staged.Outflow(*where, [self._loan], staged.PIECE_BYTES, is_guarded=False)
+            comm, peer = self._port.beside(self.peer)
+            self.flow = open_outflow(
+                comm, peer, self._flow_tag, [self._loan], staged.PIECE_BYTES, is_guarded=False
+            )
         return self._advance(self.flow)
 
 
@@ -81,5 +84,5 @@ class GpuReceive(Receive):
         if size > len(self.buffer):
             return super()._open(size, tag)
         loan = GpuLoan(self._loan.tensor[:size], self._loan.ready)
-        where = *self._port.beside(self.source), tag
-        return staged.Inflow(*where, [loan], staged.PIECE_BYTES, is_guarded=False)
+        comm, source = self._port.beside(self.source)
+        return open_inflow(comm, source, tag, [loan], staged.PIECE_BYTES, is_guarded=False)

@@ -19,11 +19,10 @@ import torch
 
 from mpirpc._memory import quarantine
 from mpirpc._memory.gpu import buffers, ipc, streams
-from mpirpc._memory.gpu.buffers import GpuLoan, Shortage, ring
-from mpirpc._memory.pool import StoragePool
-from mpirpc._memory.views import Loan, bytes_of, host_tensor, memory_at
-from mpirpc._mpi.transfer import bulk, routes
-from mpirpc._mpi.transfer.routes import Pair, Routes, SharedArea
+from mpirpc._memory.gpu.buffers import GpuLoan, ring
+from mpirpc._memory.views import Loan, bytes_of, host_tensor
+from mpirpc._mpi.transfer import routes
+from mpirpc._mpi.transfer.routes import SharedArea
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
@@ -34,11 +33,10 @@ _PIECES_IN_FLIGHT = 8
 _NOTHING = memoryview(b"")
 
 Ends = tuple[str, str]  # the devices that a buffer goes from and to
-Place = tuple[str, str, bool]  # the same, and whether it goes over a link
 Steps = Generator[None, None, None]
 
 
-class _Flow:
+class GpuFlow:
     """Used as a flow of `bulk` is. `links` has an entry for each loan, or none at all."""
 
     def __init__(
@@ -49,7 +47,7 @@ class _Flow:
         loans: Sequence[Loan],
         piece_bytes: int,
         is_guarded: bool,
-        links: Sequence[SharedArea | None] = (),
+        links: Sequence[SharedArea | None],
     ) -> None:
         self.peer, self.pieces_moved = peer, 0
         self._comm, self._tag, self._loans, self._is_guarded = comm, tag, loans, is_guarded
@@ -61,6 +59,10 @@ class _Flow:
         self._turn = 0  # the piece that may post next
         self._slots = 0  # taken from the ring
         self._is_held = False
+        self._queue_for_links()
+
+    def _queue_for_links(self) -> None:
+        """Only the sender has to do this."""
 
     def is_ready(self) -> bool:
         """Whether the device has finished what comes before this flow."""
@@ -163,7 +165,11 @@ class _Flow:
         raise NotImplementedError
 
 
-class Outflow(_Flow):
+class GpuOutflow(GpuFlow):
+    def _queue_for_links(self) -> None:
+        for link in filter(None, set(self._links)):
+            link.flows.append(self)
+
     def advance(self) -> bool:
         if not super().advance():
             return False
@@ -204,7 +210,7 @@ class Outflow(_Flow):
         yield from self._move(number, self._comm.Issend, memoryview(bytes([is_intact])))
 
 
-class Inflow(_Flow):
+class GpuInflow(GpuFlow):
     """What comes over a link for a loan that is not on a GPU is dropped."""
 
     is_intact = True
@@ -233,61 +239,8 @@ class Inflow(_Flow):
         self.is_intact = bool(verdict[0])
 
 
-def open_outflow(
-    comm: Comm,
-    paths: Routes,
-    peer: int,
-    tag: int,
-    loans: Sequence[Loan],
-    ends: Sequence[Ends],
-    piece_bytes: int,
-    is_guarded: bool,
-) -> tuple[Outflow, list[Place]]:
-    """A message's flow, and what its receiver must be told. Call it in the order of sending."""
-    pairs = [Pair(paths.rank, source, peer, target) for source, target in ends]
-    links = [paths.links[pair] if paths.pick(pair) == routes.IPC else None for pair in pairs]
-    flow = Outflow(comm, peer, tag, loans, piece_bytes, is_guarded, links)
-    for link in filter(None, set(links)):
-        link.flows.append(flow)
-    return flow, [(*each, link is not None) for each, link in zip(ends, links, strict=True)]
-
-
-def open_inflow(
-    comm: Comm,
-    paths: Routes,
-    peer: int,
-    tag: int,
-    sizes: Sequence[int],
-    places: Sequence[Place],
-    piece_bytes: int,
-    is_guarded: bool,
-    pool: StoragePool,
-    sink: bulk.Sink,
-) -> tuple[Inflow, list[torch.UntypedStorage], str]:
-    """A message's flow and its storages. If those cannot be had it is drained, and says why."""
-    links = [
-        paths.links[Pair(peer, source, paths.rank, target)] if is_linked else None
-        for source, target, is_linked in places
-    ]
-    try:
-        loans = [_room(size, place[1], pool) for size, place in zip(sizes, places, strict=True)]
-        storages, shortage = [loan.storages[0] for loan in loans], ""
-    except (MemoryError, RuntimeError) as error:
-        shortage = str(error) if isinstance(error, Shortage) else f"no memory ({error})"
-        drains = [
-            (loan, link)
-            for size, link in zip(sizes, links, strict=True)
-            for loan in sink.in_place_of([size], ipc.SLOT_BYTES if link else piece_bytes)
-        ]
-        loans, links, storages = [each[0] for each in drains], [each[1] for each in drains], []
-    return Inflow(comm, peer, tag, loans, piece_bytes, is_guarded, links), storages, shortage
-
-
-def _room(size: int, target: str, pool: StoragePool) -> Loan:
-    if target == "cpu":
-        storage = pool.take(size)
-        return Loan(memory_at(storage.data_ptr(), size), [storage])
-    device = torch.device(target)
+def allocate(size: int, device: torch.device) -> GpuLoan:
+    """Return new memory on a GPU for a flow to fill. Raises Shortage if there is no room."""
     prepare(device)
     with streams.on(stream := streams.own_stream(device, "in")):
         return GpuLoan(buffers.new_bytes(size, device), streams.Mark(stream))

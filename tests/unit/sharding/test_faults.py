@@ -132,7 +132,7 @@ def test_a_shard_that_is_resized_while_it_moves_fails_both_ranks(allocator, monk
         for rank in range(2):
             with fake_world(rank, 2):
                 tensors.append(sharding.ones(ROWS, 4, 8))
-        storage, start = tensors[0].local_tensor().untyped_storage(), bulk.Outflow.post
+        storage, start = tensors[0].local_tensor().untyped_storage(), bulk.HostOutflow.post
 
         def post(flow):
             start(flow)
@@ -142,7 +142,7 @@ def test_a_shard_that_is_resized_while_it_moves_fails_both_ranks(allocator, monk
             with fake_world(rank, 2):
                 return tensors[rank].gather(1)
 
-        monkeypatch.setattr(bulk.Outflow, "post", post)
+        monkeypatch.setattr(bulk.HostOutflow, "post", post)
         peer = LatePeer(lambda: attempt(gather, 1))
         with pytest.raises(MpirpcError, match="rank 0: gather failed: .*storage was resized"):
             gather(0)
