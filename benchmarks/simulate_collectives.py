@@ -3,7 +3,7 @@
 python benchmarks/simulate_collectives.py
 """
 
-from mpirpc._mpi.transfer import rounds, trees
+from mpirpc._mpi.transfer import rounds
 from mpirpc._protocol.schedule import Round, Schedule, Tree
 from mpirpc.cli.bench.timing import markdown
 
@@ -15,7 +15,7 @@ COLLECTIVES = {"all_reduce": 2, "reduce": 2, "reduce_scatter": 1, "all_gather": 
 
 def rounds_of(name: str, rank: int, size: int) -> list[Round]:
     if name == "gather":  # relayed blocks follow their lengths, on the same paths
-        return Tree(rank, size, trees.RADIX).gather(0) * (1 + (size > trees.RADIX))
+        return Tree(rank, size, rounds.TREE_RADIX).gather(0) * (1 + (size > rounds.TREE_RADIX))
     it = Schedule(rank, size, rounds.RADIX)
     if name == "reduce":
         return it.reduce_scatter + it.gather(0)

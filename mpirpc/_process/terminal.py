@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from mpirpc._process import family, launcher
+from mpirpc._process import launcher, processes
 
 
 def _no_way(function: Callable[..., Any], *args: object) -> Any:
@@ -41,7 +41,7 @@ def way_to_call() -> Callable[..., Any]:
 
 def exists() -> bool:
     with _lock:
-        return os.isatty(_open()) or not family.launcher_lacks_terminal()
+        return os.isatty(_open()) or not processes.launcher_lacks_terminal()
 
 
 def take(reader: object) -> bool:
@@ -84,7 +84,7 @@ def _open() -> int:
     if _input is None:
         is_first = not launcher.find_rank(os.environ)
         try:  # afresh, since a lock is shared by all that have inherited a file
-            pid = os.getpid() if is_first else family.first_rank()
+            pid = os.getpid() if is_first else processes.first_rank()
             _input = os.open(f"/proc/{pid}/fd/0", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         except OSError:
             if not is_first:

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpirpc._mpi import library
-from mpirpc._process import family, launcher
+from mpirpc._process import launcher, processes
 from mpirpc.errors import LaunchError
 
 # A launcher gives rank 0 only a pipe. So rank 0 takes over the terminal of the process that started
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> int:
 def _launch(options: Any) -> int:
     command = [*launcher.command(options.n), "-m", "mpirpc", "shell"]
     command += ["--plain"] if options.plain else []
-    if not (os.isatty(0) and os.isatty(1) and family.PROC.is_dir()):
+    if not (os.isatty(0) and os.isatty(1) and processes.PROC.is_dir()):
         launcher.become(command)
     settings = termios.tcgetattr(0)
     try:
@@ -79,9 +79,9 @@ def _launch(options: Any) -> int:
 def _process_at_prompt(job: int) -> int | None:
     """Of the job's processes that read our terminal, the one that is nearest to the launcher."""
     depths = {}
-    for pid in family.own_processes():
-        above = list(family.ancestors(pid))
-        if job in above and family.input_of(pid) == family.input_of(os.getpid()):
+    for pid in processes.own_processes():
+        above = list(processes.ancestors(pid))
+        if job in above and processes.input_of(pid) == processes.input_of(os.getpid()):
             depths[pid] = len(above)
     return min(depths, key=depths.__getitem__, default=None)
 
@@ -114,7 +114,7 @@ def _on_rank(options: Any) -> int:
 
 
 def _take_over(terminal: str) -> None:
-    is_ours = any(family.input_of(pid) == terminal for pid in family.ancestors(os.getpid()))
+    is_ours = any(processes.input_of(pid) == terminal for pid in processes.ancestors(os.getpid()))
     if not is_ours:
         raise LaunchError(
             "rank 0 is not on the host of your terminal. Run this on the job's first host, or "

@@ -14,7 +14,7 @@ from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import Loan, bytes_of, host_tensor, is_freed, resized
 from mpirpc._mpi.transfer.failures import is_interruption
 from mpirpc._mpi.transfer.routes import gives_pointers
-from mpirpc.distributed._state import Refusal
+from mpirpc.distributed._queue import Refusal
 from mpirpc.errors import LimitError
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may be a wrapper with no memory

@@ -1,33 +1,31 @@
 """The process group: torch's calls, in each form that it makes them, turned into operations."""
 
-# One method here stands for several overloads in torch's stubs.
-# mypy: disable-error-code="override,assignment"
-
 from __future__ import annotations
 
+# One method here stands for several overloads in torch's stubs.
+# mypy: disable-error-code="override,assignment"
 import functools
 import operator
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
-from mpirpc._mpi.transfer import p2p
+from mpirpc._mpi.transfer import collectives, p2p
 from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc._mpi.transfer.failures import is_interruption
 from mpirpc._process import interrupts
 from mpirpc.distributed import _operations as operations
 from mpirpc.distributed._access import TensorAccess
-from mpirpc.distributed._agreement import disagreement
-from mpirpc.distributed._operations import Operation
-from mpirpc.distributed._queue import OperationQueue, QueuedWork
-from mpirpc.distributed._shortcut import Shortcut
-from mpirpc.distributed._state import GroupState, Refusal
+from mpirpc.distributed._operations import Operation, disagreement
+from mpirpc.distributed._queue import GroupState, OperationQueue, QueuedWork, Refusal
+from mpirpc.distributed._reductions import NATIVE
 from mpirpc.distributed._torch_private import PythonGroup, is_profiling
 from mpirpc.distributed._transfers import Transfer, Transfers
 from mpirpc.distributed._work import Batch, Work, profile, seconds_of
@@ -394,3 +392,49 @@ def _only(tensors: Tensors) -> Tensor:
 def _list(tensors: Any) -> Sequence[Tensor]:
     """torch wraps a list of one tensor per rank in another list; direct callers need not."""
     return list(tensors[0] if len(tensors) == 1 and not isinstance(tensors[0], Tensor) else tensors)
+
+
+_NO_TIMEOUT = dist.BarrierOptions().timeout
+_SUM = dist.ReduceOp.SUM
+
+
+class Shortcut:
+    def __init__(self, queue: OperationQueue, wire: Collectives, enabled: bool) -> None:
+        self.enabled = enabled
+        self._queue, self._wire = queue, wire
+        mpi = library.start()
+        self._datatypes = {dtype: getattr(mpi, name) for dtype, (name, _) in NATIVE.items()}
+
+    def barrier(self, opts: c10d.BarrierOptions) -> bool:
+        if opts.asyncOp or not self.enabled or is_profiling() or opts.timeout != _NO_TIMEOUT:
+            return False
+        if self._queue.entries or self._queue.is_busy:
+            return False
+        self._queue.run("barrier", self._wire.begin_barrier)
+        return True
+
+    def all_reduce(
+        self, tensors: torch.Tensor | Sequence[torch.Tensor], opts: c10d.AllreduceOptions
+    ) -> bool:
+        if opts.asyncOp or type(tensors) is not list or len(tensors) != 1:
+            return False
+        tensor, queue = tensors[0], self._queue
+        if not (
+            type(tensor) is torch.Tensor
+            and (datatype := self._datatypes.get(tensor.dtype)) is not None
+            and tensor.is_cpu
+            and tensor.layout is torch.strided
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+            and (length := tensor.nbytes) <= collectives.SMALL_BYTES
+            # With its storage freed, a tensor's address is just its offset.
+            and (address := tensor.data_ptr()) > tensor.storage_offset() * 8
+            and opts.reduceOp == _SUM
+            and opts.timeout == _NO_TIMEOUT
+            and self.enabled
+            and not is_profiling()
+            and not (queue.entries or queue.is_busy)
+        ):
+            return False
+        queue.run("all_reduce", self._wire.sum_small, tensor, address, length, datatype)
+        return True

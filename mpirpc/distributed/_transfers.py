@@ -25,11 +25,10 @@ from mpirpc._memory.views import check_intact, is_out_of_memory
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.failures import Notices, explained, is_interruption
-from mpirpc._mpi.transfer.p2p import Port, Receive, Send
-from mpirpc._mpi.transfer.p2p_gpu import GpuReceive, GpuSend
+from mpirpc._mpi.transfer.p2p import GpuReceive, GpuSend, Port, Receive, Send
 from mpirpc._mpi.waiting import POLLS_PER_CHECK, in_bursts, wait_until
 from mpirpc.distributed._access import TensorAccess
-from mpirpc.distributed._state import GroupState
+from mpirpc.distributed._queue import GroupState
 from mpirpc.distributed._work import Outputs, Work
 from mpirpc.errors import LimitError, MpirpcError
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 from mpirpc._memory.gpu import buffers
-from mpirpc._mpi.transfer import p2p_gpu, staged
+from mpirpc._mpi.transfer import p2p, staged
 from mpirpc.distributed._transfers import Transfer
 from mpirpc.errors import DeadlineError, LimitError, MpirpcError
 from tests.support import gpus
@@ -39,7 +39,7 @@ def check_a_message(rank, size, ends="gpu to gpu"):
     assert torch.equal(at_once, numbers(size)) and torch.equal(tensor.cpu(), numbers(size))
 
 
-@needs("p2p_gpu.is_ready:has_passed", "p2p_gpu._may_write:has_passed", "p2p_gpu.test:has_passed")
+@needs("p2p.is_ready:has_passed", "p2p._may_write:has_passed", "p2p.test:has_passed")
 def test_a_small_message_comes_after_both_streams_and_is_ready_for_any(rank):
     check_a_message(rank, SMALL)
 
@@ -205,7 +205,7 @@ def test_a_send_that_gives_up_fails_its_receive_and_spares_other_tags(rank, has_
     with monkeypatch.context() as patch:
         patch.setattr(staged, "_copy_out", never_copy)
         if not has_begun:
-            patch.setattr(p2p_gpu.GpuSend, "is_ready", lambda _: False)
+            patch.setattr(p2p.GpuSend, "is_ready", lambda _: False)
         dist.group.WORLD.set_timeout(timedelta(seconds=30 if rank else 0.2))
         problem = "rank 0 gave up on a send with tag 5" if rank else "send to rank 1 with tag 5"
         with pytest.raises(MpirpcError if rank else DeadlineError, match=problem):

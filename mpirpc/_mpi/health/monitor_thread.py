@@ -5,18 +5,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import math
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from mpirpc._mpi import library, registry
-from mpirpc._mpi.health import blocking
 from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.registry import Report, TeamId
 from mpirpc._mpi.waiting import backoff
-from mpirpc._process import ending, interrupts, terminal
+from mpirpc._process import ending, interrupts, launcher, terminal
+from mpirpc._text import log, name_ranks
 
 ROLL_CALL_SECONDS = 2.0
 _SECONDS_FOR_REQUEST = 30.0
@@ -47,7 +50,7 @@ class _Thread(threading.Thread):
                 active = [monitor for monitor in monitors.copy().values() if monitor.teams]
                 for monitor in active:
                     monitor.step()
-                blocking.check()
+                _check_blocking_calls()
                 tick = _POLLING_TICK if any(each.wants_polling() for each in active) else _TICK
         except Exception:
             traceback.print_exc()
@@ -169,3 +172,44 @@ def _leave() -> None:
     while remaining := [monitor for monitor in remaining if not monitor.leave()]:
         time.sleep(backoff(time.monotonic() - began, _TICK / 2))
     has_left = True
+
+
+@dataclasses.dataclass
+class _BlockingCall:
+    wait: registry.Wait
+    began: float
+    timeout: float
+    warnings: int = 0
+
+
+_blocking_calls: dict[int, _BlockingCall] = {}  # by thread
+
+
+@contextlib.contextmanager
+def watch_blocking_call(wait: registry.Wait, timeout: float | None) -> Iterator[None]:
+    thread, began = threading.get_ident(), time.monotonic()
+    try:
+        registry.waits[thread] = (wait, began)
+        _blocking_calls[thread] = _BlockingCall(
+            wait, began, math.inf if timeout is None else timeout
+        )
+        yield
+    finally:
+        _blocking_calls.pop(thread, None)
+        registry.waits.pop(thread, None)
+
+
+def _check_blocking_calls() -> None:
+    for call in _blocking_calls.copy().values():
+        waited, patience = time.monotonic() - call.began, launcher.warn_after()
+        if waited < patience:
+            continue
+        text = (
+            f"has waited {waited:.0f} s for MPI to make the communicator of {call.wait.purpose}, "
+            f"with {name_ranks(call.wait.ranks)}"
+        )
+        if waited >= patience + call.timeout:
+            library.abort(1, f"{text}, in a call that cannot be left")
+        if waited >= patience * 2**call.warnings:
+            call.warnings += 1
+            log.warning("mpirpc: rank %d: %s", library.start().COMM_WORLD.rank, text)

@@ -8,6 +8,7 @@ Each way to open one is a generator of what to wait for, which `opening` runs.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import pickle
@@ -21,9 +22,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mpirpc._mpi import library, registry
-from mpirpc._mpi.health import blocking, monitor_thread
+from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor import Monitor
-from mpirpc._mpi.teams import opening, retrying, subset
+from mpirpc._mpi.teams import opening
 from mpirpc._mpi.teams.opening import Steps
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._process import ending
@@ -72,7 +73,7 @@ def open_team(
         team = Team(tuple(job_ranks[rank] for rank in ranks), purpose, timeout, _local_id())
         return team, _from_some(team, parent, ranks)
 
-    return retrying.run(attempt, timeout) if may_retry else opening.run(*attempt())
+    return opening.run_with_retries(attempt, timeout) if may_retry else opening.run(*attempt())
 
 
 def open_subteam(parent: Team, ranks: Sequence[int], purpose: str) -> Team:
@@ -155,7 +156,7 @@ def _from_strangers(team: Team, comm: Comm, ranks: Sequence[int]) -> Steps:
 
     def create() -> None:
         try:
-            made.set_result(subset.create(comm, ranks, None))
+            made.set_result(create_subset(comm, ranks, None))
         except Exception as error:
             made.set_exception(error)
 
@@ -193,8 +194,8 @@ def _within(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Steps:
             yield opening.Promised(has_heard) if turn == 2 else has_heard
     # Not on the parent's communicator: Open MPI would send messages there that receives can match.
     wait = registry.Wait(team.id, team.purpose, "Create_group", 0, team.job_ranks)
-    with blocking.watched(wait, team.timeout):
-        team.comm = subset.create(comm, ranks, tag + 1)
+    with monitor_thread.watch_blocking_call(wait, team.timeout):
+        team.comm = create_subset(comm, ranks, tag + 1)
 
 
 def _all_of(requests: list[Request]) -> Callable[[], bool]:
@@ -279,3 +280,40 @@ def _new_monitor(
     greetings += [own.Irecv(_NOTHING, rank, _GREETING_TAG) for rank in monitor.liveness.subjects]
     yield _all_of(greetings)
     return monitor, first
+
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.library import Comm
+
+_HIDDEN_TAG = -5  # between ANY_TAG and the tags of Open MPI's collectives, which a death would fail
+
+
+def create_subset(comm: Comm, ranks: Sequence[int], tag: int | None) -> Comm:
+    """`tag` is None for a communicator of the program's own."""
+    mpi, everyone = library.start(), comm.Get_group()
+    members = everyone.Incl(list(ranks))
+    try:
+        inner = open_mpis_own() if tag is None or library.tolerates_faults() else None
+        if inner is None:
+            return comm.Create_group(members, tag or 0)
+        made = ctypes.c_void_p()
+        tag = _HIDDEN_TAG if tag is None else tag
+        if status := inner(comm.handle, members.handle, tag, ctypes.byref(made)):
+            raise mpi.Exception(status if status > 0 else mpi.ERR_INTERN)
+        return mpi.Intracomm.fromhandle(made.value)
+    finally:
+        members.Free()
+        everyone.Free()
+
+
+@functools.cache
+def open_mpis_own() -> Callable[..., int] | None:
+    """`ompi_comm_create_group`, in the versions whose signature and handles are known."""
+    mpi = library.start()
+    vendor, version = mpi.get_vendor()
+    if vendor != "Open MPI" or version[0] not in (4, 5):
+        return None
+    function = getattr(ctypes.CDLL(mpi.__file__), "ompi_comm_create_group", None)
+    if function is not None:
+        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p]
+    return function

@@ -9,6 +9,7 @@ cannot even make it without this rank. So a thread goes on with the steps until 
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections import deque
@@ -18,7 +19,7 @@ from typing import Any
 from mpirpc._memory import quarantine
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
-from mpirpc._mpi.waiting import LONGEST_NAP
+from mpirpc._mpi.waiting import LONGEST_NAP, wait_until
 from mpirpc._process import ending, interrupts
 from mpirpc.errors import DeadlineError, LimitError, MpirpcError, WorkerLostError
 
@@ -163,3 +164,44 @@ def _stop() -> None:
     for done in _left_behind:
         with contextlib.suppress(library.start().Exception):
             done()
+
+
+_SECONDS_TO_COME_BACK = 3.0
+
+
+class _Superseded(Exception):
+    pass
+
+
+def run_with_retries(attempt: Callable[[], tuple[Team, Steps]], timeout: float | None) -> Team:
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+
+    def follow_quitter(team: Team) -> None:
+        seconds = min(_SECONDS_TO_COME_BACK, deadline - time.monotonic())
+        if seconds > 0 and wait_until(lambda: _is_back(team), seconds):
+            raise _Superseded
+
+    while True:
+        team, steps = attempt()
+        try:
+            return run(team, _confirmed(team, steps), follow_quitter)
+        except _Superseded:
+            continue
+
+
+def _confirmed(team: Team, steps: Steps) -> Steps:
+    """MPI can finish a communicator with what a rank left behind when it gave up."""
+    yield from steps
+    yield lambda: True  # such a rank takes no step after this
+    yield team.comm.Ibarrier().Test
+
+
+def _is_back(team: Team) -> bool:
+    quitter = team.quitter()
+    reports = team.roll_call([team.job_ranks.index(quitter[0])]) if quitter else {}
+    return any(
+        wait.team != team.id
+        and (wait.purpose, wait.collective, [*wait.ranks]) == (team.purpose, 0, [*team.job_ranks])
+        for report in reports.values()
+        for wait in report.waits
+    )

@@ -9,7 +9,9 @@ A signal's handler runs only while a collective naps, where its buffers are kept
 from __future__ import annotations
 
 import itertools
+import math
 import pickle
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,13 +21,14 @@ import numpy as np
 
 from mpirpc._memory import quarantine
 from mpirpc._mpi import library, registry
+from mpirpc._mpi.health import diagnosis
 from mpirpc._mpi.health.membership import Membership
 from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
-from mpirpc._mpi.teams.slow_wait import SlowWait
-from mpirpc._mpi.waiting import SPIN_SECONDS, Check, checking, in_bursts, pause, wait_until
-from mpirpc._process import ending
+from mpirpc._mpi.waiting import SPIN_SECONDS, Check, checking, in_bursts, nap, pause, wait_until
+from mpirpc._process import ending, launcher
 from mpirpc._process.interrupts import uninterruptible
-from mpirpc.errors import DeadlineError
+from mpirpc._text import log, name_ranks
+from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
@@ -195,3 +198,172 @@ def _unpickle_each(joined: bytearray, sizes: list[int]) -> list[Any]:
     view = memoryview(joined)
     ends = itertools.accumulate(sizes)
     return [pickle.loads(view[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
+
+
+if TYPE_CHECKING:
+    from mpirpc._mpi.health.membership import Membership
+    from mpirpc._mpi.library import Request
+
+_LOOK_SECONDS = 0.1
+# What a rank sent before it exited may arrive after the news of its exit.
+_SECONDS_IN_FLIGHT = 2.0
+_RANKS_ASKED_AT_ONCE = 8
+
+
+class SlowWait:
+    """One wait: for the team's last collective, or for messages with `peers`."""
+
+    def __init__(
+        self,
+        team: Membership,
+        operation: str,
+        peers: Sequence[int] | None,
+        requests: Sequence[Request],
+    ) -> None:
+        self._team = team
+        self._requests = requests
+        self._operation = operation
+        self._peers = None if peers is None else peers or range(team.size)
+        self._collective = team.collectives if peers is None else None
+        self._is_paired = peers is not None and len(peers) == len(requests) > 0
+        self._did_their_part: set[int] = set()  # exited, but after doing their part
+        self._deserted_since: float | None = None
+        self._me = f"rank {team.job_ranks[team.rank]}"
+
+    @uninterruptible
+    def wait(self, done: Callable[[], object], began: float, timeout: float | None) -> None:
+        """Return when `done`, or raise."""
+        team, thread = self._team, threading.get_ident()
+        deadline = math.inf if timeout is None else began + timeout
+        reminder = began + launcher.warn_after() if self._collective == 0 else math.inf
+        look = began
+        wait = registry.Wait(
+            team.id, team.purpose, self._operation, self._collective, team.job_ranks
+        )
+        try:
+            while not done():
+                now = time.monotonic()
+                if now >= look or now >= deadline:
+                    look = now + _LOOK_SECONDS
+                    if self._peers is not None:
+                        wait = wait._replace(ranks=[team.job_ranks[r] for r in self._awaited()])
+                    registry.waits[thread] = (wait, began)
+                    self._check_for_losses(now, deadline - now < _SECONDS_IN_FLIGHT)
+                    if now >= deadline:
+                        raise DeadlineError(self._explain(deadline - began))
+                    if now >= reminder:
+                        reminder += now - began
+                        log.warning(
+                            "mpirpc: %s: has waited %.0f s for every rank to arrive at %s",
+                            *(self._me, now - began, self._operation),
+                        )
+                nap(now - began)
+        finally:
+            registry.waits.pop(thread, None)
+
+    def blame(self, error: BaseException) -> WorkerLostError | None:
+        """The error to raise in place of one from MPI, if the cause is a rank's death."""
+        mpi = library.start()
+        if not isinstance(error, mpi.Exception) or not library.tolerates_faults():
+            return None
+        failures = (mpi.ERR_PROC_FAILED, mpi.ERR_PROC_FAILED_PENDING, mpi.ERR_IN_STATUS)
+        if error.Get_error_class() not in failures:
+            return None
+        deadline = time.monotonic() + _SECONDS_IN_FLIGHT  # the monitor finds out at its next step
+        while not (dead := self._team.dead()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        concerned = [rank for rank in dead if self._peers is None or rank in self._peers]
+        if not dead:
+            return None
+        rank = (concerned or list(dead))[0]
+        return self._lost(rank, dead[rank])
+
+    def _awaited(self) -> list[int]:
+        team = self._team
+        if self._peers is None:
+            ranks: Sequence[int] = range(team.size)
+        elif self._is_paired:
+            pairs = zip(self._peers, self._requests, strict=True)
+            ranks = [peer for peer, request in pairs if not request.Get_status()]
+        else:
+            ranks = self._peers
+        return [rank for rank in dict.fromkeys(ranks) if rank != team.rank]
+
+    def _check_for_losses(self, now: float, near_deadline: bool) -> None:
+        team = self._team
+        if (quitter := team.quitter()) is not None:
+            timed_out = quitter[1]
+            # A rank that has waited as long for a third one can say more at its own deadline.
+            if not (timed_out and near_deadline):
+                raise (DeadlineError if timed_out else MpirpcError)(
+                    f"{self._me}: {self._operation} cannot finish: {self._gave_up(*quitter)}"
+                )
+        if not team.has_losses():
+            return
+        awaited, dead = self._awaited(), team.dead()
+        for rank in awaited:
+            if rank in dead:
+                raise self._lost(rank, dead[rank])
+        exited = [
+            rank for rank in awaited if team.has_exited(rank) and rank not in self._did_their_part
+        ]
+        if self._collective is not None:
+            counts = team.counts(exited[:_RANKS_ASKED_AT_ONCE])
+            for rank, count in counts.items():
+                if self._is_behind(count):
+                    raise self._lost(rank, "has exited without entering it")
+            self._did_their_part.update(counts)
+        elif exited and (self._is_paired or exited == awaited):
+            if self._deserted_since is None:
+                self._deserted_since = now
+            elif now - self._deserted_since >= _SECONDS_IN_FLIGHT:
+                raise self._lost(exited[0], "has exited")
+        else:
+            self._deserted_since = None
+
+    def _gave_up(self, rank: int, timed_out: bool) -> str:
+        return (
+            f"rank {rank} {'timed out' if timed_out else 'was interrupted'} while it waited for "
+            f"every rank to arrive at the start of {self._team.purpose}"
+        )
+
+    def _is_behind(self, count: int | None) -> bool:
+        # A rank that does not know the team has not arrived to make it, or closed it long ago.
+        return self._collective == 0 if count is None else count < (self._collective or 0)
+
+    def _lost(self, rank: int, reason: str) -> WorkerLostError:
+        name = f"rank {self._team.job_ranks[rank]}"
+        return WorkerLostError(f"{self._me}: {self._operation} cannot finish: {name} {reason}")
+
+    def _explain(self, timeout: float) -> str:
+        team, awaited = self._team, self._awaited()
+        text = f"{self._me}: {self._operation} timed out after {timeout:g} s"
+
+        def names(ranks: Sequence[int]) -> str:
+            return name_ranks(team.job_ranks[rank] for rank in ranks)
+
+        if not awaited:
+            return text
+        if not team.is_monitored:
+            return f"{text}, waiting for {'one or more of ' * (len(awaited) > 1)}{names(awaited)}"
+        if self._collective is None:
+            return f"{text}, waiting for {names(awaited)}\n{diagnosis.describe(team, awaited)}"
+        counts = team.counts(awaited)
+        absent = [rank for rank in awaited if rank in counts and self._is_behind(counts[rank])]
+        mute = [rank for rank in awaited if rank not in counts]
+        findings = [f"{names(absent)} never entered it"] if absent else []
+        if not absent and (quitter := team.quitter()) is not None:
+            findings.append(self._gave_up(*quitter))
+        if mute:
+            findings.append(f"no answer from {names(mute)}")
+        if self._collective == 0 and (resting := [*filter(team.is_resting, mute)]):
+            findings.append(f"{names(resting)} never entered it")
+        if not findings:
+            findings = [
+                "every rank entered it, so they may disagree on the collective or its sizes, or it "
+                "needs more time"
+            ]
+        details = [f"rank {team.job_ranks[rank]} {team.why_silent(rank)}" for rank in mute[:4]]
+        if absent or not mute:
+            details.append(diagnosis.describe(team, absent or awaited))
+        return "\n".join([f"{text}: {'; '.join(findings)}", *details])

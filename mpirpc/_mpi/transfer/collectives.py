@@ -19,9 +19,8 @@ from mpirpc._mpi import library
 from mpirpc._mpi.transfer.exchange import in_turn
 from mpirpc._mpi.transfer.failures import Notices
 from mpirpc._mpi.transfer.p2p import highest_tag
-from mpirpc._mpi.transfer.rounds import Copies, Messages, Reducer, Rounds, Scratch, step_of
+from mpirpc._mpi.transfer.rounds import Copies, Messages, Reducer, Rounds, Scratch, Trees, step_of
 from mpirpc._mpi.transfer.routes import gives_pointers
-from mpirpc._mpi.transfer.trees import Trees
 from mpirpc._mpi.waiting import checking, in_bursts
 from mpirpc.errors import MpirpcError
 

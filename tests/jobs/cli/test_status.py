@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 
-from mpirpc._process import family, launcher
+from mpirpc._process import launcher, processes
 from mpirpc.cli import status
 from tests.support.launch import mpiexec, run, succeeded
 from tests.support.stuck import STUCK, check_report, is_stuck
@@ -55,7 +55,7 @@ def test_with_no_argument_one_job_is_shown_and_several_are_listed(monkeypatch, c
     )
     with subprocess.Popen(command, **pipes) as first, subprocess.Popen(command, **pipes) as second:
         assert first.stdout.readline() and second.stdout.readline()
-        monkeypatch.setattr(family, "own_processes", lambda: iter([first.pid, second.pid]))
+        monkeypatch.setattr(processes, "own_processes", lambda: iter([first.pid, second.pid]))
         assert status.main([]) == 1
         listed = re.findall(r"mpirpc status (\d+) +# rank 0: ", capsys.readouterr().err)
         assert sorted(map(int, listed)) == sorted([first.pid, second.pid])

@@ -3,7 +3,7 @@ from tests.support.launch import mpiexec, succeeded
 from tests.support.terminal import EVERY_RANK_STOPS, answer_prompts, on_terminal
 
 # As on another host, which tests/cluster has for real.
-FAR_AWAY = "from mpirpc._process import family; family.first_rank = lambda: None\n"
+FAR_AWAY = "from mpirpc._process import processes; processes.first_rank = lambda: None\n"
 
 
 def test_ranks_take_turns_at_the_launchers_terminal():

@@ -227,9 +227,9 @@ def test_some_ranks_can_meet_while_the_rest_never_use_mpirpc(tmp_path):
 
 def test_a_communicator_that_mpi_never_finishes_is_named_and_ends_the_job(tmp_path):
     source = f"""{OPENING}
-from mpirpc._mpi.teams import subset
+from mpirpc._mpi.teams import create
 if team.rank == 1:
-    subset.create = lambda *_: time.sleep(600)
+    create.create_subset = lambda *_: time.sleep(600)
 team.timeout = 3
 open_subteam(team, [0, 1], "the pair")
 """

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 import mpirpc.distributed  # noqa: F401
-from mpirpc._mpi.transfer import rounds, trees
+from mpirpc._mpi.transfer import rounds
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def radix():
 def rank(no_group, radix, monkeypatch):
     if radix is not None:
         monkeypatch.setattr(rounds, "RADIX", radix)
-        monkeypatch.setattr(trees, "RADIX", radix)
+        monkeypatch.setattr(rounds, "TREE_RADIX", radix)
     dist.init_process_group("mpi", timeout=timedelta(seconds=60))
     return dist.get_rank()
 

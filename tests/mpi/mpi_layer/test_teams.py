@@ -12,7 +12,7 @@ import pytest
 
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import diagnosis, monitor_thread
-from mpirpc._mpi.teams import create, opening, retrying, subset
+from mpirpc._mpi.teams import create, opening
 from mpirpc._mpi.teams.create import open_subteam, open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.waiting import wait_until
@@ -360,7 +360,7 @@ def test_ranks_that_never_came_can_join_a_retry(world, team, become_strangers, w
 
 
 def test_a_rank_that_gave_up_for_good_or_does_something_else_is_not_followed(world, monkeypatch):
-    monkeypatch.setattr(retrying, "_SECONDS_TO_COME_BACK", 0.2)
+    monkeypatch.setattr(opening, "_SECONDS_TO_COME_BACK", 0.2)
     with contextlib.closing(open_team("test", timeout=60)) as team:
         if world.rank == 0:
             with pytest.raises(DeadlineError, match="never entered"):
@@ -385,7 +385,7 @@ def test_strangers_meet_while_another_thread_polls(world):
     thread.start()
     try:
         for _ in range(20):
-            made = subset.create(world, range(world.size)[::-1], None)
+            made = create.create_subset(world, range(world.size)[::-1], None)
             assert (made.rank, made.size) == (world.size - 1 - world.rank, world.size)
             made.Free()
     finally:
@@ -395,7 +395,7 @@ def test_strangers_meet_while_another_thread_polls(world):
 
 
 def test_open_mpi_has_the_function_that_hides_a_subsets_messages():
-    assert (subset.open_mpis_own() is not None) == library.describe().is_open_mpi
+    assert (create.open_mpis_own() is not None) == library.describe().is_open_mpi
 
 
 def test_a_rank_that_gives_up_as_the_leader_says_go_leaves_nobody_inside_mpi(

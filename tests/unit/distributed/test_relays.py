@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
-from mpirpc._mpi.transfer import collectives, failures, rounds, trees
+from mpirpc._mpi.transfer import collectives, failures, rounds
 from mpirpc.distributed._group import Group
 from mpirpc.errors import MpirpcError
 from tests.support import memory_mpi
@@ -24,13 +24,13 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(collectives, "SMALL_BYTES", 8)
     monkeypatch.setattr(collectives, "PIECE_BYTES", 192)
     monkeypatch.setattr(rounds, "STEP_BYTES", 64)
-    monkeypatch.setattr(trees, "RELAYED_BYTES", 160)
+    monkeypatch.setattr(rounds, "RELAYED_BYTES", 160)
     monkeypatch.setattr(collectives, "TREE_BYTES", 100)
 
 
 def set_radix(monkeypatch, radix):
     monkeypatch.setattr(rounds, "RADIX", radix)
-    monkeypatch.setattr(trees, "RADIX", radix)
+    monkeypatch.setattr(rounds, "TREE_RADIX", radix)
 
 
 @contextlib.contextmanager
