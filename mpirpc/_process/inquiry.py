@@ -1,10 +1,14 @@
-"""Lets `mpirpc status` ask a rank what it is doing, and has a crash say which rank it was.
+"""Lets `mpirpc status` ask a rank what it is doing, and makes a crash say which rank it was.
 
-A rank keeps a pipe for questions and a deleted file for answers, which others reach through /proc.
-So only its own user can ask, and nothing is left behind. The file starts with the rank's `Card`.
-A thread sleeps on the pipe. If the GIL is held, a signal has `faulthandler` write to the file.
+Each rank keeps two things open, which another process reaches through /proc/PID/fd: a pipe for
+questions, and a deleted file for answers. A socket or a named file would also work, but this way
+only the rank's own user can ask, and nothing is left behind when the rank is killed. The file
+begins with the rank's `RankInfo`. `cli/status.py` is the asking side.
 
-`_answering` is held during an answer, so that none is inside MPI when that is finalized.
+A thread sleeps on the pipe. It cannot answer while another thread holds the GIL, so the command
+then sends a signal, on which `faulthandler` writes the stacks to the file from C.
+
+`_answering` is held during an answer, so that no answer is inside MPI when MPI is finalized.
 """
 
 from __future__ import annotations
@@ -32,7 +36,7 @@ ABOUT_RANK, ABOUT_JOB = b"r", b"j"
 DUMP_SIGNAL = signal.SIGURG  # which a process that does not expect it ignores
 
 
-class Card(NamedTuple):
+class RankInfo(NamedTuple):
     pid: int
     rank: int
     pipe: int
@@ -76,7 +80,8 @@ def _start(rank: int) -> None:
         faulthandler.register(DUMP_SIGNAL, file)
     job = os.environ.get("SLURM_JOB_ID", "")
     os.write(
-        file, f"{json.dumps(Card(os.getpid(), rank, pipe, job, sys.orig_argv, dumps))}\n".encode()
+        file,
+        f"{json.dumps(RankInfo(os.getpid(), rank, pipe, job, sys.orig_argv, dumps))}\n".encode(),
     )
 
     def serve() -> None:

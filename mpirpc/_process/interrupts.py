@@ -46,15 +46,15 @@ def uninterruptible(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Make a function a step, which holds signals back. It may raise a handler's exception after
     it has finished, so a caller must not take an exception to mean that nothing was done."""
 
-    def step(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def critical_section(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             return function(*args, **kwargs)
         finally:
             if held:
-                _deliver_after_step()
+                _deliver_if_outermost()
 
-    _holds_signals[step.__code__] = True
-    return functools.wraps(function)(step)
+    _holds_signals[critical_section.__code__] = True
+    return functools.wraps(function)(critical_section)
 
 
 def atomic_or_fatal(method: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -64,20 +64,20 @@ def atomic_or_fatal(method: Callable[_P, _R]) -> Callable[_P, _R]:
     halfway, as a RecursionError can. The method's object is told, through its `on_broken(error)`.
     """
 
-    def step(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def critical_section(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             return method(*args, **kwargs)
         except BaseException as error:
-            if _innermost_mark(error):
+            if _left_critical_section(error):
                 owner: Any = args[0]
                 owner.on_broken(error)
             raise
         finally:
             if held:
-                _deliver_after_step()
+                _deliver_if_outermost()
 
-    _holds_signals[step.__code__] = True
-    return functools.wraps(method)(step)
+    _holds_signals[critical_section.__code__] = True
+    return functools.wraps(method)(critical_section)
 
 
 @interruptible
@@ -131,7 +131,7 @@ class _Wrapper:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _is_in_step(frame):
+        if _is_in_critical_section(frame):
             now = time.monotonic()
             _, since = held.setdefault(number, (self.handler, now))
             if number != signal.SIGINT or now - since < _INSISTENCE_SECONDS:
@@ -148,7 +148,7 @@ def _bare(handler: Any) -> Any:
     return handler.handler if isinstance(handler, _Wrapper) else handler
 
 
-def _is_in_step(frame: FrameType | None) -> bool:
+def _is_in_critical_section(frame: FrameType | None) -> bool:
     while frame is not None:
         if frame.f_code in _holds_signals:
             return _holds_signals[frame.f_code]
@@ -156,11 +156,11 @@ def _is_in_step(frame: FrameType | None) -> bool:
     return False
 
 
-def _deliver_after_step() -> None:
-    if not _is_in_step(sys._getframe(1).f_back):
+def _deliver_if_outermost() -> None:
+    if not _is_in_critical_section(sys._getframe(1).f_back):
         deliver()
 
 
-def _innermost_mark(error: BaseException) -> bool:
+def _left_critical_section(error: BaseException) -> bool:
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     return next(_holds_signals[code] for code in reversed(codes) if code in _holds_signals)

@@ -14,7 +14,7 @@ import time
 _PATIENCE = 0.5  # for the rest of a line, before its start is shown
 
 
-class _Stream:
+class _LabelledOutput:
     def __init__(self, label: bytes, target: int) -> None:
         self._label, self._target = label, target
         self._rest, self._is_mid_line = b"", False
@@ -45,7 +45,9 @@ class _Stream:
 def _copy(label: str, out: str, error: str) -> None:
     with selectors.PollSelector() as pipes:
         for target, source in enumerate((out, error), 1):
-            pipes.register(int(source), selectors.EVENT_READ, _Stream(os.fsencode(label), target))
+            pipes.register(
+                int(source), selectors.EVENT_READ, _LabelledOutput(os.fsencode(label), target)
+            )
         while streams := [key.data for key in pipes.get_map().values()]:
             wait = min(stream.due for stream in streams) - time.monotonic()
             for key, _ in pipes.select(min(wait, 3600)):

@@ -1,11 +1,16 @@
-"""Who is alive, learnt at a cost of about log2(size) messages per rank and period.
+"""Works out which ranks are alive, at a cost of about log2(size) messages per rank and period.
 
-A rank sends beats to the ranks 1, 2, 4, ... places after it (its listeners), and hears from those
-as far before it (its subjects). A beat carries all the news that its sender knows, so news reaches
-everyone in log2(size) steps, also past ranks that are frozen. The nearest listener names a silent
-subject first, and the news of that keeps the others quiet.
+Each rank sends heartbeats ("beats") to the ranks 1, 2, 4, ... places after it, which are its
+listeners. It hears from the ranks as far before it, which are its subjects. A beat carries all the
+news that its sender knows, so news reaches every rank in log2(size) hops, and finds a way around a
+frozen rank. The nearest listener is the first to warn of a silent subject. That warning travels as
+news too, and keeps the other listeners from repeating it.
 
-A rank with no open team has no thread to send beats, and says so in a last, resting beat.
+A rank with no open team has no thread to send beats. It says so in a last beat, and is then
+"resting": its silence draws no warning.
+
+This file holds only the rules. `_mpi/health/monitor.py` supplies the messages, the clock and the
+lock.
 """
 
 from __future__ import annotations
@@ -14,8 +19,8 @@ from typing import NamedTuple
 
 # How much later each further listener speaks up, which leaves time for the news to reach it.
 _STAGGER_SECONDS = 1.5
-# A longer gap between two steps means that this rank itself was held up.
-_LONGEST_STEP = 1.0
+# A longer gap between two distances means that this rank itself was held up.
+_LONGEST_INTERVAL = 1.0
 
 
 class News(NamedTuple):
@@ -35,11 +40,11 @@ class Beat(NamedTuple):
 
 class Liveness:
     def __init__(self, rank: int, size: int, warn_after: float) -> None:
-        steps = [1 << power for power in range((size - 1).bit_length())]
+        distances = [1 << power for power in range((size - 1).bit_length())]
         self.rank = rank
         self.size = size
-        self.listeners = [(rank + step) % size for step in steps]
-        self.subjects = [(rank - step) % size for step in steps]
+        self.listeners = [(rank + distance) % size for distance in distances]
+        self.subjects = [(rank - distance) % size for distance in distances]
         self.news = News(0, {}, {}, {})
         self.version = 0  # grows with the news
         self.opened = 0  # root teams that every rank is known to have opened
@@ -75,7 +80,7 @@ class Liveness:
         me = 1 << self.rank
         self.learn(News(me, dict.fromkeys(open_roots, me), {}, {}))
 
-    def bury(self, rank: int, reason: str) -> None:
+    def mark_dead(self, rank: int, reason: str) -> None:
         self.learn(News(0, {}, {rank: reason}, {}))
 
     def wake(self) -> None:
@@ -87,7 +92,7 @@ class Liveness:
         return bool(self.news.exited >> rank & 1)
 
     def next_alive(self, rank: int) -> int | None:
-        later = ((rank + step) % self.size for step in range(1, self.size))
+        later = ((rank + distance) % self.size for distance in range(1, self.size))
         return next((each for each in later if each not in self.news.died), None)
 
     def all_gone(self) -> bool:
@@ -108,7 +113,7 @@ class Liveness:
             if subject in self.news.died or (self.is_resting(subject) and subject != stopped):
                 self._reset(subject)
                 continue
-            self.quiet[subject] += min(seconds, _LONGEST_STEP)
+            self.quiet[subject] += min(seconds, _LONGEST_INTERVAL)
             warnings = self.news.warnings.get(subject, 0)
             patience = self._warn_after * 2 ** (warnings - self._old_warnings[subject])
             if self.quiet[subject] >= patience + place * _STAGGER_SECONDS:

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Message(NamedTuple):
+class BlockMessage(NamedTuple):
     peer: int
     blocks: range
 
@@ -27,11 +27,11 @@ class Message(NamedTuple):
 class Round(NamedTuple):
     """One rank's messages. Two ranks have at most one in each direction."""
 
-    sends: Sequence[Message]
-    receives: Sequence[Message]
+    sends: Sequence[BlockMessage]
+    receives: Sequence[BlockMessage]
 
 
-class _Split(NamedTuple):
+class _Partition(NamedTuple):
     parts: list[range]  # of ranks
     blocks: list[range]  # those of each part
     mine: int  # this rank's part
@@ -67,25 +67,25 @@ class Schedule:
 
     def __init__(self, rank: int, size: int, radix: int, first: tuple[int, ...] = ()) -> None:
         self.rank, self.size = rank, size
-        self._splits: list[_Split] = []
+        self._partitions: list[_Partition] = []
         ranks, start, radices = range(size), 0, iter(first)
-        while len(ranks) > 1 or not self._splits:
+        while len(ranks) > 1 or not self._partitions:
             count = next(radices, radix)
             parts, blocks, mine = _parts(ranks, count), [], ranks.index(rank) % count
             for part in parts:
                 blocks.append(range(start, start := start + len(part)))
-            self._splits.append(_Split(parts, blocks, mine))
+            self._partitions.append(_Partition(parts, blocks, mine))
             ranks, start = parts[mine], blocks[mine].start
         self.block = start  # this rank's own
         # The blocks of which this rank holds a partial result after each round of reduce-scatter.
-        self.kept = [split.blocks[split.mine] for split in self._splits]
-        self.reduce_scatter = [self._round(split) for split in self._splits]
+        self.kept = [partition.blocks[partition.mine] for partition in self._partitions]
+        self.reduce_scatter = [self._round(partition) for partition in self._partitions]
         self.all_gather = _backwards(self.reduce_scatter)
 
     def scatter(self, root: int) -> list[Round]:
         """A rank receives once, unless it is the root, and then passes on what is not its own."""
         rounds, holder = [], root
-        for (parts, blocks, mine), whole in zip(self._splits, self.reduce_scatter, strict=True):
+        for (parts, blocks, mine), whole in zip(self._partitions, self.reduce_scatter, strict=True):
             if holder == self.rank:
                 rounds.append(Round(whole.sends, []))
             elif holder not in parts[mine]:
@@ -93,20 +93,22 @@ class Schedule:
                 its_part = next(at for at, part in enumerate(parts) if sender in part)
                 holder = _counterpart(parts, its_part, parts[its_part].index(sender), mine)
                 if holder == self.rank:
-                    rounds.append(Round([], [Message(sender, blocks[mine])]))
+                    rounds.append(Round([], [BlockMessage(sender, blocks[mine])]))
         return rounds
 
     def gather(self, root: int) -> list[Round]:
         return _backwards(self.scatter(root))
 
-    def _round(self, split: _Split) -> Round:
-        parts, blocks, mine = split
+    def _round(self, partition: _Partition) -> Round:
+        parts, blocks, mine = partition
         row = parts[mine].index(self.rank)
         # From the part after this one, so that all do not send to the first at once.
         others = [*range(mine + 1, len(parts)), *range(mine)]
-        sends = [Message(_counterpart(parts, mine, row, other), blocks[other]) for other in others]
+        sends = [
+            BlockMessage(_counterpart(parts, mine, row, other), blocks[other]) for other in others
+        ]
         receives = [
-            Message(parts[other][its_row], blocks[mine])
+            BlockMessage(parts[other][its_row], blocks[mine])
             for other in sorted(others)
             for its_row in sorted({row, len(parts[mine])})
             if its_row < len(parts[other])
@@ -128,7 +130,12 @@ class Tree:
 
     def scatter(self, root: int) -> list[Round]:
         return [
-            Round(*([Message(self._rank_of[peer], blocks) for peer, blocks in side] for side in it))
+            Round(
+                *(
+                    [BlockMessage(self._rank_of[peer], blocks) for peer, blocks in side]
+                    for side in it
+                )
+            )
             for it in self._schedule.scatter(self._owners[root])
         ]
 

@@ -132,10 +132,10 @@ def _bounce(team: Team, peer: int, size: int, repeats: int) -> float:
 
 
 def _library_file() -> str:
-    class Place(ctypes.Structure):  # Dl_info
+    class DlInfo(ctypes.Structure):  # Dl_info
         _fields_ = (("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3))
 
-    place = Place()
+    place = DlInfo()
     with contextlib.suppress(OSError, AttributeError):
         function = ctypes.CDLL(library.load().__file__).PMPI_Init
         if ctypes.CDLL(None).dladdr(function, ctypes.byref(place)):

@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpirpc._mpi.health import diagnosis
-from mpirpc._mpi.health.diagnosis import Findings
+from mpirpc._mpi.health.diagnosis import JobReport
 from mpirpc._mpi.registry import Report
 from mpirpc._mpi.waiting import wait_until
 from mpirpc._process import inquiry, processes, stacks
-from mpirpc._process.inquiry import Card
+from mpirpc._process.inquiry import RankInfo
 from mpirpc._process.processes import Process
 from mpirpc._text import name_ranks
 from mpirpc.errors import MpirpcError
@@ -54,23 +54,23 @@ def main(arguments: Sequence[str]) -> int:
     except MpirpcError as error:
         print(f"mpirpc status: {error}", file=sys.stderr)
         return 1
-    print("\n\n".join(diagnosis.render(*findings) for findings in jobs))
+    print("\n\n".join(diagnosis.render(*job_report) for job_report in jobs))
     return 0
 
 
-def _jobs_here() -> list[list[Rank]]:
-    jobs: dict[int | None, list[Rank]] = defaultdict(list)
+def _jobs_here() -> list[list[LocalRank]]:
+    jobs: dict[int | None, list[LocalRank]] = defaultdict(list)
     for rank in find(processes.own_processes()):
-        starter = processes.starter(rank.card.pid)
-        if any(other.card.rank == rank.card.rank for other in jobs[starter]):
-            starter = rank.card.pid  # programs that one shell started, with no launcher
+        starter = processes.starter(rank.info.pid)
+        if any(other.info.rank == rank.info.rank for other in jobs[starter]):
+            starter = rank.info.pid  # programs that one shell started, with no launcher
         jobs[starter].append(rank)
     return list(jobs.values())
 
 
-def _chosen(pid: int | None) -> list[Rank]:
-    def has_pid(ranks: list[Rank]) -> bool:
-        return any(pid in (r.card.pid, *processes.ancestors(r.card.pid)) for r in ranks)
+def _chosen(pid: int | None) -> list[LocalRank]:
+    def has_pid(ranks: list[LocalRank]) -> bool:
+        return any(pid in (r.info.pid, *processes.ancestors(r.info.pid)) for r in ranks)
 
     jobs = [ranks for ranks in _jobs_here() if pid is None or has_pid(ranks)]
     if not jobs:
@@ -78,8 +78,8 @@ def _chosen(pid: int | None) -> list[Rank]:
         raise MpirpcError(f"no rank {what}. {_WHERE}")
     if len(jobs) > 1:
         lines = [
-            f"  mpirpc status {ranks[0].card.pid}   # {name_ranks(r.card.rank for r in ranks)}: "
-            + shlex.join(ranks[0].card.command)[:200].replace("\n", " ")
+            f"  mpirpc status {ranks[0].info.pid}   # {name_ranks(r.info.rank for r in ranks)}: "
+            + shlex.join(ranks[0].info.command)[:200].replace("\n", " ")
             for ranks in jobs
         ]
         raise MpirpcError("\n".join(["several jobs run here. Name one:", *lines]))
@@ -88,13 +88,13 @@ def _chosen(pid: int | None) -> list[Rank]:
 
 def _report_to_srun(job: int) -> None:
     """In short lines, since srun may cut long ones and mix them with another node's."""
-    jobs = [ranks for ranks in _jobs_here() if ranks[0].card.slurm_job == str(job)]
-    found = [(r[0].card.command, question(r, ask_other_hosts=False)) for r in jobs]
+    jobs = [ranks for ranks in _jobs_here() if ranks[0].info.slurm_job == str(job)]
+    found = [(r[0].info.command, question(r, ask_other_hosts=False)) for r in jobs]
     for line in base64.encodebytes(pickle.dumps(found)).decode().splitlines():
         print("status", line)
 
 
-def _through_slurm(job: int) -> list[Findings]:
+def _through_slurm(job: int) -> list[JobReport]:
     """Ask on every node of the job, in a step beside its own."""
     listed = _run(["squeue", "--noheader", f"--jobs={job}", "--format=%T %D"]).split()
     if listed[:1] != ["RUNNING"]:
@@ -105,20 +105,20 @@ def _through_slurm(job: int) -> list[Findings]:
     by_node: dict[str, str] = defaultdict(str)
     for node, text in re.findall(r"^ *(\d+): status (\S+)$", _run(["srun", *step, *ours]), re.M):
         by_node[node] += text
-    steps: list[tuple[list[str], Findings]] = []
+    steps: list[tuple[list[str], JobReport]] = []
     for text in by_node.values():
         for command, part in pickle.loads(base64.b64decode(text)):
             same = (
                 f for c, f in steps if c == command and f.reports.keys().isdisjoint(part.reports)
             )
-            if (findings := next(same, None)) is None:
+            if (job_report := next(same, None)) is None:
                 steps.append((command, part))
             else:
-                findings.reports.update(part.reports)
-                findings.silent.update(part.silent)
+                job_report.reports.update(part.reports)
+                job_report.silent.update(part.silent)
     if not steps:
         raise MpirpcError(f"no process of job {job} has imported mpirpc")
-    return [findings for _, findings in steps]
+    return [job_report for _, job_report in steps]
 
 
 def _run(command: list[str]) -> str:
@@ -151,14 +151,14 @@ _SECONDS_FOR_DUMP = 0.5
 _ANSWER = re.compile(re.escape(inquiry.ANSWER) + rb"(\S+)\n")
 
 
-class Rank(NamedTuple):
-    card: Card
+class LocalRank(NamedTuple):
+    info: RankInfo
     file: Path
-    card_bytes: int
+    info_bytes: int
 
     def written(self) -> bytes:
         try:
-            return self.file.read_bytes()[self.card_bytes :]
+            return self.file.read_bytes()[self.info_bytes :]
         except OSError:
             return b""
 
@@ -168,13 +168,13 @@ class Rank(NamedTuple):
 
     def ask(self, question: bytes) -> None:
         with contextlib.suppress(OSError):  # it has just ended
-            os.truncate(self.file, self.card_bytes)
-            pipe = os.open(self.file.with_name(str(self.card.pipe)), os.O_WRONLY | os.O_NONBLOCK)
+            os.truncate(self.file, self.info_bytes)
+            pipe = os.open(self.file.with_name(str(self.info.pipe)), os.O_WRONLY | os.O_NONBLOCK)
             with open(pipe, "wb", buffering=0) as file:
                 file.write(question)
 
 
-def find(pids: Iterator[int]) -> list[Rank]:
+def find(pids: Iterator[int]) -> list[LocalRank]:
     ranks = []
     for pid in pids:
         with contextlib.suppress(OSError):
@@ -183,13 +183,13 @@ def find(pids: Iterator[int]) -> list[Rank]:
                     ranks.append(rank)
                     break
     # A child that a rank started before MPI has its rank's variables, and takes itself for it.
-    pids_of = {(rank.card.rank, rank.card.pid) for rank in ranks}
+    pids_of = {(rank.info.rank, rank.info.pid) for rank in ranks}
     ranks = [
         rank
         for rank in ranks
-        if not any((rank.card.rank, pid) in pids_of for pid in _up_to_starter(rank.card.pid))
+        if not any((rank.info.rank, pid) in pids_of for pid in _up_to_starter(rank.info.pid))
     ]
-    return sorted(ranks, key=lambda rank: rank.card.rank)
+    return sorted(ranks, key=lambda rank: rank.info.rank)
 
 
 def _up_to_starter(pid: int) -> Iterator[int]:
@@ -197,55 +197,55 @@ def _up_to_starter(pid: int) -> Iterator[int]:
     return itertools.takewhile(lambda each: each != starter, processes.ancestors(pid))
 
 
-def _rank_behind(link: Path, pid: int) -> Rank | None:
+def _rank_behind(link: Path, pid: int) -> LocalRank | None:
     with contextlib.suppress(OSError, ValueError, TypeError):
         if os.path.basename(os.readlink(link)).startswith(inquiry.FILE_PREFIX) and link.is_file():
             with link.open("rb") as file:
                 line = file.readline()
-            if (card := Card(*json.loads(line))).pid == pid:  # else a child that inherited it
-                return Rank(card, link, len(line))
+            if (info := RankInfo(*json.loads(line))).pid == pid:  # else a child that inherited it
+                return LocalRank(info, link, len(line))
     return None
 
 
-def question(ranks: Sequence[Rank], ask_other_hosts: bool) -> Findings:
+def question(ranks: Sequence[LocalRank], ask_other_hosts: bool) -> JobReport:
     """What these ranks of one job say, and if wanted what one of them hears from the rest."""
-    findings = Findings({}, {})
+    job_report = JobReport({}, {})
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # someone else may be asking
             fcntl.flock(stack.enter_context(ranks[0].file.open("rb")), fcntl.LOCK_EX)
         for rank in ranks:
             rank.ask(inquiry.ABOUT_RANK)
         wait_until(lambda: all(_ANSWER.search(r.written()) for r in ranks), _SECONDS_FOR_RANK)
-        answers = {rank.card.rank: rank.answer() for rank in ranks}
-        able = [r for r in ranks if isinstance(it := answers[r.card.rank], Report) and it.in_teams]
+        answers = {rank.info.rank: rank.answer() for rank in ranks}
+        able = [r for r in ranks if isinstance(it := answers[r.info.rank], Report) and it.in_teams]
         if ask_other_hosts and able:
             able[0].ask(inquiry.ABOUT_JOB)
             if wait_until(able[0].answer, _SECONDS_FOR_JOB):
                 heard = able[0].answer()
-                findings = heard if isinstance(heard, Findings) else findings
-        mute = [rank for rank in ranks if answers[rank.card.rank] is None]
+                job_report = heard if isinstance(heard, JobReport) else job_report
+        mute = [rank for rank in ranks if answers[rank.info.rank] is None]
         _have_stacks_dumped(mute)
         for rank in ranks:
-            _add(findings, rank, answers[rank.card.rank])
-    return findings
+            _add(job_report, rank, answers[rank.info.rank])
+    return job_report
 
 
-def _have_stacks_dumped(ranks: Sequence[Rank]) -> None:
-    running = [r for r in ranks if r.card.dumps and _process_of(r).state() == "running"]
+def _have_stacks_dumped(ranks: Sequence[LocalRank]) -> None:
+    running = [r for r in ranks if r.info.dumps and _process_of(r).state() == "running"]
     for rank in running:
         with contextlib.suppress(OSError):
-            os.kill(rank.card.pid, inquiry.DUMP_SIGNAL)
+            os.kill(rank.info.pid, inquiry.DUMP_SIGNAL)
     if running:
         wait_until(lambda: False, _SECONDS_FOR_DUMP)  # a dump has no mark at its end
 
 
-def _process_of(rank: Rank) -> Process:
-    return Process.current()._replace(pid=rank.card.pid)
+def _process_of(rank: LocalRank) -> Process:
+    return Process.current()._replace(pid=rank.info.pid)
 
 
-def _add(findings: Findings, rank: Rank, answer: Any) -> None:
-    number = rank.card.rank
-    findings.silent.pop(number, None)
+def _add(job_report: JobReport, rank: LocalRank, answer: Any) -> None:
+    number = rank.info.rank
+    job_report.silent.pop(number, None)
     if answer is None:
         answer, process = (
             stacks.from_dump(rank.written().decode(errors="replace")),
@@ -253,7 +253,7 @@ def _add(findings: Findings, rank: Rank, answer: Any) -> None:
         )
         busy = "holds the GIL in a long call" if answer else "is exiting, or holds the GIL"
         reason = {"running": busy, "stopped": "is stopped"}.get(process.state(), "has just ended")
-        findings.silent[number] = f"{reason} (process {process.pid} on {process.host})"
+        job_report.silent[number] = f"{reason} (process {process.pid} on {process.host})"
     if not isinstance(answer, Report):
         answer = Report(number, False, None, None, [], answer, {}, {})
-    findings.reports[number] = answer
+    job_report.reports[number] = answer

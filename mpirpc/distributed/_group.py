@@ -42,7 +42,7 @@ _DONE.finish()
 _open: dict[Group, None] = {}
 
 
-class _Options(Protocol):
+class _CollectiveOptions(Protocol):
     """What torch's classes of options have between them."""
 
     asyncOp: bool
@@ -84,12 +84,12 @@ class Group(PythonGroup):
         self._backend, self._team, self._store = backend, team, store
         self._after_shutdown = after_shutdown
         self._who = f"rank {team.job_ranks[team.rank]}"
-        self._wire = Collectives(team)
-        self._state = GroupState(self._wire, self._who)
-        self._queue = OperationQueue(self._wire, self._state)
-        self._transfers = Transfers(team, self._state, self._wire.notices)
+        self._transport = Collectives(team)
+        self._state = GroupState(self._transport, self._who)
+        self._queue = OperationQueue(self._transport, self._state)
+        self._transfers = Transfers(team, self._state, self._transport.notices)
         self._compares_calls = dist.get_debug_level() == dist.DebugLevel.DETAIL
-        self._shortcut = Shortcut(self._queue, self._wire, enabled=not self._compares_calls)
+        self._shortcut = Shortcut(self._queue, self._transport, enabled=not self._compares_calls)
         self._batch: list[Work] | None = None
         self._closed = False
         _open[self] = None
@@ -111,14 +111,16 @@ class Group(PythonGroup):
         self._queue.close()
         self._closed, self._shortcut.enabled = True, False
         del _open[self]
-        self._transfers.close(deliver=not self._wire.aborted)
-        clean = not (self._state.failure or self._wire.notices.has_any) and self._transfers.clean
+        self._transfers.close(deliver=not self._transport.aborted)
+        clean = (
+            not (self._state.failure or self._transport.notices.has_any) and self._transfers.clean
+        )
         self._team.close(clean and not p2p.has_unreceived(self._team))
         if self._after_shutdown is not None:
             self._after_shutdown()
 
     def abort(self) -> None:
-        self._wire.aborted = True
+        self._transport.aborted = True
         self.shutdown()
 
     @_operation
@@ -126,7 +128,7 @@ class Group(PythonGroup):
         if type(opts) is c10d.BarrierOptions and self._shortcut.barrier(opts):
             return _DONE
         given = _options(c10d.BarrierOptions, [opts], named)
-        return self._launch(operations.barrier(self._wire), given)
+        return self._launch(operations.barrier(self._transport), given)
 
     @_operation
     def monitored_barrier(
@@ -135,12 +137,14 @@ class Group(PythonGroup):
         """Every rank that waits is told of all that are missing, whatever `wait_all_ranks` says."""
         opts = _options(c10d.BarrierOptions, [timeout], {})
         opts.asyncOp = False
-        self._launch(operations.barrier(self._wire, "monitored_barrier"), opts)
+        self._launch(operations.barrier(self._transport, "monitored_barrier"), opts)
 
     @_operation
     def broadcast(self, tensors: Tensors, *options: object, **named: object) -> Work:
         opts = _options(c10d.BroadcastOptions, options, named)
-        return self._launch(operations.broadcast(self._wire, _only(tensors), opts.rootRank), opts)
+        return self._launch(
+            operations.broadcast(self._transport, _only(tensors), opts.rootRank), opts
+        )
 
     @_operation
     def allreduce(
@@ -149,7 +153,7 @@ class Group(PythonGroup):
         if type(opts) is c10d.AllreduceOptions and self._shortcut.all_reduce(tensors, opts):
             return _DONE
         given = _options(c10d.AllreduceOptions, [opts, *options], named)
-        operation = operations.all_reduce(self._wire, _only(tensors), given.reduceOp)
+        operation = operations.all_reduce(self._transport, _only(tensors), given.reduceOp)
         return self._launch(operation, given)
 
     @_operation
@@ -157,13 +161,13 @@ class Group(PythonGroup):
         self, tensors: Sequence[Tensor], *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.AllreduceCoalescedOptions, options, named)
-        steps = [operations.all_reduce(self._wire, each, opts.reduceOp) for each in tensors]
-        return self._launch(operations.in_sequence("all_reduce", steps), opts)
+        parts = [operations.all_reduce(self._transport, each, opts.reduceOp) for each in tensors]
+        return self._launch(operations.in_sequence("all_reduce", parts), opts)
 
     @_operation
     def reduce(self, tensors: Tensors, *options: object, **named: object) -> Work:
         opts = _options(c10d.ReduceOptions, options, named)
-        operation = operations.reduce(self._wire, _only(tensors), opts.reduceOp, opts.rootRank)
+        operation = operations.reduce(self._transport, _only(tensors), opts.reduceOp, opts.rootRank)
         return self._launch(operation, opts)
 
     @_operation
@@ -171,7 +175,9 @@ class Group(PythonGroup):
         self, outputs: TensorLists, inputs: Tensors, *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.AllgatherOptions, options, named)
-        return self._launch(operations.all_gather(self._wire, _list(outputs), _only(inputs)), opts)
+        return self._launch(
+            operations.all_gather(self._transport, _list(outputs), _only(inputs)), opts
+        )
 
     @_operation
     def allgather_coalesced(
@@ -184,11 +190,11 @@ class Group(PythonGroup):
         opts = _options(c10d.AllgatherOptions, options, named)
         if any(len(outputs) != len(inputs) for outputs in by_rank):
             raise ValueError(f"all_gather: each rank's list needs {len(inputs)} tensors")
-        steps = [
-            operations.all_gather(self._wire, [outputs[at] for outputs in by_rank], tensor)
+        parts = [
+            operations.all_gather(self._transport, [outputs[at] for outputs in by_rank], tensor)
             for at, tensor in enumerate(inputs)
         ]
-        operation = operations.in_sequence("all_gather", steps)
+        operation = operations.in_sequence("all_gather", parts)
         operation.outputs = [tensor for outputs in by_rank for tensor in outputs]
         return self._launch(operation, opts)
 
@@ -197,7 +203,7 @@ class Group(PythonGroup):
         self, output: Tensor, input: Tensor, *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.AllgatherOptions, options, named)
-        return self._launch(operations.all_gather_single(self._wire, output, input), opts)
+        return self._launch(operations.all_gather_single(self._transport, output, input), opts)
 
     @_operation
     def all_gather_single_coalesced(
@@ -205,15 +211,15 @@ class Group(PythonGroup):
     ) -> Work:
         opts = _options(c10d.AllgatherOptions, options, named)
         pairs = zip(outputs, inputs, strict=True)
-        steps = [operations.all_gather_single(self._wire, *pair) for pair in pairs]
-        return self._launch(operations.in_sequence("all_gather", steps), opts)
+        parts = [operations.all_gather_single(self._transport, *pair) for pair in pairs]
+        return self._launch(operations.in_sequence("all_gather", parts), opts)
 
     @_operation
     def gather(
         self, outputs: TensorLists, inputs: Tensors, *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.GatherOptions, options, named)
-        operation = operations.gather(self._wire, _list(outputs), _only(inputs), opts.rootRank)
+        operation = operations.gather(self._transport, _list(outputs), _only(inputs), opts.rootRank)
         return self._launch(operation, opts)
 
     @_operation
@@ -221,7 +227,9 @@ class Group(PythonGroup):
         self, outputs: Tensors, inputs: TensorLists, *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.ScatterOptions, options, named)
-        operation = operations.scatter(self._wire, _only(outputs), _list(inputs), opts.rootRank)
+        operation = operations.scatter(
+            self._transport, _only(outputs), _list(inputs), opts.rootRank
+        )
         return self._launch(operation, opts)
 
     @_operation
@@ -230,14 +238,16 @@ class Group(PythonGroup):
     ) -> Work:
         opts = _options(c10d.ReduceScatterOptions, options, named)
         output, op = _only(outputs), opts.reduceOp
-        return self._launch(operations.reduce_scatter(self._wire, output, _list(inputs), op), opts)
+        return self._launch(
+            operations.reduce_scatter(self._transport, output, _list(inputs), op), opts
+        )
 
     @_operation
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.ReduceScatterOptions, options, named)
-        operation = operations.reduce_scatter_single(self._wire, output, input, opts.reduceOp)
+        operation = operations.reduce_scatter_single(self._transport, output, input, opts.reduceOp)
         return self._launch(operation, opts)
 
     @_operation
@@ -245,18 +255,18 @@ class Group(PythonGroup):
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.ReduceScatterOptions, options, named)
-        steps = [
-            operations.reduce_scatter_single(self._wire, output, tensor, opts.reduceOp)
+        parts = [
+            operations.reduce_scatter_single(self._transport, output, tensor, opts.reduceOp)
             for output, tensor in zip(outputs, inputs, strict=True)
         ]
-        return self._launch(operations.in_sequence("reduce_scatter", steps), opts)
+        return self._launch(operations.in_sequence("reduce_scatter", parts), opts)
 
     @_operation
     def alltoall(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], *options: object, **named: object
     ) -> Work:
         opts = _options(c10d.AllToAllOptions, options, named)
-        return self._launch(operations.all_to_all(self._wire, outputs, inputs), opts)
+        return self._launch(operations.all_to_all(self._transport, outputs, inputs), opts)
 
     @_operation
     def all_to_all_single(
@@ -270,7 +280,9 @@ class Group(PythonGroup):
     ) -> Work:
         opts = _options(c10d.AllToAllOptions, options, named)
         splits = output_split_sizes, input_split_sizes
-        return self._launch(operations.all_to_all_single(self._wire, output, input, *splits), opts)
+        return self._launch(
+            operations.all_to_all_single(self._transport, output, input, *splits), opts
+        )
 
     # The names that torch used before 2.13.
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -299,18 +311,18 @@ class Group(PythonGroup):
         works, self._batch = self._batch or [], None
         return Batch(f"{self._who}: a batch of operations", works)
 
-    def _launch(self, operation: Operation, opts: _Options) -> Work:
+    def _launch(self, operation: Operation, opts: _CollectiveOptions) -> Work:
         name = operation.name
         self._check_open(name)
         access = TensorAccess(name, [*operation.inputs, *operation.outputs])
-        step = functools.partial(self._run, operation, access, seconds_of(opts.timeout))
+        action = functools.partial(self._run, operation, access, seconds_of(opts.timeout))
         blocking, profiling, queue = not opts.asyncOp, is_profiling(), self._queue
         if blocking and not (profiling or queue.entries or queue.is_busy):
-            queue.run(name, step)
+            queue.run(name, action)
             return _DONE
         end_profile = profile(f"{self._backend}:{name}", operation.inputs) if profiling else None
         work = QueuedWork(f"{self._who}: {name}", operation.outputs, access.device, end_profile)
-        queue.submit(name, step, work)
+        queue.submit(name, action, work)
         if blocking:
             work.wait()
         elif self._batch is not None:
@@ -318,23 +330,27 @@ class Group(PythonGroup):
         return work
 
     def _run(self, operation: Operation, access: TensorAccess, timeout: float | None) -> None:
-        name, wire = operation.name, self._wire
-        wire.begin(name, timeout, access.lent)
+        name, transport = operation.name, self._transport
+        transport.begin(name, timeout, access.lent)
         if self._compares_calls:
             self._compare(operation)
         if not (operation.inputs or operation.outputs):
             return operation.run(access)
         with access.after_stream():
-            wire.notices.check(name)  # or this would write to the tensors of a rank that gave up
+            transport.notices.check(
+                name
+            )  # or this would write to the tensors of a rank that gave up
             operation.run(access)
-            wire.notices.check(name)
-            wire.end()
+            transport.notices.check(name)
+            transport.end()
             access.finish(f"{self._who}: {name}")
 
     def _compare(self, operation: Operation) -> None:
-        self._wire.barrier()  # under the call's own timeout
-        terms = self._team.allgather(operation.terms(), operation.name, self._wire.check)
-        if difference := disagreement(terms):
+        self._transport.barrier()  # under the call's own timeout
+        summaries = self._team.allgather(
+            operation.summarize(), operation.name, self._transport.check
+        )
+        if difference := disagreement(summaries):
             raise Refusal(
                 f"{self._who}: Detected mismatch between collectives on ranks, numbered within "
                 f"the group: {difference}"
@@ -365,7 +381,7 @@ def _shut_down_all() -> None:
         group.shutdown()
 
 
-def _options(kind: type, given: Sequence[object], named: dict[str, object]) -> _Options:
+def _options(kind: type, given: Sequence[object], named: dict[str, object]) -> _CollectiveOptions:
     """torch passes an options object. Direct callers may pass a root, a ReduceOp and a timeout."""
     opts: Any = named.get("opts", given[0] if given else None)
     if hasattr(opts, "asyncOp"):
@@ -399,9 +415,9 @@ _SUM = dist.ReduceOp.SUM
 
 
 class Shortcut:
-    def __init__(self, queue: OperationQueue, wire: Collectives, enabled: bool) -> None:
+    def __init__(self, queue: OperationQueue, transport: Collectives, enabled: bool) -> None:
         self.enabled = enabled
-        self._queue, self._wire = queue, wire
+        self._queue, self._transport = queue, transport
         mpi = library.start()
         self._datatypes = {dtype: getattr(mpi, name) for dtype, (name, _) in NATIVE.items()}
 
@@ -410,7 +426,7 @@ class Shortcut:
             return False
         if self._queue.entries or self._queue.is_busy:
             return False
-        self._queue.run("barrier", self._wire.begin_barrier)
+        self._queue.run("barrier", self._transport.begin_barrier)
         return True
 
     def all_reduce(
@@ -436,5 +452,5 @@ class Shortcut:
             and not (queue.entries or queue.is_busy)
         ):
             return False
-        queue.run("all_reduce", self._wire.sum_small, tensor, address, length, datatype)
+        queue.run("all_reduce", self._transport.sum_small, tensor, address, length, datatype)
         return True

@@ -1,4 +1,4 @@
-"""Each collective as data: its checked arguments, and the steps that carry it out later."""
+"""Each collective as data: its checked arguments, and the parts that carry it out later."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from mpirpc.distributed._reductions import reducer_for
 
 
 @dataclass
-class Terms:
+class CallSummary:
     """One rank's side of a collective."""
 
     call: str  # must be the same on every rank
@@ -34,16 +34,16 @@ def describe(tensor: torch.Tensor) -> str:
     return f"{layout}{tensor.dtype} of shape {list(tensor.shape)}"
 
 
-def disagreement(terms: Sequence[Terms]) -> str | None:
-    """Both sides of the first difference among the ranks' terms."""
+def disagreement(summarize: Sequence[CallSummary]) -> str | None:
+    """Both sides of the first difference among the ranks' summarize."""
     callers: dict[str, list[int]] = {}
-    for rank, each in enumerate(terms):
+    for rank, each in enumerate(summarize):
         callers.setdefault(each.call, []).append(rank)
     if len(callers) > 1:
         return "; ".join(f"{name_ranks(ranks)} called {call}" for call, ranks in callers.items())
-    for sender, each in enumerate(terms):
+    for sender, each in enumerate(summarize):
         for receiver, sent in each.sends.items():
-            if (expected := terms[receiver].receives.get(sender)) != sent:
+            if (expected := summarize[receiver].receives.get(sender)) != sent:
                 return (
                     f"in {each.call}, rank {sender} sends {sent}, "
                     f"but rank {receiver} expects {expected}"
@@ -57,75 +57,83 @@ class Operation:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     run: Callable[[TensorAccess], None]
-    terms: Callable[[], Terms]
+    summarize: Callable[[], CallSummary]
 
 
-def in_sequence(name: str, steps: Sequence[Operation]) -> Operation:
+def in_sequence(name: str, parts: Sequence[Operation]) -> Operation:
     """A coalesced collective."""
 
     def run(access: TensorAccess) -> None:
-        for step in steps:
-            access.lent.clear()  # or each step would check the tensors of all before it
-            step.run(access)
+        for part in parts:
+            access.lent.clear()  # or each part would check the tensors of all before it
+            part.run(access)
 
-    inputs = [tensor for step in steps for tensor in step.inputs]
-    outputs = [tensor for step in steps for tensor in step.outputs]
+    inputs = [tensor for part in parts for tensor in part.inputs]
+    outputs = [tensor for part in parts for tensor in part.outputs]
     return Operation(
-        name, inputs, outputs, run, lambda: Terms(", ".join(step.terms().call for step in steps))
+        name,
+        inputs,
+        outputs,
+        run,
+        lambda: CallSummary(", ".join(part.summarize().call for part in parts)),
     )
 
 
-def barrier(wire: Collectives, name: str = "barrier") -> Operation:
-    return Operation(name, [], [], lambda _: wire.barrier(), lambda: Terms(f"{name}()"))
+def barrier(transport: Collectives, name: str = "barrier") -> Operation:
+    return Operation(name, [], [], lambda _: transport.barrier(), lambda: CallSummary(f"{name}()"))
 
 
-def broadcast(wire: Collectives, tensor: Tensor, root: int) -> Operation:
-    _check_root(wire, "broadcast", root)
+def broadcast(transport: Collectives, tensor: Tensor, root: int) -> Operation:
+    _check_root(transport, "broadcast", root)
 
     def run(access: TensorAccess) -> None:
-        wire.broadcast(
-            (access.read if wire.rank == root else access.write)(tensor, host=True), root
+        transport.broadcast(
+            (access.read if transport.rank == root else access.write)(tensor, host=True), root
         )
 
-    return Operation("broadcast", [tensor], [tensor], run, _terms("broadcast", [tensor], root=root))
+    return Operation(
+        "broadcast", [tensor], [tensor], run, _summarizer("broadcast", [tensor], root=root)
+    )
 
 
-def all_reduce(wire: Collectives, tensor: Tensor, op: dist.ReduceOp) -> Operation:
-    how = reducer_for(op, tensor.dtype)
-    if tensor.is_sparse and how.op not in ("SUM", "AVG"):
-        raise ValueError(f"all_reduce of a sparse tensor takes SUM or AVG, not {how.op}")
+def all_reduce(transport: Collectives, tensor: Tensor, op: dist.ReduceOp) -> Operation:
+    reducer = reducer_for(op, tensor.dtype)
+    if tensor.is_sparse and reducer.op not in ("SUM", "AVG"):
+        raise ValueError(f"all_reduce of a sparse tensor takes SUM or AVG, not {reducer.op}")
 
     def run(access: TensorAccess) -> None:
         if tensor.is_sparse:
-            _sum_sparse(wire, access, tensor, average=how.op == "AVG")
+            _sum_sparse(transport, access, tensor, average=reducer.op == "AVG")
         else:
             buffer = access.update(tensor, host=True)
-            if how.op == "PREMUL_SUM":
+            if reducer.op == "PREMUL_SUM":
                 buffer[:] = _contribution(access, tensor, op)
-            wire.allreduce(buffer, how)
+            transport.allreduce(buffer, reducer)
 
-    terms = _terms("all_reduce", [tensor], op=how.op)
-    return Operation("all_reduce", [tensor], [tensor], run, terms)
+    summarize = _summarizer("all_reduce", [tensor], op=reducer.op)
+    return Operation("all_reduce", [tensor], [tensor], run, summarize)
 
 
-def _sum_sparse(wire: Collectives, access: TensorAccess, tensor: Tensor, average: bool) -> None:
+def _sum_sparse(
+    transport: Collectives, access: TensorAccess, tensor: Tensor, average: bool
+) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         mine = tensor.coalesce()
         count = access.copy(torch.tensor([mine.values().shape[0]], device="cpu"))
-        counts = access.copy(count.expand(wire.size))
-        wire.allgather(bytes_of(count), bytes_of(counts))
+        counts = access.copy(count.expand(transport.size))
+        transport.allgather(bytes_of(count), bytes_of(counts))
         gathered = []
         for part in (mine.indices().T, mine.values()):
             joined = access.allocate((int(counts.sum()), *part.shape[1:]), part)
             blocks = [*map(bytes_of, joined.split(counts.tolist()))]
-            wire.allgather_blocks(bytes_of(access.copy(part)), blocks)
+            transport.allgather_blocks(bytes_of(access.copy(part)), blocks)
             gathered.append(joined.to(tensor.device, copy=True))
         indices, values = gathered
         total = torch.sparse_coo_tensor(
             indices.T, values, tensor.shape, device=tensor.device, check_invariants=True
         ).coalesce()
         if average:
-            total.div_(wire.size, rounding_mode=None if _is_inexact(total) else "trunc")
+            total.div_(transport.size, rounding_mode=None if _is_inexact(total) else "trunc")
         tensor.copy_(total)
 
 
@@ -133,49 +141,51 @@ def _is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def reduce(wire: Collectives, tensor: Tensor, op: dist.ReduceOp, root: int) -> Operation:
-    _check_root(wire, "reduce", root)
-    how = reducer_for(op, tensor.dtype)
+def reduce(transport: Collectives, tensor: Tensor, op: dist.ReduceOp, root: int) -> Operation:
+    _check_root(transport, "reduce", root)
+    reducer = reducer_for(op, tensor.dtype)
 
     def run(access: TensorAccess) -> None:
-        if wire.rank != root:
+        if transport.rank != root:
             buffer = _contribution(access, tensor, op)
         else:
             buffer = access.update(tensor, host=True)
-            if how.op == "PREMUL_SUM":
+            if reducer.op == "PREMUL_SUM":
                 buffer[:] = _contribution(access, tensor, op)
-        wire.reduce(buffer, how, root)
+        transport.reduce(buffer, reducer, root)
 
-    terms = _terms("reduce", [tensor], op=how.op, root=root)
-    return Operation("reduce", [tensor], [tensor], run, terms)
+    summarize = _summarizer("reduce", [tensor], op=reducer.op, root=root)
+    return Operation("reduce", [tensor], [tensor], run, summarize)
 
 
 def reduce_scatter(
-    wire: Collectives, output: Tensor, inputs: Sequence[Tensor], op: dist.ReduceOp
+    transport: Collectives, output: Tensor, inputs: Sequence[Tensor], op: dist.ReduceOp
 ) -> Operation:
-    _check_list(wire, "reduce_scatter", inputs, output)
-    how = reducer_for(op, output.dtype)
+    _check_list(transport, "reduce_scatter", inputs, output)
+    reducer = reducer_for(op, output.dtype)
 
     def run(access: TensorAccess) -> None:
         blocks = [_contribution(access, tensor, op) for tensor in inputs]
-        wire.reduce_scatter(blocks, access.write(output, host=True), how)
+        transport.reduce_scatter(blocks, access.write(output, host=True), reducer)
 
-    terms = _terms("reduce_scatter", inputs, op=how.op)
-    return Operation("reduce_scatter", inputs, [output], run, terms)
+    summarize = _summarizer("reduce_scatter", inputs, op=reducer.op)
+    return Operation("reduce_scatter", inputs, [output], run, summarize)
 
 
 def reduce_scatter_single(
-    wire: Collectives, output: Tensor, joined: Tensor, op: dist.ReduceOp
+    transport: Collectives, output: Tensor, joined: Tensor, op: dist.ReduceOp
 ) -> Operation:
-    _check_joined(wire, "reduce_scatter", joined, output)
-    how = reducer_for(op, output.dtype)
+    _check_joined(transport, "reduce_scatter", joined, output)
+    reducer = reducer_for(op, output.dtype)
 
     def run(access: TensorAccess) -> None:
         if into := access.write(output, host=True):
-            wire.reduce_scatter(pieces(_contribution(access, joined, op), len(into)), into, how)
+            transport.reduce_scatter(
+                pieces(_contribution(access, joined, op), len(into)), into, reducer
+            )
 
-    terms = _terms("reduce_scatter_single", [joined], op=how.op)
-    return Operation("reduce_scatter", [joined], [output], run, terms)
+    summarize = _summarizer("reduce_scatter_single", [joined], op=reducer.op)
+    return Operation("reduce_scatter", [joined], [output], run, summarize)
 
 
 def _contribution(access: TensorAccess, tensor: Tensor, op: dist.ReduceOp) -> memoryview:
@@ -184,71 +194,83 @@ def _contribution(access: TensorAccess, tensor: Tensor, op: dist.ReduceOp) -> me
     return bytes_of(access.copy(access.as_called(tensor).detach() * _torch_private.scale_of(op)))
 
 
-def all_gather(wire: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> Operation:
-    _check_list(wire, "all_gather", outputs, tensor)
+def all_gather(transport: Collectives, outputs: Sequence[Tensor], tensor: Tensor) -> Operation:
+    _check_list(transport, "all_gather", outputs, tensor)
     length = tensor.nbytes
     is_small = 0 < length <= collectives.SMALL_BYTES and all(t.nbytes == length for t in outputs)
 
     def run(access: TensorAccess) -> None:
-        if is_small and not wire.relays:
+        if is_small and not transport.relays:
             own = access.as_called(tensor)
-            joined = bytes_of(access.allocate((wire.size, own.numel()), own))
-            wire.allgather(access.read(tensor, host=True), joined)
+            joined = bytes_of(access.allocate((transport.size, own.numel()), own))
+            transport.allgather(access.read(tensor, host=True), joined)
             for output, block in zip(outputs, pieces(joined, length), strict=True):
                 access.write(output, host=True)[:] = block
         else:
             blocks = [*map(access.write, outputs)]
-            wire.allgather_blocks(access.read(tensor), blocks)
+            transport.allgather_blocks(access.read(tensor), blocks)
 
     # Each rank's own place shows its input, whose shape is otherwise not compared.
-    shown = [tensor if rank == wire.rank else each for rank, each in enumerate(outputs)]
-    return Operation("all_gather", [tensor], outputs, run, _terms("all_gather", shown))
+    shown = [tensor if rank == transport.rank else each for rank, each in enumerate(outputs)]
+    return Operation("all_gather", [tensor], outputs, run, _summarizer("all_gather", shown))
 
 
-def all_gather_single(wire: Collectives, joined: Tensor, tensor: Tensor) -> Operation:
-    _check_joined(wire, "all_gather", joined, tensor)
+def all_gather_single(transport: Collectives, joined: Tensor, tensor: Tensor) -> Operation:
+    _check_joined(transport, "all_gather", joined, tensor)
 
     def run(access: TensorAccess) -> None:
         part, whole = access.as_called(tensor), access.as_called(joined)
         host = part.nbytes <= collectives.SMALL_BYTES  # then it is a collective of MPI's
         into = access.write(joined, host=host)
-        in_place = part.data_ptr() == whole.data_ptr() + wire.rank * part.nbytes
-        mine = access.read(tensor, host=host) if in_place else _apart(access, tensor, joined, host)
-        wire.allgather(mine, into)
+        in_place = part.data_ptr() == whole.data_ptr() + transport.rank * part.nbytes
+        mine = (
+            access.read(tensor, host=host)
+            if in_place
+            else _read_without_overlap(access, tensor, joined, host)
+        )
+        transport.allgather(mine, into)
 
-    return Operation("all_gather", [tensor], [joined], run, _terms("all_gather_single", [tensor]))
+    return Operation(
+        "all_gather", [tensor], [joined], run, _summarizer("all_gather_single", [tensor])
+    )
 
 
-def gather(wire: Collectives, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> Operation:
-    _check_root(wire, "gather", root)
-    if wire.rank == root:
-        _check_list(wire, "gather", outputs, tensor)
-    receives = dict(enumerate(outputs)) if wire.rank == root else {}
+def gather(
+    transport: Collectives, outputs: Sequence[Tensor], tensor: Tensor, root: int
+) -> Operation:
+    _check_root(transport, "gather", root)
+    if transport.rank == root:
+        _check_list(transport, "gather", outputs, tensor)
+    receives = dict(enumerate(outputs)) if transport.rank == root else {}
 
     def move(sources: list[memoryview], targets: list[memoryview]) -> None:
-        wire.gather(sources[0], targets, root)
+        transport.gather(sources[0], targets, root)
 
     return _exchange(move, "gather", f"root={root}", {root: tensor}, receives, describe)
 
 
-def scatter(wire: Collectives, output: Tensor, inputs: Sequence[Tensor], root: int) -> Operation:
-    _check_root(wire, "scatter", root)
-    if wire.rank == root:
-        _check_list(wire, "scatter", inputs, output)
-    sends = dict(enumerate(inputs)) if wire.rank == root else {}
+def scatter(
+    transport: Collectives, output: Tensor, inputs: Sequence[Tensor], root: int
+) -> Operation:
+    _check_root(transport, "scatter", root)
+    if transport.rank == root:
+        _check_list(transport, "scatter", inputs, output)
+    sends = dict(enumerate(inputs)) if transport.rank == root else {}
 
     def move(sources: list[memoryview], targets: list[memoryview]) -> None:
-        wire.scatter(sources, targets[0], root)
+        transport.scatter(sources, targets[0], root)
 
     return _exchange(move, "scatter", f"root={root}", sends, {root: output}, describe)
 
 
-def all_to_all(wire: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Operation:
-    _check_count(wire, "all_to_all", outputs)
-    _check_list(wire, "all_to_all", inputs, outputs[wire.rank])
+def all_to_all(
+    transport: Collectives, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> Operation:
+    _check_count(transport, "all_to_all", outputs)
+    _check_list(transport, "all_to_all", inputs, outputs[transport.rank])
     sends, receives = dict(enumerate(inputs)), dict(enumerate(outputs))
     return _exchange(
-        wire.all_to_all,
+        transport.all_to_all,
         "all_to_all",
         "",
         sends,
@@ -273,15 +295,15 @@ def _exchange(
         ]
         move(sources, [*map(access.write, receives.values())])
 
-    def terms() -> Terms:
+    def summarize() -> CallSummary:
         sides = ({peer: show(each) for peer, each in side.items()} for side in (sends, receives))
-        return Terms(f"{name}({arguments})", *sides)
+        return CallSummary(f"{name}({arguments})", *sides)
 
-    return Operation(name, list(sends.values()), list(receives.values()), run, terms)
+    return Operation(name, list(sends.values()), list(receives.values()), run, summarize)
 
 
 def all_to_all_single(
-    wire: Collectives,
+    transport: Collectives,
     output: Tensor,
     tensor: Tensor,
     output_splits: Sequence[int],
@@ -289,11 +311,14 @@ def all_to_all_single(
 ) -> Operation:
     name = "all_to_all"
     _check_dtypes(name, [output], tensor)
-    sent, received = _counts(wire, tensor, input_splits), _counts(wire, output, output_splits)
-    if sent[wire.rank] != received[wire.rank]:
+    sent, received = (
+        _counts(transport, tensor, input_splits),
+        _counts(transport, output, output_splits),
+    )
+    if sent[transport.rank] != received[transport.rank]:
         raise ValueError(
-            f"{name}: rank {wire.rank} sends itself {sent[wire.rank]} elements, "
-            f"but expects {received[wire.rank]}"
+            f"{name}: rank {transport.rank} sends itself {sent[transport.rank]} elements, "
+            f"but expects {received[transport.rank]}"
         )
 
     itemsize = tensor.itemsize
@@ -303,29 +328,33 @@ def all_to_all_single(
         return [buffer[start:end] for start, end in itertools.pairwise(edges)]
 
     def run(access: TensorAccess) -> None:
-        source = _apart(access, tensor, output)
-        wire.all_to_all(cut(source, sent), cut(access.write(output), received))
+        source = _read_without_overlap(access, tensor, output)
+        transport.all_to_all(cut(source, sent), cut(access.write(output), received))
 
-    def terms() -> Terms:
+    def summarize() -> CallSummary:
         sides = (
             {peer: f"{count} of {tensor.dtype}" for peer, count in enumerate(side)}
             for side in (sent, received)
         )
-        return Terms("all_to_all_single()", *sides)
+        return CallSummary("all_to_all_single()", *sides)
 
-    return Operation(name, [tensor], [output], run, terms)
+    return Operation(name, [tensor], [output], run, summarize)
 
 
-def _counts(wire: Collectives, tensor: Tensor, splits: Sequence[int]) -> list[int]:
+def _counts(transport: Collectives, tensor: Tensor, splits: Sequence[int]) -> list[int]:
     """How many elements of the tensor belong to each rank."""
     rows = tensor.shape[0] if tensor.dim() else 1
-    splits = [int(split) for split in splits] or [rows // wire.size] * wire.size
-    if len(splits) != wire.size or sum(splits) != rows or min(splits) < 0:
-        raise ValueError(f"all_to_all: cannot split {rows} rows as {splits} over {wire.size} ranks")
+    splits = [int(split) for split in splits] or [rows // transport.size] * transport.size
+    if len(splits) != transport.size or sum(splits) != rows or min(splits) < 0:
+        raise ValueError(
+            f"all_to_all: cannot split {rows} rows as {splits} over {transport.size} ranks"
+        )
     return [split * math.prod(tensor.shape[1:]) for split in splits]
 
 
-def _apart(access: TensorAccess, tensor: Tensor, output: Tensor, host: bool = False) -> memoryview:
+def _read_without_overlap(
+    access: TensorAccess, tensor: Tensor, output: Tensor, host: bool = False
+) -> memoryview:
     """The tensor's values, copied if they lie where MPI will write."""
     tensor, output = access.as_called(tensor), access.as_called(output)
     distance = tensor.data_ptr() - output.data_ptr()
@@ -333,22 +362,24 @@ def _apart(access: TensorAccess, tensor: Tensor, output: Tensor, host: bool = Fa
     return bytes_of(access.copy(tensor)) if overlaps else access.read(tensor, host=host)
 
 
-def _terms(name: str, tensors: Sequence[Tensor], **arguments: object) -> Callable[[], Terms]:
-    def terms() -> Terms:
+def _summarizer(
+    name: str, tensors: Sequence[Tensor], **arguments: object
+) -> Callable[[], CallSummary]:
+    def summarize() -> CallSummary:
         words = [*map(describe, tensors), *(f"{key}={each}" for key, each in arguments.items())]
-        return Terms(f"{name}({', '.join(words)})")
+        return CallSummary(f"{name}({', '.join(words)})")
 
-    return terms
-
-
-def _check_root(wire: Collectives, name: str, root: int) -> None:
-    if not 0 <= root < wire.size:
-        raise ValueError(f"{name}: invalid root rank {root} in a group of {wire.size}")
+    return summarize
 
 
-def _check_count(wire: Collectives, name: str, tensors: Sequence[Tensor]) -> None:
-    if len(tensors) != wire.size:
-        raise ValueError(f"{name} needs {wire.size} tensors, one per rank, not {len(tensors)}")
+def _check_root(transport: Collectives, name: str, root: int) -> None:
+    if not 0 <= root < transport.size:
+        raise ValueError(f"{name}: invalid root rank {root} in a group of {transport.size}")
+
+
+def _check_count(transport: Collectives, name: str, tensors: Sequence[Tensor]) -> None:
+    if len(tensors) != transport.size:
+        raise ValueError(f"{name} needs {transport.size} tensors, one per rank, not {len(tensors)}")
 
 
 def _check_dtypes(name: str, tensors: Sequence[Tensor], own: Tensor) -> None:
@@ -357,20 +388,20 @@ def _check_dtypes(name: str, tensors: Sequence[Tensor], own: Tensor) -> None:
             raise ValueError(f"{name}: tensors have both {tensor.dtype} and {own.dtype}")
 
 
-def _check_list(wire: Collectives, name: str, tensors: Sequence[Tensor], own: Tensor) -> None:
-    _check_count(wire, name, tensors)
+def _check_list(transport: Collectives, name: str, tensors: Sequence[Tensor], own: Tensor) -> None:
+    _check_count(transport, name, tensors)
     _check_dtypes(name, tensors, own)
-    if tensors[wire.rank].numel() != own.numel():
+    if tensors[transport.rank].numel() != own.numel():
         raise ValueError(
             f"{name}: the tensor has shape {list(own.shape)}, but its place in the list, "
-            f"{wire.rank}, has {list(tensors[wire.rank].shape)}"
+            f"{transport.rank}, has {list(tensors[transport.rank].shape)}"
         )
 
 
-def _check_joined(wire: Collectives, name: str, joined: Tensor, part: Tensor) -> None:
+def _check_joined(transport: Collectives, name: str, joined: Tensor, part: Tensor) -> None:
     _check_dtypes(name, [joined], part)
-    if joined.numel() != part.numel() * wire.size:
+    if joined.numel() != part.numel() * transport.size:
         raise ValueError(
-            f"{name}: a tensor of shape {list(joined.shape)} is not {wire.size} times the size of "
-            f"one of shape {list(part.shape)}"
+            f"{name}: a tensor of shape {list(joined.shape)} is not {transport.size} times the "
+            f"size of one of shape {list(part.shape)}"
         )

@@ -1,10 +1,19 @@
-"""Runs one group's collectives in the order of their calls.
+"""Runs one group's collectives in the order of their calls, and records when the group fails.
 
-A blocking call on an idle queue runs on the caller's thread, which saves two hand-offs. All others
-queue for the queue's thread. `_turn` is held while a collective runs. The queue stays busy through
-a future's callbacks, and a collective that a callback starts goes before those queued (PowerSGD's
-hook does that). So every rank gets the same order, whatever the timing. A second thread fails
-the queue if callbacks hold it up for the group's timeout, since they may be waiting for it.
+MPI matches collectives by their order, so every rank must run them in the same order, whatever the
+timing of its threads. There are three cases:
+
+- A blocking call on an idle queue runs on the caller's thread, which saves two hand-offs.
+- Any other call is queued for the queue's thread.
+- A collective that a future's callback starts, as PowerSGD's hook does, runs at once on the queue's
+  thread, ahead of those that are queued. If it were appended, its place would depend on how far the
+  main thread had got, which differs between ranks. For the same reason the queue counts as busy
+  while callbacks run.
+
+A callback that waits for a later collective's future would block the queue for ever. So a second
+thread, the guard, fails the queued collectives once callbacks have run for the group's timeout.
+
+`_running` is held while a collective runs, and `_starting` guards the start of the thread.
 """
 
 from __future__ import annotations
@@ -29,11 +38,11 @@ class Refusal(MpirpcError):
 
 
 class GroupState:
-    def __init__(self, wire: Collectives, who: str) -> None:
+    def __init__(self, transport: Collectives, who: str) -> None:
         self.who = who
         self.failure: str | None = None
         self.stops_messages = False  # sends and receives outlive a collective that was waited out
-        self._wire = wire
+        self._transport = transport
 
     @uninterruptible
     def fail(self, name: str, error: BaseException) -> BaseException:
@@ -44,9 +53,9 @@ class GroupState:
         if self.failure is None:
             is_ours = isinstance(ours, MpirpcError)
             self.failure = str(ours) if is_ours else f"{title} was stopped by {ours!r}"
-        if is_urgent and not self._wire.aborted:
-            self.stops_messages = self._wire.aborted = True
-        self._wire.notices.send(is_urgent)
+        if is_urgent and not self._transport.aborted:
+            self.stops_messages = self._transport.aborted = True
+        self._transport.notices.send(is_urgent)
         return ours
 
     def refuse(self, name: str) -> NoReturn:
@@ -57,42 +66,42 @@ class GroupState:
         )
 
 
-Step = Callable[..., None]
-Entry = tuple[str, Step, Work]
+Action = Callable[..., None]
+Entry = tuple[str, Action, Work]
 
 _GUARD_SECONDS = 1.0
 
 
 class OperationQueue:
-    def __init__(self, wire: Collectives, state: GroupState) -> None:
+    def __init__(self, transport: Collectives, state: GroupState) -> None:
         # While neither of these two is true, a caller may use `run` itself.
         self.entries: collections.deque[Entry] = collections.deque()
         self.is_busy = False  # set before an entry leaves the queue
-        self._wire, self._state = wire, state
-        self._turn = threading.RLock()  # a signal's handler may come back in
+        self._transport, self._state = transport, state
+        self._running = threading.RLock()  # a signal's handler may come back in
         # Set before a collective starts and cleared after its end, so no exception can hide it.
-        self._unfinished: tuple[Step, tuple[object, ...]] | None = None
+        self._unfinished: tuple[Action, tuple[object, ...]] | None = None
         self._wakeups: SimpleQueue[bool] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._finishing_since: float | None = None
         self._starting = threading.Lock()
 
-    def run(self, name: str, step: Step, *arguments: object) -> None:
-        """Run a collective on this thread. `step` and its arguments hold all of its memory."""
-        with self._turn:
+    def run(self, name: str, action: Action, *arguments: object) -> None:
+        """Run a collective on this thread. `action` and its arguments hold all of its memory."""
+        with self._running:
             if self._state.failure is not None:
                 self._state.refuse(name)
             if self._unfinished is not None:
                 raise self._state.fail(name, self._overlap(name))
             try:
-                self._unfinished = step, arguments
-                step(*arguments)
+                self._unfinished = action, arguments
+                action(*arguments)
                 self._unfinished = None
             except Refusal:
                 self._unfinished = None
                 raise
             except BaseException as error:
-                quarantine.leak((step, arguments, self._wire))
+                quarantine.leak((action, arguments, self._transport))
                 ours = self._state.fail(name, error)
                 self._unfinished = None
                 raise ours from ours.__cause__
@@ -103,10 +112,10 @@ class OperationQueue:
             "group, as from a signal handler. Destroy the group and make a new one."
         )
 
-    def submit(self, name: str, step: Step, work: QueuedWork) -> None:
+    def submit(self, name: str, action: Action, work: QueuedWork) -> None:
         work.queue = self
         if self.is_current():
-            self._complete(name, step, work)
+            self._complete(name, action, work)
             return
         try:
             with self._starting:
@@ -116,7 +125,7 @@ class OperationQueue:
                     )
                     thread.start()
                     self._thread = thread
-            self.entries.append((name, step, work))
+            self.entries.append((name, action, work))
             self._wakeups.put(True)
         except BaseException as error:
             self._state.fail(name, error)
@@ -139,11 +148,11 @@ class OperationQueue:
                 f"{self._state.who}: a future's callback cannot destroy its own group"
             )
         self._wakeups.put(False)
-        with self._turn:
+        with self._running:
             # Then this is a signal's handler, and the queue's thread cannot get its turn.
             is_in_collective = self._unfinished is not None
         if is_in_collective:
-            quarantine.leak((self._unfinished, self._wire))
+            quarantine.leak((self._unfinished, self._transport))
             self._state.fail("a collective", MpirpcError("its group was destroyed under it"))
         elif self._thread is not None:
             self._thread.join()
@@ -164,7 +173,7 @@ class OperationQueue:
 
     def _guard(self, ended: threading.Event) -> None:
         while not ended.wait(_GUARD_SECONDS):
-            since, timeout = self._finishing_since, self._wire.team.timeout
+            since, timeout = self._finishing_since, self._transport.team.timeout
             if since and timeout and time.monotonic() > since + timeout:
                 for name, _, work in self._drain():
                     self._state.failure = (
@@ -181,12 +190,12 @@ class OperationQueue:
         except IndexError:
             return
 
-    def _complete(self, name: str, step: Step, work: Work) -> None:
+    def _complete(self, name: str, action: Action, work: Work) -> None:
         error, is_nested = None, self._finishing_since is not None
         self._finishing_since = None
         try:
             work.adopt_device()
-            self.run(name, step)
+            self.run(name, action)
         except BaseException as failure:
             error = failure
         self._finishing_since = time.monotonic()

@@ -25,7 +25,7 @@ from mpirpc._memory.views import check_intact, is_out_of_memory
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.failures import Notices, explained, is_interruption
-from mpirpc._mpi.transfer.p2p import GpuReceive, GpuSend, Port, Receive, Send
+from mpirpc._mpi.transfer.p2p import GpuReceive, GpuSend, P2pReceive, P2pSend, Port
 from mpirpc._mpi.waiting import POLLS_PER_CHECK, in_bursts, wait_until
 from mpirpc.distributed._access import TensorAccess
 from mpirpc.distributed._queue import GroupState
@@ -64,17 +64,17 @@ class Transfer(Work):
         self._settled = False  # MPI is not to be asked again
         self._outcome: BaseException | None = None
         self.watched = False  # a thread of its own waits for it
-        self._message: Any  # a Send if it is `sending`, and else a Receive
+        self._message: Any  # a P2pSend if it is `sending`, and else a P2pReceive
         if access.device is not None:
             self._message, length = self._on_gpu(tensor, peer, tag), tensor.nbytes
         else:
             # `update`, since a message may be shorter than the tensor
             buffer = access.read(tensor) if sending else access.update(tensor)
-            kind: Any = Send if sending else Receive
+            kind: Any = P2pSend if sending else P2pReceive
             self._message, length = kind(owner.port, buffer, peer, tag), len(buffer)
         self._test_message = in_bursts(self._message.test, length)
 
-    def _on_gpu(self, tensor: torch.Tensor, peer: Any, tag: int) -> Send | Receive:
+    def _on_gpu(self, tensor: torch.Tensor, peer: Any, tag: int) -> P2pSend | P2pReceive:
         try:
             loan = self._access.lend(tensor, is_written=not self.sending)
             return (GpuSend if self.sending else GpuReceive)(self._owner.port, loan, peer, tag)

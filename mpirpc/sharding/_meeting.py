@@ -23,7 +23,7 @@ T = TypeVar("T")
 FLOW_TAG, _NOTICE_TAG = 0, 1
 
 
-class Meeting:
+class RankMeeting:
     """`team` serves this operation alone, and is None in a fake world of one rank."""
 
     def __init__(self, team: Team | None, operation: str) -> None:
@@ -42,13 +42,13 @@ class Meeting:
         if self.notices is not None:
             self.notices.check(self.operation, only_urgent=True)
 
-    def share(self, step: Callable[[], T]) -> dict[int, T]:
-        """Every member's result of `step`, by its rank in the job. If one fails, all raise."""
+    def share(self, function: Callable[[], T]) -> dict[int, T]:
+        """Every member's result of `function`, by its rank in the job. If one fails, all raise."""
         results: dict[int, T] = {}
         fault: Exception | None = None
         cause = None
         try:
-            results[self.rank] = step()
+            results[self.rank] = function()
         except Exception as error:
             if interrupts.came_from_handler(error):
                 raise
@@ -65,9 +65,9 @@ class Meeting:
                 raise self.common(fault) from cause
         return {rank: result for each, _ in replies for rank, result in each.items()}
 
-    def agree(self, step: Callable[[], object]) -> list[int]:
-        """The members' ranks in the job, once `step` has described the same call on each."""
-        digests = self.share(lambda: xxhash.xxh3_64_digest(repr(step()).encode()))
+    def agree(self, function: Callable[[], object]) -> list[int]:
+        """The members' ranks in the job, once `function` has described the same call on each."""
+        digests = self.share(lambda: xxhash.xxh3_64_digest(repr(function()).encode()))
         first, *others = digests
         for other in others:
             if digests[other] != digests[first]:
@@ -81,9 +81,9 @@ class Meeting:
 
 
 @contextlib.contextmanager
-def meet(operation: str, comm: Members | None, timeout: float | None) -> Iterator[Meeting]:
+def meet(operation: str, comm: Members | None, timeout: float | None) -> Iterator[RankMeeting]:
     """The caller is `uninterruptible`, so that no signal comes before the others can be told."""
-    meeting = Meeting(_world.open_team(operation, comm, timeout), operation)
+    meeting = RankMeeting(_world.open_team(operation, comm, timeout), operation)
     team, notices = meeting.team, meeting.notices
     if team is None or notices is None:
         yield meeting

@@ -13,7 +13,7 @@ from mpirpc._memory.views import Loan
 from mpirpc._mpi.transfer import exchange, staged
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell
-from mpirpc.sharding._meeting import FLOW_TAG, Meeting
+from mpirpc.sharding._meeting import FLOW_TAG, RankMeeting
 
 Part = tuple[Box, torch.Tensor]
 Transfer = tuple[int, torch.Tensor]  # a rank of the team, and a contiguous tensor
@@ -26,7 +26,7 @@ def check_memory(tensors: Iterable[torch.Tensor]) -> None:
 
 @torch.no_grad()
 def move(
-    meeting: Meeting,
+    meeting: RankMeeting,
     members: Sequence[int],
     sources: Sequence[Cell],
     targets: Sequence[Cell],

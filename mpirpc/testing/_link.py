@@ -28,7 +28,7 @@ _SECONDS_BEFORE_DUMP = 8.0
 _PYTESTS_FRAMES = re.compile(r'  File "[^"]*/(_pytest|pluggy)/[^\n]*\n(    .*\n)*')
 
 
-class _State(NamedTuple):
+class _RankState(NamedTuple):
     failure: str | None
     report: registry.Report | None  # None once the rank is done, and waits for the others
 
@@ -42,7 +42,7 @@ class Link:
         self._lock = threading.RLock()
         self._stdout = os.dup(1)  # tests run with their output captured
         self._values: dict[int, list[tuple[str, Any]]] = {rank: [] for rank in range(self.size)}
-        self._states: dict[int, _State] = {}
+        self._states: dict[int, _RankState] = {}
         self._reporters: set[int] = set()  # the ranks that have raised the alarm
         self._activity = ""
         self._deadline: tuple[float, str] = (math.inf, "")
@@ -119,13 +119,13 @@ class Link:
                     self._reporters.add(rank)
                     self._mailbox.send(rank, ("state", self._state()))
 
-    def _state(self) -> _State:
+    def _state(self) -> _RankState:
         if self._is_done:
-            return _State(self._failure, None)
+            return _RankState(self._failure, None)
         report = registry.report(self.rank, (), full=True)
         stacks = {name: _PYTESTS_FRAMES.sub("", stack) for name, stack in report.stacks.items()}
         stacks.pop(_THREAD, None)
-        return _State(self._failure, report._replace(stacks=stacks))
+        return _RankState(self._failure, report._replace(stacks=stacks))
 
     def _stand_guard(self) -> None:
         while not self._stop.wait(_TICK):

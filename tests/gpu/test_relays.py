@@ -13,8 +13,8 @@ pytestmark = pytest.mark.mpi
 def test_blocks_on_a_gpu_are_packed_and_unpacked(route):
     dist.init_process_group("mpi")
     try:
-        rank, wire = dist.get_rank(), dist.group.WORLD._wire
-        wire.relays = wire._rounds.relays = wire._trees.relays = True
+        rank, transport = dist.get_rank(), dist.group.WORLD._transport
+        transport.relays = transport._rounds.relays = transport._trees.relays = True
         with on():
             gathered, swapped, parts = ([late(SMALL, 9), late(SMALL, 9)] for _ in range(3))
             dist.all_gather(gathered, late(SMALL, rank))

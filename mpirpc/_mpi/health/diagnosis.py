@@ -23,7 +23,7 @@ _RANKS_LISTED = 3  # with more that do the same, they share a line
 _SECONDS = re.compile(r"for ([0-9.]+) s\b")
 
 
-class Findings(NamedTuple):
+class JobReport(NamedTuple):
     reports: dict[int, Report]
     silent: dict[int, str]  # why each rank has not answered
 
@@ -43,7 +43,7 @@ def diagnose(timeout: float = ROLL_CALL_SECONDS) -> str:
     return render(*ask_everyone(timeout))
 
 
-def ask_everyone(timeout: float = ROLL_CALL_SECONDS) -> Findings:
+def ask_everyone(timeout: float = ROLL_CALL_SECONDS) -> JobReport:
     me = library.start().COMM_WORLD.rank
     reports = {me: registry.report(me, (), full=True)}
     silent: dict[int, str] = {}
@@ -56,7 +56,7 @@ def ask_everyone(timeout: float = ROLL_CALL_SECONDS) -> Findings:
             silent |= {
                 monitor.job_ranks[r]: monitor.why_silent(r) for r in ranks if r not in answers
             }
-    return Findings(reports, silent)
+    return JobReport(reports, silent)
 
 
 inquiry.answers[inquiry.ABOUT_JOB] = ask_everyone
@@ -74,7 +74,7 @@ def render(reports: Mapping[int, Report], silent: Mapping[int, str]) -> str:
     """First what each rank waits for, then the stacks. Ranks are those of COMM_WORLD."""
     alike: dict[tuple[str, ...], dict[int, list[str]]] = {}
     for rank in sorted({*reports, *silent}):
-        doings = [silent[rank]] if rank in silent else _doings(reports[rank], reports, silent)
+        doings = [silent[rank]] if rank in silent else _activities(reports[rank], reports, silent)
         alike.setdefault(tuple(_SECONDS.sub("", each) for each in doings), {})[rank] = doings
     by_first_rank: dict[int, list[str]] = {}
     for group in alike.values():
@@ -97,7 +97,9 @@ def render(reports: Mapping[int, Report], silent: Mapping[int, str]) -> str:
     return "\n".join(lines)
 
 
-def _doings(report: Report, reports: Mapping[int, Report], silent: Mapping[int, str]) -> list[str]:
+def _activities(
+    report: Report, reports: Mapping[int, Report], silent: Mapping[int, str]
+) -> list[str]:
     if report.exited:
         return ["has exited"]
     doings = [_waiting(wait, reports, silent) for wait in report.waits]

@@ -61,19 +61,19 @@ class Monitor:
         self._tolerant = library.tolerates_faults()
         self._rank = comm.rank
         self._processes = processes
-        before_me = [(self._rank - step) % comm.size for step in range(1, comm.size)]
+        before_me = [(self._rank - distance) % comm.size for distance in range(1, comm.size)]
         self._neighbours = [r for r in before_me if processes[self._rank].can_see(processes[r])]
         self._lock = threading.Lock()
         self._mailbox = RankMailbox(comm)
         self._told = dict.fromkeys(self.liveness.listeners, (0, 0.0))  # version and time
-        self._stepped = self._looked = time.monotonic()
+        self._polled_at = self._looked_at = time.monotonic()
         self._stopped: int | None = None
         self._passed_on = 0  # the version of the news that the teams have had
-        self._last_words: dict[int, dict[TeamId, int]] = {}  # of resting subjects
+        self._final_counts: dict[int, dict[TeamId, int]] = {}  # of resting subjects
         self._questions = itertools.count()
         self._answers: dict[int, dict[int, Report]] = {}
         self._noted_dead: set[int] = set()
-        self._answered = -_SECONDS_OF_POLLING
+        self._answered_at = -_SECONDS_OF_POLLING
         self._abort_due: tuple[float, str] | None = None
         self._aborting: dict[int, int] = {}  # ranks that have said so, with their exit status
         self._leaving_since: float | None = None
@@ -83,7 +83,7 @@ class Monitor:
     def wake(self) -> None:
         with self._lock:
             self.liveness.wake()
-            self._stepped = time.monotonic()
+            self._polled_at = time.monotonic()
             self._told = dict.fromkeys(self._told, (-1, 0.0))
 
     def take_news(self) -> None:
@@ -111,13 +111,13 @@ class Monitor:
             for rank in filter(self._told.__contains__, ranks):
                 self._mailbox.note_running(rank)
 
-    def step(self) -> None:
+    def poll(self) -> None:
         now = time.monotonic()
         with self._lock:
             questions = self._receive()
             self._find_the_dead(now)
-            silent = self.liveness.advance(now - self._stepped, self._stopped)
-            self._stepped = now
+            silent = self.liveness.advance(now - self._polled_at, self._stopped)
+            self._polled_at = now
             self._send_beats(now)
         for rank, status in self._aborting.copy().items():
             if self._rank not in self._aborting:
@@ -128,7 +128,7 @@ class Monitor:
                 "mpirpc: rank %d: %s has been silent for %.0f s: %s. Set MPIRPC_LOST_AFTER to end "
                 "the job after so many seconds.",
                 *(self.job_ranks[self._rank], self.name(rank), self.liveness.quiet[rank]),
-                self._held_up(rank) or "it is frozen, or holds the GIL in a long call",
+                self._why_held_up(rank) or "it is frozen, or holds the GIL in a long call",
             )
         if self._passed_on != self.liveness.version and self._leaving_since is None:
             self._passed_on = self.liveness.version
@@ -168,9 +168,9 @@ class Monitor:
         if self.liveness.is_resting(rank):
             return "is not using mpirpc with these ranks at present"
         usual = "it is frozen, holds the GIL in a long call, or is not using mpirpc"
-        return f"does not answer: {self._held_up(rank) or usual}"
+        return f"does not answer: {self._why_held_up(rank) or usual}"
 
-    def _held_up(self, rank: int) -> str | None:
+    def _why_held_up(self, rank: int) -> str | None:
         """The program's own sends to a stopped rank can use up the buffers of its whole host."""
         if rank not in self._neighbours or self._processes[rank].state() != "running":
             return None
@@ -199,7 +199,7 @@ class Monitor:
 
     def wants_polling(self) -> bool:
         """Whether a roll call is out, or an answer to one: it moves only as fast as we poll."""
-        return bool(self._answers) or time.monotonic() < self._answered + _SECONDS_OF_POLLING
+        return bool(self._answers) or time.monotonic() < self._answered_at + _SECONDS_OF_POLLING
 
     def may_yet_answer(self, number: int, rank: int) -> bool:
         return not (
@@ -221,7 +221,7 @@ class Monitor:
 
     def last_count(self, rank: int, team: TeamId) -> int | None:
         """How many collectives of `team` a rank had entered, if it said so before it rested."""
-        return self._last_words.get(rank, {}).get(team)
+        return self._final_counts.get(rank, {}).get(team)
 
     def leave(self) -> bool:
         """Take a step towards MPI_Finalize, and say whether this monitor is ready for it.
@@ -238,7 +238,7 @@ class Monitor:
             if waited >= _SECONDS_BEFORE_EXIT_NEWS and not self.liveness.has_exited(self._rank):
                 with self._lock:
                     self.liveness.exit({*self.unclean, *map(registry.root_of, self.teams.copy())})
-            self.step()
+            self.poll()
         else:
             with self._lock:
                 self._receive()
@@ -287,7 +287,7 @@ class Monitor:
         for rank, (kind, *content) in self._mailbox.receive():
             if kind == "beat":
                 self.liveness.hear(rank, content[0])
-                self._last_words[rank] = content[1] or self._last_words.get(rank, {})
+                self._final_counts[rank] = content[1] or self._final_counts.get(rank, {})
             elif kind == "abort":
                 self._aborting[rank] = content[0]
             elif kind == "gave up":
@@ -307,14 +307,14 @@ class Monitor:
             result = function(*args)
         except OSError as error:
             result = error
-        self._answered = time.monotonic()
+        self._answered_at = time.monotonic()
         self._send(rank, ("answer", number, result), limit=math.inf)
 
     def _answer(self, questions: list[tuple[int, Any]]) -> None:
         me, exited = self.job_ranks[self._rank], self._leaving_since is not None
         for rank, (number, team, full) in questions:
             report = registry.report(me, team, full=full, exited=exited)
-            self._answered = time.monotonic()
+            self._answered_at = time.monotonic()
             with self._lock:
                 try:
                     self._send(rank, ("answer", number, report))
@@ -342,7 +342,7 @@ class Monitor:
             self.comm.Ack_failed()
             everyone, failed = self.comm.Get_group(), self.comm.Get_failed()
             for rank in failed.Translate_ranks(None, everyone) if failed.size else ():
-                self.liveness.bury(rank, _DIED)
+                self.liveness.mark_dead(rank, _DIED)
             failed.Free()
             everyone.Free()
 
@@ -350,14 +350,14 @@ class Monitor:
         self._ask_mpi_for_the_dead()
         if not self._tolerant:
             for rank, error in self._mailbox.errors.items():
-                self.liveness.bury(rank, f"cannot be reached ({error})")
-        if now - self._looked >= 1:
-            self._looked = now
+                self.liveness.mark_dead(rank, f"cannot be reached ({error})")
+        if now - self._looked_at >= 1:
+            self._looked_at = now
             self._look_at_neighbour()
         for rank, seconds in self.liveness.quiet.items():
             if seconds >= self._lost_after:
                 reason = f"has been silent for MPIRPC_LOST_AFTER={self._lost_after:g} s"
-                self.liveness.bury(rank, reason)
+                self.liveness.mark_dead(rank, reason)
                 self._plan_abort(rank, now)  # even with ULFM: the launcher would wait for it
         died = self.liveness.news.died
         for rank in died.keys() - self._noted_dead:
@@ -376,7 +376,7 @@ class Monitor:
         state = None if rank is None else self._processes[rank].state()
         self._stopped = rank if state == "stopped" else None
         if rank is not None and state == "gone" and not self._tolerant:
-            self.liveness.bury(rank, _DIED)
+            self.liveness.mark_dead(rank, _DIED)
 
     def _plan_abort(self, rank: int, now: float) -> None:
         if self._abort_due is None:

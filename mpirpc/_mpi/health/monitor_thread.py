@@ -30,10 +30,10 @@ _SECONDS_TO_JOIN_AN_ABORT = 1.5
 monitors: dict[tuple[int, ...], Monitor] = {}  # by their ranks in COMM_WORLD
 has_left = False  # an atexit handler can still open teams, but nothing monitors them
 _lock = threading.Lock()
-_thread: _Thread | None = None
+_thread: _MonitorThread | None = None
 
 
-class _Thread(threading.Thread):
+class _MonitorThread(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name=registry.MONITOR_THREAD, daemon=True)
         self.alarm = threading.Event()
@@ -49,7 +49,7 @@ class _Thread(threading.Thread):
                     return
                 active = [monitor for monitor in monitors.copy().values() if monitor.teams]
                 for monitor in active:
-                    monitor.step()
+                    monitor.poll()
                 _check_blocking_calls()
                 tick = _POLLING_TICK if any(each.wants_polling() for each in active) else _TICK
         except Exception:
@@ -73,7 +73,7 @@ def add(monitor: Monitor, team: registry.Listed) -> None:
             monitor.wake()
         monitor.teams[team.id] = team
         if _thread is None and not has_left:
-            thread = _Thread()
+            thread = _MonitorThread()
             try:
                 thread.start()
             except RuntimeError:
@@ -127,7 +127,7 @@ def _collect(
         left, last = timeout, time.monotonic()
         while left > 0 and any(monitor.may_yet_answer(number, rank) for rank in ranks):
             if thread is None or thread is threading.current_thread():
-                monitor.step()
+                monitor.poll()
             _pause()
             # If this rank was itself held up, the others are not to blame for that time.
             before, last = last, time.monotonic()
@@ -143,7 +143,7 @@ def _pause() -> None:
     time.sleep(_POLLING_TICK)
 
 
-def _take_thread() -> _Thread | None:
+def _take_thread() -> _MonitorThread | None:
     global _thread
     thread, _thread = _thread, None
     return thread

@@ -25,7 +25,7 @@ from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.teams import opening
-from mpirpc._mpi.teams.opening import Steps
+from mpirpc._mpi.teams.opening import Waits
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._process import ending
 from mpirpc._process.processes import Process
@@ -38,12 +38,12 @@ if TYPE_CHECKING:
 _GREETING_TAG = 1
 _TAGS = 16000
 FIRST_SPARE_TAG = 2 * _TAGS + 2
-_WORD = struct.Struct("qB")
+_HANDSHAKE = struct.Struct("qB")
 _NOTHING = bytearray()
 _PROCESS_BYTES = 256
 
 _local_ids = itertools.count()
-_copies: dict[int, deque[_Copy]] = {}  # under way or owed, by the id of their original
+_duplications: dict[int, deque[_Duplication]] = {}  # under way or owed, by the id of their original
 
 
 def open_team(
@@ -66,7 +66,7 @@ def open_team(
     parent = world if comm is None else comm
     job_ranks = _job_ranks_of(parent)
 
-    def attempt() -> tuple[Team, Steps]:
+    def attempt() -> tuple[Team, Waits]:
         if ranks is None or list(ranks) == list(range(parent.size)):
             team = Team(job_ranks, purpose, timeout, _local_id())
             return team, _from_all(team, parent)
@@ -84,7 +84,7 @@ def open_subteam(parent: Team, ranks: Sequence[int], purpose: str) -> Team:
     identity = (*parent.id, members, parent.subteams_made[members])
     team = Team(job_ranks, purpose, parent.timeout, identity)
     monitored = [parent.monitored_ranks[rank] for rank in ranks] if parent.monitor else []
-    return opening.run(team, _within(team, parent.monitor, monitored))
+    return opening.run(team, _from_monitor(team, parent.monitor, monitored))
 
 
 def _local_id() -> TeamId:
@@ -108,14 +108,14 @@ def _job_ranks_of(comm: Comm) -> tuple[int, ...]:
     return ranks
 
 
-def _alone(team: Team, comm: Comm) -> Steps:
+def _alone(team: Team, comm: Comm) -> Waits:
     """Even this can wait: Open MPI makes no communicator while an earlier one lacks a rank."""
     team.join()
     team.comm, request = comm.Idup()
     yield request.Test
 
 
-def _from_all(team: Team, comm: Comm) -> Steps:
+def _from_all(team: Team, comm: Comm) -> Waits:
     """Every rank of `comm` calls this."""
     key = tuple(team.job_ranks)
     if team.size == 1:
@@ -132,25 +132,25 @@ def _from_all(team: Team, comm: Comm) -> Steps:
     monitor.liveness.opened = team.id[1]
 
 
-def _from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Steps:
+def _from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Waits:
     """Only these ranks of `comm` call this."""
     members = set(team.job_ranks)
     key = min(
         (key for key in monitor_thread.monitors.copy() if members.issubset(key)), default=None
     )
     if team.size == 1:
-        yield from _within(team, None, ())
+        yield from _from_monitor(team, None, ())
     elif key is not None:
         monitor, name = monitor_thread.monitors[key], hash((-1, *team.job_ranks))
         monitor.made[name] += 1
         team.id = (name, monitor.made[name])
         places = {job_rank: rank for rank, job_rank in enumerate(key)}
-        yield from _within(team, monitor, [places[job_rank] for job_rank in team.job_ranks])
+        yield from _from_monitor(team, monitor, [places[job_rank] for job_rank in team.job_ranks])
     else:
-        yield from _from_strangers(team, comm, ranks)
+        yield from _from_some_without_monitor(team, comm, ranks)
 
 
-def _from_strangers(team: Team, comm: Comm, ranks: Sequence[int]) -> Steps:
+def _from_some_without_monitor(team: Team, comm: Comm, ranks: Sequence[int]) -> Waits:
     """These ranks of `comm` share no monitor, and MPI has no call for them that does not block."""
     made: Future[Comm] = Future()
 
@@ -170,7 +170,7 @@ def _from_strangers(team: Team, comm: Comm, ranks: Sequence[int]) -> Steps:
     made.result().Free()
 
 
-def _within(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Steps:
+def _from_monitor(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Waits:
     """Only these ranks of the monitor call this."""
     if monitor is None or team.size == 1:
         yield from _alone(team, library.start().COMM_SELF)
@@ -183,7 +183,7 @@ def _within(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Steps:
     # exchange, or it would take a rank that has come and given up for one that is waiting.
     peers = others if team.rank == 0 else [leader]
     for turn in range(3):
-        word = _WORD.pack(hash(team.id), turn)
+        word = _HANDSHAKE.pack(hash(team.id), turn)
         if team.rank == 0 and turn == 2:  # one may have answered, and given up since
             monitor.take_news()
             yield lambda: team.quitter() is None
@@ -191,7 +191,7 @@ def _within(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Steps:
             yield _all_of([comm.Isend(word, peer, tag) for peer in peers])
         else:
             has_heard = _listen(comm, list(peers), tag, word)
-            yield opening.Promised(has_heard) if turn == 2 else has_heard
+            yield opening.GoSignal(has_heard) if turn == 2 else has_heard
     # Not on the parent's communicator: Open MPI would send messages there that receives can match.
     wait = registry.Wait(team.id, team.purpose, "Create_group", 0, team.job_ranks)
     with monitor_thread.watch_blocking_call(wait, team.timeout):
@@ -224,7 +224,7 @@ def _abort_unless(made: Future[Comm], purpose: str) -> None:
         library.abort(1, f"MPI cannot be finalized, since some ranks never came to start {purpose}")
 
 
-class _Copy:
+class _Duplication:
     """One duplication, which starts when those before it on the same communicator have ended.
 
     A rank that gave up waiting leaves one behind, and Open MPI hangs on two at a time.
@@ -235,7 +235,7 @@ class _Copy:
     def __init__(self, original: Comm) -> None:
         self._original = original
         self._request: Request | None = None
-        self._queue = _copies.setdefault(id(original), deque())
+        self._queue = _duplications.setdefault(id(original), deque())
         self._queue.append(self)
 
     def is_made(self) -> bool:
@@ -247,12 +247,12 @@ class _Copy:
                 self._queue.appendleft(first)
                 return False
         if not self._queue:
-            _copies.pop(id(self._original), None)
+            _duplications.pop(id(self._original), None)
         return True
 
 
 def _duplicate(comm: Comm) -> Generator[Callable[[], object], None, Comm]:
-    copy = _Copy(comm)
+    copy = _Duplication(comm)
     yield copy.is_made
     return copy.comm
 
@@ -293,7 +293,7 @@ def create_subset(comm: Comm, ranks: Sequence[int], tag: int | None) -> Comm:
     mpi, everyone = library.start(), comm.Get_group()
     members = everyone.Incl(list(ranks))
     try:
-        inner = open_mpis_own() if tag is None or library.tolerates_faults() else None
+        inner = open_mpi_create_group() if tag is None or library.tolerates_faults() else None
         if inner is None:
             return comm.Create_group(members, tag or 0)
         made = ctypes.c_void_p()
@@ -307,7 +307,7 @@ def create_subset(comm: Comm, ranks: Sequence[int], tag: int | None) -> Comm:
 
 
 @functools.cache
-def open_mpis_own() -> Callable[..., int] | None:
+def open_mpi_create_group() -> Callable[..., int] | None:
     """`ompi_comm_create_group`, in the versions whose signature and handles are known."""
     mpi = library.start()
     vendor, version = mpi.get_vendor()

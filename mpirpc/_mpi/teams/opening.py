@@ -1,9 +1,9 @@
-"""Takes a team through the steps that open it, and tells the others if this rank gives up.
+"""Takes a team through the waits that open it, and tells the others if this rank gives up.
 
 A monitor carries that news. The first time that some ranks meet there is none yet, and the others
-cannot even make it without this rank. So a thread goes on with the steps until there is one.
+cannot even make it without this rank. So a thread goes on with the waits until there is one.
 
-`_lock` guards `_abandoned`, and whether that thread exists. Only the thread takes those steps.
+`_lock` guards `_abandoned`, and whether that thread exists. Only the thread takes those waits.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ from mpirpc._process import ending, interrupts
 from mpirpc.errors import DeadlineError, LimitError, MpirpcError, WorkerLostError
 
 # Yields a test for each thing that it must wait for, and leaves the team with its `comm`.
-Steps = Iterator[Callable[[], object]]
+Waits = Iterator[Callable[[], object]]
 
 _TICK = LONGEST_NAP  # making a communicator can take Open MPI hundreds of round trips
 _SECONDS_AT_EXIT = 1.0  # for ranks that are arriving just then
 
 
-class Promised:
+class GoSignal:
     """A test of the leader's word to start the last step, which blocks until this rank comes."""
 
     def __init__(self, has_heard: Callable[[], object]) -> None:
@@ -39,25 +39,25 @@ class Promised:
     def __call__(self) -> object:
         return self._has_heard()
 
-    def keep(self, team: Team, steps: Steps) -> None:
+    def honour(self, team: Team, waits: Waits) -> None:
         """The leader may have given the word just as this rank gave up. Its answer comes later."""
         team.counts([0])
         with contextlib.suppress(library.start().Exception):
             if self._has_heard():
-                next(steps, None)
+                next(waits, None)
 
 
-class _Abandoned:
-    def __init__(self, team: Team, steps: Steps, done: Callable[[], object], late: bool) -> None:
-        self.team, self.steps, self.done, self.timed_out = team, steps, done, late
+class _AbandonedOpening:
+    def __init__(self, team: Team, waits: Waits, done: Callable[[], object], late: bool) -> None:
+        self.team, self.waits, self.done, self.timed_out = team, waits, done, late
 
     def advance(self) -> bool:
-        """Take the steps that are due, and say whether nothing more is to be done."""
+        """Take the waits that are due, and say whether nothing more is to be done."""
         with contextlib.suppress(StopIteration, library.start().Exception):
             while self.team.monitor is None:
                 if not self.done():
                     return False
-                self.done = next(self.steps)
+                self.done = next(self.waits)
         self.team.tell_gave_up(self.timed_out)
         self.team.leave(clean=False)
         _left_behind.append(self.done)
@@ -65,45 +65,47 @@ class _Abandoned:
 
 
 _lock = threading.Lock()
-_abandoned: dict[tuple[int, ...], deque[_Abandoned]] = {}  # by members, oldest first
+_abandoned: dict[tuple[int, ...], deque[_AbandonedOpening]] = {}  # by members, oldest first
 _thread: threading.Thread | None = None
 _left_behind: list[Callable[[], object]] = []  # MPICH complains at exit of untested requests
 _stop_at = float("inf")
 
 
 @interrupts.uninterruptible
-def run(team: Team, steps: Steps, on_quitter: Callable[[Team], object] | None = None) -> Team:
+def run(team: Team, waits: Waits, on_quitter: Callable[[Team], object] | None = None) -> Team:
     """If this fails because another rank gave up, `on_quitter` can still ask the members."""
     members, operation = tuple(team.job_ranks), f"the start of {team.purpose}"
     done: Callable[[], object] = _nothing
     try:
         if members in _abandoned:  # MPI matches collectives by their order
             team.wait_for(lambda: members not in _abandoned, operation)
-        for done in steps:
+        for done in waits:
             team.wait_for(done, operation)
         if team.monitor is not None:
             team.monitor.note_running(team.monitored_ranks)
         interrupts.deliver()  # any later, and nobody would close the team
     except BaseException as error:
-        quarantine.leak(steps)  # with the buffers in its variables
-        is_mpis = isinstance(error, library.start().Exception)
-        is_known = is_mpis or isinstance(error, WorkerLostError) or team.quitter() is not None
+        quarantine.leak(waits)  # with the buffers in its variables
+        is_mpi_error = isinstance(error, library.start().Exception)
+        is_known = is_mpi_error or isinstance(error, WorkerLostError) or team.quitter() is not None
         if not is_known and team.monitor is None and team.size > 1:
-            _go_on_with(_Abandoned(team, steps, done, isinstance(error, DeadlineError)))
+            _continue_in_background(
+                _AbandonedOpening(team, waits, done, isinstance(error, DeadlineError))
+            )
             raise
         if not is_known:
             team.tell_gave_up(isinstance(error, DeadlineError))
         try:
-            if isinstance(done, Promised) and not is_mpis:
-                done.keep(team, steps)
+            if isinstance(done, GoSignal) and not is_mpi_error:
+                done.honour(team, waits)
             if on_quitter and team.quitter() and type(error) in (DeadlineError, MpirpcError):
                 on_quitter(team)
         finally:
             team.leave(clean=False)
-        if not is_mpis:
+        if not is_mpi_error:
             _left_behind.append(done)
             ending.before_finalize(_stop)
-        if is_mpis and _has_no_communicator(error):
+        if is_mpi_error and _has_no_communicator(error):
             raise _limit_error(team) from error
         raise
     return team
@@ -130,7 +132,7 @@ def _limit_error(team: Team) -> LimitError:
     )
 
 
-def _go_on_with(opening: _Abandoned) -> None:
+def _continue_in_background(opening: _AbandonedOpening) -> None:
     global _thread
     with _lock, contextlib.suppress(RuntimeError):  # no thread is to be had
         if _thread is None:
@@ -173,7 +175,7 @@ class _Superseded(Exception):
     pass
 
 
-def run_with_retries(attempt: Callable[[], tuple[Team, Steps]], timeout: float | None) -> Team:
+def run_with_retries(attempt: Callable[[], tuple[Team, Waits]], timeout: float | None) -> Team:
     deadline = math.inf if timeout is None else time.monotonic() + timeout
 
     def follow_quitter(team: Team) -> None:
@@ -182,16 +184,16 @@ def run_with_retries(attempt: Callable[[], tuple[Team, Steps]], timeout: float |
             raise _Superseded
 
     while True:
-        team, steps = attempt()
+        team, waits = attempt()
         try:
-            return run(team, _confirmed(team, steps), follow_quitter)
+            return run(team, _confirmed(team, waits), follow_quitter)
         except _Superseded:
             continue
 
 
-def _confirmed(team: Team, steps: Steps) -> Steps:
+def _confirmed(team: Team, waits: Waits) -> Waits:
     """MPI can finish a communicator with what a rank left behind when it gave up."""
-    yield from steps
+    yield from waits
     yield lambda: True  # such a rank takes no step after this
     yield team.comm.Ibarrier().Test
 

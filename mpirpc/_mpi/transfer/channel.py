@@ -23,14 +23,14 @@ from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import Loan
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer import bulk, staged
-from mpirpc._mpi.transfer.inbox import Cargo, Inbox
+from mpirpc._mpi.transfer.inbox import Attachments, Inbox
 from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Delayed, Outbox, Tags
 from mpirpc._mpi.transfer.routes import Routes
 
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
 
-Arrival = tuple[int, bytes | bytearray, Cargo | None]  # the source comes first
+Arrival = tuple[int, bytes | bytearray, Attachments | None]  # the source comes first
 
 _EPOCHS = bulk.TAGS // len(Tags._fields)
 _PATIENCE_SECONDS = 0.002
@@ -293,9 +293,9 @@ class Channel:
                     self._inboxes[source] = inbox  # at the end, so that peers take turns
                 elif not (self._sending or self._inboxes):
                     self._poll_until = 0.0
-                data, cargo = taken
-                self.bytes_received += cargo.size if cargo else 0
-                return source, data, cargo
+                data, attachments = taken
+                self.bytes_received += attachments.size if attachments else 0
+                return source, data, attachments
             if source in self._lost:
                 self._inboxes.pop(source).abandon()
             elif inbox.moving:

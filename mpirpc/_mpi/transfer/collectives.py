@@ -19,7 +19,15 @@ from mpirpc._mpi import library
 from mpirpc._mpi.transfer.exchange import in_turn
 from mpirpc._mpi.transfer.failures import Notices
 from mpirpc._mpi.transfer.p2p import highest_tag
-from mpirpc._mpi.transfer.rounds import Copies, Messages, Reducer, Rounds, Scratch, Trees, step_of
+from mpirpc._mpi.transfer.rounds import (
+    Copies,
+    Messages,
+    ReducerProtocol,
+    RoundCollectives,
+    Scratch,
+    TreeCollectives,
+    slice_bytes_for,
+)
 from mpirpc._mpi.transfer.routes import gives_pointers
 from mpirpc._mpi.waiting import checking, in_bursts
 from mpirpc.errors import MpirpcError
@@ -58,8 +66,8 @@ class Collectives:
         self._timeout: float | None = None
         self._lent: Sequence[Loan] = ()
         self._scratch = Scratch()
-        self._rounds = Rounds(self.rank, self.size, self._scratch)
-        self._trees = Trees(self.rank, self.size, self._scratch)
+        self._rounds = RoundCollectives(self.rank, self.size, self._scratch)
+        self._trees = TreeCollectives(self.rank, self.size, self._scratch)
         self.relays = self._rounds.relays  # whether the team is too large for direct exchange
         self._small = memoryview(bytearray(SMALL_BYTES))
 
@@ -94,7 +102,7 @@ class Collectives:
         """Blocks are by rank. Large ones go as plain messages, since MPI's counts may overflow."""
         limit = -1
         if self.relays:
-            limit = min(SMALL_BYTES, step_of(self.size))
+            limit = min(SMALL_BYTES, slice_bytes_for(self.size))
             self._all_to_all_packed(
                 *([b if len(b) <= limit else b[:0] for b in side] for side in (sends, receives))
             )
@@ -146,7 +154,7 @@ class Collectives:
             request = self._comm.Iallgather(self._in_place if in_place else mine, joined)
             self._wait(request.Test, len(joined))
 
-    def allreduce(self, buffer: memoryview, reducer: Reducer) -> None:
+    def allreduce(self, buffer: memoryview, reducer: ReducerProtocol) -> None:
         length, size = len(buffer), self.size
         if reducer.native and length <= SMALL_BYTES * min(size, _NATIVE_RANKS):
             datatype, operation = self._native(reducer.native)
@@ -185,7 +193,7 @@ class Collectives:
             raise resized()
         buffer[:] = total
 
-    def reduce(self, buffer: memoryview, reducer: Reducer, root: int) -> None:
+    def reduce(self, buffer: memoryview, reducer: ReducerProtocol, root: int) -> None:
         """Only the buffer of `root` changes."""
         if not reducer.native or len(buffer) > SMALL_BYTES * min(self.size, _NATIVE_RANKS):
             return self._rounds.for_length(self, len(buffer)).reduce(self, buffer, reducer, root)
@@ -199,7 +207,7 @@ class Collectives:
             reducer.finish_native(buffer, self.size)
 
     def reduce_scatter(
-        self, blocks: Sequence[memoryview], into: memoryview, reducer: Reducer
+        self, blocks: Sequence[memoryview], into: memoryview, reducer: ReducerProtocol
     ) -> None:
         """Reduce every rank's block for this rank. `into` may be one of the blocks."""
         rounds = self._rounds.for_length(self, sum(map(len, blocks)))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
 
 
-class Cargo(NamedTuple):
+class Attachments(NamedTuple):
     """What came in a large message's flow."""
 
     body: memoryview | None
@@ -58,7 +58,7 @@ class Inbox:
     def add(self, request: Request, data: bytearray, is_batch: bool) -> None:
         self._receives.append((request, data, is_batch))
 
-    def take(self) -> tuple[bytes | bytearray, Cargo | None] | None:
+    def take(self) -> tuple[bytes | bytearray, Attachments | None] | None:
         """The next message, if all of it is here."""
         self.moving = 0
         if self._large is None:
@@ -81,7 +81,9 @@ class Inbox:
         self._large, is_missing = None, not storages
         body = array_on(storages.pop(0)).data if announcement.has_body and storages else None
         size = sum(announcement.sizes)
-        return announcement.head, Cargo(body, storages, size, is_missing, flow.is_intact, shortage)
+        return announcement.head, Attachments(
+            body, storages, size, is_missing, flow.is_intact, shortage
+        )
 
     def take_small(self) -> list[bytes | bytearray]:
         """After a `take` that gave a message, those of its batch up to the next large one."""

@@ -32,11 +32,11 @@ if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
 
 
-# The flow's size and tag follow a mark that was drawn at random. The length is a prime, so only a
+# The flow's size and tag follow a magic that was drawn at random. The length is a prime, so only a
 # tensor of single bytes could even have it.
 _ANNOUNCEMENT = struct.Struct("<16sQIx")
 _ANNOUNCEMENT_BYTES = _ANNOUNCEMENT.size
-_MARK = bytes.fromhex("4deee8912f56279af1a6a3167083992b")
+_MAGIC = bytes.fromhex("4deee8912f56279af1a6a3167083992b")
 
 _flow_numbers = itertools.count()  # of all teams, which may share a monitor
 
@@ -56,7 +56,7 @@ def has_unreceived(team: Team) -> bool:
 def announce(size: int) -> tuple[memoryview, int]:
     """What to send in place of a flow of this size, and the flow's tag."""
     tag = FIRST_SPARE_TAG + next(_flow_numbers) % (highest_tag() - FIRST_SPARE_TAG)
-    return memoryview(_ANNOUNCEMENT.pack(_MARK, size, tag)), tag
+    return memoryview(_ANNOUNCEMENT.pack(_MAGIC, size, tag)), tag
 
 
 class P2pRequest:
@@ -81,7 +81,7 @@ class P2pRequest:
         return is_through
 
 
-class Send(P2pRequest):
+class P2pSend(P2pRequest):
     peer: int
     may_wait = False  # whether `is_ready` can be false
     is_synchronous = False
@@ -95,18 +95,20 @@ class Send(P2pRequest):
         return self.request is not None and (not self.request or self.request.Test())
 
     def abandon(self) -> None:
-        self._port.step_aside(self)
+        self._port.dequeue(self)
         super().abandon()
 
 
-class Receive(P2pRequest):
+class P2pReceive(P2pRequest):
     may_be_posted = False  # set first, since an exception can lose MPI's request
     _withdrawn = _is_too_long = False
-    _short: memoryview | None = None  # the caller's buffer, if MPI has a longer one in its place
+    _short_buffer: memoryview | None = (
+        None  # the caller's buffer, if MPI has a longer one in its place
+    )
 
     def __init__(self, port: Port, buffer: memoryview, peer: int | None, tag: int) -> None:
         if len(buffer) < _ANNOUNCEMENT_BYTES:  # one that was cut off would leave its sender waiting
-            self._short, buffer = buffer, memoryview(bytearray(_ANNOUNCEMENT_BYTES))
+            self._short_buffer, buffer = buffer, memoryview(bytearray(_ANNOUNCEMENT_BYTES))
         self.buffer, self.peer, self.tag, self._port = buffer, peer, tag, port
         self._status = port.mpi.Status()
 
@@ -119,11 +121,11 @@ class Receive(P2pRequest):
         if self.request and not self.request.Test(self._status):
             return False
         if (count := self._status.count) != _ANNOUNCEMENT_BYTES:
-            return self._short is None or self._fill(self._short, count)
+            return self._short_buffer is None or self._fill(self._short_buffer, count)
         if self.flow is None:
-            mark, size, tag = _ANNOUNCEMENT.unpack_from(self.buffer)
-            if mark != _MARK or self.was_cancelled:
-                return self._short is None or self._fill(self._short, count)
+            magic, size, tag = _ANNOUNCEMENT.unpack_from(self.buffer)
+            if magic != _MAGIC or self.was_cancelled:
+                return self._short_buffer is None or self._fill(self._short_buffer, count)
             self.flow = self._open(size, tag)
         if not self._advance(self.flow):
             return False
@@ -144,7 +146,7 @@ class Receive(P2pRequest):
             loans = bulk.Sink().in_place_of([size], staged.PIECE_BYTES)
         else:
             loans = [Loan(self.buffer[:size])]
-        comm, source = self._port.beside(self.source)
+        comm, source = self._port.flow_address(self.source)
         return open_inflow(comm, source, tag, loans, staged.PIECE_BYTES, is_guarded=False)
 
     def cancel(self) -> None:
@@ -176,50 +178,55 @@ class Port:
         self.takes_flows = team.monitor is not None  # a team of one rank has none
         self.moved_at = 0.0  # when a piece of a flow last moved
         self._team, self._comm = team, team.comm
-        self._held: dict[int, collections.deque[Receive]] = {}  # by tag
-        self._lines: dict[tuple[int, int], collections.deque[Send]] = {}  # by peer and tag
+        self._queued_receives: dict[int, collections.deque[P2pReceive]] = {}  # by tag
+        self._queued_sends: dict[
+            tuple[int, int], collections.deque[P2pSend]
+        ] = {}  # by peer and tag
         self._lock = threading.Lock()
 
-    def beside(self, peer: int) -> tuple[Comm, int]:
+    def flow_address(self, peer: int) -> tuple[Comm, int]:
         """The communicator of flows, and the peer's rank there."""
         assert self._team.monitor is not None
         return self._team.monitor.comm, self._team.monitored_ranks[peer]
 
-    def send(self, message: Send) -> None:
-        if message.may_wait or self._lines:
+    def send(self, message: P2pSend) -> None:
+        if message.may_wait or self._queued_sends:
             with self._lock:
                 key = message.peer, message.tag
-                self._lines.setdefault(key, collections.deque()).append(message)
+                self._queued_sends.setdefault(key, collections.deque()).append(message)
         else:
             start = self._comm.Isend
             message.request = post_whole(start, message.buffer, message.peer, message.tag)
 
-    def release(self, message: Send) -> None:
+    def release(self, message: P2pSend) -> None:
         """Post a send that waits, if its turn has come."""
         with self._lock:
-            if self._lines[message.peer, message.tag][0] is not message or not message.is_ready():
+            if (
+                self._queued_sends[message.peer, message.tag][0] is not message
+                or not message.is_ready()
+            ):
                 return
         start = self._comm.Issend if message.is_synchronous else self._comm.Isend
         message.request = post_whole(start, message.buffer, message.peer, message.tag)
-        self.step_aside(message)
+        self.dequeue(message)
 
-    def step_aside(self, message: Send) -> None:
+    def dequeue(self, message: P2pSend) -> None:
         with self._lock:
             key = message.peer, message.tag
-            if message in (line := self._lines.get(key, collections.deque())):
-                line.remove(message)
-                if not line:
-                    del self._lines[key]
+            if message in (queue := self._queued_sends.get(key, collections.deque())):
+                queue.remove(message)
+                if not queue:
+                    del self._queued_sends[key]
 
-    def receive(self, message: Receive) -> None:
+    def receive(self, message: P2pReceive) -> None:
         with self._lock:
-            self._held.setdefault(message.tag, collections.deque()).append(message)
+            self._queued_receives.setdefault(message.tag, collections.deque()).append(message)
         self.match(message.tag)
 
     def match(self, tag: int) -> None:
         """Post the receives with this tag, in order, for as long as their senders are known."""
         with self._lock:
-            while held := self._held.get(tag):
+            while held := self._queued_receives.get(tag):
                 first, peer = held[0], held[0].peer
                 if first.may_be_posted:
                     raise MpirpcError(f"an earlier receive with tag {tag} failed as it was posted")
@@ -231,12 +238,12 @@ class Port:
                 first.may_be_posted = True
                 first.request = post_whole(self._comm.Irecv, first.buffer, peer, tag)
                 held.popleft()
-            self._held.pop(tag, None)
+            self._queued_receives.pop(tag, None)
 
-    def withdraw(self, message: Receive) -> bool:
+    def withdraw(self, message: P2pReceive) -> bool:
         """False if it has been posted."""
         with self._lock:
-            if message in (held := self._held.get(message.tag, collections.deque())):
+            if message in (held := self._queued_receives.get(message.tag, collections.deque())):
                 held.remove(message)
             return message.request is None
 
@@ -244,7 +251,7 @@ class Port:
 WHOLE_BYTES = 64 << 10  # up to this, MPI may let a send end before its receive has begun
 
 
-class GpuSend(Send):
+class GpuSend(P2pSend):
     may_wait = True
 
     def __init__(self, port: Port, loan: GpuLoan, peer: int, tag: int) -> None:
@@ -270,14 +277,14 @@ class GpuSend(Send):
         if not self.is_synchronous:
             return True
         if self.flow is None:
-            comm, peer = self._port.beside(self.peer)
+            comm, peer = self._port.flow_address(self.peer)
             self.flow = open_outflow(
                 comm, peer, self._flow_tag, [self._loan], staged.PIECE_BYTES, is_guarded=False
             )
         return self._advance(self.flow)
 
 
-class GpuReceive(Receive):
+class GpuReceive(P2pReceive):
     """It is posted at once, into host memory that only a sender on the CPU fills."""
 
     _copied: streams.Mark | None = None
@@ -311,5 +318,5 @@ class GpuReceive(Receive):
         if size > len(self.buffer):
             return super()._open(size, tag)
         loan = GpuLoan(self._loan.tensor[:size], self._loan.ready)
-        comm, source = self._port.beside(self.source)
+        comm, source = self._port.flow_address(self.source)
         return open_inflow(comm, source, tag, [loan], staged.PIECE_BYTES, is_guarded=False)

@@ -33,7 +33,7 @@ _PIECES_IN_FLIGHT = 8
 _NOTHING = memoryview(b"")
 
 Ends = tuple[str, str]  # the devices that a buffer goes from and to
-Steps = Generator[None, None, None]
+Progress = Generator[None, None, None]
 
 
 class GpuFlow:
@@ -52,13 +52,13 @@ class GpuFlow:
         self.peer, self.pieces_moved = peer, 0
         self._comm, self._tag, self._loans, self._is_guarded = comm, tag, loans, is_guarded
         self._piece_bytes, self._links = piece_bytes, links or [None] * len(loans)
-        self._is_direct = routes.gives_pointers()
+        self._gives_pointers = routes.gives_pointers()
         self._marks = [*{loan.ready for loan in loans if isinstance(loan, GpuLoan)}]
-        self._waiting = self._pieces()
-        self._running: dict[int, Steps] = {}  # by number, oldest first
+        self._unstarted = self._pieces()
+        self._running: dict[int, Progress] = {}  # by number, oldest first
         self._turn = 0  # the piece that may post next
         self._slots = 0  # taken from the ring
-        self._is_held = False
+        self._is_blocked = False
         self._queue_for_links()
 
     def _queue_for_links(self) -> None:
@@ -73,7 +73,7 @@ class GpuFlow:
     @property
     def pieces_in_flight(self) -> int:
         """All that there may be while it cannot begin, so that no later flow does."""
-        return _PIECES_IN_FLIGHT if self._is_held else len(self._running)
+        return _PIECES_IN_FLIGHT if self._is_blocked else len(self._running)
 
     @property
     def bytes_in_flight(self) -> int:
@@ -83,18 +83,18 @@ class GpuFlow:
         """Nothing can be posted before it has been copied."""
 
     def advance(self) -> bool:
-        self._is_held = not self._may_begin()
-        if self._is_held:
+        self._is_blocked = not self._may_begin()
+        if self._is_blocked:
             return False
         running = self._running
         while True:
-            while len(running) < _PIECES_IN_FLIGHT and (piece := next(self._waiting, None)):
+            while len(running) < _PIECES_IN_FLIGHT and (piece := next(self._unstarted, None)):
                 running[piece[0]] = piece[1]
             if not running:
                 return True
             before = self.pieces_moved
-            for number, steps in list(running.items()):
-                if next(steps, True):
+            for number, progress in list(running.items()):
+                if next(progress, True):
                     del running[number]
                     self.pieces_moved += 1
             if self.pieces_moved == before:
@@ -109,23 +109,23 @@ class GpuFlow:
     def _may_begin(self) -> bool:
         return self.is_ready()
 
-    def _pieces(self) -> Iterator[tuple[int, Steps]]:
+    def _pieces(self) -> Iterator[tuple[int, Progress]]:
         number = 0
         for loan, link in zip(self._loans, self._links, strict=True):
-            step = ipc.SLOT_BYTES if link else self._piece_bytes
-            for at in range(0, len(loan.view), step):
-                cut = slice(at, at + step)
+            length = ipc.SLOT_BYTES if link else self._piece_bytes
+            for at in range(0, len(loan.view), length):
+                cut = slice(at, at + length)
                 if link:
-                    yield number, self._over_link(number, loan, cut, link)
-                elif isinstance(loan, GpuLoan) and not self._is_direct:
-                    yield number, self._through_host(number, loan, cut)
+                    yield number, self._move_over_link(number, loan, cut, link)
+                elif isinstance(loan, GpuLoan) and not self._gives_pointers:
+                    yield number, self._move_through_host(number, loan, cut)
                 else:
-                    yield number, self._as_it_lies(number, loan, cut)
+                    yield number, self._move_in_place(number, loan, cut)
                 number += 1
         if self._is_guarded:
-            yield number, self._verdict(number)
+            yield number, self._move_verdict(number)
 
-    def _through_host(self, number: int, loan: GpuLoan, cut: slice) -> Steps:
+    def _move_through_host(self, number: int, loan: GpuLoan, cut: slice) -> Progress:
         size = len(loan.view[cut])
         while (room := (slot := ring.take())) is None:
             # Slow peers may hold the whole ring. The oldest piece makes do with pageable memory.
@@ -135,16 +135,18 @@ class GpuFlow:
                     break
             yield
         self._slots += slot is not None
-        yield from self._through(room[:size], number, loan, cut)
+        yield from self._move_through(room[:size], number, loan, cut)
         if slot is not None:
             self._slots -= 1
             ring.give_back(slot)
 
-    def _await_turn(self, number: int) -> Steps:
+    def _await_turn(self, number: int) -> Progress:
         while self._turn != number:
             yield
 
-    def _move(self, number: int, start: Callable[..., Request], view: memoryview) -> Steps:
+    def _post_and_wait(
+        self, number: int, start: Callable[..., Request], view: memoryview
+    ) -> Progress:
         """Post the piece's last message, and see it through."""
         yield from self._await_turn(number)
         request = start(view, self.peer, self._tag)
@@ -152,16 +154,16 @@ class GpuFlow:
         while not request.Test():
             yield
 
-    def _as_it_lies(self, number: int, loan: Loan, cut: slice) -> Steps:
+    def _move_in_place(self, number: int, loan: Loan, cut: slice) -> Progress:
         raise NotImplementedError
 
-    def _through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Steps:
+    def _move_through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Progress:
         raise NotImplementedError
 
-    def _over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Steps:
+    def _move_over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Progress:
         raise NotImplementedError
 
-    def _verdict(self, number: int) -> Steps:
+    def _move_verdict(self, number: int) -> Progress:
         raise NotImplementedError
 
 
@@ -180,17 +182,17 @@ class GpuOutflow(GpuFlow):
     def _may_begin(self) -> bool:
         return self.is_ready() and all(link.flows[0] is self for link in self._links if link)
 
-    def _as_it_lies(self, number: int, loan: Loan, cut: slice) -> Steps:
+    def _move_in_place(self, number: int, loan: Loan, cut: slice) -> Progress:
         yield from self._await_turn(number)
         view = loan.view[cut] if loan.is_intact() else _NOTHING
-        yield from self._move(number, self._comm.Issend, view)
+        yield from self._post_and_wait(number, self._comm.Issend, view)
 
-    def _through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Steps:
+    def _move_through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Progress:
         if loan.is_intact():
             yield from _copy_out(room, loan.tensor[cut])
-        yield from self._move(number, self._comm.Issend, bytes_of(room))
+        yield from self._post_and_wait(number, self._comm.Issend, bytes_of(room))
 
-    def _over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Steps:
+    def _move_over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Progress:
         assert isinstance(loan, GpuLoan)
         while next(iter(self._running)) <= number - ipc.SLOTS:
             yield
@@ -199,15 +201,15 @@ class GpuOutflow(GpuFlow):
             yield from _copy_out(link.area.slots[number % ipc.SLOTS][: len(piece)], piece)
         yield from self._await_turn(number)
         is_full = self._comm.Isend(_NOTHING, self.peer, self._tag)
-        yield from self._move(number, self._comm.Issend, _NOTHING)
+        yield from self._post_and_wait(number, self._comm.Issend, _NOTHING)
         while not is_full.Test():
             yield
 
-    def _verdict(self, number: int) -> Steps:
+    def _move_verdict(self, number: int) -> Progress:
         while len(self._running) > 1:
             yield
         is_intact = all(loan.is_unchanged() for loan in self._loans)
-        yield from self._move(number, self._comm.Issend, memoryview(bytes([is_intact])))
+        yield from self._post_and_wait(number, self._comm.Issend, memoryview(bytes([is_intact])))
 
 
 class GpuInflow(GpuFlow):
@@ -215,15 +217,15 @@ class GpuInflow(GpuFlow):
 
     is_intact = True
 
-    def _as_it_lies(self, number: int, loan: Loan, cut: slice) -> Steps:
-        yield from self._move(number, self._comm.Irecv, loan.view[cut])
+    def _move_in_place(self, number: int, loan: Loan, cut: slice) -> Progress:
+        yield from self._post_and_wait(number, self._comm.Irecv, loan.view[cut])
 
-    def _through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Steps:
-        yield from self._move(number, self._comm.Irecv, bytes_of(room))
+    def _move_through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Progress:
+        yield from self._post_and_wait(number, self._comm.Irecv, bytes_of(room))
         if loan.is_intact():
             yield from _copy_in(loan.tensor[cut], room)
 
-    def _over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Steps:
+    def _move_over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Progress:
         yield from self._await_turn(number)
         is_full = self._comm.Irecv(bytearray(), self.peer, self._tag)
         while not is_full.Test():
@@ -231,11 +233,11 @@ class GpuInflow(GpuFlow):
         if isinstance(loan, GpuLoan):
             piece = loan.tensor[cut]
             yield from _copy_in(piece, link.area.slots[number % ipc.SLOTS][: len(piece)])
-        yield from self._move(number, self._comm.Irecv, memoryview(bytearray()))
+        yield from self._post_and_wait(number, self._comm.Irecv, memoryview(bytearray()))
 
-    def _verdict(self, number: int) -> Steps:
+    def _move_verdict(self, number: int) -> Progress:
         verdict = bytearray(1)
-        yield from self._move(number, self._comm.Irecv, memoryview(verdict))
+        yield from self._post_and_wait(number, self._comm.Irecv, memoryview(verdict))
         self.is_intact = bool(verdict[0])
 
 
@@ -261,13 +263,13 @@ def open_streams(device: torch.device) -> None:
             streams.Mark(streams.own_stream(device, purpose))
 
 
-def _copy_out(slot: torch.Tensor, piece: torch.Tensor) -> Steps:
+def _copy_out(slot: torch.Tensor, piece: torch.Tensor) -> Progress:
     copied = _start_copy(slot, piece, streams.own_stream(piece.device, "out"))
     while not copied.has_passed():
         yield
 
 
-def _copy_in(piece: torch.Tensor, slot: torch.Tensor) -> Steps:
+def _copy_in(piece: torch.Tensor, slot: torch.Tensor) -> Progress:
     copied = start_copy_in(piece, slot)
     while not copied.has_passed():
         yield

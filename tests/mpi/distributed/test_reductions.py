@@ -26,7 +26,7 @@ def length(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr(rounds, "HOST_AWARE_BYTES", 16)
         monkeypatch.setattr(collectives, "SMALL_BYTES", 8)
-        monkeypatch.setattr(rounds, "STEP_BYTES", 128)
+        monkeypatch.setattr(rounds, "SLICE_BYTES", 128)
     return 131
 
 

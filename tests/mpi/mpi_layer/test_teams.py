@@ -395,7 +395,7 @@ def test_strangers_meet_while_another_thread_polls(world):
 
 
 def test_open_mpi_has_the_function_that_hides_a_subsets_messages():
-    assert (create.open_mpis_own() is not None) == library.describe().is_open_mpi
+    assert (create.open_mpi_create_group() is not None) == library.describe().is_open_mpi
 
 
 def test_a_rank_that_gives_up_as_the_leader_says_go_leaves_nobody_inside_mpi(
@@ -403,7 +403,7 @@ def test_a_rank_that_gives_up_as_the_leader_says_go_leaves_nobody_inside_mpi(
 ):
     def wait_for(self, done, *args, **options):
         usual(self, done, *args, **options)
-        if isinstance(done, opening.Promised):
+        if isinstance(done, opening.GoSignal):
             raise KeyboardInterrupt
 
     usual = Team.wait_for

@@ -28,7 +28,7 @@ ROUNDS = range(3)
 def allocator(monkeypatch):
     """With small limits, `LARGE` elements take two steps, and a flow several pieces."""
     monkeypatch.setattr(collectives, "SMALL_BYTES", 16)
-    monkeypatch.setattr("mpirpc._mpi.transfer.rounds.STEP_BYTES", 64)
+    monkeypatch.setattr("mpirpc._mpi.transfer.rounds.SLICE_BYTES", 64)
     monkeypatch.setattr(collectives, "PIECE_BYTES", 96)
     monkeypatch.setattr(bulk, "PIECE_BYTES", 48)
     return Allocator(monkeypatch)
@@ -212,8 +212,10 @@ def test_an_exception_at_any_line_gives_no_wrong_value(allocator, done, case, mo
     def scenario(run):
         with two_groups(allocator) as (job, mine, theirs):
             mine._compares_calls = theirs._compares_calls = style == "compared"
-            for wire in (mine._wire, theirs._wire):
-                wire.relays = wire._rounds.relays = wire._trees.relays = style == "relayed"
+            for transport in (mine._transport, theirs._transport):
+                transport.relays = transport._rounds.relays = transport._trees.relays = (
+                    style == "relayed"
+                )
             peer = LatePeer(lambda: rounds(job, theirs, (name, length)))
             call = Call(job, mine, 0, *case)
             outcome = run(call.run)

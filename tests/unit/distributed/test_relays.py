@@ -23,7 +23,7 @@ from tests.support.faults import attempt
 def small_limits(monkeypatch):
     monkeypatch.setattr(collectives, "SMALL_BYTES", 8)
     monkeypatch.setattr(collectives, "PIECE_BYTES", 192)
-    monkeypatch.setattr(rounds, "STEP_BYTES", 64)
+    monkeypatch.setattr(rounds, "SLICE_BYTES", 64)
     monkeypatch.setattr(rounds, "RELAYED_BYTES", 160)
     monkeypatch.setattr(collectives, "TREE_BYTES", 100)
 
@@ -110,9 +110,9 @@ def test_large_collectives_reduce_within_a_host_first(hosts, monkeypatch):
         far.append(len(buffer) * (hosts[peer] != hosts[comm.rank]))
         return send(comm, buffer, peer, tag)
 
-    def swap_on_a_host(wire, *arguments):
-        here.name = hosts[wire.rank]
-        swap(wire, *arguments)
+    def swap_on_a_host(transport, *arguments):
+        here.name = hosts[transport.rank]
+        swap(transport, *arguments)
 
     def run(group, rank):
         group.allreduce(torch.ones(size * 9)).wait()  # so that its thread has a host
@@ -180,11 +180,11 @@ def test_a_relay_passes_on_nothing_from_a_rank_that_has_broken_off(monkeypatch):
         receive = made[2]._team.comm.Irecv
 
         def break_off_and_receive(*arguments):
-            made[0]._wire.notices._tell([2], failures._BROKE_OFF, 0)
+            made[0]._transport.notices._tell([2], failures._BROKE_OFF, 0)
             return receive(*arguments)
 
         monkeypatch.setattr(made[2]._team.comm, "Irecv", break_off_and_receive)
-        monkeypatch.setattr(made[2]._wire.notices, "send", lambda _: None)
+        monkeypatch.setattr(made[2]._transport.notices, "send", lambda _: None)
         outputs = [torch.zeros(1) for _ in made]
         works = [
             group.scatter(output, [[torch.ones(1)] * 4 if group is made[0] else []], 0)

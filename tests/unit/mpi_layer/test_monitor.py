@@ -26,7 +26,7 @@ def monitors(job):
 def roll_call(asker, ranks, running, team=(), full=True):
     number = asker.ask(ranks, team, full)
     for monitor in (*running, asker):
-        monitor.step()
+        monitor.poll()
     return asker.end_roll_call(number, ranks, team, full)
 
 
@@ -55,7 +55,7 @@ def test_roll_calls_news_and_rests_do_not_pile_up_at_a_frozen_rank(job, monitors
     assert job.unmatched(1) <= 2 * MOST  # from two ranks
 
     first.wake()
-    frozen.step()
+    frozen.poll()
     assert list(roll_call(first, [1, 2], [frozen, healthy])) == [1, 2]
     assert frozen.liveness.news.warnings == {1: 49}
 
@@ -71,7 +71,7 @@ def test_a_rank_that_was_behind_does_not_take_one_at_rest_for_frozen(monitors, o
         for _ in range(5):
             roll_call(first, [1], [])
         first.rest()
-    late.step()
+    late.poll()
     assert late.liveness.is_resting(0)
 
 
@@ -82,5 +82,5 @@ def test_a_rank_that_was_behind_still_hears_that_a_collective_failed(job, monito
         roll_call(first, [1], [])
     roll_call(first, [1], [], team.id, full=False)
     first.rest()
-    late.step()
+    late.poll()
     assert team.id in registry._missed

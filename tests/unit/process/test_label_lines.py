@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from mpirpc._process.label_lines import _Stream
+from mpirpc._process.label_lines import _LabelledOutput
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from mpirpc._process.label_lines import _Stream
 )
 def test_each_line_gets_one_label_however_it_arrives(pieces, expected):
     source, target = os.pipe()
-    stream = _Stream(b"> ", target)
+    stream = _LabelledOutput(b"> ", target)
     for piece in pieces:
         stream.flush() if piece is None else stream.add(piece)
     stream.flush(b"\n")
