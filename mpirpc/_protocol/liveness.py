@@ -23,12 +23,17 @@ _STAGGER_SECONDS = 1.5
 _LONGEST_INTERVAL = 1.0
 
 
+class Death(NamedTuple):
+    reason: str  # reads well after the rank's name
+    is_gone: bool = False  # its process is known to have ended; else it may only be frozen
+
+
 class News(NamedTuple):
     """Facts that only ever grow. Sets of ranks that can be large are bit masks."""
 
     exited: int
     deserted: dict[int, int]  # by root team: who exited without closing it cleanly
-    died: dict[int, str]  # with the reason
+    died: dict[int, Death]
     warnings: dict[int, int]  # how often each rank has been named as silent
 
 
@@ -80,8 +85,8 @@ class Liveness:
         me = 1 << self.rank
         self.learn(News(me, dict.fromkeys(open_roots, me), {}, {}))
 
-    def mark_dead(self, rank: int, reason: str) -> None:
-        self.learn(News(0, {}, {rank: reason}, {}))
+    def mark_dead(self, rank: int, death: Death) -> None:
+        self.learn(News(0, {}, {rank: death}, {}))
 
     def wake(self) -> None:
         """This rank starts to listen again."""

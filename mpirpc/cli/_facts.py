@@ -25,8 +25,6 @@ from mpirpc._process import network_files
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
 
-NO_GPU = "none that torch can use"
-
 _HOSTS_TIMED = 8
 _LARGE_BYTES = 4 << 20
 _SECONDS_TO_APPEAR = 3.0  # NFS caches what a folder holds
@@ -47,7 +45,7 @@ class Facts:
     torch: str | None
     torch_error: str | None
     torch_threads: int
-    gpus: str
+    gpus: str | None  # their number and kind, or "unknown" without torch; None if there is none
 
 
 class RoundTrip(NamedTuple):
@@ -59,7 +57,8 @@ class RoundTrip(NamedTuple):
 def gather(rank: int) -> Facts:
     mpi_file = _library_file()
     wheel = _wheel_with(mpi_file)
-    version, error, threads, gpus = None, None, 0, "unknown"
+    version, error, threads = None, None, 0
+    gpus: str | None = "unknown"
     try:
         import torch
 
@@ -159,10 +158,10 @@ def _other_mpi(prefix: Path) -> str | None:
     return next((f for f in found if f and not Path(f).resolve().is_relative_to(prefix)), None)
 
 
-def _gpus() -> str:
+def _gpus() -> str | None:
     import torch
 
     if not torch.accelerator.is_available():
-        return NO_GPU
+        return None
     count, kind = torch.accelerator.device_count(), torch.accelerator.current_accelerator()
     return f"{count} ({kind})"

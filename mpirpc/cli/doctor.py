@@ -51,7 +51,7 @@ def _examine(team: Team, checkpoints: Path | None) -> int:
     problems = _facts.try_folder(team, folder)
     findings = _advice.advise(ranks) + _advice.about_folder(problems, checkpoints is not None)
     routes: list[tuple[str, str]] = []
-    if not any(each.is_fatal for each in findings) and _facts.NO_GPU not in {f.gpus for f in ranks}:
+    if not any(each.is_fatal for each in findings) and all(facts.gpus for facts in ranks):
         from mpirpc.cli import _gpus  # only now is torch known to work
 
         routes, more = _gpus.examine(team, [facts.host for facts in ranks])
@@ -87,7 +87,7 @@ def _rows(ranks: list[_facts.Facts], trips: list[_facts.RoundTrip]) -> list[tupl
         ("mpirpc", spread(ranks, lambda facts: facts.mpirpc)),
         ("torch", spread(ranks, lambda facts: facts.torch or "missing")),
         ("torch threads", spread(ranks, lambda facts: facts.torch_threads)),
-        ("GPUs", spread(ranks, lambda facts: facts.gpus)),
+        ("GPUs", spread(ranks, lambda facts: facts.gpus or "none that torch can use")),
     ]
     for peer, seconds, speed in trips:
         route = f"rank 0 on {ranks[0].host} to rank {peer} on {ranks[peer].host}"

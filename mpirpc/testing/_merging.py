@@ -60,7 +60,7 @@ def _merge_phase(phase: Mapping[int, pytest.TestReport]) -> pytest.TestReport:
         rank: report
         for rank, report in phase.items()
         # A test that is expected to fail need not fail on every rank.
-        if report.failed and not (expected and report.longreprtext.startswith("[XPASS"))
+        if report.failed and not (expected and getattr(report, "passed_unexpectedly", False))
     }
     passed = [report for report in phase.values() if report.passed]
     merged = copy.copy([*failures.values(), *expected, *passed, *phase.values()][0])

@@ -112,8 +112,10 @@ class Ranks:
             self._subtest_failures.append(report)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
+        if report.failed and call.excinfo is None:  # a strict xfail, whose test raised nothing
+            report.passed_unexpectedly = True
         if report.failed or (report.skipped and hasattr(report, "wasxfail")):
             failure = _merging.describe_failures({self.link.rank: report})
             output = "".join(f"\n--- {title} ---\n{text}" for title, text in report.sections)

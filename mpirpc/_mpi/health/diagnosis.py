@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
+import dataclasses
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import monitor_thread
@@ -20,12 +20,24 @@ if TYPE_CHECKING:
 
 _RANKS_DESCRIBED = 4  # in the message of an error
 _RANKS_LISTED = 3  # with more that do the same, they share a line
-_SECONDS = re.compile(r"for ([0-9.]+) s\b")
 
 
 class JobReport(NamedTuple):
     reports: dict[int, Report]
     silent: dict[int, str]  # why each rank has not answered
+
+
+@dataclasses.dataclass(frozen=True)
+class _TeamWait:
+    """A rank's wait in a team. Like a reporter's records, its text reads well after "rank 3"."""
+
+    what: str
+    seconds: float
+    place: str
+
+    def __str__(self) -> str:
+        called_from = f", called from {self.place}" if self.place else ""
+        return f"{self.what} for {self.seconds:.1f} s{called_from}"
 
 
 @uninterruptible
@@ -71,21 +83,52 @@ def describe(team: Membership, ranks: Sequence[int], timeout: float = ROLL_CALL_
 
 
 def render(reports: Mapping[int, Report], silent: Mapping[int, str]) -> str:
-    """First what each rank waits for, then the stacks. Ranks are those of COMM_WORLD."""
-    alike: dict[tuple[str, ...], dict[int, list[str]]] = {}
+    """Return what each rank is doing, and then the stacks. Ranks are those of COMM_WORLD."""
+    return "\n".join([*_activity_lines(reports, silent), *_stack_lines(reports)])
+
+
+def _activity_lines(reports: Mapping[int, Report], silent: Mapping[int, str]) -> list[str]:
+    """Ranks that do the same, apart from how long, share their lines if there are many of them."""
+    alike: dict[tuple[str, ...], dict[int, list[object]]] = {}
     for rank in sorted({*reports, *silent}):
-        doings = [silent[rank]] if rank in silent else _activities(reports[rank], reports, silent)
-        alike.setdefault(tuple(_SECONDS.sub("", each) for each in doings), {})[rank] = doings
+        activities = _activities(rank, reports, silent)
+        untimed = tuple(str(_without_seconds(each)) for each in activities)
+        alike.setdefault(untimed, {})[rank] = activities
     by_first_rank: dict[int, list[str]] = {}
     for group in alike.values():
         if len(group) <= _RANKS_LISTED:
-            by_first_rank |= {r: [f"rank {r} {it}" for it in its] for r, its in group.items()}
+            for rank, activities in group.items():
+                by_first_rank[rank] = [f"rank {rank} {each}" for each in activities]
         else:
-            longest = max(group.values(), key=lambda it: [*map(float, _SECONDS.findall(str(it)))])
-            by_first_rank[min(group)] = [f"each of {name_ranks(group)} {it}" for it in longest]
-    lines = [line for rank in sorted(by_first_rank) for line in by_first_rank[rank]]
+            longest = max(group.values(), key=lambda records: [*map(_seconds_of, records)])
+            by_first_rank[min(group)] = [f"each of {name_ranks(group)} {each}" for each in longest]
+    return [line for rank in sorted(by_first_rank) for line in by_first_rank[rank]]
 
-    # In a large job most threads are in one of a few places.
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    """Return a dataclass's fields by name. Any other record, such as a string, has none."""
+    fields = dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    return {field.name: getattr(record, field.name) for field in fields}
+
+
+def _without_seconds(record: Any) -> object:
+    """Return the record with 0 in its field `seconds`, and in that of any record inside it."""
+    changes = {
+        name: 0.0 if name == "seconds" else _without_seconds(value)
+        for name, value in _fields_of(record).items()
+    }
+    return dataclasses.replace(record, **changes) if changes else record
+
+
+def _seconds_of(record: object) -> float:
+    """Return the field `seconds` of the record, or of a record inside it, or else 0."""
+    fields = _fields_of(record)
+    return fields.get("seconds") or max(map(_seconds_of, fields.values()), default=0.0)
+
+
+def _stack_lines(reports: Mapping[int, Report]) -> list[str]:
+    """Each distinct stack is shown once, since in a large job most threads are in a few places."""
+    lines: list[str] = []
     places: dict[str, dict[int, list[str]]] = {}
     for rank in sorted(reports):
         for thread, stack in reports[rank].stacks.items():
@@ -94,21 +137,26 @@ def render(reports: Mapping[int, Report], silent: Mapping[int, str]) -> str:
         first, *more = dict.fromkeys(name for names in threads.values() for name in names)
         title = f"{first} and {len(more)} more threads" if more else first
         lines += ["", f"{name_ranks(threads)}, {title}:", textwrap.indent(stack.rstrip(), "  ")]
-    return "\n".join(lines)
+    return lines
 
 
 def _activities(
-    report: Report, reports: Mapping[int, Report], silent: Mapping[int, str]
-) -> list[str]:
-    if report.exited:
+    rank: int, reports: Mapping[int, Report], silent: Mapping[int, str]
+) -> list[object]:
+    """Return one record for each thing that the rank is doing. `str` turns a record into text."""
+    if rank in silent:
+        return [silent[rank]]
+    if reports[rank].exited:
         return ["has exited"]
-    doings = [_waiting(wait, reports, silent) for wait in report.waits]
-    for data in report.all_data.values():
-        doings += map(str, data) if isinstance(data, list) else [str(data)]
-    return doings or ["is not waiting in mpirpc"]
+    activities: list[object] = [_waiting(wait, reports, silent) for wait in reports[rank].waits]
+    for data in reports[rank].all_data.values():
+        activities += data if isinstance(data, list) else [data]
+    return activities or ["is not waiting in mpirpc"]
 
 
-def _waiting(wait: Wait, reports: Mapping[int, Report], silent: Mapping[int, str]) -> str:
+def _waiting(wait: Wait, reports: Mapping[int, Report], silent: Mapping[int, str]) -> _TeamWait:
+    """Describe a wait. For a collective, it names only the ranks that may not have entered it."""
+
     def is_absent(rank: int) -> bool:
         if wait.collective is None or rank in silent:
             return True
@@ -119,7 +167,5 @@ def _waiting(wait: Wait, reports: Mapping[int, Report], silent: Mapping[int, str
     absent = [rank for rank in wait.ranks if is_absent(rank)]
     whom = f" for {name_ranks(absent)}" if absent else ""
     number = f", collective {wait.collective}" if wait.collective else ""
-    place = f", called from {wait.place}" if wait.place else ""
-    return (
-        f"waits{whom} in {wait.operation} ({wait.purpose}{number}) for {wait.seconds:.1f} s{place}"
-    )
+    what = f"waits{whom} in {wait.operation} ({wait.purpose}{number})"
+    return _TeamWait(what, wait.seconds, wait.place)

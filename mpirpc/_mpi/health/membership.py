@@ -138,7 +138,10 @@ class Membership:
     def dead(self) -> dict[int, str]:
         """The members that have died, each with the reason."""
         died = {} if self.monitor is None else self.monitor.liveness.news.died
-        return {r: died[w] for r, w in enumerate(self.monitored_ranks) if w in died} if died else {}
+        if not died:
+            return {}
+        members = enumerate(self.monitored_ranks)
+        return {rank: died[monitored].reason for rank, monitored in members if monitored in died}
 
     def is_resting(self, rank: int) -> bool:
         """Whether a member has no team of this one's monitor open, and so answers nothing."""

@@ -22,7 +22,7 @@ from mpirpc._mpi.mailbox import RankMailbox
 from mpirpc._mpi.registry import Report, TeamId
 from mpirpc._process import ending, launcher
 from mpirpc._process.processes import Process
-from mpirpc._protocol.liveness import Liveness
+from mpirpc._protocol.liveness import Death, Liveness
 from mpirpc._text import log, name_ranks
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _SECONDS_AFTER_DEATH = 3.0
 _SECONDS_BEFORE_EXIT_NEWS = 0.3
 _SECONDS_OF_POLLING = 0.3
 _QUITTERS_KEPT = 256
-_DIED = "has died"  # of a rank whose process is known to be gone
+_DIED = Death("has died", is_gone=True)
 # How many sends to one rank may be under way. Beats leave room for a roll call, and both leave room
 # for the last beat before a rest: nothing would send that later, and this rank would look frozen.
 _LIMIT_FOR_BEATS, _LIMIT_FOR_ROLL_CALLS, _LIMIT_BEFORE_REST = 2, 3, 4
@@ -154,7 +154,8 @@ class Monitor:
     def kill_stragglers(self) -> None:
         """The launcher would wait for ever for a rank of this host that has not joined an abort."""
         for rank in self._neighbours:
-            if rank not in self._aborting and self.liveness.news.died.get(rank) != _DIED:
+            death = self.liveness.news.died.get(rank)
+            if rank not in self._aborting and not (death and death.is_gone):
                 self._processes[rank].kill()
 
     def name(self, rank: int) -> str:
@@ -164,7 +165,7 @@ class Monitor:
     def why_silent(self, rank: int) -> str:
         """Why a rank has not answered."""
         if rank in self.liveness.news.died:
-            return self.liveness.news.died[rank]
+            return self.liveness.news.died[rank].reason
         if self.liveness.is_resting(rank):
             return "is not using mpirpc with these ranks at present"
         usual = "it is frozen, holds the GIL in a long call, or is not using mpirpc"
@@ -350,14 +351,14 @@ class Monitor:
         self._ask_mpi_for_the_dead()
         if not self._tolerant:
             for rank, error in self._mailbox.errors.items():
-                self.liveness.mark_dead(rank, f"cannot be reached ({error})")
+                self.liveness.mark_dead(rank, Death(f"cannot be reached ({error})"))
         if now - self._looked_at >= 1:
             self._looked_at = now
             self._look_at_neighbour()
         for rank, seconds in self.liveness.quiet.items():
             if seconds >= self._lost_after:
                 reason = f"has been silent for MPIRPC_LOST_AFTER={self._lost_after:g} s"
-                self.liveness.mark_dead(rank, reason)
+                self.liveness.mark_dead(rank, Death(reason))
                 self._plan_abort(rank, now)  # even with ULFM: the launcher would wait for it
         died = self.liveness.news.died
         for rank in died.keys() - self._noted_dead:
@@ -366,7 +367,7 @@ class Monitor:
             self._noted_dead.add(rank)
             if self.liveness.next_alive(rank) == self._rank and not is_leaving:
                 me = self.job_ranks[self._rank]
-                log.warning("mpirpc: rank %d: %s %s", me, self.name(rank), died[rank])
+                log.warning("mpirpc: rank %d: %s %s", me, self.name(rank), died[rank].reason)
             if not self._tolerant:
                 self._plan_abort(rank, now)
 
@@ -380,5 +381,5 @@ class Monitor:
 
     def _plan_abort(self, rank: int, now: float) -> None:
         if self._abort_due is None:
-            why = f"{self.name(rank)} {self.liveness.news.died[rank]}"
+            why = f"{self.name(rank)} {self.liveness.news.died[rank].reason}"
             self._abort_due = (now + _SECONDS_AFTER_DEATH, why)

@@ -96,7 +96,7 @@ def run(quick: bool) -> list[Row]:
 def _measure(team: Team, devices: list[torch.device], quick: bool) -> list[Row]:
     rounds, seconds, sizes = (1, 0.02, QUICK_SIZES) if quick else (3, 0.3, SIZES)
     device, size, chosen = devices[team.rank], sizes[1], routes.asked_for()
-    one_way = workloads.echo_name(size).replace("echo", "host route, one way,")
+    one_way = f"host route, one way, of {workloads.size_name(size)}"
     taken: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(rounds):
         for route in dict.fromkeys((chosen, routes.HOST, routes.IPC)):
@@ -168,4 +168,4 @@ def _save_pause(device: torch.device, size: int, seconds: float) -> Row:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     taken["pinned copy"] = sample_for(_pinned_copy(state), seconds)
-    return medians(workloads.echo_name(size).replace("echo", "pause of async_save"), taken)
+    return medians(f"pause of async_save of {workloads.size_name(size)}", taken)

@@ -32,8 +32,12 @@ def own_api() -> Api:
 
 
 def echo_name(size: int) -> str:
+    return f"echo of {size_name(size)}"
+
+
+def size_name(size: int) -> str:
     scale, unit = next(pair for pair in ((20, "MiB"), (10, "KiB"), (0, "B")) if size >> pair[0])
-    return f"echo of {size >> scale} {unit}"
+    return f"{size >> scale} {unit}"
 
 
 def nothing() -> None:
