@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Protocol
 
-STEP = 512
+INCREMENT = 512
 PAUSE_SECONDS = 0.1
 
 
@@ -31,9 +31,11 @@ class Admission:
         self.fresh: deque[Handler] = deque()
         self.computing = 0  # handlers that hold a slot
         self.waiting = 0  # handlers that have lent theirs
-        self._steps = 0
+        self._increments = 0
         self._started = 0
-        self._still: tuple[int, float] | None = None  # `_started`, and since when it has been that
+        self._last_progress: tuple[int, float] | None = (
+            None  # `_started`, and since when it has been that
+        )
 
     @property
     def queued(self) -> int:
@@ -41,7 +43,7 @@ class Admission:
 
     @property
     def is_holding_back(self) -> bool:
-        return bool(self.fresh) and self.waiting >= self.max_waiting + STEP * self._steps
+        return bool(self.fresh) and self.waiting >= self.max_waiting + INCREMENT * self._increments
 
     def can_start(self) -> bool:
         has_call = self.nested or (self.fresh and not self.is_holding_back)
@@ -52,7 +54,7 @@ class Admission:
             return None
         if self.nested:
             handler = self.nested.popleft()
-        elif self.fresh and self.waiting < self.max_waiting + STEP * self._steps:
+        elif self.fresh and self.waiting < self.max_waiting + INCREMENT * self._increments:
             handler = self.fresh.popleft()
         else:
             return None
@@ -67,8 +69,8 @@ class Admission:
             self.waiting -= 1
         else:
             self.computing -= 1
-        if self._steps and self.waiting < self.max_waiting:
-            self._steps = 0
+        if self._increments and self.waiting < self.max_waiting:
+            self._increments = 0
 
     def lend(self, handler: Handler) -> bool:
         """A handler begins to wait for something. True if that frees a slot."""
@@ -86,12 +88,14 @@ class Admission:
             self.computing += 1
             self.waiting -= 1
 
-    def relieve(self, now: float) -> bool:
+    def raise_limit_if_stuck(self, now: float) -> bool:
         """Call this now and then while calls are held back. True if the limit has risen."""
-        if self._still is None or self._still[0] != self._started:
-            self._still = (self._started, now)
-        if not self.is_holding_back or now - self._still[1] < PAUSE_SECONDS * (self._steps + 1):
+        if self._last_progress is None or self._last_progress[0] != self._started:
+            self._last_progress = (self._started, now)
+        if not self.is_holding_back or now - self._last_progress[1] < PAUSE_SECONDS * (
+            self._increments + 1
+        ):
             return False
-        self._steps += 1
-        self._still = None
+        self._increments += 1
+        self._last_progress = None
         return True

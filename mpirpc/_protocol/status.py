@@ -36,7 +36,7 @@ class Running:
 
 
 @dataclass(frozen=True)
-class ActorAt:
+class ActorStatus:
     name: str
     running: Running | None
     queued: int
@@ -47,7 +47,7 @@ class ActorAt:
 
 
 @dataclass(frozen=True)
-class Tasks:
+class ExecutorStatus:
     """Those of an executor."""
 
     queued: int
@@ -72,4 +72,4 @@ class InShutdown:
         return "is in shutdown"
 
 
-Record = Waiting | Running | ActorAt | Tasks | Queued | InShutdown
+Record = Waiting | Running | ActorStatus | ExecutorStatus | Queued | InShutdown

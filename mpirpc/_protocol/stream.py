@@ -8,7 +8,7 @@ the producer of at least one of them, and neither waits for the other.
 from __future__ import annotations
 
 
-class Made:
+class ProducerWindow:
     """The producer's count."""
 
     __slots__ = ("_ahead", "count", "limit")
@@ -18,21 +18,21 @@ class Made:
         self.count = 0
         self.limit = ahead  # it may make an item while `count` is below this
 
-    def hear(self, taken: int) -> None:
+    def on_taken(self, taken: int) -> None:
         self.limit = max(self.limit, taken + self._ahead)
 
 
-class Taken:
+class ConsumerWindow:
     """The consumer's count."""
 
-    __slots__ = ("_batch", "count", "tell_at")
+    __slots__ = ("_batch", "count", "report_at")
 
     def __init__(self, ahead: int) -> None:
         self._batch = max(1, ahead // 2)
         self.count = 0
-        self.tell_at = self._batch  # when `count` is about to reach this, call `tell`
+        self.report_at = self._batch  # when `count` is about to reach this, call `next_report`
 
-    def tell(self) -> int:
-        """What the producer is to `hear`."""
-        taken, self.tell_at = self.tell_at, self.tell_at + self._batch
+    def next_report(self) -> int:
+        """What the producer is to `on_taken`."""
+        taken, self.report_at = self.report_at, self.report_at + self._batch
         return taken

@@ -35,7 +35,7 @@ ABANDON = 18  # a graceful shutdown is to wait for no call
 WAITING, STARTED, DROPPED = b"w", b"s", b"d"
 
 REQUESTS = frozenset((CALL, SERVICE, FETCH, NOTICE, ASK_CREDIT))  # each becomes a task
-QUEUED = frozenset((CALL, ASK_CREDIT))  # requests that wait for a free slot
+NEED_SLOT = frozenset((CALL, ASK_CREDIT))  # requests that wait for a free slot
 ANSWERS = frozenset((RESULT, FAILURE))
 UNCOUNTED = frozenset((WAVE, LEAVE, ABANDON))  # left out of shutdown's count of messages in flight
 
@@ -59,7 +59,7 @@ DeviceMap = Mapping[str, str]
 # The tensors that are on a GPU at either end. Their buffers come last: in the body, or else beside
 # it. A buffer has its device here, and the numbers and sizes of the blocks that are joined in it.
 Buffer = tuple[str, Sequence[int], Sequence[int]]
-Placed = tuple[int, Sequence[Buffer], Sequence[TensorRecord]]  # first, the bytes that are beside
+GpuLayout = tuple[int, Sequence[Buffer], Sequence[TensorRecord]]  # first, the bytes that are beside
 
 
 class Envelope(NamedTuple):
@@ -70,7 +70,7 @@ class Envelope(NamedTuple):
     blocks: Sequence[int] = ()  # their sizes, negative if beside; not a table's small tensors
     devices: DeviceMap | None = None  # for the answer
     label: Hashable = None  # a delivery's address, or a failure as text
-    placed: Placed | None = None
+    gpu_layout: GpuLayout | None = None
 
 
 NO_ENVELOPE = Envelope()
@@ -111,5 +111,5 @@ class Message:
             self.body = data[HEADER.size :]
 
     def size(self) -> int:
-        placed = self.envelope.placed[0] if self.envelope.placed else 0
-        return len(self.body) + placed - sum(size for size in self.envelope.blocks if size < 0)
+        on_gpu = self.envelope.gpu_layout[0] if self.envelope.gpu_layout else 0
+        return len(self.body) + on_gpu - sum(size for size in self.envelope.blocks if size < 0)

@@ -46,7 +46,7 @@ class Aborted(MpirpcError):
     """The pass ended here because of something that happened elsewhere."""
 
 
-class _Gate:
+class _MarkedSend:
     gradient: torch.Tensor | None = None  # if it comes from this rank
     fence: Fence | None = None
 
@@ -68,14 +68,14 @@ class Pass:
         self._drive = drive
         self._seen: set[Any] = set()
         self._inner: list[Any] = []
-        self._gates: dict[int, _Gate] = {}
+        self._sends: dict[int, _MarkedSend] = {}
         self._aborted: str | None = None
         self._timeout = 0.0
         context.passes[self.id] = self
 
     @property
     def has_sends(self) -> bool:
-        return bool(self._gates)
+        return bool(self._sends)
 
     def mark_sends(self, send_ids: Iterable[int]) -> list[Origin]:
         starts = []
@@ -86,8 +86,8 @@ class Pass:
                     f"rank {self.runtime.rank}: the loss depends on a tensor that was sent in an "
                     "autograd context that has ended; detach() tensors that outlive their context"
                 )
-            if send_id not in self._gates:
-                self._gates[send_id] = _Gate(end, self.context.delivery((self.id, send_id)))
+            if send_id not in self._sends:
+                self._sends[send_id] = _MarkedSend(end, self.context.delivery((self.id, send_id)))
                 starts.append(end.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
         return self.mark(starts)
 
@@ -139,7 +139,7 @@ class Pass:
         gradients: Gradients,
     ) -> None:
         self._timeout = timeout
-        ends = [gate.end for gate in self._gates.values()]
+        ends = [send.end for send in self._sends.values()]
         if ends and len(ends) + len(roots) > 1:
             self._order_nodes()
         outer = running.backward_pass, recording.context
@@ -156,14 +156,14 @@ class Pass:
 
     def _gpu(self) -> int | None:
         """One that the pass uses. The engine's events would open a context on the thread's."""
-        devices = [gate.end.grad_fn.device for gate in self._gates.values()]  # type: ignore[union-attr]
+        devices = [send.end.grad_fn.device for send in self._sends.values()]  # type: ignore[union-attr]
         devices += [node.variable.device for node in self.leaves.nodes]
         return next((device.index for device in devices if device.type == streams.KIND), None)
 
     def _order_nodes(self) -> None:
-        for send_id, gate in self._gates.items():
-            _torch_private.set_priority(gate.end.grad_fn, send_id)
-        floor = max(self._gates) + 1
+        for send_id, send in self._sends.items():
+            _torch_private.set_priority(send.end.grad_fn, send_id)
+        floor = max(self._sends) + 1
         priorities = [_torch_private.priority(node) for node in self._inner]
         if min(priorities, default=floor) < floor:
             for node, priority in zip(self._inner, priorities, strict=True):
@@ -171,12 +171,12 @@ class Pass:
 
     def forget(self) -> None:
         self.context.passes.pop(self.id, None)
-        for send_id in list(self._gates):
+        for send_id in list(self._sends):
             self.context.deliveries.pop((self.id, send_id), None)
 
     def await_gradient(self, send_id: int) -> torch.Tensor | None:
-        gate = self._gates[send_id]
-        delivery = gate.delivery
+        send = self._sends[send_id]
+        delivery = send.delivery
         deadline = time.monotonic() + self._timeout if self._timeout else None
         if not (delivery.done or self._aborted or self.runtime.wait(delivery, deadline)):
             raise DeadlineError(
@@ -185,9 +185,9 @@ class Pass:
             )
         if self._aborted:
             raise Aborted(f"the backward pass stopped: {self._aborted}")
-        gradient, gate.gradient = gate.gradient, None
-        if gate.fence is not None:
-            gate.fence.admit(gradient)
+        gradient, send.gradient = send.gradient, None
+        if send.fence is not None:
+            send.fence.admit(gradient)
         return gradient if delivery.message is None else self.runtime.unpack(delivery, "a gradient")
 
     def post_gradient(
@@ -196,10 +196,10 @@ class Pass:
         if (rank, send_id) not in self.origins:
             raise _unmarked()
         if rank == self.runtime.rank:
-            self._gates[send_id].gradient = gradient
+            self._sends[send_id].gradient = gradient
             if streams.is_started():
-                self._gates[send_id].fence = Fence()
-            self._gates[send_id].delivery.set()
+                self._sends[send_id].fence = Fence()
+            self._sends[send_id].delivery.set()
         else:
             # The engine changes no dense gradient that we still refer to.
             copy = gradient is not None and gradient.layout is not torch.strided
@@ -209,8 +209,8 @@ class Pass:
     def abort(self, reason: str) -> None:
         self._aborted = reason
         self.forget()
-        for gate in list(self._gates.values()):
-            gate.delivery.set()
+        for send in list(self._sends.values()):
+            send.delivery.set()
 
 
 @interruptible
@@ -264,13 +264,13 @@ class _Recomputation:
         finish = outer_pass.nest(roots, inputs)
         if finish is None:
             return result
-        stand_ins = _StandIns.apply(torch.empty(0, requires_grad=True), roots, finish)
+        stand_ins = _StandInOutputs.apply(torch.empty(0, requires_grad=True), roots, finish)
         for at, stand_in in zip(places, stand_ins, strict=True):
             outputs[at] = stand_in
         return tuple(outputs) if isinstance(result, tuple | list) else outputs[0]
 
 
-class _StandIns(torch.autograd.Function):
+class _StandInOutputs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, _: torch.Tensor, roots: list[torch.Tensor], finish: Callable[..., None]

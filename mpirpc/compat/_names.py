@@ -98,7 +98,7 @@ def replace() -> None:
         _set(importlib.import_module(module), names)
     for cls, methods in _METHODS.items():
         _set(cls, methods)
-    sys.meta_path.insert(0, _Watcher())
+    sys.meta_path.insert(0, _ImportHook())
     for package in ON_IMPORT.keys() & sys.modules.keys():
         _replace_class(package)
 
@@ -115,7 +115,7 @@ def _replace_class(package: str) -> None:
     _set(sys.modules[package], {names[0]: ours})
 
 
-class _Watcher:
+class _ImportHook:
     """An import hook that lets torch's package load, and then replaces the class in it."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:

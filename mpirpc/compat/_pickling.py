@@ -17,7 +17,7 @@ _standard = _torch_private.standard_pickler
 _register = _torch_private.register_reducer
 
 
-class Rules(Pickler):
+class CompatPickler(Pickler):
     """Ours for TorchScript, and the reducers that a program has given torch's standard pickler."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Rules(Pickler):
 def refresh() -> None:
     if is_running() and not _session.is_native():
         is_standard = _torch_private.active_pickler() is _standard
-        Runtime().use_pickling(Rules().dispatch_table, None if is_standard else _wrap)
+        Runtime().use_pickling(CompatPickler().dispatch_table, None if is_standard else _wrap)
 
 
 @contextlib.contextmanager

@@ -141,7 +141,7 @@ def _build_scripted(module_cls: Any, args: Any, kwargs: Any) -> Any:
     return torch.jit.script(module) if isinstance(module, torch.nn.Module) else module
 
 
-class _StandIn(torch.nn.Module):
+class _ScriptableStandIn(torch.nn.Module):
     """Scripting puts one in the RemoteModule's place in the unscripted parent, too."""
 
     def __getattr__(self, name: str) -> Any:
@@ -149,7 +149,7 @@ class _StandIn(torch.nn.Module):
             return getattr(self._remote(), name)
         return super().__getattr__(name)
 
-    def train(self, mode: bool = True) -> _StandIn:
+    def train(self, mode: bool = True) -> _ScriptableStandIn:
         self._remote().train(mode)
         return super().train(mode)
 
@@ -163,7 +163,7 @@ def _stand_in(remote: RemoteModule) -> torch.nn.Module:
     number = next(_serial_numbers)
     namespace = {
         "__name__": f"{__name__}_{number}",
-        "StandIn": _StandIn,
+        "StandIn": _ScriptableStandIn,
         "Result": hints.get("return", torch.Tensor),
         "Future": torch.futures.Future,
         "export": torch.jit.export,

@@ -52,7 +52,7 @@ def init_rpc(
     native = Options(
         rpc_timeout=given.rpc_timeout,
         num_worker_threads=given.num_worker_threads,
-        pickler=_pickling.Rules(),
+        pickler=_pickling.CompatPickler(),
     )
     rank, size = operator.index(rank), operator.index(world_size or -1)
     _torch_private.forget_gathers()
@@ -112,9 +112,9 @@ def _members(name: str, rank: int, size: int) -> list[int]:
 
 
 def _print_error(me: mpirpc.WorkerInfo, error: BaseException) -> None:
-    story = "".join(traceback.format_exception(error))
+    text = "".join(traceback.format_exception(error))
     with contextlib.suppress(OSError, ValueError):  # the caller must get its answer regardless
-        sys.stderr.write(f"On {me}:\n{story}")
+        sys.stderr.write(f"On {me}:\n{text}")
 
 
 def _raise_as_torch(error: SerializationError) -> NoReturn:

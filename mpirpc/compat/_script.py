@@ -88,7 +88,7 @@ def reduce_function(function: Any) -> Any:
     return _find, (function.qualified_name,)
 
 
-class Target:
+class ScriptTarget:
     """A scripted function, by name."""
 
     def __init__(self, name: str) -> None:
@@ -102,7 +102,7 @@ class Target:
             raise RuntimeError(str(error)) from None
 
 
-class AsyncTarget(Target):
+class AsyncScriptTarget(ScriptTarget):
     _mpirpc_async = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -115,12 +115,12 @@ class AsyncTarget(Target):
         return result
 
 
-def async_target(function: Any) -> AsyncTarget:
+def async_target(function: Any) -> AsyncScriptTarget:
     _found[function.qualified_name] = function  # nothing else keeps its Python original alive
-    return AsyncTarget(function.qualified_name)
+    return AsyncScriptTarget(function.qualified_name)
 
 
-def target(function: Any, args: Any, kwargs: Any) -> Target:
+def target(function: Any, args: Any, kwargs: Any) -> ScriptTarget:
     """As in torch, the caller checks that the arguments fit, even if it will not wait."""
     parameters = function.schema.arguments
     given, named = len(args or ()), (kwargs or {}).keys()
@@ -135,4 +135,4 @@ def target(function: Any, args: Any, kwargs: Any) -> Target:
                 problem = f"is missing value for argument {parameter.name!r}"
     if problem is not None:
         raise RuntimeError(f"{function.name}() {problem}. Declaration: {function.schema}")
-    return Target(function.qualified_name)
+    return ScriptTarget(function.qualified_name)

@@ -34,27 +34,27 @@ _module: Any = importlib.import_module("torch.multiprocessing.spawn")
 _torchs_own = _module.start_processes
 
 _LONGEST_NAP = 0.05
-_HERE = "torch.multiprocessing.spawn"
+_OPERATION = "torch.multiprocessing.spawn"
 
 _team: Team | None = None
-_detached: Children | None = None  # on rank 0: the last spawn, once it runs the program alone
+_detached: SpawnContext | None = None  # on rank 0: the last spawn, once it runs the program alone
 _is_child = False
 children: Sequence[int] = ()  # the ranks of the spawn that is under way
 
 
-class _Order(NamedTuple):
+class _SpawnOrder(NamedTuple):
     children: list[int]
     function: bytes | None  # None while every rank has its own
     arguments: list[bytes] | None  # for each child; the same
     environment: dict[str, str]
 
 
-class Children:
+class SpawnContext:
     """Stands for torch's ProcessContext. Made on every rank that has no more to do in a spawn."""
 
     def __init__(self, team: Team, pids: Sequence[int] = ()) -> None:
         self._team, self._pids = team, list(pids)
-        team.enter(_HERE)
+        team.enter(_OPERATION)
         self._request = team.comm.Ibarrier()
 
     def pids(self) -> list[int]:
@@ -70,7 +70,7 @@ class Children:
             if timeout is not None and waited >= timeout:
                 return False
             if self._team.has_losses():
-                self._team.wait([self._request], _HERE)
+                self._team.wait([self._request], _OPERATION)
             time.sleep(backoff(waited, _LONGEST_NAP))
         children = ()
         return True
@@ -104,9 +104,9 @@ def start_processes(
         raise LaunchError("the ranks are busy with an earlier spawn(join=False): join() it first")
     order = _write_order(fn, args, ranks, start_method) if team.rank == 0 else None
     if _detached is not None:
-        Children(team).join()
-    pids = _carry_out(team, team.broadcast(order, _HERE), fn, args)
-    spawned = Children(team, pids)
+        SpawnContext(team).join()
+    pids = _carry_out(team, team.broadcast(order, _OPERATION), fn, args)
+    spawned = SpawnContext(team, pids)
     if _detached is not None or (team.rank == 0 and not join):
         _detached = spawned
     if join or team.rank != 0:
@@ -119,7 +119,7 @@ def start_processes(
 def _open_team() -> Team:
     global _team
     if _team is None:
-        _team = open_team(_HERE, timeout=None)
+        _team = open_team(_OPERATION, timeout=None)
         library.at_exit(_close_team)
     return _team
 
@@ -128,22 +128,22 @@ def _close_team() -> None:
     assert _team is not None
     if _detached is not None:
         _detached.join()
-        Children(_team).join()
-        _team.broadcast(None, _HERE)
+        SpawnContext(_team).join()
+        _team.broadcast(None, _OPERATION)
     _team.close()
 
 
 def _follow(team: Team) -> NoReturn:
     while True:
-        Children(team).join()  # until rank 0 has something to say
-        order = team.broadcast(None, _HERE)
+        SpawnContext(team).join()  # until rank 0 has something to say
+        order = team.broadcast(None, _OPERATION)
         if order is None:
             raise SystemExit(0)
         _carry_out(team, order, None, ())
-        Children(team).join()
+        SpawnContext(team).join()
 
 
-def _write_order(fn: Any, args: Any, ranks: list[int], start_method: str) -> _Order:
+def _write_order(fn: Any, args: Any, ranks: list[int], start_method: str) -> _SpawnOrder:
     changed = dict(os.environ.items() - _environment.at_start.items())
     function = None if _detached is None else _pickle_function(fn)
     is_near = [_environment.hosts[rank] == _environment.hosts[0] for rank in ranks]
@@ -152,10 +152,10 @@ def _write_order(fn: Any, args: Any, ranks: list[int], start_method: str) -> _Or
         arguments = [_share(args) if near else copy for near in is_near]
     except Exception as error:
         if start_method == "fork" and _detached is None:  # which never pickled them
-            return _Order(ranks, None, None, changed)
+            return _SpawnOrder(ranks, None, None, changed)
         where = "" if all(is_near) else ", some of which are on other hosts"
         raise LaunchError(f"cannot send spawn's args to the ranks{where}: {error}") from error
-    return _Order(ranks, function, arguments, changed)
+    return _SpawnOrder(ranks, function, arguments, changed)
 
 
 def _pickle_function(fn: Any) -> bytes:
@@ -175,11 +175,11 @@ def _share(args: Any) -> bytes:
         context.set_spawning_popen(None)
 
 
-def _carry_out(team: Team, order: _Order, fn: Any, args: Any) -> list[int]:
+def _carry_out(team: Team, order: _SpawnOrder, fn: Any, args: Any) -> list[int]:
     """Be a child, if this rank is one. Returns the children's process ids."""
     global children
     children = order.children
-    pids = team.allgather(os.getpid(), _HERE)
+    pids = team.allgather(os.getpid(), _OPERATION)
     if team.rank in children:
         try:
             _be_child(team.rank, order, fn, args)
@@ -196,7 +196,7 @@ def _status(stop: SystemExit) -> int:
     return (stop.code & 0xFF or 1) if isinstance(stop.code, int) else 1
 
 
-def _be_child(rank: int, order: _Order, fn: Any, args: Any) -> None:
+def _be_child(rank: int, order: _SpawnOrder, fn: Any, args: Any) -> None:
     global _is_child
     index = order.children.index(rank)
     before, had_group, had_rpc = dict(os.environ), dist.is_initialized(), is_running()

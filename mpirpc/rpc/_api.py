@@ -13,7 +13,7 @@ from mpirpc._process import interrupts
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._agent.agent import Agent, is_running
 from mpirpc.rpc._agent.startup import make_agent
-from mpirpc.rpc._calls.caller import Shared, seal
+from mpirpc.rpc._calls.caller import SharedEncodings, seal
 from mpirpc.rpc._handles import waits
 from mpirpc.rpc._handles.future import UNSET, Args, Future, Kwargs, gather, on_failure, wait_for_all
 from mpirpc.rpc._handles.rref import RRef
@@ -137,7 +137,7 @@ def cancelled() -> bool:
         Whether its caller has cancelled the call or closed the stream. False outside a handler.
     """
     request = current_request()
-    if request is not None and request.step is not None:
+    if request is not None and request.resume is not None:
         request = Agent.last and Agent.last.callee.unanswered.get(request.key)
     return request is not None and request.is_cancelled
 
@@ -251,7 +251,7 @@ def rpc_all(
     Raises:
         Exception: As in `rpc_sync`: the first of the errors, once every call has ended.
     """
-    shared: Shared = {}
+    shared: SharedEncodings = {}
     futures: list[Future[Any]] = []
     try:
         futures += _call_all(func, args, kwargs, workers, timeout, False, shared)
@@ -295,7 +295,7 @@ def _call_all(
     to: Iterable[Worker] | None,
     timeout: float,
     copy: bool,
-    shared: Shared,
+    shared: SharedEncodings,
 ) -> list[Future[Any]]:
     agent = Agent.current()
     check_call(func, args)
@@ -356,9 +356,11 @@ def stats() -> dict[str, int]:
     agent = Agent.last or Agent.current()
     endpoint, admission = agent.endpoint, agent.scheduler.admission
     counts = endpoint.rrefs.counts
-    tenants: Counter[str] = Counter(actors=0, queued_actor_calls=0, streams=0, queued_tasks=0)
-    for tenant in endpoint.tenants.copy():
-        tenants.update(tenant.counts())
+    background_work: Counter[str] = Counter(
+        actors=0, queued_actor_calls=0, streams=0, queued_tasks=0
+    )
+    for work in endpoint.background_work.copy():
+        background_work.update(work.counts())
     return {
         "pending_calls": len(agent.pending.calls),
         "deadlines": len(agent.pending.deadlines),
@@ -371,5 +373,5 @@ def stats() -> dict[str, int]:
         "bytes_sent": endpoint.channel.bytes_sent,
         "bytes_received": endpoint.channel.bytes_received,
         "pooled_bytes": endpoint.pool.size,
-        **tenants,
+        **background_work,
     }

@@ -12,7 +12,7 @@ import mpirpc
 from mpirpc._memory.gpu import buffers
 from mpirpc._mpi.transfer import routes, staged
 from mpirpc.errors import DeadlineError, LaunchError, LimitError
-from mpirpc.rpc._serialization import shipment
+from mpirpc.rpc._serialization import gpu_payload
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, leads, on, simulated_only
 from tests.support.peers import echo, world
@@ -240,7 +240,7 @@ def test_an_interrupt_while_packing_or_unpacking_leaves_the_stream_and_later_cal
 
     with on() as stream:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(shipment, step, interrupt)
+            patch.setattr(gpu_payload, step, interrupt)
             mpirpc.rpc_sync(1, echo, (late(SMALL),))
         assert torch.accelerator.current_stream(GPU) == stream
         assert holds(mpirpc.rpc_sync(1, echo, (late(SMALL, 1),)), SMALL, 1)

@@ -22,7 +22,7 @@ pytestmark = [
 ROUTES = pytest.mark.parametrize("route", ["host", "ipc"], indirect=True)
 
 
-@needs("shipment.is_ready:has_passed", "shipment.unpack:hold_host")
+@needs("gpu_payload.is_ready:has_passed", "gpu_payload.unpack:hold_host")
 @leads
 def test_a_small_argument_from_a_side_stream():
     with on():
@@ -49,7 +49,7 @@ def all_hold(tensors, size):
     return all(holds(tensor, size, first) for first, tensor in enumerate(tensors))
 
 
-@needs("shipment.unpack:hold_host")
+@needs("gpu_payload.unpack:hold_host")
 @leads
 def test_many_small_arguments_that_are_too_much_for_the_message():
     with on():
@@ -170,7 +170,7 @@ def is_safe_from_the_next_result(result_of, size):
 
 
 @SIZES
-@needs("shipment.unpack:claim")
+@needs("gpu_payload.unpack:claim")
 @leads
 def test_a_result_is_not_reused_while_the_callers_stream_reads_it(size):
     assert is_safe_from_the_next_result(mpirpc.rpc_sync, size)
@@ -237,7 +237,7 @@ def answered_from_a_side_stream(size, has_devices):
 
 
 @pytest.mark.parametrize("has_devices", [False, True])
-@needs("shipment.is_ready:has_passed")
+@needs("gpu_payload.is_ready:has_passed")
 @leads
 def test_async_execution(has_devices):
     assert holds(mpirpc.rpc_sync(1, answered_from_a_side_stream, (SMALL, has_devices)), SMALL)

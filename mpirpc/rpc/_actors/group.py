@@ -15,7 +15,7 @@ from mpirpc.rpc._actors.handle import (
     call_group_async,
     call_group_remote,
     close_all,
-    handle,
+    make_handle,
 )
 from mpirpc.rpc._handles.future import UNSET, Args, Kwargs
 from mpirpc.rpc._workers import Worker
@@ -48,7 +48,7 @@ class ActorGroup(Sequence[Actor]):
         if isinstance(workers, str):
             raise TypeError(f"workers must be a list of workers, such as [{workers!r}]")
         self._name, addresses = build(workers, cls, args, kwargs, timeout)
-        self._members = tuple(handle(address, self._name) for address in addresses)
+        self._members = tuple(make_handle(address, self._name) for address in addresses)
 
     def _of(self, members: Iterable[Actor]) -> ActorGroup:
         group = object.__new__(ActorGroup)

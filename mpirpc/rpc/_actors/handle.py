@@ -16,7 +16,7 @@ from mpirpc.errors import MpirpcError, WorkerLostError
 from mpirpc.rpc._actors import mailbox
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._api import check_call
-from mpirpc.rpc._calls.caller import Shared, seal
+from mpirpc.rpc._calls.caller import SharedEncodings, seal
 from mpirpc.rpc._handles.failure import error_of
 from mpirpc.rpc._handles.future import (
     UNSET,
@@ -85,7 +85,7 @@ class Actor:
     def __reduce__(self) -> Any:
         if pickling.encoder is None:
             raise MpirpcError(f"{self} can be pickled only as part of a call or a result")
-        return handle, (self._address, self._name)
+        return make_handle, (self._address, self._name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Actor) and self._address == other._address
@@ -184,7 +184,7 @@ class Actor:
         return caller.call_remote(address._owner, method, args, kwargs, timeout, address=address)
 
 
-def handle(address: Address, name: str) -> Actor:
+def make_handle(address: Address, name: str) -> Actor:
     made = object.__new__(Actor)
     made._bind(address, name)
     return made
@@ -243,12 +243,12 @@ def close_all(actors: Iterable[Actor]) -> None:
             closing.wait()
 
 
-class _Blame:
+class _FirstFailure:
     """It must not hold the futures, which hold it from C++, where no cycle is collected."""
 
     @uninterruptible  # torch swallows what is raised in a callback that it runs at once
     def __init__(self, futures: Sequence[Future[Any]], owners: list[str], function: str) -> None:
-        self.culprit: int | None = None  # the first to fail, other than by a timeout
+        self.index: int | None = None  # the first to fail, other than by a timeout
         self._owners, self._function = owners, function
         self._unfinished = {id(future): at for at, future in enumerate(futures)}
         for future in futures:
@@ -258,9 +258,9 @@ class _Blame:
         @uninterruptible
         def note(future: Any) -> None:
             at, error = self._unfinished.pop(key), error_of(future)
-            if error is None or isinstance(error, TimeoutError) or self.culprit is not None:
+            if error is None or isinstance(error, TimeoutError) or self.index is not None:
                 return
-            self.culprit = at
+            self.index = at
             if others := len(self._unfinished):
                 text = "%s failed on %s, and its caller waits for %d more of the group: %s"
                 log.error(text, self._function, self._owners[at], others, error.__cause__ or error)
@@ -276,19 +276,19 @@ def call_group(
     addresses: Sequence[Address], function: object, args: Args, kwargs: Kwargs, timeout: float
 ) -> list[Any]:
     """Call every actor, wait for all of them, and return their results."""
-    together = Agent.current().together
+    group_caller = Agent.current().group_caller
     for address in addresses:
         address._live_host("an actor")
         refuse_own_turn(address, function)
-    shared: Shared = {}
+    shared: SharedEncodings = {}
     try:
-        futures = together.call(
+        futures = group_caller.call(
             addresses, function, args, kwargs, timeout, copy=False, shared=shared
         )
-        blame = _Blame(futures, _owners(addresses), name_of(function))
+        first_failure = _FirstFailure(futures, _owners(addresses), name_of(function))
         wait_until_done(futures)
-        if blame.culprit is not None:
-            futures[blame.culprit].wait()
+        if first_failure.index is not None:
+            futures[first_failure.index].wait()
         return [future.wait() for future in futures]
     except BaseException as error:
         if came_from_handler(error):
@@ -299,12 +299,14 @@ def call_group(
 def call_group_async(
     addresses: Sequence[Address], method: str, args: Args, kwargs: Kwargs, timeout: float
 ) -> Future[list[Any]]:
-    together = Agent.current().together
+    group_caller = Agent.current().group_caller
     for address in addresses:
         address._live_host("an actor")
-    futures = together.call(addresses, method, args, kwargs, timeout)
-    blame = _Blame(futures, _owners(addresses), method)
-    future = gather(futures, lambda: None if blame.culprit is None else futures[blame.culprit])
+    futures = group_caller.call(addresses, method, args, kwargs, timeout)
+    first_failure = _FirstFailure(futures, _owners(addresses), method)
+    future = gather(
+        futures, lambda: None if first_failure.index is None else futures[first_failure.index]
+    )
     future.may_cancel = False  # some members would run it, and meet others' next call
     return future
 
@@ -312,7 +314,7 @@ def call_group_async(
 def call_group_remote(
     addresses: Sequence[Address], method: str, args: Args, kwargs: Kwargs, timeout: float
 ) -> list[RRef[Any]]:
-    together = Agent.current().together
+    group_caller = Agent.current().group_caller
     for address in addresses:
         address._live_host("an actor")
-    return together.call(addresses, method, args, kwargs, timeout, creates=True)
+    return group_caller.call(addresses, method, args, kwargs, timeout, creates=True)

@@ -17,26 +17,26 @@ from typing import Any
 
 from mpirpc._mpi import library
 from mpirpc._protocol.pacing import SPIN
-from mpirpc._protocol.status import ActorAt
+from mpirpc._protocol.status import ActorStatus
 from mpirpc._protocol.turns import Turns
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._calls.coroutines import new_loop, run_until_stopped
-from mpirpc.rpc._calls.request import Later, Request
+from mpirpc.rpc._calls.request import DeferredReply, Request
 from mpirpc.rpc._handles.future import call_soon_on
 from mpirpc.rpc._handles.rref import Address, RRef
 from mpirpc.rpc._threads.events import Latch, Wakeup
-from mpirpc.rpc._threads.lifetime import Tenant
+from mpirpc.rpc._threads.lifetime import BackgroundWork
 from mpirpc.rpc._threads.thread_state import current_request, local
 
 _now = time.monotonic
 
 
-class Mailbox(Tenant):
+class ActorMailbox(BackgroundWork):
     def __init__(self, name: str, is_async: bool) -> None:
         self.name = name
         self.instance: object = None
-        self.followers: set[Any] = set()
+        self.plain_streams: set[Any] = set()
         self._agent = Agent.current()
         self._lock = threading.RLock()
         self._turns: Turns[Request] = Turns()
@@ -46,7 +46,7 @@ class Mailbox(Tenant):
         self._closers: list[Request] | None = []  # None once they have been answered
         self._thread = threading.Thread(target=self._run, name=f"mpirpc-actor-{name}", daemon=True)
         self._thread.start()
-        self._agent.endpoint.tenants.add(self)
+        self._agent.endpoint.background_work.add(self)
         if self._agent.lifetime.is_over:
             self.stop()
 
@@ -156,8 +156,8 @@ class Mailbox(Tenant):
             loop.call_soon(self._take_turn)  # after the first step of the task that it has made
 
     def _break_off_streams(self) -> None:
-        for follower in self.followers.copy():
-            follower.break_off(self._closed())
+        for stream in self.plain_streams.copy():
+            stream.break_off(self._closed())
 
     def _end(self) -> None:
         self._break_off_streams()
@@ -170,7 +170,7 @@ class Mailbox(Tenant):
 
     def _retire(self, _: None) -> None:
         self._thread.join()
-        self._agent.endpoint.tenants.discard(self)
+        self._agent.endpoint.background_work.discard(self)
 
     @property
     def has_queue(self) -> bool:
@@ -185,12 +185,12 @@ class Mailbox(Tenant):
         with self._lock:
             return self._turns.is_idle
 
-    def records(self) -> Iterator[ActorAt]:
+    def records(self) -> Iterator[ActorStatus]:
         request, running = self._turns.current, None
         if request is not None and (function := request.function) is not None:
             running = self._agent.status.running(request, function, request.began or _now())
         if running or self._turns.queue:
-            yield ActorAt(self.name, running, len(self._turns.queue))
+            yield ActorStatus(self.name, running, len(self._turns.queue))
 
     def counts(self) -> Mapping[str, int]:
         return {"actors": self._closers is not None, "queued_actor_calls": len(self._turns.queue)}
@@ -208,7 +208,7 @@ class Mailbox(Tenant):
 class _Anchor:
     """The value of a handle's RRef. Each call carries that RRef, so this outlives them all."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
+    def __init__(self, mailbox: ActorMailbox) -> None:
         self.mailbox = mailbox
 
     def __del__(self) -> None:
@@ -216,7 +216,7 @@ class _Anchor:
 
 
 def open_mailbox(name: str, is_async: bool) -> Address:
-    return RRef(_Anchor(Mailbox(name, is_async)))
+    return RRef(_Anchor(ActorMailbox(name, is_async)))
 
 
 class Constructor:
@@ -229,11 +229,11 @@ class Constructor:
         _own_mailbox().instance = self._cls(*args, **kwargs)
 
 
-def close() -> Later | None:
-    return Later() if _own_mailbox().close(current_request()) else None
+def close() -> DeferredReply | None:
+    return DeferredReply() if _own_mailbox().close(current_request()) else None
 
 
-def _own_mailbox() -> Mailbox:
+def _own_mailbox() -> ActorMailbox:
     mailbox = current_request().mailbox
-    assert isinstance(mailbox, Mailbox)
+    assert isinstance(mailbox, ActorMailbox)
     return mailbox

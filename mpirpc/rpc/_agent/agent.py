@@ -16,10 +16,10 @@ from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._agent.shutdown import Shutdown
 from mpirpc.rpc._agent.status import Status
-from mpirpc.rpc._calls.addressed import Together
 from mpirpc.rpc._calls.callee import Callee
 from mpirpc.rpc._calls.caller import Caller
 from mpirpc.rpc._calls.endpoint import Endpoint, Topology
+from mpirpc.rpc._calls.group_caller import GroupCaller
 from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._handles import rref
 from mpirpc.rpc._options import Options
@@ -45,7 +45,7 @@ class Agent:
         self.pending = Pending(endpoint, on_timeout=lambda call: self.status.timed_out(call))
         self.caller = Caller(endpoint, self.pending, options)
         self.callee = Callee(endpoint, options.max_nesting_depth)
-        self.together = Together(self.caller)
+        self.group_caller = GroupCaller(self.caller)
         self.status: Status = Status(endpoint, self.pending, self.callee)
         self._received: defaultdict[int, int] = defaultdict(int)
         self._losses: deque[tuple[int, str]] = deque()
@@ -53,7 +53,7 @@ class Agent:
         self.shutdown = Shutdown(
             endpoint, self.pending, self.caller, self.status, self._received, self._losses.append
         )
-        self.routes: dict[int, Callable[[Message], object]] = {
+        self.receive_callbacks: dict[int, Callable[[Message], object]] = {
             **dict.fromkeys(wire.REQUESTS, self.callee.on_request),
             **dict.fromkeys(wire.ANSWERS, self.pending.on_answer),
             wire.CREDIT: self.caller.on_credit,
@@ -94,17 +94,17 @@ class Agent:
     def poll(self, looks: int) -> bool:
         arrival = self._poll_channel(looks)
         while arrival is not None:
-            source, data, cargo = arrival
+            source, data, attachments = arrival
             message = Message(source, data)
-            if cargo is not None:
-                message.buffers, message.is_intact = cargo.storages, cargo.is_intact
-                message.missing_bytes = cargo.size if cargo.is_missing else 0
-                message.shortage = cargo.shortage
-                if cargo.body is not None:
-                    message.body = cargo.body
+            if attachments is not None:
+                message.buffers, message.is_intact = attachments.storages, attachments.is_intact
+                message.missing_bytes = attachments.size if attachments.is_missing else 0
+                message.shortage = attachments.shortage
+                if attachments.body is not None:
+                    message.body = attachments.body
             if message.envelope.rrefs:
                 message.rrefs = self._receive_rrefs(message)
-            self.routes[message.kind](message)
+            self.receive_callbacks[message.kind](message)
             if message.kind not in wire.UNCOUNTED:
                 self._received[source] += 1  # only now, so that shutdown sees the work it brought
             if not self._following:
@@ -115,7 +115,7 @@ class Agent:
     def _receive_rrefs(self, message: Message) -> list[rref.RRef[Any]]:
         receive = self.endpoint.rrefs.receive
         return [
-            rref.handle(self.caller, rref_id, owner, receive(rref_id, owner, message.source))
+            rref.make_handle(self.caller, rref_id, owner, receive(rref_id, owner, message.source))
             for rref_id, owner in message.envelope.rrefs
         ]
 
@@ -153,8 +153,8 @@ class Agent:
         self.endpoint.channel.lose(rank)
         self.pending.lost[rank] = reason
         self.callee.lose(rank)
-        for tenant in self.endpoint.tenants.copy():
-            tenant.lose(rank)
+        for work in self.endpoint.background_work.copy():
+            work.lose(rank)
         for call in self.pending.calls.copy().values():
             if call.to == rank:
                 self.pending.abandon(call)

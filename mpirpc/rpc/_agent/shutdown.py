@@ -33,7 +33,7 @@ _SECONDS_TO_LEAVE, _LONGEST_TO_LEAVE = 0.2, 2.0  # for all ranks to do so togeth
 _LONGEST_PAUSE = 0.05
 _CLEARING_SECONDS = 10.0  # for cancelled tasks and closed generators to end
 _FIRST_LOOK, _LONGEST_LOOK = 2.0, 30.0  # the seconds between looks for abandoned handlers
-_HEARD = 1 << 48  # more than any count of messages
+_ABANDON_COUNT = 1 << 48  # more than any count of messages
 
 _HANDLER_THREADS = ("mpirpc-rpc", "mpirpc-actor", "mpirpc-async")
 _UNWIND_SECONDS = 0.5  # one that is blocked for good does no harm
@@ -54,7 +54,7 @@ class Shutdown:
         self._lifetime = endpoint.lifetime
         self._peers = [worker.id for worker in endpoint.workers.all if worker.id != endpoint.rank]
         self._lock, self._closing = threading.RLock(), threading.RLock()
-        self._news = Wakeup()
+        self._wakeup = Wakeup()
         self._waves = Termination(endpoint.rank, len(endpoint.workers.all))
         self._is_channel_closed = self._is_abandoning = False
         self.was_interrupted = self.is_closed = False
@@ -72,14 +72,14 @@ class Shutdown:
         with self._lock:
             self._send(self._waves.receive(marshal.loads(message.body)))
             self._check_left_behind()
-        self._news.ring()
+        self._wakeup.ring()
 
     def on_abandon(self, _: Message | None) -> None:
         with self._lock:
             if not self._is_abandoning:
                 self._is_abandoning = True
                 self._pass_abandon_on()
-        self._news.ring()
+        self._wakeup.ring()
 
     def _pass_abandon_on(self) -> None:
         """To the ranks 1, 2, 4, ... places on, which do the same."""
@@ -99,7 +99,7 @@ class Shutdown:
             self._waves.lose(rank)
             if self._is_abandoning:
                 self._pass_abandon_on()
-        self._news.ring()
+        self._wakeup.ring()
 
     def _send(self, outgoing: Outgoing) -> None:
         for rank, message in outgoing:
@@ -164,11 +164,11 @@ class Shutdown:
                 log.warning("the program ended without shutdown and serves on: %s", holdup())
             if now >= look_at:
                 look_at = now + min(_FIRST_LOOK + (now - began) / 8, _LONGEST_LOOK)
-                if words := self._status.only_abandoned():
+                if warning := self._status.only_abandoned():
                     look_at = float("inf")
-                    log.warning("%s", words)
+                    log.warning("%s", warning)
             pause = backoff(now - began, _LONGEST_PAUSE) if is_due else 3600
-            self._news.sleep(min(pause, deadline - now, warn_at - now, look_at - now))
+            self._wakeup.sleep(min(pause, deadline - now, warn_at - now, look_at - now))
         raise self._lifetime.error()
 
     def _counts_if_idle(self) -> tuple[int, int] | None:
@@ -184,12 +184,12 @@ class Shutdown:
 
         if self._is_abandoning:  # these balance once every rank has heard
             alive = [rank for rank in (endpoint.rank, *self._peers) if rank not in self._waves.lost]
-            return _HEARD * len(alive) * (endpoint.rank == min(alive)), _HEARD
+            return _ABANDON_COUNT * len(alive) * (endpoint.rank == min(alive)), _ABANDON_COUNT
         before = totals()
         has_garbage = endpoint.rrefs.has_garbage and not self._waves.confirming
         is_idle = not (self._pending.calls or has_garbage) and endpoint.scheduler.is_idle
-        # Work moves between the scheduler and the tenants in both directions.
-        is_idle = is_idle and all(tenant.is_idle for tenant in endpoint.tenants.copy())
+        # Work moves between the scheduler and the background_work in both directions.
+        is_idle = is_idle and all(work.is_idle for work in endpoint.background_work.copy())
         is_idle = is_idle and endpoint.scheduler.is_idle
         return before if is_idle and totals() == before else None
 
@@ -211,9 +211,9 @@ class Shutdown:
             return
         endpoint.flush(_FLUSH_SECONDS)
         lifetime.is_over = True
-        self._news.ring()
-        for tenant in endpoint.tenants.copy():
-            tenant.stop()
+        self._wakeup.ring()
+        for work in endpoint.background_work.copy():
+            work.stop()
         is_idle = is_quiet and not self._is_abandoning
         if self._is_abandoning:
             ending.before_finalize(_unwind_abandoned_threads)
@@ -224,15 +224,15 @@ class Shutdown:
             self._is_channel_closed = True
             # Also after abandoning calls, behind which the last wave may be stuck.
             if not (is_idle or have_all_left):
-                self._say_goodbye()
+                self._send_leave()
             endpoint.channel.close(is_clean)
         self._pending.close()
         self._caller.stop_calling(range(len(endpoint.workers.all)))
         self._pending.listeners.clear()
         end = time.monotonic() + (_CLEARING_SECONDS if is_idle else _LONGEST_PAUSE)
-        for tenant in endpoint.tenants.copy():
-            tenant.join(max(end - time.monotonic(), 0))
-        endpoint.tenants.clear()
+        for work in endpoint.background_work.copy():
+            work.join(max(end - time.monotonic(), 0))
+        endpoint.background_work.clear()
         for context_id in list(endpoint.contexts.live):
             endpoint.end_context(context_id)
         endpoint.contexts.sends.clear()
@@ -255,7 +255,7 @@ class Shutdown:
         team = self._endpoint.team
         return team.all_come_within(min(_SECONDS_TO_LEAVE + team.size / 100, _LONGEST_TO_LEAVE))
 
-    def _say_goodbye(self) -> None:
+    def _send_leave(self) -> None:
         reason, failure = "has shut down without waiting", self._lifetime.failure
         if failure is not None:
             reason = f"has left: its RPC {self._lifetime.ending}"

@@ -32,7 +32,7 @@ Maps = dict[str, dict[str, str]]  # one worker's, by callee
 Entry = tuple[str, str, str, str]  # the caller and its device, then the callee and its device
 
 
-class _Claim(NamedTuple):
+class _Registration(NamedTuple):
     name: str
     rank: int
     epoch: int
@@ -50,7 +50,7 @@ def make_agent(
         rank = team.rank if rank is None or rank == -1 else rank
         name = f"worker{rank}" if name is None else name
         mine = _own_problem(team, name, rank, world_size)
-        mine = mine or _Claim(
+        mine = mine or _Registration(
             name,
             rank,
             _next_epoch,
@@ -58,19 +58,24 @@ def make_agent(
             _device_maps(options),
             timeline.asked_for(),
         )
-        claims = team.allgather(mine, "init_rpc")
-        _refuse([claim for claim in claims if isinstance(claim, str)] or _clashes(team, claims))
-        order = sorted(range(team.size), key=lambda at: claims[at].rank)
-        workers = Directory([claims[at].name for at in order], rank)
-        strangers = options.device_maps.keys() - {claim.name for claim in claims}
+        registrations = team.allgather(mine, "init_rpc")
+        _refuse(
+            [registration for registration in registrations if isinstance(registration, str)]
+            or _clashes(team, registrations)
+        )
+        order = sorted(range(team.size), key=lambda at: registrations[at].rank)
+        workers = Directory([registrations[at].name for at in order], rank)
+        strangers = options.device_maps.keys() - {
+            registration.name for registration in registrations
+        }
         mine = strangers and f"{name} has a device map for {sorted(strangers)}: no such worker"
-        maps = {claim.name: claim.maps for claim in claims}
+        maps = {registration.name: registration.maps for registration in registrations}
         mine = mine or _device_problem(name, maps)
         _refuse([problem for problem in team.allgather(mine, "init_rpc") if problem])
-        timeline.start_if_asked([claim.trace for claim in claims], comm)
-        epoch = max(claim.epoch for claim in claims)
+        timeline.start_if_asked([registration.trace for registration in registrations], comm)
+        epoch = max(registration.epoch for registration in registrations)
         _next_epoch = epoch + 1
-        inline_bytes = min(claim.inline_bytes for claim in claims)
+        inline_bytes = min(registration.inline_bytes for registration in registrations)
         agent = Agent(Topology(team, workers, order, epoch, inline_bytes), options)
         _connect_devices(agent.endpoint.channel.routes, team, maps)
         return agent
@@ -95,14 +100,14 @@ def _own_problem(team: Team, name: Any, rank: Any, world_size: Any) -> Any:
     return None
 
 
-def _clashes(team: Team, claims: list[_Claim]) -> list[str]:
-    claimants = defaultdict(list)
-    for job_rank, claim in zip(team.job_ranks, claims, strict=True):
-        claimants[f"the name {claim.name!r}"].append(job_rank)
-        claimants[f"rank={claim.rank}"].append(job_rank)
+def _clashes(team: Team, registrations: list[_Registration]) -> list[str]:
+    ranks_that_gave = defaultdict(list)
+    for job_rank, registration in zip(team.job_ranks, registrations, strict=True):
+        ranks_that_gave[f"the name {registration.name!r}"].append(job_rank)
+        ranks_that_gave[f"rank={registration.rank}"].append(job_rank)
     return [
         f"{what} is not unique: {name_ranks(ranks)} gave it"
-        for what, ranks in claimants.items()
+        for what, ranks in ranks_that_gave.items()
         if len(ranks) > 1
     ]
 

@@ -7,7 +7,7 @@ import threading
 import time
 
 from mpirpc._mpi.health import diagnosis
-from mpirpc._protocol.status import ActorAt, InShutdown, Queued, Record, Running, Waiting
+from mpirpc._protocol.status import ActorStatus, InShutdown, Queued, Record, Running, Waiting
 from mpirpc._text import log, name_of
 from mpirpc.rpc._calls.callee import Callee
 from mpirpc.rpc._calls.endpoint import Endpoint
@@ -26,7 +26,7 @@ _ONLY_ABANDONED = (
 
 
 def _abandoned(records: list[Record]) -> list[Running]:
-    rows = [record.running if type(record) is ActorAt else record for record in records]
+    rows = [record.running if type(record) is ActorStatus else record for record in records]
     return [row for row in rows if type(row) is Running and row.is_abandoned]
 
 
@@ -52,7 +52,9 @@ class Status:
         ]
         scheduler = self._endpoint.scheduler
         records += self._handlers()[:_RECORDS]
-        records += [row for it in self._endpoint.tenants.copy() for row in it.records()][:_RECORDS]
+        records += [row for it in self._endpoint.background_work.copy() for row in it.records()][
+            :_RECORDS
+        ]
         if queued := scheduler.admission.queued:
             is_full = scheduler.admission.is_holding_back
             limit = "max_waiting_handlers" if is_full else "num_worker_threads"
@@ -72,7 +74,7 @@ class Status:
 
     def running(self, request: Request, function: object, began: float) -> Running:
         call = self._callee.unanswered.get(request.key, request)  # if this is a continuation
-        is_abandoned = call.is_abandoned or (call.is_cancelled and call.follower is not None)
+        is_abandoned = call.is_abandoned or (call.is_cancelled and call.stream_listener is not None)
         caller = self._endpoint.workers.label(request.source)
         return Running(caller, name_of(function), time.monotonic() - began, is_abandoned)
 

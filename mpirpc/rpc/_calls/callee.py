@@ -20,7 +20,7 @@ from mpirpc._text import log, name_of
 from mpirpc.errors import LimitError, MpirpcError, SerializationError
 from mpirpc.rpc._calls.coroutines import Coroutines
 from mpirpc.rpc._calls.endpoint import Endpoint
-from mpirpc.rpc._calls.request import Later, Request
+from mpirpc.rpc._calls.request import DeferredReply, Request
 from mpirpc.rpc._grad.constants import Detached, Unlinked
 from mpirpc.rpc._grad.contexts import Linking, recording
 from mpirpc.rpc._grad.replay import replay
@@ -36,7 +36,9 @@ from mpirpc.rpc._torch_private import (
 
 _now = time.monotonic
 _is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled
-_UNFINISHED = frozenset((Later, types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType))
+_UNFINISHED = frozenset(
+    (DeferredReply, types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
+)
 
 
 def _linking(request: Request) -> Linking:
@@ -60,7 +62,7 @@ class Callee:
         self.unanswered: dict[tuple[int, int], Request] = {}  # users' calls, by caller and id
         self.awaited: dict[Request, str] = {}  # those whose coroutines run, with their names
         self.coroutines = Coroutines()
-        endpoint.tenants.add(self.coroutines)
+        endpoint.background_work.add(self.coroutines)
 
     def on_request(self, message: Message) -> None:
         request, envelope = Request(message), message.envelope
@@ -74,7 +76,7 @@ class Callee:
             anchor: Any = message.rrefs[-1]
             request.anchor, request.mailbox = anchor, anchor._owned.value.mailbox
             self.queue(request)
-        elif message.kind not in wire.QUEUED:
+        elif message.kind not in wire.NEED_SLOT:
             self._scheduler.urgent.append((self.handle, request))
         elif message.depth:
             self._scheduler.nested.append(request)
@@ -103,10 +105,10 @@ class Callee:
         if context is not None:
             recording.context = context
         try:
-            if request.step is None:
+            if request.resume is None:
                 self._run(request, depth)
             else:
-                request.step()
+                request.resume()
         except BaseException as error:
             self._fail(request, error)
         finally:
@@ -159,7 +161,7 @@ class Callee:
         request.seconds = _now() - began
         if not is_async:
             if type(result) in _UNFINISHED:
-                self._go_on(request, result)
+                self._on_unfinished_result(request, result)
             else:
                 self._succeed(request, result)
         elif isinstance(result, AnyFuture):
@@ -170,7 +172,7 @@ class Callee:
                 f"object, and {name_of(function)} returned {type(result).__name__}"
             )
 
-    def _go_on(self, request: Request, result: Any) -> None:
+    def _on_unfinished_result(self, request: Request, result: Any) -> None:
         name = name_of(request.function)
         if inspect.iscoroutine(result):
             if request.context is not None:
@@ -181,7 +183,7 @@ class Callee:
                 )
             self.awaited[request] = name
             (request.mailbox or self.coroutines).spawn(self._await(request, result), True)
-        elif type(result) is not Later:
+        elif type(result) is not DeferredReply:
             if request.owned is None:  # an RRef may hold a generator, which stays on its owner
                 raise SerializationError(
                     f"{self._label}: {name} gives a generator, which cannot be sent. Use "
@@ -268,14 +270,14 @@ class Callee:
         if request.owned is not None:
             what = f"remote() of {name_of(request.function)}"
             if request.flags & wire.IN_GROUP:  # the others may be waiting for it in a collective
-                log.error("%s failed in a group: %s", what, failure.story)
+                log.error("%s failed in a group: %s", what, failure.remote_traceback)
             else:
                 failure.warn_unless_seen(what)
             self._store(request, None, failure)
         elif request.kind != wire.NOTICE:
             self._send_failure(request, failure)
         elif not self._endpoint.lifetime.is_over:
-            log.error("a notice from rank %d failed %s", request.source, failure.story)
+            log.error("a notice from rank %d failed %s", request.source, failure.remote_traceback)
 
     def _store(self, request: Request, value: object, failure: Failure | None) -> None:
         owned, request.owned = request.owned, None
@@ -316,8 +318,8 @@ class Callee:
         try:
             request.unread.pop()
         except IndexError:
-            if request.follower is not None:
-                request.follower.on_cancel()
+            if request.stream_listener is not None:
+                request.stream_listener.on_cancel()
             return False
         del self.unanswered[request.key]
         request.anchor = None
@@ -332,12 +334,12 @@ class Callee:
 
     def on_taken(self, message: Message) -> None:
         request = self.unanswered.get((message.source, message.call_id))
-        if request is not None and request.follower is not None:
-            request.follower.on_taken(int.from_bytes(message.body, "little"))
+        if request is not None and request.stream_listener is not None:
+            request.stream_listener.on_taken(int.from_bytes(message.body, "little"))
 
     def lose(self, rank: int) -> None:
         for request in self.unanswered.copy().values():
             if request.source == rank:
                 request.is_abandoned = True
-                if request.follower is not None:
+                if request.stream_listener is not None:
                     self._cancel(request)

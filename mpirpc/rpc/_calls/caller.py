@@ -35,12 +35,12 @@ from mpirpc.rpc._threads.scheduler import Scheduler
 from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import backward_task, is_profiling
 
-Shared = dict[Hashable, Encoded]  # the encodings of one call to several workers
+SharedEncodings = dict[Hashable, Encoded]  # the encodings of one call to several workers
 
 _now, _is_grad_enabled = time.monotonic, torch.is_grad_enabled
 
 
-def seal(shared: Shared) -> None:
+def seal(shared: SharedEncodings) -> None:
     """Their caller has been interrupted, and may now change the arguments."""
     for _, parts in shared.values():
         for loan in parts.loans if parts else ():
@@ -56,8 +56,8 @@ class Caller:
         self._endpoint, self._pending, self._scheduler = endpoint, pending, endpoint.scheduler
         self._call_ids = itertools.count()
         # Nested calls have a queue of their own, and must never wait for those in the other.
-        self.window = Window(options.max_calls_in_flight, self._scheduler)
-        self._nested_window = Window(options.max_calls_in_flight, self._scheduler)
+        self.window = CreditWindow(options.max_calls_in_flight, self._scheduler)
+        self._nested_window = CreditWindow(options.max_calls_in_flight, self._scheduler)
         self._devices = {
             self.workers.rank_of(name): {str(here): str(there) for here, there in pairs.items()}
             for name, pairs in options.device_maps.items()
@@ -113,12 +113,14 @@ class Caller:
             return
         self._send(call, encoded, 0)
         try:
-            if self._scheduler.wait_in_step(call, call.deadline, call.started):
+            if self._scheduler.wait_in_critical_section(call, call.deadline, call.started):
                 return
             is_late = self._pending.ask_why_late(call)
-            if not self._scheduler.wait_in_step(call, call.deadline):
+            if not self._scheduler.wait_in_critical_section(call, call.deadline):
                 self._pending.time_out(call)
-                self._scheduler.wait_in_step(call, None)  # another thread may be settling it
+                self._scheduler.wait_in_critical_section(
+                    call, None
+                )  # another thread may be settling it
             if is_late:
                 self._pay_late(call, window)
         except BaseException:
@@ -129,7 +131,7 @@ class Caller:
                     self._endpoint.post(call.to, wire.OVERDUE, call.id)
             raise
 
-    def _pay_late(self, call: Call, window: Window) -> None:
+    def _pay_late(self, call: Call, window: CreditWindow) -> None:
         if call.kind == wire.CALL and window.pay_late(call):
             ask = (call.to, wire.ASK_CREDIT, call.id, b"", None, wire.RETURN_CREDIT, call.depth)
             self._endpoint.send(*ask)
@@ -143,7 +145,7 @@ class Caller:
         timeout: float,
         copy: bool = True,
         kind: int = wire.CALL,
-        shared: Shared | None = None,
+        shared: SharedEncodings | None = None,
         address: rref.RRef[Any] | None = None,
     ) -> Future[Any]:
         """Calls that differ only in `to`, given one dict as `shared`, are pickled once."""
@@ -206,7 +208,7 @@ class Caller:
             self._hold_back(call)
             return None
         call.creates, owned = self.rrefs.create(call.to)
-        made = rref.handle(self, call.creates, call.to, owned)
+        made = rref.make_handle(self, call.creates, call.to, owned)
         made._creation = call
         self._send_and_go_on(call, encoded, flags)
         return made
@@ -220,7 +222,7 @@ class Caller:
         self._endpoint.send(to, wire.NOTICE, next(self._call_ids), *encoded)
 
     def encode(
-        self, call: Call, args: Args, kwargs: Kwargs, copy: bool, shared: Shared | None
+        self, call: Call, args: Args, kwargs: Kwargs, copy: bool, shared: SharedEncodings | None
     ) -> Encoded:
         context = recording.context
         if context is not None and not context.ended:
@@ -312,11 +314,11 @@ class Caller:
             self._nested_window.waive(rank)
 
 
-class Window:
+class CreditWindow:
     def __init__(self, size: int, scheduler: Scheduler) -> None:
         self.size = size
         self.overdrawn: set[int] = set()  # workers to which blocking calls must wait too
-        self._wait = scheduler.wait_in_step
+        self._wait = scheduler.wait_in_critical_section
         self._lock = threading.RLock()
         self._accounts: defaultdict[int, Credit] = defaultdict(functools.partial(Credit, size))
         self._gone: set[int] = set()  # a call to these fails at once, so none waits

@@ -12,37 +12,37 @@ from typing import Any
 
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.future import call_soon_on
-from mpirpc.rpc._threads.lifetime import Tenant
-from mpirpc.rpc._threads.thread_state import Modes, current_request, local
+from mpirpc.rpc._threads.lifetime import BackgroundWork
+from mpirpc.rpc._threads.thread_state import TorchModes, current_request, local
 
 
-class Apart(Coroutine[Any, Any, Any]):
+class IsolatedCoroutine(Coroutine[Any, Any, Any]):
     """A coroutine that takes up its own state at each step. It begins with that of its maker."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self._coroutine = coroutine
-        self._modes = Modes()
+        self._modes = TorchModes()
         self._state = (current_request(), local.depth or 1, None)
         self.__qualname__ = getattr(coroutine, "__qualname__", "coroutine")
 
-    def _step(self, step: Any, *args: Any) -> Any:
+    def _resume(self, method: Any, *args: Any) -> Any:
         outer, handler = (local.request, local.depth, recording.context), local.handler
         local.request, local.depth, recording.context = self._state
         local.handler = None  # a task holds no slot
         try:
-            return self._modes.run(step, *args)
+            return self._modes.run(method, *args)
         finally:
             self._state = (local.request, local.depth, recording.context)
             (local.request, local.depth, recording.context), local.handler = outer, handler
 
     def send(self, value: Any) -> Any:
-        return self._step(self._coroutine.send, value)
+        return self._resume(self._coroutine.send, value)
 
     def throw(self, *error: Any) -> Any:
-        return self._step(self._coroutine.throw, *error)
+        return self._resume(self._coroutine.throw, *error)
 
     def close(self) -> None:
-        self._step(self._coroutine.close)
+        self._resume(self._coroutine.close)
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._coroutine.__await__()
@@ -50,8 +50,10 @@ class Apart(Coroutine[Any, Any, Any]):
 
 def new_loop() -> asyncio.AbstractEventLoop:
     def make_task(loop: Any, coroutine: Any, **options: Any) -> Any:
-        apart = coroutine if type(coroutine) is Apart else Apart(coroutine)
-        return asyncio.Task(apart, loop=loop, **options)
+        isolated = (
+            coroutine if type(coroutine) is IsolatedCoroutine else IsolatedCoroutine(coroutine)
+        )
+        return asyncio.Task(isolated, loop=loop, **options)
 
     loop = asyncio.new_event_loop()
     loop.set_task_factory(make_task)
@@ -77,7 +79,7 @@ def run_until_stopped(loop: asyncio.AbstractEventLoop, is_over: Callable[[], boo
     loop.close()
 
 
-class Coroutines(Tenant):
+class Coroutines(BackgroundWork):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -87,7 +89,7 @@ class Coroutines(Tenant):
         self._tasks: set[asyncio.Task[None]] = set()  # a loop does not keep them alive
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], is_call: bool) -> None:
-        apart = Apart(coroutine)
+        isolated = IsolatedCoroutine(coroutine)
         with self._lock:
             if self._is_stopped:
                 coroutine.close()
@@ -103,15 +105,15 @@ class Coroutines(Tenant):
                 self._thread.start()
                 self._loop = loop
             if is_call:
-                self._calls.add(apart)
-            self._loop.call_soon_threadsafe(self._begin, apart)
+                self._calls.add(isolated)
+            self._loop.call_soon_threadsafe(self._begin, isolated)
 
-    def _begin(self, apart: Apart) -> None:
+    def _begin(self, isolated: IsolatedCoroutine) -> None:
         def forget(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
-            self._calls.discard(apart)
+            self._calls.discard(isolated)
 
-        task = asyncio.get_running_loop().create_task(apart)
+        task = asyncio.get_running_loop().create_task(isolated)
         self._tasks.add(task)
         task.add_done_callback(forget)
 

@@ -24,10 +24,10 @@ from mpirpc.rpc._handles.rref_table import RRefTable
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization import codec
 from mpirpc.rpc._serialization.codec import Codec, Encoded, Parts
-from mpirpc.rpc._serialization.shipment import Shipment
-from mpirpc.rpc._threads.lifetime import Lifetime, Tenant
+from mpirpc.rpc._serialization.gpu_payload import GpuPayload
+from mpirpc.rpc._threads.lifetime import BackgroundWork, Lifetime
 from mpirpc.rpc._threads.scheduler import Scheduler
-from mpirpc.rpc._tracing.spans import Spans
+from mpirpc.rpc._tracing.spans import SpanRecorder
 from mpirpc.rpc._workers import Directory
 
 _pack_header = wire.HEADER.pack
@@ -58,13 +58,13 @@ class Endpoint:
         self.rank = self.workers.me.id
         self.label = self.workers.label(self.rank)
         self.lifetime, self.scheduler, self.on_broken = lifetime, scheduler, lifetime.on_broken
-        self.spans = Spans(self.workers, epoch)
+        self.spans = SpanRecorder(self.workers, epoch)
         self.pool = StoragePool(options.buffer_pool_bytes)
         self.rrefs = RRefTable(self.rank)
         self.contexts = Contexts(self.rank)
         # Given the value, what it is, and a GPU that the map lacks. It may raise Unmapped.
         self.on_unmapped: Callable[[Any, str, torch.device], object] | None = None
-        self.tenants: set[Tenant] = set()
+        self.background_work: set[BackgroundWork] = set()
         self._max_bytes = options.max_message_bytes
         table = options.pickler.dispatch_table if options.pickler else {}
         self.codec = Codec(table, inline_bytes, self.pool)
@@ -98,8 +98,8 @@ class Endpoint:
                     return encoded
                 if copy and parts.is_borrowed:
                     self.codec.copy_loans(parts)
-                if parts.placed:
-                    size = self._pack(value, what, encoded, copy)
+                if parts.gpu_tensors:
+                    size = self._pack_gpu_tensors(value, what, encoded, copy)
                 if size <= self._max_bytes:
                     return encoded
         except Shortage as error:
@@ -124,23 +124,23 @@ class Endpoint:
             f"{self._max_bytes:,}. Send it in parts, or raise the limit."
         )
 
-    def _pack(self, value: object, what: str, encoded: Encoded, copy: bool) -> int:
+    def _pack_gpu_tensors(self, value: object, what: str, encoded: Encoded, copy: bool) -> int:
         """Take in the tensors with a GPU at either end. Returns the size of the message."""
         data, parts = encoded
         assert parts is not None
-        placed, parts.placed = parts.placed, ()
-        for tensor, target in placed:
+        gpu_tensors, parts.gpu_tensors = parts.gpu_tensors, ()
+        for tensor, target in gpu_tensors:
             if target is None and self.on_unmapped:
                 self.on_unmapped(value, what, tensor.device)
-        parts.shipment = shipment = Shipment(placed)
-        parts.size += shipment.size
+        parts.gpu_payload = gpu_payload = GpuPayload(gpu_tensors)
+        parts.size += gpu_payload.size
         if (size := len(data) + parts.size) > self._max_bytes:
             return size
         if size <= self._small_gpu_bytes and not parts.loans:
-            shipment.start_inline()
+            gpu_payload.start_inline()
         else:
-            parts.is_borrowed |= shipment.start_beside(copy)
-            parts.loans = [*parts.loans, *shipment.loans]
+            parts.is_borrowed |= gpu_payload.start_beside(copy)
+            parts.loans = [*parts.loans, *gpu_payload.loans]
         return size
 
     def decode(self, message: Message, what: str) -> Any:
@@ -198,7 +198,7 @@ class Endpoint:
             if parts.rrefs:
                 rrefs = [(rref._id, rref._owner) for rref in parts.rrefs]
                 self.rrefs.lend(lent := [rref_id for rref_id, _ in rrefs])
-            placed = (shipment := parts.shipment) and shipment.describe()
+            gpu_layout = (gpu_payload := parts.gpu_payload) and gpu_payload.describe()
             envelope = (
                 context,
                 creates,
@@ -207,11 +207,11 @@ class Endpoint:
                 parts.blocks,
                 devices,
                 label,
-                placed,
+                gpu_layout,
             )
             head = wire.pack(kind, flags, depth, call_id, envelope)
-            if shipment is not None:
-                self._send_shipment(to, head, data, parts, lent)
+            if gpu_payload is not None:
+                self._send_with_gpu_payload(to, head, data, parts, lent)
                 return
             if parts.loans:
                 self.channel.send_large(to, head, data, parts.loans, parts.is_borrowed, lent)
@@ -228,15 +228,19 @@ class Endpoint:
             return
         self.scheduler.end_nap()
 
-    def _send_shipment(self, to: int, head: bytes, data: bytes, parts: Parts, lent: object) -> None:
-        shipment = parts.shipment
-        assert shipment is not None
+    def _send_with_gpu_payload(
+        self, to: int, head: bytes, data: bytes, parts: Parts, lent: object
+    ) -> None:
+        gpu_payload = parts.gpu_payload
+        assert gpu_payload is not None
         if parts.loans:
-            terms = (parts.loans, parts.is_borrowed, lent, shipment.ends)
+            terms = (parts.loans, parts.is_borrowed, lent, gpu_payload.ends)
             self.channel.send_large(to, head, data, *terms)
         else:
-            message = Delayed(shipment.is_ready, lambda: b"".join((head, data, *shipment.inline)))
-            self.channel.send_later(to, message, len(head) + len(data) + shipment.size, lent)
+            message = Delayed(
+                gpu_payload.is_ready, lambda: b"".join((head, data, *gpu_payload.inline))
+            )
+            self.channel.send_later(to, message, len(head) + len(data) + gpu_payload.size, lent)
         self.scheduler.end_nap()
 
     def post(self, to: int, kind: int, number: int = 0, body: bytes = b"") -> None:

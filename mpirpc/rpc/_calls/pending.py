@@ -31,7 +31,7 @@ from mpirpc.errors import (
 from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call, Future, Postponed
+from mpirpc.rpc._handles.future import Call, Future, PostponedWork
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
@@ -85,20 +85,20 @@ class Pending:
             self._fail(call, CancelledError, f"{name_of(call.function)} was cancelled")
         elif call.is_late:
             self.time_out(call, _WHY_LATE[bytes(message.body)])
-        elif call.inquiry is not None:
-            call.inquiry.set()
+        elif call.cancel_reply is not None:
+            call.cancel_reply.set()
 
     @atomic_or_fatal
     def ask_to_cancel(self, call: Call) -> Latch:
         with self._lock:
-            is_first = call.inquiry is None
-            inquiry = call.inquiry = call.inquiry or Latch()
+            is_first = call.cancel_reply is None
+            cancel_reply = call.cancel_reply = call.cancel_reply or Latch()
         if call.done:
-            inquiry.set()
+            cancel_reply.set()
         elif is_first:
             self._endpoint.post(call.to, wire.CANCEL, call.id)
             self._scheduler.end_nap()
-        return inquiry
+        return cancel_reply
 
     def wait(self, latch: Latch, deadline: float | None) -> bool:
         return self._scheduler.wait(latch, deadline)
@@ -115,8 +115,8 @@ class Pending:
                     self.deadlines.cancel(call.id)
             call.outcome, call.loans, call.address = outcome, (), None
             call.set()
-            if call.inquiry is not None:
-                call.inquiry.set()
+            if call.cancel_reply is not None:
+                call.cancel_reply.set()
             if call.creates is not None:
                 call.function = call.context = None  # the RRef keeps its call
             elif call.on_settled is not None:
@@ -237,7 +237,7 @@ class Pending:
         try:
             if not call.done:
                 call.is_awaited = completes_here
-                if not self._scheduler.wait_in_step(call, deadline):
+                if not self._scheduler.wait_in_critical_section(call, deadline):
                     call.is_awaited = False
                     if not call.done:
                         return False
@@ -267,12 +267,12 @@ class Pending:
         if self._lifetime.is_over:
             self.complete(call)
 
-    def complete(self, call: Call | Postponed) -> None:
+    def complete(self, call: Call | PostponedWork) -> None:
         """Complete a settled call's future, unless another thread has.
 
         After a signal's exception the call is as it was, and the caller must try again.
         """
-        if isinstance(call, Postponed):
+        if isinstance(call, PostponedWork):
             work, call.future = call.future, None
             if work is not None:
                 work()

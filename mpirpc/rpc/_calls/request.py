@@ -11,14 +11,14 @@ from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._handles.rref_table import OwnedValue
 
 
-class Later:
+class DeferredReply:
     """What a function of ours returns if it will see to the answer itself."""
 
 
 class Mailbox(Protocol):
     """Takes the calls that are addressed to it, in place of the scheduler."""
 
-    followers: set[Any]  # paused streams, whose `break_off(error)` it calls at its end
+    plain_streams: set[Any]  # paused streams, whose `break_off(error)` it calls at its end
 
     def accept(self, request: Request) -> bool:
         """Queue it, and run no user's code. False leaves it to the pool."""
@@ -36,7 +36,7 @@ class Mailbox(Protocol):
     def has_ended(self) -> bool: ...
 
 
-class Follower(Protocol):
+class StreamListener(Protocol):
     """Hears what a caller says of a call that has started. It must run no user's code."""
 
     def on_cancel(self) -> None: ...
@@ -48,7 +48,7 @@ class Request:
     """A call from its arrival to its answer."""
 
     anchor: object = None  # the RRef that keeps the mailbox alive
-    follower: Follower | None = None
+    stream_listener: StreamListener | None = None
     is_cancelled = False
     is_abandoned = False  # its caller waits no longer
     began = 0.0
@@ -62,16 +62,16 @@ class Request:
         self.context: Context | None = None
         self.owned: OwnedValue | None = None  # for `remote`, where the result goes
         self.mailbox: Mailbox | None = None
-        self.step: Callable[[], object] | None = None  # what a `continuation` runs
+        self.resume: Callable[[], object] | None = None  # what a `continuation` runs
         self.is_running = False
         self.is_async = False
         self.waits = 0
         self.seconds = 0.0  # in the function itself
 
-    def continuation(self, step: Callable[[], object], function: object) -> Request:
+    def continuation(self, resume: Callable[[], object], function: object) -> Request:
         """More work for a call that has started, which waits for a turn of its own."""
         made = object.__new__(Request)
-        made.unread, made.step, made.function, made.mailbox = [], step, function, self.mailbox
+        made.unread, made.resume, made.function, made.mailbox = [], resume, function, self.mailbox
         made.key = made.source, made.call_id = self.key
         made.kind, made.flags, made.depth, made.devices = self.kind, 0, self.depth, None
         made.context = made.owned = None

@@ -3,7 +3,7 @@
 The route that hears a task end sends that worker its next one, so no thread is woken in between.
 A thread that waits in `result` completes its own future, unless that has callbacks. The pool
 completes the others: at once if they have callbacks or have failed, and otherwise when no caller is
-polling. `_lock` guards the queue, and each task's `outcome` and `news`.
+polling. `_lock` guards the queue, and each task's `outcome` and `changed`.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from mpirpc._process.interrupts import (
     uninterruptible,
 )
 from mpirpc._protocol import wire
-from mpirpc._protocol.status import Tasks
+from mpirpc._protocol.status import ExecutorStatus
 from mpirpc._protocol.tasks import TaskQueue
 from mpirpc._protocol.wire import Message
 from mpirpc._text import name_of
@@ -34,10 +34,10 @@ from mpirpc.errors import MpirpcError, WorkerLostError
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._grad.contexts import refuse_context
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Args, Call, Kwargs, Postponed
+from mpirpc.rpc._handles.future import Args, Call, Kwargs, PostponedWork
 from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._threads.events import Latch
-from mpirpc.rpc._threads.lifetime import Tenant
+from mpirpc.rpc._threads.lifetime import BackgroundWork
 from mpirpc.rpc._threads.thread_state import run_as_callback
 
 Outcome = Message | Failure  # a Failure is of this rank's making: a timeout, or a lost worker
@@ -52,7 +52,7 @@ class PickledTask(NamedTuple):
 
 class Task(concurrent.futures.Future[Any]):
     outcome: Outcome | None = None  # of its last try, until a thread has dealt with that
-    postponed: Postponed | None = None  # the pool's turn at that
+    postponed: PostponedWork | None = None  # the pool's turn at that
     tried: tuple[int, ...] = ()
     waiters = 0  # that will deal with it
     has_callbacks = False
@@ -63,14 +63,14 @@ class Task(concurrent.futures.Future[Any]):
         super().__init__()
         self._dispatcher = dispatcher
         self.pickled: PickledTask | None = pickled
-        self.news = Latch()  # set, and replaced, when it has an outcome and when it is done
-        super().add_done_callback(dispatcher.announce)  # before any of the user's
+        self.changed = Latch()  # set, and replaced, when it has an outcome and when it is done
+        super().add_done_callback(dispatcher.wake_waiters)  # before any of the user's
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         self.has_callbacks = True
         super().add_done_callback(fn)
         if self.outcome is not None:
-            self._dispatcher.hurry(self)
+            self._dispatcher.hand_to_pool(self)
 
     def cancel(self) -> bool:
         self._dispatcher.cancel(self)
@@ -90,8 +90,8 @@ class Task(concurrent.futures.Future[Any]):
         return super().exception(0)
 
 
-class Dispatcher(Tenant):
-    """It is one of RPC's tenants only while it has tasks, so that it can be dropped."""
+class Dispatcher(BackgroundWork):
+    """It is one of RPC's background_work only while it has tasks, so that it can be dropped."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class Dispatcher(Tenant):
         self._pickled_for = {self._caller.device_map(rank): rank for rank in sorted(queue.alive)}
         self._lock = threading.RLock()
         self._unfinished: set[Task] = set()
-        self._fewer = Latch()  # set, and replaced, when a task finishes after `shutdown`
+        self._task_finished = Latch()  # set, and replaced, when a task finishes after `shutdown`
         self._broken: tuple[str, BaseException | None] | None = None
         self._is_shut_down = False
 
@@ -123,18 +123,18 @@ class Dispatcher(Tenant):
             return task
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        raise self._breakage() if self._broken else self._lifetime.error()
+        raise self._broken_error() if self._broken else self._lifetime.error()
 
     @atomic_or_fatal
     def _add(self, task: Task) -> bool:
         with self._lock:
             if not self._unfinished:
-                self._endpoint.tenants.add(self)
+                self._endpoint.background_work.add(self)
                 for rank in self._queue.alive.intersection(self._pending.lost.copy()):
                     self.lose(rank)
             if self._broken or self._is_shut_down or self._lifetime.is_over:
                 if not self._unfinished:
-                    self._endpoint.tenants.discard(self)
+                    self._endpoint.background_work.discard(self)
                 return False
             self._unfinished.add(task)
             self._queue.add(task)
@@ -174,21 +174,23 @@ class Dispatcher(Tenant):
         with self._lock:
             task.outcome = call.outcome
             if task.waiters and not task.has_callbacks:
-                self.announce(task)
+                self.wake_waiters(task)
             elif task.has_callbacks or getattr(call.outcome, "kind", None) != wire.RESULT:
-                self.hurry(task)
+                self.hand_to_pool(task)
             else:  # waking the pool would slow a thread that is submitting, or reading results
-                postponed = Postponed(functools.partial(run_as_callback, self._deal_with, task))
+                postponed = PostponedWork(
+                    functools.partial(run_as_callback, self._process_outcome, task)
+                )
                 self._scheduler.settled.append(postponed)
                 task.postponed = postponed
 
-    def hurry(self, task: Task) -> None:
-        self._scheduler.defer(self._deal_with, task)
+    def hand_to_pool(self, task: Task) -> None:
+        self._scheduler.defer(self._process_outcome, task)
 
-    def announce(self, task: Any) -> None:
+    def wake_waiters(self, task: Any) -> None:
         with self._lock:
-            news, task.news = task.news, Latch()
-        news.set()
+            changed, task.changed = task.changed, Latch()
+        changed.set()
 
     def await_task(self, task: Task, timeout: float | None) -> None:
         if not task.done():
@@ -196,28 +198,28 @@ class Dispatcher(Tenant):
 
     @atomic_or_fatal
     def _await(self, task: Task, deadline: float | None) -> None:
-        deals = not torch.is_inference_mode_enabled()  # which would mark the result's tensors
+        may_process = not torch.is_inference_mode_enabled()  # which would mark the result's tensors
         with self._lock:
-            task.waiters += deals
+            task.waiters += may_process
         try:
             while True:
-                news = task.news
-                if deals and task.outcome is not None and not task.has_callbacks:
-                    self._deal_with(task)
-                elif task.done() or not self._wait(task, news, deadline):
+                changed = task.changed
+                if may_process and task.outcome is not None and not task.has_callbacks:
+                    self._process_outcome(task)
+                elif task.done() or not self._wait(task, changed, deadline):
                     return
         finally:
             with self._lock:
-                task.waiters -= deals
+                task.waiters -= may_process
                 if task.outcome is not None:
-                    self.hurry(task)
+                    self.hand_to_pool(task)
 
-    def _wait(self, task: Task, news: Latch, deadline: float | None) -> bool:
+    def _wait(self, task: Task, changed: Latch, deadline: float | None) -> bool:
         if task.outcome is not None:  # a callback came after it was left to the waiter
-            self.hurry(task)
-        return self._scheduler.wait(news, deadline)
+            self.hand_to_pool(task)
+        return self._scheduler.wait(changed, deadline)
 
-    def _deal_with(self, task: Task) -> None:
+    def _process_outcome(self, task: Task) -> None:
         """It may be read twice, so that a signal's exception loses nothing."""
         if (outcome := task.outcome) is None:
             return
@@ -228,7 +230,7 @@ class Dispatcher(Tenant):
             task.outcome = None
             if task.postponed is not None:
                 task.postponed.future = None
-            if error is not None and (error := self._judge(task, outcome, error)) is None:
+            if error is not None and (error := self._retry_or_fail(task, outcome, error)) is None:
                 return
         if type(outcome) is Message:
             task.on_gpu = outcome.on_gpu
@@ -247,7 +249,9 @@ class Dispatcher(Tenant):
             return None, error.with_traceback(None)
         return value, None
 
-    def _judge(self, task: Task, outcome: Outcome, error: BaseException) -> BaseException | None:
+    def _retry_or_fail(
+        self, task: Task, outcome: Outcome, error: BaseException
+    ) -> BaseException | None:
         """The error that ends the task, or None if it is to be tried again."""
         is_own = isinstance(outcome, Failure)
         is_lost = is_own and isinstance(error, WorkerLostError)
@@ -265,7 +269,7 @@ class Dispatcher(Tenant):
             vars(error).setdefault("__notes__", []).append(tried)
             return error
         error = WorkerLostError(f"{error}. {tried}")
-        return self._breakage(error) if self._broken else error
+        return self._broken_error(error) if self._broken else error
 
     def _finish(self, task: Task, value: object, error: BaseException | None) -> None:
         task.pickled, task.finisher = None, threading.get_ident()
@@ -281,10 +285,10 @@ class Dispatcher(Tenant):
         with self._lock:
             self._unfinished.discard(task)
             if not self._unfinished:
-                self._endpoint.tenants.discard(self)
+                self._endpoint.background_work.discard(self)
             if self._is_shut_down:
-                fewer, self._fewer = self._fewer, Latch()
-                fewer.set()
+                task_finished, self._task_finished = self._task_finished, Latch()
+                task_finished.set()
 
     @uninterruptible
     def cancel(self, task: Task) -> None:
@@ -304,8 +308,8 @@ class Dispatcher(Tenant):
             for task in reversed(self._fresh()):  # from the end, or each would start in its turn
                 self.cancel(task)
         while wait:
-            fewer, is_waiting = self._others_unfinished()
-            wait = is_waiting and self._scheduler.wait(fewer, None)
+            task_finished, is_waiting = self._others_unfinished()
+            wait = is_waiting and self._scheduler.wait(task_finished, None)
 
     @uninterruptible
     def _fresh(self) -> list[Task]:
@@ -317,15 +321,15 @@ class Dispatcher(Tenant):
         """A callback that shuts the executor down cannot wait for its own task."""
         with self._lock:
             me = threading.get_ident()
-            return self._fewer, any(task.finisher != me for task in self._unfinished)
+            return self._task_finished, any(task.finisher != me for task in self._unfinished)
 
     @uninterruptible
     def break_down(self, why: str, cause: BaseException | None = None) -> None:
         with self._lock:
             self._broken = self._broken or (why, cause)
-            self._scheduler.defer(self._fail_all, (self._queue.take_all(), self._breakage))
+            self._scheduler.defer(self._fail_all, (self._queue.take_all(), self._broken_error))
 
-    def _breakage(self, cause: BaseException | None = None) -> BrokenExecutor:
+    def _broken_error(self, cause: BaseException | None = None) -> BrokenExecutor:
         assert self._broken is not None
         error = BrokenExecutor(f"{self._endpoint.label}: the executor is broken: {self._broken[0]}")
         error.__cause__ = cause or self._broken[1]
@@ -353,7 +357,7 @@ class Dispatcher(Tenant):
 
     def join(self, seconds: float) -> None:
         for task in self._unfinished.copy():
-            self._deal_with(task)
+            self._process_outcome(task)
         self._fail_all(([*self._unfinished.copy()], self._ended))
 
     def _ended(self) -> MpirpcError:
@@ -363,10 +367,10 @@ class Dispatcher(Tenant):
     def is_idle(self) -> bool:
         return not self._unfinished
 
-    def records(self) -> Iterator[Tasks]:
+    def records(self) -> Iterator[ExecutorStatus]:
         with self._lock:
             queued = len(self._queue)
-            row = Tasks(queued, len(self._unfinished) - queued)
+            row = ExecutorStatus(queued, len(self._unfinished) - queued)
         yield row
 
     @uninterruptible

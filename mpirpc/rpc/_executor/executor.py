@@ -17,7 +17,7 @@ from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._api import check_call, rpc_async
 from mpirpc.rpc._executor.dispatcher import Dispatcher, Task
 from mpirpc.rpc._handles.failure import error_of
-from mpirpc.rpc._handles.waits import Arrivals
+from mpirpc.rpc._handles.waits import FinishedFutures
 from mpirpc.rpc._workers import Worker
 
 Errors = type[BaseException] | Iterable[type[BaseException]]
@@ -141,7 +141,7 @@ class Executor(concurrent.futures.Executor):
         if chunksize == 1:
             tasks = (self.submit(fn, *args) for args in items)
             return _Results(tasks, buffersize, unordered).each(deadline)
-        run = _AsyncChunk(fn) if inspect.iscoroutinefunction(fn) else _Chunk(fn)
+        run = _AsyncChunkCall(fn) if inspect.iscoroutinefunction(fn) else _ChunkCall(fn)
         chunks = iter(lambda: [*itertools.islice(items, chunksize)], [])
         tasks = (self.submit(run, chunk) for chunk in chunks)
         return _flat(_Results(tasks, buffersize, unordered).each(deadline))
@@ -162,7 +162,7 @@ class _Results:
     def __init__(self, tasks: Iterator[Any], buffersize: int | None, unordered: bool) -> None:
         self._tasks = enumerate(tasks)
         self._unread: dict[int, Task] = {}
-        self._arrivals = Arrivals() if unordered else None
+        self._finished = FinishedFutures() if unordered else None
         try:
             self._submit(buffersize)
         except BaseException:
@@ -172,8 +172,8 @@ class _Results:
     def _submit(self, count: int | None) -> None:
         for number, task in itertools.islice(self._tasks, count):
             self._unread[number] = task
-            if self._arrivals is not None:
-                self._arrivals.watch(number, task)
+            if self._finished is not None:
+                self._finished.watch(number, task)
 
     def _cancel(self) -> None:
         while self._unread:
@@ -184,10 +184,10 @@ class _Results:
             for number in itertools.count():
                 if not self._unread:
                     return
-                if self._arrivals is not None:
-                    if not self._arrivals.wait(deadline):
+                if self._finished is not None:
+                    if not self._finished.wait(deadline):
                         raise concurrent.futures.TimeoutError
-                    number = self._arrivals.numbers.popleft()
+                    number = self._finished.numbers.popleft()
                 left = None if deadline is None else deadline - time.monotonic()
                 results = [self._unread[number].result(left)]
                 del self._unread[number]
@@ -205,7 +205,7 @@ def _flat(chunks: Any) -> Iterator[Any]:
         chunks.close()
 
 
-class _Chunk:
+class _ChunkCall:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn, self.__qualname__ = fn, name_of(fn)
 
@@ -213,7 +213,7 @@ class _Chunk:
         return [self._fn(*args) for args in chunk]
 
 
-class _AsyncChunk(_Chunk):
+class _AsyncChunkCall(_ChunkCall):
     async def __call__(self, chunk: list[tuple[Any, ...]]) -> Any:
         return [await self._fn(*args) for args in chunk]
 

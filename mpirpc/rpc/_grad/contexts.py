@@ -69,11 +69,11 @@ class Context:
 Linking = Context | Unlinked | None  # what a message does with tensors that require grad
 
 
-class _Local(threading.local):
+class _RecordingState(threading.local):
     context: Context | None = None
 
 
-recording = _Local()  # the context of the calls that this thread makes
+recording = _RecordingState()  # the context of the calls that this thread makes
 
 
 def refuse_context(what: str) -> None:

@@ -39,12 +39,12 @@ class BackwardPass(Protocol):
     def abort(self, reason: str) -> None: ...
 
 
-class _Local(threading.local):
+class _BackwardState(threading.local):
     backward_pass: BackwardPass | None = None
     is_replaying = False  # it runs a call that a backward pass has made again
 
 
-running = _Local()
+running = _BackwardState()
 
 
 class Send(torch.autograd.Function):

@@ -14,24 +14,27 @@ from mpirpc._process.interrupts import came_from_handler
 from mpirpc._text import log
 from mpirpc.errors import RemoteError
 
-# A story includes those of the calls below it, so unwinding a deep nest would take quadratic time.
-_STORY_CHARACTERS = 32_000
+# A remote traceback includes those of the calls nested below it. Without a cap, passing an error up
+# through a deep nest of calls would take quadratic time.
+_TRACEBACK_CHARACTERS = 32_000
 _DEEPEST = 20  # exceptions inside exceptions
 _Group: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
 
 
 class Failure:
-    """`story` tells where and how it was raised; None for an error of the rank's own making."""
+    """An exception that can be pickled, and raised any number of times."""
 
     _at_end: Callable[[], object] = int
 
-    def __init__(self, rebuild: Callable[..., Any], recipe: Any, story: str | None) -> None:
+    def __init__(
+        self, rebuild: Callable[..., Any], recipe: Any, remote_traceback: str | None
+    ) -> None:
         self.rebuild = rebuild
         self.recipe = recipe
-        self.story = story
+        self.remote_traceback = remote_traceback
 
     def __reduce__(self) -> Any:
-        return Failure, (self.rebuild, self.recipe, self.story)
+        return Failure, (self.rebuild, self.recipe, self.remote_traceback)
 
     # Unless it warns, it runs no Python code, in which a signal's exception would be lost.
     __del__ = property(operator.attrgetter("_at_end"))
@@ -49,31 +52,31 @@ class Failure:
 
     @classmethod
     def caught(cls, error: BaseException, where: str) -> Failure:
-        story = f"on {where}:\n{''.join(traceback.format_exception(error)).rstrip()}"
-        if len(story) > _STORY_CHARACTERS:
-            half = _STORY_CHARACTERS // 2
-            story = f"{story[:half]}\n...\n{story[-half:]}"
-        if not isinstance(error, Exception):  # SystemExit would end the caller without a word
-            return cls(RemoteError, (f"{error!r} on {where}",), story)
+        text = f"on {where}:\n{''.join(traceback.format_exception(error)).rstrip()}"
+        if len(text) > _TRACEBACK_CHARACTERS:
+            half = _TRACEBACK_CHARACTERS // 2
+            text = f"{text[:half]}\n...\n{text[-half:]}"
+        if not isinstance(error, Exception):  # a SystemExit would end the caller in silence
+            return cls(RemoteError, (f"{error!r} on {where}",), text)
         try:
-            return cls(_rebuild, _recipe(error), story)
+            return cls(_rebuild, _recipe(error), text)
         except Exception:
-            return cls(RemoteError, (story,), story)
+            return cls(RemoteError, (text,), text)
 
     def summary(self) -> str:
-        return self.story or str(self.recipe[0])
+        return self.remote_traceback or str(self.recipe[0])
 
     def without(self, is_bad: Callable[[Any], bool]) -> Failure:
         """The same, with text in place of the fields that cannot be sent."""
         if self.rebuild is not _rebuild or is_bad(self.recipe[0]):
-            return Failure(RemoteError, (self.summary(),), self.story)
-        return Failure(_rebuild, _without(self.recipe, is_bad), self.story)
+            return Failure(RemoteError, (self.summary(),), self.remote_traceback)
+        return Failure(_rebuild, _without(self.recipe, is_bad), self.remote_traceback)
 
     def throw(self) -> NoReturn:
         self.mark_seen()
-        if self.story is None:
+        if self.remote_traceback is None:
             raise self._exception()
-        raise self._exception() from RemoteError(self.story)
+        raise self._exception() from RemoteError(self.remote_traceback)
 
     def _exception(self) -> BaseException:
         try:
@@ -88,7 +91,7 @@ def _builtin_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
 
 
-class _Inner:
+class _NestedException:
     """An exception among another's arguments or fields, such as a member of a group."""
 
     def __init__(self, recipe: Any, text: str) -> None:
@@ -109,13 +112,15 @@ def _each_part(arguments: Any, fields: dict[str, Any], change: Callable[[Any], A
 
 
 def _without(recipe: Any, is_bad: Callable[[Any], bool]) -> Any:
-    def safe_inner(inner: _Inner) -> _Inner:
+    def safe_inner(inner: _NestedException) -> _NestedException:
         if is_bad(inner.recipe[0]):
-            return _Inner((RemoteError, None, (inner.text,), {}), inner.text)
-        return _Inner(_without(inner.recipe, is_bad), inner.text) if is_bad(inner) else inner
+            return _NestedException((RemoteError, None, (inner.text,), {}), inner.text)
+        return (
+            _NestedException(_without(inner.recipe, is_bad), inner.text) if is_bad(inner) else inner
+        )
 
     def safe(value: Any) -> Any:
-        value = _each(value, _Inner, safe_inner)
+        value = _each(value, _NestedException, safe_inner)
         return object.__repr__(value) if is_bad(value) else value
 
     kind, _, arguments, fields = recipe
@@ -123,11 +128,11 @@ def _without(recipe: Any, is_bad: Callable[[Any], bool]) -> Any:
 
 
 def _recipe(error: BaseException, outer: tuple[int, ...] = ()) -> Any:
-    def inner(it: BaseException) -> _Inner:
+    def inner(it: BaseException) -> _NestedException:
         text = f"{type(it).__qualname__}: {it}"
         if id(it) in (*outer, id(error)) or len(outer) >= _DEEPEST:
-            return _Inner((RemoteError, None, (text,), {}), text)
-        return _Inner(_recipe(it, (*outer, id(error))), text)
+            return _NestedException((RemoteError, None, (text,), {}), text)
+        return _NestedException(_recipe(it, (*outer, id(error))), text)
 
     kind = type(error)
     base = _builtin_base(kind)
@@ -161,7 +166,9 @@ def _rebuild(kind: type, own: Any, arguments: tuple[Any, ...], fields: dict[str,
     # Not through the class's own constructor, whose parameters need not be the exception's args.
     base = _builtin_base(kind)
     arguments, fields = _each_part(
-        arguments, fields, lambda it: _each(it, _Inner, lambda inner: _rebuild(*inner.recipe))
+        arguments,
+        fields,
+        lambda it: _each(it, _NestedException, lambda inner: _rebuild(*inner.recipe)),
     )
     error = base.__new__(kind, *arguments)
     base.__init__(error, *arguments)

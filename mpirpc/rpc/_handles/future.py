@@ -52,7 +52,7 @@ class Call(Latch):
     __slots__ = (
         *("id", "to", "kind", "function", "started", "timeout", "deadline", "context", "depth"),
         *("creates", "outcome", "future", "lender", "is_awaited", "has_callbacks", "size"),
-        *("loans", "completer", "flags", "address", "is_late", "inquiry", "on_settled"),
+        *("loans", "completer", "flags", "address", "is_late", "cancel_reply", "on_settled"),
     )
 
     completer: Completer  # set with `future`
@@ -87,11 +87,11 @@ class Call(Latch):
         self.loans: Sequence[Loan] = ()  # the program's memory that it is sent from
         self.address = address  # the RRef of the actor that it is for, until it is settled
         self.is_late = False  # its time is up, and its callee has been asked why
-        self.inquiry: Latch | None = None  # once it is to be cancelled
+        self.cancel_reply: Latch | None = None  # once it is to be cancelled
         self.on_settled: Callable[[Call], object] | None = None  # in place of a future; a route
 
 
-class Postponed:
+class PostponedWork:
     """Stands among the settled calls for other work that a polling caller will likely do itself."""
 
     __slots__ = ("future",)
@@ -176,8 +176,8 @@ class Future(torch.futures.Future[T]):
             Whether the call will never run. `wait` then raises `CancelledError`.
         """
         members, calls = self._members, self._calls() if self.may_cancel else []
-        for call, inquiry in [(call, call.completer.ask_to_cancel(call)) for call in calls]:
-            call.completer.wait(inquiry, None)  # the call's own deadline ends this
+        for call, cancel_reply in [(call, call.completer.ask_to_cancel(call)) for call in calls]:
+            call.completer.wait(cancel_reply, None)  # the call's own deadline ends this
         if members and all(member._is_cancelled for member in members):
             self._is_cancelled = True
         if self._is_cancelled:

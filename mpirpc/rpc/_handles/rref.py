@@ -323,7 +323,7 @@ class RRef(Generic[T]):
         Raises:
             MpirpcError: RPC has ended.
         """
-        return _Proxy(self, self._live_host("rpc_sync() on it").call, timeout)
+        return _RRefProxy(self, self._live_host("rpc_sync() on it").call, timeout)
 
     def rpc_async(self, timeout: float = UNSET) -> Any:
         """Call methods of the value, on its owner, as `mpirpc.rpc_async` does.
@@ -337,7 +337,7 @@ class RRef(Generic[T]):
         Raises:
             MpirpcError: RPC has ended.
         """
-        return _Proxy(self, self._live_host("rpc_async() on it").call_async, timeout)
+        return _RRefProxy(self, self._live_host("rpc_async() on it").call_async, timeout)
 
     def remote(self, timeout: float = UNSET) -> Any:
         """Call methods of the value, on its owner, as `mpirpc.remote` does.
@@ -351,13 +351,13 @@ class RRef(Generic[T]):
         Raises:
             MpirpcError: RPC has ended.
         """
-        return _Proxy(self, self._live_host("remote() on it").call_remote, timeout)
+        return _RRefProxy(self, self._live_host("remote() on it").call_remote, timeout)
 
 
 Address = RRef[Any]  # names an actor: the RRef's value has the actor's `mailbox`
 
 
-def handle(host: Host, rref_id: int, owner: int, owned: OwnedValue | None) -> RRef[Any]:
+def make_handle(host: Host, rref_id: int, owner: int, owned: OwnedValue | None) -> RRef[Any]:
     """The object for a handle that has been counted."""
     made: RRef[Any] = object.__new__(RRef)
     made._bind(host, rref_id, owner, owned)
@@ -378,12 +378,12 @@ class Method:
         return getattr(self.rref.local_value(), self.__qualname__)
 
 
-class _Proxy:
+class _RRefProxy:
     def __init__(self, rref: RRef[Any], call: Callable[..., Any], timeout: float) -> None:
         self.__target = (rref, call, timeout)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name == "_Proxy__target":  # as `copy` asks of an object that it has not filled yet
+        if name == "_RRefProxy__target":  # as `copy` asks of an object that it has not filled yet
             raise AttributeError(name)
         rref, call, timeout = self.__target
 

@@ -19,7 +19,7 @@ from mpirpc.rpc._torch_private import before_wait_all
 _F = TypeVar("_F")
 
 
-class Arrivals:
+class FinishedFutures:
     """The numbers of futures that are done.
 
     It must not hold the futures, which hold it from C++, where no cycle is collected.
@@ -66,23 +66,23 @@ def as_completed(futures: Iterable[_F], timeout: float | None = None) -> Iterato
         DeadlineError: From the iterator, when the timeout runs out. The calls go on.
         TypeError, ValueError: One is not a future, or the timeout is negative.
     """
-    deadline, arrivals = deadline_after(timeout), Arrivals()
+    deadline, finished = deadline_after(timeout), FinishedFutures()
     left: dict[int, Any] = dict(enumerate(dict.fromkeys(futures)))
     for number, future in left.items():
         if not hasattr(future, "add_done_callback"):
             raise TypeError(f"as_completed takes futures, not {type(future).__name__}")
         if future.done():
-            arrivals.numbers.append(number)
+            finished.numbers.append(number)
         else:
-            arrivals.watch(number, future)
+            finished.watch(number, future)
 
     def each(total: int) -> Iterator[_F]:
         while left:
-            if not arrivals.wait(deadline):
+            if not finished.wait(deadline):
                 raise DeadlineError(
                     f"{len(left)} of {total} futures are not done after {timeout:g} s"
                 )
-            yield left.pop(arrivals.numbers.popleft())
+            yield left.pop(finished.numbers.popleft())
 
     return each(len(left))
 

@@ -22,14 +22,14 @@ from mpirpc._protocol.wire import DeviceMap, Message, TensorRecord
 from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._serialization import dense, plain, table
 from mpirpc.rpc._serialization.encoder import (
-    Carried,
+    CarriedRRef,
     CodePickler,
     Encoder,
-    Placement,
+    GpuTensor,
     Reducer,
     load,
 )
-from mpirpc.rpc._serialization.shipment import Shipment, unpack
+from mpirpc.rpc._serialization.gpu_payload import GpuPayload, unpack
 
 _COPIED_BLOCKS = 4  # up to this many times `inline_bytes`, copies cost less than a flow
 _PICKLE = pickle.PROTO[0]
@@ -40,14 +40,23 @@ _storage_of = torch.Tensor.untyped_storage
 class Parts:
     """What a value has beside its body."""
 
-    __slots__ = ("blocks", "is_borrowed", "loans", "placed", "rrefs", "shipment", "size", "tensors")
+    __slots__ = (
+        "blocks",
+        "gpu_payload",
+        "gpu_tensors",
+        "is_borrowed",
+        "loans",
+        "rrefs",
+        "size",
+        "tensors",
+    )
 
     def __init__(
-        self, rrefs: list[Carried], placed: Sequence[Placement], loans: Sequence[Loan] = ()
+        self, rrefs: list[CarriedRRef], gpu_tensors: Sequence[GpuTensor], loans: Sequence[Loan] = ()
     ) -> None:
         self.rrefs = rrefs
-        self.placed = placed  # until they are packed as the shipment
-        self.shipment: Shipment | None = None
+        self.gpu_tensors = gpu_tensors  # until they are packed as the gpu_payload
+        self.gpu_payload: GpuPayload | None = None
         self.tensors: Sequence[TensorRecord] | bytes = ()
         self.blocks: list[int] = []  # these two are as in the envelope
         self.loans = loans
@@ -113,9 +122,9 @@ class Codec:
                 data = encoder.encode(value, context, devices)
                 spare = []
             encoded: Encoded = data, None
-            if encoder.tensors or encoder.rrefs or encoder.arrays or encoder.placed:
-                aside = encoder.tensors, encoder.rrefs, encoder.arrays, encoder.placed
-                encoder.tensors, encoder.rrefs, encoder.arrays, encoder.placed = [], [], [], []
+            if encoder.tensors or encoder.rrefs or encoder.arrays or encoder.gpu_tensors:
+                aside = encoder.tensors, encoder.rrefs, encoder.arrays, encoder.gpu_tensors
+                encoder.tensors, encoder.rrefs, encoder.arrays, encoder.gpu_tensors = [], [], [], []
                 encoded = self._lay_out(data, *aside)
         except BaseException:
             encoder.discard()
@@ -127,13 +136,13 @@ class Codec:
         self,
         data: bytes,
         tensors: list[torch.Tensor],
-        rrefs: list[Carried],
+        rrefs: list[CarriedRRef],
         blocks: list[memoryview],
-        placed: Sequence[Placement],
+        gpu_tensors: Sequence[GpuTensor],
     ) -> Encoded:
         """`blocks` starts with the pickle's own buffers, which is where `decode` looks for them."""
         if not (tensors or blocks):
-            return data, Parts(rrefs, placed)
+            return data, Parts(rrefs, gpu_tensors)
         # The blocks are bare addresses, and another thread may give a tensor other memory. So its
         # storage is held from before, and must be the same after.
         storages = [*map(_storage_of, tensors)]
@@ -144,8 +153,8 @@ class Codec:
             for at in layout.large:
                 loans.append(Loan(blocks[at], (storages[at],)))
                 blocks[at] = NO_BYTES
-            parts = Parts(rrefs, placed, loans)
-            parts.tensors = layout.text
+            parts = Parts(rrefs, gpu_tensors, loans)
+            parts.tensors = layout.packed
             return b"".join((data, *blocks)), parts
         arrays, records = len(blocks), []
         while tensors:
@@ -162,11 +171,11 @@ class Codec:
                 if size > self._inline_bytes:
                     loans.append(Loan(blocks[at], holders[at]))
                     blocks[at], sizes[at] = NO_BYTES, -size
-        parts = Parts(rrefs, placed, loans)
+        parts = Parts(rrefs, gpu_tensors, loans)
         parts.tensors, parts.blocks = records, sizes
         return b"".join((data, *blocks)), parts
 
-    def carrying(self, encoded: Encoded, rref: Carried) -> Encoded:
+    def carrying(self, encoded: Encoded, rref: CarriedRRef) -> Encoded:
         """The same message with one more RRef, of which its pickle knows nothing."""
         data, parts = encoded
         if parts is None:
@@ -195,13 +204,13 @@ def decode(message: Message) -> object:
         if type(value := marshal.loads(body)) is list:
             return plain.rebuild_call(value, message.buffers)
         return plain.rebuild_tensor(value, message.buffers) if type(value) is tuple else value
-    if not (envelope.tensors or envelope.blocks or envelope.placed):
+    if not (envelope.tensors or envelope.blocks or envelope.gpu_layout):
         return load(body, [], (), message.rrefs, ())
     view, end, storages = memoryview(body), len(body), [*message.buffers]
     blocks: list[dense.Block] = []
-    placed: Sequence[torch.Tensor] = ()
-    if envelope.placed:
-        placed, message.on_gpu, end = unpack(envelope.placed, view, storages)
+    gpu_tensors: Sequence[torch.Tensor] = ()
+    if envelope.gpu_layout:
+        gpu_tensors, message.on_gpu, end = unpack(envelope.gpu_layout, view, storages)
     if isinstance(envelope.tensors, bytes):
         layout = table.read(envelope.tensors)
         end -= layout.small_bytes
@@ -215,7 +224,7 @@ def decode(message: Message) -> object:
                 end -= size
         blocks.reverse()
         tensors = dense.rebuild(envelope.tensors, blocks)
-    return load(body, tensors, placed, message.rrefs, map(_as_array, blocks))
+    return load(body, tensors, gpu_tensors, message.rrefs, map(_as_array, blocks))
 
 
 def _as_array(block: dense.Block) -> object:

@@ -62,7 +62,9 @@ def extent_of(tensor: torch.Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     return (last + 1) * tensor.itemsize
 
 
@@ -111,7 +113,7 @@ def _any_share(tensors: list[torch.Tensor], start: int, size: int) -> bool:
             f"V{tensor.itemsize}",
             memory,
             tensor.data_ptr() - start,
-            [step * tensor.itemsize for step in tensor.stride()],
+            [stride * tensor.itemsize for stride in tensor.stride()],
         )
         for tensor in tensors
     ]

@@ -24,11 +24,11 @@ from mpirpc._memory.gpu import streams
 from mpirpc._protocol.wire import DeviceMap
 from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._grad.nodes import linked
-from mpirpc.rpc._serialization import reducers, typed_code
+from mpirpc.rpc._serialization import interactive_code, reducers
 from mpirpc.rpc._serialization.reducers import is_dense
 
 Reducer = Callable[[Any], Any]
-Placement = tuple[torch.Tensor, str | None]  # with its device there, if the map names one
+GpuTensor = tuple[torch.Tensor, str | None]  # with its device there, if the map names one
 
 _REMEMBERED_TYPES = 256
 _LONG = 8  # items of a container
@@ -37,19 +37,19 @@ _CONTAINERS = frozenset((tuple, list, dict, OrderedDict))
 _REMEMBER, _SKIP = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP, pickle.NEXT_BUFFER + pickle.POP
 
 
-class Carried(Protocol):
+class CarriedRRef(Protocol):
     """An RRef, as a message sees it."""
 
     _id: int
     _owner: int
 
 
-class _Local(threading.local):
+class _PicklingState(threading.local):
     encoder: Encoder | None = None  # what pickles a message on this thread
     rrefs: Sequence[object] = ()  # of the message that it is unpickling
 
 
-pickling = _Local()
+pickling = _PicklingState()
 
 
 def _tensor(number: int) -> torch.Tensor:
@@ -71,12 +71,12 @@ _START = pickle.PROTO + b"\5" + _REMEMBER * len(_KNOWN)
 def load(
     body: Any,
     tensors: list[torch.Tensor],
-    placed: Sequence[torch.Tensor],
+    gpu_tensors: Sequence[torch.Tensor],
     rrefs: Sequence[object],
     arrays: Iterable[object],
 ) -> object:
     """Read what an `Encoder` wrote, given what it set aside."""
-    lookup = ([*tensors, *reversed(placed)] if placed else tensors).__getitem__
+    lookup = ([*tensors, *reversed(gpu_tensors)] if gpu_tensors else tensors).__getitem__
     buffers = itertools.chain((lookup,), _AS_THEY_ARE, tensors, arrays)
     if not rrefs:
         return pickle.loads(body, buffers=buffers)
@@ -102,17 +102,17 @@ class CodePickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:
-            return typed_code.reduce_code(value)
-        if not isinstance(value, typed_code.KINDS):
+            return interactive_code.reduce_code(value)
+        if not isinstance(value, interactive_code.KINDS):
             return self.reduce_first(value)
-        is_typed = value.__module__ == "__main__" and typed_code.is_typed(value)
-        if isinstance(value, typed_code.CACHED):
-            goes_by_name = not is_typed and typed_code.has_name(value)
-            return NotImplemented if goes_by_name else typed_code.reduce_cached(value)
-        if not is_typed and typed_code.has_name(value):
+        is_interactive = value.__module__ == "__main__" and interactive_code.is_interactive(value)
+        if isinstance(value, interactive_code.CACHED):
+            goes_by_name = not is_interactive and interactive_code.has_name(value)
+            return NotImplemented if goes_by_name else interactive_code.reduce_cached(value)
+        if not is_interactive and interactive_code.has_name(value):
             return NotImplemented
         reduced = super().reducer_override(value)
-        return typed_code.keeping_original(reduced) if isinstance(value, type) else reduced
+        return interactive_code.keeping_original(reduced) if isinstance(value, type) else reduced
 
 
 class Encoder:
@@ -122,9 +122,9 @@ class Encoder:
         self, table: Mapping[type, Reducer], inline_bytes: int, kind: Any = _PlainPickler
     ) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.rrefs: list[Carried] = []
+        self.rrefs: list[CarriedRRef] = []
         self.arrays: list[memoryview] = []
-        self.placed: list[Placement] = []  # dense tensors that are on a GPU at either end
+        self.gpu_tensors: list[GpuTensor] = []  # dense tensors that are on a GPU at either end
         self._context: Linking = None
         self._devices: DeviceMap | None = None
         self._moved: dict[Any, torch.Tensor] = {}
@@ -187,7 +187,7 @@ class Encoder:
                     found.update(zip(map(id, tensors), tensors, strict=True))
         return found
 
-    def carry(self, rref: Carried) -> Any:
+    def carry(self, rref: CarriedRRef) -> Any:
         """Reduce an RRef."""
         self.rrefs.append(rref)
         return _rref, (len(self.rrefs) - 1,)
@@ -211,8 +211,8 @@ class Encoder:
             reducer = self._reducers[type(value)] = self._reducer_for(type(value))
         if reducer is not None:
             return reducer(value)
-        is_mains = isinstance(value, typed_code.KINDS) and value.__module__ == "__main__"
-        if is_mains and typed_code.is_typed(value):
+        is_mains = isinstance(value, interactive_code.KINDS) and value.__module__ == "__main__"
+        if is_mains and interactive_code.is_interactive(value):
             raise pickle.PicklingError("only a CodePickler can send this")
         return NotImplemented
 
@@ -238,10 +238,10 @@ class Encoder:
         ends = {tensor.device.type, (target or "cpu").partition(":")[0]}
         is_for_gpu = ends - {"cpu"} == {streams.KIND} and id(tensor) not in self._on_host
         if is_for_gpu and not (tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn):
-            if not reducers.is_placeable(tensor):
+            if not reducers.is_dense_on_any_device(tensor):
                 return reducers.reduce_layout(tensor)
-            self.placed.append((tensor, target))
-            return _tensor, (-len(self.placed),)
+            self.gpu_tensors.append((tensor, target))
+            return _tensor, (-len(self.gpu_tensors),)
         is_staged = id(tensor) in self._on_host or (tensor.is_cpu and not is_dense(tensor))
         if not (is_staged or tensor.is_meta) and (target or not tensor.is_cpu):
             return self._reduce_device(tensor, target or "cpu")

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from mpirpc._memory.views import DTYPES, MEMORY, NAMES, Loan, row_major
-from mpirpc.rpc._serialization import typed_code
+from mpirpc.rpc._serialization import interactive_code
 from mpirpc.rpc._serialization.dense import extent_of
 from mpirpc.rpc._serialization.reducers import is_dense
 from mpirpc.rpc._torch_private import empty_on_cpu
@@ -53,7 +53,7 @@ def encode_call(
         return None  # such as a closure, which goes by value even if a global has its name
     if type(module) is not str or getattr(sys.modules.get(module), name, None) is not function:
         return None
-    if module == "__main__" and typed_code.is_typed(function):
+    if module == "__main__" and interactive_code.is_interactive(function):
         return None
     held: _Held = []
     written = [module, name]

@@ -51,7 +51,7 @@ def are_dense(tensors: list[torch.Tensor]) -> bool:
     )
 
 
-def is_placeable(tensor: torch.Tensor) -> bool:
+def is_dense_on_any_device(tensor: torch.Tensor) -> bool:
     """`is_dense`, on any device."""
     return (
         tensor.layout is torch.strided

@@ -39,7 +39,7 @@ class Table:
         inline_bytes, whole_bytes = limits
         plain_shapes = [*map(tuple, shapes)]
         names = [NAMES[dtype] for dtype in dtypes]
-        self.text = marshal.dumps((names, plain_shapes, limits))
+        self.packed = marshal.dumps((names, plain_shapes, limits))
         self.sizes = [
             math.prod(shape) * dtype.itemsize for dtype, shape in zip(dtypes, shapes, strict=True)
         ]
@@ -93,13 +93,13 @@ def describe(
     return table, [MEMORY[start - 1 : end - 1] for start, end in zip(starts, ends)]  # noqa: B905
 
 
-def _parse(text: bytes) -> Table:
-    names, *rest = marshal.loads(text)
+def _parse(packed: bytes) -> Table:
+    names, *rest = marshal.loads(packed)
     return Table([DTYPES[name] for name in names], *rest)
 
 
 _parse_remembered = functools.lru_cache(_REMEMBERED_TABLES)(_parse)
 
 
-def read(text: bytes) -> Table:
-    return _parse_remembered(text) if len(text) <= 32 * _REMEMBERED_TENSORS else _parse(text)
+def read(packed: bytes) -> Table:
+    return _parse_remembered(packed) if len(packed) <= 32 * _REMEMBERED_TENSORS else _parse(packed)

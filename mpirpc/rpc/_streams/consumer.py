@@ -17,7 +17,7 @@ from typing import Any
 from mpirpc._process.interrupts import atomic_or_fatal, came_from_handler, uninterruptible
 from mpirpc._protocol import wire
 from mpirpc._protocol.status import Waiting
-from mpirpc._protocol.stream import Taken
+from mpirpc._protocol.stream import ConsumerWindow
 from mpirpc._protocol.wire import Message
 from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
@@ -28,23 +28,23 @@ from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import UNSET, Args, Call, Kwargs, call_soon_on, refuse_own_turn
 from mpirpc.rpc._handles.rref import Address, RRef
 from mpirpc.rpc._serialization.codec import Encoded
-from mpirpc.rpc._streams.producer import Opening
+from mpirpc.rpc._streams.producer import StreamOpener
 from mpirpc.rpc._threads.events import Latch
-from mpirpc.rpc._threads.lifetime import Tenant
+from mpirpc.rpc._threads.lifetime import BackgroundWork
 from mpirpc.rpc._threads.thread_state import run_as_callback
 from mpirpc.rpc._workers import Worker
 
 AHEAD = 8
 
 
-class _Inlet(Tenant):
+class _StreamReceiver(BackgroundWork):
     """All of a stream that RPC holds, so that the Stream itself can be dropped."""
 
     def __init__(self, agent: Agent, call: Call, ahead: int) -> None:
         self.agent, self.call, self.name = agent, call, name_of(call.function)
         self._endpoint, self._pending = agent.endpoint, agent.pending
         self.queue: deque[Message | Failure | None] = deque()  # None once it is closed
-        self.taken, self.on_broken = Taken(ahead), agent.lifetime.on_broken
+        self.window, self.on_broken = ConsumerWindow(ahead), agent.lifetime.on_broken
         self.wake: Callable[[], object] | None = None  # while the reader waits
         self.waiting_since = 0.0
         self.is_waiting_thread = False
@@ -60,7 +60,7 @@ class _Inlet(Tenant):
                 "(max_calls_in_flight in Options)"
             )
         if not self.is_closed:
-            self._endpoint.tenants.add(self)
+            self._endpoint.background_work.add(self)
         if call.to in self._pending.lost:
             self.lose(call.to)
         elif self.agent.lifetime.is_over:
@@ -85,15 +85,15 @@ class _Inlet(Tenant):
             wake()
 
     @atomic_or_fatal
-    def tell(self) -> None:
-        count = self.taken.tell().to_bytes(8, "little")
+    def send_taken(self) -> None:
+        count = self.window.next_report().to_bytes(8, "little")
         self._endpoint.post(self.call.to, wire.TAKEN, self.call.id, count)
 
     @uninterruptible
     def close(self, _: None = None) -> None:
         if not self.is_closed:
             self.is_closed, self.queue, self.call.address = True, deque([None]), None
-            self._endpoint.tenants.discard(self)
+            self._endpoint.background_work.discard(self)
             self._cancel_call()
             if (wake := self.wake) is not None:
                 wake()
@@ -105,10 +105,10 @@ class _Inlet(Tenant):
         if self._endpoint.spans.tracer is not None:
             self._endpoint.spans.settled(self.call, None)
 
-    def late(self) -> DeadlineError:
+    def timeout_error(self) -> DeadlineError:
         return DeadlineError(
             f"{self._endpoint.label}: RPC ran for more than its timeout of {self.call.timeout:g} "
-            f"s: item {self.taken.count} of {self.name} has not come from "
+            f"s: item {self.window.count} of {self.name} has not come from "
             f"{self.agent.workers.label(self.call.to)}"
         )
 
@@ -144,11 +144,11 @@ class Stream:
     _release: Callable[[], object] = int
     _is_reading = False
 
-    def __init__(self, inlet: _Inlet) -> None:
+    def __init__(self, receiver: _StreamReceiver) -> None:
         # What `Scheduler.defer` does, in a form that runs no Python code.
-        task = (functools.partial(run_as_callback, inlet.close), None)
-        self._inlet = inlet
-        self._release = functools.partial(inlet.agent.scheduler.urgent.append, task)
+        task = (functools.partial(run_as_callback, receiver.close), None)
+        self._receiver = receiver
+        self._release = functools.partial(receiver.agent.scheduler.urgent.append, task)
 
     # It runs no Python code, in which a signal's exception would be lost, and the release with it.
     __del__ = property(operator.attrgetter("_release"))
@@ -157,8 +157,8 @@ class Stream:
         raise TypeError("a stream cannot be sent: open it on the worker that is to read it")
 
     def __repr__(self) -> str:
-        inlet = self._inlet
-        return f"Stream({inlet.name}, from={inlet.agent.workers.all[inlet.call.to].name})"
+        receiver = self._receiver
+        return f"Stream({receiver.name}, from={receiver.agent.workers.all[receiver.call.to].name})"
 
     def __iter__(self) -> Stream:
         return self
@@ -169,47 +169,47 @@ class Stream:
     def __next__(self) -> Any:
         if self._is_reading:
             raise self._has_reader()
-        inlet, message = self._inlet, None
-        count = inlet.taken.count
+        receiver, message = self._receiver, None
+        count = receiver.window.count
         try:
             self._is_reading = True
-            if not inlet.queue:
-                self._wait(inlet)
-            return self._take(inlet, message := inlet.queue[0], StopIteration)
+            if not receiver.queue:
+                self._wait(receiver)
+            return self._take(receiver, message := receiver.queue[0], StopIteration)
         except BaseException:
-            self._put_back(inlet, message, count)
+            self._put_back(receiver, message, count)
             raise
 
-    def _wait(self, inlet: _Inlet) -> None:
-        call, latch = inlet.call, Latch()
+    def _wait(self, receiver: _StreamReceiver) -> None:
+        call, latch = receiver.call, Latch()
         if call.address is not None:
-            refuse_own_turn(call.address, inlet.name)
-        inlet.waiting_since = now = time.monotonic()
-        inlet.wake, inlet.is_waiting_thread = latch.set, True
+            refuse_own_turn(call.address, receiver.name)
+        receiver.waiting_since = now = time.monotonic()
+        receiver.wake, receiver.is_waiting_thread = latch.set, True
         deadline = now + call.timeout if call.timeout else None
-        while not inlet.queue:
-            if not (inlet.agent.scheduler.wait(latch, deadline) or inlet.queue):
-                raise inlet.late()
+        while not receiver.queue:
+            if not (receiver.agent.scheduler.wait(latch, deadline) or receiver.queue):
+                raise receiver.timeout_error()
             latch.done = False  # word of an item that has been taken since
 
     async def __anext__(self) -> Any:
         if self._is_reading:
             raise self._has_reader()
-        inlet, message = self._inlet, None
-        count = inlet.taken.count
+        receiver, message = self._receiver, None
+        count = receiver.window.count
         try:
             self._is_reading = True
-            if not inlet.queue:
-                await self._await(inlet)
-            return self._take(inlet, message := inlet.queue[0], StopAsyncIteration)
+            if not receiver.queue:
+                await self._await(receiver)
+            return self._take(receiver, message := receiver.queue[0], StopAsyncIteration)
         except BaseException:
-            self._put_back(inlet, message, count)
+            self._put_back(receiver, message, count)
             raise
 
-    async def _await(self, inlet: _Inlet) -> None:
-        loop, news, seconds = asyncio.get_running_loop(), asyncio.Event(), inlet.call.timeout
-        inlet.waiting_since = time.monotonic()
-        inlet.wake = lambda: call_soon_on(loop, news.set)
+    async def _await(self, receiver: _StreamReceiver) -> None:
+        loop, news, seconds = asyncio.get_running_loop(), asyncio.Event(), receiver.call.timeout
+        receiver.waiting_since = time.monotonic()
+        receiver.wake = lambda: call_soon_on(loop, news.set)
         late: list[None] = []
 
         def time_out() -> None:
@@ -218,9 +218,9 @@ class Stream:
 
         timer = loop.call_later(seconds, time_out) if seconds else None
         try:
-            while not inlet.queue:
+            while not receiver.queue:
                 if late:
-                    raise inlet.late()
+                    raise receiver.timeout_error()
                 await news.wait()
                 news.clear()
         finally:
@@ -228,41 +228,45 @@ class Stream:
                 timer.cancel()
 
     @uninterruptible
-    def _put_back(self, inlet: _Inlet, message: Message | Failure | None, count: int) -> None:
-        queue = inlet.queue
-        if not (message is None or inlet.is_closed or (queue and queue[0] is message)):
+    def _put_back(
+        self, receiver: _StreamReceiver, message: Message | Failure | None, count: int
+    ) -> None:
+        queue = receiver.queue
+        if not (message is None or receiver.is_closed or (queue and queue[0] is message)):
             queue.appendleft(message)
-        inlet.taken.count, inlet.wake = count, None
-        self._is_reading = inlet.is_waiting_thread = False
+        receiver.window.count, receiver.wake = count, None
+        self._is_reading = receiver.is_waiting_thread = False
 
-    def _take(self, inlet: _Inlet, message: Message | Failure | None, end: type[Exception]) -> Any:
-        queue, taken = inlet.queue, inlet.taken
-        inlet.wake, inlet.is_waiting_thread = None, False
+    def _take(
+        self, receiver: _StreamReceiver, message: Message | Failure | None, end: type[Exception]
+    ) -> Any:
+        queue, window = receiver.queue, receiver.window
+        receiver.wake, receiver.is_waiting_thread = None, False
         if type(message) is Message and message.kind == wire.ITEM:
-            if taken.count + 1 >= taken.tell_at:
-                inlet.tell()
+            if window.count + 1 >= window.report_at:
+                receiver.send_taken()
             try:
-                item = inlet.agent.endpoint.decode(message, "a stream's item")
+                item = receiver.agent.endpoint.decode(message, "a stream's item")
             except MpirpcError:
-                inlet.close()
+                receiver.close()
                 raise
-            taken.count += 1
+            window.count += 1
             if queue[0] is message:  # else another thread has closed it
                 del queue[0]
             self._is_reading = False
             return item
         self._is_reading = False
-        _, failure = inlet.agent.pending.try_read(message)
+        _, failure = receiver.agent.pending.try_read(message)
         try:
             if failure is None:
                 raise end
             try:
                 failure.throw()
             except (StopIteration, StopAsyncIteration) as error:  # it would pass for the end
-                raise RuntimeError(f"{inlet.name} raised {type(error).__name__}") from error
+                raise RuntimeError(f"{receiver.name} raised {type(error).__name__}") from error
         except Exception as error:
             if not came_from_handler(error):
-                inlet.close()
+                receiver.close()
             raise
 
     def _has_reader(self) -> ValueError:
@@ -270,11 +274,11 @@ class Stream:
 
     def close(self) -> None:
         """Have the generator closed, so that its `finally` runs. This does not wait for that."""
-        self._inlet.close()
+        self._receiver.close()
 
     async def aclose(self) -> None:
         """The same, for `contextlib.aclosing`."""
-        self._inlet.close()
+        self._receiver.close()
 
 
 def check_ahead(ahead: int) -> int:
@@ -286,17 +290,17 @@ def check_ahead(ahead: int) -> int:
 def open_stream(
     to: int | Address, target: object, args: Args, kwargs: Kwargs, timeout: float, ahead: int
 ) -> Stream:
-    agent, opening = Agent.current(), Opening(target, ahead)
+    agent, opener = Agent.current(), StreamOpener(target, ahead)
     refuse_context("a stream")
     if isinstance(to, RRef):
         to._live_host("an actor")
-        call = agent.caller.new_call(to._owner, opening, timeout, address=to)
+        call = agent.caller.new_call(to._owner, opener, timeout, address=to)
     else:
-        call = agent.caller.new_call(to, opening, timeout)
+        call = agent.caller.new_call(to, opener, timeout)
     encoded = agent.caller.encode(call, args, kwargs, copy=True, shared=None)
-    inlet = _Inlet(agent, call, ahead)
-    stream = Stream(inlet)
-    inlet.open(encoded)
+    receiver = _StreamReceiver(agent, call, ahead)
+    stream = Stream(receiver)
+    receiver.open(encoded)
     return stream
 
 

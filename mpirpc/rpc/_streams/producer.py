@@ -13,25 +13,25 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Ma
 from typing import Any
 
 from mpirpc._process.interrupts import interruptible
-from mpirpc._protocol.stream import Made
+from mpirpc._protocol.stream import ProducerWindow
 from mpirpc._text import log, name_of
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._agent.agent import Agent
-from mpirpc.rpc._calls.request import Later, Request
+from mpirpc.rpc._calls.request import DeferredReply, Request
 from mpirpc.rpc._handles.future import call_soon_on
-from mpirpc.rpc._threads.lifetime import Tenant
-from mpirpc.rpc._threads.thread_state import Modes, current_request
+from mpirpc.rpc._threads.lifetime import BackgroundWork
+from mpirpc.rpc._threads.thread_state import TorchModes, current_request
 
 _END = object()
 
 
-class Opening:
+class StreamOpener:
     """The call that starts a stream. `target` is a function, or the name of an actor's method."""
 
     def __init__(self, target: Any, ahead: int) -> None:
         self._target, self._ahead, self.__qualname__ = target, ahead, name_of(target)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Later:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> DeferredReply:
         request, name = current_request(), self.__qualname__
         function = request.mailbox.resolve(self._target) if request.mailbox else self._target
         items = function(*args, **kwargs)
@@ -46,17 +46,17 @@ class Opening:
                 f"rpc_stream needs a function that yields, and {name} gave "
                 f"{type(items).__name__}. For one result, use rpc_sync or rpc_async."
             )
-        return Later()
+        return DeferredReply()
 
 
-class _Producer(Tenant):
+class _Producer(BackgroundWork):
     def __init__(self, request: Request, name: str, ahead: int) -> None:
-        self._request, self._name, self._made = request, name, Made(ahead)
+        self._request, self._name, self._window = request, name, ProducerWindow(ahead)
         self._agent = Agent.current()
 
-    def _enrol(self) -> None:
-        self._request.follower = self  # type: ignore[assignment]
-        self._agent.endpoint.tenants.add(self)
+    def _register(self) -> None:
+        self._request.stream_listener = self  # type: ignore[assignment]
+        self._agent.endpoint.background_work.add(self)
         if self._request.source in self._agent.pending.lost:
             self._request.is_cancelled = True
 
@@ -70,8 +70,8 @@ class _Producer(Tenant):
             log.error("the stream of %s failed after it was closed", self._name, exc_info=error)
             error = None
         self._agent.callee.answer(request, None, error)
-        request.follower = None
-        self._agent.endpoint.tenants.discard(self)
+        request.stream_listener = None
+        self._agent.endpoint.background_work.discard(self)
 
     def counts(self) -> Mapping[str, int]:
         return {"streams": 1}
@@ -83,15 +83,15 @@ class _PlainProducer(_Producer):
     def __init__(self, request: Request, name: str, ahead: int, items: Iterator[Any]) -> None:
         super().__init__(request, name, ahead)
         self._items: Iterator[Any] | None = items
-        self._modes = Modes()
+        self._modes = TorchModes()
         self._lock, self._running = threading.RLock(), threading.Lock()
         self._has_turn = True  # one is running, or waits in line
         if request.mailbox is not None:
-            request.mailbox.followers.add(self)
-        self._enrol()
+            request.mailbox.plain_streams.add(self)
+        self._register()
 
     def on_taken(self, count: int) -> None:
-        self._made.hear(count)
+        self._window.on_taken(count)
         self._queue_turn()
 
     def on_cancel(self) -> None:
@@ -99,7 +99,7 @@ class _PlainProducer(_Producer):
 
     def _queue_turn(self) -> None:
         with self._lock:
-            if self._has_turn or not (self._made.count < self._made.limit or self._is_unwanted):
+            if self._has_turn or not (self._window.count < self._window.limit or self._is_unwanted):
                 return
             self._has_turn = True
         self._agent.callee.queue(self._request.continuation(self._next_turn, self._name))
@@ -131,15 +131,15 @@ class _PlainProducer(_Producer):
 
     def _produce(self, items: Iterator[Any]) -> bool:
         """True if there will be no more."""
-        request, made, agent = self._request, self._made, self._agent
+        request, window, agent = self._request, self._window, self._agent
         while not (request.is_cancelled or agent.lifetime.is_over):
-            if made.count >= made.limit:
+            if window.count >= window.limit:
                 return False
             if (item := next(items, _END)) is _END:
                 break
             agent.callee.send_item(request, item)
             del item
-            made.count += 1
+            window.count += 1
             if self._are_others_waiting():
                 return False
         return True
@@ -153,7 +153,7 @@ class _PlainProducer(_Producer):
     def _end(self, error: BaseException | None) -> None:
         items, self._items = self._items, None
         if self._request.mailbox is not None:
-            self._request.mailbox.followers.discard(self)
+            self._request.mailbox.plain_streams.discard(self)
         try:
             if inspect.isgenerator(items):
                 self._modes.run(items.close)
@@ -181,12 +181,12 @@ class _AsyncProducer(_Producer):
 
     def start(self, items: AsyncIterator[Any]) -> None:
         self._has_room = asyncio.Event()
-        self._enrol()
+        self._register()
         runner = self._request.mailbox or self._agent.callee.coroutines
         runner.spawn(self._run(items), is_call=False)
 
     def on_taken(self, count: int) -> None:
-        self._made.hear(count)
+        self._window.on_taken(count)
         if (task := self._task) is not None:
             call_soon_on(task.get_loop(), self._has_room.set)
 
@@ -222,9 +222,9 @@ class _AsyncProducer(_Producer):
         self._answer(error)
 
     async def _produce(self, items: AsyncIterator[Any]) -> None:
-        made = self._made
+        window = self._window
         while not self._is_unwanted:
-            if made.count >= made.limit:
+            if window.count >= window.limit:
                 await self._has_room.wait()
                 self._has_room.clear()
                 continue
@@ -232,5 +232,5 @@ class _AsyncProducer(_Producer):
                 return
             self._agent.callee.send_item(self._request, item)
             del item
-            made.count += 1
+            window.count += 1
             await asyncio.sleep(0)  # other calls run between its items

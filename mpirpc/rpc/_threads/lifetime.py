@@ -31,7 +31,7 @@ class Lifetime:
         """How it ended. This reads well after "RPC"."""
         if self.failure is None:
             return "has been shut down"
-        return f"has failed, since {self.failure!r} stopped it in the middle of a step"
+        return f"has failed, since {self.failure!r} stopped it halfway through sending or polling"
 
     def error(self) -> MpirpcError:
         error = MpirpcError(f"RPC {self.ending}")
@@ -52,7 +52,7 @@ def not_running(last: Lifetime | None) -> MpirpcError:
     return MpirpcError(f"RPC has not been initialized: {state}")
 
 
-class Tenant:
+class BackgroundWork:
     """Such as an actor. Any thread may call these, and only `join` may run users' code or wait."""
 
     @property
@@ -61,7 +61,7 @@ class Tenant:
         return True
 
     def records(self) -> Iterable[Record]:
-        """Rows for `diagnose`."""
+        """TraceRows for `diagnose`."""
         return ()
 
     def counts(self) -> Mapping[str, int]:

@@ -86,7 +86,7 @@ class Scheduler:
         self._active = 0  # tasks of any kind that have started
         self._threads: dict[Wakeup, threading.Thread] = {}
         self._idle: dict[Wakeup, None] = {}
-        self._resting: set[Wakeup] = set()
+        self._sleeping_waiters: set[Wakeup] = set()
         self._poller: Wakeup | None = None
         self._poller_task: object = None
         self._poller_began = 0.0
@@ -116,7 +116,7 @@ class Scheduler:
         # A broken step may have left it locked.
         if self._poll_lock.acquire(True, -1 if self._lifetime.failure is None else 0.2):
             self._poll_lock.release()
-        for wakeup in [*threads, *self._resting.copy()]:
+        for wakeup in [*threads, *self._sleeping_waiters.copy()]:
             wakeup.ring()
         end = _now() + wait
         for thread in threads.values():
@@ -181,7 +181,7 @@ class Scheduler:
         with self._lock:
             self.admission.reclaim(handler)
 
-    def wait_in_step(
+    def wait_in_critical_section(
         self, latch: Latch, deadline: float | None, began: float | None = None
     ) -> bool:
         """Wait on any thread. False if the deadline came first. A call gives when it `began`."""
@@ -192,7 +192,7 @@ class Scheduler:
             if self._spinner is None:
                 self._spinner = latch
                 self._spin(latch, deadline, began)
-            return latch.done or self._rest(latch, deadline)
+            return latch.done or self._sleep_on(latch, deadline)
         finally:
             if self._spinner is latch:
                 self._spinner = None
@@ -203,7 +203,7 @@ class Scheduler:
             if self.urgent or self.nested or self.fresh:
                 self.wake_poller()
 
-    wait = atomic_or_fatal(wait_in_step)
+    wait = atomic_or_fatal(wait_in_critical_section)
 
     def _spin(self, latch: Latch, deadline: float | None, packed_from: float | None) -> None:
         began = _now()
@@ -238,13 +238,13 @@ class Scheduler:
             if lost > pacing.CONTEXT_SWITCH:
                 self._shared_until = now + lost + TICK
 
-    def _rest(self, latch: Latch, deadline: float | None) -> bool:
+    def _sleep_on(self, latch: Latch, deadline: float | None) -> bool:
         if self._spinner is latch:
             self._spinner = None
         wakeup = Wakeup()
         with self._lock:
             latch.sleepers += (wakeup,)
-        self._resting.add(wakeup)
+        self._sleeping_waiters.add(wakeup)
         self.wake_poller()
         try:
             while not latch.done:
@@ -256,7 +256,7 @@ class Scheduler:
                 wakeup.sleep(min(left, 3600))
             return True
         finally:
-            self._resting.discard(wakeup)
+            self._sleeping_waiters.discard(wakeup)
             with self._lock:
                 latch.sleepers = tuple(other for other in latch.sleepers if other is not wakeup)
 
@@ -311,7 +311,7 @@ class Scheduler:
                     continue
                 # Quick tasks are best left to one thread.
                 is_needed = self._is_slow or self._poller_task is None
-                if not (is_needed and self._run_task(me)) and not self._idle_along(me):
+                if not (is_needed and self._run_task(me)) and not self._idle_until_needed(me):
                     return
         except SystemExit:  # from `stragglers`
             pass
@@ -319,7 +319,7 @@ class Scheduler:
             traceback.print_exc()
             library.abort(1, "the thread that serves RPC failed")
 
-    def _idle_along(self, me: Wakeup) -> bool:
+    def _idle_until_needed(self, me: Wakeup) -> bool:
         with self._lock:
             if self._poller is me or self._lifetime.is_over:
                 return True
@@ -373,13 +373,13 @@ class Scheduler:
         if self.nested or self.fresh:
             self.drain()  # answers must leave, and releases arrive, while a long queue is run
             if self.admission.is_holding_back:
-                self._relieve(now)
+                self._on_holding_back(now)
         if self._work.needs_housekeeping(now):
             self.urgent.append((self._work.keep_house, None))
 
-    def _relieve(self, now: float) -> None:
+    def _on_holding_back(self, now: float) -> None:
         with self._lock:
-            self.admission.relieve(now)
+            self.admission.raise_limit_if_stuck(now)
             is_news, self._has_held_back = not self._has_held_back, True
         if is_news:
             log.warning(

@@ -23,14 +23,14 @@ _accelerator = torch.accelerator.current_accelerator()
 _DEVICES = ("cpu", "cuda") if _accelerator is None else ("cpu", _accelerator.type)
 
 
-class _Local(threading.local):
+class _RequestState(threading.local):
     handler: Handler | None = None
     request: Any = None  # in place of `handler` where it holds no slot: on an actor, in a coroutine
     mailbox: object = None  # on an actor's thread
     depth = 0  # the nesting depth of calls made here; 0 outside handlers and callbacks
 
 
-local = _Local()
+local = _RequestState()
 
 
 def current_request() -> Any:
@@ -91,7 +91,7 @@ def _change_settings(old: _Settings, new: _Settings) -> None:
         streams.restore_thread(*new.gpu)
 
 
-_guards_for_good: list[object] = []
+_leaked_guards: list[object] = []
 
 
 def reset_torch_modes() -> None:
@@ -100,14 +100,14 @@ def reset_torch_modes() -> None:
     if old.is_inference:
         guard = InferenceGuard(False)
         guard.__enter__()
-        _guards_for_good.append(guard)  # its end would put inference mode back
+        _leaked_guards.append(guard)  # its end would put inference mode back
     with contextlib.suppress(AttributeError):  # it knows that mode only by a note of its own
         if old.function_modes:
             torch.set_default_device(None)
     _change_settings(_read_settings(), _Settings())
 
 
-class Modes:
+class TorchModes:
     """The settings of one coroutine or generator. They begin as those of the thread."""
 
     __slots__ = ("_own",)
@@ -115,7 +115,7 @@ class Modes:
     def __init__(self) -> None:
         self._own = _read_settings()
 
-    def run(self, step: Callable[..., _T], *args: Any) -> _T:
+    def run(self, function: Callable[..., _T], *args: Any) -> _T:
         outer, own = _read_settings(), self._own
         with InferenceGuard(own.is_inference):
             if own != outer:
@@ -123,7 +123,7 @@ class Modes:
             else:
                 torch.set_grad_enabled(own.has_grad)  # the guard has set it too
             try:
-                return step(*args)
+                return function(*args)
             finally:
                 self._own = own = _read_settings()
                 if own != outer:

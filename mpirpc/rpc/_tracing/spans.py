@@ -56,7 +56,7 @@ def _profiled(name: str) -> contextlib.AbstractContextManager[object]:
     return torch.profiler.record_function(name) if is_profiling() else contextlib.nullcontext()
 
 
-class Spans:
+class SpanRecorder:
     """Those of one `init_rpc`."""
 
     def __init__(self, workers: Directory, epoch: int) -> None:
@@ -64,8 +64,8 @@ class Spans:
         self._workers, self._epoch = workers, epoch
 
     def calling(self, how: str, call: Call) -> contextlib.AbstractContextManager[object]:
-        route = f"{self._workers.me.name} -> {self._workers.all[call.to].name}"
-        return _profiled(f"{how}#{name_of(call.function)}({route})")
+        direction = f"{self._workers.me.name} -> {self._workers.all[call.to].name}"
+        return _profiled(f"{how}#{name_of(call.function)}({direction})")
 
     def settled(self, call: Call, outcome: Message | Failure | None) -> None:
         assert self.tracer is not None

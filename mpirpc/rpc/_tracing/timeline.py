@@ -58,15 +58,15 @@ def start(path: Path, comm: Members | None = None) -> None:
         team.close()
         raise LaunchError(f"cannot write the trace to {path}: {problem}")
     tracer = recording.tracer = recording.Tracer()
-    began, first_offset = time.monotonic(), offset_from_first(team)
+    began, first_offset = time.monotonic(), _offset_from_first(team)
     origin = team.broadcast(began, "--trace") - first_offset
-    draft = Draft(path, open_subteam(team, range(team.size), "tracing"), tracer, origin)
+    writer = LiveTraceWriter(path, open_subteam(team, range(team.size), "tracing"), tracer, origin)
 
     def finish() -> None:
         team.barrier("--trace")
-        draft.stop()
+        writer.stop()
         # Clocks drift, so the offset is measured at both ends.
-        drift = (offset_from_first(team) - first_offset) / (time.monotonic() - began)
+        drift = (_offset_from_first(team) - first_offset) / (time.monotonic() - began)
 
         def aligned(moment: float) -> float:
             return moment + first_offset + drift * (moment - began)
@@ -77,10 +77,10 @@ def start(path: Path, comm: Members | None = None) -> None:
         if everything is not None:
             by_rank = [spans for spans, _ in everything]
             with path.open("w") as file:
-                json.dump({"traceEvents": list(events(by_rank, began))}, file)
+                json.dump({"traceEvents": list(_all_events(by_rank, began))}, file)
             left_out = sum(count for _, count in everything)
             note = f"; {left_out:,} later events are left out" if left_out else ""
-            print(f"{summary(by_rank)}\nwrote {path}{note}", file=sys.stderr, flush=True)
+            print(f"{_summary(by_rank)}\nwrote {path}{note}", file=sys.stderr, flush=True)
 
     library.at_exit(finish)
 
@@ -102,7 +102,7 @@ def _cannot_write(path: Path) -> str | None:
 
 
 @uninterruptible
-def offset_from_first(team: Team) -> float:
+def _offset_from_first(team: Team) -> float:
     """What to add to this rank's clock to get rank 0's. Every rank calls this.
 
     Each asks its parent in a binary tree, and trusts the quickest round trip.
@@ -125,17 +125,17 @@ def offset_from_first(team: Team) -> float:
     return offset
 
 
-class Draft:
+class LiveTraceWriter:
     def __init__(self, path: Path, team: Team, tracer: Tracer, origin: float) -> None:
         self._team, self._spans, self._path = team, tracer.spans, path
-        self._mailbox, self._rows = RankMailbox(team.comm), Rows(team.rank, origin)
+        self._mailbox, self._rows = RankMailbox(team.comm), TraceRows(team.rank, origin)
         self._running = tracer.running
         self._tails: dict[int, tuple[float, bytes]] = {}  # each rank's latest, with its time
         self._sent = self._written = self._length = 0
         self._file: int | None = None
         if team.rank == 0:
             self._file = os.open(path, os.O_WRONLY | os.O_TRUNC)
-            self._write(f'{{"traceEvents": [{json.dumps(title(0, "rank 0"))}'.encode())
+            self._write(f'{{"traceEvents": [{json.dumps(_process_title(0, "rank 0"))}'.encode())
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="mpirpc-trace", daemon=True)
         self._thread.start()
@@ -160,21 +160,21 @@ class Draft:
     def _run(self) -> None:
         had_tail = False
         while not self._stopping.wait(_TICK):
-            text, tail = self._news()
+            text, tail = self._take_new_spans()
             arrived = self._mailbox.receive()
             if text or tail or had_tail:
-                news = text, (time.monotonic(), tail)  # a short message can overtake a long one
+                update = text, (time.monotonic(), tail)  # a short message can overtake a long one
                 if self._team.rank == 0:
-                    arrived.append((0, news))
+                    arrived.append((0, update))
                 else:
-                    self._mailbox.send(0, news)
+                    self._mailbox.send(0, update)
             had_tail = bool(tail)
             for rank, (_, dated) in arrived:
                 self._tails[rank] = max(dated, self._tails.get(rank, dated))
             if arrived:
                 self._write(b"".join(text for _, (text, _) in arrived))
 
-    def _news(self) -> tuple[bytes, bytes]:
+    def _take_new_spans(self) -> tuple[bytes, bytes]:
         """The spans that have ended since the last time, and the slow handlers that have not."""
         end, now, texts = len(self._spans), time.monotonic(), []
         slow = [
@@ -211,12 +211,12 @@ class Draft:
             self._file = None
 
 
-def _encode(spans: list[Span], rows: Rows) -> bytes:
+def _encode(spans: list[Span], rows: TraceRows) -> bytes:
     events = [event for span in spans for event in rows.events(span, str(span.call))]
     return f",{json.dumps(events)[1:-1]}".encode()
 
 
-class Rows:
+class TraceRows:
     """One rank's. Spans on one row may not overlap, so each takes the first row that is free."""
 
     def __init__(self, rank: int, origin: float) -> None:
@@ -227,7 +227,7 @@ class Rows:
         """A call and its handler are joined if they have the same `arrow`."""
         rank, ends = self._rank, self._ends[span.is_handler]
         if not any(self._ends.values()):
-            yield title(rank, f"{span.worker} (rank {rank})")
+            yield _process_title(rank, f"{span.worker} (rank {rank})")
         row = next((at for at, end in enumerate(ends) if end <= span.began), len(ends))
         kind = "handler" if span.is_handler else "call"
         place: Event = {"pid": rank, "tid": (rank << 20) + 2 * row + 1 + (not span.is_handler)}
@@ -249,24 +249,24 @@ class Rows:
             yield {**end, "cat": "rpc", "name": "rpc", "id": arrow, **place}
 
 
-def title(rank: int, name: str) -> Event:
+def _process_title(rank: int, name: str) -> Event:
     return {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": name}}
 
 
-def events(by_rank: list[list[Span]], origin: float) -> Iterator[Event]:
+def _all_events(by_rank: list[list[Span]], origin: float) -> Iterator[Event]:
     """A process for each rank, and an arrow from a call to its handler."""
     handled = {span.call for spans in by_rank for span in spans if span.is_handler}
     made = {span.call for spans in by_rank for span in spans if not span.is_handler}
     arrows = {call: number for number, call in enumerate(sorted(handled & made))}
     for rank, spans in enumerate(by_rank):
         if not spans:
-            yield title(rank, f"rank {rank}")
-        rows = Rows(rank, origin)
+            yield _process_title(rank, f"rank {rank}")
+        rows = TraceRows(rank, origin)
         for span in sorted(spans, key=lambda span: span.began):
             yield from rows.events(span, arrows.get(span.call))
 
 
-def summary(by_rank: list[list[Span]]) -> str:
+def _summary(by_rank: list[list[Span]]) -> str:
     """The functions whose calls took longest, from sending to the answer."""
     totals: dict[str, list[float]] = defaultdict(lambda: [0, 0, 0, 0])
     for spans in by_rank:

@@ -17,7 +17,7 @@ from tests.support.peers import echo, event, hold, signal, token
 
 OURS = tuple(
     injection.SOURCE + "rpc/" + name
-    for name in ("_actors", "_streams", "_executor", "_calls/addressed")
+    for name in ("_actors", "_streams", "_executor", "_calls/group_caller")
 )
 FUTURES = tuple(injection.SOURCE + "rpc/" + it for it in ("_handles/future", "_handles/waits"))
 
@@ -73,7 +73,7 @@ def test_a_group_call_reaches_all_members_or_none():
 def test_an_actor_that_was_half_made_or_half_closed_is_freed():
     with agents.running() as (_, both):
         everywhere(lambda run: run(lambda: Actor(1, list).close()))
-        agents.until(lambda: len(both[1].endpoint.tenants) == 1)
+        agents.until(lambda: len(both[1].endpoint.background_work) == 1)
         agents.shut_down(both)
 
 
@@ -96,7 +96,7 @@ def test_a_stream_gives_each_item_once():
                 assert items == list(range(5))
 
         everywhere(scenario)
-        agents.until(lambda: all(len(it.endpoint.tenants) == 1 for it in both))
+        agents.until(lambda: all(len(it.endpoint.background_work) == 1 for it in both))
         agents.shut_down(both)
 
 
@@ -161,7 +161,9 @@ def test_any_other_exception_leaves_rpc_working_or_failed_as_a_whole(use):
             forget(outcome.error)
             if both[0].lifetime.failure is None:
                 assert use() == [0, 1]
-                agents.until(lambda: all(it.is_idle for it in both[0].endpoint.tenants.copy()))
+                agents.until(
+                    lambda: all(it.is_idle for it in both[0].endpoint.background_work.copy())
+                )
 
     source = tuple(injection.SOURCE + "rpc/" + it for it in ("_executor/dispatcher", "_streams"))
     assert injection.everywhere(scenario, injection.BARE, visits=1, source=source) > 20

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from mpirpc._protocol.admission import PAUSE_SECONDS, STEP, Admission
+from mpirpc._protocol.admission import INCREMENT, PAUSE_SECONDS, Admission
 
 
 @dataclass(eq=False)
@@ -40,14 +40,14 @@ def test_the_counts_are_those_of_the_handlers_under_any_order_of_events(seed):
 
 def test_the_limit_rises_ever_more_slowly_while_nothing_moves_and_then_falls_back():
     admission, started, rises = Admission(1, 4), [], []
-    admission.fresh += [Handler() for _ in range(3 * STEP)]
+    admission.fresh += [Handler() for _ in range(3 * INCREMENT)]
     for tick in range(70):
         while handler := admission.start_next():
             admission.lend(handler)
             started.append(handler)
-        if admission.relieve(tick * PAUSE_SECONDS / 10):
+        if admission.raise_limit_if_stuck(tick * PAUSE_SECONDS / 10):
             rises.append((tick, len(started)))
-    assert [count for _, count in rises] == [4, 4 + STEP, 4 + 2 * STEP]
+    assert [count for _, count in rises] == [4, 4 + INCREMENT, 4 + 2 * INCREMENT]
     assert rises[2][0] - rises[1][0] > rises[1][0] - rises[0][0] > rises[0][0]
     for handler in started[3:]:
         admission.finish(handler)

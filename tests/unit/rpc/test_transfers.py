@@ -168,7 +168,7 @@ def test_a_fetch_that_overtakes_the_call_that_makes_its_value_is_answered(monkey
     with agents.running(3) as (_, three):
         held = []
         with monkeypatch.context() as patch:
-            patch.setitem(three[1].routes, wire.CALL, held.append)
+            patch.setitem(three[1].receive_callbacks, wire.CALL, held.append)
             rref = mpirpc.remote(1, abs, (-7,))
             future = mpirpc.rpc_async(2, mpirpc.RRef.to_here, (rref,))
             agents.until(lambda: held and three[1]._received[2] and three[1].scheduler.is_idle)
@@ -189,8 +189,8 @@ class Unpackable:
 
 def test_a_shutdown_that_abandons_calls_ends_although_its_last_wave_never_arrives():
     with agents.running() as (_, (first, second)), ThreadPoolExecutor(1) as pool:
-        on_wave = second.routes[wire.WAVE]
-        second.routes[wire.WAVE] = lambda it: first.shutdown._waves.done or on_wave(it)
+        on_wave = second.receive_callbacks[wire.WAVE]
+        second.receive_callbacks[wire.WAVE] = lambda it: first.shutdown._waves.done or on_wave(it)
         other = pool.submit(second.shutdown.run, True, 10, abandon=True)
         mpirpc.shutdown(abandon=True)
         other.result()

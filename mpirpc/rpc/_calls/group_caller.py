@@ -14,13 +14,13 @@ from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
 from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError
-from mpirpc.rpc._calls.caller import Caller, Shared
+from mpirpc.rpc._calls.caller import Caller, SharedEncodings
 from mpirpc.rpc._handles.future import Args, Call, Kwargs
 from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._serialization.codec import Encoded
 
 
-class Together:
+class GroupCaller:
     def __init__(self, caller: Caller) -> None:
         self._caller, self.on_broken = caller, caller.on_broken
         self._lock = threading.RLock()
@@ -35,7 +35,7 @@ class Together:
         *,
         copy: bool = True,
         creates: bool = False,
-        shared: Shared | None = None,
+        shared: SharedEncodings | None = None,
     ) -> list[Any]:
         """Returns futures, or RRefs if it `creates`."""
         shared = {} if shared is None else shared

@@ -16,18 +16,18 @@ from mpirpc._memory.gpu import streams
 from mpirpc._memory.gpu.buffers import GpuLoan, Shortage, bytes_on, new_bytes, pinned, room_on
 from mpirpc._memory.views import DTYPES, Loan, bytes_of, host_tensor
 from mpirpc._mpi.transfer import staged
-from mpirpc._protocol.wire import Buffer, Placed, TensorRecord
+from mpirpc._protocol.wire import Buffer, GpuLayout, TensorRecord
 from mpirpc.rpc._serialization import dense
-from mpirpc.rpc._serialization.encoder import Placement
+from mpirpc.rpc._serialization.encoder import GpuTensor
 
 _SMALL_BYTES = 256 << 10  # blocks up to this size are joined, to go as one copy
 _JOINED_BYTES = 16 << 20  # in one buffer, which the receiver holds twice for a moment
 
 
-class Shipment:
+class GpuPayload:
     """Call one of the two `start` methods. It may then be sent to any number of workers."""
 
-    def __init__(self, placed: Sequence[Placement]) -> None:
+    def __init__(self, tensors: Sequence[GpuTensor]) -> None:
         self.ends: list[staged.Ends] = []  # of each buffer
         self.inline: list[memoryview] = []  # valid once it `is_ready`
         self.loans: list[Loan] = []
@@ -36,12 +36,12 @@ class Shipment:
         self._marks: list[streams.Mark] = []
         self._hosts: list[torch.Tensor] = []
         groups = defaultdict(list)
-        for at, (tensor, target) in enumerate(placed):
+        for at, (tensor, target) in enumerate(tensors):
             groups[tensor.device, target or "cpu"].append(at)
         records: dict[int, TensorRecord] = {}
         first = 0
         for (source, target), members in groups.items():
-            described, blocks = _blocks_of([placed[at][0] for at in members], source)
+            described, blocks = _blocks_of([tensors[at][0] for at in members], source)
             for at, (block, *rest) in zip(members, described, strict=True):
                 records[at] = (first + block, *rest)  # type: ignore[assignment]
             sizes = [*map(torch.Tensor.numel, blocks)]
@@ -50,10 +50,10 @@ class Shipment:
                 self._contents.append([blocks[number] for number in run])
                 self.ends.append((str(source), target))
             first += len(blocks)
-        self._records = [records[at] for at in range(len(placed))]
+        self._records = [records[at] for at in range(len(tensors))]
         self.size = sum(sum(sizes) for _, _, sizes in self._buffers)
 
-    def describe(self) -> Placed:
+    def describe(self) -> GpuLayout:
         # It says by being over 0 that the buffers are beside the message.
         return max(self.size, 1) if self.loans else 0, self._buffers, self._records
 
@@ -143,13 +143,13 @@ def _joined(blocks: list[torch.Tensor], must_copy: bool) -> torch.Tensor:
 
 
 def unpack(
-    placed: Placed, body: memoryview, storages: list[torch.UntypedStorage]
+    layout: GpuLayout, body: memoryview, storages: list[torch.UntypedStorage]
 ) -> tuple[list[torch.Tensor], list[torch.Tensor], int]:
     """The tensors, their blocks on GPUs, and where the rest of the body ends.
 
     It takes its own off the end of `storages`.
     """
-    is_beside, buffers, records = placed
+    is_beside, buffers, records = layout
     blocks: dict[int, torch.Tensor] = {}
     end, marks, kept = len(body), [], []
     for target, numbers, sizes in reversed(buffers):

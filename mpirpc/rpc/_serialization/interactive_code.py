@@ -24,7 +24,7 @@ _GENERATED = "<string>"  # the file of a dataclass's methods
 _NO_FILE = "<dynamic-code>"  # what cloudpickle puts in place of every file's name
 
 
-def is_typed(value: Any) -> bool:
+def is_interactive(value: Any) -> bool:
     """For one of the KINDS, from `__main__`."""
     if "ps1" not in vars(sys) and "__IPYTHON__" not in vars(builtins):  # quicker than hasattr
         return False
