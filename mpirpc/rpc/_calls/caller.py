@@ -27,7 +27,7 @@ from mpirpc.rpc._grad.nodes import running
 from mpirpc.rpc._grad.replay import is_repeated
 from mpirpc.rpc._handles import rref
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import UNSET, Args, Call, Future, Kwargs
+from mpirpc.rpc._handles.future import SENT, UNSET, Args, Call, Future, Kwargs
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._threads.events import Latch
@@ -115,13 +115,13 @@ class Caller:
         try:
             if self._scheduler.wait_in_critical_section(call, call.deadline, call.started):
                 return
-            is_late = self._pending.ask_why_late(call)
+            is_unanswered = self._pending.mark_overdue(call)
             if not self._scheduler.wait_in_critical_section(call, call.deadline):
                 self._pending.time_out(call)
                 self._scheduler.wait_in_critical_section(
                     call, None
                 )  # another thread may be settling it
-            if is_late:
+            if is_unanswered:
                 self._pay_late(call, window)
         except BaseException:
             if self._pending.calls.pop(call.id, None) is not None:
@@ -257,6 +257,7 @@ class Caller:
         to, context, devices = call.to, call.context, None
         if self._devices and call.kind != wire.SERVICE and to in self._devices:
             devices = {there: here for here, there in self._devices[to].items()}
+        call.state = SENT
         self._pending.calls[call.id] = call
         data, parts = encoded
         if context is not None:

@@ -1,7 +1,33 @@
-"""Calls that have been sent, from then until their futures are complete.
+"""Tracks this rank's calls from the moment they are sent until their futures are complete.
 
-Whoever removes a call from `calls` settles it: its answer, its deadline, or a lost rank. `_lock`
-guards the deadlines, and who completes a future.
+A call is in one of four states, which `Call.state` names:
+
+                 credit                deadline passes
+    QUEUED ----------------> SENT -----------------------> OVERDUE
+      |                       |                               |
+      | no credit before      | RESULT or FAILURE arrives,    | STATE or the answer arrives,
+      | the deadline          | CANCEL drops the call,        | 0.1 s pass with neither,
+      |                       | the callee is lost,           | the callee is lost,
+      |                       | or RPC ends                   | or RPC ends
+      |                       v                               |
+      +------------------> SETTLED <--------------------------+
+
+`caller.py` takes a call from QUEUED to SENT, and this file makes the other transitions. An OVERDUE
+call has already timed out, and no longer accepts a result. The state exists so that the error can
+say whether the handler had started: the caller sends OVERDUE, and the callee replies with STATE.
+Only users' calls go through it. A fetch or a service goes straight to SETTLED when its time is up.
+
+Several threads may race to settle a call, say one with its answer and one with its deadline. The
+one that removes it from `calls` wins, and the others do nothing. Two kinds of call leave `calls`
+without being settled: the call that opens a stream, and an `rpc_sync` whose wait was interrupted.
+
+Settling only stores the outcome and wakes the waiters, because it usually happens in a receive
+callback, where no user's code may run. Completing the call's future is a second act, which
+unpickles the result and runs the future's callbacks. That is done by the thread that waits for the
+future, or else by the pool.
+
+`_lock` guards the deadlines, the transitions to OVERDUE and SETTLED, and the choice of the thread
+that completes a future.
 """
 
 from __future__ import annotations
@@ -31,7 +57,7 @@ from mpirpc.errors import (
 from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call, Future, PostponedWork
+from mpirpc.rpc._handles.future import OVERDUE, SETTLED, Call, Future, PostponedWork
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
@@ -67,7 +93,7 @@ class Pending:
             listener(message)
         if (call := self.calls.get(message.call_id)) is None:
             return
-        if call.is_late:
+        if call.state is OVERDUE:
             self.time_out(call, _WHY_LATE[wire.STARTED])
         else:
             self._settle(call, message if call.creates is None else None)
@@ -83,7 +109,7 @@ class Pending:
             if call.future is not None:
                 call.future._is_cancelled = True
             self._fail(call, CancelledError, f"{name_of(call.function)} was cancelled")
-        elif call.is_late:
+        elif call.state is OVERDUE:
             self.time_out(call, _WHY_LATE[bytes(message.body)])
         elif call.cancel_reply is not None:
             call.cancel_reply.set()
@@ -110,8 +136,10 @@ class Pending:
                 return False
             if self._spans.tracer is not None:
                 self._spans.settled(call, outcome)
-            if call.future is not None or call.creates is not None or call.on_settled:
-                with self._lock:
+            with self._lock:
+                call.state = SETTLED
+                # A blocking call watches its own deadline, so it has none in the heap.
+                if call.future is not None or call.creates is not None or call.on_settled:
                     self.deadlines.cancel(call.id)
             call.outcome, call.loans, call.address = outcome, (), None
             call.set()
@@ -150,20 +178,25 @@ class Pending:
             for loan in call.loans:
                 loan.seal()
 
-    def ask_why_late(self, call: Call) -> bool:
-        """A call's time is up, whatever comes now. It gets a new deadline, for word of whether it
-        has started. False if it has been settled meanwhile."""
-        if call.id not in self.calls:
-            return False
-        if call.kind == wire.CALL:
-            call.is_late, call.deadline = True, time.monotonic() + _SECONDS_TO_SAY_WHY
-            self._endpoint.post(call.to, wire.OVERDUE, call.id)
-            self._scheduler.end_nap()
+    def mark_overdue(self, call: Call) -> bool:
+        """Note that a call's deadline has passed. Return False if it has been settled meanwhile.
+
+        A user's call becomes OVERDUE, and gets a short new deadline for its callee's STATE. Any
+        other kind of call stays as it is, and is timed out by the caller of this method.
+        """
+        with self._lock:
+            if call.id not in self.calls:
+                return False
+            if call.kind != wire.CALL:
+                return True
+            call.state, call.deadline = OVERDUE, time.monotonic() + _SECONDS_TO_SAY_WHY
+        self._endpoint.post(call.to, wire.OVERDUE, call.id)
+        self._scheduler.end_nap()
         return True
 
     def time_out(self, call: Call, why: str = "") -> bool:
-        """False if it has been settled meanwhile."""
-        if call.is_late and not why:
+        """Settle a call with a DeadlineError. Return False if another thread has settled it."""
+        if call.state is OVERDUE and not why:
             why = _WHY_LATE[None]
         if call.id not in self.calls:
             return False
@@ -181,9 +214,9 @@ class Pending:
         for call_id in expired:
             if (call := self.calls.get(call_id)) is None:
                 continue
-            if call.is_late or call.kind != wire.CALL:
+            if call.state is OVERDUE or call.kind != wire.CALL:
                 self.time_out(call)
-            elif self.ask_why_late(call) and call.deadline is not None:
+            elif self.mark_overdue(call) and call.deadline is not None:
                 self.watch_deadline(call_id, call.deadline)
 
     def abandon(self, call: Call) -> None:

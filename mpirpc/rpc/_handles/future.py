@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import enum
 import functools
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -46,16 +47,55 @@ class Completer(Protocol):
         """Have the future completed on a thread that may run users' code."""
 
 
+class CallState(enum.Enum):
+    """Where a call is in its life. `_calls/pending.py` draws the transitions."""
+
+    QUEUED = enum.auto()  # still on its caller: being pickled, or waiting for credit
+    SENT = enum.auto()  # handed to the channel, and waiting for its answer
+    OVERDUE = enum.auto()  # past its deadline, while the callee is asked whether it had started
+    SETTLED = enum.auto()  # its outcome is decided
+
+
+# Reading a member through its class takes a Python call in Python 3.11, and every call pays for it.
+QUEUED, SENT, OVERDUE, SETTLED = CallState
+
+
 class Call(Latch):
-    """Done when `outcome` is there. A message is decoded by whoever takes it."""
+    """One call, as its caller sees it.
+
+    It is a latch that is set once the call is settled and `outcome` has been stored. The outcome is
+    the answer's message, which is unpickled later by whoever reads it, or a failure that arose on
+    this rank, such as a timeout. It is None after a `remote` call that was answered, since the
+    result stays on the callee.
+    """
 
     __slots__ = (
-        *("id", "to", "kind", "function", "started", "timeout", "deadline", "context", "depth"),
-        *("creates", "outcome", "future", "lender", "is_awaited", "has_callbacks", "size"),
-        *("loans", "completer", "flags", "address", "is_late", "cancel_reply", "on_settled"),
+        "address",
+        "cancel_reply",
+        "completer",
+        "context",
+        "creates",
+        "deadline",
+        "depth",
+        "flags",
+        "function",
+        "future",
+        "has_callbacks",
+        "id",
+        "is_awaited",
+        "kind",
+        "lender",
+        "loans",
+        "on_settled",
+        "outcome",
+        "size",
+        "started",
+        "state",
+        "timeout",
+        "to",
     )
 
-    completer: Completer  # set with `future`
+    completer: Completer  # set together with `future`
 
     def __init__(
         self,
@@ -68,6 +108,7 @@ class Call(Latch):
         address: Any = None,
     ) -> None:
         self.done, self.sleepers = False, ()
+        self.state = QUEUED
         self.id = call_id
         self.to = to
         self.kind = kind
@@ -86,7 +127,6 @@ class Call(Latch):
         self.size = 0  # of the request
         self.loans: Sequence[Loan] = ()  # the program's memory that it is sent from
         self.address = address  # the RRef of the actor that it is for, until it is settled
-        self.is_late = False  # its time is up, and its callee has been asked why
         self.cancel_reply: Latch | None = None  # once it is to be cancelled
         self.on_settled: Callable[[Call], object] | None = None  # in place of a future; a route
 
