@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import traceback
 from typing import Any
 
 import mpirpc
 from mpirpc import autograd
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc.internal import Runtime, recording
+from mpirpc.rpc.internal import Runtime, rank_that_raised, recording
 
 
 def backward(context_id: int, roots: Any, retain_graph: bool = False) -> None:
@@ -21,8 +20,8 @@ def backward(context_id: int, roots: Any, retain_graph: bool = False) -> None:
         is_refusal = codes[-1] is autograd.backward.__code__
         if is_refusal or isinstance(error, MpirpcError):
             raise
-        remote = re.match(r"on \S+ \(rank (\d+)\)", str(error.__cause__))
-        node = remote[1] if remote else mpirpc.get_worker_info().id
+        if (node := rank_that_raised(error)) is None:
+            node = mpirpc.get_worker_info().id
         raise RuntimeError(f"Error on Node {node}: {error}") from error
 
 

@@ -62,7 +62,7 @@ def init_rpc(
         for callee, device_map in given.device_maps.items():
             native.set_device_map(callee, device_map)
         mpirpc.init_rpc(name, None, rank, None, native, comm=team.comm)
-    Runtime().on_unmapped(_refuse_unmapped)
+    Runtime().on_unmapped(_check_unmapped_in_call, _check_unmapped_in_result)
     _session.note_start()
     Runtime().on_handler_error(functools.partial(_print_error, mpirpc.get_worker_info()))
     _pickling.refresh()
@@ -188,16 +188,19 @@ def _check_device_maps(team: Team, name: str, options: Any) -> None:
     _torch_private.validate_device_maps(names, *by_name)
 
 
-def _refuse_unmapped(value: Any, what: str, device: torch.device) -> None:
-    """Gradients need no map, and nor do mpirpc's own calls, such as a RemoteModule's."""
-    if what == "the call" and not _is_ours(value[0]):
-        side = "Request"
-    elif what == "the result" and not _is_ours(current_function()):
-        side = "Response"
-    else:
-        return
+def _check_unmapped_in_call(call: tuple[Any, ...], device: torch.device) -> None:
+    if not _is_ours(call[0]):
+        raise _unmapped_error("Request", device)
+
+
+def _check_unmapped_in_result(_: object, device: torch.device) -> None:
+    if not _is_ours(current_function()):
+        raise _unmapped_error("Response", device)
+
+
+def _unmapped_error(side: str, device: torch.device) -> Unmapped:
     # Programs and tests match these phrases of torch's.
-    raise Unmapped(
+    return Unmapped(
         f"TensorPipe RPC backend only supports CPU tensors by default, and so does its stand-in. "
         f"{side} device mapping is not available for a tensor on {device}: move it to the CPU, or "
         "have the caller use `set_device_map` on `TensorPipeRpcBackendOptions`."

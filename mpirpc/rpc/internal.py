@@ -7,17 +7,15 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from mpirpc._memory.gpu import streams
 from mpirpc._mpi.transfer.routes import Pair
 from mpirpc._protocol.wire import SERVICE
 from mpirpc.rpc._agent.agent import Agent, is_running
 from mpirpc.rpc._api import rpc_async, rpc_sync
-from mpirpc.rpc._calls.endpoint import Unmapped
+from mpirpc.rpc._calls.endpoint import Unmapped, UnmappedCheck
 from mpirpc.rpc._grad.contexts import Context, Delivery, recording
 from mpirpc.rpc._grad.nodes import Origin, edge_to_node, origin_of, running, upstream_of
-from mpirpc.rpc._handles.failure import Failure, error_of
+from mpirpc.rpc._handles.failure import Failure, error_of, rank_that_raised
 from mpirpc.rpc._handles.future import UNSET, Future, on_failure, wait_for_all, wait_until_done
 from mpirpc.rpc._handles.rref import Method, RRef
 from mpirpc.rpc._serialization.encoder import Reducer, pickling
@@ -51,6 +49,7 @@ __all__ = [
     "nesting_depth",
     "on_failure",
     "origin_of",
+    "rank_that_raised",
     "recording",
     "running",
     "start_trace",
@@ -130,10 +129,10 @@ class Runtime:
     def on_handler_error(self, callback: Callable[[BaseException], object]) -> None:
         self._agent.callee.on_error = callback
 
-    def on_unmapped(self, callback: Callable[[Any, str, torch.device], object]) -> None:
-        """Have `callback(value, what, gpu)` hear of each tensor that is to arrive on the CPU only
-        because no map names its GPU. It may raise `Unmapped`."""
-        self._agent.endpoint.on_unmapped = callback
+    def on_unmapped(self, in_call: UnmappedCheck, in_result: UnmappedCheck) -> None:
+        """Set the checks for tensors that would arrive on the CPU for want of a device map."""
+        self._agent.caller.on_unmapped = in_call
+        self._agent.callee.on_unmapped = in_result
 
     def route_to(self, to: int, source: str, target: str) -> tuple[str, str | None]:
         """The route of large buffers between two devices, and why a trial of CUDA IPC failed."""

@@ -19,7 +19,7 @@ from mpirpc._protocol.wire import Message
 from mpirpc._text import log, name_of
 from mpirpc.errors import LimitError, MpirpcError, SerializationError
 from mpirpc.rpc._calls.coroutines import Coroutines
-from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc._calls.endpoint import Endpoint, UnmappedCheck
 from mpirpc.rpc._calls.request import DeferredReply, Request
 from mpirpc.rpc._grad.constants import Detached, Unlinked
 from mpirpc.rpc._grad.contexts import Linking, recording
@@ -58,6 +58,7 @@ class Callee:
         # least this many handlers waiting on some rank.
         self._waiting_when_nested = max(1, max_depth // len(endpoint.workers.all))
         self.on_error: Callable[[BaseException], object] | None = None  # hears what handlers raise
+        self.on_unmapped: UnmappedCheck | None = None  # for the tensors of results
         self.handle: Callable[..., None] = self._handle  # one object, which the scheduler knows
         self.unanswered: dict[tuple[int, int], Request] = {}  # users' calls, by caller and id
         self.awaited: dict[Request, str] = {}  # those whose coroutines run, with their names
@@ -255,7 +256,9 @@ class Callee:
             linking = _linking(request) if request.flags else request.context
             try:
                 copy = request.mailbox is not None  # the actor's next method may change it
-                encoded = endpoint.encode(value, "the result", linking, request.devices, copy)
+                encoded = endpoint.encode(
+                    value, "the result", linking, request.devices, copy, self.on_unmapped
+                )
             except (SerializationError, LimitError) as error:
                 self._fail(request, error)
             else:
@@ -266,7 +269,7 @@ class Callee:
         request.anchor = None
         if self.on_error is not None:
             self.on_error(error)
-        failure = Failure.caught(error, self._label)
+        failure = Failure.caught(error, self._label, self._endpoint.rank)
         if request.owned is not None:
             what = f"remote() of {name_of(request.function)}"
             if request.flags & wire.IN_GROUP:  # the others may be waiting for it in a collective

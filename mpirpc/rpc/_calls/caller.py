@@ -20,7 +20,7 @@ from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
 from mpirpc._protocol.credit import Credit
 from mpirpc._protocol.wire import Message
-from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc._calls.endpoint import Endpoint, UnmappedCheck
 from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._grad.nodes import running
@@ -53,6 +53,7 @@ class Caller:
         self.lifetime, self.on_broken = endpoint.lifetime, endpoint.on_broken
         self.wait: Callable[[Latch, float | None], bool] = endpoint.scheduler.wait
         self.rpc_timeout = options.rpc_timeout
+        self.on_unmapped: UnmappedCheck | None = None  # for the tensors of calls
         self._endpoint, self._pending, self._scheduler = endpoint, pending, endpoint.scheduler
         self._call_ids = itertools.count()
         # Nested calls have a queue of their own, and must never wait for those in the other.
@@ -236,12 +237,16 @@ class Caller:
         devices = self._devices.get(call.to) if self._devices and call.kind == wire.CALL else None
         value = (call.function, args or (), kwargs)
         if shared is None:
-            encoded = self._endpoint.encode(value, "the call", call.context, devices, copy)
+            encoded = self._endpoint.encode(
+                value, "the call", call.context, devices, copy, self.on_unmapped
+            )
         else:
             # In a context each callee needs sends of its own, since each returns a gradient.
             key = (call.context and call.id, str(devices))
             if key not in shared:
-                shared[key] = self._endpoint.encode(value, "the call", call.context, devices, copy)
+                shared[key] = self._endpoint.encode(
+                    value, "the call", call.context, devices, copy, self.on_unmapped
+                )
             encoded = shared[key]
         if call.address is not None:
             call.flags |= wire.ADDRESSED

@@ -34,6 +34,11 @@ _pack_header = wire.HEADER.pack
 _HEADROOM = 1024  # for a header, an envelope and a short pickle
 
 
+# Is given the value being sent, and the GPU of a tensor in it that the device map does not name. If
+# it returns, the tensor arrives on the CPU. It may raise `Unmapped` instead.
+UnmappedCheck = Callable[[Any, torch.device], object]
+
+
 class Topology(NamedTuple):
     """What the ranks agreed on at start-up."""
 
@@ -62,8 +67,6 @@ class Endpoint:
         self.pool = StoragePool(options.buffer_pool_bytes)
         self.rrefs = RRefTable(self.rank)
         self.contexts = Contexts(self.rank)
-        # Given the value, what it is, and a GPU that the map lacks. It may raise Unmapped.
-        self.on_unmapped: Callable[[Any, str, torch.device], object] | None = None
         self.background_work: set[BackgroundWork] = set()
         self._max_bytes = options.max_message_bytes
         table = options.pickler.dispatch_table if options.pickler else {}
@@ -88,6 +91,7 @@ class Endpoint:
         context: Linking = None,
         devices: DeviceMap | None = None,
         copy: bool = False,
+        on_unmapped: UnmappedCheck | None = None,
     ) -> Encoded:
         size = 0
         try:
@@ -99,7 +103,7 @@ class Endpoint:
                 if copy and parts.is_borrowed:
                     self.codec.copy_loans(parts)
                 if parts.gpu_tensors:
-                    size = self._pack_gpu_tensors(value, what, encoded, copy)
+                    size = self._pack_gpu_tensors(value, encoded, copy, on_unmapped)
                 if size <= self._max_bytes:
                     return encoded
         except Shortage as error:
@@ -114,8 +118,9 @@ class Endpoint:
                 ) from None
             if is_out_of_memory(error):
                 raise LimitError(f"{self.label} has no memory to pack {what}: {error}") from error
-            is_generator = "generator' object" in str(error)
-            hint = ". Use rpc_stream for a result's items, or else send a list." * is_generator
+            hint = ""
+            if getattr(error, "is_about_generator", False):
+                hint = ". Use rpc_stream for a result's items, or else send a list."
             raise SerializationError(
                 f"{self.label}: cannot pickle {what}: {type(error).__name__}: {error}{hint}"
             ) from error
@@ -124,14 +129,16 @@ class Endpoint:
             f"{self._max_bytes:,}. Send it in parts, or raise the limit."
         )
 
-    def _pack_gpu_tensors(self, value: object, what: str, encoded: Encoded, copy: bool) -> int:
+    def _pack_gpu_tensors(
+        self, value: object, encoded: Encoded, copy: bool, on_unmapped: UnmappedCheck | None
+    ) -> int:
         """Take in the tensors with a GPU at either end. Returns the size of the message."""
         data, parts = encoded
         assert parts is not None
         gpu_tensors, parts.gpu_tensors = parts.gpu_tensors, ()
         for tensor, target in gpu_tensors:
-            if target is None and self.on_unmapped:
-                self.on_unmapped(value, what, tensor.device)
+            if target is None and on_unmapped is not None:
+                on_unmapped(value, tensor.device)
         parts.gpu_payload = gpu_payload = GpuPayload(gpu_tensors)
         parts.size += gpu_payload.size
         if (size := len(data) + parts.size) > self._max_bytes:

@@ -253,7 +253,7 @@ class Pending:
             return None, self._endpoint.decode(message, "the exception")
         except (SerializationError, LimitError):
             summary = str(message.envelope.label)
-            return None, Failure(RemoteError, (summary,), summary)
+            return None, Failure(RemoteError, (summary,), summary, message.source)
 
     def try_read(self, outcome: Message | Failure | None) -> tuple[Any, Failure | None]:
         """Like `read`, but a result that cannot be unpickled is returned as a failure."""
@@ -330,7 +330,8 @@ class Pending:
                     call.future = future
                     raise
                 future._call = None
-                fail_with(future, Failure.throw, Failure.caught(error, self._endpoint.label))
+                failure = Failure.caught(error, self._endpoint.label, self._endpoint.rank)
+                fail_with(future, Failure.throw, failure)
             if future is not None and call.lender is not None:
                 self._scheduler.reclaim_slot(call.lender)
             raise

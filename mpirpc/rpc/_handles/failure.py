@@ -27,14 +27,19 @@ class Failure:
     _at_end: Callable[[], object] = int
 
     def __init__(
-        self, rebuild: Callable[..., Any], recipe: Any, remote_traceback: str | None
+        self,
+        rebuild: Callable[..., Any],
+        recipe: Any,
+        remote_traceback: str | None = None,
+        rank: int | None = None,
     ) -> None:
         self.rebuild = rebuild
         self.recipe = recipe
         self.remote_traceback = remote_traceback
+        self.rank = rank
 
     def __reduce__(self) -> Any:
-        return Failure, (self.rebuild, self.recipe, self.remote_traceback)
+        return Failure, (self.rebuild, self.recipe, self.remote_traceback, self.rank)
 
     # Unless it warns, it runs no Python code, in which a signal's exception would be lost.
     __del__ = property(operator.attrgetter("_at_end"))
@@ -48,20 +53,20 @@ class Failure:
 
     @classmethod
     def own(cls, kind: type[Exception], message: str) -> Failure:
-        return cls(kind, (message,), None)
+        return cls(kind, (message,))
 
     @classmethod
-    def caught(cls, error: BaseException, where: str) -> Failure:
+    def caught(cls, error: BaseException, where: str, rank: int) -> Failure:
         text = f"on {where}:\n{''.join(traceback.format_exception(error)).rstrip()}"
         if len(text) > _TRACEBACK_CHARACTERS:
             half = _TRACEBACK_CHARACTERS // 2
             text = f"{text[:half]}\n...\n{text[-half:]}"
         if not isinstance(error, Exception):  # a SystemExit would end the caller in silence
-            return cls(RemoteError, (f"{error!r} on {where}",), text)
+            return cls(RemoteError, (f"{error!r} on {where}",), text, rank)
         try:
-            return cls(_rebuild, _recipe(error), text)
+            return cls(_rebuild, _recipe(error), text, rank)
         except Exception:
-            return cls(RemoteError, (text,), text)
+            return cls(RemoteError, (text,), text, rank)
 
     def summary(self) -> str:
         return self.remote_traceback or str(self.recipe[0])
@@ -69,14 +74,16 @@ class Failure:
     def without(self, is_bad: Callable[[Any], bool]) -> Failure:
         """The same, with text in place of the fields that cannot be sent."""
         if self.rebuild is not _rebuild or is_bad(self.recipe[0]):
-            return Failure(RemoteError, (self.summary(),), self.remote_traceback)
-        return Failure(_rebuild, _without(self.recipe, is_bad), self.remote_traceback)
+            return Failure(RemoteError, (self.summary(),), self.remote_traceback, self.rank)
+        return Failure(_rebuild, _without(self.recipe, is_bad), self.remote_traceback, self.rank)
 
     def throw(self) -> NoReturn:
         self.mark_seen()
         if self.remote_traceback is None:
             raise self._exception()
-        raise self._exception() from RemoteError(self.remote_traceback)
+        cause: Any = RemoteError(self.remote_traceback)
+        cause._rank = self.rank
+        raise self._exception() from cause
 
     def _exception(self) -> BaseException:
         try:
@@ -190,3 +197,8 @@ def error_of(future: Any) -> BaseException | None:
             frames = frames.tb_next
         return error.with_traceback(frames)
     return None
+
+
+def rank_that_raised(error: BaseException) -> int | None:
+    """Return the worker from which an exception came by RPC, or None if it was raised here."""
+    return getattr(error.__cause__, "_rank", None)

@@ -9,6 +9,7 @@ reader's memo to match, from its `buffers`, which may be any objects.
 
 from __future__ import annotations
 
+import copyreg
 import itertools
 import pickle
 import threading
@@ -34,6 +35,7 @@ _REMEMBERED_TYPES = 256
 _LONG = 8  # items of a container
 _SEARCHED = 16  # containers of a value
 _CONTAINERS = frozenset((tuple, list, dict, OrderedDict))
+_GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
 _REMEMBER, _SKIP = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP, pickle.NEXT_BUFFER + pickle.POP
 
 
@@ -224,6 +226,8 @@ class Encoder:
             ours = reducers.reduce_subclass
         elif issubclass(cls, torch.jit.ScriptModule):
             ours = reducers.reduce_script_module
+        elif cls in _GENERATORS and cls not in copyreg.dispatch_table:
+            ours = reducers.refuse_generator
         theirs = self._table.get(cls)
         if theirs is None or ours is None:
             return theirs or ours

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -124,6 +124,13 @@ def reduce_script_module(module: torch.jit.ScriptModule) -> Any:
     saved = io.BytesIO()
     torch.jit.save(module, saved)
     return _load_script_module, (saved.getvalue(),)
+
+
+def refuse_generator(generator: object) -> NoReturn:
+    """Raise the error that pickle would, with a mark from which the sender adds advice."""
+    error: Any = TypeError(f"cannot pickle {type(generator).__name__!r} object")
+    error.is_about_generator = True
+    raise error
 
 
 def _same(value: Any) -> Any:

@@ -94,6 +94,29 @@ def test_the_timeout_and_the_thread_count_are_honoured():
     assert max(torch.futures.wait_all([crowd.rpc_async().enter() for _ in range(9)])) == 3
 
 
+class FailsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor):
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        raise ValueError("no gradient")
+
+
+def fail_in_backward(tensor):
+    return FailsInBackward.apply(tensor)
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_an_error_in_a_backward_pass_names_the_worker_that_raised_it(node):
+    leaf = torch.ones(2, requires_grad=True)
+    with dist_autograd.context() as context_id:
+        loss = rpc.rpc_sync(node, fail_in_backward, (leaf,)).sum()
+        with pytest.raises(RuntimeError, match=f"^Error on Node {node}: no gradient"):
+            dist_autograd.backward(context_id, [loss])
+
+
 def device_of(tensor):
     return str(tensor.device)
 

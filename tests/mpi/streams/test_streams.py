@@ -253,6 +253,8 @@ def test_misuse_is_refused_with_the_cause(rpc):
     with pytest.raises(ValueError, match="ahead"):
         rpc_stream(peer(), range, (1,), ahead=0)
     for function in (plain, asynchronous):
+        with pytest.raises(rpc.SerializationError, match="generator' object. Use rpc_stream"):
+            rpc.rpc_sync(peer(), echo, ([function(0, ())],))
         call = (peer(), function, (0, ()))
         for wait in (rpc.rpc_async(*call).wait, rpc.remote(*call).to_here):
             with pytest.raises(rpc.MpirpcError, match="Use rpc_stream"):
