@@ -131,10 +131,9 @@ def shutdown(graceful: bool = True, timeout: float = 0, *, abandon: bool = False
 
 
 def cancelled() -> bool:
-    """Tell a handler whether it may as well stop.
+    """Return whether this handler's caller has cancelled the call or closed the stream.
 
-    Returns:
-        Whether its caller has cancelled the call or closed the stream. False outside a handler.
+    The handler may then as well stop. Outside a handler this is False.
     """
     request = current_request()
     if request is not None and request.resume is not None:
@@ -316,13 +315,10 @@ def check_call(func: object, args: object) -> None:
 
 
 def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
-    """Look a worker up.
+    """Return a worker's name and id.
 
     Args:
         worker_name: Its name, id or `WorkerInfo`. By default this worker.
-
-    Returns:
-        Its name and id.
 
     Raises:
         MpirpcError: RPC is not running, or there is no such worker.
@@ -333,10 +329,7 @@ def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
 
 
 def workers() -> list[WorkerInfo]:
-    """List the workers.
-
-    Returns:
-        Every worker's `WorkerInfo`, by id.
+    """Return every worker's `WorkerInfo`, in the order of their ids.
 
     Raises:
         MpirpcError: RPC is not running.
@@ -345,10 +338,10 @@ def workers() -> list[WorkerInfo]:
 
 
 def stats() -> dict[str, int]:
-    """Count this worker's calls, RRefs, contexts and bytes, also after `shutdown`.
+    """Return counts of this worker's calls, RRefs, contexts and bytes, by name.
 
-    Returns:
-        The counts of the current or the last `init_rpc`, by name. docs/api.md describes each.
+    They are those of the current `init_rpc`, or after `shutdown` those of the last one. docs/api.md
+    describes each.
 
     Raises:
         MpirpcError: `init_rpc` has never been called.

@@ -109,11 +109,7 @@ class ActorGroup(Sequence[Actor]):
         return self._proxy(call_group_remote, timeout)
 
     def alive(self) -> ActorGroup:
-        """Leave out the members whose workers are known to be lost.
-
-        Returns:
-            A group of the others.
-        """
+        """Return a group without the members whose workers are known to be lost."""
         return self._of(it for it in self._members if it.owner().id not in it._agent.pending.lost)
 
     def close(self) -> None:

@@ -97,11 +97,7 @@ class Actor:
         return f"Actor({self._name}, owner={self.owner().name})"
 
     def owner(self) -> WorkerInfo:
-        """Say where the object is.
-
-        Returns:
-            Its worker's name and id.
-        """
+        """Return the name and id of the worker on which the object lives."""
         return self._address.owner()
 
     def rpc_sync(self, timeout: float = UNSET) -> Any:

@@ -225,18 +225,11 @@ class Future(torch.futures.Future[T]):
         return self._is_cancelled
 
     def cancelled(self) -> bool:
-        """Say whether `cancel` dropped the call.
-
-        Returns:
-            True if the call will never run.
-        """
+        """Return whether `cancel` dropped the call, so that it will never run."""
         return self._is_cancelled
 
     def exception(self) -> BaseException | None:
-        """Read the error of a future that is done, without raising it.
-
-        Returns:
-            The exception, or None.
+        """Return the error of a future that is done, or None if it has a result.
 
         Raises:
             MpirpcError: The future is not done.
@@ -303,11 +296,7 @@ class Future(torch.futures.Future[T]):
         return int((self._for_asyncio or {}).pop(callback, None) is not None)
 
     def done(self) -> bool:
-        """Say whether the outcome is there, without waiting for it.
-
-        Returns:
-            True once there is a result or an error.
-        """
+        """Return whether there is a result or an error yet, without waiting for one."""
         if (call := self._call) is not None and call.done and not call.has_callbacks:
             call.completer.await_future(call)
         return AnyFuture.done(self)

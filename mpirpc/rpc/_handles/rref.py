@@ -144,35 +144,23 @@ class RRef(Generic[T]):
         return self._host
 
     def owner(self) -> WorkerInfo:
-        """Say where the value is.
-
-        Returns:
-            The owner's name and id.
-        """
+        """Return the name and id of the worker that owns the value."""
         return self._host.workers.all[self._owner]
 
     def owner_name(self) -> str:
-        """Say where the value is.
-
-        Returns:
-            The owner's name.
-        """
+        """Return the name of the worker that owns the value."""
         return self.owner().name
 
     def is_owner(self) -> bool:
-        """Say whether the value is here.
-
-        Returns:
-            True on the owner.
-        """
+        """Return whether this worker owns the value."""
         return self._owned is not None
 
     def confirmed_by_owner(self) -> bool:
-        """Say whether the owner knows of this RRef. A worker that did not create it asks the owner.
+        """Return whether the owner knows of this RRef.
 
-        Returns:
-            True if it does; False also if the value could not be made, as its creator sees it, or
-            the owner does not answer.
+        A worker that did not create the RRef asks the owner, and gets False if no answer comes. The
+        worker that created it gets False until its `remote` call has been answered, and for good if
+        that call has timed out or lost its worker.
 
         Raises:
             MpirpcError: The owner has to be asked, and RPC has ended.
@@ -189,10 +177,7 @@ class RRef(Generic[T]):
         return self._is_confirmed
 
     def local_value(self) -> T:
-        """On the owner, wait until the value has been made.
-
-        Returns:
-            The value itself.
+        """Return the value itself, once it has been made. Only the owner can call this.
 
         Raises:
             MpirpcError: This worker is not the owner.
