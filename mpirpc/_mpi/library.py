@@ -1,4 +1,9 @@
-"""Loads and starts the MPI library, once, on first use, and refuses a launch that cannot work."""
+"""Loads and starts the MPI library, once, on first use, and refuses a launch that cannot work.
+
+Importing `mpi4py.MPI` would call MPI_Init at once, before we could check the launcher or take over
+the end of the process. So other modules never import it: they call `start()`, which returns it.
+`_lock` keeps two threads from starting MPI together.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +40,7 @@ __all__ = [
     "tolerates_faults",
 ]
 
+# The program of `_reminder`: write argv[2], unless the parent closes stdin within argv[1] seconds.
 _REMINDER = (
     "import select, sys\n"
     "if not select.select([0], [], [], float(sys.argv[1]))[0]: sys.stderr.write(sys.argv[2])"
@@ -50,6 +56,7 @@ def load() -> Any:
 
         if "mpi4py.MPI" not in sys.modules:
             mpi4py.rc.initialize = False
+            # By default mpi4py finalizes MPI at exit only if mpi4py itself initialized it.
             mpi4py.rc.finalize = mpi4py.rc.finalize is not False
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -61,6 +68,7 @@ def load() -> Any:
 
 
 def describe() -> launcher.Library:
+    """Return the MPI library's vendor and version, without starting MPI."""
     mpi = load()
     vendor, version = mpi.get_vendor()
     return launcher.Library(vendor, version, mpi.Get_library_version().strip("\0 \n"))
@@ -93,6 +101,8 @@ def start() -> Any:
 
 
 def _open_to_inquiry(rank: int) -> None:
+    """Let `mpirpc status` ask this rank for its report."""
+
     def report() -> registry.Report:
         return registry.report(rank, (), full=True, exited=inquiry.has_ended)
 
@@ -102,6 +112,7 @@ def _open_to_inquiry(rank: int) -> None:
 
 
 def refuse_child(rank: object) -> None:
+    """Raise the error for a subprocess of `rank` that has tried to use MPI."""
     raise LaunchError(
         f"this process is a child of rank {rank}, and only ranks can use MPI. Keep calls that need "
         "other ranks out of DataLoader workers and other subprocesses, and put the program's "
@@ -131,7 +142,11 @@ def _mpiexec() -> str:
 
 @contextlib.contextmanager
 def _reminder() -> Iterator[None]:
-    """Speak up if MPI_Init takes long. It holds the GIL, so that takes another process."""
+    """Print a warning if the block, which calls MPI_Init, takes long.
+
+    MPI_Init waits for every rank and holds the GIL meanwhile, so a thread could print nothing. A
+    small child process does it instead, and is killed when the block ends.
+    """
     launch, seconds = launcher.find_launch(os.environ), min(launcher.warn_after(), 1e6)
     with contextlib.ExitStack() as stack:
         if launch is not None and launch.tasks > 1:

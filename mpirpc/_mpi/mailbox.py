@@ -1,8 +1,11 @@
-"""Small pickled messages that never block, whatever state the peer is in. Not thread-safe.
+"""Small pickled messages whose sending never blocks, whatever state the peer is in.
 
 For each send that its receiver has yet to see, MPI takes a buffer from a pool that all peers share:
-64 of them in MPICH. So only a few sends to one peer are under way at a time. Later messages wait
-here, and leave together in one send.
+64 of them in MPICH. Sending freely to one frozen rank would empty the pool, and so cut this rank
+off from the healthy ones. So only a few sends to one peer are under way at a time. Later messages
+wait here, and then leave together in one send.
+
+A mailbox is not thread-safe: its owner guards it with a lock.
 """
 
 from __future__ import annotations
@@ -19,30 +22,34 @@ if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
 
 TAG = 0
-LIMIT = 3
+LIMIT = 3  # sends to one peer that may be under way, unless a message says otherwise
 
 
 class RankMailbox:
-    """Sends are synchronous, so that a rank can tell when nothing of its own is left in flight."""
+    """One rank's end, on a communicator whose tag 0 nothing else uses.
+
+    Sends are synchronous (`Issend`), so that a rank can tell when its peers have taken everything.
+    """
 
     def __init__(self, comm: Comm) -> None:
-        self.errors: dict[int, str] = {}  # by peer, for whoever cares to take them
+        self.errors: dict[int, str] = {}  # by peer: MPI's error on a send or a receive
         self._mpi = library.start()
         self._comm = comm
         self._status = self._mpi.Status()
         self._numbers = itertools.count()
         self._sends: dict[int, dict[int, tuple[Request, bytes]]] = {}  # by peer and number
-        self._under_way: dict[int, set[int]] = defaultdict(set)  # the sends that count, by peer
-        # By peer and topic: a message, and its limit.
+        # By peer: the numbers of the sends that count against the limit.
+        self._under_way: dict[int, set[int]] = defaultdict(set)
+        # By peer and topic: a pickled message that has not been sent yet, and its limit.
         self._waiting: dict[int, dict[Hashable, tuple[bytes, float]]] = defaultdict(dict)
         self._receives: list[tuple[int, Request, bytearray]] = []
 
     def send(
         self, peer: int, message: object, topic: Hashable = None, limit: float = LIMIT
     ) -> None:
-        """Send once fewer than `limit` sends to `peer` are under way.
+        """Send a message, as soon as fewer than `limit` sends to `peer` are under way.
 
-        Until then, a later message on the same `topic` takes this one's place.
+        While it waits, a later message on the same `topic` replaces it. None is no topic.
         """
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self._waiting[peer][object() if topic is None else topic] = (data, limit)
@@ -50,7 +57,7 @@ class RankMailbox:
         self._post(peer)
 
     def withdraw(self, peer: int, topic: Hashable) -> bool:
-        """Take back a message. False if it has left."""
+        """Take back the waiting message on this topic. Return False if it has been sent already."""
         messages = self._waiting.get(peer, {})
         was_waiting = messages.pop(topic, None) is not None
         if was_waiting and not messages:
@@ -58,18 +65,21 @@ class RankMailbox:
         return was_waiting
 
     def note_running(self, peer: int) -> None:
-        """The peer has just been in MPI, which took in the earlier sends, matched or not."""
+        """Stop counting the earlier sends to a peer that is known to have just been inside MPI.
+
+        The peer's MPI has then taken those sends out of the shared buffers, matched or not.
+        """
         self._under_way.pop(peer, None)
 
     def flush(self, limit: float = 0) -> None:
-        """Send what has waited and now may leave, by its own limit or by this one."""
+        """Send the waiting messages that may leave now, under their own limit or under `limit`."""
         for peer in list(self._sends):
             self._forget_finished(peer)
         for peer in list(self._waiting):
             self._post(peer, limit)
 
     def behind(self) -> set[int]:
-        """The peers that have not yet taken all that is meant for them."""
+        """Return the peers that have not yet taken all the messages that are meant for them."""
         self.flush()
         return self._sends.keys() | self._waiting.keys()
 
@@ -77,7 +87,7 @@ class RankMailbox:
         return bool(self._receives)
 
     def receive(self) -> list[tuple[int, Any]]:
-        """The messages that have arrived, each with its sender."""
+        """Return the messages that have arrived, each as (sender, message)."""
         # A probe that finds nothing makes progress, so the next one may find something.
         while message := self._probe() or self._probe():
             data = bytearray(self._status.Get_count())
@@ -94,6 +104,7 @@ class RankMailbox:
         return arrived
 
     def _post(self, peer: int, limit: float = 0) -> None:
+        """Send a peer's waiting messages as one, if the highest of their limits allows it."""
         messages, limits = zip(*self._waiting[peer].values(), strict=True)
         if len(self._under_way[peer]) >= max(limit, *limits):
             return
@@ -121,6 +132,7 @@ class RankMailbox:
             return None  # a rank has died, and that is not yet acknowledged
 
     def _is_over(self, peer: int, request: Request) -> bool:
+        """Return whether the request has completed or failed. A failure is noted in `errors`."""
         try:
             return request.Test()
         except self._mpi.Exception as error:

@@ -1,4 +1,12 @@
-"""How to wait for MPI. Its blocking calls spin without yielding, and have no deadline."""
+"""How to wait for MPI: by testing a request again and again, with pauses in between.
+
+MPI's blocking calls will not do. They have no deadline, cannot be interrupted, and spin without
+yielding, which starves other ranks when there are more ranks than cores. So a wait here polls. For
+its first `SPIN_SECONDS` it only yields the core between polls, which keeps short waits fast. After
+that it sleeps ("naps"), for longer the longer it has waited.
+
+There is no lock. All threads share a few timestamps, on which a race costs a poll or a nap.
+"""
 
 from __future__ import annotations
 
@@ -14,25 +22,25 @@ from mpirpc._protocol import pacing
 SPIN_SECONDS = 0.002
 LONGEST_NAP = 0.002
 
-POLLS_PER_CHECK = 16
+POLLS_PER_CHECK = 16  # how seldom a wait makes its check, so as not to slow a short wait
 
 Check = Callable[[], None]  # raises an exception to end a wait
 
-_BYTES_PER_POLL = 16 << 10  # all that MPICH sends in one, on UCX
-_IDLE_POLLS = 4  # so many in a row end a burst
+_BYTES_PER_POLL = 16 << 10  # all that MPICH sends in one poll, on UCX
+_IDLE_POLLS = 4  # so many idle polls in a row end a burst
+# In seconds: how long a burst lasts that ignores idle polls, and how long any burst may last.
 _FULL_BURST, _LONGEST_BURST = 0.0001, 0.005
-_POLLS_PER_WAKING = 4  # a library's collective may take only one of its steps at each
+_POLLS_PER_WAKING = 4  # a library's collective may advance by only one round in each poll
 _SHORTEST_NAP = 0.0001  # with shorter ones, waking ranks crowd out those with work to do
-_LONGEST_CROWDED = 0.8
+_LONGEST_CROWDED = 0.8  # seconds for which the cores are taken to be crowded, at most
 
-# All threads share these. A race costs a poll or a nap, no more.
 _next_full_burst = _crowded_until = 0.0
 _crowded_for = pacing.CROWDED
 _pauses = itertools.count()
 
 
 def wait_until(done: Callable[[], object], timeout: float | None) -> bool:
-    """Poll `done`, yielding the core at first and napping later. False if time runs out."""
+    """Poll `done` until it returns a true value. Return False if `timeout` runs out first."""
     if done():
         return True
     start = time.monotonic()
@@ -70,12 +78,16 @@ def backoff(waited: float, longest: float) -> float:
 
 
 def in_bursts(test: Callable[[], bool], length: int) -> Callable[[], bool]:
-    """The test of requests that move `length` bytes, for a wait that starts now.
+    """Wrap the test of requests that move `length` bytes, for a wait that starts now.
 
-    Some libraries move a little data at each poll and show no progress, so one poll between naps
-    would starve a transfer. But such a poll takes several times as long as an idle one, and this
-    polls on until they are as quick as the quickest so far. In case that one was not idle either,
-    the process also polls regardless for a twentieth of the time that its waits nap.
+    Some libraries move only a little data in each poll, and report no progress. One poll between
+    two naps would make a large transfer crawl, and polling without naps would burn a core while the
+    peer is late. The way out is that a poll which moves data takes several times as long as an idle
+    one. So the wrapped test polls in a burst, until a few polls in a row are about as quick as the
+    quickest so far.
+
+    The quickest poll may not have been idle either. So once waits have begun to nap, the process
+    also polls for a twentieth of the time regardless of what the polls take.
     """
     if length <= _BYTES_PER_POLL:
         return test
@@ -103,7 +115,7 @@ def in_bursts(test: Callable[[], bool], length: int) -> Callable[[], bool]:
 def nap(waited: float) -> None:
     """Sleep between two polls, for a small part of the time waited so far.
 
-    In a step that holds signals back, this is where their handlers run.
+    Inside a critical section, this is where the handlers of held signals run.
     """
     if interrupts.held:
         interrupts.deliver()
@@ -113,9 +125,11 @@ def nap(waited: float) -> None:
 def pause(waited: float) -> None:
     """Let others run between two polls: yield the core at first, and sleep later.
 
-    With more processes than cores a yield may do nothing, as between sessions under Linux, and the
-    awaited rank then runs only when this one's time slice ends. So after another process has long
-    had the core, waits sleep from their start for a while: twice as long if that recurs at once.
+    With more processes than cores, a yield may do nothing: Linux does not yield to a process of
+    another session. The awaited rank then runs only when this one's time slice ends. So if a pause
+    shows that another process has had the core for long, the cores count as crowded for a while,
+    and waits sleep from their start. That while doubles if the crowding recurs as soon as it is
+    over.
     """
     global _crowded_until, _crowded_for
     began, seconds = time.monotonic(), 0.0
@@ -130,7 +144,8 @@ def pause(waited: float) -> None:
     else:
         time.sleep(seconds := min(waited / 50, LONGEST_NAP))
     lost = (now := time.monotonic()) - began - seconds
-    # Yielding does work towards the rank's own compute, which a sleeper would keep interrupting.
+    # Time that went to this process's own threads is no crowding. Yielding does reach them, and a
+    # sleeper would keep interrupting their work.
     if lost > pacing.TICK and lost - (time.process_time() - used) > pacing.TICK:
         if not is_crowded:
             recurs = began < _crowded_until + pacing.CROWDED

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 # How much later each further listener speaks up, which leaves time for the news to reach it.
 _STAGGER_SECONDS = 1.5
-# A longer gap between two distances means that this rank itself was held up.
+# A longer gap between two calls of `advance` means that this rank itself was held up.
 _LONGEST_INTERVAL = 1.0
 
 
@@ -29,21 +29,27 @@ class Death(NamedTuple):
 
 
 class News(NamedTuple):
-    """Facts that only ever grow. Sets of ranks that can be large are bit masks."""
+    """Facts about all ranks. They only ever grow, so news can be merged in any order.
 
-    exited: int
-    deserted: dict[int, int]  # by root team: who exited without closing it cleanly
+    Sets of ranks that can be large are bit masks.
+    """
+
+    exited: int  # the ranks whose program has ended
+    deserted: dict[int, int]  # by root team: the ranks that exited without closing it cleanly
     died: dict[int, Death]
     warnings: dict[int, int]  # how often each rank has been named as silent
 
 
 class Beat(NamedTuple):
-    number: int
-    resting_after: int | None  # the number of root teams opened, if all are closed again
+    number: int  # counts the sender's beats, so that an old one cannot undo a newer one
+    # In a last beat before a rest: how many root teams the sender has opened. Otherwise None.
+    resting_after: int | None
     news: News
 
 
 class Liveness:
+    """One rank's view of who is alive."""
+
     def __init__(self, rank: int, size: int, warn_after: float) -> None:
         distances = [1 << power for power in range((size - 1).bit_length())]
         self.rank = rank
@@ -57,19 +63,23 @@ class Liveness:
         self._warn_after = warn_after
         self._beats = 0
         self._latest = dict.fromkeys(self.subjects, Beat(0, 0, self.news))
+        # How often each subject had been named as silent when it was last heard from.
         self._old_warnings = dict.fromkeys(self.subjects, 0)
 
     def beat(self, resting_after: int | None = None) -> Beat:
+        """Return the next beat to send to the listeners."""
         self._beats += 1
         return Beat(self._beats, resting_after, self.news)
 
     def hear(self, subject: int, beat: Beat) -> None:
+        """Take in a beat from a subject."""
         self.learn(beat.news)
         self._reset(subject)
         if beat.number > self._latest[subject].number:
             self._latest[subject] = beat
 
     def learn(self, news: News) -> None:
+        """Merge `news` into what this rank knows."""
         old = self.news
         merged = News(
             old.exited | news.exited,
@@ -82,6 +92,7 @@ class Liveness:
             self.version += 1
 
     def exit(self, open_roots: set[int]) -> None:
+        """Note that this rank's program has ended, without a clean end of these root teams."""
         me = 1 << self.rank
         self.learn(News(me, dict.fromkeys(open_roots, me), {}, {}))
 
@@ -89,7 +100,7 @@ class Liveness:
         self.learn(News(0, {}, {rank: death}, {}))
 
     def wake(self) -> None:
-        """This rank starts to listen again."""
+        """Start to listen again after a rest. Silence is counted from now."""
         for subject in self.subjects:
             self._reset(subject)
 
@@ -97,21 +108,25 @@ class Liveness:
         return bool(self.news.exited >> rank & 1)
 
     def next_alive(self, rank: int) -> int | None:
+        """Return the first rank after `rank` that has not died, or None if all others have."""
         later = ((rank + distance) % self.size for distance in range(1, self.size))
         return next((each for each in later if each not in self.news.died), None)
 
     def all_gone(self) -> bool:
+        """Return whether every rank has exited or died."""
         dead = sum(1 << rank for rank in self.news.died)
         return self.news.exited | dead == (1 << self.size) - 1
 
     def is_resting(self, rank: int) -> bool:
+        """Return whether a subject has announced a rest, and no team has been opened since."""
         after = self._latest[rank].resting_after if rank in self._latest else None
         return after is not None and after >= self.opened
 
     def advance(self, seconds: float, stopped: int | None = None) -> list[int]:
-        """Let time pass, and return the ranks to name as silent: again each time it doubles.
+        """Let time pass, and return the subjects that this rank should now warn of as silent.
 
-        `stopped` is a rank known to be suspended, for which resting is no excuse.
+        A subject is named again each time that its silence has doubled. `stopped` is a rank whose
+        process is known to be suspended. It is named even if it is resting.
         """
         named = []
         for place, subject in enumerate(self.subjects):

@@ -1,14 +1,21 @@
 """Who sends which blocks to whom in a collective, in a logarithmic number of rounds.
 
-Each rank owns one block. In each round of a reduce-scatter, a set of ranks splits into up to
-`radix` parts, and every rank hands each other part's blocks to one rank of that part. The parts
-then go on apart, until each is one rank. The other collectives take the same paths, or some of
-them, in either direction. Up to `radix` ranks, that is one round of direct exchange.
+The data is cut into blocks, and each rank owns one. In each round of a reduce-scatter, a set of
+ranks splits into up to `radix` parts. Every rank keeps the blocks of its own part, and hands those
+of each other part to one rank there. The parts then go on separately, until each is a single rank.
+With four ranks and a radix of 2:
 
-A part takes every `radix`-th rank. So the first round, which moves the most, is between
+    round 1   parts {0, 2} and {1, 3}      0 <-> 1 and 2 <-> 3 swap half of the blocks
+    round 2   parts {0} {2} and {1} {3}    0 <-> 2 and 1 <-> 3 swap one block
+
+With up to `radix` ranks, that is a single round of direct exchange. An all-gather is the same
+rounds backwards. A scatter and a gather take only those paths that lead from or to the root.
+
+A part takes every `radix`-th rank. So the first round, which moves the most data, is between
 neighbouring ranks. The first rounds may have radices of their own, to keep them within hosts.
 
-Blocks are numbered by their place in `owners`, where those of a part lie side by side.
+Blocks are not numbered by rank, but by their place in `owners`. In that order the blocks of any
+part lie side by side, and so fit in one message.
 """
 
 from __future__ import annotations
@@ -25,22 +32,24 @@ class BlockMessage(NamedTuple):
 
 
 class Round(NamedTuple):
-    """One rank's messages. Two ranks have at most one in each direction."""
+    """One rank's messages in one round. It has at most one to and one from each peer."""
 
     sends: Sequence[BlockMessage]
     receives: Sequence[BlockMessage]
 
 
 class _Partition(NamedTuple):
-    parts: list[range]  # of ranks
-    blocks: list[range]  # those of each part
-    mine: int  # this rank's part
+    """How one round splits the set of ranks that this rank is in."""
+
+    parts: list[range]  # the ranks of each part
+    blocks: list[range]  # the blocks that each part owns
+    mine: int  # the index of this rank's part
 
 
 def within_hosts(hosts: Sequence[int], radix: int) -> tuple[int, ...]:
-    """The radices of first rounds that stay within hosts, given each rank's host.
+    """Return the radices of first rounds that stay within hosts, given each rank's host.
 
-    There are none unless each host but the last has the same number of consecutive ranks.
+    The result is empty unless each host but the last has the same number of consecutive ranks.
     """
     *runs, last = (len(list(run)) for _, run in itertools.groupby(hosts))
     if len(set(runs)) != 1 or last > runs[0]:
@@ -54,7 +63,7 @@ def within_hosts(hosts: Sequence[int], radix: int) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=16)
 def owners(size: int, radix: int, first: tuple[int, ...] = ()) -> tuple[int, ...]:
-    """The rank that owns each block."""
+    """Return the rank that owns each block. `first` has the radices of the first rounds."""
     parts, radices = [range(size)], iter(first)
     while len(parts) < size:
         count = next(radices, radix)
@@ -76,15 +85,15 @@ class Schedule:
                 blocks.append(range(start, start := start + len(part)))
             self._partitions.append(_Partition(parts, blocks, mine))
             ranks, start = parts[mine], blocks[mine].start
-        self.block = start  # this rank's own
+        self.block = start  # the number of this rank's own block
         # The blocks of which this rank holds a partial result after each round of reduce-scatter.
         self.kept = [partition.blocks[partition.mine] for partition in self._partitions]
         self.reduce_scatter = [self._round(partition) for partition in self._partitions]
         self.all_gather = _backwards(self.reduce_scatter)
 
     def scatter(self, root: int) -> list[Round]:
-        """A rank receives once, unless it is the root, and then passes on what is not its own."""
-        rounds, holder = [], root
+        """Return this rank's rounds: unless it is the root it receives once, and then it sends."""
+        rounds, holder = [], root  # the rank that has the blocks of our current set of ranks
         for (parts, blocks, mine), whole in zip(self._partitions, self.reduce_scatter, strict=True):
             if holder == self.rank:
                 rounds.append(Round(whole.sends, []))
@@ -100,9 +109,10 @@ class Schedule:
         return _backwards(self.scatter(root))
 
     def _round(self, partition: _Partition) -> Round:
+        """Return this rank's messages in one round of a reduce-scatter."""
         parts, blocks, mine = partition
         row = parts[mine].index(self.rank)
-        # From the part after this one, so that all do not send to the first at once.
+        # Start from the part after this one, so that not all send to the first part at once.
         others = [*range(mine + 1, len(parts)), *range(mine)]
         sends = [
             BlockMessage(_counterpart(parts, mine, row, other), blocks[other]) for other in others
@@ -118,9 +128,10 @@ class Schedule:
 
 
 class Tree:
-    """The paths of a scatter in which a part's ranks are consecutive, so that few leave a host.
+    """The paths of a scatter in which each part's ranks are consecutive, so that few leave a host.
 
-    That is a `Schedule` with ranks and blocks changing places. Each rank's block has its number.
+    In a `Schedule`, a part has consecutive blocks and scattered ranks. So this is a `Schedule` in
+    which ranks and blocks have changed places. Here each rank owns the block with its own number.
     """
 
     def __init__(self, rank: int, size: int, radix: int) -> None:
@@ -129,15 +140,11 @@ class Tree:
         self._schedule = Schedule(self._owners[rank], size, radix)
 
     def scatter(self, root: int) -> list[Round]:
-        return [
-            Round(
-                *(
-                    [BlockMessage(self._rank_of[peer], blocks) for peer, blocks in side]
-                    for side in it
-                )
-            )
-            for it in self._schedule.scatter(self._owners[root])
-        ]
+        def translated(messages: Sequence[BlockMessage]) -> list[BlockMessage]:
+            return [BlockMessage(self._rank_of[peer], blocks) for peer, blocks in messages]
+
+        rounds = self._schedule.scatter(self._owners[root])
+        return [Round(translated(sends), translated(receives)) for sends, receives in rounds]
 
     def gather(self, root: int) -> list[Round]:
         return _backwards(self.scatter(root))
@@ -148,9 +155,10 @@ def _parts(ranks: range, radix: int) -> list[range]:
 
 
 def _counterpart(parts: list[range], part: int, row: int, other: int) -> int:
-    """To whom the rank `parts[part][row]` sends in another part.
+    """Return the rank of part `other` to which the rank `parts[part][row]` sends.
 
-    The last rank of a longer part has nobody in its row. Those ranks spread over the other rows.
+    That is normally the rank in the same row. The last rank of a longer part has nobody in its row,
+    and such ranks are spread over the other rows.
     """
     ranks = parts[other]
     return ranks[row if row < len(ranks) else part % len(ranks)]

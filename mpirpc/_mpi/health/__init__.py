@@ -1,1 +1,5 @@
-"""Which ranks are alive, and what each is doing."""
+"""Which ranks are alive, and what each is doing.
+
+`monitor.py` exchanges heartbeats and answers roll calls, driven by `monitor_thread.py`.
+`membership.py` is a team's view of its monitor, and `diagnosis.py` turns the answers into text.
+"""

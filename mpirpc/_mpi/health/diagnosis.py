@@ -1,4 +1,7 @@
-"""Puts roll calls into words: who waits for whom, where and for how long."""
+"""Turns the answers to a roll call into text: who waits for whom, where and for how long.
+
+The text goes into timeout errors, `mpirpc.diagnose()` and `mpirpc status`. This file has no state.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,13 @@ from mpirpc._text import name_ranks
 if TYPE_CHECKING:
     from mpirpc._mpi.health.membership import Membership
 
-_RANKS_DESCRIBED = 4  # in the message of an error
-_RANKS_LISTED = 3  # with more that do the same, they share a line
+_RANKS_DESCRIBED = 4  # at most, in the message of an error
+_RANKS_LISTED = 3  # if more ranks than this do the same, they share a line
 
 
 class JobReport(NamedTuple):
+    """What a roll call of the whole job found. Ranks are those of COMM_WORLD."""
+
     reports: dict[int, Report]
     silent: dict[int, str]  # why each rank has not answered
 
@@ -56,6 +61,7 @@ def diagnose(timeout: float = ROLL_CALL_SECONDS) -> str:
 
 
 def ask_everyone(timeout: float = ROLL_CALL_SECONDS) -> JobReport:
+    """Hold a roll call of every rank that shares an active monitor with this one."""
     me = library.start().COMM_WORLD.rank
     reports = {me: registry.report(me, (), full=True)}
     silent: dict[int, str] = {}
@@ -75,7 +81,7 @@ inquiry.answers[inquiry.ABOUT_JOB] = ask_everyone
 
 
 def describe(team: Membership, ranks: Sequence[int], timeout: float = ROLL_CALL_SECONDS) -> str:
-    """What the first few of these ranks of `team` are doing, for the message of an error."""
+    """Return what the first few of these ranks of `team` are doing, for the message of an error."""
     ranks = ranks[:_RANKS_DESCRIBED]
     answers = team.roll_call(ranks, timeout)
     silent = {team.job_ranks[rank]: team.why_silent(rank) for rank in ranks if rank not in answers}

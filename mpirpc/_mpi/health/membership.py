@@ -1,4 +1,10 @@
-"""The side of a team that faces its monitor: lost members, and roll calls."""
+"""The side of a team that faces its monitor: which members are lost, and roll calls.
+
+A rank has three numbers here: in the team, which all arguments and results use; in the monitor
+(`monitored_ranks`); and in COMM_WORLD (`job_ranks`), which messages to people use.
+
+`_lock` guards every team's callbacks, and whether the team is listed in the registry.
+"""
 
 from __future__ import annotations
 
@@ -16,21 +22,25 @@ if TYPE_CHECKING:
     from mpirpc._mpi.health.monitor import Monitor
     from mpirpc._mpi.registry import Report, TeamId
 
-_lock = threading.Lock()  # guards every member's callbacks, and whether it is listed
+_lock = threading.Lock()
 
 
 class Membership:
+    """The base class of `Team`. `monitor` is None until `join`, and in a team of one rank."""
+
     def __init__(self, identity: TeamId, purpose: str, job_ranks: Sequence[int], rank: int) -> None:
         self.id = identity
-        self.purpose = purpose
+        self.purpose = purpose  # names the team in messages, such as "a process group"
         self.job_ranks = job_ranks  # each member's rank in COMM_WORLD
         self.rank = rank
         self.size = len(job_ranks)
         self.collectives = 0  # how many this rank has entered; making the team is number 0
-        # Called on the monitor's thread. It returns lines that read well after "rank 3 ".
+        # Answers a roll call with what the team's owner is doing, on the monitor's thread. It
+        # returns a list of records, whose text reads well after "rank 3 ".
         self.reporter: Callable[[], Any] | None = None
         self.monitor: Monitor | None = None
         self.monitored_ranks: Sequence[int] = ()  # each member's rank in the monitor
+        # Each callback of `on_lost`, with the ranks that it has been told of.
         self._callbacks: list[tuple[Callable[[int, str], None], set[int]]] = []
         self._is_listed = False
 
@@ -44,7 +54,10 @@ class Membership:
 
     @uninterruptible
     def leave(self, clean: bool) -> bool:
-        """Undo `join`. False if there was nothing to undo."""
+        """Undo `join`, and return False if there was nothing to undo.
+
+        Unless the end is `clean`, the other members will count this rank as lost when it exits.
+        """
         with _lock:
             was_listed, self._is_listed = self._is_listed, False
             self._callbacks = []
@@ -59,20 +72,23 @@ class Membership:
 
     @uninterruptible
     def on_lost(self, callback: Callable[[int, str], None]) -> None:
-        """Have `callback(rank, reason)` called once for each member that dies, or that exits
-        without closing its team cleanly. It runs on the monitor thread, or now for earlier losses.
+        """Have `callback(rank, reason)` called once for each member that is lost.
 
-        The reason reads well after the rank's name: "has died".
+        A member is lost if it dies, or exits without closing its team cleanly. The callback runs on
+        the monitor's thread, or at once for earlier losses. The reason reads well after the rank's
+        name, as "has died" does.
         """
         with _lock:
             self._callbacks = [*self._callbacks, (callback, set())]
         self.tell_lost()
 
     def tell_lost(self) -> None:
+        """Call each callback for the lost members that it has not yet been told of."""
         if self.monitor is None or not self._callbacks:
             return
         deserted = self.monitor.liveness.news.deserted.get(registry.root_of(self.id), 0)
-        lost = {r: "has exited" for r, w in enumerate(self.monitored_ranks) if deserted >> w & 1}
+        members = enumerate(self.monitored_ranks)
+        lost = {rank: "has exited" for rank, monitored in members if deserted >> monitored & 1}
         for rank, reason in (lost | self.dead()).items():
             for callback, told in self._callbacks:
                 with _lock:
@@ -88,7 +104,7 @@ class Membership:
     def roll_call(
         self, ranks: Sequence[int] | None = None, timeout: float = ROLL_CALL_SECONDS
     ) -> dict[int, Report]:
-        """What each of `ranks`, by default all, is doing. Those that do not answer are left out."""
+        """Return the report of each of `ranks`, by default all. Silent ranks are left out."""
         ranks = range(self.size) if ranks is None else ranks
         reports = self._ask([rank for rank in ranks if rank != self.rank], timeout, full=True)
         if self.rank in ranks:
@@ -98,9 +114,10 @@ class Membership:
     def counts(
         self, ranks: Sequence[int], timeout: float = ROLL_CALL_SECONDS
     ) -> dict[int, int | None]:
-        """How many collectives each of `ranks` has entered, for those that can be found out.
+        """Return how many collectives each of `ranks` has entered. Silent ranks are left out.
 
-        None stands for a rank that does not know this team.
+        The count is None for a rank that does not know this team. Being asked this also tells a
+        rank that a collective has failed, so that it never frees the team's communicator.
         """
         reports = self._ask(ranks, timeout, full=False)
         counts = {rank: report.collectives for rank, report in reports.items()}
@@ -116,7 +133,10 @@ class Membership:
         return self.monitor is not None and not monitor_thread.has_left
 
     def has_losses(self) -> bool:
-        """Whether any rank of the monitor is gone: a quick test before the two below."""
+        """Return whether any rank of the monitor has exited or died, member or not.
+
+        This is a cheap test to make before `dead` and `has_exited`.
+        """
         if self.monitor is None or monitor_thread.has_left:
             return False
         return bool(self.monitor.liveness.news.exited or self.monitor.liveness.news.died)
@@ -127,7 +147,10 @@ class Membership:
             self.monitor.tell_gave_up(self.monitored_ranks, self.id, timed_out)
 
     def quitter(self) -> tuple[int, bool] | None:
-        """The job's rank of a member that has said so, and whether that was for a timeout."""
+        """Return a member that has given up on opening this team, or None if none has said so.
+
+        The result is the member's rank in the job, and whether it gave up because of a timeout.
+        """
         return None if self.monitor is None else self.monitor.quitters.get(self.id)
 
     def has_exited(self, rank: int) -> bool:
@@ -136,7 +159,7 @@ class Membership:
         )
 
     def dead(self) -> dict[int, str]:
-        """The members that have died, each with the reason."""
+        """Return the members that have died, each with the reason."""
         died = {} if self.monitor is None else self.monitor.liveness.news.died
         if not died:
             return {}
@@ -144,12 +167,12 @@ class Membership:
         return {rank: died[monitored].reason for rank, monitored in members if monitored in died}
 
     def is_resting(self, rank: int) -> bool:
-        """Whether a member has no team of this one's monitor open, and so answers nothing."""
+        """Return whether a member has closed all teams of this monitor, and so answers nothing."""
         monitor = self.monitor
         return monitor is not None and monitor.liveness.is_resting(self.monitored_ranks[rank])
 
     def why_silent(self, rank: int) -> str:
-        """Why a member has not answered a roll call."""
+        """Return why a member has not answered a roll call, in words to follow its name."""
         if self.monitor is None:
             return "cannot be asked"
         return self.monitor.why_silent(self.monitored_ranks[rank])

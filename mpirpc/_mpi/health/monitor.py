@@ -1,8 +1,21 @@
 """Watches one group of ranks, and answers their roll calls, on a communicator of its own.
 
-All teams that are opened on the same ranks share one monitor, and so do their subteams. It lasts as
-long as the process, so closing a team needs no agreement, and no late message can go astray.
-`monitor_thread` steps it on a thread while it has open teams, and once more while the rank exits.
+A monitor sends and hears heartbeats by the rules of `_protocol/liveness.py`. It warns of a rank
+that is silent, and ends the job if one has died, unless the job runs under ULFM. A roll call is a
+question to some ranks, each of which answers with its `registry.Report`.
+
+All teams that are opened on the same ranks share one monitor, and so do their subteams. A monitor
+lasts as long as the process, so closing a team needs no agreement, and no late message can go
+astray. `monitor_thread.py` polls it while it has open teams, and again while the rank exits.
+
+Its messages are tuples:
+
+    ("beat", beat, counts)               a heartbeat; before a rest, with the counts of collectives
+    ("question", number, team, full)     a roll call
+    ("request", number, function, args)  a call to make here, for `breakpoint()` on another host
+    ("answer", number, value)            the answer to either of those two
+    ("gave up", team, timed_out)         the sender will not open this team
+    ("abort", status)                    end the job, where MPI's own abort does not (ULFM)
 
 `_lock` guards the mailbox and the liveness. Reporters and callbacks run outside it.
 """
@@ -28,11 +41,11 @@ from mpirpc._text import log, name_ranks
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
 
-# Time for the waits that a death fails to say what they were, before the job is ended.
+# A death fails some waits. This gives them time to print their errors before the job is ended.
 _SECONDS_AFTER_DEATH = 3.0
 # Ranks that exit at about the same time need not tell each other.
 _SECONDS_BEFORE_EXIT_NEWS = 0.3
-_SECONDS_OF_POLLING = 0.3
+_SECONDS_OF_POLLING = 0.3  # of fast polling after an answer was sent, so that MPI moves it
 _QUITTERS_KEPT = 256
 _DIED = Death("has died", is_gone=True)
 # How many sends to one rank may be under way. Beats leave room for a roll call, and both leave room
@@ -41,18 +54,19 @@ _LIMIT_FOR_BEATS, _LIMIT_FOR_ROLL_CALLS, _LIMIT_BEFORE_REST = 2, 3, 4
 
 
 class Monitor:
-    """Ranks are numbered as in `comm`, and named to people by their `job_ranks`."""
+    """One rank's monitor. Arguments number ranks as `comm` does, and messages as the job does."""
 
     def __init__(
         self, comm: Comm, for_barriers: Comm, job_ranks: Sequence[int], processes: Sequence[Process]
     ) -> None:
         self.comm = comm
         self._for_barriers = for_barriers
-        self.job_ranks = job_ranks
-        self.teams: dict[TeamId, registry.Listed] = {}
+        self.job_ranks = job_ranks  # each rank's number in COMM_WORLD
+        self.teams: dict[TeamId, registry.Listed] = {}  # the open teams that use this monitor
         self.opens = 0  # root teams that this rank has begun to open
-        self.made: Counter[int] = Counter()  # teams of only some ranks, by a hash of those
-        self.unclean: deque[int] = deque(maxlen=16)  # root teams that it left with work undone
+        # Counts teams of only some ranks, by a hash of their members.
+        self.made: Counter[int] = Counter()
+        self.unclean: deque[int] = deque(maxlen=16)  # root teams that were closed with work undone
         # By team: a rank that gave up on opening it, and whether that was for a timeout.
         self.quitters: dict[TeamId, tuple[int, bool]] = {}
         self.liveness = Liveness(comm.rank, comm.size, launcher.warn_after())
@@ -62,36 +76,43 @@ class Monitor:
         self._rank = comm.rank
         self._processes = processes
         before_me = [(self._rank - distance) % comm.size for distance in range(1, comm.size)]
+        # The other ranks of this host, the nearest one before this rank first.
         self._neighbours = [r for r in before_me if processes[self._rank].can_see(processes[r])]
         self._lock = threading.Lock()
         self._mailbox = RankMailbox(comm)
-        self._told = dict.fromkeys(self.liveness.listeners, (0, 0.0))  # version and time
+        # By listener: the version of the news in the last beat to it, and the time of that beat.
+        self._told = dict.fromkeys(self.liveness.listeners, (0, 0.0))
         self._polled_at = self._looked_at = time.monotonic()
-        self._stopped: int | None = None
+        self._stopped: int | None = None  # the neighbour whose process was last seen suspended
         self._passed_on = 0  # the version of the news that the teams have had
-        self._final_counts: dict[int, dict[TeamId, int]] = {}  # of resting subjects
+        # By resting subject: how many collectives it had entered in its last few teams.
+        self._final_counts: dict[int, dict[TeamId, int]] = {}
         self._questions = itertools.count()
-        self._answers: dict[int, dict[int, Report]] = {}
+        self._answers: dict[int, dict[int, Report]] = {}  # by open roll call, and then by rank
         self._noted_dead: set[int] = set()
         self._answered_at = -_SECONDS_OF_POLLING
-        self._abort_due: tuple[float, str] | None = None
-        self._aborting: dict[int, int] = {}  # ranks that have said so, with their exit status
+        self._abort_due: tuple[float, str] | None = None  # when to end the job, and why
+        # The ranks that have announced an abort, with the status.
+        self._aborting: dict[int, int] = {}
         self._leaving_since: float | None = None
         self._barrier: Request | None = None
         self._barriers_passed = 0
 
     def wake(self) -> None:
+        """Start again after a rest. Silence is counted from now, and every listener gets a beat."""
         with self._lock:
             self.liveness.wake()
             self._polled_at = time.monotonic()
             self._told = dict.fromkeys(self._told, (-1, 0.0))
 
     def take_news(self) -> None:
+        """Receive what has arrived, and answer the roll calls among it."""
         with self._lock:
             questions = self._receive()
         self._answer(questions)
 
     def tell_gave_up(self, ranks: Iterable[int], team: TeamId, timed_out: bool) -> None:
+        """Tell these ranks that this one will not open `team`."""
         with self._lock:
             for rank in set(ranks) - {self._rank}:
                 self._send(rank, ("gave up", team, timed_out), limit=math.inf)
@@ -106,12 +127,13 @@ class Monitor:
             self._mailbox.flush(_LIMIT_BEFORE_REST)
 
     def note_running(self, ranks: Iterable[int]) -> None:
-        """These ranks have just made a team with this one."""
+        """Note that these ranks have just made a team with this one, and so were inside MPI."""
         with self._lock:
             for rank in filter(self._told.__contains__, ranks):
                 self._mailbox.note_running(rank)
 
     def poll(self) -> None:
+        """Receive, answer, send the beats that are due, and act on silent or dead ranks."""
         now = time.monotonic()
         with self._lock:
             questions = self._receive()
@@ -127,7 +149,9 @@ class Monitor:
             log.warning(
                 "mpirpc: rank %d: %s has been silent for %.0f s: %s. Set MPIRPC_LOST_AFTER to end "
                 "the job after so many seconds.",
-                *(self.job_ranks[self._rank], self.name(rank), self.liveness.quiet[rank]),
+                self.job_ranks[self._rank],
+                self.name(rank),
+                self.liveness.quiet[rank],
                 self._why_held_up(rank) or "it is frozen, or holds the GIL in a long call",
             )
         if self._passed_on != self.liveness.version and self._leaving_since is None:
@@ -138,7 +162,7 @@ class Monitor:
             library.abort(1, self._abort_due[1])
 
     def announce_abort(self, status: int) -> None:
-        """Tell every rank to end. One that was told itself only has to tell its own host."""
+        """Tell every rank to exit. A rank that was itself told to does so only for its own host."""
         with self._lock:
             everyone = set(range(len(self.job_ranks))) - {self._rank}
             for rank in self._neighbours if self._aborting else everyone:
@@ -146,13 +170,13 @@ class Monitor:
             self._aborting[self._rank] = status
 
     def listen(self) -> None:
-        """Keep messages moving, and answer none."""
+        """Keep messages moving during an abort, and answer none."""
         with self._lock:
             self._receive()
             self._mailbox.flush()
 
     def kill_stragglers(self) -> None:
-        """The launcher would wait for ever for a rank of this host that has not joined an abort."""
+        """Kill this host's ranks that have not joined an abort, or the launcher would hang."""
         for rank in self._neighbours:
             death = self.liveness.news.died.get(rank)
             if rank not in self._aborting and not (death and death.is_gone):
@@ -163,7 +187,7 @@ class Monitor:
         return f"rank {self.job_ranks[rank]} (process {pid} on {host})"
 
     def why_silent(self, rank: int) -> str:
-        """Why a rank has not answered."""
+        """Return why a rank has not answered, in words that read well after its name."""
         if rank in self.liveness.news.died:
             return self.liveness.news.died[rank].reason
         if self.liveness.is_resting(rank):
@@ -172,7 +196,11 @@ class Monitor:
         return f"does not answer: {self._why_held_up(rank) or usual}"
 
     def _why_held_up(self, rank: int) -> str | None:
-        """The program's own sends to a stopped rank can use up the buffers of its whole host."""
+        """Return an explanation if a silent rank runs, but another rank of this host is suspended.
+
+        The program's own sends to a suspended rank can use up MPI's buffers for the whole host,
+        which silences healthy ranks too.
+        """
         if rank not in self._neighbours or self._processes[rank].state() != "running":
             return None
         stopped = [r for r in self._neighbours if self._processes[r].state() == "stopped"]
@@ -182,7 +210,7 @@ class Monitor:
         return f"its process runs, so its messages may be stuck behind those for the frozen {names}"
 
     def ask(self, ranks: Sequence[int], team: TeamId, full: bool) -> int:
-        """Send out a roll call, and return its number. `step` collects the answers."""
+        """Send out a roll call, and return its number. `poll` collects the answers."""
         with self._lock:
             number = next(self._questions)
             self._answers[number] = {}
@@ -191,7 +219,10 @@ class Monitor:
         return number
 
     def request(self, rank: int, function: Callable[..., object], args: Sequence[object]) -> int:
-        """Like `ask`, for the result or the OSError of a call that never waits."""
+        """Like `ask`, but have one rank call a function that never waits.
+
+        The answer is the function's result, or the OSError that it raised.
+        """
         with self._lock:
             number = next(self._questions)
             self._answers[number] = {}
@@ -199,10 +230,11 @@ class Monitor:
         return number
 
     def wants_polling(self) -> bool:
-        """Whether a roll call is out, or an answer to one: it moves only as fast as we poll."""
+        """Return whether a roll call or an answer is under way, which moves only while we poll."""
         return bool(self._answers) or time.monotonic() < self._answered_at + _SECONDS_OF_POLLING
 
     def may_yet_answer(self, number: int, rank: int) -> bool:
+        """Return whether it is still worth waiting for this rank's answer to a roll call."""
         return not (
             rank in self._answers[number]
             or rank in self.liveness.news.died
@@ -212,23 +244,29 @@ class Monitor:
     def end_roll_call(
         self, number: int, ranks: Sequence[int], team: TeamId, full: bool
     ) -> dict[int, Report]:
-        """The answers to `ask`. Questions that have yet to leave are taken back."""
+        """Return the answers to `ask` by rank, and take back the questions that have not left."""
         with self._lock:
             for rank in ranks:
-                # One that is not `full` also tells the rank that a collective has failed.
+                # A question that is not `full` also tells the rank that a collective has failed, so
+                # it must still arrive. With the team as its topic, only one waits.
                 if self._mailbox.withdraw(rank, number) and not full:
                     self._send(rank, ("question", number, team, full), topic=team)
             return self._answers.pop(number)
 
     def last_count(self, rank: int, team: TeamId) -> int | None:
-        """How many collectives of `team` a rank had entered, if it said so before it rested."""
+        """Return how many collectives of `team` a resting rank had entered, if it has said so."""
         return self._final_counts.get(rank, {}).get(team)
 
     def leave(self) -> bool:
-        """Take a step towards MPI_Finalize, and say whether this monitor is ready for it.
+        """Make progress towards MPI_Finalize, and return whether this monitor is ready for it.
 
-        A rank that has exited answers until all have: the first barrier. Then nobody sends, and
-        the second barrier tells that every message has been received.
+        A rank whose program has ended goes through two barriers. Until all have entered the first,
+        it still sends beats and answers roll calls. After that nobody sends. A rank enters the
+        second barrier once its own messages have been taken, so passing it means that no message is
+        left.
+
+        If a rank has died, the barriers can never complete, and MPI_Finalize is skipped. This rank
+        then stays until all others have exited or died, and its listeners know that too.
         """
         if self._leaving_since is None:
             self._leaving_since = time.monotonic()
@@ -261,6 +299,7 @@ class Monitor:
             return self._pass_barriers()
 
     def _pass_barriers(self) -> bool:
+        """Test or start the barriers of `leave`, and return whether both are behind this rank."""
         if self._barrier is None and not self._mailbox.behind():
             self._barrier = self._for_barriers.Ibarrier()
         try:
@@ -268,9 +307,8 @@ class Monitor:
                 self._barriers_passed += 1
                 self._barrier = None if self._barriers_passed == 1 else self._barrier
         except library.start().Exception:
-            self._barrier = (
-                self._for_barriers.Ibarrier()
-            )  # a rank has died, as the next step will find
+            # A rank has died, as the next call of `leave` will find out.
+            self._barrier = self._for_barriers.Ibarrier()
         return self._barriers_passed == 2 and not self._mailbox.is_receiving()
 
     def _send(
@@ -284,6 +322,10 @@ class Monitor:
             self._mailbox.send(rank, message, topic, limit)
 
     def _receive(self) -> list[tuple[int, Any]]:
+        """Handle the messages that have arrived, except for roll calls, which are returned.
+
+        Answering a roll call runs reporters, so the caller does that after it has released `_lock`.
+        """
         questions = []
         for rank, (kind, *content) in self._mailbox.receive():
             if kind == "beat":
@@ -299,7 +341,7 @@ class Monitor:
                 self._serve(rank, *content)
             elif kind == "question":
                 questions.append((rank, content))
-            elif content[0] in self._answers:
+            elif content[0] in self._answers:  # an answer, to a roll call that is still open
                 self._answers[content[0]][rank] = content[1]
         return questions
 
@@ -319,12 +361,13 @@ class Monitor:
             with self._lock:
                 try:
                     self._send(rank, ("answer", number, report))
-                except Exception as error:
+                except Exception as error:  # a reporter's data cannot be pickled
                     data = [f"could not report: {error!r}"]
                     report = report._replace(data=data, all_data={team: data})
                     self._send(rank, ("answer", number, report))
 
     def _send_beats(self, now: float) -> None:
+        """Send a beat to each listener that lacks the latest news, or has had none for a period."""
         version = self.liveness.version
         due = [
             listener
@@ -339,6 +382,7 @@ class Monitor:
             self._mailbox.flush()  # which is also how an error on an earlier send shows
 
     def _ask_mpi_for_the_dead(self) -> None:
+        """Under ULFM, MPI itself keeps a list of the ranks that have failed."""
         if self._tolerant:
             self.comm.Ack_failed()
             everyone, failed = self.comm.Get_group(), self.comm.Get_failed()
@@ -348,6 +392,7 @@ class Monitor:
             everyone.Free()
 
     def _find_the_dead(self, now: float) -> None:
+        """Look for deaths in every way that there is, and warn of each new one or plan an abort."""
         self._ask_mpi_for_the_dead()
         if not self._tolerant:
             for rank, error in self._mailbox.errors.items():
@@ -365,6 +410,7 @@ class Monitor:
             # With no MPI_Finalize after a death, ranks that leave look like more deaths.
             is_leaving = bool(self._noted_dead) and self._leaving_since is not None
             self._noted_dead.add(rank)
+            # Only one rank warns.
             if self.liveness.next_alive(rank) == self._rank and not is_leaving:
                 me = self.job_ranks[self._rank]
                 log.warning("mpirpc: rank %d: %s %s", me, self.name(rank), died[rank].reason)
@@ -372,7 +418,11 @@ class Monitor:
                 self._plan_abort(rank, now)
 
     def _look_at_neighbour(self) -> None:
-        # srun does not end a job that has lost a task, and MPICH does not notice.
+        """Check the process of the nearest living rank before this one on the same host.
+
+        Nothing else may notice its death: srun does not end a job that has lost a task, and MPICH
+        reports no error.
+        """
         rank = next((r for r in self._neighbours if r not in self.liveness.news.died), None)
         state = None if rank is None else self._processes[rank].state()
         self._stopped = rank if state == "stopped" else None

@@ -1,6 +1,11 @@
-"""The one thread that steps every monitor. It exists only while a monitored team is open.
+"""The one thread that polls every monitor, and what other threads ask of it.
 
-`_lock` guards which teams each monitor has, and the thread.
+The thread exists only while a monitored team is open. It polls five times a second, and much faster
+while a roll call is under way. It also watches the one MPI call that blocks
+(`watch_blocking_call`). When the rank exits or aborts the job, the thread that does so polls the
+monitors itself.
+
+`_lock` guards which teams each monitor has, and `_thread`.
 """
 
 from __future__ import annotations
@@ -28,15 +33,24 @@ _POLLING_TICK = 0.005
 _SECONDS_TO_JOIN_AN_ABORT = 1.5
 
 monitors: dict[tuple[int, ...], Monitor] = {}  # by their ranks in COMM_WORLD
-has_left = False  # an atexit handler can still open teams, but nothing monitors them
+has_left = False  # the final barrier is over; teams opened after it are not monitored
 _lock = threading.Lock()
 _thread: _MonitorThread | None = None
+_blocking_calls: dict[int, _BlockingCall] = {}  # by the thread that is inside each
+
+
+@dataclasses.dataclass
+class _BlockingCall:
+    wait: registry.Wait
+    began: float
+    timeout: float
+    warnings: int = 0
 
 
 class _MonitorThread(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name=registry.MONITOR_THREAD, daemon=True)
-        self.alarm = threading.Event()
+        self.alarm = threading.Event()  # ends the thread's sleep early
         self.is_wanted = True
 
     def run(self) -> None:
@@ -64,6 +78,7 @@ class _MonitorThread(threading.Thread):
 
 
 def add(monitor: Monitor, team: registry.Listed) -> None:
+    """Have `monitor` watch for this team, and start the thread if it is not running."""
     global _thread
     with _lock:
         ending.set_final_barrier(_leave)
@@ -77,11 +92,12 @@ def add(monitor: Monitor, team: registry.Listed) -> None:
             try:
                 thread.start()
             except RuntimeError:
-                return  # in an atexit handler, from Python 3.12
+                return  # from Python 3.12, no thread can be started in an atexit handler
             _thread = thread
 
 
 def remove(monitor: Monitor, team: registry.Listed) -> None:
+    """Undo `add`. A monitor rests after its last team, and the thread ends when all rest."""
     with _lock:
         del monitor.teams[team.id]
         if monitor.teams or has_left:
@@ -97,7 +113,7 @@ def remove(monitor: Monitor, team: registry.Listed) -> None:
 def roll_call(
     monitor: Monitor, ranks: Sequence[int], team: TeamId, timeout: float, full: bool
 ) -> dict[int, Report]:
-    """The reports of those of `ranks` that answer in time."""
+    """Return the reports of those of `ranks` that answer within `timeout`, by rank."""
     if has_left or not ranks:
         return {}
     return _collect(monitor, monitor.ask(ranks, team, full), ranks, team, timeout, full)
@@ -105,6 +121,7 @@ def roll_call(
 
 @interrupts.uninterruptible
 def _on_rank_zero(function: Callable[..., object], *args: object) -> Any:
+    """Have rank 0's monitor call a function of `terminal.py`. Raises OSError if it cannot."""
     for monitor in monitors.copy().values():
         if monitor.teams and 0 in monitor.job_ranks and not has_left:
             rank = monitor.job_ranks.index(0)
@@ -121,6 +138,7 @@ def _on_rank_zero(function: Callable[..., object], *args: object) -> Any:
 def _collect(
     monitor: Monitor, number: int, ranks: Sequence[int], team: TeamId, timeout: float, full: bool
 ) -> dict[int, Any]:
+    """Wait for the answers to the roll call or request with this number, and return them."""
     try:
         if (thread := _thread) is not None:
             thread.alarm.set()
@@ -150,6 +168,7 @@ def _take_thread() -> _MonitorThread | None:
 
 
 def _end_others(status: int) -> None:
+    """Make every other rank exit with `status`. Under ULFM, MPI_Abort ends only its caller."""
     everyone, end = list(monitors.values()), time.monotonic() + _SECONDS_TO_JOIN_AN_ABORT
     for monitor in everyone:
         monitor.announce_abort(status)
@@ -162,7 +181,11 @@ def _end_others(status: int) -> None:
 
 
 def _leave() -> None:
-    """Wait for the other ranks here, where that can be monitored, and not in MPI_Finalize."""
+    """Wait until every other rank has reached its end too.
+
+    MPI_Finalize would wait for them as well, but inside it this rank could neither answer a roll
+    call nor notice a death.
+    """
     global has_left
     with _lock:
         thread = _take_thread()
@@ -174,19 +197,14 @@ def _leave() -> None:
     has_left = True
 
 
-@dataclasses.dataclass
-class _BlockingCall:
-    wait: registry.Wait
-    began: float
-    timeout: float
-    warnings: int = 0
-
-
-_blocking_calls: dict[int, _BlockingCall] = {}  # by thread
-
-
 @contextlib.contextmanager
 def watch_blocking_call(wait: registry.Wait, timeout: float | None) -> Iterator[None]:
+    """Have the monitor's thread watch a block that makes a communicator with a blocking MPI call.
+
+    Nothing can make that call return early, so it cannot raise a DeadlineError. Every member has
+    promised to enter it, so it takes long only if a member freezes or MPI is at fault. The thread
+    then warns, and ends the job once `timeout` has passed as well.
+    """
     thread, began = threading.get_ident(), time.monotonic()
     try:
         registry.waits[thread] = (wait, began)

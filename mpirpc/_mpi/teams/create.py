@@ -1,9 +1,20 @@
-"""Opens teams: makes the communicator and finds the monitor, with a deadline on every step.
+"""Opens teams: makes the communicator and finds the monitor, with a deadline on every wait.
 
-Making a team is its collective number 0, so that a timeout names the ranks that did not come. That
-takes a monitor: the first time that some ranks meet, only the deadline is there.
+There is one way for each situation:
 
-Each way to open one is a generator of what to wait for, which `opening` runs.
+    _alone                      a team of one rank, which needs no monitor
+    _from_all                   all ranks of a communicator, which is duplicated without blocking
+    _from_monitor               some ranks of a monitor, through which they first shake hands
+    _from_some_without_monitor  some ranks that have never met, on a thread that may block
+
+Each way is a generator that yields a test for everything that it must wait for, and `opening.py`
+runs it. A generator can be continued by another thread if its caller gives up.
+
+Making a team counts as its collective number 0, so that a timeout can name the ranks that did not
+come. Naming them takes a monitor, so the first time that some ranks meet there is only the
+deadline.
+
+There is no lock: the members open their teams one at a time, and in the same order.
 """
 
 from __future__ import annotations
@@ -34,16 +45,24 @@ if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
     from mpirpc._mpi.registry import TeamId
 
-# On a monitor's communicator, whose mailbox has tag 0. Tags may end at 32767.
+# The tags on a monitor's communicator, where MPI guarantees only those up to 32767. The mailbox has
+# tag 0, and the greetings of a new monitor have 1. Then come `_TAGS` pairs, one of which a new team
+# uses for its handshake and its communicator. The rest are for the flows of `p2p.py`.
 _GREETING_TAG = 1
 _TAGS = 16000
 FIRST_SPARE_TAG = 2 * _TAGS + 2
+# A hash of the team's id, and the message's place in the handshake.
+# For `create_subset`. It lies between ANY_TAG and the tags of Open MPI's collectives, whose
+# messages would fail after any rank's death.
+_HIDDEN_TAG = -5
 _HANDSHAKE = struct.Struct("qB")
 _NOTHING = bytearray()
-_PROCESS_BYTES = 256
+_ROLL, _HERE, _GO = range(3)  # the three messages of the handshake
+_PROCESS_BYTES = 256  # room for a pickled `Process`
 
 _local_ids = itertools.count()
-_duplications: dict[int, deque[_Duplication]] = {}  # under way or owed, by the id of their original
+# By the `id` of a communicator: its duplications that are under way or have yet to start.
+_duplications: dict[int, deque[_Duplication]] = {}
 
 
 def open_team(
@@ -56,9 +75,13 @@ def open_team(
 ) -> Team:
     """Make a team of `comm`, by default the job, or of only these `ranks` of it, in this order.
 
-    The members call this, and nobody else. They open their teams in the same order. So each
-    attempt that one gives up fails one attempt of every other, and none is paired with the wrong
-    call. Where any attempt is as good as the next, as for a constructor, pass `may_retry`.
+    The members call this, and nobody else. All of them must open their teams in the same order,
+    since the n-th attempt of one member pairs with the n-th attempt of every other. If one gives
+    up, that attempt fails on all, also on those that come later. So no attempt is paired with the
+    wrong call.
+
+    Pass `may_retry` where any attempt is as good as the next, as for a constructor. A member that
+    missed an attempt can then join the others' next one.
     """
     world = library.start().COMM_WORLD
     if ending.is_forked():
@@ -88,12 +111,12 @@ def open_subteam(parent: Team, ranks: Sequence[int], purpose: str) -> Team:
 
 
 def _local_id() -> TeamId:
-    """The id of a team that has no monitor."""
+    """Return an id that only this rank knows, for a team that has no monitor, or none yet."""
     return (0, next(_local_ids))
 
 
 def _job_ranks_of(comm: Comm) -> tuple[int, ...]:
-    """The rank in COMM_WORLD of each rank of `comm`."""
+    """Return the rank in COMM_WORLD of each rank of `comm`."""
     mpi = library.start()
     if not isinstance(comm, mpi.Intracomm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
@@ -109,14 +132,17 @@ def _job_ranks_of(comm: Comm) -> tuple[int, ...]:
 
 
 def _alone(team: Team, comm: Comm) -> Waits:
-    """Even this can wait: Open MPI makes no communicator while an earlier one lacks a rank."""
+    """Open a team of one rank.
+
+    Even this can wait: Open MPI makes no communicator while an earlier one still lacks a rank.
+    """
     team.join()
     team.comm, request = comm.Idup()
     yield request.Test
 
 
 def _from_all(team: Team, comm: Comm) -> Waits:
-    """Every rank of `comm` calls this."""
+    """Open a team of every rank of `comm`, and make their monitor if they have none."""
     key = tuple(team.job_ranks)
     if team.size == 1:
         yield from _alone(team, comm)
@@ -133,9 +159,9 @@ def _from_all(team: Team, comm: Comm) -> Waits:
 
 
 def _from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Waits:
-    """Only these ranks of `comm` call this."""
+    """Open a team of these ranks of `comm`, on any monitor that has all of them."""
     members = set(team.job_ranks)
-    key = min(
+    key = min(  # `min`, so that every member picks the same monitor
         (key for key in monitor_thread.monitors.copy() if members.issubset(key)), default=None
     )
     if team.size == 1:
@@ -151,7 +177,11 @@ def _from_some(team: Team, comm: Comm, ranks: Sequence[int]) -> Waits:
 
 
 def _from_some_without_monitor(team: Team, comm: Comm, ranks: Sequence[int]) -> Waits:
-    """These ranks of `comm` share no monitor, and MPI has no call for them that does not block."""
+    """Open a team of these ranks of `comm`, which share no monitor.
+
+    MPI has only a blocking call to make a communicator of some ranks. So a thread makes that call,
+    while this one waits with a deadline.
+    """
     made: Future[Comm] = Future()
 
     def create() -> None:
@@ -171,27 +201,37 @@ def _from_some_without_monitor(team: Team, comm: Comm, ranks: Sequence[int]) -> 
 
 
 def _from_monitor(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> Waits:
-    """Only these ranks of the monitor call this."""
+    """Open a team of these ranks of the monitor. Only they call this.
+
+    The call that makes their communicator blocks, and has no deadline. So a handshake, which has
+    one, first makes sure that all members are here:
+
+        leader  -- ROLL -->  member
+        leader  <-- HERE --  member
+        leader  --- GO --->  member     and then all enter the blocking call
+
+    It is the leader that begins. If the members did, it could take the message of a rank that has
+    come and given up for that of one that is waiting.
+    """
     if monitor is None or team.size == 1:
         yield from _alone(team, library.start().COMM_SELF)
         return
     team.join(monitor, ranks)
     comm, tag = monitor.comm, 2 + 2 * (hash(team.id) % _TAGS)
     leader, *others = ranks
-
-    # Create_group has no deadline, so first make sure that all are here. The leader opens the
-    # exchange, or it would take a rank that has come and given up for one that is waiting.
-    peers = others if team.rank == 0 else [leader]
-    for turn in range(3):
-        word = _HANDSHAKE.pack(hash(team.id), turn)
-        if team.rank == 0 and turn == 2:  # one may have answered, and given up since
+    is_leader = team.rank == 0
+    peers = others if is_leader else [leader]
+    for kind in (_ROLL, _HERE, _GO):
+        message = _HANDSHAKE.pack(hash(team.id), kind)
+        if is_leader and kind == _GO:  # a member may have answered, and given up since
             monitor.take_news()
             yield lambda: team.quitter() is None
-        if (team.rank == 0) == (turn != 1):
-            yield _all_of([comm.Isend(word, peer, tag) for peer in peers])
+        is_from_leader = kind != _HERE
+        if is_leader == is_from_leader:
+            yield _all_of([comm.Isend(message, peer, tag) for peer in peers])
         else:
-            has_heard = _listen(comm, list(peers), tag, word)
-            yield opening.GoSignal(has_heard) if turn == 2 else has_heard
+            has_heard = _listen(comm, list(peers), tag, message)
+            yield opening.GoSignal(has_heard) if kind == _GO else has_heard
     # Not on the parent's communicator: Open MPI would send messages there that receives can match.
     wait = registry.Wait(team.id, team.purpose, "Create_group", 0, team.job_ranks)
     with monitor_thread.watch_blocking_call(wait, team.timeout):
@@ -202,17 +242,19 @@ def _all_of(requests: list[Request]) -> Callable[[], bool]:
     return functools.partial(library.start().Request.Testall, requests)
 
 
-def _listen(comm: Comm, peers: list[int], tag: int, word: bytes) -> Callable[[], bool]:
-    """A test of whether all `peers` have said `word`.
+def _listen(comm: Comm, peers: list[int], tag: int, expected: bytes) -> Callable[[], bool]:
+    """Return a test of whether all `peers` have sent the `expected` message of a handshake.
 
-    A team that timed out may have had the same tag. So post no receive, and skip other words.
+    Two teams can have the same tag. So this skips any message that a failed team has left behind.
+    It also probes instead of posting a receive, which after a timeout would take a later team's
+    message.
     """
-    heard = bytearray(len(word))
+    heard = bytearray(len(expected))
 
     def has_heard_all() -> bool:
         while peers and (message := comm.Improbe(peers[-1], tag)):
             message.Recv(heard)
-            if heard == word:
+            if heard == expected:
                 peers.pop()
         return not peers
 
@@ -225,9 +267,9 @@ def _abort_unless(made: Future[Comm], purpose: str) -> None:
 
 
 class _Duplication:
-    """One duplication, which starts when those before it on the same communicator have ended.
+    """One `Idup`, which starts only when the earlier ones of the same communicator have ended.
 
-    A rank that gave up waiting leaves one behind, and Open MPI hangs on two at a time.
+    A rank that gave up waiting leaves its `Idup` running, and Open MPI hangs on two at a time.
     """
 
     comm: Comm
@@ -240,7 +282,7 @@ class _Duplication:
 
     def is_made(self) -> bool:
         while self in self._queue:
-            first = self._queue.popleft()  # for good, if MPI raises
+            first = self._queue.popleft()  # so that it is dropped if MPI raises
             if first._request is None:
                 first.comm, first._request = self._original.Idup()
             if not first._request.Test():
@@ -260,9 +302,10 @@ def _duplicate(comm: Comm) -> Generator[Callable[[], object], None, Comm]:
 def _new_monitor(
     team: Team, comm: Comm
 ) -> Generator[Callable[[], object], None, tuple[Monitor, Comm]]:
-    """A monitor, and the team's communicator.
+    """Make the monitor of these ranks. The generator returns it, and the team's communicator.
 
-    Only the first step is on `comm`, where the program may go on if it gives up waiting.
+    Only the first duplication uses `comm`. The program may go on to use `comm` if it gives up
+    waiting, while a thread continues with the rest of this.
     """
     own = yield from _duplicate(comm)
     mine = pickle.dumps(tuple(Process.current())).ljust(_PROCESS_BYTES)
@@ -275,7 +318,8 @@ def _new_monitor(
         own, for_barriers, team.job_ranks, [Process(*pickle.loads(row.data)) for row in joined]
     )
 
-    # Connections are made on first use, which takes progress that a resting rank does not make.
+    # MPI connects two ranks on first use, which needs both to poll. A resting rank does not poll,
+    # so the connections for heartbeats are made now.
     greetings = [own.Isend(_NOTHING, rank, _GREETING_TAG) for rank in monitor.liveness.listeners]
     greetings += [own.Irecv(_NOTHING, rank, _GREETING_TAG) for rank in monitor.liveness.subjects]
     yield _all_of(greetings)
@@ -285,11 +329,18 @@ def _new_monitor(
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm
 
-_HIDDEN_TAG = -5  # between ANY_TAG and the tags of Open MPI's collectives, which a death would fail
-
 
 def create_subset(comm: Comm, ranks: Sequence[int], tag: int | None) -> Comm:
-    """`tag` is None for a communicator of the program's own."""
+    """Return a communicator of these ranks of `comm`. Only they call this, and it blocks.
+
+    `tag` is a free tag on `comm`, or None if `comm` is the program's own, where no tag is free.
+
+    Open MPI's two public calls for this both fall short. `Create_from_group` is missing under UCX,
+    and hangs if another thread polls meanwhile. `Create_group` sends on the parent, where a receive
+    with ANY_TAG takes its messages, and it refuses a parent that has a dead rank. So in those two
+    cases we call the private function behind it. That function accepts the negative tags that no
+    receive matches, and asks nothing of the ranks that stay out.
+    """
     mpi, everyone = library.start(), comm.Get_group()
     members = everyone.Incl(list(ranks))
     try:
@@ -308,7 +359,7 @@ def create_subset(comm: Comm, ranks: Sequence[int], tag: int | None) -> Comm:
 
 @functools.cache
 def open_mpi_create_group() -> Callable[..., int] | None:
-    """`ompi_comm_create_group`, in the versions whose signature and handles are known."""
+    """Return `ompi_comm_create_group`, or None unless this is an Open MPI whose ABI we know."""
     mpi = library.start()
     vendor, version = mpi.get_vendor()
     if vendor != "Open MPI" or version[0] not in (4, 5):

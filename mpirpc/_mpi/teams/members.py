@@ -1,4 +1,8 @@
-"""What `comm=` may be, and which ranks of the job torch.distributed's ranks are."""
+"""Turns the `comm=` argument of a public function into a team of the right ranks.
+
+`comm` may be an mpi4py communicator, a process group of torch, or a list of ranks of the job. A
+process group needs translating, since torch.distributed may number its ranks differently from MPI.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +23,10 @@ Members: TypeAlias = "Comm | dist.ProcessGroup | Sequence[int]"
 
 
 def in_job(torch_ranks: Sequence[int]) -> list[int]:
-    """Ranks of torch's default group, which `mpi://?ranks=` numbers anew, as ranks of the job.
+    """Translate ranks of torch's default group into ranks of the job.
 
-    A group that met without mpirpc's help is taken to number its ranks as MPI does.
+    The two differ under `mpi://?ranks=`. A default group that was made without mpirpc's help is
+    taken to number its ranks as MPI does.
     """
     world: Any = dist.group.WORLD if dist.is_initialized() else None
     team = getattr(world, "_team", None)  # of mpirpc's own backend
@@ -34,6 +39,7 @@ def in_job(torch_ranks: Sequence[int]) -> list[int]:
 
 
 def check_own(torch_rank: int, job_rank: int) -> None:
+    """Raise a ValueError if `in_job` gets this rank wrong, and so cannot be trusted for others."""
     if in_job([torch_rank]) != [job_rank]:
         raise ValueError(
             f"rank {job_rank} of the job is rank {torch_rank} to torch.distributed, and mpirpc "
@@ -43,7 +49,7 @@ def check_own(torch_rank: int, job_rank: int) -> None:
 
 
 def listed(comm: object, job_rank: int, job_size: int) -> list[int] | None:
-    """The ranks of a process group or a list, in the job. None for anything else."""
+    """Return the job's ranks in a process group or a list, or None if `comm` is neither."""
     if isinstance(comm, dist.ProcessGroup):
         check_own(dist.get_rank(), job_rank)
         return in_job(dist.get_process_group_ranks(comm))
@@ -69,6 +75,7 @@ def open_team_of(
     *,
     may_retry: bool = False,
 ) -> Team:
+    """Like `open_team`, for any kind of `comm`."""
     job = library.start().COMM_WORLD
     if (ranks := listed(comm, job.rank, job.size)) is not None:
         return open_team(purpose, None, timeout, ranks=ranks, may_retry=may_retry)

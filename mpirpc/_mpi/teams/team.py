@@ -1,9 +1,14 @@
-"""A private communicator whose waits have deadlines. Every subsystem talks through one.
+"""A team: a private communicator whose waits have deadlines. Every subsystem talks through one.
 
-One thread at a time may run a team's collectives; `wait` may be called from any. Ranks are the
-team's own in arguments and results, and those of COMM_WORLD in messages to people.
+A wait first only polls, since most end within microseconds. One that lasts longer goes on in
+`SlowWait`, which naps, looks out for lost ranks, and at the deadline holds a roll call to name the
+ranks that never came.
 
-A signal's handler runs only while a collective naps, where its buffers are kept if it raises.
+There is no lock. One thread at a time may run a team's collectives, and any thread may `wait`.
+Arguments and results number ranks as the team does, and messages to people as COMM_WORLD does.
+
+The collectives here are critical sections (see `_process/interrupts.py`). A signal's handler runs
+only while one naps, and if the handler raises, the buffers that MPI still holds are kept alive.
 """
 
 from __future__ import annotations
@@ -36,6 +41,11 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 1800.0
 
+_LOOK_SECONDS = 0.1  # between two looks for lost ranks
+# What a rank sent before it exited may arrive this long after the news of its exit.
+_SECONDS_IN_FLIGHT = 2.0
+_RANKS_ASKED_AT_ONCE = 8
+
 
 class Team(Membership):
     """Some ranks of the job, on a communicator that nothing else uses.
@@ -58,9 +68,11 @@ class Team(Membership):
 
     @uninterruptible
     def close(self, clean: bool = True) -> None:
-        """Free the communicator, unless messages may be on their way: a later one would get them.
+        """Close the team. Pass `clean=False` if messages may still be on their way.
 
-        Closing the last team waits for the monitor's thread, and so for its callbacks.
+        The communicator is freed only if `clean` is set and no wait has failed. Otherwise MPI could
+        reuse it for a later team, which would receive the old messages. Closing the last team waits
+        for the monitor's thread, and so for any `on_lost` callback that is running.
         """
         if ending.is_forked() or library.start().Is_finalized():
             return
@@ -81,11 +93,18 @@ class Team(Membership):
         peers: Sequence[int] | None = None,
         keep: object = None,
     ) -> None:
-        """Wait for requests of the collective last entered, or for messages to or from `peers`.
+        """Wait for the requests of the collective last entered, or for messages with `peers`.
 
-        `peers` has one rank for each request, or else all the ranks that could complete them; empty
-        means any. `timeout` overrides the team's. If the wait fails, with DeadlineError or
-        WorkerLostError, `keep` (the buffers) lives on for good.
+        Args:
+            requests: MPI's requests, all of which must complete.
+            operation: Names the wait in errors and in roll calls.
+            timeout: Overrides the team's.
+            peers: None for a collective. For messages, either one rank for each request, or all
+                the ranks that could complete them. An empty list means any rank.
+            keep: The buffers. MPI cannot give them back if the wait fails, so they are leaked.
+
+        Raises:
+            DeadlineError, WorkerLostError: Time ran out, or an awaited rank is gone.
         """
         test_all = self._test_all
         self._wait(lambda: test_all(requests), operation, timeout, peers, keep, requests)
@@ -99,7 +118,10 @@ class Team(Membership):
         peers: Sequence[int] | None = None,
         keep: object = None,
     ) -> None:
-        """Like `wait`, with the caller's own test. Any one of `peers` could make it pass."""
+        """Like `wait`, but poll `done` until it returns a true value.
+
+        Any one of `peers` could make that happen.
+        """
         self._wait(done, operation, timeout, peers, keep, ())
 
     def _wait(
@@ -126,7 +148,9 @@ class Team(Membership):
             quarantine.leak((done, keep))
             if lost := SlowWait(self, operation, peers, requests).blame(error):
                 raise lost from error
-            # Being asked tells the others to keep their communicators too. A timeout has asked.
+            # The others must not free a communicator that holds this collective's messages. Asking
+            # for their counts tells them so. A timeout has asked already, and they learn of a loss
+            # or of a quitter by themselves.
             is_news = not (isinstance(error, DeadlineError) or self.has_losses() or self.quitter())
             if peers is None and is_news:
                 others = [rank for rank in range(self.size) if rank != self.rank]
@@ -140,8 +164,12 @@ class Team(Membership):
 
     @uninterruptible
     def all_come_within(self, seconds: float) -> bool:
-        """A last barrier, which others may never enter. True on any rank means that all have."""
-        if library.tolerates_faults():  # there, one that fails holds up all later messages
+        """Enter a last barrier, which the others may never enter, and wait for at most `seconds`.
+
+        True means that every rank has entered it. The team is of no further use either way.
+        """
+        # Under ULFM, a barrier that fails would hold up all later messages on the communicator.
+        if library.tolerates_faults():
             return False
         self._clean = False
         request = self.comm.Ibarrier()
@@ -169,7 +197,7 @@ class Team(Membership):
 
     @uninterruptible
     def gather(self, value: Any, operation: str, root: int = 0) -> list[Any] | None:
-        """Every rank's value on `root`, and None elsewhere."""
+        """Return every rank's value on `root`, and None on the other ranks."""
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         mine = np.array([len(data)], np.int64)
         sizes = np.zeros(self.size if self.rank == root else 0, np.int64)
@@ -183,7 +211,7 @@ class Team(Membership):
 
     @uninterruptible
     def broadcast(self, value: Any, operation: str, root: int = 0) -> Any:
-        """The value of `root`, on every rank."""
+        """Return the value of `root`, on every rank."""
         data = bytearray(pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.rank == root else b"")
         size = np.array([len(data)], np.int64)
         self.enter(operation)
@@ -204,14 +232,12 @@ if TYPE_CHECKING:
     from mpirpc._mpi.health.membership import Membership
     from mpirpc._mpi.library import Request
 
-_LOOK_SECONDS = 0.1
-# What a rank sent before it exited may arrive after the news of its exit.
-_SECONDS_IN_FLIGHT = 2.0
-_RANKS_ASKED_AT_ONCE = 8
-
 
 class SlowWait:
-    """One wait: for the team's last collective, or for messages with `peers`."""
+    """The slow part of one wait, which looks out for lost ranks and explains a timeout.
+
+    The wait is for the team's last collective if `peers` is None, and otherwise for messages.
+    """
 
     def __init__(
         self,
@@ -225,16 +251,18 @@ class SlowWait:
         self._operation = operation
         self._peers = None if peers is None else peers or range(team.size)
         self._collective = team.collectives if peers is None else None
+        # If each request has its own peer, we can tell exactly which peers are still awaited.
         self._is_paired = peers is not None and len(peers) == len(requests) > 0
-        self._did_their_part: set[int] = set()  # exited, but after doing their part
-        self._deserted_since: float | None = None
+        self._did_their_part: set[int] = set()  # ranks that exited after entering the collective
+        self._deserted_since: float | None = None  # when an awaited peer was first seen to be gone
         self._me = f"rank {team.job_ranks[team.rank]}"
 
     @uninterruptible
     def wait(self, done: Callable[[], object], began: float, timeout: float | None) -> None:
-        """Return when `done`, or raise."""
+        """Nap until `done` returns a true value. Raise at the deadline, or if a rank is lost."""
         team, thread = self._team, threading.get_ident()
         deadline = math.inf if timeout is None else began + timeout
+        # Only the opening of a team, which is its collective number 0, warns while it waits.
         reminder = began + launcher.warn_after() if self._collective == 0 else math.inf
         look = began
         wait = registry.Wait(
@@ -255,21 +283,23 @@ class SlowWait:
                         reminder += now - began
                         log.warning(
                             "mpirpc: %s: has waited %.0f s for every rank to arrive at %s",
-                            *(self._me, now - began, self._operation),
+                            self._me,
+                            now - began,
+                            self._operation,
                         )
                 nap(now - began)
         finally:
             registry.waits.pop(thread, None)
 
     def blame(self, error: BaseException) -> WorkerLostError | None:
-        """The error to raise in place of one from MPI, if the cause is a rank's death."""
+        """Return the error to raise in place of MPI's if a rank's death caused it, or else None."""
         mpi = library.start()
         if not isinstance(error, mpi.Exception) or not library.tolerates_faults():
             return None
         failures = (mpi.ERR_PROC_FAILED, mpi.ERR_PROC_FAILED_PENDING, mpi.ERR_IN_STATUS)
         if error.Get_error_class() not in failures:
             return None
-        deadline = time.monotonic() + _SECONDS_IN_FLIGHT  # the monitor finds out at its next step
+        deadline = time.monotonic() + _SECONDS_IN_FLIGHT  # the monitor finds out at its next poll
         while not (dead := self._team.dead()) and time.monotonic() < deadline:
             time.sleep(0.02)
         concerned = [rank for rank in dead if self._peers is None or rank in self._peers]
@@ -279,6 +309,7 @@ class SlowWait:
         return self._lost(rank, dead[rank])
 
     def _awaited(self) -> list[int]:
+        """Return the other ranks that this wait may still depend on."""
         team = self._team
         if self._peers is None:
             ranks: Sequence[int] = range(team.size)
@@ -290,10 +321,12 @@ class SlowWait:
         return [rank for rank in dict.fromkeys(ranks) if rank != team.rank]
 
     def _check_for_losses(self, now: float, near_deadline: bool) -> None:
+        """Raise if a rank that this wait needs has given up, died or exited."""
         team = self._team
         if (quitter := team.quitter()) is not None:
             timed_out = quitter[1]
-            # A rank that has waited as long for a third one can say more at its own deadline.
+            # If both ranks have been waiting for a third, this one's own timeout is about to name
+            # it, which is the more useful error.
             if not (timed_out and near_deadline):
                 raise (DeadlineError if timed_out else MpirpcError)(
                     f"{self._me}: {self._operation} cannot finish: {self._gave_up(*quitter)}"
@@ -328,6 +361,7 @@ class SlowWait:
         )
 
     def _is_behind(self, count: int | None) -> bool:
+        """Return whether a rank that has entered `count` collectives has yet to enter this one."""
         # A rank that does not know the team has not arrived to make it, or closed it long ago.
         return self._collective == 0 if count is None else count < (self._collective or 0)
 
@@ -336,6 +370,7 @@ class SlowWait:
         return WorkerLostError(f"{self._me}: {self._operation} cannot finish: {name} {reason}")
 
     def _explain(self, timeout: float) -> str:
+        """Return the message of a timeout. If the team is monitored, this holds a roll call."""
         team, awaited = self._team, self._awaited()
         text = f"{self._me}: {self._operation} timed out after {timeout:g} s"
 
@@ -345,7 +380,8 @@ class SlowWait:
         if not awaited:
             return text
         if not team.is_monitored:
-            return f"{text}, waiting for {'one or more of ' * (len(awaited) > 1)}{names(awaited)}"
+            some_of = "one or more of " if len(awaited) > 1 else ""
+            return f"{text}, waiting for {some_of}{names(awaited)}"
         if self._collective is None:
             return f"{text}, waiting for {names(awaited)}\n{diagnosis.describe(team, awaited)}"
         counts = team.counts(awaited)

@@ -1,1 +1,11 @@
-"""Moves bytes between ranks."""
+"""Moves bytes between the ranks of a team.
+
+    RPC                        channel.py, with outbox.py and inbox.py
+    the backend's collectives  collectives.py and rounds.py
+    its sends and receives     p2p.py
+    resharding                 exchange.py
+
+Large RPC messages, resharding and the backend's large sends from a GPU travel as flows. `flows.py`
+opens one, which is of the kind in `bulk.py` or in `staged.py`. `routes.py` picks the path of a
+GPU's bytes, and `failures.py` tells the other ranks when one gives up.
+"""

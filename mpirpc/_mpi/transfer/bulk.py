@@ -1,13 +1,31 @@
-"""Moves large buffers between two ranks, for RPC, the backend and resharding.
+"""Flows of host memory: large buffers that move between two ranks with no copy of ours.
 
-A flow carries a list of buffers, straight from and into their memory. Its pieces have a tag that
-no other flow between the two ranks has at the time, so a flow that fails cannot shift the data of
-a later one. Only a few pieces are posted at a time. MPI searches its posted requests one by one,
-and each send to a rank that is not polling takes a buffer from a pool that all peers share.
+A flow cuts a list of buffers into pieces, and sends each piece as one MPI message. Both ends must
+know the sizes beforehand. For RPC, an announcement on the channel tells the receiver.
 
-`post_whole` is for the backend's messages, which must stay one MPI message each.
+    HostOutflow                              HostInflow
+    sending     ---- piece 0 (Issend) --->   receiving, straight into its buffers
+       |        ---- piece 1 ------------>      |
+       |              ...                       |     at most 8 pieces are posted at a time
+       v        ---- piece n ------------>      |
+    judging     ---- verdict (1 byte) --->      |     only if the flow is guarded
+       v                                        v
+    done                                     done; `is_intact` holds the verdict
 
-One thread at a time may use a flow. Its owner calls `advance` until that is true, or `abandon`.
+Why pieces? One message could not be drained by a receiver that has no memory for it, and its sender
+would wait for ever. With pieces, the receiver needs room for only one (see `Sink`). Only a few are
+posted at a time, because MPI searches its posted requests one by one, and because each send to a
+rank that is not polling takes a buffer from a pool that all peers share. The pieces have a tag that
+no other flow between the two ranks has at the time, so a flow that fails cannot shift the data of a
+later one.
+
+Why a verdict? The sender lends MPI the program's own tensors, and the program may resize one, or
+write to it after its call has timed out. A send cannot be cancelled. So the sender finishes the
+flow, with empty pieces in place of freed memory, and then says whether the data can be trusted.
+
+`flows.py` opens a flow, and describes the interface. There is no lock: one thread at a time may use
+a flow. The backend's sends and collectives on the CPU use no flows. Its sends use only
+`post_whole`, at the end of this file.
 """
 
 from __future__ import annotations
@@ -25,15 +43,17 @@ from mpirpc._mpi import library
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
 
-TAGS = 32768  # all that MPI guarantees
-PIECE_BYTES = 16 << 20  # at most, so that a rank with no memory for a flow can still drain it
+TAGS = 32768  # the number of tags that every MPI has
+PIECE_BYTES = 16 << 20  # at most; the size of a `Sink`
 _PIECES_IN_FLIGHT = 8
 
 _NOTHING = memoryview(b"")
-_INTACT, _SPOILED = memoryview(b"\1"), memoryview(b"\0")
+_INTACT, _SPOILED = memoryview(b"\1"), memoryview(b"\0")  # the two verdicts
 
 
 class HostFlow:
+    """What both ends share. Methods are few and flat, since each call slows every large message."""
+
     _is_sender: ClassVar[bool]
 
     def __init__(
@@ -48,10 +68,12 @@ class HostFlow:
         self.peer = peer
         self.pieces_moved = self.pieces_in_flight = self._largest_piece = 0
         self._comm, self._tag, self._loans = comm, tag, loans
-        # Synchronous sends, or MPI would buffer small pieces without limit.
+        # Sends are synchronous, or MPI would buffer small pieces without limit.
         self._start: Callable[..., Request] = comm.Issend if self._is_sender else comm.Irecv
         self._requests: deque[Request] = deque()
-        self._pieces: deque[tuple[memoryview, Loan | None]] = deque()  # and whose it is to check
+        # The pieces that are yet to be posted. A piece of a tensor that the program could free
+        # comes with its loan, which the sender checks just before it posts the piece.
+        self._pieces: deque[tuple[memoryview, Loan | None]] = deque()
         for loan in loans:
             view, checked = loan.view, loan if self._is_sender and loan.storages else None
             for at in range(0, len(view), piece_bytes):
@@ -62,16 +84,16 @@ class HostFlow:
             self._pieces.append((memoryview(self._verdict), None))
 
     def is_ready(self) -> bool:
-        """Host memory may be used at once. Only a `GpuFlow` has to wait for its device."""
+        """Return True: host memory can be used at once, with no device to wait for."""
         return True
 
     @property
     def bytes_in_flight(self) -> int:
-        """A rough figure, and at least 1."""
+        """A rough figure, which is at least 1."""
         return max(self._largest_piece * self.pieces_in_flight, 1)
 
     def post(self) -> None:
-        """Post the next pieces and test none. `advance` does this too."""
+        """Post as many pieces as may be in flight, and test none. `advance` does this too."""
         while self._pieces and self.pieces_in_flight < _PIECES_IN_FLIGHT:
             piece, loan = self._pieces.popleft()
             self._largest_piece = max(self._largest_piece, len(piece))
@@ -81,6 +103,7 @@ class HostFlow:
             self.pieces_in_flight += 1
 
     def _move_pieces(self) -> bool:
+        """Post pieces and test the oldest, until one is unfinished. Return whether all are done."""
         requests = self._requests
         while True:
             if self._pieces:
@@ -94,7 +117,7 @@ class HostFlow:
             self.pieces_moved += 1
 
     def abandon(self) -> None:
-        """Give up, as when the peer is lost."""
+        """Give up, as when the peer is lost. MPI may still use the buffers, so they are leaked."""
         quarantine.leak(self)
 
 
@@ -104,6 +127,7 @@ class HostOutflow(HostFlow):
     _is_sender = True
 
     def advance(self) -> bool:
+        """Move what can move now, and return whether the flow has ended."""
         if not self._move_pieces():
             return False
         if not self._owes_verdict:
@@ -111,7 +135,7 @@ class HostOutflow(HostFlow):
         self._owes_verdict = False
         is_unchanged = all(map(Loan.is_unchanged, self._loans))
         self._pieces.append((_INTACT if is_unchanged else _SPOILED, None))
-        self._start = self._comm.Isend  # the peer has just taken all the rest
+        self._start = self._comm.Isend  # safe to buffer: the peer has just taken all the rest
         return self._move_pieces()
 
 
@@ -124,18 +148,21 @@ class HostInflow(HostFlow):
 
     @property
     def is_intact(self) -> bool:
-        """False if the sender's memory was freed or changed, so that the data mean nothing."""
+        """False if the sender's memory was freed or changed, so that the data are worthless."""
         return self._verdict == _INTACT
 
 
 class Sink:
-    """Room for one piece, set aside while there is memory. Its content is never read."""
+    """Room for one piece, through which a flow is drained when there is no memory for it.
+
+    It is set aside beforehand, while there is memory. What is written to it is never read.
+    """
 
     def __init__(self) -> None:
         self._room = memoryview(mmap.mmap(-1, PIECE_BYTES))  # no page is touched until needed
 
     def in_place_of(self, sizes: Iterable[int], piece_bytes: int) -> list[Loan]:
-        """What to give an `Inflow` whose buffers cannot be allocated, so that it is drained."""
+        """Return loans to receive into, in place of buffers of these sizes: one for each piece."""
         cut = functools.cache(lambda length: Loan(self._room[:length]))
         return [
             cut(min(piece_bytes, size - at)) for size in sizes for at in range(0, size, piece_bytes)
@@ -143,7 +170,11 @@ class Sink:
 
 
 def post_whole(start: Callable[..., Request], buffer: memoryview, peer: int, tag: int) -> Request:
-    """Call `Isend` or `Irecv`. Were a huge buffer cut up, another receive could take a piece."""
+    """Post a buffer of any size as one message. `start` is `Isend`, `Issend` or `Irecv`.
+
+    Open MPI refuses counts of 2**31 and over, but cutting the buffer up would let another receive
+    with the same tag take a piece. So a huge buffer goes as one element of a datatype of its size.
+    """
     if len(buffer) <= views.PIECE_BYTES:
         return start(buffer, peer, tag)
     mpi = library.start()

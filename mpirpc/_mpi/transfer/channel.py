@@ -1,12 +1,21 @@
 """Moves RPC messages between ranks, in order between each pair. It does not look inside them.
 
-A small message is one send. A large one is announced that way, and follows as a flow on a second
-communicator. Messages are probed for, not received into posted buffers: on MPICH 5.0 a receive from
-any source never completes if its message has already arrived over the network.
+    send -------> Isend ------------------------------+
+      | (peer is behind)                              +--> probe --> Inbox --> poll
+      +---------> Outbox --> messages, announcements -+                ^
+    send_large -> Outbox --> flow, on a second communicator -----------+
 
-Any thread may send; `_lock` guards the outboxes. One thread at a time may `poll`, which the caller
-sees to. After an exception in `poll` the caller must not poll again. After one in a send, the
-channel reports it and sends nothing more.
+A small message is one send, and in the common case it passes through no queue at either end. A
+large one is announced by a small one, and its buffers follow as a flow. Each peer has an `Outbox`
+for what cannot leave yet, and an `Inbox` for what has begun to arrive but cannot be handed on yet.
+
+Messages are probed for, not received into posted buffers: on MPICH 5.0 a receive from any source
+never completes if its message has already arrived over the network.
+
+Any thread may send; `_lock` guards the outboxes. The lock is reentrant, since a finalizer may send
+in the middle of a send. The caller must see to it that one thread at a time calls `poll`, and that
+none does after an exception in `poll`. After an exception in a send, the channel calls `on_broken`
+and sends nothing more.
 """
 
 from __future__ import annotations
@@ -30,17 +39,28 @@ from mpirpc._mpi.transfer.routes import Routes
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
 
-Arrival = tuple[int, bytes | bytearray, Attachments | None]  # the source comes first
+Arrival = tuple[int, bytes | bytearray, Attachments | None]  # source, message, attachments
 
 _EPOCHS = bulk.TAGS // len(Tags._fields)
+# After a transfer has moved, `wants_polling` stays true for this long, plus the time that the bytes
+# in flight would take at the speed below.
 _PATIENCE_SECONDS = 0.002
 _SLOWEST_BYTES_PER_SECOND = 1e8
 
 
 class Channel:
-    """`order[r]` is the team's rank for the rank that callers know as `r`.
+    """One rank's end, for one `init_rpc`.
 
-    A message may have a token, which `on_unsent` is given if the message never leaves.
+    Args:
+        team: The channel uses its communicator, and a duplicate of it for flows.
+        order: `order[r]` is the team's rank for the rank that callers know as `r`.
+        epoch: The number of the `init_rpc`. It picks the tags, so that a late message of an
+            earlier one is dropped.
+        message_bytes: A longer body goes in the flow, not in the announcement.
+        piece_bytes: The most that one piece of a flow carries.
+        pool: Where the memory for arriving flows comes from.
+        on_unsent: Gets the token of each message that has one and never leaves.
+        on_broken: Gets an exception that has left a send halfway.
     """
 
     def __init__(
@@ -62,7 +82,7 @@ class Channel:
         team.wait([made], "init_rpc")
         self._order = order
         self.routes = Routes(team.rank)
-        self._sources = sorted(range(len(order)), key=order.__getitem__)
+        self._sources = sorted(range(len(order)), key=order.__getitem__)  # the inverse of `order`
         first_tag = len(Tags._fields) * (epoch % _EPOCHS)
         self._tags = Tags(first_tag, first_tag + 1, first_tag + 2)
         self._whole = self._tags.whole
@@ -71,13 +91,16 @@ class Channel:
         self._pool, self._sink = pool, bulk.Sink()
         self._on_unsent, self._on_broken = on_unsent, on_broken
         self._lock = threading.RLock()
-        self._is_open = self._is_sound = True
+        self._is_open = True  # messages are accepted
+        self._is_sound = True  # no exception has left a send halfway
         self._is_advancing = False
         self._lost: set[int] = set()
         self._outboxes: dict[int, Outbox] = {}
-        self._sending: dict[int, Outbox] = {}  # those that are busy
+        self._sending: dict[int, Outbox] = {}  # the outboxes that have work left
         self._inboxes: dict[int, Inbox] = {}  # only those that are not empty
-        self.following: deque[Arrival] = deque()  # the rest of a batch, due before the next `poll`
+        # Messages that arrived in one batch with the one that `poll` returned last. The caller must
+        # take them before it polls again.
+        self.following: deque[Arrival] = deque()
         self._status = mpi.Status()
         self._probe = functools.partial(
             self._comm.Improbe, mpi.ANY_SOURCE, mpi.ANY_TAG, self._status
@@ -86,7 +109,11 @@ class Channel:
         self.bytes_sent = self.bytes_received = 0
 
     def send(self, to: int, message: bytes, token: object = None, is_counted: bool = True) -> bool:
-        """Start to send a small message. False if it must wait for a later `poll`."""
+        """Start to send a small message. Return False if it needs later polls to get out.
+
+        True means that nothing is left to do: the message has left, or it was dropped because the
+        peer is lost or the channel closed. `counts` leaves out a message unless it `is_counted`.
+        """
         with self._lock:
             try:
                 outbox = self._outboxes.get(to) or self._add_outbox(to)
@@ -118,10 +145,11 @@ class Channel:
         token: object,
         ends: Sequence[staged.Ends] = (),
     ) -> None:
-        """Start to send `head + body`, and beside it memory that must stay unchanged.
+        """Start to send `head + body`, and with it `loans`, whose memory must stay unchanged.
 
-        If `is_guarded`, the memory is not ours, and the receiver is told whether it did. `ends`
-        gives the devices of the last loans, if either is a GPU.
+        Pass `is_guarded` if the memory is the program's: the receiver is then told whether it did
+        stay unchanged. If some buffers are on a GPU at either end, they come last, and `ends` gives
+        their source and target devices.
         """
         has_body = len(body) > self._message_bytes
         if has_body:
@@ -144,7 +172,7 @@ class Channel:
                 self._fail(to, error)
 
     def send_later(self, to: int, message: Delayed, size: int, token: object) -> None:
-        """Queue a small message that a GPU has yet to finish."""
+        """Queue a small message whose content a GPU has yet to finish."""
         with self._lock:
             try:
                 outbox = self._outboxes.get(to) or self._add_outbox(to)
@@ -160,6 +188,7 @@ class Channel:
         return self._outboxes.setdefault(to, outbox)
 
     def _admit(self, outbox: Outbox, size: int, token: object, is_counted: bool) -> bool:
+        """Count a message and return True, or report it as unsent if it can no longer leave."""
         if outbox.is_closed or not self._is_open:
             if token:
                 self._on_unsent(token)
@@ -169,7 +198,7 @@ class Channel:
         return True
 
     def _advance(self, to: int, outbox: Outbox) -> bool:
-        """True if the outbox has finished."""
+        """Send what this outbox can send now, and return whether it has finished."""
         self._sending[to] = outbox
         if self._is_advancing:  # a finalizer is sending from the middle of this
             return False
@@ -186,6 +215,7 @@ class Channel:
         return True
 
     def _fail(self, to: int, error: BaseException) -> None:
+        """Handle an exception in a send: lose the peer if it has died, or else break and raise."""
         self._is_advancing = False
         quarantine.leak(error)  # its frames hold whatever was being sent
         if self._is_death(error):
@@ -196,18 +226,22 @@ class Channel:
         raise error
 
     def _is_death(self, error: BaseException) -> bool:
-        """Whether a dead rank caused this, and the job goes on. The monitor says who it was."""
+        """Return whether a dead rank caused this error in a job that goes on without it (ULFM).
+
+        The monitor finds out which rank it was.
+        """
         if isinstance(error, self._mpi.Exception) and library.tolerates_faults():
             self._comm.Ack_failed()
             return True
         return False
 
     def _expect(self, size: int) -> None:
+        """Keep `wants_polling` true for as long as `size` bytes may need to move."""
         until = time.monotonic() + _PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
         self._poll_until = max(self._poll_until, until)
 
     def wants_polling(self, now: float) -> bool:
-        """Whether a transfer is moving, which it does only as fast as it is polled."""
+        """Return whether a transfer is moving, which it does only as fast as it is polled."""
         return now < self._poll_until
 
     @property
@@ -215,18 +249,19 @@ class Channel:
         return bool(self._sending or self._inboxes)
 
     def is_lending(self, to: int) -> bool:
-        """Whether memory is still to be read for this peer."""
+        """Return whether MPI has yet to read some loans that were sent to this peer."""
         return to in self._outboxes and bool(self._outboxes[to].flows)
 
     def counts(self) -> dict[int, int]:
-        """How many counted messages have been sent to each peer."""
+        """Return how many counted messages have been sent to each peer."""
         return {to: outbox.counted for to, outbox in self._outboxes.copy().items()}
 
     def poll(self, looks: int = 2) -> Arrival | None:
-        """Make progress, and return the next whole message, if there is one.
+        """Make progress, and return the next complete message, or None if there is none.
 
-        A probe looks first and makes progress after, so a new message shows at the second. More
-        `looks` notice one sooner than more polls would.
+        `looks` is the number of probes. MPI's probe searches first and makes progress afterwards,
+        so a new message shows only at the second. More looks notice a message sooner than more
+        polls would, since they cost no Python call.
         """
         if self._sending:
             self._advance_outboxes()
@@ -254,7 +289,7 @@ class Channel:
             return source, data, None
         if is_here and tag == self._tags.urgent:
             return source, data, None
-        if tag not in self._tags or source in self._lost:  # such as one of an earlier `init_rpc`
+        if tag not in self._tags or source in self._lost:  # drop it; the tag is of another epoch
             if not is_here:
                 quarantine.leak(request)
             return None
@@ -277,6 +312,7 @@ class Channel:
                     self._fail(to, error)
 
     def _take(self) -> Arrival | None:
+        """Advance the inboxes in turn, until one has a complete message. Return that, or None."""
         for source, inbox in list(self._inboxes.items()):
             try:
                 taken = inbox.take()
@@ -311,7 +347,7 @@ class Channel:
                 self._on_unsent(token)
 
     def send_last(self, peers: Sequence[int], message: bytes) -> None:
-        """Send a message that arrives whatever is stuck before it, and then no other."""
+        """Send each peer a last message, which arrives even if earlier ones are stuck."""
         with self._lock:
             self._is_open = False
             for to in peers:
@@ -324,7 +360,7 @@ class Channel:
                         raise
 
     def close(self, clean: bool) -> None:
-        """Stop using MPI. Nobody may poll during this, or after it."""
+        """Stop using MPI. No thread may poll during this call or after it."""
         with self._lock:
             self._is_open, clean = False, clean and not self.is_busy
             if not self._is_sound:

@@ -1,9 +1,11 @@
 """Collectives on raw memory of any size, for the torch.distributed backend.
 
-Small ones are the MPI library's own, and the rest are those of `rounds.py` and `trees.py`. The
-choice depends only on what all ranks know, so they make the same one.
-One thread at a time may use an instance. The caller keeps all memory alive. If a call fails, it
-keeps that and this instance for good, since MPI cannot cancel a collective.
+This file picks the algorithm. Small collectives are the MPI library's own. Larger ones exchange
+plain messages, either directly or by the rounds and trees of `rounds.py`. The choice depends only
+on what all ranks know, so they all make the same one. docs/distributed.md has it as a table.
+
+There is no lock: one thread at a time may use an instance. The caller keeps all memory alive. If a
+call fails, the caller must leak that memory and the instance, since MPI cannot cancel a collective.
 """
 
 from __future__ import annotations
@@ -40,17 +42,23 @@ if TYPE_CHECKING:
 
 # MPI's own collectives are used up to this many bytes for each rank of the team.
 SMALL_BYTES = 32 << 10
-_NATIVE_RANKS = 8  # a reduction counts no more ranks than this: beyond, the rounds are faster
-# Up to either of these, a tree's fewer messages outweigh the more that its root sends.
+# For a reduction, that limit grows with at most this many ranks. Beyond it, the rounds are faster.
+_NATIVE_RANKS = 8
+# A broadcast takes a tree up to this size, or on up to this many ranks. There, the tree's fewer
+# messages outweigh the extra bytes that its root sends.
 TREE_BYTES, _TREE_RANKS = 512 << 10, 4
-# Large data goes in pieces, each of which ends before its wait begins to nap.
+# Large data goes in pieces, each short enough to arrive before its wait begins to nap.
 PIECE_BYTES = 4 << 20
-_COPIED_WITH_GIL = 64 << 10  # NumPy lets other threads run while it copies, but takes 1 µs to start
+# Larger copies use NumPy, which lets other threads run meanwhile, but takes 1 µs to start.
+_COPIED_WITH_GIL = 64 << 10
 _TESTS_BEFORE_YIELDING = range(32)
 
 
 class Collectives:
-    """Call `begin`, the steps of one operation, and `end`."""
+    """One team's collectives. Call `begin`, then the methods that make up an operation, and `end`.
+
+    An instance is also the `Transport` through which `rounds.py` moves its messages.
+    """
 
     def __init__(self, team: Team) -> None:
         self.team = team
@@ -68,23 +76,27 @@ class Collectives:
         self._scratch = Scratch()
         self._rounds = RoundCollectives(self.rank, self.size, self._scratch)
         self._trees = TreeCollectives(self.rank, self.size, self._scratch)
-        self.relays = self._rounds.relays  # whether the team is too large for direct exchange
+        self.relays = self._rounds.relays  # true in a team too large for direct exchange
+        # Holds the copy that MPI reduces in a small all_reduce.
         self._small = memoryview(bytearray(SMALL_BYTES))
 
     def begin(self, operation: str, timeout: float | None, lent: Sequence[Loan] = ()) -> None:
-        """The caller keeps `lent` up to date. A step raises if one of those is no longer intact."""
+        """Start an operation. `lent` lists the program's memory that the operation uses.
+
+        The caller may change that list meanwhile. A wait raises if a loan in it has been resized.
+        """
         self._operation, self._timeout, self._lent = operation, timeout, lent
         self.team.enter(operation)
 
     def end(self) -> None:
-        """Let go of the operation's memory. One that lent none need not call this."""
+        """Let go of the operation's loans. An operation that had none need not call this."""
         self._lent = ()
 
     def barrier(self) -> None:
         self._wait(self._comm.Ibarrier().Test)
 
     def begin_barrier(self) -> None:
-        """`begin` and `barrier` in the fewest calls."""
+        """Do `begin` and `barrier` in the fewest Python calls."""
         self._operation, self._timeout = "barrier", None
         self.team.enter("barrier")
         self._wait(self._comm.Ibarrier().Test)
@@ -99,12 +111,17 @@ class Collectives:
             self._rounds.for_length(self, len(buffer)).broadcast(self, buffer, root)
 
     def all_to_all(self, sends: Sequence[memoryview], receives: Sequence[memoryview]) -> None:
-        """Blocks are by rank. Large ones go as plain messages, since MPI's counts may overflow."""
-        limit = -1
+        """Send and receive one block for each rank.
+
+        In a large team the small blocks go together in MPI's own collective. All others go as plain
+        messages, since MPI's counts could overflow.
+        """
+        limit = -1  # blocks of up to this length are packed
         if self.relays:
             limit = min(SMALL_BYTES, slice_bytes_for(self.size))
             self._all_to_all_packed(
-                *([b if len(b) <= limit else b[:0] for b in side] for side in (sends, receives))
+                [block if len(block) <= limit else block[:0] for block in sends],
+                [block if len(block) <= limit else block[:0] for block in receives],
             )
         self._exchange(
             {peer: block for peer, block in enumerate(sends) if len(block) > limit},
@@ -123,7 +140,7 @@ class Collectives:
         self._copy(list(zip(receives, rows, strict=True)))
 
     def gather(self, mine: memoryview, blocks: Sequence[memoryview], root: int) -> None:
-        """Only `root` has blocks, one for each rank."""
+        """Fill the root's `blocks`, one for each rank. The other ranks pass an empty list."""
         self._trees.gather(self, mine, blocks, root)
         self._exchange(self._unrelayed([(root, mine)]), self._unrelayed(enumerate(blocks)))
 
@@ -133,10 +150,11 @@ class Collectives:
         self._exchange(self._unrelayed(enumerate(blocks)), self._unrelayed([(root, mine)]))
 
     def _unrelayed(self, blocks: Iterable[tuple[int, memoryview]]) -> dict[int, memoryview]:
+        """Return the blocks that the tree does not move, which go straight to or from the root."""
         return {peer: block for peer, block in blocks if not self._trees.is_relayed(block)}
 
     def allgather_blocks(self, mine: memoryview, blocks: Sequence[memoryview]) -> None:
-        """Fill a block for each rank. `mine` may be this rank's."""
+        """Fill one block for each rank, of any lengths. `mine` may be this rank's block itself."""
         if self.relays:
             self._rounds.for_length(self, sum(map(len, blocks))).all_gather(self, mine, blocks)
         else:
@@ -155,10 +173,13 @@ class Collectives:
             self._wait(request.Test, len(joined))
 
     def allreduce(self, buffer: memoryview, reducer: ReducerProtocol) -> None:
+        """Reduce `buffer` in place, on every rank."""
         length, size = len(buffer), self.size
         if reducer.native and length <= SMALL_BYTES * min(size, _NATIVE_RANKS):
             datatype, operation = self._native(reducer.native)
-            if length <= SMALL_BYTES:  # another rank may be in `sum_small`
+            # Reduce a copy, as `sum_small` does. Another rank may be in that method, which looks
+            # for no notices, and so must never be sent the program's own memory.
+            if length <= SMALL_BYTES:
                 total = self._small[:length]
                 total[:] = buffer
                 self._wait(self._comm.Iallreduce(self._in_place, (total, datatype), operation).Test)
@@ -168,6 +189,7 @@ class Collectives:
                 self._wait(request.Test, length)
             reducer.finish_native(buffer, size)
         elif 0 < length * size <= SMALL_BYTES * 4 and not self.relays:
+            # It is small, but MPI cannot reduce it: gather all ranks' values and reduce them here.
             joined = self._scratch.take("received", length * size)
             self.allgather(buffer, joined)
             reducer.fold(buffer, pieces(joined, length), size)
@@ -175,9 +197,9 @@ class Collectives:
             self._rounds.for_length(self, length).reduce(self, buffer, reducer, None)
 
     def sum_small(self, tensor: Tensor, address: int, length: int, datatype: Datatype) -> None:
-        """`begin` and `allreduce` in the fewest calls, for a small sum of one of MPI's types.
+        """Do `begin` and `allreduce` in the fewest Python calls, for a small sum that MPI can do.
 
-        MPI gets a copy, which is cheaper than a loan and a look for notices.
+        MPI gets a copy of the tensor, which is cheaper than a loan and a look for notices.
         """
         self._operation, self._timeout = "all_reduce", None
         self.team.enter("all_reduce")
@@ -194,7 +216,7 @@ class Collectives:
         buffer[:] = total
 
     def reduce(self, buffer: memoryview, reducer: ReducerProtocol, root: int) -> None:
-        """Only the buffer of `root` changes."""
+        """Reduce every rank's `buffer` into that of `root`. The others stay unchanged."""
         if not reducer.native or len(buffer) > SMALL_BYTES * min(self.size, _NATIVE_RANKS):
             return self._rounds.for_length(self, len(buffer)).reduce(self, buffer, reducer, root)
         datatype, operation = self._native(reducer.native)
@@ -225,9 +247,11 @@ class Collectives:
         self.swap(outgoing, incoming, copies)
 
     def swap(self, sends: Messages, receives: Messages, copies: Copies = ()) -> None:
-        """Move all of these, and wait. Empty ones are left out.
+        """Send and receive these messages, make the local copies, and wait for all of them.
 
-        A last piece is never whole, so a message that is too long fails, and spills into no other.
+        Empty messages are left out. A long one goes in pieces, of which the last is always shorter
+        than `PIECE_BYTES`, even if that makes it empty. So if the ranks disagree on a length, the
+        receive fails, and no piece is left over for the next message's receive to take.
         """
         comm, tag, at = self._comm, self._tag, 0
         while True:
@@ -248,7 +272,7 @@ class Collectives:
             at += PIECE_BYTES
 
     def _copy(self, copies: Copies) -> None:
-        if gives_pointers():  # only MPI can tell where this memory is
+        if gives_pointers():  # the memory may be a GPU's, which only MPI can tell
             for into, source in copies:
                 self.swap([(self.rank, source)], [(self.rank, into)])
             return
@@ -260,15 +284,18 @@ class Collectives:
         check_intact(self._lent)
 
     def check_received(self) -> None:
+        """Raise if a rank has given up, and so may have changed what it sent."""
         self.notices.check(self._operation)
 
     def _same(self, one: memoryview, other: memoryview) -> bool:
+        """Return whether two buffers start at the same address."""
         return bool(self._mpi.Get_address(one) == self._mpi.Get_address(other))
 
     def _native(self, names: tuple[str, str]) -> tuple[Datatype, Op]:
         return getattr(self._mpi, names[0]), getattr(self._mpi, names[1])
 
     def _wait(self, test: Callable[[], bool], length: int = 0) -> None:
+        """Wait until `test` passes, for requests that move `length` bytes."""
         for _ in _TESTS_BEFORE_YIELDING:
             if test():
                 break
@@ -279,7 +306,7 @@ class Collectives:
             check_intact(self._lent)
 
     def check(self) -> None:
-        """Raise if the operation has no more use in waiting."""
+        """Raise if there is no point in waiting any longer."""
         if self.aborted:
             job_rank = self.team.job_ranks[self.rank]
             raise MpirpcError(f"rank {job_rank}: {self._operation} was aborted")

@@ -1,4 +1,7 @@
-"""What ranks of a team exchange beyond its own collectives: flows, values and a maximum."""
+"""Two collectives beyond a team's own: an all-to-all of flows for resharding, and a maximum.
+
+Like the team's own, they are critical sections, and one thread at a time may run them.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +32,11 @@ def all_to_all(
     receives: Mapping[int, Sequence[Loan]],
     check: Check,
 ) -> None:
-    """One flow to and from each of these peers. Both ends list the same sizes in the same order.
+    """Send one flow to each peer in `sends`, and receive one from each peer in `receives`.
 
-    The flows are guarded, so no rank finishes on the memory of one that has given up and gone on.
-    After an exception the team is of no further use.
+    Both ends of a flow must list the same sizes in the same order. The flows are guarded, so no
+    rank takes a result from the memory of one that has given up and gone on. `check` may raise to
+    end the wait. After any exception the team is of no further use.
     """
     comm, piece = team.comm, staged.PIECE_BYTES  # the other end may be on a GPU
     inflows = [
@@ -59,9 +63,13 @@ def all_to_all(
 
 
 def _finish(team: Team, operation: str, flows: list[Flow], check: Check) -> None:
-    """Each leaves the list as it ends. It is apart so that the caller's `try` covers all of it."""
+    """Advance the flows until all have ended. Each is removed from the list as it ends.
+
+    The loop has a function of its own, so that the caller's `try` covers every point in it at which
+    an exception can arrive.
+    """
     for flow in flows:
-        flow.post()  # a test might copy a piece that has arrived, and so hold up the sends
+        flow.post()  # all first: a test might copy a piece that has arrived, and delay the sends
     while True:
         flows[:] = [flow for flow in flows if not flow.advance()]
         if not flows:
@@ -72,14 +80,17 @@ def _finish(team: Team, operation: str, flows: list[Flow], check: Check) -> None
 
 
 def in_turn(team: Team, peers: Iterable[int]) -> list[int]:
-    """From the rank after this one, so that all do not send to rank 0 at once."""
+    """Order the peers from the rank after this one, so that not all send to rank 0 at once."""
     ordered = sorted(peers)
     after = bisect.bisect(ordered, team.rank)
     return ordered[after:] + ordered[:after]
 
 
 def _test_of_progress(flows: Sequence[Flow]) -> Callable[[], bool]:
-    """A wait naps longer as it lasts, which would starve a flow of many pieces."""
+    """Return a test that passes as soon as any piece has moved.
+
+    One wait for a whole flow would nap for longer and longer, and starve a flow of many pieces.
+    """
     moved = sum(flow.pieces_moved for flow in flows)
 
     def has_moved() -> bool:
@@ -92,7 +103,7 @@ def _test_of_progress(flows: Sequence[Flow]) -> Callable[[], bool]:
 
 @uninterruptible
 def greatest(team: Team, number: int, operation: str) -> int:
-    """The greatest of the ranks' numbers, on every rank."""
+    """Return the greatest of the ranks' numbers, on every rank."""
     mine, result = np.array([number], np.int64), np.zeros(1, np.int64)
     team.enter(operation)
     request = team.comm.Iallreduce(mine, result, library.start().MAX)

@@ -1,4 +1,9 @@
-"""What an exception in the middle of a transfer means, and how the other ranks hear of it."""
+"""What an exception in the middle of a transfer means, and how the other ranks hear of it.
+
+The torch.distributed backend and resharding use this. A rank can leave an operation in two ways. It
+"breaks off" when something goes wrong on the rank itself, such as Ctrl-C or a lack of memory. It
+"waits out" an operation when another rank is late or lost.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +22,18 @@ from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
 
-# What was given up, which is the tag of a send or one of the two below, and who did so first.
+# A notice holds what was given up, and the rank that did so first. The former is one of the two
+# values below, or the tag of a single send.
 _NOTICE = struct.Struct("ii")
 _BROKE_OFF, _WAITED_OUT = -1, -2
 
 
 class _CameTooLate(MpirpcError):
-    """Another rank had given up waiting."""
+    """Another rank had already given up waiting for this one."""
 
 
 def is_interruption(error: BaseException) -> bool:
-    """Whether this could have come at any line, and so says nothing about the call's arguments."""
+    """Return whether the error could have come at any line, and so is no fault of the arguments."""
     return (
         not isinstance(error, Exception)
         or isinstance(error, RecursionError)
@@ -37,7 +43,10 @@ def is_interruption(error: BaseException) -> bool:
 
 
 def explained(error: BaseException, title: str) -> BaseException:
-    """An error about MPI or memory as one of ours, which says where. Others stay as they are."""
+    """Turn an error about MPI or memory into an MpirpcError that begins with `title`.
+
+    Any other error is returned as it is.
+    """
     mpi, reason = library.start(), str(error)
     if came_from_handler(error):
         return error
@@ -54,30 +63,35 @@ def explained(error: BaseException, title: str) -> BaseException:
 
 
 def is_waited_out(error: BaseException) -> bool:
-    """Whether the cause is another rank, which the rest will find out by waiting too."""
+    """Return whether the cause is another rank, which the rest will find out by waiting too."""
     return isinstance(error, DeadlineError | WorkerLostError | _CameTooLate)
 
 
 class Notices:
-    """Tells a team that this rank has given up an operation.
+    """Tells a team that this rank has given up an operation, and hears the same from others.
 
-    MPI still reads the memory of that operation, while its owner may write to it again. The notice
-    leaves before that, and a rank looks for notices after it has received. An urgent one also ends
-    waits, which would otherwise last until their deadlines.
+    MPI cannot cancel a send or a collective. It goes on reading the operation's memory, although
+    the program has its tensors back and may write to them, so a peer could receive changed data.
+    Therefore a rank sends a notice before its caller regains control, and every rank looks for
+    notices after it has received and before it uses the data. A notice of breaking off is urgent:
+    it also ends the others' waits, which would otherwise last until their deadlines.
 
-    Any thread may use it. `_lock` is held from the receipt of a notice until it is in `_heard`.
+    Any thread may use this. `_lock` is held from the receipt of a notice until it is in `_heard`.
     """
 
     def __init__(self, team: Team, tag: int) -> None:
-        self.has_any = False  # set before a notice is received
+        self.has_any = False  # set just before the first notice is received
         self._team, self._tag, self._mpi = team, tag, library.start()
         self._probe, self._anyone = team.comm.Iprobe, self._mpi.ANY_SOURCE
         self._sent: set[int] = set()
-        self._heard: dict[int, list[int]] = {}  # the ranks, by what they gave up
+        self._heard: dict[int, list[int]] = {}  # by what was given up: the ranks that did so
         self._lock = threading.RLock()  # a signal's handler may come back in
 
     def send(self, is_urgent: bool) -> None:
-        """Also after another rank's notice, which may still be on its way to the rest."""
+        """Tell every other rank that this one has given up, once for each kind of notice.
+
+        This is needed even after another rank's notice, which may not have reached the rest yet.
+        """
         team, what = self._team, _BROKE_OFF if is_urgent else _WAITED_OUT
         if what not in self._sent:
             first, *_ = self._heard.get(what) or [team.rank]
@@ -89,7 +103,7 @@ class Notices:
         self._tell([peer], tag, self._team.rank)
 
     def check(self, operation: str, only_urgent: bool = False) -> None:
-        """Raise if another rank has given up."""
+        """Raise if another rank has broken off, or, unless `only_urgent`, has waited one out."""
         try:
             # The first probe may only move the notice into the queue.
             if self._probe(self._anyone, self._tag) or self._probe(self._anyone, self._tag):

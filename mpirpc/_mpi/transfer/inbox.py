@@ -1,7 +1,13 @@
-"""What one peer has sent, and this rank has yet to hand on in order. Only the poller uses it.
+"""What one peer has begun to send, and this rank has yet to hand on, in order.
 
-Memory for a large message is taken when its turn comes. If there is none, its flow is drained, and
-the message is handed on with its size in place of its content.
+    _receives --(MPI completes one)--> items --(small)--------------------> take()
+                                         +----(announcement)--> _large ---> take()
+
+Messages behind a large one wait until its flow has ended. Memory for a large message is taken only
+when its turn comes. If there is none, its flow is drained, and the message is handed on with its
+size in place of its content, so that its call can be failed.
+
+There is no lock: only the thread that polls the channel uses an inbox.
 """
 
 from __future__ import annotations
@@ -29,14 +35,15 @@ if TYPE_CHECKING:
 class Attachments(NamedTuple):
     """What came in a large message's flow."""
 
-    body: memoryview | None
-    storages: Sequence[torch.UntypedStorage]
-    size: int
-    is_missing: bool  # there was no memory for it
-    is_intact: bool
-    shortage: str  # what it was short of, if it has buffers for a GPU
+    body: memoryview | None  # the message's body, if that was too long for the announcement
+    storages: Sequence[torch.UntypedStorage]  # one for each loan of the sender
+    size: int  # of the whole flow, in bytes
+    is_missing: bool  # there was no memory, so the flow was drained
+    is_intact: bool  # false if the sender's memory changed while it was being sent
+    shortage: str  # which memory was lacking, if a GPU is involved; reads well after "has"
 
 
+# A large message on its way in: its announcement, flow, storages and shortage.
 _Large = tuple[Announcement, flows.Inflow, list[torch.UntypedStorage], str]
 
 
@@ -45,9 +52,11 @@ class Inbox:
         self, bulk_comm: Comm, rank: int, pool: StoragePool, sink: bulk.Sink, routes: Routes
     ) -> None:
         self._routes = routes
-        self.moving = 0  # the bytes on their way, if the last `take` saw any move
+        self.moving = 0  # the bytes in flight, if the last `take` saw a piece move; else 0
         self._comm, self._rank, self._pool, self._sink = bulk_comm, rank, pool, sink
+        # Each receive in progress, with its buffer, and whether it is a batch.
         self._receives: deque[tuple[Request, bytearray, bool]] = deque()
+        # What has been received: small messages, and the fields of announcements.
         self.items: deque[bytes | bytearray | tuple[object, ...]] = deque()
         self._large: _Large | None = None
 
@@ -59,7 +68,7 @@ class Inbox:
         self._receives.append((request, data, is_batch))
 
     def take(self) -> tuple[bytes | bytearray, Attachments | None] | None:
-        """The next message, if all of it is here."""
+        """Make progress, and return the next message if all of it is here, or else None."""
         self.moving = 0
         if self._large is None:
             if not self.items:
@@ -86,7 +95,10 @@ class Inbox:
         )
 
     def take_small(self) -> list[bytes | bytearray]:
-        """After a `take` that gave a message, those of its batch up to the next large one."""
+        """Return the small messages that follow in the same batch, up to the next large one.
+
+        Call this only after a `take` that returned a message.
+        """
         items, small = self.items, []
         while items and not isinstance(item := items[0], tuple):
             small.append(item)
@@ -133,7 +145,7 @@ class Inbox:
         return loans, their_links
 
     def abandon(self) -> None:
-        """Give up on what has not arrived, which MPI may yet write."""
+        """Give up on what has not arrived. MPI may yet write to its memory, which is leaked."""
         quarantine.leak((self._receives, self._large))
         if self._large is not None:
             self._large[1].abandon()

@@ -1,9 +1,10 @@
 """What this rank has yet to send to one peer. The channel's lock guards it.
 
-For each message that a peer has not taken, MPI holds a buffer from a pool that all peers share, so
-a frozen peer could use them all. Therefore every few sends one is synchronous, and serves as a
-receipt: no further one is made until the peer has taken it. Meanwhile messages wait here, and then
-leave together in a batch.
+For each message that a peer has not taken, MPI holds a buffer from a pool that all peers share. If
+we simply sent everything, one frozen peer would use up the pool, and stop our messages to all
+others. So after every few buffers' worth, one send is synchronous. It serves as a receipt: it
+completes only once the peer has taken it. The next receipt is not sent before then, and messages
+wait here meanwhile. They later leave together, as one batch.
 """
 
 from __future__ import annotations
@@ -25,11 +26,13 @@ if TYPE_CHECKING:
 BUFFER_BYTES = 8192  # about what one of MPI's buffers holds
 _BUFFERS_PER_RECEIPT = 8
 _BATCH_BYTES = 64 << 10
-_EAGER_BYTES = 1024  # a send of this size needs no more of its sender
-_PIECES_IN_FLIGHT = 8  # of all flows; no further flow begins while there are so many
+_EAGER_BYTES = 1024  # MPI delivers a message of this size with no further polling by its sender
+_PIECES_IN_FLIGHT = 8  # over all flows; no further flow begins while there are so many
 
 
 class Tags(NamedTuple):
+    """The tags of one `init_rpc`, each of which says what a send holds."""
+
     whole: int  # one message
     batch: int  # a list of messages and announcements
     urgent: int  # one message, which does not wait for large ones before it
@@ -39,12 +42,12 @@ class Announcement(NamedTuple):
     """The start of a large message, whose rest follows in a flow."""
 
     head: bytes
-    has_body: bool  # the flow's first buffer continues `head`
-    sizes: list[int]
-    tag: int
+    has_body: bool  # the flow's first buffer is the message's body
+    sizes: list[int]  # of the flow's buffers
+    tag: int  # of the flow
     piece_bytes: int
     is_guarded: bool
-    # For each buffer: its device here, its device there, and whether it goes over a CUDA IPC link.
+    # For each buffer: its source device, its target device, and whether it goes over a link.
     # The list is empty if every buffer is on the host at both ends.
     places: Sequence[tuple[str, str, bool]]
 
@@ -53,20 +56,22 @@ Item = bytes | tuple[object, ...]  # a message, or an announcement's fields
 
 
 class Delayed(NamedTuple):
-    """An item that waits for a GPU. So do all behind it, since messages keep their order."""
+    """An item that waits for a GPU. All items behind it wait too, since messages keep order."""
 
-    is_ready: Callable[[], bool]  # once true, it stays so
+    is_ready: Callable[[], bool]  # once it has returned True, it always does
     make: Callable[[], Item]
 
 
 class Outbox:
     def __init__(self, comm: Comm, bulk_comm: Comm, rank: int, tags: Tags, routes: Routes) -> None:
         self.rank = rank
-        self.counted = 0  # messages
-        self.room = _BUFFERS_PER_RECEIPT - 1  # until the next receipt; none once it is closed
+        self.counted = 0  # the messages that `Channel.counts` reports
+        # How many more of MPI's buffers may be used before a receipt is due. It is 0 once closed.
+        self.room = _BUFFERS_PER_RECEIPT - 1
         self.is_closed = False
+        # What has not been given to MPI yet: each item with its size and its token.
         self.backlog: deque[tuple[Item | Delayed, int, object]] = deque()
-        self.unfinished: deque[Request] = deque()
+        self.unfinished: deque[Request] = deque()  # sends that still need polling
         self.flows: deque[flows.Outflow] = deque()
         self._comm, self._bulk_comm, self._tags, self._routes = comm, bulk_comm, tags, routes
         self._receipt: Request | None = None
@@ -109,7 +114,7 @@ class Outbox:
         self.flows.append(flow)
 
     def advance(self) -> int:
-        """Send what may go now. Returns the bytes that the peer is about to take, if any moved."""
+        """Send what may go now. Return about how many bytes are in flight, or 0 if none moved."""
         moving = 0
         while self.backlog:
             if isinstance(first := self.backlog[0][0], Delayed) and not first.is_ready():
@@ -124,6 +129,7 @@ class Outbox:
         return moving + self._advance_flows() if self.flows else moving
 
     def _send_batch(self, is_receipt: bool) -> int:
+        """Send the first items of the backlog as one message, and return its length."""
         items: list[Item] = []
         size = 0
         while len(items) < len(self.backlog):
@@ -153,6 +159,7 @@ class Outbox:
         return len(data)
 
     def _advance_flows(self) -> int:
+        """Advance the oldest flows, and return the bytes in flight of those that moved."""
         at = in_flight = moving = 0
         while at < len(self.flows) and in_flight < _PIECES_IN_FLIGHT:
             flow = self.flows[at]
@@ -167,7 +174,11 @@ class Outbox:
         return moving
 
     def send_last(self, message: bytes, is_sound: bool) -> None:
-        """Send a last message at once, and with it the backlog unless that may be damaged."""
+        """Send a last message at once, without waiting for a receipt.
+
+        The backlog goes before it, unless an exception may have damaged it (`is_sound` is false) or
+        a flow is under way. In those cases the message is urgent, and overtakes the others.
+        """
         while is_sound and self.backlog and not self.flows:
             if isinstance(first := self.backlog[0][0], Delayed) and not first.is_ready():
                 break
@@ -176,7 +187,7 @@ class Outbox:
         self.unfinished.append(self._comm.Isend(message, self.rank, tag))
 
     def close(self) -> list[object]:
-        """Send nothing more. Returns the tokens of the messages that never left."""
+        """Send nothing more, and return the tokens of the messages that never left."""
         self.is_closed, self.room = True, 0
         tokens = [token for _, _, token in self.backlog if token]
         for flow in self.flows:

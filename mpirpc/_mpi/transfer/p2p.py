@@ -1,8 +1,16 @@
 """Single messages of any size between two ranks of a team, for the torch.distributed backend.
 
-Each is one message of MPI's, so MPI matches them. A large one from a GPU is only an announcement,
-which any receive understands. Its bytes follow as a flow on the monitor's communicator, since
-every tag of the team's own is taken.
+A send from the CPU, or a small one from a GPU, is exactly one MPI message with the user's tag. So
+MPI's own rules match sends with receives, whichever device each end uses.
+
+A large send from a GPU has to go in pieces, and MPI would match those with other receives. So its
+one message is only an announcement, which every receive recognizes, and the bytes follow as a flow.
+The flow uses the monitor's communicator, since every tag of the team's own is taken.
+
+The host never waits for a GPU's stream here. `GpuSend` and `GpuReceive` allocate when they are
+made, on the caller's thread, where a Shortage fails just that call before anything is sent.
+
+One thread at a time may use a request. `Port._lock` guards the requests that wait to be posted.
 """
 
 from __future__ import annotations
@@ -32,48 +40,56 @@ if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
 
 
-# The flow's size and tag follow a magic that was drawn at random. The length is a prime, so only a
-# tensor of single bytes could even have it.
+# An announcement holds `_MAGIC`, which was drawn at random, and the flow's size and tag. Its length
+# is a prime, so only a tensor of single bytes could even be as long as one.
 _ANNOUNCEMENT = struct.Struct("<16sQIx")
 _ANNOUNCEMENT_BYTES = _ANNOUNCEMENT.size
 _MAGIC = bytes.fromhex("4deee8912f56279af1a6a3167083992b")
 
-_flow_numbers = itertools.count()  # of all teams, which may share a monitor
+# A GPU's send of up to this size is one message, so that MPI may finish it before its receive has
+# begun, as it does for the CPU.
+WHOLE_BYTES = 64 << 10
+
+_flow_numbers = itertools.count()  # shared by all teams, since they may share a monitor
 
 
 @functools.cache
 def highest_tag() -> int:
-    """The highest for sends and receives. The next is for notices, and the last for collectives."""
+    """Return the highest tag for sends and receives.
+
+    MPI has two more: the first is for notices, and the second for collectives.
+    """
     mpi = library.start()
     return int(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)) - 2
 
 
 def has_unreceived(team: Team) -> bool:
-    """Whether a message has arrived that nobody asked for."""
+    """Return whether a message has arrived that nobody has asked for."""
     return any(team.comm.Iprobe() for _ in range(2))  # the first may only move it into the queue
 
 
 def announce(size: int) -> tuple[memoryview, int]:
-    """What to send in place of a flow of this size, and the flow's tag."""
+    """Return the message to send in place of `size` bytes, and the tag of their flow."""
     tag = FIRST_SPARE_TAG + next(_flow_numbers) % (highest_tag() - FIRST_SPARE_TAG)
     return memoryview(_ANNOUNCEMENT.pack(_MAGIC, size, tag)), tag
 
 
 class P2pRequest:
-    """A send or receive. One thread at a time may use it; the caller owns the memory."""
+    """A send or a receive, which its owner tests until it is done. The owner keeps the memory."""
 
-    request: Request | None = None  # until it is posted
-    flow: Flow | None = None  # once one has been announced, and that has been received
+    request: Request | None = None  # MPI's; None until it is posted
+    flow: Flow | None = None  # set once an announcement has been received
 
     def __init__(self, port: Port, buffer: memoryview, peer: int | None, tag: int) -> None:
         self.buffer, self.peer, self.tag, self._port = buffer, peer, tag, port
 
     def abandon(self) -> None:
-        """It will not be tested again."""
+        """Give up: this request will not be tested again."""
         if self.flow is not None:
             self.flow.abandon()
 
     def _advance(self, flow: Flow) -> bool:
+        """Advance the flow, and return whether it has ended."""
         before = flow.pieces_moved
         is_through = flow.advance()
         if flow.pieces_moved != before:
@@ -82,14 +98,18 @@ class P2pRequest:
 
 
 class P2pSend(P2pRequest):
+    """A send from host memory."""
+
     peer: int
-    may_wait = False  # whether `is_ready` can be false
+    may_wait = False  # whether `is_ready` can return False
     is_synchronous = False
 
     def is_ready(self) -> bool:
+        """Return whether the buffer may be posted."""
         return True
 
     def test(self) -> bool:
+        """Post the send if it has been waiting, and return whether it has completed."""
         if self.request is None:
             self._port.release(self)
         return self.request is not None and (not self.request or self.request.Test())
@@ -100,19 +120,23 @@ class P2pSend(P2pRequest):
 
 
 class P2pReceive(P2pRequest):
-    may_be_posted = False  # set first, since an exception can lose MPI's request
+    """A receive into host memory, from `peer`, or from any rank if that is None."""
+
+    may_be_posted = False  # set just before posting, since an exception can lose MPI's request
     _withdrawn = _is_too_long = False
-    _short_buffer: memoryview | None = (
+    _short_buffer: memoryview | None = (  # the caller's, if MPI was given a longer one
         None  # the caller's buffer, if MPI has a longer one in its place
     )
 
     def __init__(self, port: Port, buffer: memoryview, peer: int | None, tag: int) -> None:
-        if len(buffer) < _ANNOUNCEMENT_BYTES:  # one that was cut off would leave its sender waiting
+        # An announcement must always fit. If it were cut off, its sender would wait for ever.
+        if len(buffer) < _ANNOUNCEMENT_BYTES:
             self._short_buffer, buffer = buffer, memoryview(bytearray(_ANNOUNCEMENT_BYTES))
         self.buffer, self.peer, self.tag, self._port = buffer, peer, tag, port
         self._status = port.mpi.Status()
 
     def test(self) -> bool:
+        """Return whether the message has arrived, with its flow if any, or was withdrawn."""
         if self.request is None:
             self._port.match(self.tag)
         if self.request is None:
@@ -134,6 +158,7 @@ class P2pReceive(P2pRequest):
         return True
 
     def _fill(self, short: memoryview, count: int) -> bool:
+        """Copy the message into the caller's short buffer, and return True."""
         if not self.was_cancelled:
             if count > len(short):
                 raise self._port.mpi.Exception(self._port.mpi.ERR_TRUNCATE)
@@ -141,8 +166,9 @@ class P2pReceive(P2pRequest):
         return True
 
     def _open(self, size: int, tag: int) -> Flow:
+        """Open the flow that an announcement has described."""
         self._is_too_long = size > len(self.buffer)
-        if self._is_too_long:  # drained, so that its sender can go on
+        if self._is_too_long:  # drain it, so that its sender can go on
             loans = bulk.Sink().in_place_of([size], staged.PIECE_BYTES)
         else:
             loans = [Loan(self.buffer[:size])]
@@ -150,7 +176,7 @@ class P2pReceive(P2pRequest):
         return open_inflow(comm, source, tag, loans, staged.PIECE_BYTES, is_guarded=False)
 
     def cancel(self) -> None:
-        """Drop it. If it has begun to arrive, it completes as usual."""
+        """Withdraw the receive. If its message has begun to arrive, it completes as usual."""
         self._withdrawn = self._port.withdraw(self)
         if self.request:
             self.request.Cancel()
@@ -165,12 +191,14 @@ class P2pReceive(P2pRequest):
 
 
 class Port:
-    """Starts a team's messages, from any thread.
+    """Posts a team's sends and receives, from any thread, in the order that MPI's matching needs.
 
-    MPICH 5.0 on UCX never completes a receive from any source whose message came over the network
-    before it was posted. So such a receive is held back until a probe has found its sender. Later
-    receives with its tag wait behind it, which keeps MPI's order of matching. Likewise a send waits
-    for its GPU, and later ones to that peer with that tag wait behind it. `_lock` guards both.
+    MPICH 5.0 on UCX never completes a receive from any source if its message came over the network
+    before it was posted. So such a receive is queued here until a probe has found its sender. Later
+    receives with the same tag queue behind it, or they could take its message.
+
+    Likewise a send is queued until its GPU is ready, and later sends to the same peer with the same
+    tag queue behind it. `_lock` guards both kinds of queue.
     """
 
     def __init__(self, team: Team) -> None:
@@ -185,11 +213,12 @@ class Port:
         self._lock = threading.Lock()
 
     def flow_address(self, peer: int) -> tuple[Comm, int]:
-        """The communicator of flows, and the peer's rank there."""
+        """Return the communicator for flows, and the peer's rank in it."""
         assert self._team.monitor is not None
         return self._team.monitor.comm, self._team.monitored_ranks[peer]
 
     def send(self, message: P2pSend) -> None:
+        """Post a send now, or queue it if it or another send has to wait."""
         if message.may_wait or self._queued_sends:
             with self._lock:
                 key = message.peer, message.tag
@@ -199,7 +228,7 @@ class Port:
             message.request = post_whole(start, message.buffer, message.peer, message.tag)
 
     def release(self, message: P2pSend) -> None:
-        """Post a send that waits, if its turn has come."""
+        """Post a queued send, if it is the first in its queue and is ready."""
         with self._lock:
             if (
                 self._queued_sends[message.peer, message.tag][0] is not message
@@ -211,6 +240,7 @@ class Port:
         self.dequeue(message)
 
     def dequeue(self, message: P2pSend) -> None:
+        """Take a send out of its queue, if it is in one."""
         with self._lock:
             key = message.peer, message.tag
             if message in (queue := self._queued_sends.get(key, collections.deque())):
@@ -219,6 +249,7 @@ class Port:
                     del self._queued_sends[key]
 
     def receive(self, message: P2pReceive) -> None:
+        """Queue a receive, and post it at once if possible."""
         with self._lock:
             self._queued_receives.setdefault(message.tag, collections.deque()).append(message)
         self.match(message.tag)
@@ -241,22 +272,22 @@ class Port:
             self._queued_receives.pop(tag, None)
 
     def withdraw(self, message: P2pReceive) -> bool:
-        """False if it has been posted."""
+        """Take a receive out of its queue. Return False if it has been posted already."""
         with self._lock:
             if message in (held := self._queued_receives.get(message.tag, collections.deque())):
                 held.remove(message)
             return message.request is None
 
 
-WHOLE_BYTES = 64 << 10  # up to this, MPI may let a send end before its receive has begun
-
-
 class GpuSend(P2pSend):
+    """A send from a GPU: a small one as a pinned copy, a large one as announcement and flow."""
+
     may_wait = True
 
     def __init__(self, port: Port, loan: GpuLoan, peer: int, tag: int) -> None:
         self._loan, device, size = loan, loan.tensor.device, len(loan.view)
-        # So that its pieces take no slots of the ring before the receiver is there.
+        # The announcement is synchronous, so that the flow takes no slots of the ring before its
+        # receiver is there.
         self.is_synchronous = size > WHOLE_BYTES and port.takes_flows
         if self.is_synchronous:
             staged.prepare(device)
@@ -285,7 +316,12 @@ class GpuSend(P2pSend):
 
 
 class GpuReceive(P2pReceive):
-    """It is posted at once, into host memory that only a sender on the CPU fills."""
+    """A receive into a GPU's memory.
+
+    It cannot know whether the data or an announcement will come, so it is posted into host memory
+    of the full size. Data that arrives there is then copied to the GPU. A flow goes to the GPU by
+    itself, and leaves that memory untouched.
+    """
 
     _copied: streams.Mark | None = None
 
@@ -312,6 +348,7 @@ class GpuReceive(P2pReceive):
         return self._copied.has_passed()
 
     def _may_write(self) -> bool:
+        """Return whether the work that was queued before the call has finished with the tensor."""
         return self._loan.ready.has_passed()
 
     def _open(self, size: int, tag: int) -> Flow:

@@ -1,7 +1,17 @@
-"""Carries out the rounds of `_protocol/schedule.py` on memory, a window of the data at a time.
+"""Runs the collectives of `_protocol/schedule.py` on memory: by rounds, or along a tree.
 
-In a team of up to `RADIX` ranks every block goes straight from and to its place. In a larger one,
-ranks relay blocks, which are first packed in the schedule's order to make one message a peer.
+The data is cut into one block for each rank. In each round a rank exchanges blocks with a few
+peers, and waits for that to finish. `RoundCollectives` has the algorithms in which every rank is
+busy in every round. `TreeCollectives` has those that fan out from a root, or in to it.
+
+Large data goes through the rounds one window at a time. A window holds a slice of every block,
+which bounds the scratch memory and keeps the data in the cache while it is reduced.
+
+In a team of up to `RADIX` ranks there is one round, and every block goes straight from and to its
+place. In a larger team, ranks relay each other's blocks. The blocks are then first packed in the
+schedule's order, so that a round needs only one message for each peer.
+
+There is no lock: `collectives.py` calls this from one thread at a time.
 """
 
 from __future__ import annotations
@@ -17,21 +27,31 @@ import xxhash
 from mpirpc._memory.views import pieces
 from mpirpc._protocol.schedule import Round, Schedule, Tree, owners, within_hosts
 
-RADIX = 8
-# A window has this much of each rank's block, so that it is still in the cache when it is added.
-# At 64 MiB that takes a third of the time of MPI's own reduction.
+RADIX = 8  # a round splits the ranks into up to this many parts
+# A window has this much of each rank's block, so that the data is still in the cache when it is
+# reduced. A reduction of 64 MiB then takes a third of the time of MPI's own.
 SLICE_BYTES = 1 << 20
-WINDOW_BYTES = 16 << 20  # in a large team, steps shrink to fit in this
-HOST_AWARE_BYTES = 512 << 10  # beyond, fewer bytes between hosts are worth one more round
+WINDOW_BYTES = 16 << 20  # in a large team, slices shrink so that a window fits in this
+# Above this size, sending fewer bytes between hosts is worth one more round.
+HOST_AWARE_BYTES = 512 << 10
 
-Messages = Sequence[tuple[int, memoryview]]  # with their peers
-Copies = Sequence[tuple[memoryview, memoryview]]  # into, and from
-Blocks = Callable[[range], memoryview]  # the memory of consecutive blocks
+# The tree of gather and scatter is wide, since only the root pays for more peers, while every rank
+# pays for one more round.
+TREE_RADIX = 64
+# Only blocks up to this size take that tree. Relaying a larger one would cost more in copies than
+# it saves the root in messages.
+RELAYED_BYTES = 128 << 10
+
+Messages = Sequence[tuple[int, memoryview]]  # each is a peer and a buffer
+Copies = Sequence[tuple[memoryview, memoryview]]  # each is a target and a source
+Blocks = Callable[[range], memoryview]  # gives the memory of a run of consecutive blocks
 
 
 class ReducerProtocol(Protocol):
+    """The arithmetic of a reduction. `distributed/_reductions.py` implements it."""
+
     itemsize: int
-    widening: int  # how many times the size of an element its partial result has
+    widening: int  # the size of a partial result, in multiples of `itemsize`
     native: tuple[str, str] | None  # the names of MPI's datatype and operation, if it has them
 
     def fold(
@@ -42,25 +62,28 @@ class ReducerProtocol(Protocol):
         is_first: bool = True,
         is_last: bool = True,
     ) -> None:
-        """Reduce elements if `is_first`, or else partial results, of a team of `ranks`.
+        """Reduce `parts` into `into`, which may be the first of them, in a team of `ranks`.
 
-        Gives the result if `is_last`, or else a partial one. `into` may be the first part.
+        The parts are the ranks' own elements if `is_first`, and otherwise partial results. The
+        output is the final result if `is_last`, and otherwise a partial one.
         """
 
     def finish_native(self, total: memoryview, ranks: int) -> None:
-        """Turn the result of the native operation into the wanted one."""
+        """Finish, in place, the result of MPI's own operation. A mean, for one, is divided here."""
 
 
 class Transport(Protocol):
+    """What moves the messages of a round. `Collectives` implements it."""
+
     def swap(self, sends: Messages, receives: Messages, copies: Copies = ()) -> None:
-        """Move all of these, and wait. Empty ones are left out."""
+        """Send, receive and copy all of these, and wait. Empty messages are left out."""
 
     def check_received(self) -> None:
         """Raise if a sender may have changed what has arrived, which must then go no further."""
 
 
 class Scratch:
-    """Memory that is reused. Asking for it again ends the last use of that name."""
+    """Named buffers that are reused. Taking a name again ends the previous use of its buffer."""
 
     def __init__(self) -> None:
         self._rooms: dict[str, memoryview] = {}
@@ -72,7 +95,7 @@ class Scratch:
         return room[:length]
 
     def split(self, name: str, lengths: Iterable[int]) -> tuple[memoryview, list[memoryview]]:
-        """Memory, and its consecutive parts of these lengths."""
+        """Take a buffer, and return it with its consecutive parts of these lengths."""
         edges = [0, *itertools.accumulate(lengths)]
         whole = self.take(name, edges[-1])
         return whole, [whole[start:end] for start, end in itertools.pairwise(edges)]
@@ -86,7 +109,7 @@ class RoundCollectives:
     """
 
     def __init__(self, rank: int, size: int, scratch: Scratch, first: tuple[int, ...] = ()) -> None:
-        """`first` has the radices of the first rounds."""
+        """`first` gives the first rounds radices of their own, to keep them within hosts."""
         self.relays = size > (*first, RADIX)[0]
         self._rank, self._size, self._scratch = rank, size, scratch
         self._schedule = Schedule(rank, size, RADIX, first)
@@ -94,7 +117,10 @@ class RoundCollectives:
         self._by_hosts: RoundCollectives | None = None
 
     def for_length(self, transport: Transport, length: int) -> RoundCollectives:
-        """The rounds for this many bytes. The first call for many has the ranks compare hosts."""
+        """Return the rounds to use for `length` bytes: these, or ones that begin within hosts.
+
+        The first call for a large length is collective: the ranks tell each other their hosts.
+        """
         if length <= HOST_AWARE_BYTES or self._size < 3:
             return self
         if self._by_hosts is None:
@@ -108,7 +134,10 @@ class RoundCollectives:
     def reduce(
         self, transport: Transport, buffer: memoryview, reducer: ReducerProtocol, root: int | None
     ) -> None:
-        """Only the buffer of `root` changes. With None, every rank's does."""
+        """Reduce into the buffer of `root`, or into every rank's if `root` is None.
+
+        That is a reduce-scatter, followed by a gather or an all-gather.
+        """
         schedule = self._schedule
         spreading = schedule.all_gather if root is None else schedule.gather(root)
         for window in pieces(buffer, self._slice_bytes(reducer) * self._size):
@@ -140,7 +169,7 @@ class RoundCollectives:
     def all_gather(
         self, transport: Transport, mine: memoryview, blocks: Sequence[memoryview]
     ) -> None:
-        """It always packs, which only a team that relays needs."""
+        """Fill a block for each rank. This always packs, so use it only where ranks must relay."""
         width = slice_bytes_for(self._size)
         for at in range(0, max(map(len, blocks)), width):
             parts = [blocks[owner][at : at + width] for owner in self._owners]
@@ -151,7 +180,7 @@ class RoundCollectives:
             transport.swap((), (), list(zip(parts, places, strict=True)))
 
     def broadcast(self, transport: Transport, buffer: memoryview, root: int) -> None:
-        """A scatter and an all-gather, in which no rank sends more than twice the buffer."""
+        """Broadcast as a scatter and an all-gather. No rank sends more than twice the buffer."""
         rounds = self._schedule.scatter(root) + [
             Round([m for m in sends if m.peer != root], [] if self._rank == root else receives)
             for sends, receives in self._schedule.all_gather
@@ -160,6 +189,7 @@ class RoundCollectives:
             move(transport, rounds, cut(window, self._edges(window, 64)))
 
     def _edges(self, window: memoryview, itemsize: int) -> range:
+        """Return the offsets that cut a window into one block of whole elements for each rank."""
         length = -(-len(window) // (itemsize * self._size)) * itemsize
         return range(0, length * (self._size + 1), length)
 
@@ -171,7 +201,10 @@ class RoundCollectives:
         into: memoryview,
         reducer: ReducerProtocol,
     ) -> None:
-        """The reduce-scatter of one window. Partial results lie in scratch memory."""
+        """Reduce-scatter one window, and leave this rank's block of the result in `into`.
+
+        Partial results lie in scratch memory, so `held` is only read.
+        """
         schedule, is_first = self._schedule, True
         for (sends, receives), kept in zip(schedule.reduce_scatter, schedule.kept, strict=True):
             mine, is_last = held(kept), len(kept) == 1
@@ -195,12 +228,15 @@ class RoundCollectives:
 
 
 def slice_bytes_for(blocks: int) -> int:
-    """How much of each of so many blocks a window takes. Every element's size divides it."""
+    """Return how many bytes of each of so many blocks go in a window.
+
+    The result is a multiple of 64, so that a slice never splits an element.
+    """
     return min(SLICE_BYTES, max(WINDOW_BYTES // blocks // 64, 1) * 64)
 
 
 def move(transport: Transport, rounds: Sequence[Round], held: Blocks) -> None:
-    """Rounds in which blocks only change place."""
+    """Run rounds in which blocks are passed on but not reduced."""
     has_received = False
     for sends, receives in rounds:
         if has_received and sends:
@@ -213,7 +249,11 @@ def move(transport: Transport, rounds: Sequence[Round], held: Blocks) -> None:
 
 
 def cut(buffer: memoryview, edges: Sequence[int], first: int = 0, scale: int = 1) -> Blocks:
-    """The blocks from `first` on, side by side. Those past the buffer's end are short or empty."""
+    """Return the `Blocks` of a buffer that holds the blocks from number `first` on, side by side.
+
+    `edges` has the offset of every block, and `scale` multiplies them all. A block that reaches
+    past the buffer's end comes out short or empty.
+    """
     base = edges[first]
     return lambda blocks: buffer[
         (edges[blocks.start] - base) * scale : (edges[blocks.stop] - base) * scale
@@ -221,18 +261,12 @@ def cut(buffer: memoryview, edges: Sequence[int], first: int = 0, scale: int = 1
 
 
 def _apart(parts: Sequence[memoryview]) -> Blocks:
-    """For rounds whose messages have one block each."""
+    """Return the `Blocks` of separate buffers. It serves only messages of one block each."""
     return lambda blocks: parts[blocks.start]
 
 
-# For gather and scatter. Only the root pays for more peers, and all pay for one more round.
-TREE_RADIX = 64
-# Relaying a larger block would copy it more, and save the root few messages.
-RELAYED_BYTES = 128 << 10
-
-
 class TreeCollectives:
-    """Only the root has a list of blocks, which is by rank."""
+    """Collectives that follow a tree from a root. Only the root has a list of blocks, by rank."""
 
     def __init__(self, rank: int, size: int, scratch: Scratch) -> None:
         self.relays = size > TREE_RADIX
@@ -240,14 +274,14 @@ class TreeCollectives:
         self._binary, self._wide = Tree(rank, size, 2), Tree(rank, size, TREE_RADIX)
 
     def broadcast(self, transport: Transport, buffer: memoryview, root: int) -> None:
-        """The fewest messages, but the root sends the whole buffer to each of its children."""
+        """Broadcast in the fewest messages. A rank sends the whole buffer to each child."""
         rounds = self._binary.scatter(root)
         parent = [message for each in rounds for message in each.receives]
         children = [message for each in rounds for message in each.sends]
         move(transport, [Round([], parent), Round(children, [])], lambda _: buffer)
 
     def is_relayed(self, block: memoryview) -> bool:
-        """Whether `gather` and `scatter` move this block. The caller moves the others."""
+        """Return whether `gather` and `scatter` move this block. The caller moves the others."""
         return self.relays and len(block) <= RELAYED_BYTES
 
     def gather(
@@ -269,9 +303,10 @@ class TreeCollectives:
     def _relay(
         self, transport: Transport, rounds: Sequence[Round], given: Messages, due: Messages
     ) -> None:
-        """Move the small ones of the blocks `given` here, and fill those `due` here, by owner.
+        """Send the relayed ones of this rank's `given` blocks, and fill those of its `due` blocks.
 
-        Only the two ends of a block's path know its length, so the lengths take the paths first.
+        Each block comes with the number of its owner. Only the two ends of a block's path know its
+        length, but the ranks in between need it too. So all lengths travel the same paths first.
         """
         size, width = self._size, slice_bytes_for(self._size)
         room = self._scratch.take("lengths", 8 * size)
@@ -295,7 +330,7 @@ class TreeCollectives:
             transport.swap((), (), [pair[::-1] for pair in self._paired(held, due, at, width)])
 
     def _paired(self, held: Blocks, blocks: Messages, at: int, width: int) -> Copies:
-        """A window of each relayed block, after its place among those `held`."""
+        """Pair a slice of each relayed block with its place in `held`, as (place, slice)."""
         return [
             (held(range(owner, owner + 1)), block[at : at + width])
             for owner, block in blocks

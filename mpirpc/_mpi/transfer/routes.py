@@ -1,8 +1,14 @@
-"""The one place that picks how the bytes of a GPU tensor travel.
+"""Picks the route of a GPU tensor: the way that its bytes take between two ranks.
 
-host   through pinned memory, which works everywhere
-ipc    through GPU memory that two ranks of a host share, once a trial has shown that they can
-mpi    as device pointers, which a CUDA-aware MPI must then understand
+    host   through pinned host memory, which works everywhere
+    ipc    through GPU memory that two ranks of a host share, once a trial has shown that they can
+    mpi    as device pointers, which a CUDA-aware MPI must then understand
+
+MPIRPC_GPU_ROUTE chooses among them. The ipc route needs a link: a shared area that the sender makes
+and the receiver opens, for one pair of devices and one direction. A pair without a link takes the
+host route.
+
+There is no lock. Links are made before a team's first message, and closed after its last.
 """
 
 from __future__ import annotations
@@ -35,11 +41,15 @@ _KIND = "rocm" if streams.KIND == "cuda" and torch.version.hip else streams.KIND
 _PLATFORM = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "XPU"}.get(str(_KIND), _KIND)
 _QUERIES = {"CUDA": ["cuda"], "ROCm": ["hip", "rocm"], "XPU": ["ze"]}  # as MPI libraries name them
 
+# Areas are never freed, so those of closed links are kept here for later ones.
 _spare_areas: defaultdict[torch.device, list[ipc.Area]] = defaultdict(list)
 
 
 class Pair(NamedTuple):
-    """One direction between two devices. The ranks are the team's."""
+    """One direction between two devices: from the sender's `source` to the receiver's `target`.
+
+    The ranks are the team's.
+    """
 
     sender: int
     source: str
@@ -48,7 +58,7 @@ class Pair(NamedTuple):
 
 
 class SharedArea:
-    """The shared area of a pair. The flows that need it take turns, in the order of sending."""
+    """A link. The sender's flows take turns on it, in the order in which they were opened."""
 
     def __init__(self, area: ipc.Area) -> None:
         self.area = area
@@ -57,7 +67,7 @@ class SharedArea:
 
 @functools.cache
 def _objection(platform: str | None) -> str | None:
-    """Why MPI cannot be given this platform's pointers, if that is known. None proves nothing."""
+    """Return why MPI cannot be given this platform's pointers, or None if we know of no reason."""
     if platform not in _QUERIES:
         return f"no MPI library takes {platform} pointers" if platform else None
     mpi, name = library.start(), library.describe()
@@ -67,7 +77,7 @@ def _objection(platform: str | None) -> str | None:
         return f"{name} says that it takes no {platform} pointers"
     vendor, version = mpi.get_vendor()
     if vendor == "Open MPI" and version < (5,) and platform == "CUDA":
-        # Its answer above tells only how it was built.
+        # The query above only tells how this version was built, not whether the support is on.
         with contextlib.suppress(ValueError):
             if not ctypes.c_bool.in_dll(loaded, "opal_cuda_support"):
                 return f"{name} has its CUDA support off (OMPI_MCA_opal_cuda_support)"
@@ -75,7 +85,7 @@ def _objection(platform: str | None) -> str | None:
 
 
 def asked_for() -> str:
-    """The setting, or a LaunchError if it is wrong or cannot work."""
+    """Return the route in MPIRPC_GPU_ROUTE. Raises LaunchError if it is unknown or cannot work."""
     route = launcher.gpu_route()
     # On a host with no GPU even a CUDA-aware MPI may say no, and it gets no pointers there.
     if route == MPI and (objection := _objection(_PLATFORM)) and torch.accelerator.device_count():
@@ -86,12 +96,15 @@ def asked_for() -> str:
 
 
 def gives_pointers() -> bool:
-    """Whether MPI's sends and receives get a GPU's own addresses. Its collectives never do."""
+    """Return whether MPI's sends and receives get a GPU's own addresses.
+
+    MPI's collectives never do.
+    """
     return streams.is_started() and asked_for() == MPI
 
 
 class Routes:
-    """A team's links. Until `connect` there are none, and only the other two routes are used."""
+    """One rank's links within a team. There are none until `connect`."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank  # in the team
@@ -99,11 +112,18 @@ class Routes:
         self.refusals: dict[Pair, str] = {}  # why a trial failed
 
     def pick(self, pair: Pair) -> str:
-        """For the sender. Without a link, each end decides for itself between the other two."""
+        """Return the sender's route for this pair.
+
+        Without a link, each end decides for itself between the other two routes.
+        """
         return IPC if pair in self.links else MPI if gives_pointers() else HOST
 
     def connect(self, team: Team, pairs: Iterable[Pair], operation: str) -> None:
-        """Try a real transfer for each pair that this rank sends on. All members call this."""
+        """Make a link for each of the pairs on which this rank sends, if a trial transfer works.
+
+        All members call this. Each sender offers its areas, each receiver opens them and checks a
+        sample of bytes, and a sender takes back the areas that were refused.
+        """
         hosts = team.allgather(socket.gethostname(), operation)
         offers = {}
         for pair in pairs if asked_for() == IPC else ():
@@ -126,11 +146,15 @@ class Routes:
         for pair, refusal in self.refusals.items():
             log.warning(
                 "rank %d: %s reaches %s of rank %d through the host, since CUDA IPC failed: %s",
-                *(team.job_ranks[team.rank], pair.source, pair.target),
-                *(team.job_ranks[pair.receiver], refusal),
+                team.job_ranks[team.rank],
+                pair.source,
+                pair.target,
+                team.job_ranks[pair.receiver],
+                refusal,
             )
 
     def _offer(self, pair: Pair) -> tuple[bytes, bytes]:
+        """Make the sender's side of a link. Return its handle, and the sample written in it."""
         device, sample = torch.device(pair.source), os.urandom(_TRIAL_BYTES)
         area = _spare_areas[device].pop() if _spare_areas[device] else ipc.Area(device)
         with streams.on(streams.own_stream(device, "out")):
@@ -139,6 +163,7 @@ class Routes:
         return area.handle, sample
 
     def _accept(self, pair: Pair, handle: bytes, sample: bytes) -> str | None:
+        """Open the receiver's side of a link. Return why that failed, or None if it worked."""
         device = torch.device(pair.target)
         try:
             area = ipc.Area(device, handle)
@@ -153,7 +178,7 @@ class Routes:
         return None
 
     def close(self, clean: bool) -> None:
-        """Unless the end was `clean`, a copy or a peer may still use the areas."""
+        """Close the links. Unless the end is `clean` they are leaked, since they may be in use."""
         links, self.links = self.links, {}
         if not clean and links:
             quarantine.leak(links)

@@ -1,11 +1,29 @@
-"""Flows with buffers on a GPU. Pieces are copied and sent side by side, and the host never waits.
+"""Flows whose buffers are on a GPU. Pieces are copied and sent side by side, and nothing blocks.
 
-Each piece is a generator, which yields while it waits for an event or for MPI. On the wire a piece
-is the same as one of `bulk`, so either end may be on the CPU. Only over a link it is two empty
-messages: one says that its slot is full, and the other is taken once the slot has been read.
+A flow waits until the device has finished the work that comes before it, and then moves up to 8
+pieces at a time. A piece takes one of the routes of `routes.py`:
 
-Bytes count as sent or received only when the host has seen their copy end. So no stream of the
-program waits for ours, and ours waits for none.
+             sender                            wire            receiver
+    host     GPU --copy--> pinned slot   ---- the piece --->   pinned slot --copy--> GPU
+    mpi      GPU                         ---- the piece --->   GPU
+    ipc      GPU --copy--> shared slot   ---- "full" ------>   shared slot --copy--> GPU
+             may fill the slot again     ---- "read" ------>   (received only after that copy)
+
+On the first two routes the wire looks as it does in `bulk.py`, verdict included, so the other end
+may be a flow of that kind. On the ipc route both messages are empty. The second is a synchronous
+send, so its completion tells the sender that the slot has been read.
+
+Why stage at all? Most MPI libraries cannot read a GPU's memory. One copy of a whole tensor to the
+host would need as much pinned memory, and the network would be idle during it. With pieces, the
+copy of one overlaps the send of another, through a small ring of slots.
+
+Why poll events? If our stream waited for one of the program's, or the reverse, one slow kernel or
+one slow peer would hold up all other transfers, or the program. So the host tests each event, and
+bytes count as sent or received only once it has seen their copy end. Each piece is a generator,
+which yields whenever it would have to wait for an event or for MPI.
+
+`flows.py` opens a flow, and describes the interface. There is no lock: one thread at a time may use
+a flow.
 """
 
 from __future__ import annotations
@@ -32,12 +50,13 @@ _PIECES_IN_FLIGHT = 8
 
 _NOTHING = memoryview(b"")
 
-Ends = tuple[str, str]  # the devices that a buffer goes from and to
+Ends = tuple[str, str]  # the names of the devices that a buffer goes from and to
+# The moving of one piece. It yields while it has to wait, and ends when the piece is done.
 Progress = Generator[None, None, None]
 
 
 class GpuFlow:
-    """Used as a flow of `bulk` is. `links` has an entry for each loan, or none at all."""
+    """What both ends share. `links` has an entry for each loan, or is empty if there are none."""
 
     def __init__(
         self,
@@ -53,26 +72,29 @@ class GpuFlow:
         self._comm, self._tag, self._loans, self._is_guarded = comm, tag, loans, is_guarded
         self._piece_bytes, self._links = piece_bytes, links or [None] * len(loans)
         self._gives_pointers = routes.gives_pointers()
+        # Events yet to pass.
         self._marks = [*{loan.ready for loan in loans if isinstance(loan, GpuLoan)}]
         self._unstarted = self._pieces()
-        self._running: dict[int, Progress] = {}  # by number, oldest first
-        self._turn = 0  # the piece that may post next
-        self._slots = 0  # taken from the ring
+        self._running: dict[int, Progress] = {}  # the started pieces by number, oldest first
+        # The number of the piece that may post next. All pieces have one tag, so MPI matches them
+        # by their order, even though their copies may end in another.
+        self._turn = 0
+        self._slots = 0  # how many of the ring's slots this flow holds
         self._is_blocked = False
         self._queue_for_links()
 
     def _queue_for_links(self) -> None:
-        """Only the sender has to do this."""
+        """Get in line for the links that this flow uses. Only a sender has to."""
 
     def is_ready(self) -> bool:
-        """Whether the device has finished what comes before this flow."""
+        """Return whether the device has finished the work that comes before this flow."""
         while self._marks and self._marks[-1].has_passed():
             self._marks.pop()
         return not self._marks
 
     @property
     def pieces_in_flight(self) -> int:
-        """All that there may be while it cannot begin, so that no later flow does."""
+        """While this flow is blocked it reports the maximum, so that no later flow overtakes it."""
         return _PIECES_IN_FLIGHT if self._is_blocked else len(self._running)
 
     @property
@@ -80,9 +102,10 @@ class GpuFlow:
         return max(self._piece_bytes * len(self._running), 1)
 
     def post(self) -> None:
-        """Nothing can be posted before it has been copied."""
+        """Do nothing: a piece cannot be posted before it has been copied."""
 
     def advance(self) -> bool:
+        """Move what can move now, and return whether the flow has ended."""
         self._is_blocked = not self._may_begin()
         if self._is_blocked:
             return False
@@ -94,13 +117,15 @@ class GpuFlow:
                 return True
             before = self.pieces_moved
             for number, progress in list(running.items()):
-                if next(progress, True):
+                has_ended = next(progress, True)  # a piece that has to wait yields None
+                if has_ended:
                     del running[number]
                     self.pieces_moved += 1
             if self.pieces_moved == before:
                 return False
 
     def abandon(self) -> None:
+        """Give up. MPI may still use the running pieces' memory, so it is leaked."""
         slots, self._slots = self._slots, 0
         ring.write_off(slots)
         if self._running:
@@ -110,6 +135,7 @@ class GpuFlow:
         return self.is_ready()
 
     def _pieces(self) -> Iterator[tuple[int, Progress]]:
+        """Yield each piece's number and generator. The verdict, if any, is the last piece."""
         number = 0
         for loan, link in zip(self._loans, self._links, strict=True):
             length = ipc.SLOT_BYTES if link else self._piece_bytes
@@ -126,15 +152,18 @@ class GpuFlow:
             yield number, self._move_verdict(number)
 
     def _move_through_host(self, number: int, loan: GpuLoan, cut: slice) -> Progress:
+        """Take a pinned slot from the ring, move the piece through it, and give it back."""
         size = len(loan.view[cut])
         while (room := (slot := ring.take())) is None:
-            # Slow peers may hold the whole ring. The oldest piece makes do with pageable memory.
+            # Flows to slow peers may hold the whole ring. So that this flow still moves, its oldest
+            # piece makes do with pageable memory.
             if number == next(iter(self._running)):
                 with contextlib.suppress(MemoryError):
                     room = host_tensor((size,), torch.uint8)
                     break
             yield
-        self._slots += slot is not None
+        if slot is not None:
+            self._slots += 1
         yield from self._move_through(room[:size], number, loan, cut)
         if slot is not None:
             self._slots -= 1
@@ -147,7 +176,7 @@ class GpuFlow:
     def _post_and_wait(
         self, number: int, start: Callable[..., Request], view: memoryview
     ) -> Progress:
-        """Post the piece's last message, and see it through."""
+        """Post the piece's last message when its turn comes, and wait for it to complete."""
         yield from self._await_turn(number)
         request = start(view, self.peer, self._tag)
         self._turn += 1
@@ -155,19 +184,25 @@ class GpuFlow:
             yield
 
     def _move_in_place(self, number: int, loan: Loan, cut: slice) -> Progress:
+        """Give MPI the buffer's own memory: it is on the host, or the route is "mpi"."""
         raise NotImplementedError
 
     def _move_through(self, room: torch.Tensor, number: int, loan: GpuLoan, cut: slice) -> Progress:
+        """Move a piece by way of `room`, which is host memory of its size."""
         raise NotImplementedError
 
     def _move_over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Progress:
+        """Move a piece through a slot of GPU memory that both ranks share."""
         raise NotImplementedError
 
     def _move_verdict(self, number: int) -> Progress:
+        """Move the byte that says whether the sender's memory stayed unchanged."""
         raise NotImplementedError
 
 
 class GpuOutflow(GpuFlow):
+    """The sending end. It uses a link only once the flows before it on that link have ended."""
+
     def _queue_for_links(self) -> None:
         for link in filter(None, set(self._links)):
             link.flows.append(self)
@@ -194,6 +229,7 @@ class GpuOutflow(GpuFlow):
 
     def _move_over_link(self, number: int, loan: Loan, cut: slice, link: SharedArea) -> Progress:
         assert isinstance(loan, GpuLoan)
+        # Wait until the earlier piece that used this slot is done.
         while next(iter(self._running)) <= number - ipc.SLOTS:
             yield
         if loan.is_intact():
@@ -206,6 +242,7 @@ class GpuOutflow(GpuFlow):
             yield
 
     def _move_verdict(self, number: int) -> Progress:
+        # The verdict covers all other pieces, so it waits for them.
         while len(self._running) > 1:
             yield
         is_intact = all(loan.is_unchanged() for loan in self._loans)
@@ -213,7 +250,10 @@ class GpuOutflow(GpuFlow):
 
 
 class GpuInflow(GpuFlow):
-    """What comes over a link for a loan that is not on a GPU is dropped."""
+    """The receiving end.
+
+    A loan that has a link but is not on a GPU is one of a `Sink`, and its pieces are dropped.
+    """
 
     is_intact = True
 
@@ -249,7 +289,10 @@ def allocate(size: int, device: torch.device) -> GpuLoan:
 
 
 def prepare(device: torch.device) -> None:
-    """Call this before a flow with that device, while a Shortage can still fail it cleanly."""
+    """Allocate what a flow on this device needs. Call it before the flow is opened.
+
+    A Shortage can then still fail the transfer cleanly, before the peer depends on it.
+    """
     open_streams(device)
     if not routes.gives_pointers():
         ring.fill(device)
@@ -257,7 +300,7 @@ def prepare(device: torch.device) -> None:
 
 @functools.cache
 def open_streams(device: torch.device) -> None:
-    """The first streams take memory on the device, and so does a context."""
+    """Make our streams now. They take memory on the device, and so does its context."""
     with buffers.room_on(device):
         for purpose in ("in", "out"):
             streams.Mark(streams.own_stream(device, purpose))
@@ -276,11 +319,12 @@ def _copy_in(piece: torch.Tensor, slot: torch.Tensor) -> Progress:
 
 
 def start_copy_in(piece: torch.Tensor, slot: torch.Tensor) -> streams.Mark:
+    """Start to copy a slot into a piece on the GPU. The mark passes when the copy has ended."""
     return _start_copy(piece, slot, streams.own_stream(piece.device, "in"))
 
 
 def _start_copy(into: torch.Tensor, source: torch.Tensor, stream: torch.Stream) -> streams.Mark:
-    # In this mode any tensor may be written, whichever mode made it.
+    # In inference mode any tensor may be written to, whichever mode it was made in.
     with streams.on(stream), torch.inference_mode():
         into.copy_(source, non_blocking=True)
     return streams.Mark(stream)
