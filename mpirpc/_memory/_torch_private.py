@@ -4,5 +4,5 @@ import torch
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
-    """A count that grows by one for each tensor on this storage."""
+    """Return the storage's C++ reference count, which grows by one for each tensor on it."""
     return torch._C._storage_Use_Count(storage._cdata)

@@ -1,4 +1,11 @@
-"""Tensor memory as buffers that MPI can send from and receive into, and torch's dtypes by name."""
+"""Presents a tensor's memory as bytes that MPI can send from and receive into.
+
+A view is a `memoryview` of a raw address, which is fast to make and owns nothing. A `Loan` pairs a
+view with the storages that keep its memory alive, and can tell if one has been resized. The
+receiver turns bytes back into a tensor with the help of `DTYPES`, the dtypes by name.
+
+This file has no state and no lock.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +18,25 @@ from collections.abc import Iterable, Sequence
 import torch
 import xxhash
 
+# The most bytes for one MPI message. Open MPI refuses counts of 2**31 and over.
+PIECE_BYTES = 1 << 30
+
+_view_of_memory = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
+_address_of = torch.UntypedStorage.data_ptr
+_WRITABLE = 0x200  # PyBUF_WRITE
+NO_BYTES = memoryview(b"")
+# One view of the whole address space: `MEMORY[a - 1]` is the byte at address `a`, since a view
+# cannot start at 0. Slicing it takes a quarter of the time of making a view through ctypes.
+MEMORY: memoryview = _view_of_memory(1, sys.maxsize, _WRITABLE)
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-# Not the quantized ones, whose bytes mean nothing without a scale.
+# Every dtype by its name, except the quantized ones, whose bytes mean nothing without a scale.
 DTYPES = {
     dtype_name(dtype): dtype
     for dtype in vars(torch).values()
@@ -25,22 +45,8 @@ DTYPES = {
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-# Open MPI refuses counts of 2**31 and over.
-PIECE_BYTES = 1 << 30
-
-_view_of_memory = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
-)(("PyMemoryView_FromMemory", ctypes.pythonapi))
-_address_of = torch.UntypedStorage.data_ptr
-_WRITABLE = 0x200
-NO_BYTES = memoryview(b"")
-# Every address but 0, at the index before it. A slice takes a quarter of the time of a call through
-# ctypes.
-MEMORY: memoryview = _view_of_memory(1, sys.maxsize, _WRITABLE)
-
-
 def memory_at(address: int, size: int) -> memoryview:
-    """A view of raw memory. It owns nothing: the caller keeps the memory alive.
+    """Return a view of raw memory. It owns nothing: the caller must keep the memory alive.
 
     `Tensor.numpy()` would be slower, refuses bfloat16, and makes the storage unresizable for good.
     """
@@ -53,32 +59,32 @@ def memory_at(address: int, size: int) -> memoryview:
 
 @functools.lru_cache(1024)
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The strides that torch gives a new tensor."""
-    strides, step = [], 1
+    """Return the strides that torch gives a new tensor of this shape."""
+    strides, stride = [], 1
     for size in reversed(shape):
-        strides.append(step)
-        step *= max(size, 1)
+        strides.append(stride)
+        stride *= max(size, 1)
     return tuple(reversed(strides))
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
-    """Whether a strided tensor has lost its memory, as FSDP's parameters do between uses."""
-    # Its address is then just its offset.
+    """Return whether a strided tensor has lost its memory, as FSDP's parameters do between uses."""
+    # A freed storage has the address 0, so the tensor's address is just its offset.
     return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's bytes on the host are its values, in row-major order."""
+    """Return whether the tensor is on the host, and its bytes are its values in row-major order."""
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor, valid while the caller keeps the tensor alive."""
+    """Return the bytes of a contiguous tensor. They are valid only while its storage lives."""
     return memory_at(tensor.data_ptr(), tensor.nbytes)
 
 
 def host_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """New contiguous memory, or a MemoryError that gives the size."""
+    """Return a new contiguous CPU tensor, or raise a MemoryError that gives its size."""
     try:
         return torch.empty(shape, dtype=dtype, device="cpu")
     except (MemoryError, RuntimeError) as error:
@@ -88,7 +94,7 @@ def host_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # torch's allocator for the host has no class of error.
+    # torch's CPU allocator raises a plain RuntimeError, which only its text tells from others.
     is_host = type(error) is RuntimeError and "can't allocate memory" in str(error)
     return is_host or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
@@ -99,16 +105,17 @@ def pieces(buffer: memoryview, piece_bytes: int = PIECE_BYTES) -> list[memoryvie
 
 
 class Loan:
-    """Memory that is lent to MPI, and what keeps it alive.
+    """Memory that is lent to MPI, and the storages that keep it alive.
 
-    It holds storages, since a tensor can be given another one, as `Module.to` does. Nothing can
-    stop a storage from being resized, which frees its memory, but `is_intact` then says so.
+    Holding the tensor would not be enough, since a tensor can be given another storage, as
+    `Module.to` does. Nothing can stop the program from resizing a storage, which frees its memory.
+    So a loan notes the storages' addresses, and `is_intact` tells whether they are still the same.
     """
 
     __slots__ = ("_addresses", "_digest", "_is_intact", "storages", "view")
 
     def __init__(self, view: memoryview, storages: Sequence[torch.UntypedStorage] = ()) -> None:
-        """Without `storages`, the view itself owns its memory."""
+        """If there are no `storages`, the view itself must own its memory."""
         self.view = view
         self.storages = storages
         self._addresses = [*map(_address_of, storages)]
@@ -117,27 +124,30 @@ class Loan:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Loan:
-        """The bytes of a contiguous tensor."""
+        """Lend the bytes of a contiguous tensor."""
         storage = tensor.untyped_storage()
         return cls(bytes_of(tensor), [storage])
 
     @classmethod
     def behind(cls, tensor: torch.Tensor) -> Loan:
-        """No bytes, only a hold on the storage of a tensor with any strides."""
+        """Hold and watch the storage of a tensor with any strides. The loan's view is empty."""
         return cls(NO_BYTES, [tensor.untyped_storage()])
 
     def is_intact(self) -> bool:
-        """Once false it stays so, even if the storage gets its old address back."""
+        """Return whether no storage has been resized.
+
+        Once it has returned False it always does, even if a storage gets its old address back.
+        """
         self._is_intact &= self._addresses == [*map(_address_of, self.storages)]
         return self._is_intact
 
     def seal(self) -> None:
-        """Note the content, since its owner has stopped waiting and may now write to it."""
+        """Note a hash of the content: its owner has stopped waiting, and may now write to it."""
         if self._digest is None and self.is_intact():
             self._digest = xxhash.xxh3_64_intdigest(self.view)
 
     def is_unchanged(self) -> bool:
-        """Whether it is intact and, if it was sealed, holds what it held then."""
+        """Return whether the loan is intact and, if it was sealed, still has the same content."""
         return self.is_intact() and (
             self._digest is None or self._digest == xxhash.xxh3_64_intdigest(self.view)
         )
@@ -149,6 +159,7 @@ def check_intact(loans: Iterable[Loan]) -> None:
 
 
 def resized() -> BufferError:
+    """Return the error for a loan that is no longer intact."""
     return BufferError(
         "a tensor's storage was resized or freed while the operation used it. Wait for the "
         "operation first."

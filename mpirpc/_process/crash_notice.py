@@ -1,7 +1,11 @@
-"""A program of its own: `crash_notice.py RANK LOG START` tells its standard error of a crash.
+"""A separate program, which tells the launcher's terminal that a rank with a log file has crashed.
 
-Its input is a pipe that ends with the rank. It then looks for what `faulthandler` wrote in the log,
-from byte START on. It imports nothing of mpirpc.
+    crash_notice.py RANK LOG START
+
+With `--log-dir`, the report of a crash goes to the rank's log, where nobody is looking. So
+`output.py` starts this beside the rank. Its input is a pipe that closes when the rank ends. It then
+searches the log, from byte START on, for what `faulthandler` writes on a crash, and if that is
+there, says so on its own standard error. It imports nothing of mpirpc.
 """
 
 from __future__ import annotations
@@ -10,13 +14,13 @@ import os
 import signal
 import sys
 
-_TAIL = 1 << 20  # `faulthandler` cuts each stack, and shows at most 100 threads
+_TAIL = 1 << 20  # bytes searched; `faulthandler` cuts each stack, and shows at most 100 threads
 _CRASH = b"Fatal Python error: "
 
 
 def _watch(rank: str, log: str, start: str) -> None:
     with open(log, "rb") as file:
-        os.read(0, 1)
+        os.read(0, 1)  # returns when the rank has ended
         file.seek(max(int(start), file.seek(0, os.SEEK_END) - _TAIL))
         _, found, rest = file.read().rpartition(_CRASH)
     if found:

@@ -1,4 +1,9 @@
-"""`breakpoint()` on any rank and thread, with its prompt on the launcher's terminal."""
+"""Makes `breakpoint()` work on any rank and thread, with its prompt on the launcher's terminal.
+
+A launcher passes the keyboard only to rank 0, so on other ranks pdb would read the end of its input
+and quit. This pdb reads rank 0's input instead, through `terminal.py`, which also makes ranks take
+turns. Where there is no terminal, a breakpoint is passed over with a warning.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,7 @@ from mpirpc._text import log
 _NAP = 0.02
 _NO_TERMINAL = "the launcher has no terminal"
 
-_warned: set[str] = set()
+_warned: set[str] = set()  # the places of breakpoints that have been passed over
 
 
 def stop_at(frame: FrameType, header: str | None = None) -> None:
@@ -30,6 +35,8 @@ def stop_at(frame: FrameType, header: str | None = None) -> None:
 
 
 class _Keyboard:
+    """The debugger's standard input. Once it `is_lost`, it answers every prompt with "continue"."""
+
     def __init__(self, rank: int, place: str) -> None:
         self.rank, self._place = rank, place
         self._name = (rank, threading.get_ident())
@@ -37,6 +44,7 @@ class _Keyboard:
         self.is_lost = False
 
     def call(self, function: Any, *args: object) -> Any:
+        """Call a function of `terminal.py`, here or on rank 0. Return None if that fails."""
         try:
             return None if self.is_lost else self._call(function, *args)
         except OSError as error:
@@ -51,6 +59,7 @@ class _Keyboard:
             log.warning(text, self.rank, self._place, reason)
 
     def take(self) -> None:
+        """Wait for this thread's turn at the terminal."""
         while not (self.call(terminal.take, self._name) or self.is_lost):
             time.sleep(_NAP)
 
@@ -73,11 +82,15 @@ class _Debugger(pdb.Pdb):
         super().__init__(stdin=keyboard, stdout=screen, nosigint=True)
         self._keyboard, self._header = keyboard, header
         # Launchers other than MPICH's hold a line back until it is whole.
-        is_by_line = "MPI_LOCALNRANKS" not in os.environ
-        self.prompt = f"(Pdb rank {keyboard.rank}) " + "\n" * is_by_line
+        end = "" if "MPI_LOCALNRANKS" in os.environ else "\n"
+        self.prompt = f"(Pdb rank {keyboard.rank}) {end}"
 
     def interaction(self, frame: Any, traceback: Any) -> None:
-        """The turn ends with each step, which may need the other ranks to go on as well."""
+        """Hold the terminal only while the program is stopped.
+
+        A command such as `next` may run a collective, for which a rank that waits for its own turn
+        at the terminal must be able to go on.
+        """
         try:
             self._keyboard.take()
             if self._header is not None:

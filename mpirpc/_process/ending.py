@@ -1,8 +1,22 @@
-"""How a rank ends. Left alone, one that fails would wait in MPI_Finalize for the others for ever.
+"""How a rank ends: a failure aborts the job, and a good end cleans up in a fixed order.
 
-A program that fails aborts the job. One that ends well goes through, in this order: the user's
-other threads, the `at_exit` callbacks, the user's atexit handlers, the `before_finalize` callbacks,
-the final barrier with the other ranks, and MPI_Finalize.
+Left alone, a rank that fails would wait in MPI_Finalize for the others, while they wait for it in
+some collective, for ever. So we hook into Python's exit, learn the status from `exit_status.py`,
+and call MPI_Abort if it is not 0.
+
+A program that ends well goes through these stages:
+
+    1. its other threads end
+    2. the `at_exit` callbacks, while threads can still be started
+    3. its own atexit handlers
+    4. the `before_finalize` callbacks
+    5. the final barrier with the other ranks
+    6. MPI_Finalize
+
+A program that calls MPI_Finalize itself gets stages 2, 4 and 5 at that call. The functions at the
+end of the file are the hooks into the interpreter that all this needs.
+
+There is no lock. A callback is popped from its dict before it runs, so it runs only once.
 """
 
 from __future__ import annotations
@@ -24,8 +38,10 @@ from mpirpc._process import exit_status, interrupts, launcher, output
 # Launchers drop the output that they have not forwarded when an abort reaches them.
 _SECONDS_FOR_OUTPUT = 0.5
 
-_mpi: Any = None
-_pid: int | None = None
+exit_now = os._exit  # the real one, which `before_os_exit` wraps
+
+_mpi: Any = None  # the module `mpi4py.MPI`, once MPI runs
+_pid: int | None = None  # of the rank, to tell it from a forked child
 _stderr = 2
 _together = False
 _skip_finalize = False
@@ -36,9 +52,10 @@ _end_others: Callable[[int], None] | None = None
 
 
 def abort_on_uncaught() -> None:
-    """Cover the time from `import mpirpc` to its first use, in one task of several.
+    """Have a failure end the job also between `import mpirpc` and the first use of MPI.
 
-    The others would wait in MPI_Init or `init_rpc` for a rank that has failed on its way there.
+    The other ranks would otherwise wait, in MPI_Init or in `init_rpc`, for one that has failed on
+    its way there. `install` takes over from this.
     """
 
     def check(pid: int) -> None:
@@ -59,17 +76,23 @@ def abort_on_uncaught() -> None:
 
 @interrupts.uninterruptible
 def install(mpi: Any, is_needed: Callable[[], bool]) -> None:
-    """Take charge of the end of this process. `is_needed` says whether other ranks count on it."""
+    """Take charge of the end of this process, now that MPI runs.
+
+    `is_needed()` tells whether other ranks still count on this one.
+    """
     global _mpi, _pid, _stderr
     if _mpi is not None:
         return
     _mpi, _pid = mpi, os.getpid()
     with contextlib.suppress(OSError):
-        _stderr = os.dup(2)  # whoever captures output later would never get to show the last words
+        # Our own copy, since a tool that captures output later, as pytest does, would never get to
+        # show the message of an abort.
+        _stderr = os.dup(2)
     exit_status.observe()
     when_main_returns(_when_main_returns)
 
-    # MPI_Finalize deletes the attributes of COMM_SELF first, while everything still works.
+    # In case the program calls MPI_Finalize itself. That first deletes the attributes of COMM_SELF,
+    # while all of MPI still works, which is the standard's way to hook into it.
     key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _finish())
     mpi.COMM_SELF.Set_attr(key, None)
     atexit.register(_when_python_exits, key)
@@ -83,7 +106,7 @@ def install(mpi: Any, is_needed: Callable[[], bool]) -> None:
 
 
 def at_exit(callback: Callable[[], object]) -> Callable[[], object]:
-    """Have `callback` run once when the program ends well. Returns a function that cancels it.
+    """Have `callback` run once when the program ends well. Return a function that cancels this.
 
     Callbacks run newest first, while MPI works and threads can be started, and not always on the
     main thread. They do not run in forked children, nor when the job is aborted.
@@ -104,7 +127,7 @@ def set_final_barrier(callback: Callable[[], object]) -> None:
 
 
 def set_way_to_end_others(end_others: Callable[[int], None]) -> None:
-    """Set what makes the other ranks exit with a status, where MPI's own abort does not."""
+    """Set the function that makes the other ranks exit with a status, for where MPI_Abort fails."""
     global _end_others
     _end_others = end_others
 
@@ -122,12 +145,12 @@ def skip_finalize() -> None:
 
 
 def is_forked() -> bool:
-    """Whether this is a forked child of a rank."""
+    """Return whether this process is a forked child of a rank."""
     return _pid is not None and _pid != os.getpid()
 
 
 def tolerates_faults() -> bool:
-    """Whether the job can outlive a rank, as under Open MPI's `--with-ft ulfm`."""
+    """Return whether the job can outlive a rank, as under Open MPI's `--with-ft ulfm`."""
     return os.environ.get("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true")  # noqa: SIM112
 
 
@@ -139,7 +162,7 @@ def abort(status: int, message: str | None = None) -> NoReturn:
             more = "" if output.log is None else f". Its output is in {output.log}"
             text = f"mpirpc:{rank} {message}; ending the job{more}\n"
             os.write(_stderr, text.encode(errors="replace"))
-        # On a thread, since another may be stuck with a stream's lock.
+        # Flush on a new thread, since some other thread may be stuck holding stdout's lock.
         try:
             threading.Thread(target=_flush, name="mpirpc-flush", daemon=True).start()
         except RuntimeError:
@@ -162,6 +185,7 @@ def _flush() -> None:
 
 
 def _has_peers() -> bool:
+    """Return whether this process is a rank, with MPI running, in a job of several."""
     return _pid == os.getpid() and not _mpi.Is_finalized() and _mpi.COMM_WORLD.size > 1
 
 
@@ -176,6 +200,7 @@ def _abort_if_failed() -> None:
 
 
 def _run(callbacks: dict[object, Callable[[], object]]) -> None:
+    """Run and remove the callbacks, newest first. An exception in one aborts the job."""
     while callbacks:
         _, callback = callbacks.popitem()
         try:
@@ -186,6 +211,7 @@ def _run(callbacks: dict[object, Callable[[], object]]) -> None:
 
 
 def _users_threads() -> list[threading.Thread]:
+    """Return the program's other threads that Python will wait for before it exits."""
     return [
         thread
         for thread in threading.enumerate()
@@ -209,8 +235,10 @@ def _when_main_returns() -> None:
             threads[0].join()
         _run(_at_exit)
 
-    # Those threads may still use us, and may be waiting for this one to end.
-    with contextlib.suppress(RuntimeError):  # Python 3.12.0 to 3.12.2; `_finish` does it then
+    # Those threads may still use mpirpc, so the callbacks must come after them. But they may be
+    # waiting for the main thread to end, so it cannot join them. Python 3.12.0 to 3.12.2 cannot
+    # start a thread now, and `_finish` runs the callbacks there.
+    with contextlib.suppress(RuntimeError):
         threading.Thread(target=after_the_others, name="mpirpc-exit").start()
 
 
@@ -229,9 +257,6 @@ def _finish() -> None:
     _run(_final_barrier)
 
 
-exit_now = os._exit
-
-
 def before_os_exit(callback: Callable[[int], None]) -> None:
     """Have `os._exit(status)` call `callback(status)` first."""
 
@@ -243,16 +268,23 @@ def before_os_exit(callback: Callable[[int], None]) -> None:
 
 
 def when_main_returns(callback: Callable[[], None]) -> None:
-    """Have `callback` run before Python joins the other threads, which is before `atexit`."""
-    # Later hooks run first, and this module's hook joins threads that may be waiting for a peer.
+    """Have `callback` run when the main thread has finished, before Python joins other threads.
+
+    `atexit` would be too late: after a failure, those threads may be waiting for a peer for ever.
+    """
+    # Hooks run newest first. That module's hook joins threads, so it must be older than ours.
     importlib.import_module("concurrent.futures.thread")
     with contextlib.suppress(RuntimeError):  # the main thread has returned already
         threading._register_atexit(callback)  # type: ignore[attr-defined]
 
 
 def exit_before_finalize(status: int) -> None:
-    """Let Python clean up and close its files, but exit before mpi4py's last hook finalizes MPI."""
+    """Let Python clean up and close its files, but exit before mpi4py's last hook finalizes MPI.
+
+    `os._exit` would skip that cleanup. So we register C's `exit` as a `Py_AtExit` hook, which runs
+    before mpi4py's because it is newer. Such a hook gets no argument, so its status is arbitrary. A
+    C exit handler, which `exit` runs first, therefore calls `_exit` with the right one.
+    """
     libc = ctypes.CDLL(None)
-    # Both kinds of hook run newest first. Python's take no argument, so C's carries the status.
     libc.__cxa_atexit(libc._exit, ctypes.c_void_p(status), None)
     ctypes.pythonapi.Py_AtExit(libc.exit)

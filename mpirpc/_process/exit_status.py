@@ -1,7 +1,9 @@
-"""Learns why the program is ending, which Python tells no exit handler.
+"""Learns the status that the program is about to exit with, which Python tells no exit handler.
 
 An uncaught exception is left in `sys.last_traceback`, whichever `sys.excepthook` printed it. A
-SystemExit leaves no trace, so `sys.monitoring` shows us the one that leaves the outermost frame.
+SystemExit leaves no such trace. So `sys.monitoring` shows us every frame that an exception leaves,
+and we note the SystemExit that leaves the outermost one. Python 3.10 and 3.11 lack that, and use
+`exit_status_311.py`.
 """
 
 from __future__ import annotations
@@ -13,11 +15,13 @@ from types import CodeType
 
 from mpirpc._text import log
 
-_TOOL_IDS = (4, 3, 5)  # the rest are those of debuggers, coverage and profilers
-_PROGRAMS = ("<module>", "_run_module_as_main")  # exit handlers have no frame below them either
+_TOOL_IDS = (4, 3, 5)  # ids 0 to 2 are reserved for debuggers, coverage and profilers
+# The names that a program's outermost frame can have. Having no caller is not enough to tell it by,
+# since an exit handler has none either.
+_PROGRAMS = ("<module>", "_run_module_as_main")
 
-_requested = 0
-_entry_point: CodeType | None = None
+_requested = 0  # the status that a SystemExit has asked for
+_entry_point: CodeType | None = None  # the code of the main thread's outermost frame
 
 
 @functools.cache
@@ -31,8 +35,14 @@ def observe() -> None:
 
 
 def _note(code: object) -> None:
+    """Turn the `code` of a SystemExit into an exit status, as Python does."""
     global _requested
-    _requested = 0 if code is None else code & 0xFF if isinstance(code, int) else 1
+    if code is None:
+        _requested = 0
+    elif isinstance(code, int):
+        _requested = code & 0xFF
+    else:  # a message, which Python prints
+        _requested = 1
 
 
 if sys.version_info >= (3, 12):
@@ -40,7 +50,8 @@ if sys.version_info >= (3, 12):
     def _observe_system_exit() -> None:
         monitoring, entry_point, programs = sys.monitoring, _entry_point, _PROGRAMS
 
-        # Python calls this for each frame that an exception leaves, also once globals are cleared.
+        # Python calls this for each frame that an exception leaves, even after it has cleared this
+        # module's globals at exit. That is why the names above are copied into locals.
         def on_unwind(code: CodeType, _: int, error: BaseException) -> None:
             is_program = code is entry_point or code.co_name in programs
             if is_program and isinstance(error, SystemExit) and sys._getframe(1).f_back is None:
@@ -66,7 +77,7 @@ else:
 
 
 def uncaught() -> BaseException | None:
-    """The exception that ended the program, if one did."""
+    """Return the exception that ended the program, or None if none did."""
     # Debuggers and pytest also set these, for exceptions that never reached the outermost frame.
     traceback = getattr(sys, "last_traceback", None)
     if traceback is not None and traceback.tb_frame.f_code is _entry_point:
@@ -75,7 +86,7 @@ def uncaught() -> BaseException | None:
 
 
 def current() -> int:
-    """The status that the process is about to exit with."""
+    """Return the status that the process is about to exit with."""
     error = uncaught()
     if error is None:
         return _requested

@@ -1,8 +1,10 @@
 """Learns which SystemExit ends the program on Python 3.10 and 3.11, which have no hook for it.
 
-Wrapping `sys.exit` would miss `raise SystemExit(1)`, and mistake a caught exit for a real one. But
-the interpreter reads `code` from the SystemExit that ends it, with no Python frame left on the
-stack, and nothing else does that. So this rewrites `SystemExit.code` and `sys.exit`.
+Wrapping `sys.exit` would miss `raise SystemExit(1)`, and would mistake an exit that the program
+catches for a real one. But the interpreter reads `code` from the SystemExit that ends it, with no
+Python frame left on the stack, and nothing else does that. So this file turns `SystemExit.code`
+into a property that notices such a read. It also changes `sys.exit`, so that there always is an
+instance to read `code` from.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ def on_system_exit(note: Callable[[object], None]) -> None:
             note(code)
         return code
 
+    # A builtin type's `__dict__` is a read-only proxy. The collector gives away the dict behind it.
     (attributes,) = gc.get_referents(SystemExit.__dict__)
     attributes["code"] = property(read_code, member.__set__, member.__delete__, member.__doc__)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
@@ -48,16 +51,24 @@ class _Builtin(ctypes.Structure):  # PyCFunctionObject, after its head
     )
 
 
-class _Exit(ModuleType):  # a builtin that is bound to a module pickles by its name
+class _Exit(ModuleType):
+    """What `sys.exit` calls from now on.
+
+    It is a module because it becomes the builtin's `self`, and a builtin that is bound to a module
+    still pickles by its name.
+    """
+
     def __call__(self, status: object = None, /) -> NoReturn:
         arguments = () if status is None else status if isinstance(status, tuple) else (status,)
         raise SystemExit(*arguments)
 
 
 def _make_exit_raise_an_instance() -> None:
-    """`sys.exit` raises a bare value, which has no `code` to read.
+    """Change `sys.exit`, which sets only a bare value as the exception, with no `code` to read.
 
-    The function is changed in place, because in `sys.exit(main())` it has been looked up already.
+    Assigning to `sys.exit` would come too late for `sys.exit(main())`, which has looked the
+    function up before `main` runs. So the builtin is changed in place: its C function becomes
+    `PyObject_CallObject` and its `self` an `_Exit`, so that `sys.exit(*args)` calls that object.
     """
     if not isinstance(sys.exit, BuiltinFunctionType):
         return
@@ -70,4 +81,4 @@ def _make_exit_raise_an_instance() -> None:
     for lasting in (new, target):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(lasting))
     fields = _Builtin(ctypes.addressof(new), id(target), builtin.module, builtin.weak, None)
-    memoryview(builtin).cast("B")[:] = bytes(fields)  # in one step, with the GIL
+    memoryview(builtin).cast("B")[:] = bytes(fields)  # all fields at once, under the GIL

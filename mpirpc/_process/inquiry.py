@@ -33,19 +33,22 @@ from mpirpc._process import stacks
 FILE_PREFIX = "mpirpc-rank-"
 ANSWER = b"\nanswer "
 ABOUT_RANK, ABOUT_JOB = b"r", b"j"
-DUMP_SIGNAL = signal.SIGURG  # which a process that does not expect it ignores
+DUMP_SIGNAL = signal.SIGURG  # harmless: a process that does not expect it ignores it
 
 
 class RankInfo(NamedTuple):
+    """The first line of the file of answers, as JSON."""
+
     pid: int
     rank: int
-    pipe: int
+    pipe: int  # the descriptor to write questions to
     slurm_job: str
     command: list[str]
-    dumps: bool  # on DUMP_SIGNAL
+    dumps: bool  # whether DUMP_SIGNAL makes it write its stacks
 
 
-# By question. Without one, the answer is this process's stacks.
+# By question: the function that answers it. The MPI layer adds these once it runs. Until then,
+# every answer is this process's stacks.
 answers: dict[bytes, Callable[[], object]] = {}
 has_ended = False
 _answering = threading.Lock()
@@ -53,18 +56,21 @@ _is_listening = False
 
 
 def listen(rank: int) -> None:
+    """Start to answer questions, and have a crash print stacks. Later calls do nothing."""
     global _is_listening
     if _is_listening:
         return
     _is_listening = True
-    with contextlib.suppress(OSError, RuntimeError):  # no room, or no thread: the job can still run
+    with contextlib.suppress(OSError, RuntimeError):  # the job can run without all this
         if not faulthandler.is_enabled():
             faulthandler.enable(2)
-        os.environ.setdefault("UCX_ERROR_SIGNALS", "")  # or UCX takes them over when it is loaded
+        # Otherwise UCX would take the signals of a crash from `faulthandler` when it is loaded.
+        os.environ.setdefault("UCX_ERROR_SIGNALS", "")
         _start(rank)
 
 
 def note_end() -> None:
+    """Note that the program has ended. From now on no answer uses MPI, which is about to end."""
     global has_ended
     with _answering:
         has_ended = True
@@ -95,14 +101,17 @@ def _start(rank: int) -> None:
                 except RuntimeError:  # from Python 3.12, once the program has ended
                     _answer(question, file)
 
-    # After a crash `faulthandler` can only print stacks. So this thread's stack names the rank.
+    # After a crash, `faulthandler` prints every thread's stack and nothing else. So to get the
+    # rank's number into that report, we make it the name of this thread's function.
     name = f"mpirpc: this is rank {rank} (process {os.getpid()} on {socket.gethostname()})"
     serve.__code__ = serve.__code__.replace(co_name=name)
-    _thread.start_new_thread(serve, ())  # not among the program's threads, since it never ends
+    # A low-level thread stays out of `threading.enumerate()`, where one that never ends would look
+    # like a leak.
+    _thread.start_new_thread(serve, ())
 
 
 def _answer(question: bytes, file: int) -> None:
     with _answering:
-        way = answers.get(ABOUT_RANK if has_ended else question) or answers.get(ABOUT_RANK)
-        answer = way() if way else stacks.of_threads(sys._current_frames())
+        function = answers.get(ABOUT_RANK if has_ended else question) or answers.get(ABOUT_RANK)
+        answer = function() if function else stacks.of_threads(sys._current_frames())
         os.write(file, ANSWER + base64.b64encode(pickle.dumps(answer)) + b"\n")

@@ -1,11 +1,23 @@
-"""Keeps signal handlers, such as Ctrl-C's, out of steps that must not stop halfway.
+"""Keeps signal handlers, such as Ctrl-C's, out of code that must not stop halfway.
 
-Python runs a handler between any two calls of the main thread, and the handler may raise. So
-`install` wraps every handler. The wrapper looks at the stack, where the innermost mark decides:
-under `@uninterruptible` the signal is held, and under `@interruptible` or no mark its handler runs.
-A held signal is handled when the outermost step returns, or when a wait inside it calls `deliver`.
+Python runs a handler between any two calls of the main thread, and the handler may raise. If that
+happened between posting a message and recording it, the message would be lost. Code like that is a
+critical section: while it runs, signals are held, and their handlers run afterwards.
 
-Only the main thread changes `held`. Other threads run no handlers, so the marks do nothing there.
+Blocking the signals would not work, since the kernel would deliver them to another thread and
+Python would still run the handler on the main one. Swapping handlers on every entry and exit would
+cost system calls on the path of each message. A flag would have to be set and cleared by code that
+can itself be interrupted. So entering a critical section does nothing at all. `install` wraps every
+handler, and when a signal comes, the wrapper looks up the stack for the innermost marked function:
+
+    @uninterruptible, @atomic_or_fatal    the signal is held
+    @interruptible, or no mark at all     the handler runs at once
+
+A held signal is handled when the outermost critical section returns, or when a wait inside it calls
+`deliver`. A second Ctrl-C, a second or more after one that is still held, always gets through.
+
+There is no lock: other threads run no handlers, so the marks do nothing there, and only the main
+thread takes signals out of `held`.
 """
 
 from __future__ import annotations
@@ -25,26 +37,29 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 Handler = Callable[[int, FrameType | None], object]
 
-_INSISTENCE_SECONDS = 1.0  # a second Ctrl-C, this long after one that is still held, gets through
-_NO_SIGNAL = 0
+_INSISTENCE_SECONDS = 1.0  # between two Ctrl-Cs, for the second to get through
+_NO_SIGNAL = 0  # the key in `held` for work that is no signal's handler
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
-_holds_signals: dict[CodeType, bool] = {}  # the marks
-held: dict[int, tuple[Handler, float]] = {}  # by signal, with the time at which it came
+_holds_signals: dict[CodeType, bool] = {}  # the marks: True for a critical section
+held: dict[int, tuple[Handler, float]] = {}  # by signal: its handler, and when it came
 
 
 def interruptible(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Mark a function that any exception may leave, also when a step has called it.
+    """Mark a function that any exception may leave, even when a critical section has called it.
 
-    One that sleeps must first call `deliver` if anything is `held`.
+    If the function sleeps, it must first call `deliver` if anything is `held`.
     """
     _holds_signals[function.__code__] = False
     return function
 
 
 def uninterruptible(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Make a function a step, which holds signals back. It may raise a handler's exception after
-    it has finished, so a caller must not take an exception to mean that nothing was done."""
+    """Make a function a critical section, during which signals are held.
+
+    A held signal's handler runs as the function returns, and may raise. So a caller must not take
+    an exception to mean that nothing was done.
+    """
 
     def critical_section(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
@@ -58,10 +73,11 @@ def uninterruptible(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def atomic_or_fatal(method: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`uninterruptible`, for a method that raises nothing of its own.
+    """Like `uninterruptible`, for a method that raises no exception of its own.
 
-    An exception that does not come from an `interruptible` part has therefore left the step
-    halfway, as a RecursionError can. The method's object is told, through its `on_broken(error)`.
+    If an exception leaves it anyway, as a RecursionError can, the method has stopped halfway and
+    its object can no longer be trusted. The object is then told, through its `on_broken(error)`. An
+    exception from an `interruptible` part of the method is expected, and only passed on.
     """
 
     def critical_section(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -92,19 +108,22 @@ def deliver() -> None:
 
 
 def is_due() -> bool:
-    """Whether `deliver` has anything to do on this thread."""
+    """Return whether `deliver` has anything to do on this thread."""
     return bool(held) and threading.current_thread() is threading.main_thread()
 
 
 def came_from_handler(error: BaseException) -> bool:
-    """Whether a signal's handler raised this, which is then no fault of the code it stopped."""
+    """Return whether a signal's handler raised this, and not the code that it interrupted."""
     handling = (deliver.__code__, _Wrapper.__call__.__code__)
     return any(frame.f_code in handling for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 @functools.cache
 def install() -> None:
-    """Wrap the handlers that are set, and all that will be. `signal` still shows the bare ones."""
+    """Wrap the handlers that are set now, and all that will be set later.
+
+    `signal.signal` and `signal.getsignal` go on showing the program its own, unwrapped handlers.
+    """
 
     def set_handler(number: int, handler: Any, /) -> Any:
         return _bare(_set_handler(number, _wrapped(handler)))
@@ -116,7 +135,7 @@ def install() -> None:
     _signal.signal, _signal.getsignal = set_handler, get_handler
     if threading.current_thread() is threading.main_thread():
         _wrap_handlers()
-    else:  # only the main thread may set handlers, so it does after its first step
+    else:  # only the main thread may set handlers, and will after its next critical section
         held[_NO_SIGNAL] = (_wrap_handlers, time.monotonic())
 
 
@@ -127,6 +146,8 @@ def _wrap_handlers(*_: object) -> None:
 
 
 class _Wrapper:
+    """Stands in for one of the program's signal handlers."""
+
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
 
@@ -157,10 +178,12 @@ def _is_in_critical_section(frame: FrameType | None) -> bool:
 
 
 def _deliver_if_outermost() -> None:
+    """Deliver the held signals, unless the critical section that calls this is inside another."""
     if not _is_in_critical_section(sys._getframe(1).f_back):
         deliver()
 
 
 def _left_critical_section(error: BaseException) -> bool:
+    """Return whether the innermost marked function that the error left is a critical section."""
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     return next(_holds_signals[code] for code in reversed(codes) if code in _holds_signals)

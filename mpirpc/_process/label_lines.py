@@ -1,6 +1,9 @@
-"""A program of its own: `label_lines.py LABEL OUT ERROR` copies two pipes to its output and error.
+"""A separate program, which starts each line of a rank's output with a label.
 
-It starts each line with the label, and ends when the pipes do. It imports nothing of mpirpc.
+    label_lines.py LABEL OUT ERROR
+
+OUT and ERROR are the descriptors of two pipes, which it copies to its own standard output and error
+until both have closed. `output.py` starts it. It imports nothing of mpirpc.
 """
 
 from __future__ import annotations
@@ -11,10 +14,12 @@ import signal
 import sys
 import time
 
-_PATIENCE = 0.5  # for the rest of a line, before its start is shown
+_PATIENCE = 0.5  # seconds to wait for the rest of a line, before its start is shown
 
 
 class _LabelledOutput:
+    """One of the two outputs. It holds back an unfinished line until the time `due`."""
+
     def __init__(self, label: bytes, target: int) -> None:
         self._label, self._target = label, target
         self._rest, self._is_mid_line = b"", False
@@ -22,7 +27,8 @@ class _LabelledOutput:
 
     def add(self, data: bytes) -> None:
         data = self._rest + data
-        # Progress bars end a line with a return. A last one may yet be followed by a line feed.
+        # Progress bars end a line with a carriage return. One at the very end of the data does not
+        # count yet, since a line feed may follow it.
         whole = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
         for line in data[:whole].splitlines(keepends=True):
             self._write(line)
@@ -31,6 +37,7 @@ class _LabelledOutput:
             self.due = time.monotonic() + _PATIENCE if self._rest else float("inf")
 
     def flush(self, end: bytes = b"") -> None:
+        """Write the unfinished line, followed by `end`."""
         if self._rest or (end and self._is_mid_line):
             self._write(self._rest + end)
         self._rest, self.due = b"", float("inf")

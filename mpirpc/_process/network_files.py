@@ -1,7 +1,8 @@
 """Finds files that another host has just made.
 
-NFS remembers for up to a minute that a name was absent, unless the folder that it was looked up
-in is opened. That may be any folder on the way to the file.
+Once a lookup has failed, NFS remembers for up to a minute that the name was absent, so
+`os.path.exists` can go on saying no. Opening the folder that the name was looked up in clears that.
+The stale entry may be in any folder on the way to the file, so each one is tried.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from pathlib import Path
 
 
 def exists(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` exists now. After True, other calls on it see it too."""
+    """Return whether `path` exists now. Once this says so, other calls on the path see it too."""
     if os.path.exists(path):
         return True
     real = Path(os.path.realpath(path))  # a link may lead to another folder's stale entry

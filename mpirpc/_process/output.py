@@ -1,4 +1,8 @@
-"""Sends all that a rank writes, also from C and from its children, through a label or to a log."""
+"""Sends a rank's output to a log file, or labels its lines, for `mpirpc run`.
+
+It redirects the descriptors and not `sys.stdout`, so it also catches what C code and child
+processes write.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-to_launcher = 1  # the standard output that this process began with
-log: Path | None = None
+to_launcher = 1  # a descriptor of the standard output that this process began with
+log: Path | None = None  # the file that the output goes to, if any
 
 
 def to_file(path: Path, rank: int) -> None:
-    """Add to the file, which may hold the log of the same job before a requeue."""
+    """Append all output to the file, which may hold the log of the same job before a requeue."""
     global log
     path.parent.mkdir(parents=True, exist_ok=True)
     file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -26,15 +30,22 @@ def to_file(path: Path, rank: int) -> None:
 
 
 def _name_after_crash(rank: int, path: Path, start: int) -> None:
-    """No Python runs in a process that has crashed, so another one waits for this one's end."""
+    """Start a process that names this rank on the terminal if it crashes.
+
+    No Python runs in a process that has crashed, so the rank cannot do that itself.
+    """
     end, alive = os.pipe()
     _start("crash_notice.py", rank, path, start, stdin=end, stdout=subprocess.DEVNULL)
     os.close(end)
+    # Or a child keeps the pipe open.
     os.register_at_fork(after_in_child=io.FileIO(alive, "w").close)
 
 
 def label(text: str) -> None:
-    """Another process does it, since a thread would lose what is written just before a crash."""
+    """Start each line of output with `text`.
+
+    Another process does it, since a thread would lose what is written just before a crash.
+    """
     (read_out, out), (read_error, error) = os.pipe(), os.pipe()
     pipes = (read_out, read_error)
     _start("label_lines.py", text, *pipes, stdin=subprocess.DEVNULL, pass_fds=pipes)
@@ -44,6 +55,7 @@ def label(text: str) -> None:
 
 
 def _start(program: str, *arguments: object, **options: Any) -> None:
+    """Run a program of this folder. It forks and returns at once, and its child does the work."""
     subprocess.run(
         [sys.executable, "-IS", Path(__file__).with_name(program), *map(str, arguments)],
         start_new_session=True,  # launchers signal a rank's whole process group

@@ -1,4 +1,11 @@
-"""Tells whether another rank on this host still exists, which silence alone cannot."""
+"""Looks at the other processes of this host, mostly through Linux's /proc.
+
+`Process` tells whether another rank still exists, which its silence alone cannot. The functions
+find a rank's relatives: its launcher, and the other ranks that the same launcher started. They
+serve `mpirpc status`, `mpirpc shell` and `breakpoint()`.
+
+This file has no state and no lock. A process may end at any moment, and then reads as absent.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +19,16 @@ from typing import NamedTuple
 
 from mpirpc._process.launcher import RANK_VARIABLES
 
+PROC = Path("/proc")
+_LAUNCHERS = ("mpiexec", "mpirun", "prterun", "orterun")  # the programs that a person starts
+_DAEMONS = ("hydra_pmi_proxy", "prted", "orted", "slurmstepd")  # what those start on each host
+
 
 class Process(NamedTuple):
+    """Identifies a rank's process to the other ranks."""
+
     host: str
-    namespace: str  # containers on one host can share a name, but not their process ids
+    namespace: str  # containers on one host can share its name, but not their process ids
     pid: int
 
     @classmethod
@@ -28,10 +41,11 @@ class Process(NamedTuple):
         return cls(socket.gethostname()[:128], namespace, os.getpid())
 
     def can_see(self, other: Process) -> bool:
+        """Return whether the other's process id is valid here, so that `state` can be asked."""
         return self[:2] == other[:2]
 
     def state(self) -> str:
-        """One of "running", "stopped" and "gone"."""
+        """Return "running", "stopped" or "gone". A process that we may not look at is "running"."""
         try:
             os.kill(self.pid, 0)
             with open(f"/proc/{self.pid}/stat", "rb") as stat:
@@ -47,14 +61,8 @@ class Process(NamedTuple):
             os.kill(self.pid, signal.SIGKILL)
 
 
-PROC = Path("/proc")
-# The programs that a person starts, and those that they start on each host.
-_LAUNCHERS = ("mpiexec", "mpirun", "prterun", "orterun")
-_DAEMONS = ("hydra_pmi_proxy", "prted", "orted", "slurmstepd")
-
-
 def own_processes() -> Iterator[int]:
-    """This user's."""
+    """Yield the ids of this user's processes."""
     for folder in PROC.glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if folder.stat().st_uid == os.getuid():
@@ -62,12 +70,17 @@ def own_processes() -> Iterator[int]:
 
 
 def ancestors(pid: int) -> Iterator[int]:
+    """Yield the ids of the process's parent, its grandparent, and so on."""
     while (fields := _status(pid)) and (pid := int(fields[1])):
         yield pid
 
 
 def starter(pid: int) -> int | None:
-    """The process that started the job's ranks on this host, past any wrapper of this one."""
+    """Return the process that started this rank and the job's other ranks on this host.
+
+    That is usually the parent. But a wrapper script may stand in between, which shows by having the
+    same rank in its environment.
+    """
     rank = _rank_variable(pid)
     for each in ancestors(pid):
         if not rank or _rank_variable(each) != rank or _is_one_of(each, _LAUNCHERS + _DAEMONS):
@@ -76,7 +89,7 @@ def starter(pid: int) -> int | None:
 
 
 def first_rank() -> int | None:
-    """The process that was started as rank 0 of this process's job, if it is on this host."""
+    """Return the process that was started as rank 0 of this job, or None if it is not here."""
     parent = starter(os.getpid())
     for pid in own_processes():
         if next(ancestors(pid), None) == parent and _rank_variable(pid).endswith(b"=0"):
@@ -85,15 +98,20 @@ def first_rank() -> int | None:
 
 
 def launcher_lacks_terminal() -> bool:
-    """False also where that cannot be told, as under srun or on another host."""
+    """Return whether the launcher is known to be unable to read a terminal.
+
+    The result is False where that cannot be told, as under srun or on another host.
+    """
     pid = next((each for each in ancestors(os.getpid()) if _is_one_of(each, _LAUNCHERS)), None)
     if pid is None or not (fields := _status(pid)):
         return False
-    is_in_background = fields[5] not in (b"-1", fields[2])
+    own_group, foreground_group = fields[2], fields[5]
+    is_in_background = foreground_group not in (b"-1", own_group)
     return is_in_background or not input_of(pid).startswith(("/dev/pts/", "/dev/tty"))
 
 
 def input_of(pid: int) -> str:
+    """Return the path of the process's standard input, or "" if it cannot be read."""
     try:
         return os.readlink(PROC / str(pid) / "fd" / "0")
     except OSError:
@@ -108,7 +126,10 @@ def _read(pid: int, name: str) -> bytes:
 
 
 def _status(pid: int) -> list[bytes]:
-    """State, parent, process group, session, terminal, the terminal's process group, and more."""
+    """Return the fields of /proc/PID/stat after the program's name, or none if it has ended.
+
+    They begin with the state, parent, process group, session, terminal and foreground group.
+    """
     return _read(pid, "stat").rpartition(b") ")[2].split()
 
 
@@ -117,6 +138,7 @@ def _is_one_of(pid: int, programs: tuple[str, ...]) -> bool:
 
 
 def _rank_variable(pid: int) -> bytes:
+    """Return the entry of the process's environment that gives its rank, such as b"PMI_RANK=3"."""
     entries = _read(pid, "environ").split(b"\0")
     prefixes = [f"{name}=".encode() for name in (*RANK_VARIABLES, "SLURM_PROCID")]
     return next(

@@ -1,4 +1,8 @@
-"""Threads' stacks in brief: the program's own frames, and the library call that they are in."""
+"""Shows threads' stacks in brief: the program's own frames, and the library call that they are in.
+
+A full stack of a waiting rank is mostly mpirpc and torch, and differs from one poll to the next.
+Brief ones are equal on ranks that wait in the same place, so a report can show them once.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +46,7 @@ class Frame(NamedTuple):
 
 
 def frames_of(frame: FrameType | None) -> list[Frame]:
-    """Outermost first."""
+    """Return the stack that ends in `frame`, outermost first."""
     frames = []
     while frame is not None:
         frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
@@ -51,18 +55,19 @@ def frames_of(frame: FrameType | None) -> list[Frame]:
 
 
 def users_place(frame: FrameType | None) -> str:
+    """Return the innermost line of the program's own code in the stack, or "" if there is none."""
     return next((str(each) for each in reversed(frames_of(frame)) if each.is_users), "")
 
 
 def of_threads(frames: Mapping[int, FrameType]) -> dict[str, str]:
-    """By the thread's name, the main one first. Idle threads are left out."""
+    """Return each thread's brief stack by its name, the main one first, without idle threads."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     order = sorted(frames, key=lambda thread: thread != threading.main_thread().ident)
     return _named((names.get(thread, "thread"), frames_of(frames[thread])) for thread in order)
 
 
 def from_dump(dump: str) -> dict[str, str]:
-    """The same from what `faulthandler` wrote, which ends with the main thread."""
+    """Like `of_threads`, from the text that `faulthandler` wrote. The main thread is last there."""
     dump = _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), dump)
     threads = [
         [Frame(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(part)][::-1]
@@ -72,6 +77,7 @@ def from_dump(dump: str) -> dict[str, str]:
 
 
 def _named(threads: Iterable[tuple[str, list[Frame]]]) -> dict[str, str]:
+    """Threads that run the program's own code come first. Equal names get a number."""
     stacks: dict[str, str] = {}
     for name, frames in sorted(threads, key=lambda it: not any(f.is_users for f in it[1])):
         if text := _brief(frames, is_main=name == "MainThread"):
@@ -80,7 +86,10 @@ def _named(threads: Iterable[tuple[str, list[Frame]]]) -> dict[str, str]:
 
 
 def _brief(frames: Sequence[Frame], is_main: bool) -> str:
+    """Return the stack as text, or "" for a thread that is not worth showing."""
     shown = [at for at, frame in enumerate(frames) if frame.is_users]
+    # With none of the program's frames, show those of installed packages, unless this is a
+    # background thread that sleeps in `threading`.
     if not shown and frames and (is_main or frames[-1].file != threading.__file__):
         shown = [at for at, frame in enumerate(frames) if frame.is_installed]
     if not shown:
@@ -91,7 +100,8 @@ def _brief(frames: Sequence[Frame], is_main: bool) -> str:
         if source := linecache.getline(file, line).strip():
             lines.append(f"    {source}")
     if below := frames[shown[-1] + 1 :]:
-        # Our waits poll, so ranks in the same wait are in different places inside it.
+        # Inside mpirpc the innermost frame is left out: our waits poll, so it would differ between
+        # ranks that are in the same wait.
         is_ours = any(frame.is_ours for frame in below)
         called = f"{below[0].function} ({below[0].file})"
         lines.append(

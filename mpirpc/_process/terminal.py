@@ -1,7 +1,10 @@
-"""The launcher's terminal as ranks can read it: through rank 0's standard input, one at a time.
+"""Lets any rank read the launcher's terminal, one reader at a time, for `breakpoint()`.
 
-No call here waits, so rank 0's monitor can make them for ranks that cannot open that input.
-`_lock` guards this process's part. Between processes, a lock on the input itself gives turns.
+A launcher passes its input only to rank 0. A rank on the same host opens that input through /proc.
+A rank on another host has rank 0's monitor call these functions for it, and so none of them may
+wait.
+
+`_lock` guards this process's state. Between processes, an `flock` on the input gives the turns.
 """
 
 from __future__ import annotations
@@ -20,17 +23,20 @@ def _no_way(function: Callable[..., Any], *args: object) -> Any:
     raise OSError("it cannot reach rank 0 until RPC or a process group is open")
 
 
-# The MPI layer sets it. It raises OSError if there is no answer.
+# Calls one of the functions below on rank 0, or raises OSError. The MPI layer replaces it.
 on_rank_zero: Callable[..., Any] = _no_way
 
 _lock = threading.Lock()
 _input: int | None = None
-_holder: object = None
+_holder: object = None  # the reader whose turn it is, if this process holds the flock
 _line = bytearray()
 
 
 def way_to_call() -> Callable[..., Any]:
-    """What makes a call of this module's, given the function and its arguments."""
+    """Return `call(function, *args)`, which runs a function of this file where it can work.
+
+    That is here if this process can open rank 0's input, and otherwise on rank 0.
+    """
     try:
         with _lock:
             _open()
@@ -40,12 +46,13 @@ def way_to_call() -> Callable[..., Any]:
 
 
 def exists() -> bool:
+    """Return False if it is known that nobody can type into rank 0's input."""
     with _lock:
         return os.isatty(_open()) or not processes.launcher_lacks_terminal()
 
 
 def take(reader: object) -> bool:
-    """Whether it is now this reader's turn."""
+    """Try to begin this reader's turn, and return whether it is now its turn."""
     global _holder
     with _lock:
         if _holder is None:
@@ -66,7 +73,10 @@ def give_back(reader: object) -> None:
 
 
 def read_line() -> bytes | None:
-    """None if no whole line has come, and nothing at the end. What follows is the next reader's."""
+    """Return the next line, or None if no whole line has come yet, or b"" at the end of the input.
+
+    It reads a byte at a time, so that whatever follows the line is left for the next reader.
+    """
     with _lock:
         poll = select.poll()
         poll.register(_open(), select.POLLIN)
@@ -83,7 +93,7 @@ def _open() -> int:
     global _input
     if _input is None:
         is_first = not launcher.find_rank(os.environ)
-        try:  # afresh, since a lock is shared by all that have inherited a file
+        try:  # open it anew even on rank 0: processes that inherit a descriptor share its flock
             pid = os.getpid() if is_first else processes.first_rank()
             _input = os.open(f"/proc/{pid}/fd/0", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         except OSError:

@@ -1,4 +1,8 @@
-"""Bytes on a GPU and pinned bytes on the host, with errors that say what was short."""
+"""Allocates bytes on a GPU and pinned bytes on the host, with errors that say what ran out.
+
+It also has the loan of a GPU's memory, and the ring: the pinned slots through which large buffers
+pass on their way to and from MPI. Only the ring has a lock.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +21,15 @@ _SLOTS = 32
 
 
 class Shortage(MemoryError):
-    """Its text reads well after "has"."""
+    """A GPU, or pinned memory, has no room. The text reads well after "rank 3 has"."""
 
 
 @contextlib.contextmanager
 def room_on(device: torch.device, size: int | None = None) -> Iterator[None]:
-    """For a block that allocates on the device, which may first need room for a context."""
+    """Turn a lack of memory in the block into a Shortage.
+
+    `size` is what the block allocates on the device, or None if it only opens a context there.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -33,7 +40,7 @@ def room_on(device: torch.device, size: int | None = None) -> Iterator[None]:
 
 
 def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Host memory that the device can copy to and from while the host goes on."""
+    """Return new host memory that the device can copy to and from without blocking the host."""
     try:
         with torch.accelerator.device_index(device.index), torch.inference_mode(False):
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
@@ -45,7 +52,7 @@ def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> to
 
 
 def _is_shortage(error: RuntimeError) -> bool:
-    # Only torch's own allocator has a class of error. The driver's come as text.
+    # Only torch's own allocator has a class for this error. The driver's differ only in their text.
     return is_out_of_memory(error) or "out of memory" in str(error)
 
 
@@ -55,12 +62,17 @@ def new_bytes(size: int, device: torch.device) -> torch.Tensor:
 
 
 def bytes_on(storage: torch.UntypedStorage, start: int, size: int) -> torch.Tensor:
+    """Return part of a storage as a tensor of bytes, with no copy."""
     empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
     return empty.set_(storage, start, (size,), (1,))
 
 
 def download(into: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """`into.copy_(tensor)`, also if the GPU has no room to make the tensor contiguous."""
+    """Do `into.copy_(tensor)` from a GPU to the host, even if the GPU is full.
+
+    To copy a strided tensor, torch first makes it contiguous on the GPU. If there is no room for
+    that, this copies all the bytes that the tensor spans, and picks out its elements on the host.
+    """
     try:
         with room_on(tensor.device, tensor.nbytes):
             return into.copy_(tensor)
@@ -78,7 +90,11 @@ def download(into: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 
 class GpuLoan(Loan):
-    """Bytes on a GPU, which may be touched once `ready` has passed. Its view is only addresses."""
+    """Bytes on a GPU, which may be touched only once the mark `ready` has passed.
+
+    The view holds the GPU's addresses, so the host must never read it. `is_copy` says that the
+    tensor is mpirpc's own copy, which the program cannot change.
+    """
 
     __slots__ = ("_is_copy", "ready", "tensor")
 
@@ -88,17 +104,21 @@ class GpuLoan(Loan):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> GpuLoan:
-        """The bytes of a contiguous tensor, after the work on this thread's current stream."""
+        """Lend the bytes of a contiguous tensor, after the work now in this thread's stream."""
         start = int(tensor.storage_offset()) * tensor.itemsize
         return cls(bytes_on(tensor.untyped_storage(), start, tensor.nbytes), mark(tensor.device))
 
     def seal(self) -> None:
-        """The host cannot tell later whether the content has changed, so assume it."""
+        """Count the program's own memory as changed, since the host cannot hash it to find out."""
         self._is_intact &= self._is_copy
 
 
 class Ring:
-    """The pinned slots through which large buffers pass. `_lock` guards their number."""
+    """The pinned slots through which large buffers pass. All flows of the process share them.
+
+    `_lock` guards `_count`, the number of slots that are free or in use. Taking and giving back a
+    slot are single operations on a list, and need no lock.
+    """
 
     def __init__(self) -> None:
         self._free: list[torch.Tensor] = []
@@ -106,13 +126,17 @@ class Ring:
         self._lock = threading.RLock()
 
     def fill(self, device: torch.device) -> None:
-        """Call this before each message, while a Shortage can still fail just that one."""
+        """Allocate any missing slots.
+
+        Call this before each message, while a Shortage can still fail just that message.
+        """
         with self._lock:
             while self._count < _SLOTS:
                 self._free.append(pinned((SLOT_BYTES,), torch.uint8, device))
                 self._count += 1
 
     def take(self) -> torch.Tensor | None:
+        """Return a free slot, or None if all are in use."""
         try:
             return self._free.pop()
         except IndexError:
@@ -122,7 +146,7 @@ class Ring:
         self._free.append(slot)
 
     def write_off(self, slots: int) -> None:
-        """MPI may touch these for ever, as after a lost rank. `fill` replaces them."""
+        """Forget slots that MPI may touch for ever, as after a lost rank. `fill` replaces them."""
         with self._lock:
             self._count -= slots
 

@@ -1,7 +1,10 @@
 """GPU memory that two processes of a host share, through CUDA's driver.
 
-A user's tensor is never shared. Memory from torch's allocator may have no handle, and a handle
-would keep its whole segment alive. An area of our own is made once, opened once and never freed.
+Sharing the user's tensor itself would save a copy. But memory from torch's allocator may have no
+IPC handle, and a handle would keep the allocator's whole segment alive. So data is copied through
+an area of our own, which is made once, opened once by its peer, and never freed.
+
+There is no lock here. The flows of `_mpi/transfer/staged.py` take turns on an area.
 """
 
 from __future__ import annotations
@@ -32,6 +35,7 @@ def driver() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
+    """Call a function of the driver, and raise OSError if it fails."""
     if status := getattr(driver(), name)(*arguments):
         text = ctypes.c_char_p()
         driver().cuGetErrorName(status, ctypes.byref(text))
@@ -40,7 +44,7 @@ def _call(name: str, *arguments: object) -> None:
 
 @functools.cache
 def _context(index: int) -> ctypes.c_void_p:
-    """The one that torch uses."""
+    """Return the device's primary context, which is the one that torch uses."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
     _call("cuInit", 0)
     _call("cuDeviceGet", ctypes.byref(device), index)
@@ -58,7 +62,7 @@ def _in_context(device: torch.device) -> Iterator[None]:
 
 
 class Area:
-    """A few slots on a GPU: new ones, or with `handle` those of another process.
+    """A few slots of GPU memory: new ones, or, given a `handle`, those of another process.
 
     Raises OSError if the driver is missing or refuses.
     """
@@ -79,7 +83,7 @@ class Area:
             self.slots = [bytes_on(storage, at, SLOT_BYTES) for at in range(0, size, SLOT_BYTES)]
 
     def close(self) -> None:
-        """Let go of another process's area, once no copy reads it."""
+        """Close another process's area. No copy may still be reading it."""
         self.slots = []
         with _in_context(self.device):
             _call("cuIpcCloseMemHandle", self._address)

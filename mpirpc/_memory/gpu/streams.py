@@ -1,7 +1,15 @@
-"""Every use of streams and events. Nothing here starts an accelerator that is not in use.
+"""Every use of a GPU's streams and events. Nothing here starts an accelerator that is not in use.
 
-torch's events end each call by choosing the thread's device again, which is 0 on a new thread, and
-CUDA then opens a context there. So events are used only under their own device, and never freed.
+A `Mark` is an event: it tells when the work that is now in a stream has finished. Most functions
+below relate a thread's streams to the default streams, on which handlers run. A `Fence` uses both
+to pass a value safely from the thread that made it to another thread of the same rank.
+
+Much care goes into not opening a CUDA context on a device that the rank does not use, since a
+context takes memory there. torch's events end each call by selecting the thread's device again,
+which is device 0 on a new thread, and CUDA then opens a context on it. So an event is only ever
+used with its own device selected, and is never freed: it goes to `_spare_events` for reuse.
+
+There is no lock. Streams are per thread, and the shared lists change by single operations.
 """
 
 from __future__ import annotations
@@ -21,18 +29,20 @@ from mpirpc._memory.gpu import _torch_private
 _built_for = accelerator.current_accelerator()
 _module = torch.get_device_module(_built_for) if _built_for else None
 
-# The type of device that has streams, such as "cuda". Any other gets blocking copies.
+# The type of device that has streams, such as "cuda", or None. Tensors on any other device are
+# copied with blocking calls.
 KIND = _built_for.type if _built_for and _torch_private.starts_on_demand(_module) else None
 is_started = _torch_private.test_of_start(_module)
 
 _spare_events: defaultdict[int, list[torch.Event]] = defaultdict(list)
-_defaults: list[torch.Stream] = []
+_defaults: list[torch.Stream] = []  # by device; see `default_streams`
+_DO_NOTHING = [].clear  # unlike a lambda, it runs no Python code
 
 
 class Mark:
-    """The end of the work that is now in a stream."""
+    """An event that passes when the work that is now in `stream` has finished."""
 
-    _release: Callable[[], object] = int
+    _release: Callable[[], object] = _DO_NOTHING  # until there is an event to give back
 
     def __init__(self, stream: torch.Stream) -> None:
         self.stream, spare = stream, _spare_events[stream.device_index]
@@ -44,7 +54,9 @@ class Mark:
         with accelerator.device_index(stream.device_index):
             self._event.record(stream)
 
-    # It runs no Python code, in which a signal's exception would be lost.
+    # Gives the event back to `_spare_events`. An ordinary `__del__` would run Python code, in which
+    # a signal's handler could raise, and Python would drop that exception. Here both the lookup of
+    # `_release` and the call of it stay in C.
     __del__ = property(operator.attrgetter("_release"))
 
     def has_passed(self) -> bool:
@@ -52,26 +64,28 @@ class Mark:
             return self._event.query()
 
     def hold_host(self) -> None:
+        """Block this thread until the mark has passed."""
         with accelerator.device_index(self.stream.device_index):
             self._event.synchronize()
 
     def hold_stream(self, stream: torch.Stream) -> None:
-        """Have later work in that stream wait for this. The host goes on."""
+        """Have later work in `stream` wait for this mark. The host does not wait."""
         if stream != self.stream:
             with accelerator.device_index(stream.device_index):
                 self._event.wait(stream)
 
 
 def mark(device: torch.device) -> Mark:
-    """For this thread's current stream."""
+    """Return a mark on this thread's current stream."""
     return Mark(accelerator.current_stream(device))
 
 
 @functools.cache
 def own_stream(device: torch.device, purpose: str) -> torch.Stream:
-    """A stream for our copies. It never waits for a user's work, so it is soon through.
+    """Return a stream for our copies. It never waits for the program's work, so it is soon idle.
 
-    torch hands out the streams of a pool in turn. Programs seldom use the one of high priority.
+    torch has no private streams: it hands out those of a pool in turn. We take from the pool of
+    high priority, which programs seldom use.
     """
     with accelerator.device_index(device.index):
         return torch.Stream(device, priority=-1)
@@ -79,7 +93,7 @@ def own_stream(device: torch.device, purpose: str) -> torch.Stream:
 
 @contextlib.contextmanager
 def on(stream: torch.Stream) -> Iterator[None]:
-    """`with stream`, but the end opens no context on the thread's earlier device."""
+    """Like `with stream`, except that leaving the block opens no context on the earlier device."""
     with accelerator.device_index(stream.device_index):
         outer = accelerator.current_stream(stream.device_index)
         try:
@@ -90,17 +104,20 @@ def on(stream: torch.Stream) -> Iterator[None]:
 
 
 def start() -> None:
-    """This opens no context."""
+    """Start the accelerator in this process, without opening a context on any device."""
     accelerator.current_device_index()
 
 
 def default_streams() -> list[torch.Stream]:
-    """By device. It is empty while no device is in use, since torch's first question about streams
-    opens a context on the device of the thread that asks."""
+    """Return each device's default stream, or an empty list while no device is in use.
+
+    torch's first question about streams opens a context on the device of the thread that asks. So
+    the question waits until some device has a context, and is then asked on that one.
+    """
     if not _defaults:
         devices = range(accelerator.device_count())
         if in_use := [index for index in devices if _torch_private.has_context(str(KIND), index)]:
-            # They are those of a new thread. `torch.accelerator` has no other name for them.
+            # `torch.accelerator` has no name for the defaults, but a new thread starts on them.
             thread = threading.Thread(target=_find_defaults, args=(in_use[0], devices))
             thread.start()
             thread.join()
@@ -113,26 +130,26 @@ def _find_defaults(in_use: int, devices: range) -> None:
 
 
 def side_streams() -> list[torch.Stream]:
-    """This thread's current streams that are not their device's default."""
+    """Return this thread's current streams that are not their device's default."""
     defaults = _defaults or default_streams()
     current = _torch_private.current_streams(len(defaults))
     return [] if current == defaults else [it for it in current if it not in defaults]
 
 
 def follow_default() -> None:
-    """Have this thread's later work wait for what handlers have queued so far."""
+    """Have this thread's later work wait for what is now in the default streams."""
     for stream in side_streams() if is_started() else ():
         Mark(default_streams()[stream.device_index]).hold_stream(stream)
 
 
 def lead_default() -> None:
-    """Have handlers' later work wait for what this thread has queued so far."""
+    """Have later work in the default streams wait for what this thread has queued so far."""
     for stream in side_streams() if is_started() else ():
         Mark(stream).hold_stream(default_streams()[stream.device_index])
 
 
 def reset_thread() -> None:
-    """Undo a handler's `set_stream` or `set_device`, which the next one must not inherit."""
+    """Undo a handler's `set_stream` or `set_device`, which the next handler must not inherit."""
     for stream in side_streams():
         with accelerator.device_index(stream.device_index):
             accelerator.set_stream(default_streams()[stream.device_index])
@@ -140,7 +157,7 @@ def reset_thread() -> None:
 
 
 def thread_state() -> tuple[int, tuple[torch.Stream, ...]]:
-    """This thread's device and side streams, for `restore_thread`."""
+    """Return this thread's device and side streams, for `restore_thread`."""
     return accelerator.current_device_index(), tuple(side_streams())
 
 
@@ -159,16 +176,23 @@ def claim(tensors: Iterable[torch.Tensor]) -> None:
 
 
 class Fence:
-    """Made just after the value. The default streams need no mark, since every user follows them.
+    """Orders the use of a value on one thread after the GPU work that made it on another.
 
-    So it need not know the value's devices, which only a search of all that it holds could tell.
+    Make the fence just after the value, on the same thread, and call `admit` before each use.
+
+    The obvious way is an event on each device that the value has a tensor on, but only a search of
+    everything that the value holds could tell which those are. So the fence marks the maker's side
+    streams, of which there are usually none. Work on the default streams needs no mark: a user of a
+    default stream is behind it anyway, and `admit` has any other stream wait for the defaults.
     """
 
     __slots__ = ("_claimed", "_marks")
 
     def __init__(self, is_fresh: bool = True) -> None:
-        """Unless `is_fresh`, the value is older than anything that this thread has queued."""
+        """Pass `is_fresh=False` if the value is older than all that this thread has queued."""
         self._marks = [*map(Mark, side_streams())] if is_fresh else []
+        # The sets of side streams that the allocator already knows to use the value. The empty
+        # tuple stands for the default streams.
         self._claimed: set[tuple[torch.Stream, ...]] = set() if self._marks else {()}
 
     def admit(self, value: object) -> None:
@@ -183,7 +207,7 @@ class Fence:
 
 
 def gpu_tensors(value: object) -> Iterator[torch.Tensor]:
-    """Those in containers, modules and the attributes of the outermost object."""
+    """Yield the GPU tensors in containers, in modules, and in the attributes of `value` itself."""
     pending, seen = [value, getattr(value, "__dict__", None)], set()
     while pending:
         if id(each := pending.pop()) in seen:
