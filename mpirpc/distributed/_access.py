@@ -1,4 +1,10 @@
-"""Gives MPI the memory of an operation's tensors, through a copy where it cannot use their own."""
+"""Gives MPI the memory of an operation's tensors, through a copy where it cannot use their own.
+
+MPI needs contiguous bytes, and usually on the host. A tensor that is strided, on a GPU, or a
+subclass is copied to such memory before the operation, and results are copied back by `finish`.
+
+There is no lock: a `TensorAccess` serves one operation, and one thread at a time.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +25,21 @@ from mpirpc.errors import LimitError
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may be a wrapper with no memory
 _NO_STREAM = contextlib.nullcontext()
-# For one operation. torch rounds pinned memory up to a power of two, and never gives it back.
+# The most pinned memory for one operation. torch rounds each allocation up to a power of two, and
+# never gives it back to the system.
 _PINNED_BYTES = 256 << 20
 
-_pageable = StoragePool(capacity=0)  # it keeps nothing, but has fewer page faults than torch's own
+# For copies that get no pinned memory. This pool keeps nothing, but it asks for huge pages, and so
+# has fewer page faults than torch's allocator.
+_pageable = StoragePool(capacity=0)
 
 
 class NoRoom(Refusal, LimitError):
-    """A Shortage that fails one call on one rank."""
+    """A GPU had no room for a result. That fails one call on one rank, and spares the group."""
 
 
 def _is_direct(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values are its bytes, in order."""
+    """Return whether the tensor's bytes are its values, in row-major order."""
     return (
         type(tensor) in _PLAIN
         and tensor.layout is torch.strided
@@ -41,9 +50,11 @@ def _is_direct(tensor: torch.Tensor) -> bool:
 
 
 class TensorAccess:
-    """Made on the caller's thread, and used on the one that runs the operation.
+    """One operation's tensors. It is made on the caller's thread, and used on the one that runs it.
 
-    It holds the memory that the tensors had at the call, whatever they are given later.
+    An asynchronous operation may run long after its call, when the program has given a tensor other
+    memory or another shape. So this holds an alias of each tensor as it was at the call, and all
+    methods work on the aliases.
     """
 
     _gives_pointers = False
@@ -51,16 +62,17 @@ class TensorAccess:
 
     def __init__(self, operation: str, tensors: Sequence[torch.Tensor]) -> None:
         self.device: torch.device | None = None  # the accelerator, if any tensor is on one
-        self.lent: list[Loan] = []  # the caller's memory that is in use by the present step
+        self.lent: list[Loan] = []  # the program's memory that MPI is using at present
         self._kept = list(tensors)
         self._as_called: dict[int, tuple[torch.Tensor, Loan]] = {}  # by the tensor's id
+        # Each is a tensor and its result.
         self._write_back: list[tuple[torch.Tensor, torch.Tensor]] = []
         for tensor in tensors:
             if id(tensor) in self._as_called:
                 continue
             _check(operation, tensor)
             if type(tensor) in _PLAIN and tensor.layout is torch.strided:
-                # Through `data`, as with gloo, autograd's version counter does not move.
+                # `data` is an alias whose changes autograd does not count, as with gloo.
                 self._as_called[id(tensor)] = tensor.data, Loan.behind(tensor)
             if not tensor.is_cpu:
                 if self.device not in (None, tensor.device):
@@ -75,7 +87,11 @@ class TensorAccess:
             self._gives_pointers = gives_pointers()
 
     def after_stream(self) -> contextlib.AbstractContextManager[None]:
-        """Wait for what was queued before the call. Copy on another stream, beside later work."""
+        """Return a context in which to run the operation, if its tensors are on a GPU.
+
+        Entering waits for the GPU work that was queued before the call. Inside, copies use a stream
+        of ours, so that they run beside the program's later work. Leaving waits for those copies.
+        """
         return _NO_STREAM if self.device is None else self._on_side_stream()
 
     @contextlib.contextmanager
@@ -94,7 +110,11 @@ class TensorAccess:
         return streams.own_stream(self._ready.stream.device, "backend")
 
     def as_called(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor's memory and shape at the call. The methods below ask this themselves."""
+        """Return the tensor with the memory and shape that it had at the call, and watch that.
+
+        The methods below call this themselves. A tensor that was not in the call is returned as it
+        is.
+        """
         if (found := self._as_called.get(id(tensor))) is None:
             return tensor
         alias, loan = found
@@ -104,12 +124,16 @@ class TensorAccess:
         return alias
 
     def read(self, tensor: torch.Tensor, *, host: bool = False) -> memoryview:
-        """The tensor's values. Pass `host` unless only a send or a receive will touch them."""
+        """Return the bytes of the tensor's values.
+
+        They may be a GPU's memory if MPI takes such pointers. Pass `host` if anything but a send or
+        a receive of MPI's will touch them.
+        """
         tensor = self.as_called(tensor)
         return bytes_of(tensor if self._usable(tensor, host) else self.copy(tensor))
 
     def write(self, tensor: torch.Tensor, *, host: bool = False) -> memoryview:
-        """Memory whose contents become the tensor's values by `finish`."""
+        """Return memory whose content becomes the tensor's values, at the latest in `finish`."""
         alias = self.as_called(tensor)
         if self._usable(alias, host):
             return bytes_of(alias)
@@ -117,7 +141,7 @@ class TensorAccess:
         return bytes_of(self._write_back[-1][1])
 
     def update(self, tensor: torch.Tensor, *, host: bool = False) -> memoryview:
-        """Both of the above."""
+        """Like `write`, but the memory starts with the tensor's present values."""
         alias = self.as_called(tensor)
         if self._usable(alias, host):
             return bytes_of(alias)
@@ -125,7 +149,10 @@ class TensorAccess:
         return bytes_of(self._write_back[-1][1])
 
     def lend(self, tensor: torch.Tensor, is_written: bool) -> GpuLoan:
-        """`read` or `update` for a tensor that stays on its GPU, on the caller's stream."""
+        """Like `read`, or `update` if `is_written`, for a tensor that stays on its GPU.
+
+        Call it on the caller's thread, since any copy goes on the current stream.
+        """
         alias = self.as_called(tensor)
         if _is_direct(alias):
             return GpuLoan.of(alias)
@@ -136,14 +163,14 @@ class TensorAccess:
         return GpuLoan.of(block)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A contiguous copy in host memory."""
+        """Return a contiguous copy of the tensor in host memory."""
         tensor = self.as_called(tensor)
         with torch.inference_mode():
             room = self.allocate(tensor.shape, tensor)
             return room.copy_(tensor) if tensor.is_cpu else buffers.download(room, tensor)
 
     def allocate(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-        """Host memory that lives as long as this object."""
+        """Return host memory with the dtype of `like`, which lives as long as this object."""
         if self.device is None or like.is_cpu:
             self._kept.append(host_tensor(shape, like.dtype))
         else:
@@ -153,7 +180,7 @@ class TensorAccess:
     def _room_for_gpu(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
-        """Other ranks wait for this one, so it makes do with pageable memory if it must."""
+        """Prefer pinned memory, but make do with pageable: other ranks are waiting for this one."""
         size = math.prod(shape) * dtype.itemsize
         if self._pinned_bytes + size <= _PINNED_BYTES:
             with contextlib.suppress(Shortage):
@@ -168,6 +195,10 @@ class TensorAccess:
         return bool(self._write_back)
 
     def finish(self, title: str) -> None:
+        """Copy the results into the tensors that MPI could not write to directly.
+
+        All messages have been exchanged by now, so an error here leaves the group usable.
+        """
         try:
             for tensor, staged in self._write_back:
                 with torch.inference_mode():
@@ -184,6 +215,7 @@ class TensorAccess:
             raise Refusal(f"{title} cannot store its result: {error}") from error
 
     def _usable(self, tensor: torch.Tensor, host: bool) -> bool:
+        """Return whether MPI can be given the tensor's own memory."""
         reachable = tensor.is_cpu or (not host and self._gives_pointers)
         return reachable and _is_direct(tensor)
 

@@ -1,4 +1,12 @@
-"""The process group: torch's calls, in each form that it makes them, turned into operations."""
+"""The process group: turns torch's calls, in each form that it makes them, into operations.
+
+    Group.allreduce, ... --> an Operation (_operations.py) --> the queue (_queue.py) --> MPI
+                       +---> Shortcut, for a blocking barrier or small sum ---^
+    Group.send, recv ------> a Transfer (_transfers.py), which does not queue
+
+Arguments are checked on the caller's thread, before anything is sent. A group has no lock of its
+own: the queue and the transfers have theirs.
+"""
 
 from __future__ import annotations
 
@@ -36,14 +44,17 @@ TensorLists = Sequence[Tensor] | Sequence[Sequence[Tensor]]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_DONE = Work("", [])  # what every blocking call returns
+_DONE = Work("", [])  # what a blocking call returns if it has run on the caller's thread
 _DONE.finish()
 
-_open: dict[Group, None] = {}
+_NO_TIMEOUT = dist.BarrierOptions().timeout  # how torch's options say "use the group's"
+_SUM = dist.ReduceOp.SUM
+
+_open: dict[Group, None] = {}  # the groups that have not been shut down, oldest first
 
 
 class _CollectiveOptions(Protocol):
-    """What torch's classes of options have between them."""
+    """The fields that we read from torch's classes of options. No one class has them all."""
 
     asyncOp: bool
     timeout: timedelta
@@ -54,9 +65,10 @@ class _CollectiveOptions(Protocol):
 def _operation(
     method: Callable[Concatenate[Group, _P], _R],
 ) -> Callable[Concatenate[Group, _P], _R]:
-    """Fail the group if the call is interrupted, even before it has sent anything.
+    """Decorate a method so that the group fails if the call is interrupted.
 
-    The caller cannot tell how far it got, and the next call might pair with this one on others.
+    That holds even if nothing has been sent yet. The program cannot tell how far the call got, and
+    its next call might pair with the other ranks' side of this one.
     """
 
     @functools.wraps(method)
@@ -73,6 +85,8 @@ def _operation(
 
 
 class Group(PythonGroup):
+    """A process group on a team of its own. The methods with torch's names are called by torch."""
+
     def __init__(
         self,
         backend: str,
@@ -83,13 +97,14 @@ class Group(PythonGroup):
         super().__init__(team.rank, team.size)  # type: ignore[call-arg]
         self._backend, self._team, self._store = backend, team, store
         self._after_shutdown = after_shutdown
-        self._who = f"rank {team.job_ranks[team.rank]}"
+        self._who = f"rank {team.job_ranks[team.rank]}"  # begins every error's message
         self._transport = Collectives(team)
         self._state = GroupState(self._transport, self._who)
         self._queue = OperationQueue(self._transport, self._state)
         self._transfers = Transfers(team, self._state, self._transport.notices)
         self._compares_calls = dist.get_debug_level() == dist.DebugLevel.DETAIL
         self._shortcut = Shortcut(self._queue, self._transport, enabled=not self._compares_calls)
+        # The works since `start_batch`, while a batch is open.
         self._batch: list[Work] | None = None
         self._closed = False
         _open[self] = None
@@ -134,7 +149,7 @@ class Group(PythonGroup):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Every rank that waits is told of all that are missing, whatever `wait_all_ranks` says."""
+        """A barrier whose timeout names all missing ranks, whatever `wait_all_ranks` says."""
         opts = _options(c10d.BarrierOptions, [timeout], {})
         opts.asyncOp = False
         self._launch(operations.barrier(self._transport, "monitored_barrier"), opts)
@@ -279,10 +294,10 @@ class Group(PythonGroup):
         **named: object,
     ) -> Work:
         opts = _options(c10d.AllToAllOptions, options, named)
-        splits = output_split_sizes, input_split_sizes
-        return self._launch(
-            operations.all_to_all_single(self._transport, output, input, *splits), opts
+        operation = operations.all_to_all_single(
+            self._transport, output, input, output_split_sizes, input_split_sizes
         )
+        return self._launch(operation, opts)
 
     # The names that torch used before 2.13.
     allgather_into_tensor_coalesced = all_gather_single_coalesced
@@ -312,6 +327,7 @@ class Group(PythonGroup):
         return Batch(f"{self._who}: a batch of operations", works)
 
     def _launch(self, operation: Operation, opts: _CollectiveOptions) -> Work:
+        """Run the operation now, if the call blocks and the queue is idle, or else queue it."""
         name = operation.name
         self._check_open(name)
         access = TensorAccess(name, [*operation.inputs, *operation.outputs])
@@ -330,6 +346,7 @@ class Group(PythonGroup):
         return work
 
     def _run(self, operation: Operation, access: TensorAccess, timeout: float | None) -> None:
+        """Carry out the operation. The queue calls this when its turn has come."""
         name, transport = operation.name, self._transport
         transport.begin(name, timeout, access.lent)
         if self._compares_calls:
@@ -346,7 +363,8 @@ class Group(PythonGroup):
             access.finish(f"{self._who}: {name}")
 
     def _compare(self, operation: Operation) -> None:
-        self._transport.barrier()  # under the call's own timeout
+        """For TORCH_DISTRIBUTED_DEBUG=DETAIL: raise on every rank unless all made the same call."""
+        self._transport.barrier()  # first, since only this wait is under the call's own timeout
         summaries = self._team.allgather(
             operation.summarize(), operation.name, self._transport.check
         )
@@ -382,7 +400,11 @@ def _shut_down_all() -> None:
 
 
 def _options(kind: type, given: Sequence[object], named: dict[str, object]) -> _CollectiveOptions:
-    """torch passes an options object. Direct callers may pass a root, a ReduceOp and a timeout."""
+    """Return the call's options as an object of torch's class `kind`.
+
+    torch passes such an object. A program that calls the group directly may instead pass a root, a
+    ReduceOp and a timeout, which are told apart by their types.
+    """
     opts: Any = named.get("opts", given[0] if given else None)
     if hasattr(opts, "asyncOp"):
         return opts
@@ -406,15 +428,18 @@ def _only(tensors: Tensors) -> Tensor:
 
 
 def _list(tensors: Any) -> Sequence[Tensor]:
-    """torch wraps a list of one tensor per rank in another list; direct callers need not."""
+    """Return a list of one tensor for each rank. torch wraps it in another list; others may not."""
     return list(tensors[0] if len(tensors) == 1 and not isinstance(tensors[0], Tensor) else tensors)
 
 
-_NO_TIMEOUT = dist.BarrierOptions().timeout
-_SUM = dist.ReduceOp.SUM
-
-
 class Shortcut:
+    """Runs the blocking barrier and the small blocking sum in the fewest Python calls.
+
+    Such a call takes half the time that it would as an `Operation`. It makes the same call to MPI,
+    so ranks need not agree on whether they take the shortcut. Each method returns True if it has
+    run the collective, and False if it has done nothing because the call does not qualify.
+    """
+
     def __init__(self, queue: OperationQueue, transport: Collectives, enabled: bool) -> None:
         self.enabled = enabled
         self._queue, self._transport = queue, transport
@@ -443,7 +468,8 @@ class Shortcut:
             and tensor.is_contiguous()
             and not tensor.is_neg()
             and (length := tensor.nbytes) <= collectives.SMALL_BYTES
-            # With its storage freed, a tensor's address is just its offset.
+            # `is_freed` without the call: a freed tensor's address is just its offset, and no dtype
+            # here has more than 8 bytes.
             and (address := tensor.data_ptr()) > tensor.storage_offset() * 8
             and opts.reduceOp == _SUM
             and opts.timeout == _NO_TIMEOUT

@@ -1,4 +1,9 @@
-"""A group such as "cpu:mpi,cuda:nccl", which hands some devices' tensors to another backend."""
+"""A group such as "cpu:mpi,cuda:nccl", which hands some devices' tensors to another backend.
+
+torch normally picks a backend by device inside its own C++ group. Our backend is a whole group and
+replaces that one, so it must do the picking. It keeps torch's group, which has the other backends,
+and passes it every call whose first tensor is on one of their devices.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from mpirpc.distributed._torch_private import SharesDevices, hide_from_compiler
 
 
 class MixedGroup(SharesDevices, Group):
-    """`others` is torch's own group of the same ranks, with the other backends."""
+    """`others` is torch's own group of the same ranks. It serves the devices in `other_types`."""
 
     def __init__(
         self, others: dist.ProcessGroup, other_types: set[str], *args: Any, **kwargs: Any
@@ -43,6 +48,8 @@ class MixedGroup(SharesDevices, Group):
 
 
 def _by_device(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap one of `Group`'s methods, so that a call for another backend's device goes there."""
+
     @functools.wraps(ours)
     def method(group: MixedGroup, /, *args: Any, **kwargs: Any) -> Any:
         if _type_of_first([*args, *kwargs.values()]) in group.other_types:
@@ -53,6 +60,7 @@ def _by_device(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _type_of_first(values: Iterable[object]) -> str | None:
+    """Return the device type of the first tensor among these arguments, or None."""
     for value in values:
         if isinstance(value, torch.Tensor):
             return value.device.type
@@ -71,7 +79,11 @@ hide_from_compiler(MixedGroup)
 
 
 def hand_batch_over(operations: Sequence[dist.P2POp]) -> None:
-    """torch starts a batch as one only on a group of its own class, and NCCL's may hang if not."""
+    """Point the operations of a `batch_isend_irecv` that are for another backend at its group.
+
+    torch coalesces a batch only on a group of exactly its own class, and without that NCCL may
+    hang.
+    """
     for operation in operations:
         group = operation.group
         if isinstance(group, MixedGroup) and operation.tensor.device.type in group.other_types:
@@ -79,7 +91,10 @@ def hand_batch_over(operations: Sequence[dist.P2POp]) -> None:
 
 
 def extend_split_group() -> None:
-    """torch's function has NCCL split itself, which would leave the new group without MPI."""
+    """Replace `dist.split_group` by one that splits a mixed group with `new_group`.
+
+    torch's function has NCCL split itself, which would leave the new group without MPI.
+    """
     original = dist.split_group
 
     @functools.wraps(original)
@@ -111,6 +126,12 @@ def _split(
         if parent.rank() in ranks:
             members = [dist.get_global_rank(parent, rank) for rank in ranks]
             # Only the parent's members are here, so the others cannot take part.
-            terms = members, timeout, backend or dist.get_backend(parent), pg_options
-            return dist.new_group(*terms, use_local_synchronization=True, group_desc=group_desc)
+            return dist.new_group(
+                members,
+                timeout=timeout,
+                backend=backend or dist.get_backend(parent),
+                pg_options=pg_options,
+                use_local_synchronization=True,
+                group_desc=group_desc,
+            )
     return None

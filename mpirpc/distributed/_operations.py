@@ -1,4 +1,13 @@
-"""Each collective as data: its checked arguments, and the parts that carry it out later."""
+"""Each collective as an `Operation`: its checked arguments, and a function that runs it later.
+
+The functions here have the names of the collectives. They run on the caller's thread, where a bad
+argument raises before anything is sent. An operation's `run` may come later and on another thread.
+It gets the tensors' memory from a `TensorAccess`, and hands it to the transport.
+
+Under TORCH_DISTRIBUTED_DEBUG=DETAIL, the ranks first compare a `CallSummary` of their calls.
+
+This file has no state and no lock.
+"""
 
 from __future__ import annotations
 
@@ -22,10 +31,11 @@ from mpirpc.distributed._reductions import reducer_for
 
 @dataclass
 class CallSummary:
-    """One rank's side of a collective."""
+    """One rank's side of a collective, as text that can be compared and shown."""
 
     call: str  # must be the same on every rank
-    sends: Mapping[int, str] = field(default_factory=dict)  # by rank; must match its `receives`
+    # By peer, for collectives whose blocks may differ: what this rank sends, and what it expects.
+    sends: Mapping[int, str] = field(default_factory=dict)
     receives: Mapping[int, str] = field(default_factory=dict)
 
 
@@ -34,16 +44,16 @@ def describe(tensor: torch.Tensor) -> str:
     return f"{layout}{tensor.dtype} of shape {list(tensor.shape)}"
 
 
-def disagreement(summarize: Sequence[CallSummary]) -> str | None:
-    """Both sides of the first difference among the ranks' summarize."""
+def disagreement(summaries: Sequence[CallSummary]) -> str | None:
+    """Describe the first difference among the ranks' calls, or return None if there is none."""
     callers: dict[str, list[int]] = {}
-    for rank, each in enumerate(summarize):
+    for rank, each in enumerate(summaries):
         callers.setdefault(each.call, []).append(rank)
     if len(callers) > 1:
         return "; ".join(f"{name_ranks(ranks)} called {call}" for call, ranks in callers.items())
-    for sender, each in enumerate(summarize):
+    for sender, each in enumerate(summaries):
         for receiver, sent in each.sends.items():
-            if (expected := summarize[receiver].receives.get(sender)) != sent:
+            if (expected := summaries[receiver].receives.get(sender)) != sent:
                 return (
                     f"in {each.call}, rank {sender} sends {sent}, "
                     f"but rank {receiver} expects {expected}"
@@ -53,6 +63,8 @@ def disagreement(summarize: Sequence[CallSummary]) -> str | None:
 
 @dataclass(slots=True)
 class Operation:
+    """A collective that is ready to run. `summarize` is called only if calls are compared."""
+
     name: str
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
@@ -61,7 +73,7 @@ class Operation:
 
 
 def in_sequence(name: str, parts: Sequence[Operation]) -> Operation:
-    """A coalesced collective."""
+    """Return a coalesced collective, which runs its parts one after the other."""
 
     def run(access: TensorAccess) -> None:
         for part in parts:
@@ -87,9 +99,10 @@ def broadcast(transport: Collectives, tensor: Tensor, root: int) -> Operation:
     _check_root(transport, "broadcast", root)
 
     def run(access: TensorAccess) -> None:
-        transport.broadcast(
-            (access.read if transport.rank == root else access.write)(tensor, host=True), root
-        )
+        if transport.rank == root:
+            transport.broadcast(access.read(tensor, host=True), root)
+        else:
+            transport.broadcast(access.write(tensor, host=True), root)
 
     return Operation(
         "broadcast", [tensor], [tensor], run, _summarizer("broadcast", [tensor], root=root)
@@ -117,6 +130,7 @@ def all_reduce(transport: Collectives, tensor: Tensor, op: dist.ReduceOp) -> Ope
 def _sum_sparse(
     transport: Collectives, access: TensorAccess, tensor: Tensor, average: bool
 ) -> None:
+    """All-reduce a sparse tensor: gather every rank's indices and values, and coalesce them."""
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         mine = tensor.coalesce()
         count = access.copy(torch.tensor([mine.values().shape[0]], device="cpu"))
@@ -189,6 +203,7 @@ def reduce_scatter_single(
 
 
 def _contribution(access: TensorAccess, tensor: Tensor, op: dist.ReduceOp) -> memoryview:
+    """Return this rank's input to a reduction: its values, times the factor of a PREMUL_SUM."""
     if op != dist.ReduceOp.PREMUL_SUM:
         return access.read(tensor, host=True)
     return bytes_of(access.copy(access.as_called(tensor).detach() * _torch_private.scale_of(op)))
@@ -210,7 +225,8 @@ def all_gather(transport: Collectives, outputs: Sequence[Tensor], tensor: Tensor
             blocks = [*map(access.write, outputs)]
             transport.allgather_blocks(access.read(tensor), blocks)
 
-    # Each rank's own place shows its input, whose shape is otherwise not compared.
+    # The summary shows this rank's input in place of its own output. Otherwise nothing would
+    # compare the input's shape with what the other ranks expect.
     shown = [tensor if rank == transport.rank else each for rank, each in enumerate(outputs)]
     return Operation("all_gather", [tensor], outputs, run, _summarizer("all_gather", shown))
 
@@ -220,7 +236,8 @@ def all_gather_single(transport: Collectives, joined: Tensor, tensor: Tensor) ->
 
     def run(access: TensorAccess) -> None:
         part, whole = access.as_called(tensor), access.as_called(joined)
-        host = part.nbytes <= collectives.SMALL_BYTES  # then it is a collective of MPI's
+        # A small one is a collective of MPI's own, which is never given a GPU's pointers.
+        host = part.nbytes <= collectives.SMALL_BYTES
         into = access.write(joined, host=host)
         in_place = part.data_ptr() == whole.data_ptr() + transport.rank * part.nbytes
         mine = (
@@ -272,10 +289,10 @@ def all_to_all(
     return _exchange(
         transport.all_to_all,
         "all_to_all",
-        "",
-        sends,
-        receives,
-        lambda each: f"{each.numel()} of {each.dtype}",
+        arguments="",
+        sends=sends,
+        receives=receives,
+        show=lambda each: f"{each.numel()} of {each.dtype}",
     )
 
 
@@ -287,6 +304,12 @@ def _exchange(
     receives: Mapping[int, Tensor],
     show: Callable[[Tensor], str],
 ) -> Operation:
+    """Return an operation that sends tensors to some ranks, and receives tensors from some.
+
+    `move(sources, targets)` moves their bytes. `arguments` and `show` give the text of the summary.
+    An input that starts where an output does is copied first, or it could be overwritten unsent.
+    """
+
     def run(access: TensorAccess) -> None:
         written = {access.as_called(each).data_ptr() for each in receives.values()}
         sources = [
@@ -296,8 +319,11 @@ def _exchange(
         move(sources, [*map(access.write, receives.values())])
 
     def summarize() -> CallSummary:
-        sides = ({peer: show(each) for peer, each in side.items()} for side in (sends, receives))
-        return CallSummary(f"{name}({arguments})", *sides)
+        return CallSummary(
+            f"{name}({arguments})",
+            sends={peer: show(tensor) for peer, tensor in sends.items()},
+            receives={peer: show(tensor) for peer, tensor in receives.items()},
+        )
 
     return Operation(name, list(sends.values()), list(receives.values()), run, summarize)
 
@@ -332,17 +358,17 @@ def all_to_all_single(
         transport.all_to_all(cut(source, sent), cut(access.write(output), received))
 
     def summarize() -> CallSummary:
-        sides = (
-            {peer: f"{count} of {tensor.dtype}" for peer, count in enumerate(side)}
-            for side in (sent, received)
+        return CallSummary(
+            "all_to_all_single()",
+            sends={peer: f"{count} of {tensor.dtype}" for peer, count in enumerate(sent)},
+            receives={peer: f"{count} of {tensor.dtype}" for peer, count in enumerate(received)},
         )
-        return CallSummary("all_to_all_single()", *sides)
 
     return Operation(name, [tensor], [output], run, summarize)
 
 
 def _counts(transport: Collectives, tensor: Tensor, splits: Sequence[int]) -> list[int]:
-    """How many elements of the tensor belong to each rank."""
+    """Return how many elements of the tensor belong to each rank. No splits means equal ones."""
     rows = tensor.shape[0] if tensor.dim() else 1
     splits = [int(split) for split in splits] or [rows // transport.size] * transport.size
     if len(splits) != transport.size or sum(splits) != rows or min(splits) < 0:
@@ -355,7 +381,7 @@ def _counts(transport: Collectives, tensor: Tensor, splits: Sequence[int]) -> li
 def _read_without_overlap(
     access: TensorAccess, tensor: Tensor, output: Tensor, host: bool = False
 ) -> memoryview:
-    """The tensor's values, copied if they lie where MPI will write."""
+    """Return the bytes of the tensor's values, from a copy if they overlap `output`."""
     tensor, output = access.as_called(tensor), access.as_called(output)
     distance = tensor.data_ptr() - output.data_ptr()
     overlaps = -tensor.nbytes < distance < output.nbytes
@@ -365,6 +391,8 @@ def _read_without_overlap(
 def _summarizer(
     name: str, tensors: Sequence[Tensor], **arguments: object
 ) -> Callable[[], CallSummary]:
+    """Return the `summarize` of a collective whose tensors must be alike on every rank."""
+
     def summarize() -> CallSummary:
         words = [*map(describe, tensors), *(f"{key}={each}" for key, each in arguments.items())]
         return CallSummary(f"{name}({', '.join(words)})")

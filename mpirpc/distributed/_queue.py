@@ -32,21 +32,33 @@ from mpirpc._process.interrupts import uninterruptible
 from mpirpc.distributed._work import Work
 from mpirpc.errors import DeadlineError, MpirpcError
 
+Action = Callable[..., None]  # runs one collective
+Entry = tuple[str, Action, Work]  # the first is the collective's name
+
+_GUARD_SECONDS = 1.0  # between two looks of the guard
+
 
 class Refusal(MpirpcError):
-    """A failure after which the ranks' operations still pair up, so that the group lives on."""
+    """An error after which the ranks' operations still pair up, so that the group lives on."""
 
 
 class GroupState:
+    """Whether a group has failed. After that its ranks' operations no longer pair up.
+
+    There is no lock: the fields only ever change from sound to failed.
+    """
+
     def __init__(self, transport: Collectives, who: str) -> None:
         self.who = who
-        self.failure: str | None = None
-        self.stops_messages = False  # sends and receives outlive a collective that was waited out
+        self.failure: str | None = None  # the first failure; no collective may run after it
+        # Whether sends and receives are refused too. They outlive a collective that only timed out,
+        # or that lost a rank.
+        self.stops_messages = False
         self._transport = transport
 
     @uninterruptible
     def fail(self, name: str, error: BaseException) -> BaseException:
-        """Record that an operation broke off, and tell the other ranks. Returns what to raise."""
+        """Record that an operation has failed, tell the other ranks, and return what to raise."""
         title = f"{self.who}: {name}"
         ours = failures.explained(error, title)
         is_urgent = not failures.is_waited_out(ours)
@@ -59,6 +71,7 @@ class GroupState:
         return ours
 
     def refuse(self, name: str) -> NoReturn:
+        """Raise the error for an operation on a group that has failed."""
         kind = "operation" if self.stops_messages else "collective"
         raise MpirpcError(
             f"{self.who}: cannot run {name}, because an earlier {kind} of this group failed. "
@@ -66,24 +79,19 @@ class GroupState:
         )
 
 
-Action = Callable[..., None]
-Entry = tuple[str, Action, Work]
-
-_GUARD_SECONDS = 1.0
-
-
 class OperationQueue:
     def __init__(self, transport: Collectives, state: GroupState) -> None:
-        # While neither of these two is true, a caller may use `run` itself.
+        # While `entries` is empty and `is_busy` is false, a caller may use `run` itself.
         self.entries: collections.deque[Entry] = collections.deque()
         self.is_busy = False  # set before an entry leaves the queue
         self._transport, self._state = transport, state
-        self._running = threading.RLock()  # a signal's handler may come back in
-        # Set before a collective starts and cleared after its end, so no exception can hide it.
+        self._running = threading.RLock()  # reentrant, since a signal's handler may call the group
+        # The collective that is running. It is set before the start and cleared after the end, so
+        # whatever line an exception comes at, the next call sees that one was left unfinished.
         self._unfinished: tuple[Action, tuple[object, ...]] | None = None
-        self._wakeups: SimpleQueue[bool] = SimpleQueue()
+        self._wakeups: SimpleQueue[bool] = SimpleQueue()  # False tells the thread to end
         self._thread: threading.Thread | None = None
-        self._finishing_since: float | None = None
+        self._finishing_since: float | None = None  # when the callbacks that are running began
         self._starting = threading.Lock()
 
     def run(self, name: str, action: Action, *arguments: object) -> None:
@@ -113,6 +121,7 @@ class OperationQueue:
         )
 
     def submit(self, name: str, action: Action, work: QueuedWork) -> None:
+        """Queue a collective, whose end will finish `work`. From a callback, run it at once."""
         work.queue = self
         if self.is_current():
             self._complete(name, action, work)
@@ -132,24 +141,26 @@ class OperationQueue:
             raise
 
     def is_current(self) -> bool:
+        """Return whether this is the queue's thread, where the callbacks of futures run."""
         return threading.current_thread() is self._thread
 
     def run_until(self, work: Work) -> None:
-        """For a callback that waits for a collective queued behind it."""
+        """Run queued collectives until `work` is done, for a callback that waits for it."""
         for entry in self._drain():
             self._complete(*entry)
             if work.is_completed():
                 return
 
     def close(self) -> None:
-        """Finish what was started. The group's timeout bounds that."""
+        """Wait for the collectives that were started. The group's timeout bounds each of them."""
         if self.is_current():
             raise MpirpcError(
                 f"{self._state.who}: a future's callback cannot destroy its own group"
             )
         self._wakeups.put(False)
         with self._running:
-            # Then this is a signal's handler, and the queue's thread cannot get its turn.
+            # If we hold the lock during a collective, this is a signal's handler that has
+            # interrupted it. The queue's thread could not get the lock, so joining it would hang.
             is_in_collective = self._unfinished is not None
         if is_in_collective:
             quarantine.leak((self._unfinished, self._transport))
@@ -172,6 +183,7 @@ class OperationQueue:
         guard.join()
 
     def _guard(self, ended: threading.Event) -> None:
+        """Fail the queued collectives if callbacks have held up the queue for the whole timeout."""
         while not ended.wait(_GUARD_SECONDS):
             since, timeout = self._finishing_since, self._transport.team.timeout
             if since and timeout and time.monotonic() > since + timeout:
@@ -191,6 +203,7 @@ class OperationQueue:
             return
 
     def _complete(self, name: str, action: Action, work: Work) -> None:
+        """Run a collective and finish its work, which runs the callbacks of its future."""
         error, is_nested = None, self._finishing_since is not None
         self._finishing_since = None
         try:
@@ -205,6 +218,8 @@ class OperationQueue:
 
 
 class QueuedWork(Work):
+    """The handle of a queued collective. A wait for it from a callback runs the queue itself."""
+
     queue: OperationQueue
 
     def _block(self, seconds: float | None) -> None:

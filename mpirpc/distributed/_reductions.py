@@ -1,7 +1,8 @@
-"""What each ReduceOp does to each dtype.
+"""The arithmetic of each ReduceOp on each dtype, and which of them MPI may do itself.
 
-The arithmetic is NumPy's where it has the dtype: it starts no threads beside those of the rank's
-own compute, and autograd does not see it.
+We use NumPy where it has the dtype, and torch only for the rest. NumPy starts no threads that would
+compete with the rank's own compute, and autograd does not see it. A reducer has no state that
+changes, so all groups and threads share it.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
+# By ReduceOp: the name of the function, which is the same in NumPy and in torch.
 _FUNCTIONS = {
     "SUM": "add",
     "AVG": "add",
@@ -25,12 +27,14 @@ _FUNCTIONS = {
     "BXOR": "bitwise_xor",
 }
 _SUMS = {"SUM": "SUM", "AVG": "SUM", "PREMUL_SUM": "SUM"}
-# Not MIN and MAX: MPI's may drop a NaN, or keep it on some ranks only.
+# By ReduceOp: MPI's name for it. MIN and MAX of floats are missing on purpose, since MPI's may drop
+# a NaN, or keep it on only some ranks.
 _FLOAT_NATIVE = {**_SUMS, "PRODUCT": "PROD"}
 _INTEGER_NATIVE = {"PRODUCT": "PROD"} | {
     name: name for name in ("SUM", "MIN", "MAX", "BAND", "BOR", "BXOR")
 }
-# Not the narrow integers: Open MPI's vectorized sums of them saturate, where torch's wrap.
+# The dtypes that MPI may reduce, each with MPI's name for it and the operations above. The narrow
+# integers are missing on purpose: Open MPI's vectorized sums of them saturate, where torch's wrap.
 NATIVE = {
     torch.float32: ("FLOAT", _FLOAT_NATIVE),
     torch.float64: ("DOUBLE", _FLOAT_NATIVE),
@@ -38,11 +42,11 @@ NATIVE = {
     torch.int64: ("INT64_T", _INTEGER_NATIVE),
 }
 _INTEGERS = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
-_SERIAL_ELEMENTS = 32768  # torch runs an operation on no more than this in the calling thread
+_SERIAL_ELEMENTS = 32768  # up to this size, a torch operation uses only the calling thread
 
 
 def reducer_for(op: ReduceOp, dtype: torch.dtype) -> Reducer:
-    """Raises ValueError if the operation has no meaning for the dtype."""
+    """Return the reducer, or raise ValueError if the operation has no meaning for the dtype."""
     return _reducer(op.op.name, dtype)  # type: ignore[attr-defined]
 
 
@@ -67,8 +71,9 @@ def _name(dtype: torch.dtype) -> str:
 
 
 class Reducer:
-    """A partial result has the dtype itself. `_mpi/transfer/rounds.py` describes the methods."""
+    """Reduces in the dtype itself. `ReducerProtocol` in `_mpi/transfer/rounds.py` has the contract."""
 
+    # The bytes of a partial result, if not those of an element.
     _partial_itemsize: int | None = None
 
     def __init__(self, op: str, dtype: torch.dtype) -> None:
@@ -104,9 +109,11 @@ class Reducer:
 
 
 class IntegerMeanReducer(Reducer):
-    """Rounds toward zero. Quotients and remainders are summed apart, so nothing overflows.
+    """The AVG of integers, rounded toward zero.
 
-    Summed quotients may wrap below the lowest integer, but the remainders then bring them back.
+    Summing and then dividing could overflow. So each value is divided first, and the quotients and
+    the remainders are summed separately. The sum of the quotients may wrap below the lowest
+    integer, but adding the remainders' share then wraps it back.
     """
 
     _partial_itemsize = 16  # a quotient and a remainder
@@ -136,7 +143,10 @@ class IntegerMeanReducer(Reducer):
 
 
 class NarrowFloatReducer(Reducer):
-    """Floats of 16 bits or fewer. Partial results are float32, so the total is rounded once."""
+    """Floats of 16 bits or fewer. Partial results are float32, so the total is rounded only once.
+
+    The work is done in chunks that are too small for torch to start its threads.
+    """
 
     _partial_itemsize = 4
 

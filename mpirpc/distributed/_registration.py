@@ -1,4 +1,12 @@
-"""The ways in from torch: which ranks form a group, and how torch comes to ask us for it."""
+"""Registers the backend with torch, and makes a group when torch asks for one.
+
+torch asks in two ways. "mpirpc" is a third-party backend, registered through torch's public
+interface. "mpi" is a name that torch reserves for its own backend, so on a wheel without MPI we
+stand in for that one (see `_torch_private.py`). Both end in `_make_group`.
+
+The init method "mpi://" gives torch an `MpiStore`, and decides which ranks of the job form the
+default group. It serves gloo and NCCL too.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +45,7 @@ def register() -> None:
 def _rendezvous(
     url: str, timeout: timedelta = dist.default_pg_timeout, **_: object
 ) -> Iterator[tuple[dist.Store, int, int]]:
+    """The handler of "mpi://". It yields the store, this rank's number, and the group's size."""
     world = library.start().COMM_WORLD
     ranks = members(url, world.rank, world.size)
     _offer_devices("mpirpc")
@@ -44,7 +53,11 @@ def _rendezvous(
 
 
 def _store_for_mpi(init_method: str, rank: int, world_size: int, timeout: timedelta) -> dist.Store:
-    """Programs for torch's own "mpi" backend pass placeholders, such as a world size of 0 or 1."""
+    """Return the store for `init_process_group("mpi")`, for which torch makes no usable one.
+
+    Programs for torch's own "mpi" backend pass placeholders, such as a world size of 0 or 1. So
+    `rank` and `world_size` count only if they can mean a part of the job.
+    """
     world = library.start().COMM_WORLD
     if init_method.startswith(f"{_SCHEME}://") and urlparse(init_method).query:
         url = init_method
@@ -57,7 +70,11 @@ def _store_for_mpi(init_method: str, rank: int, world_size: int, timeout: timede
 
 
 def _offer_devices(backend: str) -> None:
-    """ShardedTensor uses any accelerator that a backend offers. Counting does not start one."""
+    """Tell torch that the backend takes the accelerator's tensors, but only if there is a device.
+
+    torch's ShardedTensor uses any accelerator that a backend offers. Counting the devices does not
+    start one.
+    """
     accelerator = torch.accelerator.current_accelerator()
     devices = dist.Backend.backend_capability[backend] = ["cpu"]
     if accelerator and torch.get_device_module(accelerator).device_count():
@@ -65,14 +82,17 @@ def _offer_devices(backend: str) -> None:
 
 
 def members(url: str, job_rank: int, job_size: int) -> list[int]:
-    """The ranks of the job that form the default group. torch puts its arguments in the URL."""
+    """Return the ranks of the job that form the default group.
+
+    torch has added its `rank` and `world_size` arguments to the URL's query.
+    """
     query = {key: values[-1] for key, values in parse_qs(urlparse(url).query, True).items()}
     who = f"rank {job_rank} of {job_size}"
     if unknown := set(query) - {"ranks", "rank", "world_size"}:
         raise ValueError(f"{who}: mpi:// takes `ranks`, not {', '.join(sorted(unknown))}")
     try:
         rank, size = int(query.get("rank", -1)), int(query.get("world_size", -1))
-        listed = [int(word) for word in query["ranks"].split(",")] if "ranks" in query else None
+        listed = [int(each) for each in query["ranks"].split(",")] if "ranks" in query else None
     except ValueError:
         raise ValueError(f"{who}: write ranks as in mpi://?ranks=1,2, not {url}") from None
     if listed is not None:
@@ -98,6 +118,7 @@ def members(url: str, job_rank: int, job_size: int) -> list[int]:
 
 
 def _create(options: Any, _backend_options: object) -> Group:
+    """Make a group of the backend "mpirpc", as torch's extended interface for backends asks."""
     ranks, size = options.global_ranks_in_group, options.group_size
     return _make_group("mpirpc", options.store, ranks, options.group_rank, size, options.timeout)
 
@@ -105,7 +126,11 @@ def _create(options: Any, _backend_options: object) -> Group:
 def _make_group(
     backend: str, store: dist.Store, ranks: Sequence[int], rank: int, size: int, timeout: timedelta
 ) -> Group:
-    """`ranks` are those of the default group, and empty when that is the one to make."""
+    """Open a team, and return a group on it.
+
+    `ranks` are the members' numbers in the default group. They are empty if this is the default
+    group.
+    """
     base = store
     while isinstance(base, dist.PrefixStore):
         base = base.underlying_store
@@ -115,13 +140,13 @@ def _make_group(
     if not isinstance(base, MpiStore):
         team = open_team(purpose, timeout=seconds, ranks=_job_ranks(store, rank, size))
         return make(backend, team, store)
-    base.team.timeout = seconds  # a subteam takes its parent's; the store's own waits do not
+    base.team.timeout = seconds  # for the subteam to inherit; the store's waits have their own
     team = open_subteam(base.team, ranks or range(base.team.size), purpose)
     return make(backend, team, store, after_shutdown=None if ranks else base.close)
 
 
 def _job_ranks(store: dist.Store, rank: int, size: int) -> list[int]:
-    """Another rendezvous numbered the members, so ask them for their ranks in MPI."""
+    """Ask the members for their ranks in MPI, when a rendezvous other than ours numbered them."""
     store.set(f"mpi rank of {rank}", str(library.start().COMM_WORLD.rank))
     ranks = [int(store.get(f"mpi rank of {each}")) for each in range(size)]
     if len(set(ranks)) < size:
@@ -133,7 +158,7 @@ def _job_ranks(store: dist.Store, rank: int, size: int) -> list[int]:
 
 
 def _extend_monitored_barrier() -> None:
-    """torch's function refuses every backend but gloo before it asks the group."""
+    """Let `dist.monitored_barrier` accept our groups. torch's refuses every backend but gloo."""
     original = dist.monitored_barrier
 
     @functools.wraps(original)

@@ -1,8 +1,10 @@
 """torch's key-value store on MPI messages, so that gloo and NCCL groups need no address or port.
 
-A thread on the first rank serves a `HashStore`. A rank has one request out at a time, under
-`_asking`. Nothing blocks on the server: a rank that waits for a key asks again.
-Requests are numbered, so the reply to one that was interrupted is not taken for the next one's.
+A thread on the first rank serves a `HashStore`. The server never blocks: a rank that waits for a
+key asks again and again. Requests are numbered, so that the reply to one that was interrupted is
+not taken for the reply to the next.
+
+`_asking` lets a rank have only one request out at a time.
 """
 
 from __future__ import annotations
@@ -29,16 +31,18 @@ from mpirpc.errors import DeadlineError
 _SERVER = 0
 _REQUEST, _REPLY = 1, 2  # tags
 _LONGEST_NAP = 0.05
-# The server may close first, when it is no member of a gloo group that others are still making.
+# How long a closing server goes on answering after the last request. It may close before its
+# clients, when it is no member of a gloo group that they are still making.
 _LINGER_SECONDS = 1.0
 _GOODBYE = pickle.dumps((None, ()))
 
 
 class MpiStore(dist.Store):
-    """Its team is also the parent of every process group's."""
+    """One rank's end of the store. Its team is also the parent of every process group's team."""
 
     timeout: timedelta
-    _open: ClassVar[list[MpiStore]] = []  # torch holds only the C++ half of a store
+    # torch holds only the C++ half of a store, so this list keeps the Python half alive.
+    _open: ClassVar[list[MpiStore]] = []
 
     def __init__(self, team: Team, timeout: timedelta) -> None:
         super().__init__()
@@ -49,7 +53,7 @@ class MpiStore(dist.Store):
         self._late = False  # a request has timed out
         self._numbers = itertools.count()
         self._unanswered: list[bytes] = []  # requests, which MPI may still be reading
-        self._quiet = True  # no message is left on its way
+        self._quiet = True  # no message of the store is still on its way
         self._table = dist.HashStore()
         self._server = threading.Thread(target=self._serve, name="mpirpc-store", daemon=True)
         if team.rank == _SERVER and team.size > 1:
@@ -60,7 +64,7 @@ class MpiStore(dist.Store):
 
     @classmethod
     def open(cls, ranks: Sequence[int], timeout: timedelta) -> MpiStore:
-        """These ranks of the job call this."""
+        """Open a store of these ranks of the job. All of them call this."""
         team = open_team("torch.distributed", timeout=timeout.total_seconds(), ranks=ranks)
         if not dist.is_initialized():
             cls.close_all()  # a gloo or NCCL default group does not close its own
@@ -125,6 +129,7 @@ class MpiStore(dist.Store):
         return self
 
     def _ask(self, *request: Any) -> Any:
+        """Make a request, which is a method's name and its arguments, and return the reply."""
         with self._asking:
             self._check_open()
             reply = self._answer(*request) if self.team.rank == _SERVER else self._call(request)
@@ -133,6 +138,7 @@ class MpiStore(dist.Store):
         return reply
 
     def _call(self, request: tuple[Any, ...]) -> Any:
+        """Send a request to the server, and wait for its reply."""
         comm, operation = self.team.comm, f"the store's {request[0]}"
         seconds = self.timeout.total_seconds() or None
         number, replies = next(self._numbers), []
@@ -154,7 +160,7 @@ class MpiStore(dist.Store):
         except DeadlineError:
             self._late = True
             raise
-        self._unanswered.clear()  # the server takes them in order
+        self._unanswered.clear()  # the server has taken all earlier requests too
         return replies[0]
 
     def _check_open(self) -> None:
@@ -163,6 +169,7 @@ class MpiStore(dist.Store):
             raise dist.DistStoreError(f"rank {self.team.rank}: the store was closed {why}")
 
     def _answer(self, method: str, *arguments: Any) -> Any:
+        """Apply a request to the table. An error is returned, and so is None for a missing key."""
         try:
             if method == "get" and not self._table.check(list(arguments)):
                 return None
@@ -173,6 +180,7 @@ class MpiStore(dist.Store):
             return RuntimeError(f"the store's {method} failed: {error}")
 
     def _serve(self) -> None:
+        """The server's thread. After `close`, it goes on until the clients have left or gone quiet."""
         comm, status = self.team.comm, library.start().Status()
         clients = self.team.size - 1
         replies: list[library.Request] = []

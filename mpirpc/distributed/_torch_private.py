@@ -1,4 +1,7 @@
-"""Every private name of torch that the backend uses or overrides."""
+"""Every private name of torch that the backend uses or overrides.
+
+`tests/unit/distributed/test_torch_private.py` fails when torch changes one.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 
 
 def start_profiler_range(name: str, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
-    """Open a range that records the tensors' shapes. Returns what closes it, on any thread."""
+    """Open a range that records the tensors' shapes. Return a function that ends it on any thread."""
     handle = torch.autograd._record_function_with_args_enter(name, *tensors)
     ended: torch.futures.Future[None] = torch.futures.Future()
     with torch._C.DisableTorchFunctionSubclass():
@@ -28,7 +31,7 @@ def start_profiler_range(name: str, tensors: Sequence[torch.Tensor]) -> Callable
 
 
 def scale_of(op: dist.ReduceOp) -> float | torch.Tensor:
-    """The factor of a PREMUL_SUM."""
+    """Return the factor of a PREMUL_SUM."""
     return op.__getstate__()[1]  # type: ignore[index]
 
 
@@ -38,8 +41,10 @@ def supply_mpi_backend(
 ) -> None:
     """Stand in for the `ProcessGroupMPI` that a torch built with MPI has.
 
-    torch gives its `create` only the ranks, and gives the default group a store that cannot be
-    used. So the function that calls `create` is wrapped too, to get the rest.
+    torch calls `ProcessGroupMPI.create` with nothing but the ranks, and gives the default group a
+    store that cannot be used. We also need a store, the timeout and the group's name. So the
+    function that calls `create` is wrapped too: the wrapper supplies the store, and leaves its own
+    arguments in a thread-local for `create` to find.
     """
     c10d: Any = distributed_c10d
     new_group = c10d._new_process_group_helper
@@ -50,9 +55,10 @@ def supply_mpi_backend(
     def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
         given = call.arguments = signature.bind(*args, **kwargs).arguments
         if given["backend"] == dist.Backend.MPI and not dist.is_initialized():
-            init = _variables_of(c10d.init_process_group)  # it passes none of these on
-            asked = init.get("init_method") or "", init.get("rank", -1), init.get("world_size", -1)
-            given["store"] = open_store(*asked, given["timeout"])
+            # `init_process_group` passes none of these on, so they are read from its frame.
+            init = _variables_of(c10d.init_process_group)
+            method, rank = init.get("init_method") or "", init.get("rank", -1)
+            given["store"] = open_store(method, rank, init.get("world_size", -1), given["timeout"])
         try:
             return new_group(**given)
         finally:
@@ -72,10 +78,11 @@ def supply_mpi_backend(
 
 
 def allow_mixing(ours: Sequence[str], url: str) -> None:
-    """For a backend such as "cpu:mpi,cuda:nccl", which then meets at `url` by default.
+    """Make a backend such as "cpu:mpi,cuda:nccl" work, with `url` as its default init method.
 
-    torch makes a group's backends in turn, and drops the rest once one is a whole group, as ours
-    is. So ours must come last, and take over the others from `group_being_made`.
+    torch makes a group's backends one after another. Once one of them turns out to be a whole
+    group, as ours is, torch uses that group and drops the rest. So we reorder the list to have ours
+    made last, and ours then takes over the others, which it gets from `group_being_made`.
     """
     c10d: Any = distributed_c10d
     new_group, rendezvous = c10d._new_process_group_helper, c10d.rendezvous
@@ -107,20 +114,24 @@ def allow_mixing(ours: Sequence[str], url: str) -> None:
 
 
 def group_being_made() -> tuple[dist.ProcessGroup, set[str]]:
-    """torch's own group, with the backends that came before ours, and their types of device."""
+    """Return the group that torch is building, and the device types of its backends so far."""
     group = _variables_of(distributed_c10d._new_process_group_helper)["pg"]
     return group, {device.type for device in group._device_types}
 
 
 def _variables_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """Those of the innermost running call of one of torch's functions."""
+    """Return the local variables of the innermost running call of one of torch's functions."""
     code = inspect.unwrap(function).__code__
     stack = traceback.walk_stack(sys._getframe())
     return next(frame for frame, _ in stack if frame.f_code is code).f_locals
 
 
 def before_each_batch(prepare: Callable[[Sequence[dist.P2POp]], object]) -> None:
-    """Have `batch_isend_irecv` call this first, however it was imported."""
+    """Have `batch_isend_irecv` call `prepare` first.
+
+    We wrap the check that it begins with. Replacing the function itself would miss the programs and
+    libraries that have already imported it by name.
+    """
     c10d: Any = distributed_c10d
     check = c10d._check_p2p_op_list
 
@@ -133,9 +144,9 @@ def before_each_batch(prepare: Callable[[Sequence[dist.P2POp]], object]) -> None
 
 
 def hide_from_compiler(cls: type) -> None:
-    """Have torch.compile leave the methods, and all that they call, as it leaves C++ ones.
+    """Have torch.compile skip the class's methods and all that they call, as it skips C++ ones.
 
-    `torch.compiler.disable` would take seconds to import and microseconds on each call.
+    `torch.compiler.disable` would take seconds to import, and microseconds on each call.
     """
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
@@ -145,6 +156,8 @@ def hide_from_compiler(cls: type) -> None:
 
 
 class PythonWork(dist.Work):
+    """A `Work` written in Python, with the private method that `dist.recv` calls."""
+
     def __init_subclass__(cls) -> None:
         hide_from_compiler(cls)
 
@@ -153,7 +166,11 @@ class PythonWork(dist.Work):
 
 
 class PythonGroup(dist.ProcessGroup):
-    """Answers what torch would otherwise ask of the C++ backends that this group lacks."""
+    """A `ProcessGroup` written in Python.
+
+    torch's own group passes many questions on to its C++ backends. This group has none, and so
+    answers them itself.
+    """
 
     supports_splitting = supports_coalescing = supports_time_estimate = False
     _name = _description = ""
@@ -210,7 +227,10 @@ class PythonGroup(dist.ProcessGroup):
 
 
 class SharesDevices:
-    """Before a PythonGroup among a class's bases: `others` serves the devices of `other_types`."""
+    """A mixin that passes torch's private calls for the devices in `other_types` on to `others`.
+
+    It must come before PythonGroup among a class's bases.
+    """
 
     others: Any
     other_types: set[str]

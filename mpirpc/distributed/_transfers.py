@@ -1,10 +1,14 @@
-"""Sends and receives. They do not queue behind collectives.
+"""The backend's sends and receives. They do not queue behind collectives.
 
-Whoever waits for a transfer polls it, and a thread polls those that nobody waits for. A transfer's
-`_testing` guards its message. `Transfers._lock` guards the start and the end of the thread.
+MPI moves a message only while somebody tests it. A thread that waits for a transfer tests it
+itself, and the group's polling thread tests those that nobody waits for. That thread exists only
+while there are such transfers.
 
-An interrupted transfer fails its group. torch's `send` and `recv` drop their handle, so nobody
-could tell whether the message went, and the next would take its place.
+An interrupted transfer fails its group. torch's `send` and `recv` drop their handle, so the program
+could not tell whether the message went, and its next message could take this one's place.
+
+A transfer's `_testing` guards its message. `Transfers._lock` guards the start and the end of the
+polling thread.
 """
 
 from __future__ import annotations
@@ -34,13 +38,15 @@ from mpirpc.errors import LimitError, MpirpcError
 
 _NAP = 0.001
 _SHORT_NAP = 0.00005  # while a flow moves, since each of its pieces takes several polls
-_LINGER = 0.2  # starting the thread costs more than a small transfer does
+_LINGER = 0.2  # the idle thread stays this long: starting it costs more than a small transfer
 _CANCEL_SECONDS = 1.0
 
 _log = logging.getLogger("mpirpc.distributed")
 
 
 class Transfer(Work):
+    """One send or receive, and its handle."""
+
     def __init__(
         self,
         owner: Transfers,
@@ -58,17 +64,19 @@ class Transfer(Work):
             f"{owner.state.who}: {self._operation}", [tensor], access.device, end_profile
         )
         self.sending, self._peer, self._owner = sending, peer, owner
-        self._testing = threading.RLock()  # a signal's handler may destroy the group
+        # Reentrant, since a signal's handler may destroy the group.
+        self._testing = threading.RLock()
         self._is_posted = False
         self._polls = 0
-        self._settled = False  # MPI is not to be asked again
+        self._settled = False  # the outcome is known, and MPI must not be asked again
         self._outcome: BaseException | None = None
-        self.watched = False  # a thread of its own waits for it
+        self.watched = False  # it has a future, and so a thread of its own that waits for it
         self._message: Any  # a P2pSend if it is `sending`, and else a P2pReceive
         if access.device is not None:
             self._message, length = self._on_gpu(tensor, peer, tag), tensor.nbytes
         else:
-            # `update`, since a message may be shorter than the tensor
+            # A receive uses `update` and not `write`, since a short message must leave the rest of
+            # the tensor as it was.
             buffer = access.read(tensor) if sending else access.update(tensor)
             kind: Any = P2pSend if sending else P2pReceive
             self._message, length = kind(owner.port, buffer, peer, tag), len(buffer)
@@ -82,7 +90,7 @@ class Transfer(Work):
             raise LimitError(f"{self.title} cannot begin: this rank has {error}") from None
 
     def advance(self) -> bool:
-        """Post the message or test it, and finish if it is through."""
+        """Post the message or test it, and return whether the transfer has finished or failed."""
         with self._testing:
             try:
                 if not (self._settled or self._test()):
@@ -97,12 +105,13 @@ class Transfer(Work):
         return True
 
     def _test(self) -> bool:
+        """The body of `advance`: return whether the message is through, and raise if it cannot be."""
         owner = self._owner
         if owner.state.stops_messages:
             owner.state.refuse(self._operation)
         check_intact(self._access.lent)  # before MPI gets a chance to touch freed memory
         if not self._is_posted:
-            if self.sending:  # or this would write to the tensor of a rank that gave up
+            if self.sending:  # or the send could overwrite a tensor of a rank that has given up
                 owner.notices.check(self._operation, only_urgent=True)
             self._is_posted = True
             (owner.port.send if self.sending else owner.port.receive)(self._message)
@@ -115,17 +124,18 @@ class Transfer(Work):
             source = self._peer if self.sending or message.flow is None else message.source
             if self.sending or source is None:
                 owner.notices.check(self._operation, only_urgent=True)
-            else:  # what a GPU had yet to send never comes if its rank has given up
+            else:  # if the sender has given up, what its GPU had yet to send will never come
                 owner.notices.check_received(self._operation, source, message.tag)
         return False
 
     def stop(self, error: BaseException) -> None:
-        """An exception has left a call for this transfer halfway."""
+        """Fail this transfer and its group, because an exception has left a call for it halfway."""
         with self._testing:
             self._break_off(error, fails_group=True)
         self.finish(self._outcome)
 
     def _break_off(self, error: BaseException, fails_group: bool) -> None:
+        """Settle the transfer with this error, unless it already has an outcome."""
         if self._is_posted and not self._settled:
             self._quarantine()
         if fails_group:
@@ -137,7 +147,7 @@ class Transfer(Work):
             outcome = MpirpcError(f"{self.title} was stopped by {error!r}")
         self._outcome, self._settled = outcome, True
         if not self.sending:
-            with contextlib.suppress(self._owner.mpi_error):  # it adds nothing here
+            with contextlib.suppress(self._owner.mpi_error):  # `error` says more
                 self._message.cancel()
 
     def give_up(self, error: BaseException) -> None:
@@ -146,7 +156,7 @@ class Transfer(Work):
             if not self._settled:
                 ended = False
                 if not self.sending:
-                    with contextlib.suppress(self._owner.mpi_error):  # it adds nothing here
+                    with contextlib.suppress(self._owner.mpi_error):  # `error` says more
                         self._message.cancel()
                         ended = wait_until(self._message.test, _CANCEL_SECONDS)
                 if not ended:
@@ -156,6 +166,7 @@ class Transfer(Work):
         self.advance()  # which delivers a message that came before it could be withdrawn
 
     def _quarantine(self) -> None:
+        """Leak the memory, which MPI may still use. A send's peer is told not to trust its data."""
         quarantine.leak((self._access, self._message))
         self._owner.clean = False
         if self.sending and self._peer is not None:
@@ -185,7 +196,8 @@ class Transfer(Work):
     def get_future(self) -> Outputs:
         future = super().get_future()
         if not (self._done or self.watched):
-            # That thread applies the group's timeout, and callbacks that block hold up no others.
+            # Nobody may ever wait for this transfer, so a thread of its own applies the group's
+            # timeout. It also runs the callbacks, so one that blocks holds up no other transfer.
             threading.Thread(target=self._watch, name="mpirpc-transfer", daemon=True).start()
             self.watched = True
         return future
@@ -196,6 +208,7 @@ class Transfer(Work):
         self._settle()  # in case an exception stopped the thread that finished
 
     def _deliver(self) -> None:
+        """Check that the finished message can be trusted, and copy it to its tensor if needed."""
         if not self.sending:
             message = self._message
             self._owner.notices.check_received(self._operation, message.source, message.tag)
@@ -205,6 +218,11 @@ class Transfer(Work):
                 self._access.finish(self.title)
 
     def _block(self, seconds: float | None = None) -> None:
+        """Wait for the transfer.
+
+        If `seconds` is shorter than the group's timeout, running out of it only raises, and the
+        transfer goes on. Any other timeout gives the transfer up.
+        """
         team = self._owner.team
         if seconds is not None and (team.timeout is None or seconds < team.timeout):
             if not wait_until(self.advance, seconds):
@@ -226,13 +244,14 @@ class Transfers:
         self.team, self.state, self.notices, self.port = team, state, notices, Port(team)
         self.mpi_error: type[Exception] = library.start().Exception
         self.pending: dict[Transfer, None] = {}
-        self.clean = True
+        self.clean = True  # no transfer has left a message or a buffer with MPI
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._last_added = 0.0
         self._closed = threading.Event()
 
     def add(self, transfer: Transfer) -> None:
+        """Start a transfer, and leave it to the polling thread unless it finishes at once."""
         try:
             if transfer.advance():
                 return
@@ -250,7 +269,7 @@ class Transfers:
             raise
 
     def close(self, *, deliver: bool) -> None:
-        """Withdraw the receives. Sends are first waited for, if `deliver` is set."""
+        """Wait for the sends if `deliver` is set, and give up on all other transfers."""
         for transfer in sorted(self.pending.copy(), key=lambda each: not each.sending):
             if deliver and transfer.sending:
                 try:

@@ -1,7 +1,8 @@
-"""The handle of an operation in progress.
+"""`Work`: the handle of an operation in progress, with its future.
 
-`_state` orders `get_future` against `finish`, and `_settling` lets one thread run the callbacks.
-An exception may leave any method at any line, and calling it again then does what was left.
+`_state` guards the outcome and the making of the future, and `_settling` lets only one thread run
+the future's callbacks. A signal's exception may leave any method at any line. Calling the method
+again then does what was left undone.
 """
 
 from __future__ import annotations
@@ -24,18 +25,18 @@ Outputs = torch.futures.Future[list[torch.Tensor]]
 
 
 def seconds_of(timeout: timedelta | None) -> float | None:
-    """torch writes "no timeout of its own" as zero or as -1 ms."""
+    """Return a timeout in seconds, or None for no timeout, which torch writes as zero or -1 ms."""
     seconds = 0.0 if timeout is None else timeout.total_seconds()
     return seconds if seconds > 0 else None
 
 
 def profile(name: str, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
-    """Start a profiler event, and return what ends it."""
+    """Start a profiler event, and return a function that ends it."""
     end, starter = _torch_private.start_profiler_range(name, tensors), threading.get_ident()
 
     def end_elsewhere() -> None:
         # torch's own backends give asynchronous events, which may overlap others and are left out
-        # of CPU time. The profiler takes an event for one when it ends on another thread.
+        # of the CPU time. The profiler counts an event as such only if it ends on another thread.
         if threading.get_ident() != starter:
             return end()
         thread = threading.Thread(target=end, name="mpirpc-profile")
@@ -46,6 +47,8 @@ def profile(name: str, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
 
 
 class Work(_torch_private.PythonWork):
+    """The handle that an asynchronous call returns. The methods of torch's `Work` are all here."""
+
     def __init__(
         self,
         title: str,
@@ -62,11 +65,11 @@ class Work(_torch_private.PythonWork):
         self._future: Outputs | None = None
         self._state = threading.Lock()
         self._settling = threading.RLock()
-        self._running = threading.Lock()  # held until the end; waiters pass through it
+        self._running = threading.Lock()  # held until the end; waiters sleep by acquiring it
         self._running.acquire()
 
     def finish(self, error: BaseException | None = None) -> None:
-        """The first call gives the outcome, and runs the future's callbacks."""
+        """Record the outcome and run the future's callbacks. Only the first call has any effect."""
         with self._state:
             if self._done:
                 return
@@ -80,7 +83,10 @@ class Work(_torch_private.PythonWork):
             self._running.release()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """If `timeout` runs out, the operation goes on, and can be waited for again."""
+        """Wait for the end, and raise the operation's error if it has one.
+
+        If `timeout` runs out first, the operation goes on, and can be waited for again.
+        """
         if not self._done:
             self._block(seconds_of(timeout))
         if self._error is not None:
@@ -112,7 +118,10 @@ class Work(_torch_private.PythonWork):
                 devices: Any = [self._device] if self._device else None
                 promise: Outputs = torch.futures.Future(devices=devices)
                 self._promise = promise
-                # C++ takes `set_exception` for a result, and DDP crashes on it. `then` fails truly.
+                # A future's `set_exception` only stores the exception as its value, which C++ takes
+                # for a result, and DDP then crashes. A future from `then` does fail in C++ if its
+                # callback raises. So we hand out one of those, whose callback waits for the
+                # promise.
                 self._future = promise.then(torch.futures.Future.wait)
             future = self._future
         if self._done:
@@ -120,14 +129,18 @@ class Work(_torch_private.PythonWork):
         return future
 
     def adopt_device(self) -> None:
-        """For a thread of ours. torch's future would open a context on the thread's device."""
+        """Select the work's device on a thread of ours.
+
+        torch's future would otherwise open a context on device 0, which is a new thread's device.
+        """
         if self._device is not None:
             torch.accelerator.set_device_index(self._device.index)
 
     def _settle(self) -> None:
+        """Complete the future, if there is one and it is still open. That runs its callbacks."""
         if (promise := self._promise) is None or promise.done():
             return
-        # Any thread may get here, and the future would open a context on its device.
+        # Any thread may get here, and the future would open a context on that thread's device.
         index = None if self._device is None else self._device.index
         with self._settling, torch.accelerator.device_index(index):
             if promise.done():
@@ -139,7 +152,8 @@ class Work(_torch_private.PythonWork):
 
     def _block(self, seconds: float | None) -> None:
         deadline = math.inf if seconds is None else time.monotonic() + seconds
-        # It looks now and then, since an exception can stop another waiter inside `_running`.
+        # The sleeps are short, since an exception can stop another waiter between acquiring and
+        # releasing `_running`, which would then stay locked.
         while not self._done:
             if (left := deadline - time.monotonic()) <= 0:
                 raise self._still_running(seconds)
