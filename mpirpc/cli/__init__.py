@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _load(command: str) -> Callable[[list[str]], int]:
-    """On demand: most commands need torch, which takes seconds."""
+    """Import only the command that runs, since most need torch, which takes seconds to import."""
     if command == "run":
         from mpirpc.cli.run import main as run
 

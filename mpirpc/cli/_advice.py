@@ -13,12 +13,15 @@ T = TypeVar("T")
 
 
 class Finding(NamedTuple):
+    """A problem and its cure. A fatal one is shown as an error, and the others as warnings."""
+
     is_fatal: bool
     problem: str
     cure: str
 
 
 def group(ranks: Iterable[Facts], key: Callable[[Facts], T]) -> dict[T, list[int]]:
+    """Return the ranks by their value of `key`."""
     groups: dict[T, list[int]] = {}
     for facts in ranks:
         groups.setdefault(key(facts), []).append(facts.rank)
@@ -26,7 +29,7 @@ def group(ranks: Iterable[Facts], key: Callable[[Facts], T]) -> dict[T, list[int
 
 
 def spread(ranks: Iterable[Facts], key: Callable[[Facts], object]) -> str:
-    """A value, and if ranks differ in it, who has which."""
+    """Return the value of `key` as text. If the ranks differ in it, say which rank has which."""
     groups = group(ranks, key)
     if len(groups) == 1:
         return str(next(iter(groups)))
@@ -56,7 +59,7 @@ def _software(ranks: Sequence[Facts]) -> Iterator[Finding]:
             problem = f"torch cannot be imported on {name_ranks(members)}: {error}"
             yield Finding(True, problem, "Install torch for the interpreter that the ranks run.")
     cure = "Start every rank with one interpreter, by its full path on a shared file system."
-    # With how many parts of the version must agree for ranks to understand each other.
+    # Each comes with how many parts of its version must agree for ranks to understand each other.
     for name, parts in (("mpirpc", 3), ("torch", 2), ("Python", 2), ("MPI", 2)):
         known = [facts for facts in ranks if getattr(facts, name.lower())]
         versions = {getattr(facts, name.lower()) for facts in known}
@@ -67,6 +70,7 @@ def _software(ranks: Sequence[Facts]) -> Iterator[Finding]:
 
 
 def _hidden_mpi(ranks: Sequence[Facts]) -> Iterator[Finding]:
+    """Warn if an MPI from pip is loaded in place of one that the cluster provides."""
     facts = next((facts for facts in ranks if facts.wheel and facts.other_mpi), None)
     if facts is not None:
         yield Finding(
@@ -89,6 +93,7 @@ def _how_to_unpin(mpi: str) -> str:
 
 
 def _cores(ranks: Sequence[Facts]) -> Iterator[Finding]:
+    """Warn of ranks that are pinned to one core, and of hosts with more threads than cores."""
     pinned, crowded = [], []
     for host, members in group(ranks, lambda facts: facts.host).items():
         local = [ranks[rank] for rank in members]

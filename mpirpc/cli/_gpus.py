@@ -1,4 +1,7 @@
-"""What `mpirpc doctor` finds by sending a GPU tensor from rank 0. This imports torch."""
+"""What `mpirpc doctor` finds by sending a GPU tensor from rank 0.
+
+This is a file of its own because it imports torch, without which the rest of the doctor must work.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,11 @@ _NO_IPC = (
 
 
 def examine(team: Team, hosts: list[str]) -> tuple[list[tuple[str, str]], list[Finding]]:
-    """Rows and findings for rank 0: for a rank of its own host, and for one of another."""
+    """Send to one rank of rank 0's host and to one of another, and return rows and findings.
+
+    All ranks call this, but only rank 0's result is complete. Within a host it also tries the ipc
+    route, to show what choosing that would give.
+    """
     rows: list[tuple[str, str]] = []
     findings: list[Finding] = []
     if (devices := gpu.devices_of(team)) is None:
@@ -61,7 +68,7 @@ def examine(team: Team, hosts: list[str]) -> tuple[list[tuple[str, str]], list[F
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """A failed trial is in the report, and needs no warning beside it."""
+    """Silence mpirpc's warnings, since a failed trial is in the report already."""
     outer = log.level
     log.setLevel(logging.ERROR)
     try:
@@ -71,6 +78,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _setting() -> str | Finding:
+    """Return the route that MPIRPC_GPU_ROUTE asks for, or a finding if it cannot be used."""
     try:
         return routes.asked_for()
     except MpirpcError as error:

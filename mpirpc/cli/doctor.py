@@ -1,4 +1,7 @@
-"""`mpirpc doctor`: reports on the MPI set-up, alone or under a launcher, and says what to fix."""
+"""`mpirpc doctor`: reports on the MPI set-up, alone or under a launcher, and says what to fix.
+
+`_facts.py` and `_gpus.py` find things out, `_advice.py` judges them, and this file prints both.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     options = parser.parse_args(arguments)
     try:
-        launcher.gpu_route()  # which `init_rpc` would refuse, also with no GPU
+        launcher.gpu_route()  # raises for a bad value, as `init_rpc` would even with no GPU
         team = open_team("doctor", timeout=options.timeout)
         status = _examine(team, options.checkpoint)
     except MpirpcError as error:
@@ -45,6 +48,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _examine(team: Team, checkpoints: Path | None) -> int:
+    """Run the checks on all ranks, print the report on rank 0, and return the exit status."""
     ranks = team.allgather(_facts.gather(team.rank), "gathering the facts")
     trips = _facts.time_round_trips(team, [facts.host for facts in ranks])
     folder = checkpoints or Path()
@@ -58,11 +62,14 @@ def _examine(team: Team, checkpoints: Path | None) -> int:
         findings += team.broadcast(more, "the GPU check")
     if team.rank == 0:
         rows = _rows(ranks, trips) + routes
-        rows.append(("folder", f"{folder.absolute()} is {'not ' * bool(problems)}usable by all"))
+        verdict = "not usable" if problems else "usable"
+        rows.append(("folder", f"{folder.absolute()} is {verdict} by all"))
         lines = [f"{title:14}{text}" for title, text in rows]
         for is_fatal, problem, cure in sorted(findings, key=lambda finding: not finding.is_fatal):
             lines += ["", f"{'error' if is_fatal else 'warning'}: {problem}", f"    {cure}"]
-        print(*lines, *([] if findings else ["", "No problems found."]), sep="\n", flush=True)
+        if not findings:
+            lines += ["", "No problems found."]
+        print("\n".join(lines), flush=True)
     team.barrier("the end of the report")
     return int(any(finding.is_fatal for finding in findings))
 
@@ -90,8 +97,8 @@ def _rows(ranks: list[_facts.Facts], trips: list[_facts.RoundTrip]) -> list[tupl
         ("GPUs", spread(ranks, lambda facts: facts.gpus or "none that torch can use")),
     ]
     for peer, seconds, speed in trips:
-        route = f"rank 0 on {ranks[0].host} to rank {peer} on {ranks[peer].host}"
-        rows.append(("round trip", f"{seconds * 1e6:.0f} us, {speed / 1e9:.2f} GB/s, {route}"))
+        ends = f"rank 0 on {ranks[0].host} to rank {peer} on {ranks[peer].host}"
+        rows.append(("round trip", f"{seconds * 1e6:.0f} us, {speed / 1e9:.2f} GB/s, {ends}"))
     if launch is None:
         srun = f"srun {launcher.srun_option(library.describe())} -K"
         mpiexec = launcher.find_mpiexec() or "mpiexec"

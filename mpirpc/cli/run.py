@@ -1,4 +1,8 @@
-"""Run a program written for mpirpc, torch.distributed.rpc or torchrun, on MPI's ranks."""
+"""`mpirpc run`: runs a program as `python` would, after preparing this process for it.
+
+With `-n`, the process first becomes mpiexec, which starts this command again on every rank. A rank
+starts MPI, directs its output, registers the backend and installs `compat`.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from mpirpc._mpi import library
 from mpirpc._process import launcher, output
 from mpirpc.errors import LaunchError
 
-_replaced_main: list[types.ModuleType] = []  # still running, so it must stay alive
+_replaced_main: list[types.ModuleType] = []  # our own `__main__`, which is still running
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,7 +29,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="mpirpc run",
         usage="%(prog)s [-h] [-n RANKS] [--trace FILE] [--label | --log-dir DIR]\n"
         "                  (SCRIPT | -m MODULE) [ARGUMENT ...]",
-        description=__doc__,
+        description="Run a program written for mpirpc, torch.distributed.rpc or torchrun, on "
+        "MPI's ranks.",
         allow_abbrev=False,
     )
     parser.add_argument("-n", type=int, metavar="RANKS", help="start mpiexec with so many ranks")
@@ -54,14 +59,15 @@ def main(arguments: Sequence[str]) -> int:
         print(f"mpirpc run: {error}", file=sys.stderr)
         return 1
 
-    # Only now, since they load torch, and `distributed` registers its backend.
+    # Imported only now, since they load torch. Importing `distributed` registers the backend.
     from mpirpc import compat, distributed  # noqa: F401
     from mpirpc.rpc.internal import start_trace
 
     compat.install()
     if options.trace is not None:
         start_trace(Path(options.trace))
-    # Not runpy, which takes `__main__` away at the end, while this rank may still serve calls.
+    # `runpy` would take `__main__` away when the program ends, but this rank may then still be
+    # serving calls of the program's functions.
     module = types.ModuleType("__main__")
     code = _load_module(module, program) if options.m else _load_script(module, program)
     vars(module)["__builtins__"] = builtins
@@ -72,6 +78,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _launch(parser: argparse.ArgumentParser, options: Any, program: list[str]) -> None:
+    """Replace this process by mpiexec, which runs the same command without `-n`."""
     if problem := launcher.why_not_start(options.n):
         parser.error(problem)
     command = [*launcher.command(options.n), "-m", "mpirpc", "run"]
@@ -96,11 +103,13 @@ def _direct_output(options: Any, world: library.Comm) -> None:
 
 
 def _put_first_on_path(folder: str) -> None:
-    if not getattr(sys.flags, "safe_path", sys.flags.isolated):  # else Python put nothing there
+    """Replace the folder that Python put first on `sys.path`, if it put one there."""
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = folder
 
 
 def _load_script(module: types.ModuleType, program: list[str]) -> Any:
+    """Set up `module` and `sys` as `python SCRIPT` does, and return the program's code."""
     path = os.path.abspath(program[0])
     _put_first_on_path(os.path.dirname(os.path.realpath(path)))
     sys.argv[:] = program
@@ -110,6 +119,7 @@ def _load_script(module: types.ModuleType, program: list[str]) -> Any:
 
 
 def _load_module(module: types.ModuleType, program: list[str]) -> Any:
+    """Set up `module` and `sys` as `python -m MODULE` does, and return the program's code."""
     _put_first_on_path(os.getcwd())
     sys.argv[:] = ["-m", *program[1:]]
     name = program[0]

@@ -1,4 +1,10 @@
-"""A Python prompt on rank 0, IPython's if it is installed, while the other ranks serve calls."""
+"""`mpirpc shell`: a Python prompt on rank 0, while the other ranks serve calls.
+
+A launcher gives rank 0 only a pipe for its input, on which line editing does not work, and it ends
+the job on Ctrl-C. So with `-n`, this process starts the launcher in a session of its own, and rank
+0 opens this process's terminal directly. This process stays, and passes the terminal's signals on
+to rank 0.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +26,16 @@ from mpirpc._mpi import library
 from mpirpc._process import launcher, processes
 from mpirpc.errors import LaunchError
 
-# A launcher gives rank 0 only a pipe. So rank 0 takes over the terminal of the process that started
-# the launcher, which passes the terminal's signals on.
 _PASSED_ON = (signal.SIGINT, signal.SIGWINCH)
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="mpirpc shell", description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        prog="mpirpc shell",
+        description="A Python prompt on rank 0, IPython's if it is installed, while the other "
+        "ranks serve calls.",
+        allow_abbrev=False,
+    )
     parser.add_argument("-n", type=int, metavar="RANKS", help="start mpiexec with so many ranks")
     parser.add_argument("--plain", action="store_true", help="Python's own prompt, not IPython's")
     parser.add_argument("--terminal", help=argparse.SUPPRESS)
@@ -43,6 +52,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _launch(options: Any) -> int:
+    """Run the job, and return its exit status."""
     command = [*launcher.command(options.n), "-m", "mpirpc", "shell"]
     command += ["--plain"] if options.plain else []
     if not (os.isatty(0) and os.isatty(1) and processes.PROC.is_dir()):
@@ -69,7 +79,8 @@ def _launch(options: Any) -> int:
         signal.signal(number, pass_on)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda *_: job.terminate())
-    signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # rank 0 would go on reading
+    # Ctrl-Z would stop only us, and rank 0 would read on.
+    signal.signal(signal.SIGTSTP, signal.SIG_IGN)
     status = job.wait()
     with contextlib.suppress(termios.error):
         termios.tcsetattr(0, termios.TCSANOW, settings)
@@ -77,7 +88,10 @@ def _launch(options: Any) -> int:
 
 
 def _process_at_prompt(job: int) -> int | None:
-    """Of the job's processes that read our terminal, the one that is nearest to the launcher."""
+    """Return the id of rank 0, or None if it has not taken over our terminal yet.
+
+    Its children read the terminal too, so rank 0 is the reader that is nearest to the launcher.
+    """
     depths = {}
     for pid in processes.own_processes():
         above = list(processes.ancestors(pid))
@@ -114,6 +128,7 @@ def _on_rank(options: Any) -> int:
 
 
 def _take_over(terminal: str) -> None:
+    """Make the terminal this process's standard input, output and error."""
     is_ours = any(processes.input_of(pid) == terminal for pid in processes.ancestors(os.getpid()))
     if not is_ours:
         raise LaunchError(
@@ -136,7 +151,8 @@ class _Console(code.InteractiveConsole):
         name = f"<input {self._count}>"
         linecache.cache[name] = (len(source), None, f"{source}\n".splitlines(True), name)
         is_unfinished = super().runsource(source, name, symbol)
-        self._count += not is_unfinished
+        if not is_unfinished:
+            self._count += 1
         return is_unfinished
 
 
@@ -153,4 +169,4 @@ def _prompt(module: types.ModuleType, is_plain: bool) -> None:
         import IPython
 
         IPython.start_ipython(["--no-banner", "--no-confirm-exit"], user_ns=vars(module))
-    del replaced  # it was still running
+    del replaced  # held until now, since our own `__main__` is still running

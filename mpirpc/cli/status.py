@@ -1,4 +1,12 @@
-"""Show what each rank of a running job is doing, and whom it waits for."""
+"""`mpirpc status`: shows what each rank of a running job is doing, and whom it waits for.
+
+The command is no part of the job, and does not start MPI. It finds this host's ranks in /proc, and
+asks each through the pipe that `_process/inquiry.py` describes. For the ranks of other hosts, it
+has one local rank hold a roll call. With `--job`, it instead has srun start this command on every
+node of a SLURM job, and merges what those print.
+
+A lock on the first rank's file of answers keeps two commands from asking at the same time.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +37,11 @@ from mpirpc._process.processes import Process
 from mpirpc._text import name_ranks
 from mpirpc.errors import MpirpcError
 
+_SECONDS_FOR_RANK = 2.0
+_SECONDS_FOR_JOB = 15.0
+_SECONDS_FOR_DUMP = 0.5
 _SECONDS_FOR_SLURM = 90
+_ANSWER = re.compile(re.escape(inquiry.ANSWER) + rb"(\S+)\n")
 _WHERE = (
     "Run this as the job's user on a host that has one of its ranks, or give a SLURM job's id with "
     "--job. A rank can be asked once it has imported mpirpc."
@@ -37,7 +49,10 @@ _WHERE = (
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(prog="mpirpc status", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="mpirpc status",
+        description="Show what each rank of a running job is doing, and whom it waits for.",
+    )
     which = parser.add_mutually_exclusive_group()
     which.add_argument("pid", nargs="?", type=int, help="of mpiexec or a rank, if several jobs run")
     which.add_argument("--job", type=int, metavar="ID", help="a SLURM job, from any of its hosts")
@@ -54,11 +69,12 @@ def main(arguments: Sequence[str]) -> int:
     except MpirpcError as error:
         print(f"mpirpc status: {error}", file=sys.stderr)
         return 1
-    print("\n\n".join(diagnosis.render(*job_report) for job_report in jobs))
+    print("\n\n".join(diagnosis.render(job.reports, job.silent) for job in jobs))
     return 0
 
 
 def _jobs_here() -> list[list[LocalRank]]:
+    """Return this user's ranks on this host, grouped by job."""
     jobs: dict[int | None, list[LocalRank]] = defaultdict(list)
     for rank in find(processes.own_processes()):
         starter = processes.starter(rank.info.pid)
@@ -69,6 +85,8 @@ def _jobs_here() -> list[list[LocalRank]]:
 
 
 def _chosen(pid: int | None) -> list[LocalRank]:
+    """Return the ranks of the job that `pid` belongs to, or of the only job if `pid` is None."""
+
     def has_pid(ranks: list[LocalRank]) -> bool:
         return any(pid in (r.info.pid, *processes.ancestors(r.info.pid)) for r in ranks)
 
@@ -87,7 +105,11 @@ def _chosen(pid: int | None) -> list[LocalRank]:
 
 
 def _report_to_srun(job: int) -> None:
-    """In short lines, since srun may cut long ones and mix them with another node's."""
+    """Print the answers of this node's ranks for `_through_slurm` to read.
+
+    They go as short lines of base64, since srun may cut long lines and mix them with another
+    node's.
+    """
     jobs = [ranks for ranks in _jobs_here() if ranks[0].info.slurm_job == str(job)]
     found = [(r[0].info.command, question(r, ask_other_hosts=False)) for r in jobs]
     for line in base64.encodebytes(pickle.dumps(found)).decode().splitlines():
@@ -95,7 +117,7 @@ def _report_to_srun(job: int) -> None:
 
 
 def _through_slurm(job: int) -> list[JobReport]:
-    """Ask on every node of the job, in a step beside its own."""
+    """Ask on every node of the job, and return a report for each of its SLURM steps."""
     listed = _run(["squeue", "--noheader", f"--jobs={job}", "--format=%T %D"]).split()
     if listed[:1] != ["RUNNING"]:
         raise MpirpcError(f"job {job} is not running: it is {(listed or ['over'])[0].lower()}")
@@ -108,6 +130,8 @@ def _through_slurm(job: int) -> list[JobReport]:
     steps: list[tuple[list[str], JobReport]] = []
     for text in by_node.values():
         for command, part in pickle.loads(base64.b64decode(text)):
+            # Parts from two nodes are of one step if they ran the same command and have no rank in
+            # common.
             same = (
                 f for c, f in steps if c == command and f.reports.keys().isdisjoint(part.reports)
             )
@@ -122,7 +146,8 @@ def _through_slurm(job: int) -> list[JobReport]:
 
 
 def _run(command: list[str]) -> str:
-    # Those of an allocation that this shell is in would change the step.
+    # Leave out the variables of any allocation that this shell is in, which would change srun's
+    # step.
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -145,24 +170,22 @@ def _run(command: list[str]) -> str:
     return result.stdout
 
 
-_SECONDS_FOR_RANK = 2.0
-_SECONDS_FOR_JOB = 15.0
-_SECONDS_FOR_DUMP = 0.5
-_ANSWER = re.compile(re.escape(inquiry.ANSWER) + rb"(\S+)\n")
-
-
 class LocalRank(NamedTuple):
+    """A rank on this host. `file` is its file of answers, whose first `info_bytes` hold `info`."""
+
     info: RankInfo
     file: Path
     info_bytes: int
 
     def written(self) -> bytes:
+        """Return what the rank has written since the last question."""
         try:
             return self.file.read_bytes()[self.info_bytes :]
         except OSError:
             return b""
 
     def answer(self) -> Any:
+        """Return the rank's latest answer, or None if there is none yet."""
         found = _ANSWER.findall(self.written())
         return pickle.loads(base64.b64decode(found[-1])) if found else None
 
@@ -175,6 +198,7 @@ class LocalRank(NamedTuple):
 
 
 def find(pids: Iterator[int]) -> list[LocalRank]:
+    """Return the ranks among these processes, in the order of their numbers."""
     ranks = []
     for pid in pids:
         with contextlib.suppress(OSError):
@@ -182,7 +206,8 @@ def find(pids: Iterator[int]) -> list[LocalRank]:
                 if rank := _rank_behind(link, pid):
                     ranks.append(rank)
                     break
-    # A child that a rank started before MPI has its rank's variables, and takes itself for it.
+    # A child that a rank started before MPI has the rank's variables, and so claims the same
+    # number. Leave out every process that has such an ancestor.
     pids_of = {(rank.info.rank, rank.info.pid) for rank in ranks}
     ranks = [
         rank
@@ -198,6 +223,7 @@ def _up_to_starter(pid: int) -> Iterator[int]:
 
 
 def _rank_behind(link: Path, pid: int) -> LocalRank | None:
+    """Return the rank if this descriptor of the process is its file of answers, or else None."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         if os.path.basename(os.readlink(link)).startswith(inquiry.FILE_PREFIX) and link.is_file():
             with link.open("rb") as file:
@@ -208,7 +234,7 @@ def _rank_behind(link: Path, pid: int) -> LocalRank | None:
 
 
 def question(ranks: Sequence[LocalRank], ask_other_hosts: bool) -> JobReport:
-    """What these ranks of one job say, and if wanted what one of them hears from the rest."""
+    """Ask these ranks of one job. With `ask_other_hosts`, one of them also asks all the rest."""
     job_report = JobReport({}, {})
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # someone else may be asking
@@ -231,12 +257,13 @@ def question(ranks: Sequence[LocalRank], ask_other_hosts: bool) -> JobReport:
 
 
 def _have_stacks_dumped(ranks: Sequence[LocalRank]) -> None:
+    """Signal the ranks that did not answer, so that `faulthandler` writes their stacks."""
     running = [r for r in ranks if r.info.dumps and _process_of(r).state() == "running"]
     for rank in running:
         with contextlib.suppress(OSError):
             os.kill(rank.info.pid, inquiry.DUMP_SIGNAL)
     if running:
-        wait_until(lambda: False, _SECONDS_FOR_DUMP)  # a dump has no mark at its end
+        wait_until(lambda: False, _SECONDS_FOR_DUMP)  # nothing marks the end of a dump
 
 
 def _process_of(rank: LocalRank) -> Process:
@@ -244,16 +271,24 @@ def _process_of(rank: LocalRank) -> Process:
 
 
 def _add(job_report: JobReport, rank: LocalRank, answer: Any) -> None:
+    """Add a rank's own answer to the report. That is a `Report`, only its stacks, or None."""
     number = rank.info.rank
     job_report.silent.pop(number, None)
     if answer is None:
-        answer, process = (
-            stacks.from_dump(rank.written().decode(errors="replace")),
-            _process_of(rank),
-        )
+        answer = stacks.from_dump(rank.written().decode(errors="replace"))
+        process = _process_of(rank)
         busy = "holds the GIL in a long call" if answer else "is exiting, or holds the GIL"
         reason = {"running": busy, "stopped": "is stopped"}.get(process.state(), "has just ended")
         job_report.silent[number] = f"{reason} (process {process.pid} on {process.host})"
     if not isinstance(answer, Report):
-        answer = Report(number, False, None, None, [], answer, {}, {})
+        answer = Report(
+            rank=number,
+            exited=False,
+            collectives=None,
+            data=None,
+            waits=[],
+            stacks=answer,
+            all_collectives={},
+            all_data={},
+        )
     job_report.reports[number] = answer

@@ -354,9 +354,9 @@ class Group(PythonGroup):
         if not (operation.inputs or operation.outputs):
             return operation.run(access)
         with access.after_stream():
-            transport.notices.check(
-                name
-            )  # or this would write to the tensors of a rank that gave up
+            # A rank that has given up may still have receives posted, into tensors that its
+            # program is using again. Sending now would overwrite them.
+            transport.notices.check(name)
             operation.run(access)
             transport.notices.check(name)
             transport.end()

@@ -71,7 +71,7 @@ def _name(dtype: torch.dtype) -> str:
 
 
 class Reducer:
-    """Reduces in the dtype itself. `ReducerProtocol` in `_mpi/transfer/rounds.py` has the contract."""
+    """Reduces in the dtype itself. See `ReducerProtocol` in `_mpi/transfer/rounds.py`."""
 
     # The bytes of a partial result, if not those of an element.
     _partial_itemsize: int | None = None

@@ -180,7 +180,7 @@ class MpiStore(dist.Store):
             return RuntimeError(f"the store's {method} failed: {error}")
 
     def _serve(self) -> None:
-        """The server's thread. After `close`, it goes on until the clients have left or gone quiet."""
+        """The server's thread. After `close`, it runs until the clients have left or gone quiet."""
         comm, status = self.team.comm, library.start().Status()
         clients = self.team.size - 1
         replies: list[library.Request] = []

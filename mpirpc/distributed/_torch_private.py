@@ -22,7 +22,7 @@ is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 
 
 def start_profiler_range(name: str, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
-    """Open a range that records the tensors' shapes. Return a function that ends it on any thread."""
+    """Open a range that records the tensors' shapes. The function returned ends it anywhere."""
     handle = torch.autograd._record_function_with_args_enter(name, *tensors)
     ended: torch.futures.Future[None] = torch.futures.Future()
     with torch._C.DisableTorchFunctionSubclass():

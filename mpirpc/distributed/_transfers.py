@@ -105,7 +105,7 @@ class Transfer(Work):
         return True
 
     def _test(self) -> bool:
-        """The body of `advance`: return whether the message is through, and raise if it cannot be."""
+        """Return whether the message is through. Raise if it never can be."""
         owner = self._owner
         if owner.state.stops_messages:
             owner.state.refuse(self._operation)

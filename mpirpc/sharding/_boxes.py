@@ -1,4 +1,8 @@
-"""Boxes: the rectangular parts of a tensor, and the geometry on them."""
+"""Boxes, and the geometry on them.
+
+A box is a rectangular part of a tensor: an offset and a size in each dimension, such as
+`tensor[0:4, 8:16]`. Sharding, checkpoints and live weights all describe who has what by boxes.
+"""
 
 from __future__ import annotations
 
@@ -30,11 +34,11 @@ class Box(NamedTuple):
         return f"[{', '.join(f'{at}:{at + size}' for at, size in zip(*self, strict=True))}]"
 
     def along(self, dim: int, offset: int, size: int) -> Box:
-        """This box with another extent in one dimension."""
+        """Return this box with another offset and size in one dimension."""
         return Box(replaced(self.offsets, dim, offset), replaced(self.sizes, dim, size))
 
     def overlap(self, other: Box) -> Box | None:
-        """What both boxes cover, if anything."""
+        """Return the box that both cover, or None if they share no element."""
         if self == other:
             return None if 0 in self.sizes else self
         offsets, sizes = [], []
@@ -47,17 +51,18 @@ class Box(NamedTuple):
         return Box(tuple(offsets), tuple(sizes))
 
     def within(self, outer: Box) -> Box:
-        """This box, counted from the corner of `outer`."""
+        """Return this box with its offsets counted from the corner of `outer`."""
         pairs = zip(self.offsets, outer.offsets, strict=True)
         return Box(tuple(at - origin for at, origin in pairs), self.sizes)
 
     def fits(self, shape: Sequence[int]) -> bool:
+        """Return whether this box lies inside a tensor of this shape."""
         return len(shape) == len(self.sizes) and all(
             at + size <= limit for at, size, limit in zip(*self, shape, strict=True)
         )
 
     def view(self, tensor: torch.Tensor, covering: Box) -> torch.Tensor:
-        """This box's part of a tensor that holds the box `covering`."""
+        """Return this box's part of `tensor`, which holds the larger box `covering`."""
         if self == covering:
             return tensor
         return tensor[
@@ -70,10 +75,12 @@ def replaced(values: Shape, dim: int, value: int) -> Shape:
 
 
 def tile_exactly(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
-    """Whether the boxes cover the shape with no gap, overlap or excess, in linear time.
+    """Return whether the boxes cover the shape with no gap, overlap or excess, in linear time.
 
-    Move every coordinate to a random place, and add up the boxes' signed volumes. A true tiling
-    still gives the volume of the whole; anything else does so with a chance of about 2**-58.
+    Comparing all pairs would be quadratic. Adding up the volumes would not do either, since a gap
+    can cancel an overlap. So we first move every coordinate to a random place, by hashing it, and
+    then add up the boxes' signed volumes. For a true tiling the inner faces still cancel, and the
+    sum is the volume of the whole. Anything else gives that sum with a chance of about 2**-58.
     """
 
     def moved(dim: int, coordinate: int) -> int:
@@ -88,7 +95,11 @@ def tile_exactly(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
 
 
 def find_overlap(boxes: Sequence[Box]) -> tuple[int, int] | None:
-    """The positions of two boxes that overlap, if there are any."""
+    """Return the indices of two boxes that overlap, or None if no two do.
+
+    It sweeps along the dimension with the most distinct offsets, and compares each box only with
+    the earlier ones that reach as far as its start.
+    """
     if len(boxes) < 2 or not boxes[0].sizes:
         return (0, 1) if len(boxes) > 1 else None
     dim = max(range(len(boxes[0].sizes)), key=lambda d: len({box.offsets[d] for box in boxes}))
@@ -104,7 +115,7 @@ def find_overlap(boxes: Sequence[Box]) -> tuple[int, int] | None:
 
 
 def find_gap(boxes: Sequence[Box], shape: Sequence[int]) -> Box:
-    """A part of the shape that disjoint boxes, which do not cover it all, leave out."""
+    """Return a box of the shape that none of these cover. They must leave such a gap."""
     gaps = [Box.whole(shape)]
     for box in sorted(boxes):
         gaps = [rest for gap in gaps for rest in _without(gap, box)]
@@ -112,6 +123,7 @@ def find_gap(boxes: Sequence[Box], shape: Sequence[int]) -> Box:
 
 
 def _without(box: Box, hole: Box) -> Iterator[Box]:
+    """Yield boxes that together cover what is left of `box` without `hole`."""
     common = box.overlap(hole)
     if common is None:
         yield box
@@ -126,21 +138,22 @@ def _without(box: Box, hole: Box) -> Iterator[Box]:
 
 
 def boxes_between(shape: Shape, start: int, end: int) -> Iterator[Box]:
-    """The boxes that hold elements `start` to `end` of a row-major tensor, in that order."""
+    """Yield, in order, boxes that hold the elements from `start` to `end` of a row-major tensor."""
     if not shape:
         yield Box((), ())
         return
     strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     while start < end:
         corner = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
-        dim = next(d for d, step in enumerate(strides) if not start % step and start + step <= end)
+        # The outermost dimension of which a whole slice begins here and fits in what is left.
+        dim = next(d for d, n in enumerate(strides) if start % n == 0 and start + n <= end)
         count = min(shape[dim] - corner[dim], (end - start) // strides[dim])
         yield Box(corner, (1,) * dim + (count,) + shape[dim + 1 :])
         start += count * strides[dim]
 
 
 def span(box: Box, shape: Shape) -> tuple[int, int]:
-    """Where a box's first element is in a row-major tensor, and where its last one ends."""
+    """Return the row-major indices of a box's first element, and of the one after its last."""
     first = last = 0
     for at, size, limit in zip(*box, shape, strict=True):
         first, last = first * limit + at, last * limit + at + size - 1

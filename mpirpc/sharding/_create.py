@@ -1,4 +1,7 @@
-"""The functions that make a ShardedTensor."""
+"""The functions that make a ShardedTensor.
+
+Most only allocate this rank's shards. `init_from_local_shards` and `shard_tensor` are collective.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def _size(size: Sequence[Any]) -> torch.Size:
-    """A size given as numbers, or as one sequence of them."""
+    """Return a size that was given either as numbers or as one sequence of them."""
     packed = len(size) == 1 and isinstance(size[0], Sequence)
     return torch.Size(whole_numbers(size[0] if packed else size, "sizes"))
 
@@ -37,15 +40,12 @@ def _properties(dtype: torch.dtype | None = None, **others: Any) -> TensorProper
 
 
 def empty(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedTensor:
-    """Make this rank's shards, with unset values. It does not communicate.
+    """Return a sharded tensor with unset values. It does not communicate.
 
     Args:
         sharding_spec: How to cut the tensor.
         *size: The shape of the whole, as numbers or as one sequence.
         **properties: The fields of `TensorProperties`.
-
-    Returns:
-        The sharded tensor.
 
     Raises:
         ValueError: The spec does not suit the size or the job, or the layout is not `strided`.
@@ -57,15 +57,12 @@ def empty(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> Sharded
 def full(
     sharding_spec: ShardingSpec, size: Sequence[int], fill_value: complex, **properties: Any
 ) -> ShardedTensor:
-    """Make this rank's shards, filled with one value. It does not communicate.
+    """Return a sharded tensor that is filled with one value. It does not communicate.
 
     Args:
         sharding_spec, **properties: As in `empty`.
         size: The shape of the whole.
         fill_value: As in torch's sharded `full`, the dtype does not follow it.
-
-    Returns:
-        The sharded tensor.
 
     Raises:
         ValueError, TypeError: As in `empty`.
@@ -76,13 +73,10 @@ def full(
 
 
 def zeros(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedTensor:
-    """Make this rank's shards, filled with 0. It does not communicate.
+    """Return a sharded tensor that is filled with 0. It does not communicate.
 
     Args:
         sharding_spec, *size, **properties: As in `empty`.
-
-    Returns:
-        The sharded tensor.
 
     Raises:
         ValueError, TypeError: As in `empty`.
@@ -91,13 +85,10 @@ def zeros(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> Sharded
 
 
 def ones(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedTensor:
-    """Make this rank's shards, filled with 1. It does not communicate.
+    """Return a sharded tensor that is filled with 1. It does not communicate.
 
     Args:
         sharding_spec, *size, **properties: As in `empty`.
-
-    Returns:
-        The sharded tensor.
 
     Raises:
         ValueError, TypeError: As in `empty`.
@@ -106,13 +97,12 @@ def ones(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedT
 
 
 def rand(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedTensor:
-    """Make this rank's shards, uniform on [0, 1), from its own generator. It does not communicate.
+    """Return a sharded tensor that is uniform on [0, 1). It does not communicate.
+
+    Each rank draws its shards from its own generator.
 
     Args:
         sharding_spec, *size, **properties: As in `empty`.
-
-    Returns:
-        The sharded tensor.
 
     Raises:
         ValueError, TypeError: As in `empty`.
@@ -129,15 +119,12 @@ def init_from_local_shards(
     comm: Members | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
 ) -> ShardedTensor:
-    """Join the shards that the ranks have into one tensor. Every rank of `comm` calls this.
+    """Return a sharded tensor made of the ranks' own shards. Every rank of `comm` calls this.
 
     Args:
         local_shards: This rank's, if any. They are not copied.
         *global_size: The shape of the whole, as numbers or as one sequence.
         comm, timeout: As in `ShardedTensor.gather`.
-
-    Returns:
-        The sharded tensor.
 
     Raises:
         ValueError: The shards overlap, leave a gap, differ in dtype or `requires_grad`, or are

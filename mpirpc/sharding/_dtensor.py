@@ -1,4 +1,8 @@
-"""Reads a DTensor's layout, and finds the placements that give one."""
+"""Translates between a DTensor's placements and boxes, in both directions.
+
+A DTensor has a mesh of ranks, and one placement for each axis of the mesh. `Shard(dim)` cuts the
+tensor along `dim` among the ranks of that axis, and `Replicate()` gives them all the same.
+"""
 
 from __future__ import annotations
 
@@ -23,23 +27,23 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import Shard
 
 
-_REMEMBERED = 1024  # a state has many tensors, but few kinds of them
+_REMEMBERED = 1024  # a cache's size: a state has many tensors, but few distinct shapes
 
 
 class Cuts(NamedTuple):
-    """How a mesh cuts a tensor: its sharding axes, in the order that they apply."""
+    """How a mesh cuts a tensor: its axis `axes[i]` cuts dimension `dims[i]`, in this order."""
 
     axes: tuple[int, ...]
     dims: tuple[int, ...]
 
     def replicas(self, ranks: np.ndarray) -> np.ndarray:
-        """The mesh as a list of meshes, each of which holds the whole tensor once."""
+        """Split the mesh's ranks into smaller meshes, each of which holds the whole tensor once."""
         others = [axis for axis in range(ranks.ndim) if axis not in self.axes]
         shape = [ranks.shape[axis] for axis in self.axes]
         return ranks.transpose([*others, *self.axes]).reshape([-1, *shape])
 
     def box(self, size: Sequence[int], mesh: DeviceMesh) -> Box | None:
-        """This rank's box, or None if it is outside the mesh."""
+        """Return this rank's box, or None if the rank is outside the mesh."""
         coordinate = mesh.get_coordinate()
         if coordinate is None:
             return None
@@ -55,7 +59,7 @@ def _box(cuts: Cuts, size: Shape, mesh_shape: Shape, coordinate: Shape) -> Box:
 
 
 def cuts_of(tensor: Any) -> Cuts:
-    """Raises ValueError for a DTensor whose local tensors are not boxes of the whole."""
+    """Return a DTensor's cuts, or raise ValueError if its local tensors are not boxes of it."""
     return _cuts(tensor.device_mesh.shape, tensor.placements, tensor.ndim)
 
 
@@ -71,7 +75,8 @@ def _cuts(mesh_shape: Shape, placements: tuple[Any, ...], ndim: int) -> Cuts:
             raise ValueError(
                 f"a DTensor placed as {placement} does not hold final values; redistribute it first"
             )
-    # A strided shard says that later axes have cut the dimension first.
+    # Axes normally cut in their own order. A strided shard says that later axes have cut its
+    # dimension first, so its axis goes after those.
     axes = plain
     for axis in reversed(strided):
         dim = placements[axis].dim
@@ -83,13 +88,13 @@ def _cuts(mesh_shape: Shape, placements: tuple[Any, ...], ndim: int) -> Cuts:
 
 
 def local_parts(tensor: Any, cuts: Cuts) -> list[Part]:
-    """This rank's part of a DTensor: none, if it is outside the mesh."""
+    """Return this rank's part of a DTensor, in a list that is empty if it is outside the mesh."""
     box = cuts.box(tensor.shape, tensor.device_mesh)
     if box is None:
         return []
     with torch.no_grad():
         local = tensor.to_local()
-    if hasattr(local, "wait"):  # the result of a collective that may still run
+    if hasattr(local, "wait"):  # it is the result of a collective that may still be running
         local = local.wait()
     if tuple(local.shape) != box.sizes and (box.volume or local.numel()):
         raise ValueError(
@@ -100,7 +105,7 @@ def local_parts(tensor: Any, cuts: Cuts) -> list[Part]:
 
 
 def mesh_ranks(mesh: DeviceMesh) -> np.ndarray:
-    """The mesh, in ranks of the job."""
+    """Return the mesh as an array of ranks of the job, which may differ from torch's."""
     ranks, coordinate = np.array(mesh.mesh.tolist()), mesh.get_coordinate()
     if _world.pretended.get() is not None:
         return ranks
@@ -110,7 +115,7 @@ def mesh_ranks(mesh: DeviceMesh) -> np.ndarray:
 
 
 def placements_for(cells: Sequence[Cell], size: Sequence[int], mesh: DeviceMesh) -> list[Shard]:
-    """The `Shard` placements under which the mesh's ranks would hold exactly these cells."""
+    """Return the `Shard` placements under which the mesh's ranks would hold exactly these cells."""
     from torch.distributed.tensor import Shard
 
     whole, ranks = Box.whole(size), mesh_ranks(mesh)

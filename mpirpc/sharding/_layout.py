@@ -1,8 +1,16 @@
-"""Layouts: which holder has which box of a tensor, in a size that does not grow with the job.
+"""Layouts: who holds which box of a tensor, in a form whose size does not grow with the job.
 
-A holder is a rank, or in a checkpoint a file. A cell is one holder's box. A tiling is a cell that
-is repeated along a dimension, the result perhaps repeated again, so a regular cut over any number
-of ranks is one or two tilings. A layout is the tilings that cover a tensor; empty cells have none.
+A list of every rank's box for every tensor would make a checkpoint's manifest grow as ranks times
+tensors. But most tensors are cut regularly, so a layout stores the pattern instead:
+
+    holder   a rank, or in a checkpoint a file
+    cell     one box, and its holder
+    tiling   a cell that is repeated along a dimension; the result may be repeated again
+    layout   the tilings that together cover a tensor; empty cells are left out
+
+For example, 1,024 rows cut over ranks 0 to 255 are one tiling: the cell of rows 0:4 on rank 0,
+repeated 256 times along dimension 0, with the holder going up by 1. An uneven cut takes one more
+tiling, for its last cell.
 """
 
 from __future__ import annotations
@@ -19,18 +27,23 @@ Cell = tuple[Box, int]
 
 
 class Repeat(NamedTuple):
+    """Lays `times` copies side by side along `dim`."""
+
     dim: int
     times: int
     step: int  # added to the holder from one copy to the next
 
 
 class Tiling(NamedTuple):
+    """A first cell, and its repeats."""
+
     box: Box
     holder: int
     repeats: tuple[Repeat, ...] = ()  # innermost first
 
     @property
     def extent(self) -> Box:
+        """The box that all of its cells together cover."""
         sizes = list(self.box.sizes)
         for dim, times, _ in self.repeats:
             sizes[dim] *= times
@@ -44,7 +57,7 @@ Layout = tuple[Tiling, ...]
 
 
 def cells_in(layout: Layout, wanted: Box) -> Iterator[Cell]:
-    """The cells that overlap a box, found without visiting the other cells of a tiling."""
+    """Yield the cells that overlap a box, without visiting the other cells of their tilings."""
     for tiling in layout:
         if tiling.extent.overlap(wanted):
             yield from _cells(tiling, wanted)
@@ -65,7 +78,7 @@ def _cells(tiling: Tiling, wanted: Box) -> Iterator[Cell]:
 
 
 def chunk(box: Box, dim: int, chunks: int, number: int) -> Box:
-    """One of the parts that `torch.chunk` cuts a box into. The last ones may be empty."""
+    """Return one of the parts that `torch.chunk` cuts a box into. The last ones may be empty."""
     size = box.sizes[dim]
     width = -(-size // chunks)
     start = min(number * width, size)
@@ -73,7 +86,10 @@ def chunk(box: Box, dim: int, chunks: int, number: int) -> Box:
 
 
 def chunked(box: Box, ranks: np.ndarray, dims: Sequence[int]) -> Layout:
-    """The layout of a box that each axis of a mesh of distinct ranks cuts along one of `dims`."""
+    """Return the layout of a box that is cut over a mesh of distinct ranks.
+
+    Axis `i` of the mesh cuts dimension `dims[i]`, as `torch.chunk` does.
+    """
     if not box.volume:
         return ()
     if not dims:
@@ -83,6 +99,7 @@ def chunked(box: Box, ranks: np.ndarray, dims: Sequence[int]) -> Layout:
         return chunked(chunk(box, dims[0], len(ranks), number), ranks[number], dims[1:])
 
     first = part(0)
+    # The number of chunks of full width. If their ranks are evenly spaced, they are one tiling.
     even = box.sizes[dims[0]] // chunk(box, dims[0], len(ranks), 0).sizes[dims[0]]
     steps = np.diff(ranks[:even], axis=0).ravel()
     if len(first) == 1 and even > 1 and (steps == steps[0]).all():
@@ -92,7 +109,11 @@ def chunked(box: Box, ranks: np.ndarray, dims: Sequence[int]) -> Layout:
 
 
 def layout_of(cells: Iterable[Cell], ranks: int) -> Layout:
-    """The layout of any cells. A rank's later cells get the holders `rank + ranks`, and so on."""
+    """Return the layout of any cells, in a job of so many ranks.
+
+    A holder has only one cell of a tensor. So if a rank has several, its second gets the holder
+    `rank + ranks`, its third `rank + 2 * ranks`, and so on.
+    """
     earlier: Counter[int] = Counter()
     tilings = []
     for box, rank in sorted(cells):
@@ -103,6 +124,7 @@ def layout_of(cells: Iterable[Cell], ranks: int) -> Layout:
 
 
 def _joined(tilings: list[Tiling]) -> Layout:
+    """Join tilings into fewer, along each dimension in turn, until no more can be joined."""
     while len(tilings) > 1:
         before = len(tilings)
         for dim in reversed(range(len(tilings[0].box.sizes))):
@@ -117,7 +139,7 @@ def _joined(tilings: list[Tiling]) -> Layout:
 
 
 def _runs(row: list[Tiling], dim: int) -> Iterator[Tiling]:
-    """Join like tilings that follow each other along `dim`, their holders evenly spaced."""
+    """Join tilings of one shape that follow each other along `dim`, with evenly spaced holders."""
     width = row[0].extent.sizes[dim]
     first, times, step = row[0], 1, 0
     for tiling in row[1:]:

@@ -1,4 +1,11 @@
-"""The ranks of one collective operation: how they agree on it, and how they fail together."""
+"""How the ranks of one collective call on a ShardedTensor agree on it, and fail together.
+
+A bad argument on one rank must not leave the others waiting. So each rank first checks and prepares
+its side, and all exchange the outcome before any data moves. If one has failed, all raise the same
+error. A rank that fails later, while data moves, sends the others a notice.
+
+Each call has a team of its own, and runs on one thread, so there is no lock.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +31,7 @@ FLOW_TAG, _NOTICE_TAG = 0, 1
 
 
 class RankMeeting:
-    """`team` serves this operation alone, and is None in a fake world of one rank."""
+    """One rank's side of one collective call. `team` is None in a fake world of one rank."""
 
     def __init__(self, team: Team | None, operation: str) -> None:
         self.team, self.operation = team, operation
@@ -33,7 +40,7 @@ class RankMeeting:
         self.common_error: Exception | None = None
 
     def common(self, error: Exception) -> Exception:
-        """Mark an error that every rank raises at this point, so that none need be told."""
+        """Mark and return an error that every rank raises here, so that none needs a notice."""
         self.common_error = error
         return error
 
@@ -43,7 +50,7 @@ class RankMeeting:
             self.notices.check(self.operation, only_urgent=True)
 
     def share(self, function: Callable[[], T]) -> dict[int, T]:
-        """Every member's result of `function`, by its rank in the job. If one fails, all raise."""
+        """Return every member's result of `function`, by rank in the job. If one raises, all do."""
         results: dict[int, T] = {}
         fault: Exception | None = None
         cause = None
@@ -66,7 +73,10 @@ class RankMeeting:
         return {rank: result for each, _ in replies for rank, result in each.items()}
 
     def agree(self, function: Callable[[], object]) -> list[int]:
-        """The members' ranks in the job, once `function` has described the same call on each."""
+        """Raise on all ranks unless `function` returns a value with the same repr on each.
+
+        Returns the members' ranks in the job, in the order of the team.
+        """
         digests = self.share(lambda: xxhash.xxh3_64_digest(repr(function()).encode()))
         first, *others = digests
         for other in others:
@@ -82,7 +92,11 @@ class RankMeeting:
 
 @contextlib.contextmanager
 def meet(operation: str, comm: Members | None, timeout: float | None) -> Iterator[RankMeeting]:
-    """The caller is `uninterruptible`, so that no signal comes before the others can be told."""
+    """Open a team for one collective call, and tell the other ranks if the block fails.
+
+    The caller must be `uninterruptible`. Otherwise a signal's exception could arrive where nothing
+    would tell the others.
+    """
     meeting = RankMeeting(_world.open_team(operation, comm, timeout), operation)
     team, notices = meeting.team, meeting.notices
     if team is None or notices is None:
@@ -99,5 +113,5 @@ def meet(operation: str, comm: Members | None, timeout: float | None) -> Iterato
         ours = failures.explained(error, f"rank {meeting.rank}: {operation}")
         raise ours from ours.__cause__
     finally:
-        meeting.common_error = None  # or its frames would keep the tensors until a collection
+        meeting.common_error = None  # or a cycle through its frames would keep the tensors alive
         team.close(is_clean and not notices.has_any)

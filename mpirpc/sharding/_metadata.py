@@ -41,6 +41,7 @@ class Placement(str):
         return self._device
 
     def holds(self, tensor: torch.Tensor) -> bool:
+        """Return whether the tensor is on this device. A device with no index matches any index."""
         wanted, found = self._device, tensor.device
         return wanted.type == found.type and (
             None in (wanted.index, found.index) or wanted.index == found.index
@@ -94,6 +95,7 @@ def box_of(shard: ShardMetadata) -> Box:
 
 
 def named(shard: ShardMetadata) -> str:
+    """Return the shard's name for the message of an error."""
     return f"shard {box_of(shard)} on {shard.placement}"
 
 
@@ -129,15 +131,12 @@ class Shard:
     def from_tensor_and_offsets(
         cls, tensor: torch.Tensor, shard_offsets: Sequence[int], rank: int
     ) -> Shard:
-        """Make a shard whose size and device are its tensor's.
+        """Return a shard whose size and device are its tensor's.
 
         Args:
             tensor: The values, which are not copied.
             shard_offsets: Where they start in the whole.
             rank: The rank of the job that holds them.
-
-        Returns:
-            The shard.
 
         Raises:
             ValueError: As for `ShardMetadata`.
@@ -166,13 +165,10 @@ class TensorProperties:
 
     @staticmethod
     def create_from_tensor(tensor: torch.Tensor) -> TensorProperties:
-        """Take the properties of a tensor.
+        """Return a tensor's properties, with `torch.contiguous_format` whatever its strides.
 
         Args:
             tensor: Any tensor.
-
-        Returns:
-            Its properties, but with `torch.contiguous_format` whatever its strides.
         """
         return TensorProperties(
             tensor.dtype, tensor.layout, tensor.requires_grad, pin_memory=tensor.is_pinned()

@@ -1,4 +1,9 @@
-"""Moves the parts of a tensor from the ranks that have them to the ranks that want them."""
+"""Moves the parts of a tensor from the ranks that have them to the ranks that want them.
+
+Gathering, scattering and resharding are all this one operation. Every rank knows all cells before
+and after, so each works out for itself what it sends and receives: the overlap of each old box with
+each new one. All that goes to one peer travels as one flow.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell
 from mpirpc.sharding._meeting import FLOW_TAG, RankMeeting
 
-Part = tuple[Box, torch.Tensor]
+Part = tuple[Box, torch.Tensor]  # a box of the whole, and the local tensor that holds it
 Transfer = tuple[int, torch.Tensor]  # a rank of the team, and a contiguous tensor
 
 
@@ -33,7 +38,14 @@ def move(
     held: Sequence[Part],
     wanted: Sequence[Part],
 ) -> None:
-    """Fill `wanted`, this rank's part of `targets`, from `held`, its part of `sources`."""
+    """Fill this rank's `wanted` parts. Every member of the meeting calls this.
+
+    Args:
+        meeting: The collective call.
+        members: The job's rank of each rank of the meeting's team.
+        sources, targets: All ranks' cells, before and after.
+        held, wanted: This rank's parts of those, with their tensors.
+    """
     team, operation = meeting.team, meeting.operation
     peers = {rank: peer for peer, rank in enumerate(members)}
     for box, rank in (*sources, *targets):
@@ -64,8 +76,12 @@ def _pack(
     held: Sequence[Part],
     wanted: Sequence[Part],
 ) -> tuple[list[Transfer], list[Transfer], list[tuple[torch.Tensor, torch.Tensor]]]:
-    """Copy what stays on this rank. Returns the sends, the receives, and the copies to follow."""
-    # Both ends of a pair go through the sources in sorted order, and for each through the targets.
+    """Copy what stays on this rank, and return the sends, the receives, and the copies to follow.
+
+    Each of those copies is a strided target, and the contiguous memory that receives its data.
+    """
+    # The two ends of a flow must list its buffers in the same order. So both go through the sources
+    # in sorted order, and for each source through the sorted targets.
     held, wanted = (sorted(parts, key=lambda part: part[0]) for parts in (held, wanted))
     sends, receives, unpack = [], [], []
     targets = sorted(targets)
@@ -102,7 +118,10 @@ def _gpu_loan(tensor: torch.Tensor) -> Loan:
 
 
 def _as_block(view: torch.Tensor, copy: bool) -> torch.Tensor:
-    """The view if its bytes can travel as they lie, or else room for them."""
+    """Return the view itself if its bytes can be sent as they are, or else contiguous memory.
+
+    With `copy`, that memory is filled with the view's values.
+    """
     if views.is_plain_memory(view):
         return view
     if view.device.type != streams.KIND:

@@ -32,19 +32,16 @@ class ShardingSpec(abc.ABC):
 
     @abc.abstractmethod
     def _shards(self, size: Sequence[int]) -> list[ShardMetadata]:
-        """Every shard of a tensor of this size."""
+        """Return every shard of a tensor of this size."""
 
     def build_metadata(
         self, tensor_sizes: Sequence[int], tensor_properties: TensorProperties
     ) -> ShardedTensorMetadata:
-        """Work out the shards of a tensor that is cut this way.
+        """Return the description of every rank's shards, for a tensor that is cut this way.
 
         Args:
             tensor_sizes: The shape of the whole.
             tensor_properties: What its shards have in common.
-
-        Returns:
-            The description of every rank's shards.
 
         Raises:
             ValueError: The spec does not suit that shape.
@@ -53,7 +50,7 @@ class ShardingSpec(abc.ABC):
         return ShardedTensorMetadata(shards, torch.Size(tensor_sizes), tensor_properties)
 
     def _local(self, size: Sequence[int], world: World) -> list[ShardMetadata]:
-        """This rank's shards, after checking that the spec suits the size and the job."""
+        """Return this rank's shards, after checking that the spec suits the size and the job."""
         shards = self._shards(size)
         for shard in shards:
             if shard.placement.rank() >= world.size:
@@ -88,7 +85,7 @@ class ChunkShardingSpec(ShardingSpec):
         self.placements = tuple(map(Placement, placements))
         if not self.placements:
             raise ValueError("a ChunkShardingSpec needs at least one placement")
-        # With these, a tensor is built and planned without a Python step for every rank.
+        # With this array, building and planning a tensor needs no Python loop over all ranks.
         self._ranks = np.array([placement.rank() for placement in self.placements])
         self._distinct = len(np.unique(self._ranks)) == len(self._ranks)
 

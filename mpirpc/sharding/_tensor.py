@@ -1,4 +1,8 @@
-"""ShardedTensor."""
+"""ShardedTensor: this rank's shards of a tensor, and the spec that tells where the others are.
+
+The collective methods agree on their arguments through `_meeting.py`, and move data through
+`_moving.py`. There is no lock: like a tensor, the object is not safe to change from two threads.
+"""
 
 from __future__ import annotations
 
@@ -64,6 +68,7 @@ class ShardedTensor:
         properties: TensorProperties,
         fill: Callable[[torch.Tensor], object] = lambda tensor: None,
     ) -> ShardedTensor:
+        """Allocate this rank's shards under a spec, and call `fill` on each."""
         if not isinstance(spec, ShardingSpec):
             raise TypeError(f"expected a spec from mpirpc.sharding, not {type(spec)}")
         if properties.layout != torch.strided:
@@ -86,7 +91,7 @@ class ShardedTensor:
     def _init_from_local_shards_and_global_metadata(
         cls, local_shards: Iterable[Shard], sharded_tensor_metadata: ShardedTensorMetadata
     ) -> ShardedTensor:
-        """Wrap this rank's shards, given the list of all shards. No rank waits for another."""
+        """Wrap this rank's shards, given the list of all shards. It does not communicate."""
         shards, world = list(local_shards), _world.current()
         size, properties = sharded_tensor_metadata.size, sharded_tensor_metadata.tensor_properties
         spec = EnumerableShardingSpec(sharded_tensor_metadata.shards_metadata)
@@ -105,18 +110,11 @@ class ShardedTensor:
         return cls(spec, size, properties, shards, world)
 
     def local_shards(self) -> list[Shard]:
-        """List this rank's shards.
-
-        Returns:
-            The shards themselves, of which there may be none.
-        """
+        """Return this rank's shards, of which there may be none. They are not copies."""
         return self._local_shards
 
     def local_tensor(self) -> torch.Tensor:
-        """Give the tensor of this rank's only shard.
-
-        Returns:
-            The tensor itself.
+        """Return the tensor of this rank's only shard. It is not a copy.
 
         Raises:
             ValueError: This rank has no shard, or several.
@@ -128,29 +126,18 @@ class ShardedTensor:
         return self._local_shards[0].tensor
 
     def metadata(self) -> ShardedTensorMetadata:
-        """Describe the whole tensor.
-
-        Returns:
-            Its size and properties, and every rank's shards.
-        """
+        """Return the size and properties of the whole tensor, and the place of every shard."""
         return self._spec.build_metadata(self._size, self._properties)
 
     def sharding_spec(self) -> ShardingSpec:
-        """Say how the tensor is cut.
-
-        Returns:
-            Its spec. One that was joined from shards has an `EnumerableShardingSpec`.
-        """
+        """Return the tensor's spec: an `EnumerableShardingSpec` if it was joined from shards."""
         return self._spec
 
     def size(self, dim: int | None = None) -> Any:
-        """Give the size of the whole tensor.
+        """Return the `torch.Size` of the whole tensor, or its length in one dimension.
 
         Args:
-            dim: One dimension. By default all.
-
-        Returns:
-            Its length, or the whole `torch.Size`.
+            dim: That dimension, if any.
         """
         return self._size if dim is None else self._size[dim]
 
@@ -233,6 +220,7 @@ class ShardedTensor:
         comm: Members | None,
         timeout: float | None,
     ) -> torch.Tensor | None:
+        """Bring the whole tensor to `dst`, or to every rank if that is None."""
         rank, whole = self._world.rank, Box.whole(self._size)
         wanted: list[Part] = []
 

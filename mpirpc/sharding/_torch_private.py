@@ -22,6 +22,6 @@ def is_torch_sharded(value: object) -> bool:
 
 
 def split_factor(placement: object) -> int:
-    """For the strided shard that FSDP2 lays over tensor parallelism, its factor. Otherwise 0."""
+    """Return the factor of the strided shard that FSDP2 lays over tensor parallelism, or else 0."""
     strided = _is_instance(placement, "torch.distributed.tensor.placement_types", "_StridedShard")
     return int(placement.split_factor) if strided else 0  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""This process's place in the job, which `mpirpc.testing.fake_world` can pretend."""
+"""This process's rank and the job's size, for which `mpirpc.testing.fake_world` can stand in."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def current() -> World:
 
 
 def open_team(operation: str, comm: Members | None, timeout: float | None) -> Team | None:
-    """A team for a collective operation, or None in a fake world of one rank."""
+    """Return a team for a collective operation, or None in a fake world of one rank."""
     world = pretended.get()
     if world is None:
         return open_team_of(operation, comm, timeout)

@@ -53,5 +53,5 @@ __all__ = [
 
 
 def sharded_layout(tensor: ShardedTensor) -> Layout:
-    """Which rank holds each box of the tensor."""
+    """Return which rank holds each box of the tensor."""
     return tensor._layout()

@@ -1,5 +1,8 @@
 """Tools for testing programs that run on many ranks: a pytest plugin, and `fake_world`.
 
+The plugin starts in `_plugin.py`. Under `--with-mpi`, `_ranks.py` keeps the ranks together, and
+under plain `pytest`, `_launching.py` starts a job for the tests that need one.
+
 pytest loads this module in every run, so importing it imports neither torch nor MPI.
 """
 

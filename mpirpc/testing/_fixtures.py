@@ -1,4 +1,4 @@
-"""The `rpc` fixture."""
+"""The `rpc` fixture, which starts RPC for one test and then checks that nothing was left behind."""
 
 from __future__ import annotations
 
@@ -45,13 +45,15 @@ def rpc(request: pytest.FixtureRequest) -> Iterator[ModuleType]:
         options = marker.args[0] if marker.args else mpirpc.Options(**marker.kwargs)
     threads_before = set(threading.enumerate())
     mpirpc.init_rpc(rpc_backend_options=options)
-    # Collecting all of torch's objects would take a tenth of a second for each test.
-    is_ours_to_freeze = gc.get_freeze_count() < 10_000  # Python 3.12 freezes hundreds by itself
+    # The collection after the test would spend a tenth of a second on torch's objects, so they are
+    # frozen. If the program has frozen its own, we leave that alone. Python 3.12 freezes some
+    # hundreds by itself.
+    is_ours_to_freeze = gc.get_freeze_count() < 10_000
     if is_ours_to_freeze:
         gc.freeze()
     try:
         yield mpirpc
-        # Until every rank is through the test, handlers may make more garbage here.
+        # Wait until every rank is through the test, since handlers may make more garbage here.
         if ranks := request.config.pluginmanager.get_plugin("mpirpc-ranks"):
             ranks.link.exchange(f"the teardown of {request.node.nodeid}", is_last=False)
         gc.collect()
@@ -60,7 +62,8 @@ def rpc(request: pytest.FixtureRequest) -> Iterator[ModuleType]:
             gc.unfreeze()
     mpirpc.shutdown()
 
-    # A traceback keeps the test's variables alive.
+    # After an exception there is no point in checking: its traceback keeps the test's variables
+    # alive.
     if not request.node.stash.get(_has_raised, False):
         stats = mpirpc.stats()
         leaks = [f"{name}={stats[name]}" for name in _MUST_BE_ZERO if stats[name]]

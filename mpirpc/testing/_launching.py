@@ -1,7 +1,8 @@
 """Under plain `pytest`, starts mpiexec for the tests that are marked with a number of ranks.
 
-Tests that want the same number share a job. It runs this pytest's own command line, and the two
-talk through a folder: the tests to run go in, and the merged reports come out.
+Tests that want the same number share one job, whose ranks run this pytest's own command line.
+Parent and child talk through a temporary folder: the list of tests goes in, and the merged reports
+come out. The parent then shows those reports as if it had run the tests itself.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from mpirpc.testing import _markers
 
 _FOLDER = "MPIRPC_PYTEST_FOLDER"
 _folder_key = pytest.StashKey[Path]()
-# What is the parent's business alone.
+# Options that the child overrides. Most would repeat what the parent has done or will do.
 _CHILD_OPTIONS = {
     "with_mpi": True,
     "mpi_strict": False,
@@ -50,7 +51,7 @@ def become_child(config: pytest.Config) -> None:
 
 
 def pass_to_parent(config: pytest.Config, reports: list[pytest.TestReport], rank: int) -> bool:
-    """Hand a test's reports to the pytest that started this one. False if there is none."""
+    """Hand a test's reports to the pytest that started this one. Return False if none did."""
     from mpirpc.testing._merging import pack
 
     folder = config.stash.get(_folder_key, None)
@@ -61,6 +62,8 @@ def pass_to_parent(config: pytest.Config, reports: list[pytest.TestReport], rank
 
 
 class _Selection:
+    """The plugin of a child, which keeps only the tests that the parent asked for."""
+
     def __init__(self, tests: list[str]) -> None:
         self._tests = tests
 
@@ -71,6 +74,8 @@ class _Selection:
 
 
 class Launching:
+    """The plugin of a parent. It runs a job when it reaches a test that has no report yet."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._reports: dict[str, list[pytest.TestReport]] = {}
@@ -83,7 +88,8 @@ class Launching:
         if ranks is None:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        # The last test kept its fixtures for this one, which runs elsewhere.
+        # The previous test has kept its wider fixtures alive for this one, which runs in another
+        # process. So tear down those that the next test does not need.
         item.session._setupstate.teardown_exact(nextitem)
         if item.nodeid not in self._reports:
             later = item.session.items[item.session.items.index(item) + 1 :]
@@ -96,7 +102,7 @@ class Launching:
         return True
 
     def _run(self, items: list[pytest.Item], ranks: int) -> None:
-        """Get reports for at least the first of these tests."""
+        """Run these tests in a job. Afterwards at least the first of them has reports."""
         from mpirpc.testing._merging import unpack
 
         with tempfile.TemporaryDirectory() as folder:
@@ -122,6 +128,7 @@ class Launching:
             ]
 
     def _launch(self, ranks: int, folder: str) -> tuple[int, str]:
+        """Run the job, and return its exit status and its output."""
         config = self._config
         arguments = [*map(str, config.invocation_params.args), f"--rootdir={config.rootpath}"]
         if config.inipath is not None:

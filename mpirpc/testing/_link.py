@@ -1,7 +1,11 @@
 """Joins the ranks of a pytest run, and ends the run with one report when they cannot go on.
 
-It has a communicator and a thread of its own, not a team, so that tests see only the threads and
-teams that they made. `_lock` guards the mailbox and what has arrived in it.
+A test that fails on one rank often leaves the others waiting for it, where no exception can reach
+them. So each rank has a guard thread with a deadline. When that passes, the guard sends all ranks
+an alarm, each answers with its failure and its stacks, and one rank prints them all and aborts.
+
+The link has a communicator and a thread of its own, not a team, so that tests see only the threads
+and teams that they made. `_lock` guards the mailbox and what has arrived in it.
 """
 
 from __future__ import annotations
@@ -23,21 +27,25 @@ from mpirpc._mpi.waiting import wait_until
 _THREAD = "pytest-mpi-alarm"
 _TICK = 0.25
 _SECONDS_TO_ANSWER = 3.0
-# A rank that holds the GIL cannot answer. This long after its deadline, C code shows its stacks.
+# A rank that holds the GIL cannot answer an alarm. So this long after its deadline, `faulthandler`
+# prints its stacks from C, and exits.
 _SECONDS_BEFORE_DUMP = 8.0
 _PYTESTS_FRAMES = re.compile(r'  File "[^"]*/(_pytest|pluggy)/[^\n]*\n(    .*\n)*')
 
 
 class _RankState(NamedTuple):
+    """A rank's answer to an alarm."""
+
     failure: str | None
-    report: registry.Report | None  # None once the rank is done, and waits for the others
+    report: registry.Report | None  # None if the rank is done, and only waits for the others
 
 
 class Link:
     def __init__(self) -> None:
         comm = library.start().COMM_WORLD.Dup()
         self.rank, self.size = comm.rank, comm.size
-        self.earlier_failures: list[str] = []  # which pytest would have shown at the end
+        # Printed on an abort, since pytest's summary never comes.
+        self.earlier_failures: list[str] = []
         self._mailbox = RankMailbox(comm)
         self._lock = threading.RLock()
         self._stdout = os.dup(1)  # tests run with their output captured
@@ -45,7 +53,7 @@ class Link:
         self._states: dict[int, _RankState] = {}
         self._reporters: set[int] = set()  # the ranks that have raised the alarm
         self._activity = ""
-        self._deadline: tuple[float, str] = (math.inf, "")
+        self._deadline: tuple[float, str] = (math.inf, "")  # and what to say when it passes
         self._dump_at = math.inf
         self._failure: str | None = None
         self._is_done = False
@@ -54,7 +62,7 @@ class Link:
         self._thread.start()
 
     def begin(self, activity: str, timeout: float) -> None:
-        """Start something that all ranks must get through in time."""
+        """Start something that all ranks must get through within `timeout`, such as a test."""
         self._activity, self._failure, self._is_done = activity, None, False
         now = time.monotonic()
         self._deadline = (now + timeout, f"took longer than mpi_timeout ({timeout:g} s)")
@@ -66,13 +74,17 @@ class Link:
             faulthandler.cancel_dump_traceback_later()
 
     def fail(self, failure: str, grace: float) -> None:
-        """Note a failure here, after which the others may be waiting for this rank in vain."""
+        """Note a failure on this rank, and leave only `grace` seconds: others may wait in vain."""
         self._failure = self._failure or failure
         why = f"failed on one rank, and had not ended on all after mpi_grace ({grace:g} s)"
         self._deadline = min(self._deadline, (time.monotonic() + grace, why))
 
     def exchange(self, label: str, value: Any = None, *, is_last: bool = True) -> list[Any]:
-        """Every rank's value. All must be at the point of the run that `label` names."""
+        """Return every rank's value. All ranks must be at the point of the run that `label` names.
+
+        `is_last` says that this rank has finished the present activity, and so is not the one at
+        fault if that times out.
+        """
         self._is_done = is_last
         if self.rank == 0:
             arrived = [(label, value), *(self._take(rank) for rank in range(1, self.size))]
@@ -114,7 +126,7 @@ class Link:
                     self._values[rank].append(content)
                 elif kind == "state":
                     self._states[rank] = content
-                else:
+                else:  # an alarm
                     faulthandler.cancel_dump_traceback_later()
                     self._reporters.add(rank)
                     self._mailbox.send(rank, ("state", self._state()))
@@ -135,6 +147,7 @@ class Link:
                 self._give_up(why)
 
     def _give_up(self, why: str) -> None:
+        """Collect every rank's state, print the report, and abort the job."""
         faulthandler.cancel_dump_traceback_later()
         with self._lock:
             self._states[self.rank] = self._state()
@@ -142,10 +155,12 @@ class Link:
             for rank in set(range(self.size)) - {self.rank}:
                 self._mailbox.send(rank, ("alarm", None))
         self._wait_for(lambda: len(self._states) == self.size, _SECONDS_TO_ANSWER)
-        # Ranks time out together. One of them reports, and the others only if it turns out stuck.
+        # Ranks tend to time out together. Only one reports. The others wait to be aborted, and
+        # report only if that rank turns out to be stuck.
         if not is_first or min(self._reporters, default=self.size) < self.rank:
             self._wait_for(lambda: False, 2 * _SECONDS_BEFORE_DUMP + self.rank)
         os.write(self._stdout, self._describe(why).encode(errors="replace"))
+        # If a rank has not answered and its dump is due soon, let that be printed before the abort.
         until_dump = self._dump_at + 1 - time.monotonic()
         if len(self._states) < self.size and until_dump < 2 * _SECONDS_BEFORE_DUMP:
             self._wait_for(lambda: False, until_dump)

@@ -12,7 +12,7 @@ def is_with_mpi(config: pytest.Config) -> bool:
 
 
 def ranks(item: pytest.Item, key: str = "ranks") -> int | None:
-    """The number in the closest `mpi` marker that has `ranks=`, or `min_size=`."""
+    """Return the argument `key` of the closest `mpi` marker that has it, or None if none does."""
     for marker in item.iter_markers("mpi"):
         number = marker.kwargs.get(key)
         if number is not None:
@@ -23,7 +23,10 @@ def ranks(item: pytest.Item, key: str = "ranks") -> int | None:
 
 
 def seconds(config: pytest.Config, name: str, item: pytest.Item | None = None) -> float:
-    """The setting `mpi_timeout` or `mpi_grace`. Zero means no limit."""
+    """Return the setting `mpi_timeout` or `mpi_grace`: from a marker, an option or the ini file.
+
+    A setting of zero means no limit, and is returned as infinity.
+    """
     marker = None if item is None else item.get_closest_marker(name)
     value = config.getoption(name)
     if marker is not None:

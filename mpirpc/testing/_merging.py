@@ -1,4 +1,4 @@
-"""Makes one report of a test out of those of all ranks."""
+"""Makes one report of a test out of the reports of all ranks, and packs reports for sending."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def unpack(config: pytest.Config, data: Any) -> pytest.TestReport:
 
 
 def merge(by_rank: Sequence[Sequence[pytest.TestReport]]) -> list[pytest.TestReport]:
-    """A test fails if any rank failed, and is skipped only if all skipped it."""
+    """Return one report for each phase. It fails if any rank failed, and skips if all skipped."""
     merged: list[pytest.TestReport] = []
     for when in ("setup", "call", "teardown"):
         phase = {
@@ -40,7 +40,7 @@ def merge(by_rank: Sequence[Sequence[pytest.TestReport]]) -> list[pytest.TestRep
 
 
 def describe_failures(failures: Mapping[int, Any]) -> str:
-    """The tracebacks of these ranks' reports. Ranks that failed alike share one."""
+    """Return the tracebacks of these ranks' reports. Ranks that failed alike share one."""
     alike: dict[str, list[int]] = {}
     for rank, report in failures.items():
         alike.setdefault(report.longreprtext, []).append(rank)
@@ -63,6 +63,7 @@ def _merge_phase(phase: Mapping[int, pytest.TestReport]) -> pytest.TestReport:
         if report.failed and not (expected and getattr(report, "passed_unexpectedly", False))
     }
     passed = [report for report in phase.values() if report.passed]
+    # Start from the most telling report: a failure, an expected failure, a pass, or else a skip.
     merged = copy.copy([*failures.values(), *expected, *passed, *phase.values()][0])
     if failures:
         merged.longrepr = describe_failures(failures)

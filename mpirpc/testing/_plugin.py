@@ -1,4 +1,8 @@
-"""The plugin's options and markers, and its check that MPI tests did not all just skip."""
+"""The plugin's options and markers, and its check that the MPI tests were not all skipped.
+
+pytest-mpi skips a test that lacks ranks, so a run that was started wrongly would pass without
+testing anything. `_Skips` says so in the summary, and fails a run that was meant to use MPI.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,9 @@ from mpirpc.errors import LaunchError
 from mpirpc.testing import _markers
 from mpirpc.testing._launching import Launching, become_child
 
-_LACK_OF_RANKS = ("need --with-mpi", "MPI processes")  # the reasons that pytest-mpi gives
+# Parts of the reasons with which pytest-mpi skips a test. A report has nothing else that tells such
+# a skip from the test's own.
+_LACK_OF_RANKS = ("need --with-mpi", "MPI processes")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -79,6 +85,7 @@ class _Skips:
             self._ran += 1
 
     def _complaint(self) -> str | None:
+        """Return the line for the summary, or None if all is well."""
         skipped = len(self._lacked_ranks)
         if skipped and not self._ran:
             return f"NO MPI TEST RAN: {skipped} skipped for lack of ranks"

@@ -1,4 +1,9 @@
-"""Runs a pytest session on every rank of a job in step, with one report from rank 0."""
+"""The plugin for `--with-mpi`: every rank runs each test, and rank 0 prints one report.
+
+After collection and after each test, the ranks exchange their results over a `Link`. That keeps
+them at the same test, and gives each the same merged report, so that all make the same decisions,
+such as stopping for `-x`.
+"""
 
 from __future__ import annotations
 
@@ -27,11 +32,12 @@ class Ranks:
         self._subtest_failures: list[pytest.TestReport] | None = None  # None between tests
         for plugin in config.pluginmanager.get_plugins():
             if type(plugin).__module__ == "pytest_mpi":
-                vars(plugin)["_is_testing_mpi"] = False  # drops its page of settings
+                vars(plugin)["_is_testing_mpi"] = False  # or it prints a page of MPI's settings
         if self.link.rank > 0:
             self._fall_silent()
 
     def _fall_silent(self) -> None:
+        """Send this rank's terminal output and JUnit file nowhere, since rank 0 writes them."""
         plugins = self._config.pluginmanager
         if reporter := plugins.unregister(name="terminalreporter"):
             nowhere = open(os.devnull, "w")  # noqa: SIM115
@@ -72,7 +78,7 @@ class Ranks:
         try:
             return (yield)
         finally:
-            if self._subtest_failures is None:  # else this rank alone has left a test
+            if self._subtest_failures is None:  # otherwise this rank alone has left a test early
                 self.link.earlier_failures.clear()
                 self.link.begin(_END, max(self._timeout, 600))
 
@@ -107,7 +113,8 @@ class Ranks:
         return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # Only subtests report while a test runs, and those of rank 0 are on show already.
+        # A report that comes while a test runs is a subtest's. Rank 0 prints its own, and the other
+        # ranks' failures go into the test's merged report.
         if self._subtest_failures is not None and report.failed and self.link.rank > 0:
             self._subtest_failures.append(report)
 

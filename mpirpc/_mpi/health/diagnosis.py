@@ -47,13 +47,12 @@ class _TeamWait:
 
 @uninterruptible
 def diagnose(timeout: float = ROLL_CALL_SECONDS) -> str:
-    """Ask every rank that shares RPC or a process group with this one what it is doing.
+    """Return text that says what each rank is doing, and what it is waiting for.
+
+    It asks every rank that shares RPC or a process group with this one.
 
     Args:
         timeout: Seconds to wait for their answers. Ranks that stay silent are named as such.
-
-    Returns:
-        Text that says what each is waiting for.
     """
     if not registry.teams:
         return "Nothing of mpirpc is running on this rank."

@@ -16,7 +16,7 @@ from mpirpc._mpi import library
 from mpirpc.cli.bench.timing import OURS, Row, medians, samples
 
 _BARE = "bare MPI"
-# The name, the bytes and the calls in a round.
+# Each is a name, the bytes, and the number of calls in a round.
 _SIZES = [
     ("4 B", 4, 200),
     ("16 KiB", 16 << 10, 50),
@@ -98,7 +98,7 @@ def _measure(comm: Any, quick: bool) -> list[Row]:
 
 
 def _polled(start: Callable[..., Any], sent: object, received: object) -> None:
-    """The least that a wait with a deadline must do."""
+    """Start a collective and test it until it ends, as any wait with a deadline must."""
     test = start(sent, received).Test
     while not test():
         pass

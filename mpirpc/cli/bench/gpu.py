@@ -33,7 +33,7 @@ _STATE_TENSORS = 64
 
 
 def devices_of(team: Team) -> list[torch.device] | None:
-    """A GPU for each rank, taken in turn on each host. None unless every rank has one."""
+    """Return a GPU for each rank, dealt out in turn on each host, or None if some rank has none."""
     count = torch.accelerator.device_count() if streams.KIND else 0
     found = team.allgather((socket.gethostname(), count), "counting GPUs")
     if not (streams.KIND and all(count for _, count in found)):
@@ -48,7 +48,10 @@ def devices_of(team: Team) -> list[torch.device] | None:
 
 @contextlib.contextmanager
 def rpc_by(route: str, devices: Sequence[torch.device], peer: int) -> Iterator[int]:
-    """RPC on every rank, with a map from rank 0 to `peer`. It gives this rank's number."""
+    """Run RPC on every rank by this route, with a device map from rank 0 to `peer`.
+
+    The block gets this rank's number.
+    """
     outer, os.environ[_SETTING] = os.environ.get(_SETTING, ""), route
     try:
         team = open_team("bench")
@@ -66,12 +69,13 @@ def drop(_: torch.Tensor) -> None:
 
 
 def sends(device: torch.device, peer: int, size: int, seconds: float) -> list[float]:
+    """Return the times of calls that each take `size` bytes from this GPU to `peer`."""
     tensor = torch.ones(size, dtype=torch.uint8, device=device)
     return sample_for(lambda: mpirpc.rpc_sync(peer, drop, (tensor,)), seconds)
 
 
 def echoes(rpc: Any, device: torch.device, sizes: Sequence[int], seconds: float) -> Samples:
-    """For mpirpc or torch RPC. A result counts once the current stream could read it."""
+    """Time echoes by mpirpc or torch RPC, each until the current stream could read its result."""
     stream = torch.accelerator.current_stream(device)
     for size in sizes:
         tensor = torch.ones(size // 4, device=device)
@@ -84,7 +88,7 @@ def echoes(rpc: Any, device: torch.device, sizes: Sequence[int], seconds: float)
 
 
 def run(quick: bool) -> list[Row]:
-    """No rows unless every rank has a GPU. The column "mpirpc" is the route that is set."""
+    """Return no rows unless every rank has a GPU. The column "mpirpc" is the route that is set."""
     team = open_team("the GPU benchmark")
     devices = devices_of(team)
     rows = [] if devices is None else _measure(team, devices, quick)
@@ -119,7 +123,7 @@ def _measure(team: Team, devices: list[torch.device], quick: bool) -> list[Row]:
 
 
 def _bare_sends(team: Team, size: int) -> list[float]:
-    """Between reused buffers on the host. Each is timed until the receiver has said so."""
+    """Time MPI's sends between reused host buffers, each until the receiver has acknowledged it."""
     if team.rank > 1:
         return []
     tensor, comm, other = torch.ones(size, dtype=torch.uint8), team.comm, 1 - team.rank
@@ -151,6 +155,7 @@ def _pinned_copy(tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
 
 
 def _save_pause(device: torch.device, size: int, seconds: float) -> Row:
+    """Time how long `async_save` holds up its caller, beside a bare copy to pinned memory."""
     state = [torch.ones(size // 4 // _STATE_TENSORS, device=device) for _ in range(_STATE_TENSORS)]
     folder = tempfile.mkdtemp(prefix="mpirpc-bench-", dir=os.getcwd())
     saves: list[Any] = []

@@ -40,8 +40,12 @@ def samples(
 def sample_for(
     work: Callable[[], object], seconds: float, before: Callable[[], object] = lambda: None
 ) -> list[float]:
-    """Warm `work` up, then time it for about `seconds` and at least three times."""
+    """Warm `work` up, then time it for about `seconds` and at least three times.
+
+    `before` runs ahead of each call, and is not timed.
+    """
     taken: list[float] = []
+    # The first pass is the warm-up, whose times are dropped.
     for least, length in ((2, seconds / 5), (3, seconds)):
         taken, end = [], time.perf_counter() + length
         while len(taken) < least or time.perf_counter() < end:
@@ -62,7 +66,7 @@ def duration(seconds: float) -> str:
 
 
 def table(rows: Sequence[Row]) -> str:
-    """A Markdown table. Beside a peer's time stands its ratio to ours: over 1, we are faster."""
+    """Return a Markdown table. A peer's time has its ratio to ours: over 1, we are faster."""
     names = list(dict.fromkeys([OURS, *(name for row in rows for name in row.seconds)]))
 
     def cell(row: Row, name: str) -> str:
@@ -76,7 +80,7 @@ def table(rows: Sequence[Row]) -> str:
 
 
 def markdown(cells: Sequence[Sequence[str]]) -> str:
-    """A table whose first row is its heading."""
+    """Return a Markdown table whose heading is the first row."""
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [cells[0], ["-" * width for width in widths], *cells[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

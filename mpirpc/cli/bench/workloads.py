@@ -19,6 +19,8 @@ _stop = threading.Event()
 
 
 class Api(NamedTuple):
+    """The parts of mpirpc or of torch that the workloads use."""
+
     rpc: Any
     autograd: Any
     remote_module: Any
@@ -64,7 +66,7 @@ def _stop_busy_python() -> None:
 def measure(
     api: Api, seconds: float, sizes: list[int], only: str = ""
 ) -> Iterator[tuple[str, list[float]]]:
-    """Time each workload whose name holds `only` against worker1, for about `seconds`."""
+    """Time each workload whose name contains `only` against worker1, for about `seconds` each."""
     rpc, to = api.rpc, "worker1"
 
     def empty() -> None:
