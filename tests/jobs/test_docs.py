@@ -1,7 +1,8 @@
 """Every Python block of the README and the docs is a program that runs on two ranks.
 
 Importing torch costs more than any block, so one job runs them all, each in a namespace and an
-empty folder of its own. A block that does not get through there is judged by a job of its own.
+empty folder of its own. A block that fails there has failed, and ends that job. The blocks after it
+have not run yet, and get a new job.
 """
 
 import re
@@ -17,7 +18,7 @@ PAGES += sorted(ROOT.glob("docs/*.md"))
 FENCE = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 RUN_ALL = """
-    import faulthandler, os, pathlib, runpy, sys
+    import faulthandler, os, pathlib, runpy, sys, traceback
     from mpi4py import MPI
 
     for script in map(pathlib.Path, sys.argv[1:]):
@@ -27,6 +28,8 @@ RUN_ALL = """
         try:
             runpy.run_path(str(script), run_name="__main__")
         except BaseException:
+            # Into a file, since a launcher drops the last output of a job that aborts.
+            (script.parent / f"error-{MPI.COMM_WORLD.rank}").write_text(traceback.format_exc())
             MPI.COMM_WORLD.Abort(1)
         MPI.COMM_WORLD.Barrier()
         (script.parent / "passed").touch()
@@ -43,23 +46,44 @@ def blocks_of(page):
 BLOCKS = dict(block for page in PAGES for block in blocks_of(page))
 
 
-def lay_out(folder, name):
-    (folder / "empty").mkdir()
-    return write_script(folder, BLOCKS[name], "block.py")
+def run_together(blocks, folder):
+    """Run each block once. Returns what went wrong in each that failed, by its name."""
+    runner, scripts, failures = write_script(folder, RUN_ALL), {}, {}
+    for number, (name, source) in enumerate(blocks.items()):
+        (folder / str(number) / "empty").mkdir(parents=True)
+        scripts[name] = write_script(folder / str(number), source, "block.py")
+    names = list(blocks)
+    while names:
+        job = mpiexec(2, runner, *(scripts[name] for name in names), timeout=300)
+        unfinished = [name for name in names if not (scripts[name].parent / "passed").exists()]
+        if not unfinished:
+            succeeded(job)
+            break
+        failed, *names = unfinished
+        errors = [path.read_text() for path in scripts[failed].parent.glob("error-*")]
+        failures[failed] = "\n".join([*errors, job.stderr])
+    return failures
 
 
 @pytest.fixture(scope="module")
-def passed_together(tmp_path_factory):
-    scripts = {name: lay_out(tmp_path_factory.mktemp("block"), name) for name in BLOCKS}
-    runner = write_script(tmp_path_factory.mktemp("runner"), RUN_ALL)
-    mpiexec(2, runner, *scripts.values(), timeout=300)
-    return {name for name, script in scripts.items() if (script.parent / "passed").exists()}
+def failures(tmp_path_factory):
+    return run_together(BLOCKS, tmp_path_factory.mktemp("blocks"))
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_the_block_runs(name, passed_together, tmp_path):
-    if name not in passed_together:
-        succeeded(mpiexec(2, lay_out(tmp_path, name), cwd=tmp_path / "empty"))
+def test_the_block_runs(name, failures):
+    assert name not in failures, failures[name]
+
+
+def test_a_block_that_fails_only_after_another_is_a_failure(tmp_path):
+    blocks = {
+        "first": "import sys; sys.left_behind = True",
+        "second": "import sys; assert not hasattr(sys, 'left_behind'), 'the cause'",
+        "third": "open('ran', 'w').close()",
+    }
+    failures = run_together(blocks, tmp_path)
+    assert list(failures) == ["second"] and "AssertionError: the cause" in failures["second"]
+    assert (tmp_path / "2" / "empty" / "ran").exists()
 
 
 def test_no_block_is_overlooked():
