@@ -42,7 +42,8 @@ def backend(meet_fate, timeout):
     import mpirpc.distributed  # noqa: F401
 
     dist.init_process_group("mpi")
-    group = dist.new_group(timeout=timedelta(seconds=timeout))
+    group = dist.new_group()
+    group.set_timeout(timedelta(seconds=timeout))
     meet_fate()
     total = torch.ones(1)
     dist.all_reduce(total, group=group)

@@ -103,7 +103,7 @@ def test_a_healthy_rank_is_not_called_frozen_when_the_program_has_used_up_the_bu
     out = beside_a_frozen_rank(
         tmp_path,
         "sends += [team.comm.Isend(bytes(400), 1, 5) for _ in range(2000)]",
-        "say(diagnosis.diagnose(0.5))",
+        "say(diagnosis.diagnose(3))",
     )
     assert "\nrank 1 does not answer: it is frozen" in out
     assert re.search(r"^rank 2 (waits for|.* stuck behind those for the frozen rank 1$)", out, re.M)

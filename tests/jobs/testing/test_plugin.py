@@ -78,7 +78,7 @@ def test_a_failure_before_a_collective_ends_the_run_with_every_traceback(tmp_pat
 
 def test_a_hang_ends_the_run_with_one_report_of_the_stacks(tmp_path):
     source = """
-    @pytest.mark.mpi_timeout(0.5)
+    @pytest.mark.mpi_timeout(2)
     def test_hangs():
         if world().rank == 1:
             threading.Event().wait()
@@ -86,7 +86,7 @@ def test_a_hang_ends_the_run_with_one_report_of_the_stacks(tmp_path):
     """
     result = on_two_ranks(tmp_path, source)
     assert result.returncode != 0
-    assert result.stdout.count("test_hangs took longer than mpi_timeout (0.5 s)") == 1
+    assert result.stdout.count("test_hangs took longer than mpi_timeout (2 s)") == 1
     assert re.search(r"rank 1, MainThread:\n(.+\n)+? +threading.Event\(\).wait", result.stdout)
 
 
@@ -169,7 +169,7 @@ def test_the_rpc_fixture_takes_options_and_fails_on_leaks(tmp_path):
     @pytest.mark.rpc_options(rpc_timeout=0.05)
     def test_options(rpc):
         with pytest.raises(TimeoutError):
-            rpc.rpc_sync(1 - world().rank, time.sleep, args=(0.3,))
+            rpc.rpc_sync(1 - world().rank, time.sleep, args=(1.5,))
     def test_garbage_is_no_leak(rpc):
         cycle = [rpc.remote(0, abs, args=(-1,))]
         cycle.append(cycle)

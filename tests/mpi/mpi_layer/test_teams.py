@@ -99,14 +99,16 @@ def test_a_timeout_names_the_rank_that_never_entered_and_shows_its_stack(world, 
     late = world.size - 1
     used = open_subteam(team, range(late, -1, -1), "reversed") if on_subteam else team
     used.barrier("an earlier one")
-    used.timeout = 0.2
+    if world.rank != late:
+        used.enter("x")
+        request = used.comm.Ibarrier()
+    meet(world)  # so that no other rank is merely slow to enter
     if world.rank != late:
         with pytest.raises(DeadlineError, match=f"x timed out after 0.2 s: rank {late} never") as e:
-            used.barrier("x")
+            used.wait([request], "x", timeout=0.2)
         assert f"rank {late}, MainThread" in str(e.value)
     meet(world)
     if world.rank == late:
-        used.timeout = 60
         used.barrier("x")
     meet(world)
     used.close()
@@ -130,7 +132,8 @@ def test_a_timeout_on_messages_names_only_the_peers_still_awaited(world, team):
 @pytest.mark.parametrize("absent", [0, 1])
 def test_making_a_subteam_has_a_deadline(world, team, absent, monkeypatch):
     monkeypatch.setattr(create, "_TAGS", 1)  # so that a later one meets what this one leaves
-    team.timeout = 0.2
+    # The ranks that do come must all be there before the first of them times out.
+    team.timeout = 0.2 if team.rank == absent else 1.5
     if team.rank != absent:
         with pytest.raises(DeadlineError, match=f"start of part .*: rank {absent} never entered"):
             open_subteam(team, range(team.size), "part")

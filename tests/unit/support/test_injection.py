@@ -68,4 +68,4 @@ def test_a_hang_is_reported():
         lock.acquire()
 
     with pytest.raises(AssertionError, match="no end after"):
-        injection.everywhere(scenario, injection.BARE, source=__file__, seconds=0.5)
+        injection.everywhere(scenario, injection.BARE, source=__file__, seconds=1.5)
