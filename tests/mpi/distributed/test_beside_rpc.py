@@ -30,6 +30,7 @@ def table_gradient(embedding, context):
     return mpirpc.autograd.get_gradients(context)[embedding.local_value().weight]
 
 
+@pytest.mark.near_mpi
 def test_calls_and_collectives_interleave():
     dist.init_process_group("mpi", timeout=TIMEOUT)
     rank, size = dist.get_rank(), dist.get_world_size()

@@ -7,7 +7,11 @@ from mpirpc._memory import views
 from mpirpc._mpi.transfer import collectives, rounds
 from tests.support.data import direct_and_relayed, on_devices, same, strided, values
 
-pytestmark = [pytest.mark.mpi, pytest.mark.filterwarnings("ignore::FutureWarning")]
+pytestmark = [
+    pytest.mark.mpi,
+    pytest.mark.near_mpi,
+    pytest.mark.filterwarnings("ignore::FutureWarning"),
+]
 
 
 @on_devices

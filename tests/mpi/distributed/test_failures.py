@@ -13,7 +13,7 @@ from mpirpc.distributed import _queue
 from mpirpc.errors import DeadlineError, MpirpcError
 from tests.support.faults import LatePeer
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.near_mpi]
 
 SOON = timedelta(seconds=0.1)
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mpirpc.errors import DeadlineError, MpirpcError
 
-pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("no_group")]
+pytestmark = [pytest.mark.mpi, pytest.mark.near_mpi, pytest.mark.usefixtures("no_group")]
 
 
 def members(world, group=None):
@@ -144,6 +144,7 @@ def test_an_unreceived_message_does_not_reach_the_next_group(rank):
         dist.destroy_process_group(group)
 
 
+@pytest.mark.slow
 def test_many_groups_exhaust_nothing(rank, size):
     """MPICH has 2,046 communicators. Making one is slow where ranks outnumber cores."""
     threads = threading.active_count()

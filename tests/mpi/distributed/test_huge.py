@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.slow]
 
 LENGTH = 2**28 + 1001  # of eight bytes each
 PLACES = torch.tensor([0, 2**27 - 1, 2**27, 2**28 - 1, 2**28, LENGTH - 1])  # around each GiB

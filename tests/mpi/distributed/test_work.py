@@ -43,6 +43,7 @@ def test_a_collective_runs_while_its_caller_does_something_else(rank, size, meet
     same(work.get_future().value()[0], torch.full_like(tensor, size))
 
 
+@pytest.mark.near_mpi
 def test_collectives_keep_the_order_of_their_calls(rank, size):
     tensor = strided(torch.zeros(3, dtype=torch.float64))
     tensor += rank

@@ -19,7 +19,7 @@ from mpirpc._mpi.waiting import wait_until
 from mpirpc.errors import DeadlineError, LimitError, MpirpcError
 from tests.support import injection
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.near_mpi]
 
 
 @pytest.fixture
@@ -177,6 +177,7 @@ def test_a_broken_reporter_does_not_stop_the_answers(world, team, reporter):
     meet(world)
 
 
+@pytest.mark.slow
 def test_a_caught_interrupt_anywhere_in_diagnose_leaves_everything_working(world, team):
     def scenario(run):
         outcome = run(lambda: diagnosis.diagnose(30))
@@ -189,6 +190,7 @@ def test_a_caught_interrupt_anywhere_in_diagnose_leaves_everything_working(world
     meet(world)
 
 
+@pytest.mark.slow
 def test_a_caught_interrupt_anywhere_in_a_teams_life_leaves_the_other_teams_working(world, team):
     def life():
         alone = open_subteam(team, [0], "alone")
@@ -281,6 +283,7 @@ def test_a_null_communicator_is_refused():
         open_team("test", library.start().Intracomm())
 
 
+@pytest.mark.slow
 def test_many_subteams_leave_nothing_behind(world, team):
     def make(count):
         for _ in range(count):

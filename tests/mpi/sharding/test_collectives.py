@@ -9,9 +9,10 @@ from mpirpc.errors import MpirpcError
 from mpirpc.sharding import ChunkShardingSpec, Shard, ShardedTensor
 from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.near_mpi]
 
 
+@pytest.mark.slow
 def test_any_spec_scatters_reshards_and_gathers(world, monkeypatch):
     monkeypatch.setattr(bulk, "PIECE_BYTES", 40)
     random = Random(0)

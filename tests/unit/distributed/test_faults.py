@@ -20,6 +20,8 @@ from mpirpc.errors import DeadlineError, MpirpcError
 from tests.support import injection, memory_mpi
 from tests.support.faults import ERRORS, Allocator, LatePeer, attempt, forget
 
+pytestmark = pytest.mark.slow
+
 SMALL, LARGE = 2, 64
 ROUNDS = range(3)
 

@@ -2,7 +2,7 @@
 
 from mpirpc._mpi.health.diagnosis import render
 from mpirpc._mpi.registry import Report, Wait
-from mpirpc._protocol.status import ActorAt, Running
+from mpirpc._protocol.status import ActorStatus, Running
 
 RANKS = range(5)
 
@@ -18,7 +18,7 @@ def test_ranks_that_differ_only_in_how_long_share_the_line_of_the_longest():
         "each of ranks 0-4 waits for rank 7 in recv (a test) for 12.5 s"
     )
 
-    actors = [ActorAt("A", Running("driver", "f", each), 2) for each in seconds]
+    actors = [ActorStatus("A", Running("driver", "f", each), 2) for each in seconds]
     text = render({rank: report(rank, records=[actors[rank]]) for rank in RANKS}, {})
     assert text == f"each of ranks 0-4 {actors[2]}"
 

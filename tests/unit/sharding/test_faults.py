@@ -16,6 +16,8 @@ from tests.support import injection, memory_mpi
 from tests.support.cuts import cpus, cut
 from tests.support.faults import ERRORS, Allocator, LatePeer, attempt, forget
 
+pytestmark = pytest.mark.slow
+
 ROWS, COLUMNS = (ChunkShardingSpec(dim, cpus([0, 1])) for dim in (0, 1))
 # The rest of the package is geometry, which has no effect.
 FILES = [f"sharding/_{name}" for name in ("create", "meeting", "moving", "tensor", "world")]
