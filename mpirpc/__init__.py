@@ -1,7 +1,8 @@
 """PyTorch's distributed RPC stack on MPI.
 
-Names are imported on first use, so that importing this neither starts MPI nor loads torch.
-They are listed in `__init__.pyi`.
+Each public name is imported on first use, so that `import mpirpc` neither starts MPI nor loads
+torch. Type checkers cannot follow such lazy imports, and need a stub, `__init__.pyi`. This file
+reads the same stub to learn where each name is defined, so that there is only one list.
 """
 
 import ast
@@ -13,6 +14,8 @@ from mpirpc._process.task import prepare as _prepare_task
 
 __version__ = "0.2.0"
 
+# For each public name, the module that the stub imports it from. For a submodule such as
+# `mpirpc.nn`, that is this package itself.
 _HOMES = {
     alias.name: statement.module
     for statement in ast.parse(pkgutil.get_data(__name__, "__init__.pyi")).body

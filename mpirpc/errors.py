@@ -1,8 +1,8 @@
-"""The errors that mpirpc raises, beside Python's own for bad arguments."""
+"""The errors that mpirpc raises. For a bad argument it raises Python's own, such as TypeError."""
 
 
 class MpirpcError(RuntimeError):
-    """The base of every error here."""
+    """The base class of all of mpirpc's errors."""
 
 
 class LaunchError(MpirpcError):

@@ -1,4 +1,4 @@
-"""Decorators for the targets of calls."""
+"""Decorators for functions that are called by RPC."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ _R = TypeVar("_R")
 
 
 def async_execution(fn: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Mark a function that returns a future, whose outcome is then that of a call to it.
+    """Mark a function that returns a future, so that an RPC to it gets the future's outcome.
 
-    No thread waits meanwhile. This goes below `staticmethod` or `classmethod`.
+    No thread on the callee waits for the future. Put this below `staticmethod` or `classmethod`.
 
     Args:
         fn: The function.

@@ -1,10 +1,19 @@
-"""Which queued call may start.
+"""Decides which of the calls that are queued on a worker may start.
 
-A handler holds a slot while it computes, and lends it while it waits for a call, a value or a
-gradient. Nested calls go first, since a handler somewhere waits for each. Every waiting handler
-keeps a thread, so past a limit only nested calls start, and a flood waits in the queue. But those
-handlers may be waiting for a call that is in that queue. So while nothing moves, the limit rises in
-steps, each after a longer pause than the last.
+A worker has a fixed number of slots, `num_worker_threads`. A handler holds a slot while it
+computes, and lends it out while it waits for a call, a value or a gradient. If it kept the slot, a
+deep enough nest of calls would take every slot and deadlock.
+
+There are two queues. A nested call is one that a handler or a callback has made, and a fresh call
+is any other. Nested calls start first, because a handler somewhere is waiting for each of them.
+
+A waiting handler has no slot, but still occupies a thread. So once `max_waiting` handlers wait,
+only nested calls start, and a flood of fresh ones stays in the queue. That limit cannot be
+absolute, since the waiting handlers may depend on a call that is still queued, as in a server that
+answers in batches. So while no call starts, the limit rises by `INCREMENT` at a time, with a longer
+pause before each rise.
+
+The scheduler's lock guards this object, except that any thread may append to the two queues.
 """
 
 from __future__ import annotations
@@ -12,15 +21,18 @@ from __future__ import annotations
 from collections import deque
 from typing import Protocol
 
-INCREMENT = 512
-PAUSE_SECONDS = 0.1
+INCREMENT = 512  # how many more handlers may wait after each rise of the limit
+PAUSE_SECONDS = 0.1  # before the first rise; twice as long before the second, and so on
 
 
 class Handler(Protocol):
-    is_running: bool
-    is_async: bool  # it returns a future, and so does not wait for its calls
-    waits: int  # how many things it is waiting for
-    seconds: float  # spent in the user's function
+    """What admission needs to know of a call. RPC's `Request` is the implementation."""
+
+    is_running: bool  # it has started and not finished, whether it computes or waits
+    # Its function returns a future, and so does not block on the calls that it makes.
+    is_async: bool
+    waits: int  # how many things it is waiting for; while there is any, its slot is lent out
+    seconds: float  # the time that it spent in the user's function
 
 
 class Admission:
@@ -31,11 +43,10 @@ class Admission:
         self.fresh: deque[Handler] = deque()
         self.computing = 0  # handlers that hold a slot
         self.waiting = 0  # handlers that have lent theirs
-        self._increments = 0
-        self._started = 0
-        self._last_progress: tuple[int, float] | None = (
-            None  # `_started`, and since when it has been that
-        )
+        self._increments = 0  # how often the limit on waiting handlers has risen
+        self._started = 0  # how many calls have ever started
+        # The value of `_started` at the last check, and since when it has had that value.
+        self._last_progress: tuple[int, float] | None = None
 
     @property
     def queued(self) -> int:
@@ -43,6 +54,7 @@ class Admission:
 
     @property
     def is_holding_back(self) -> bool:
+        """Whether fresh calls are queued, and may not start because too many handlers wait."""
         return bool(self.fresh) and self.waiting >= self.max_waiting + INCREMENT * self._increments
 
     def can_start(self) -> bool:
@@ -50,6 +62,7 @@ class Admission:
         return self.computing < self.slots and bool(has_call)
 
     def start_next(self) -> Handler | None:
+        """Give a slot to the next call, and return that call. Return None if none may start now."""
         if self.computing >= self.slots:
             return None
         if self.nested:
@@ -73,7 +86,7 @@ class Admission:
             self._increments = 0
 
     def lend(self, handler: Handler) -> bool:
-        """A handler begins to wait for something. True if that frees a slot."""
+        """Note that a handler begins to wait for something. Return True if that frees a slot."""
         handler.waits += 1
         if handler.waits > 1 or not handler.is_running:
             return False
@@ -82,14 +95,21 @@ class Admission:
         return True
 
     def reclaim(self, handler: Handler) -> None:
-        """The wait is over. The handler goes on at once, even if all slots are taken."""
+        """Note that one of a handler's waits is over.
+
+        After its last wait the handler goes on at once, even if all slots are taken. So `computing`
+        can exceed `slots` for a while.
+        """
         handler.waits -= 1
         if not handler.waits and handler.is_running:
             self.computing += 1
             self.waiting -= 1
 
     def raise_limit_if_stuck(self, now: float) -> bool:
-        """Call this now and then while calls are held back. True if the limit has risen."""
+        """Raise the limit on waiting handlers, if no call has started for a whole pause.
+
+        Call this now and then while calls are held back. It returns True if the limit has risen.
+        """
         if self._last_progress is None or self._last_progress[0] != self._started:
             self._last_progress = (self._started, now)
         if not self.is_holding_back or now - self._last_progress[1] < PAUSE_SECONDS * (

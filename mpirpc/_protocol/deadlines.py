@@ -1,15 +1,19 @@
-"""The deadlines of pending calls, in one heap."""
+"""The deadlines of the calls that wait for an answer, in one heap."""
 
 from __future__ import annotations
 
 import heapq
 import math
 
-_SLACK = 64
+_SLACK = 64  # cancelled entries that are not worth rebuilding the heap for
 
 
 class Deadlines:
-    """A cancelled deadline stays in the heap until such ones are the larger part of it."""
+    """Nearly every deadline is cancelled, and removing an entry from inside a heap is slow.
+
+    So a cancelled deadline leaves only `_live`. Its entry stays in the heap until it reaches the
+    top, or until cancelled entries outnumber live ones and the heap is rebuilt.
+    """
 
     def __init__(self) -> None:
         self._live: dict[int, float] = {}
@@ -31,8 +35,11 @@ class Deadlines:
             self._heap = sorted(zip(live.values(), live, strict=True))
 
     def next(self) -> float:
-        """No deadline comes before this time. Safe to ask while another thread makes changes."""
-        first = self._heap[:1]
+        """Return a time before which no deadline comes. It may be that of a cancelled one.
+
+        This is safe to call without a lock, while another thread makes changes.
+        """
+        first = self._heap[:1]  # a test and then an index would race with `clear`
         return first[0][0] if first else math.inf
 
     def expire(self, now: float) -> list[int]:

@@ -1,6 +1,7 @@
-"""What a rank's RPC is doing, as records that travel in a roll call.
+"""Records of what a rank's RPC is doing, which it sends in answer to a roll call.
 
-As text, each reads well after the rank's name.
+`diagnose` and `mpirpc status` print each record after the rank's name, so the text of a record is
+the rest of a sentence, such as "is in shutdown".
 """
 
 from __future__ import annotations
@@ -10,12 +11,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Waiting:
-    """Calls of one function to one worker."""
+    """The unanswered calls of one function to one worker."""
 
     callee: int
-    label: str
+    label: str  # the callee's name and rank, as text
     function: str
-    seconds: float  # of the oldest
+    seconds: float  # the age of the oldest of these calls
     calls: int
 
     def __str__(self) -> str:
@@ -25,6 +26,8 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Running:
+    """A handler that has started and not ended."""
+
     caller: str
     function: str
     seconds: float
@@ -37,6 +40,8 @@ class Running:
 
 @dataclass(frozen=True)
 class ActorStatus:
+    """An actor that is running a call, or has calls queued."""
+
     name: str
     running: Running | None
     queued: int
@@ -48,7 +53,7 @@ class ActorStatus:
 
 @dataclass(frozen=True)
 class ExecutorStatus:
-    """Those of an executor."""
+    """The unfinished tasks of an executor."""
 
     queued: int
     running: int
@@ -59,6 +64,8 @@ class ExecutorStatus:
 
 @dataclass(frozen=True)
 class Queued:
+    """The calls that have arrived, and cannot start yet."""
+
     calls: int
     limit: str  # the field of Options that holds them back
 

@@ -1,8 +1,11 @@
-"""An executor's queue: which task goes to which worker, and which is tried again.
+"""An executor's queue: which task goes to which worker, and which task is tried again.
 
-A task leaves the queue only for a free slot, so a slow one delays no other, and a lost worker takes
-with it only those that it was running. A task that is tried again goes first, to a worker that has
-not had it if any is left, and otherwise to any but the last.
+A task leaves the queue only when a worker has a free slot for it. So a slow task delays no other,
+and a lost worker takes with it only the tasks that it was running.
+
+A task that is tried again goes before all new ones. It waits for a worker that has not had it yet.
+If every live worker has, it waits for any but the one on which it last failed, unless that is the
+only one left.
 """
 
 from __future__ import annotations
@@ -18,26 +21,32 @@ class TaskQueue(Generic[T]):
     def __init__(self, workers: Iterable[int], slots: int, retries: int) -> None:
         self.alive = set(workers)
         self._slots, self._retries = slots, retries
-        self._free: deque[int] = deque()  # a worker for each free slot, longest free first
-        self._fresh: OrderedDict[T, None] = OrderedDict()
-        # By the workers that they tried, so that those which must wait are passed over at once.
+        self._free: deque[int] = deque()  # one entry per free slot, the longest free first
+        self._fresh: OrderedDict[T, None] = OrderedDict()  # never started; an ordered set
+        # The tasks to try again, grouped by the workers on which they have failed. A whole group
+        # that has no suitable worker free can then be skipped at once.
         self._again: dict[tuple[int, ...], deque[T]] = {}
 
     def __len__(self) -> int:
         return len(self._fresh) + sum(map(len, self._again.values()))
 
     def open(self, workers: Iterable[int]) -> None:
-        """These workers are ready for tasks."""
+        """Note that these workers are ready for tasks."""
         self._free += [worker for worker in workers if worker in self.alive] * self._slots
 
     def add(self, task: T) -> None:
         self._fresh[task] = None
 
     def withdraw(self, task: T) -> bool:
-        """False if the task has started."""
-        return self._fresh.pop(task, self) is None
+        """Remove a task that has never started. Return False if it is not such a task."""
+        if task not in self._fresh:
+            return False
+        del self._fresh[task]
+        return True
 
     def start_next(self) -> tuple[T, int] | None:
+        """Take a task and a free slot. Return the task and its worker, or None if none can
+        start."""
         if not self._free:
             return None
         for tried, tasks in self._again.items():
@@ -52,12 +61,18 @@ class TaskQueue(Generic[T]):
         return self._fresh.popitem(last=False)[0], self._free.popleft()
 
     def free(self, worker: int) -> None:
-        """A task has ended there. One that has timed out has not."""
+        """Give a worker its slot back, since a task's handler has ended there.
+
+        A timeout does not free the slot, because the handler goes on running.
+        """
         if worker in self.alive:
             self._free.append(worker)
 
     def retry(self, task: T, tried: Iterable[int]) -> bool:
-        """Queue a task that failed on these workers. False if it has had its chances."""
+        """Queue a task again that has failed on the workers `tried`.
+
+        Return False, and do not queue it, if it has used up its retries or no worker is left.
+        """
         key = tuple(tried)
         if len(key) > self._retries or not self.alive:
             return False
@@ -74,5 +89,5 @@ class TaskQueue(Generic[T]):
         return tasks
 
     def fresh(self) -> list[T]:
-        """Those that have never started."""
+        """Return the tasks that have never started, in order."""
         return [*self._fresh]

@@ -1,11 +1,16 @@
-"""Finds the moment when every rank has called `shutdown` and nothing is in flight or running.
+"""Detects the moment when every rank has called `shutdown`, and no call is in flight or running.
 
-The ranks form a tree. In a wave, each waits for its children and until it is idle, then reports
-its subtree's totals of messages sent and received. The root ends the job when two waves in a row
-give the same two equal totals: no rank can have done anything between them.
+A barrier is not enough, because a rank that is idle now can be given work by a message that is
+still on its way. So the ranks count the messages that they have sent and received, and add up those
+counts in waves.
 
-When a rank is lost, the others begin again in a tree without it, and leave their traffic with it
-out of their counts. Messages name the ranks that their sender knew as lost, so that waves of
+The ranks form a tree. In a wave, each rank waits until its children have reported and it is idle
+itself, and then reports its subtree's totals to its parent. One wave with sent equal to received
+proves nothing, since the ranks are counted at different times. But if the next wave gives the same
+totals, no rank can have done anything between the two, and the root ends the job.
+
+When a rank is lost, the others start again in a tree without it, and leave their traffic with it
+out of their counts. Each message names the ranks that its sender knew to be lost, so the waves of
 different trees never mix.
 """
 
@@ -16,17 +21,25 @@ from typing import Any
 
 ARITY = 8
 
+# The kinds of message: a subtree's totals on their way up, and the root's two possible verdicts on
+# their way down. A message is (kind, the lost ranks, the wave's number, content).
 _REPORT, _NEXT, _DONE = range(3)
 
 Outgoing = list[tuple[int, Any]]  # (rank, a message of plain values)
 
 
 class Termination:
-    """One rank's part. It may `receive` at any time, and calls `report` once it is in shutdown."""
+    """One rank's part in the waves.
+
+    The rank may `receive` at any time, but calls `report` only once it is in shutdown. Both methods
+    return the messages that it must send.
+    """
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank = rank
         self._size = size
+        # The children's totals, by the lost ranks and the wave's number. A child may be ahead of
+        # this rank in hearing of a loss.
         self._reports: dict[tuple[Any, int], list[tuple[int, int]]] = {}
         self.done = False
         self._begin(())
@@ -37,13 +50,15 @@ class Termination:
         self._wave = 0
         self._reported = False
         self._last_totals: tuple[int, int] | None = None
-        self.confirming = False  # the last wave found quiet, so send nothing that can be left out
+        # True if the last wave was balanced, so that this one may end the job. The rank should then
+        # send no message that it can do without, since any would spoil the wave.
+        self.confirming = False
 
     def _place(self, lost: tuple[int, ...]) -> tuple[int | None, list[int]]:
-        """This rank's parent and children, in the tree of the ranks that are not `lost`."""
+        """Return this rank's parent and children, in the tree of the ranks that are not `lost`."""
 
         def rank_at(position: int) -> int:
-            # `lost[at] - at` ranks are alive below `lost[at]`.
+            # A position counts only live ranks, and `lost[at] - at` of those are below `lost[at]`.
             return position + bisect_right(range(len(lost)), position, key=lambda at: lost[at] - at)
 
         position = self._rank - bisect_left(lost, self._rank)
@@ -58,7 +73,7 @@ class Termination:
 
     @property
     def due(self) -> bool:
-        """Whether the wave waits for nothing here but this rank's `report`."""
+        """Whether the current wave is waiting for nothing but this rank's own `report`."""
         heard = len(self._reports.get((self.lost, self._wave), ()))
         return not (self.done or self._reported) and heard == len(self._children)
 

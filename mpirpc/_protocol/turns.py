@@ -1,8 +1,11 @@
-"""Whose turn it is on an actor, and when the actor ends.
+"""Decides which call an actor runs next, and when the actor has ended.
 
-Calls start one at a time, in the order of arrival. The transport keeps one worker's calls in order,
-so they need no numbers, and one that fails or is cancelled leaves no gap to wait for. A coroutine's
-turn ends at its first wait, and the call is then unfinished until the coroutine is.
+Calls take turns: they start one at a time, in the order of arrival. The channel already keeps one
+worker's calls in order, so calls carry no sequence numbers, and one that fails or is cancelled
+leaves no gap that later calls would wait for.
+
+The turn of an `async def` method ends at its first wait. The call then counts as unfinished until
+its coroutine ends.
 """
 
 from __future__ import annotations
@@ -16,26 +19,30 @@ T = TypeVar("T")
 class Turns(Generic[T]):
     def __init__(self) -> None:
         self.queue: deque[T] = deque()
-        self.current: T | None = None
-        self.unfinished = 0
+        self.current: T | None = None  # the call whose turn it is
+        self.unfinished = 0  # calls whose turn is over, and whose coroutines still run
         self.is_closed = False  # calls that start from now on are refused
-        self.has_ended = False  # nothing runs here any more
+        self.has_ended = False  # closed, with no call left, so nothing runs here any more
 
     def accept(self, call: T) -> bool:
-        """False if the actor has ended, so that someone else must refuse the call."""
+        """Queue a call. Return False if the actor has ended, so that someone else must refuse
+        it."""
         if not self.has_ended:
             self.queue.append(call)
         return not self.has_ended
 
     def start_next(self) -> T | None:
-        """The last turn is over. None if no call waits, and the actor may then have ended."""
+        """End the current turn, and return the next call.
+
+        Return None if no call is queued. `has_ended` then says whether any can still come.
+        """
         self.current = self.queue.popleft() if self.queue else None
         if self.current is None and self.is_closed and not self.unfinished:
             self.has_ended = True
         return self.current
 
     def abort(self) -> None:
-        """End without the calls that wait or are unfinished."""
+        """End at once, without the calls that are queued or unfinished."""
         self.queue.clear()
         self.is_closed = self.has_ended = True
 

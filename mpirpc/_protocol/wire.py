@@ -1,7 +1,10 @@
-"""The layout of an RPC message: a fixed header, an envelope, a pickle, then small tensors.
+"""The kinds of RPC message, and their layout:
 
-The envelope holds what a rank must know even if the pickle cannot be read, and is left out of a
-message that has nothing for it. Large buffers travel beside the message, not in it.
+    | header | envelope (optional) | body: the encoded value, then its small tensors |
+
+The envelope holds what the receiver must know even if it cannot unpickle the body, such as the
+RRefs that it now has to release. A message that has nothing to put in an envelope has none. Large
+buffers are not in the message at all: they travel *beside* it, as a flow of `_mpi/transfer`.
 """
 
 from __future__ import annotations
@@ -12,64 +15,72 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 CALL = 0  # run a function
-SERVICE = 1  # run a function of ours, outside the limit on handlers
-FETCH = 2  # send the value of the RRef carried
-RESULT = 3
-FAILURE = 4
-NOTICE = 5  # run a function of ours, and do not answer
-CREDIT = 6  # this call has started
-RELEASE = 7  # of RRefs
-CONTEXT_END = 8
-DELIVERY = 9  # a value for the thread that waits under its label
-WAVE = 10  # a step of a graceful shutdown
+SERVICE = 1  # run one of mpirpc's own functions, which needs no handler's slot
+FETCH = 2  # send back the value of the RRef that this message carries
+RESULT = 3  # the answer to a request that succeeded
+FAILURE = 4  # the answer to a request that raised
+NOTICE = 5  # like SERVICE, but with no answer
+CREDIT = 6  # this call has started, so its caller gets credit back
+RELEASE = 7  # the sender no longer holds these RRefs
+CONTEXT_END = 8  # this autograd context has ended
+DELIVERY = 9  # a gradient, for the thread that waits for it under the envelope's label
+WAVE = 10  # a message of `termination.py`, in a graceful shutdown
 LEAVE = 11  # the sender will answer nothing more
-ASK_CREDIT = 12  # waits in line as a call does, and then only returns credit
-CANCEL = 13  # drop this call unless it has started, and say which
-OVERDUE = 14  # nobody waits for this call any more; say whether it has started
-STATE = 15  # the answer to those two
-ITEM = 16  # of a stream, which ends with a RESULT or a FAILURE
-TAKEN = 17  # how many items of this stream have been
-ABANDON = 18  # a graceful shutdown is to wait for no call
+ASK_CREDIT = 12  # waits in the queue as a call does, and is then answered only with a CREDIT
+CANCEL = 13  # drop this call unless it has started, and reply with STATE
+OVERDUE = 14  # nobody waits for this call any more; reply with STATE
+STATE = 15  # what has become of a call; the body is one of the three values below
+ITEM = 16  # one item of a stream; the stream ends with a RESULT or a FAILURE
+TAKEN = 17  # the number of items that a stream's consumer has read so far
+ABANDON = 18  # the graceful shutdown is not to wait for unfinished calls
 
 # The bodies of a STATE.
 WAITING, STARTED, DROPPED = b"w", b"s", b"d"
 
 REQUESTS = frozenset((CALL, SERVICE, FETCH, NOTICE, ASK_CREDIT))  # each becomes a task
-NEED_SLOT = frozenset((CALL, ASK_CREDIT))  # requests that wait for a free slot
+NEED_SLOT = frozenset((CALL, ASK_CREDIT))  # these requests wait for a free slot
 ANSWERS = frozenset((RESULT, FAILURE))
 UNCOUNTED = frozenset((WAVE, LEAVE, ABANDON))  # left out of shutdown's count of messages in flight
 
 # Flags.
-RETURN_CREDIT = 1  # say when this call starts
-CONSTANT = 2  # the caller has gradients off
-REPLAY = 4  # a backward pass makes this call again
-ADDRESSED = 8  # for an actor: the last of the envelope's RRefs says which
-IN_GROUP = 16  # other actors get the same `remote` call
+RETURN_CREDIT = 1  # send a CREDIT when this call starts
+CONSTANT = 2  # the caller has gradients off, so the result must arrive without a graph
+REPLAY = 4  # a backward pass is repeating this call, as an activation checkpoint does
+ADDRESSED = 8  # the call is for an actor, which the last of the envelope's RRefs names
+IN_GROUP = 16  # this `remote` call also goes to the other actors of a group
 
 # kind, flags, nesting depth, envelope size, call id
 HEADER = struct.Struct("<BBIIQ")
 MAX_DEPTH = 2**32 - 1
 
 
-# block, dtype, shape, strides, offset; no strides means contiguous and alone in its block
+# One tensor: the number of the block of memory that holds it, its dtype, shape and strides, and its
+# offset in the block. Strides of None mean that it is contiguous, and alone in its block.
 TensorRecord = tuple[int, str, tuple[int, ...], tuple[int, ...] | None, int]
-DeviceMap = Mapping[str, str]
+DeviceMap = Mapping[str, str]  # from a device of the sender to a device of the receiver
 
 
-# The tensors that are on a GPU at either end. Their buffers come last: in the body, or else beside
-# it. A buffer has its device here, and the numbers and sizes of the blocks that are joined in it.
+# Tensors that are on a GPU at either end travel in buffers, each of which joins one or more blocks.
+# A buffer is described by its device on the receiver, and by the numbers and the sizes of its
+# blocks.
 Buffer = tuple[str, Sequence[int], Sequence[int]]
-GpuLayout = tuple[int, Sequence[Buffer], Sequence[TensorRecord]]  # first, the bytes that are beside
+# All such tensors of a message: the bytes of their buffers if those travel beside the message, and
+# otherwise 0; then the buffers; then the tensors. Whether in the body or beside it, these buffers
+# come after all others.
+GpuLayout = tuple[int, Sequence[Buffer], Sequence[TensorRecord]]
 
 
 class Envelope(NamedTuple):
-    context: int | None = None  # the autograd context
-    creates: int | None = None  # the RRef that gets this call's result
+    context: int | None = None  # the id of the autograd context in which the call was made
+    creates: int | None = None  # for `remote`, the id of the RRef that gets the result
     rrefs: Sequence[tuple[int, int]] = ()  # the id and the owner of each RRef carried
-    tensors: Sequence[TensorRecord] | bytes = ()  # or else their table, if they have one
-    blocks: Sequence[int] = ()  # their sizes, negative if beside; not a table's small tensors
-    devices: DeviceMap | None = None  # for the answer
-    label: Hashable = None  # a delivery's address, or a failure as text
+    tensors: Sequence[TensorRecord] | bytes = ()  # the CPU tensors, as records or as a packed table
+    # The size of each block of memory, negated if the block travels beside the message. Where the
+    # tensors are a table, only the blocks that travel beside it are listed.
+    blocks: Sequence[int] = ()
+    devices: DeviceMap | None = None  # the map that the callee must use for its answer
+    # A DELIVERY's address, or a FAILURE as text in case it cannot be unpickled.
+    label: Hashable = None
     gpu_layout: GpuLayout | None = None
 
 
@@ -77,13 +88,13 @@ NO_ENVELOPE = Envelope()
 
 
 def pack(kind: int, flags: int, depth: int, call_id: int, envelope: tuple[Any, ...]) -> bytes:
-    """The bytes that go before the pickle. `envelope` is a plain tuple of an Envelope's fields."""
+    """Return the header and the envelope. `envelope` is a plain tuple of an Envelope's fields."""
     packed = marshal.dumps(envelope)
     return HEADER.pack(kind, flags, depth, len(packed), call_id) + packed
 
 
 class Message:
-    """A message as it arrived. `body` is the pickle and what follows."""
+    """A message as it arrived, with its header and envelope parsed and its body still encoded."""
 
     kind: int
     flags: int
@@ -91,13 +102,13 @@ class Message:
     call_id: int
     envelope: Envelope
     body: bytes | bytearray | memoryview
-    # The receiver fills these in.
-    buffers: Sequence[Any] = ()  # the storages that came beside it
-    rrefs: Sequence[object] = ()  # handles for the envelope's, so a dropped message releases them
-    missing_bytes = 0  # its size, if there was no memory for it
-    shortage = ""  # what was short, if it has tensors for a GPU
-    on_gpu: Sequence[Any] = ()  # a tensor for each block that has been put on a GPU
-    is_intact = True  # false if the sender's memory was freed during the transfer
+    # The receiver fills in the rest.
+    buffers: Sequence[Any] = ()  # the storages that came beside the message
+    rrefs: Sequence[object] = ()  # a handle for each RRef, so that dropping the message releases it
+    missing_bytes = 0  # the size of its buffers, if there was no memory to receive them
+    shortage = ""  # which kind of memory was lacking, if the message has tensors for a GPU
+    on_gpu: Sequence[Any] = ()  # once it is decoded, a tensor for each block that is on a GPU
+    is_intact = True  # false if the sender's memory was resized or changed during the transfer
 
     def __init__(self, source: int, data: bytes | bytearray) -> None:
         self.source = source
@@ -111,5 +122,6 @@ class Message:
             self.body = data[HEADER.size :]
 
     def size(self) -> int:
+        """Return the bytes of the body, and of the buffers that came beside it."""
         on_gpu = self.envelope.gpu_layout[0] if self.envelope.gpu_layout else 0
         return len(self.body) + on_gpu - sum(size for size in self.envelope.blocks if size < 0)
