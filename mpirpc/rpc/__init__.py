@@ -1,1 +1,5 @@
-"""Remote calls and references. The public names are those of `mpirpc` itself."""
+"""Remote calls and references, with actors, streams and the executor.
+
+The public names are exported by `mpirpc` itself. docs/architecture.md follows one call through the
+files of this package.
+"""

@@ -1,4 +1,8 @@
-"""The public calls. Each looks up the agent, so RPC can be started again after `shutdown`."""
+"""The public functions of RPC: starting it, ending it, and making calls.
+
+They check their arguments, and leave the work to the agent. Each looks the agent up anew, so RPC
+can be started again after `shutdown`.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class _Session:
-    """Lets `with init_rpc():` shut down: gracefully, unless the block failed."""
+    """What `init_rpc` returns. As a context manager it shuts down: gracefully, unless it failed."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -41,8 +45,10 @@ class _Session:
         if agent.lifetime.is_over or agent.status.is_in_shutdown:
             return
         is_success = error is None or (isinstance(error, SystemExit) and not error.code)
+        # A signal's handler that called `sys.exit(0)` has ended one graceful wait. Begin no other.
+        is_signalled = error is not None and agent.shutdown.was_interrupted
         try:
-            agent.shutdown.run(is_success and not (error and agent.shutdown.was_interrupted), 0)
+            agent.shutdown.run(graceful=is_success and not is_signalled, timeout=0)
         finally:
             if agent.shutdown.was_interrupted:
                 agent.shutdown.close(is_quiet=False)
@@ -79,6 +85,7 @@ def init_rpc(
         TypeError: `rpc_backend_options` is not an `Options`.
         ValueError: This rank is not in `comm`, or `comm` lists ranks that the job lacks.
     """
+    # Finish closing an agent that has failed, or whose shutdown was interrupted.
     if (last := Agent.last) and (last.lifetime.is_over or last.shutdown.was_interrupted):
         last.shutdown.close(is_quiet=False)
     if is_running():
@@ -124,9 +131,8 @@ def shutdown(graceful: bool = True, timeout: float = 0, *, abandon: bool = False
     try:
         agent.shutdown.run(graceful, agent.caller.seconds(timeout), abandon=abandon)
     except BaseException as error:
-        agent.shutdown.may_be_repeated = agent.shutdown.is_closed and interrupts.came_from_handler(
-            error
-        )
+        is_signal = interrupts.came_from_handler(error)
+        agent.shutdown.may_be_repeated = is_signal and agent.shutdown.is_closed
         raise
 
 
@@ -137,6 +143,7 @@ def cancelled() -> bool:
     """
     request = current_request()
     if request is not None and request.resume is not None:
+        # This is one turn of a stream, and the flag is on the request that opened the stream.
         request = Agent.last and Agent.last.callee.unanswered.get(request.key)
     return request is not None and request.is_cancelled
 
@@ -170,6 +177,7 @@ def rpc_sync(
         TypeError, ValueError: An argument is of the wrong kind, or the timeout is invalid.
     """
     agent = Agent.current()
+    # The usual case is tested inline, which saves a Python call.
     if not (callable(func) and (args is None or type(args) is tuple)):
         check_call(func, args)
     return agent.caller.call(agent.workers.rank_of(to), func, args, kwargs, timeout)
@@ -253,13 +261,15 @@ def rpc_all(
     shared: SharedEncodings = {}
     futures: list[Future[Any]] = []
     try:
-        futures += _call_all(func, args, kwargs, workers, timeout, False, shared)
+        futures += _call_all(func, args, kwargs, workers, timeout, copy=False, shared=shared)
         return wait_for_all(futures)
     except BaseException as error:
         if interrupts.came_from_handler(error):
             seal(shared)
-            for future in futures:  # as after `rpc_sync`, their failures are no news
-                on_failure(future, int)
+            # As after an interrupted `rpc_sync`, do not warn of failures that nobody waited for.
+            # `on_failure` reads a future's error, which marks it as seen.
+            for future in futures:
+                on_failure(future, lambda: None)
         raise
 
 
@@ -284,7 +294,7 @@ def rpc_all_async(
     Raises:
         MpirpcError, TypeError, ValueError: As in `rpc_sync`, if a call cannot be sent.
     """
-    return gather(_call_all(func, args, kwargs, workers, timeout, copy, {}))
+    return gather(_call_all(func, args, kwargs, workers, timeout, copy=copy, shared={}))
 
 
 def _call_all(
@@ -308,6 +318,7 @@ def _call_all(
 
 
 def check_call(func: object, args: object) -> None:
+    """Refuse a target that is not callable, and `args=x` where `args=(x,)` was meant."""
     if not callable(func):
         raise TypeError(f"function should be callable, and {type(func).__name__} is not")
     if args is not None and type(args) is not tuple and isinstance(args, str | torch.Tensor):
@@ -349,11 +360,9 @@ def stats() -> dict[str, int]:
     agent = Agent.last or Agent.current()
     endpoint, admission = agent.endpoint, agent.scheduler.admission
     counts = endpoint.rrefs.counts
-    background_work: Counter[str] = Counter(
-        actors=0, queued_actor_calls=0, streams=0, queued_tasks=0
-    )
+    of_background: Counter[str] = Counter(actors=0, queued_actor_calls=0, streams=0, queued_tasks=0)
     for work in endpoint.background_work.copy():
-        background_work.update(work.counts())
+        of_background.update(work.counts())
     return {
         "pending_calls": len(agent.pending.calls),
         "deadlines": len(agent.pending.deadlines),
@@ -366,5 +375,5 @@ def stats() -> dict[str, int]:
         "bytes_sent": endpoint.channel.bytes_sent,
         "bytes_received": endpoint.channel.bytes_received,
         "pooled_bytes": endpoint.pool.size,
-        **background_work,
+        **of_background,
     }

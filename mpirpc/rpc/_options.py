@@ -1,4 +1,4 @@
-"""The settings of one rank's RPC agent."""
+"""The settings that a user gives `init_rpc`: `Options`, and the picklers that it can hold."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from mpirpc.rpc._torch_private import open_shared, shared_name
 
 Device = int | str | torch.device
 
+# The least and the greatest value of each whole-number option. None means no upper limit.
 _RANGES = {
     "num_worker_threads": (1, None),
     "max_message_bytes": (1 << 16, None),
@@ -111,7 +112,7 @@ class Options:
 
 
 def _device(device: Device) -> torch.device:
-    """The device as a tensor on it would report it."""
+    """Return a device in the form that a tensor on it reports: "cuda" becomes "cuda:0"."""
     if not isinstance(device, int | str | torch.device):
         raise TypeError(f"device_maps hold numbers, names or torch.devices; not {device!r}")
     parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -148,15 +149,17 @@ class SharedMemoryPickler(Pickler):
 
 
 def _reduce_shared(tensor: torch.Tensor) -> Any:
-    # What requires a gradient comes back here without it, after autograd has been seen to.
+    # A tensor that requires grad is left to mpirpc, which links it for autograd and pickles a
+    # detached view. That view then comes here.
     plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad
     if not (plain and tensor.numel() and tensor.is_shared()) or tensor.is_quantized:
         return NotImplemented
     storage = tensor.untyped_storage()
     name = shared_name(storage)
     view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-    # The RRef keeps the memory until every receiver has opened it. torch's own way, a count that
-    # the receiver takes down, is wrong for a pickle that is read by many ranks or by none.
+    # The message carries an RRef to the storage, which keeps the memory until every receiver has
+    # opened it. torch's own way is a count that the sender raises and the receiver lowers, which
+    # goes wrong for a pickle that is read by many ranks, or by none.
     return _open_shared, (socket.gethostname(), name, tensor.dtype, view, RRef(storage))
 
 

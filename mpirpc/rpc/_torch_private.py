@@ -1,4 +1,4 @@
-"""The private torch names that RPC uses."""
+"""The private torch names that RPC uses. Tests fail when a new torch changes one of them."""
 
 from __future__ import annotations
 
@@ -10,27 +10,27 @@ from typing import Any
 import torch
 from torch.utils import _python_dispatch
 
-# `then` and `collect_all` return this, the base of `torch.futures.Future`.
+# The base class of `torch.futures.Future`. torch's `then` and `collect_all` return instances of it.
 AnyFuture = torch._C.Future
 
-backward_task = torch._C._current_graph_task_id  # of this thread's backward pass, or -1
+backward_task = torch._C._current_graph_task_id  # the id of this thread's backward pass, or -1
 
 InferenceGuard: Any = torch._C._InferenceMode
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack
 
 # `torch.empty_strided(shape, strides, dtype=dtype, device="cpu")` in two thirds of the time. It
-# keeps the GIL, and no mode sees it. Shape and strides must be tuples.
+# keeps the GIL, and no torch mode sees it. The shape and the strides must be tuples.
 empty_on_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = (
     torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 )
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """Is shown each operator that its thread runs in a `with` block.
+    """A mode that intercepts each operator that its own thread runs inside a `with` block.
 
-    torch's own also sets flags for the whole process, which two threads would leave wrong, and
-    imports the compiler.
+    Entering torch's own TorchDispatchMode also sets flags for the whole process, which two threads
+    would leave wrong. Using one also imports the compiler. This subclass does neither.
     """
 
     supports_higher_order_operators = True
@@ -47,27 +47,32 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
-    """`function.apply` without its Python wrapper, which is there for `torch.func`."""
+    """Return `function.apply` without its Python wrapper, which only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def fail_with(future: Any, raise_error: Callable[[Any], Any], error: object) -> None:
-    """Complete a future so that each `wait` calls `raise_error(error)`.
+    """Complete a future so that each `wait` calls `raise_error(error)`, which raises afresh.
 
-    `set_exception` would raise one object every time, whose traceback then keeps the waiting
-    frame alive from inside C++, where the garbage collector cannot see it.
+    The obvious `set_exception` raises the same object every time. That object's traceback holds the
+    waiting frame, which holds the future, which holds the exception from C++. The garbage collector
+    cannot see that last link, so the cycle would never be freed.
     """
     future._set_unwrap_func(raise_error)
     future.set_result(error)
 
 
 def on_each_read(future: Any, callback: Callable[[Any], object]) -> None:
-    """Have `callback(value)` run on each thread that takes the value, even by `wait_all`."""
+    """Have `callback(value)` run on each thread that reads the future, even through `wait_all`."""
     future._set_unwrap_func(callback)
 
 
 def before_wait_all(callback: Callable[[list[Any]], object]) -> None:
-    """Have `torch.futures.wait_all` call this first, however the program has imported it."""
+    """Have `torch.futures.wait_all` call `callback(futures)` before it waits.
+
+    Replacing `wait_all` would miss a program that has already imported it by name. So this replaces
+    the function that `wait_all` calls, and checks who the caller is.
+    """
     collect_all, waiting = torch._C._collect_all, torch.futures.wait_all.__code__
 
     def collect(futures: list[Any]) -> Any:
@@ -79,7 +84,7 @@ def before_wait_all(callback: Callable[[list[Any]], object]) -> None:
 
 
 def function_modes() -> tuple[Any, ...]:
-    """This thread's, outermost first."""
+    """Return this thread's torch function modes, outermost first."""
     return tuple(map(torch._C._get_function_stack_at, range(count_function_modes())))
 
 
@@ -101,7 +106,7 @@ def is_symbolic_zero(tensor: torch.Tensor) -> bool:
 
 
 def shared_name(storage: torch.UntypedStorage) -> Any:
-    """What another process of this host passes to `open_shared` to map the same memory."""
+    """Return what another process on this host passes to `open_shared` to map the same memory."""
     return storage._share_filename_cpu_()
 
 
@@ -109,10 +114,11 @@ def open_shared(name: Any) -> torch.UntypedStorage:
     return torch.UntypedStorage._new_shared_filename_cpu(*name)
 
 
-# Not a function of ours, which would add two Python calls to each round trip.
+# Returns whether torch.profiler is recording. A `def` would add two Python calls to each round
+# trip.
 is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 
 
 def argument_defaults(op: Any) -> dict[str, object]:
-    """The arguments of an operator that a `DispatchMode` is shown, in order."""
+    """Return the names and defaults of an operator's arguments, in order."""
     return {argument.name: argument.default_value for argument in op._schema.arguments}

@@ -1,4 +1,4 @@
-"""Workers' names and ranks."""
+"""Workers' names and ids, and the look-up from one to the other."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mpirpc._public import exported_by
 from mpirpc.errors import MpirpcError
 
 _NAME = re.compile(r"[A-Za-z0-9_:-]+")
-_LISTED = 16
+_LISTED = 16  # names in the error for an unknown worker
 
 
 @exported_by("mpirpc")
@@ -45,7 +45,7 @@ Worker = str | int | WorkerInfo
 
 
 class Directory:
-    """The workers of one `init_rpc`, as the worker of rank `rank` sees them."""
+    """The workers of one `init_rpc`. `all` lists them by id, and `me` is the one on this rank."""
 
     def __init__(self, names: Sequence[str], rank: int) -> None:
         self.all = [WorkerInfo(name, at) for at, name in enumerate(names)]
@@ -63,11 +63,13 @@ class Directory:
             raise ValueError(f"a worker is a name, a rank or a WorkerInfo, not {worker!r}")
         if rank is None:
             names = ", ".join(info.name for info in self.all[:_LISTED])
-            known = f"the {len(self.all)} workers are {names}{', ...' * (len(self.all) > _LISTED)}"
+            more = ", ..." if len(self.all) > _LISTED else ""
+            known = f"the {len(self.all)} workers are {names}{more}"
             if len(self.all) == 1:
                 known = f"the only worker is {names}. For more, start the job with mpiexec -n."
             raise MpirpcError(f"rank {self.me.id}: could not find destination {worker!r}; {known}")
         return rank
 
     def label(self, rank: int) -> str:
+        """Return how messages name a worker, as in `trainer (rank 2)`."""
         return f"{self.all[rank].name} (rank {rank})"

@@ -1,4 +1,7 @@
-"""All that other packages may use of RPC, beside its public names."""
+"""What autograd, nn, optim, weights and the other packages may use of RPC, beside public names.
+
+They import from here and never from rpc's private files, which can then change freely.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +64,10 @@ __all__ = [
 
 
 class Runtime:
-    """The RPC that runs now. After `shutdown` this stays bound to the one that has ended."""
+    """A view of the RPC that is running when this object is made.
+
+    It stays bound to that `init_rpc`, even after a `shutdown` and a new start.
+    """
 
     def __init__(self) -> None:
         self._agent = agent = Agent.current()
@@ -72,7 +78,7 @@ class Runtime:
 
     @property
     def timeout(self) -> float:
-        """The seconds that a call may take. 0 means for ever."""
+        """The default timeout of a call, in seconds. 0 means no limit."""
         return self._agent.caller.rpc_timeout
 
     @timeout.setter
@@ -84,7 +90,7 @@ class Runtime:
         return not self._agent.lifetime.is_over
 
     def at_shutdown(self, close: Callable[[], object]) -> Callable[[], None]:
-        """Have this called when RPC ends. Returns what cancels that."""
+        """Have `close` called when RPC ends. Return a function that cancels this."""
         self._agent.shutdown.dependents.add(close)
         return functools.partial(self._agent.shutdown.dependents.discard, close)
 
@@ -92,30 +98,33 @@ class Runtime:
         return frozenset(self._agent.pending.lost.copy())
 
     def wait(self, latch: Latch, deadline: float | None) -> bool:
+        """Like the function `wait` below, but for this `init_rpc`."""
         return self._agent.scheduler.wait(latch, deadline)
 
     def call_service(self, to: int, function: Callable[..., Any], *args: object) -> Any:
-        """Call a function of ours, which needs no free handler's slot."""
+        """Call one of mpirpc's own functions, and wait. It runs even if no handler's slot is
+        free."""
         return self._agent.caller.call(to, function, args, None, UNSET, SERVICE)
 
     def start_service(self, to: int, function: Callable[..., Any], *args: object) -> Future[Any]:
+        """Like `call_service`, but return a future."""
         return self._agent.caller.call_async(to, function, args, None, UNSET, kind=SERVICE)
 
     def notify(self, to: int, function: Callable[..., object], *args: object) -> None:
-        """Like `start_service`, with no answer."""
+        """Like `start_service`, but with no answer."""
         self._agent.caller.notify(to, function, args)
 
     def end_context(self, context_id: int) -> None:
         self._agent.endpoint.end_context(context_id)
 
     def unpack(self, delivery: Delivery, what: str) -> Any:
-        """Take the value out of a delivery that has come."""
+        """Unpickle the value of a delivery that has arrived, and let go of its message."""
         message, delivery.message = delivery.message, None
         assert message is not None
         return self._agent.endpoint.decode(message, what)
 
     def span(self, function: object) -> contextlib.AbstractContextManager[None]:
-        """Show the block in traces as a handler."""
+        """Return a context manager whose block shows in traces as a handler of that function."""
         spans = self._agent.endpoint.spans
         if spans.tracer is None and not is_profiling():
             return contextlib.nullcontext()
@@ -124,9 +133,11 @@ class Runtime:
     def use_pickling(
         self, table: Mapping[type, Reducer], wrap: Callable[[Any], object] | None
     ) -> None:
+        """Replace the rules for pickling, as in `Codec.use`."""
         self._agent.endpoint.codec.use(table, wrap)
 
     def on_handler_error(self, callback: Callable[[BaseException], object]) -> None:
+        """Have `callback` given each exception that a handler raises on this rank."""
         self._agent.callee.on_error = callback
 
     def on_unmapped(self, in_call: UnmappedCheck, in_result: UnmappedCheck) -> None:
@@ -135,28 +146,36 @@ class Runtime:
         self._agent.callee.on_unmapped = in_result
 
     def route_to(self, to: int, source: str, target: str) -> tuple[str, str | None]:
-        """The route of large buffers between two devices, and why a trial of CUDA IPC failed."""
+        """Return the route that large buffers take from a device here to a device of a worker.
+
+        The second item says why a trial of CUDA IPC failed, or is None.
+        """
         routes = self._agent.endpoint.channel.routes
         pair = Pair(routes.rank, source, self._agent.endpoint.order[to], target)
         return routes.pick(pair), routes.refusals.get(pair)
 
     def forks(self, uncounted: Sequence[RRef[Any]]) -> list[int]:
-        """For each value that this rank owns, its handles here and the copies that it lent."""
+        """Return, for each value that this rank owns, its handles here plus the copies lent.
+
+        The handles in `uncounted` are left out. torch calls such references forks.
+        """
         own = {rref._id for rref in uncounted if rref._host is self._agent.caller}
         counts = self._agent.endpoint.rrefs.counts.owned_counts()
         return [count - (rref_id in own) for rref_id, count in counts.items()]
 
     def pending_creations(self) -> int:
+        """Return how many `remote` calls of this rank have not been answered yet."""
         return sum(call.creates is not None for call in self._agent.pending.calls.copy().values())
 
 
 def call_each(
     function: Callable[..., Any], calls: Sequence[tuple[int, tuple[Any, ...]]]
 ) -> list[Any]:
-    """Call a function on each rank with its arguments, all at once, and return the results.
+    """Call a function once for each (rank, args), all at the same time, and return the results.
 
     The first error is raised, but only once every call is over. On a GPU, a call to this rank
-    comes after the caller's work so far and before its later work, whatever its streams.
+    itself runs after the work that the caller has queued so far and before its later work,
+    whichever streams the caller uses.
     """
     if streams.is_started() and any(to == Agent.current().endpoint.rank for to, _ in calls):
         streams.lead_default()
@@ -176,22 +195,25 @@ def _call_each(
 
 
 def wait(latch: Latch, deadline: float | None) -> bool:
-    """Wait until `latch.set()`, holding no handler's slot. False if `time.monotonic()` ran out."""
+    """Wait until the latch is set. Return False if `time.monotonic()` reaches the deadline first.
+
+    A handler holds no slot while it waits here.
+    """
     return Agent.current().scheduler.wait(latch, deadline)
 
 
 def default_timeout() -> float:
-    """The seconds that a call may take. 0 means for ever."""
+    """Return the default timeout of a call, in seconds. 0 means no limit."""
     return Agent.current().caller.rpc_timeout
 
 
 def nesting_depth() -> int:
-    """0 outside handlers, and in a handler one more than in its caller."""
+    """Return 0 outside handlers, and in a handler one more than its caller would get."""
     return local.depth
 
 
 def current_function() -> object:
-    """What the handler on this thread was asked to run, if there is one."""
+    """Return the function that this thread's handler was asked to run, or None."""
     return getattr(current_request(), "function", None)
 
 

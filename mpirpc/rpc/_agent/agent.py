@@ -1,6 +1,14 @@
-"""Builds the parts of a rank's RPC, routes what arrives to them, and keeps house.
+"""The agent: all that one `init_rpc` makes on this rank, and the way to find the current one.
 
-A route runs under the scheduler's poll lock. It only queues: no user's code runs in it.
+It builds the parts of RPC and connects them. For the scheduler it then does two jobs. `poll` passes
+each message that arrives to the *receive callback* for its kind. `keep_house` acts on deadlines,
+lost workers and dropped RRefs.
+
+A receive callback runs under the scheduler's poll lock, on whichever thread is polling, which may
+be a user's thread that holds locks of its own. So it must not wait, unpickle, or run users' code.
+It only updates counts, queues work, wakes threads and sends.
+
+The agent has no lock of its own. Losses are reported from any thread, through a deque.
 """
 
 from __future__ import annotations
@@ -26,20 +34,20 @@ from mpirpc.rpc._options import Options
 from mpirpc.rpc._threads.lifetime import Lifetime, not_running
 from mpirpc.rpc._threads.scheduler import Scheduler
 
-_COLLECTION_SECONDS = 0.005  # releases go in batches
+_COLLECTION_SECONDS = 0.005  # dropped RRefs are gathered for this long, and released in a batch
 
 
 class Agent:
-    last: ClassVar[Agent | None] = None  # that of the latest `init_rpc`, even if it has ended
+    last: ClassVar[Agent | None] = None  # of the latest `init_rpc`, even if that has ended
 
     def __init__(self, topology: Topology, options: Options) -> None:
         self.workers = workers = topology.workers
         self.lifetime = Lifetime()
         self.scheduler = Scheduler(
             self.lifetime,
-            options.num_worker_threads,
-            options.max_waiting_handlers,
-            workers.label(workers.me.id),
+            slots=options.num_worker_threads,
+            max_waiting=options.max_waiting_handlers,
+            label=workers.label(workers.me.id),
         )
         self.endpoint = endpoint = Endpoint(topology, options, self.lifetime, self.scheduler)
         self.pending = Pending(endpoint, on_timeout=lambda call: self.status.timed_out(call))
@@ -47,11 +55,18 @@ class Agent:
         self.callee = Callee(endpoint, options.max_nesting_depth)
         self.group_caller = GroupCaller(self.caller)
         self.status: Status = Status(endpoint, self.pending, self.callee)
+        # Messages from each rank, for shutdown.
         self._received: defaultdict[int, int] = defaultdict(int)
+        # Each lost rank and the reason, until handled.
         self._losses: deque[tuple[int, str]] = deque()
         self._collect_at = 0.0
         self.shutdown = Shutdown(
-            endpoint, self.pending, self.caller, self.status, self._received, self._losses.append
+            endpoint,
+            self.pending,
+            self.caller,
+            self.status,
+            received=self._received,
+            on_lost=self._losses.append,
         )
         self.receive_callbacks: dict[int, Callable[[Message], object]] = {
             **dict.fromkeys(wire.REQUESTS, self.callee.on_request),
@@ -69,6 +84,7 @@ class Agent:
             wire.WAVE: self.shutdown.on_wave,
             wire.LEAVE: self._on_leave,
         }
+        # Bound once, since these are used for every message or poll.
         self._poll_channel, self._following = endpoint.channel.poll, endpoint.channel.following
         self.handle: Callable[..., None] = self.callee.handle
         self.complete: Callable[..., None] = self.pending.complete
@@ -92,6 +108,10 @@ class Agent:
         team.on_lost(lambda rank, why: self._losses.append((order.index(rank), why)))
 
     def poll(self, looks: int) -> bool:
+        """Pass the next message, or batch of them, to its receive callback.
+
+        Return False if none has arrived.
+        """
         arrival = self._poll_channel(looks)
         while arrival is not None:
             source, data, attachments = arrival
@@ -106,7 +126,9 @@ class Agent:
                 message.rrefs = self._receive_rrefs(message)
             self.receive_callbacks[message.kind](message)
             if message.kind not in wire.UNCOUNTED:
-                self._received[source] += 1  # only now, so that shutdown sees the work it brought
+                # Count the message only after its work is queued. Otherwise shutdown could see
+                # balanced counts and an idle rank, with that work still to come.
+                self._received[source] += 1
             if not self._following:
                 return True
             arrival = self._following.popleft()
@@ -121,7 +143,8 @@ class Agent:
 
     def _on_release(self, message: Message) -> None:
         self.endpoint.rrefs.released(marshal.loads(message.body))
-        # Where no value can be freed, it is not worth waking a thread for.
+        # Do not wait for housekeeping if many releases have piled up. But that is worth waking a
+        # thread for only on a rank that owns values, and so has memory to free.
         if self.endpoint.rrefs.has_much_garbage and self.endpoint.rrefs.counts.owned:
             self.scheduler.urgent.append((self._release_rrefs, None))
 
@@ -137,17 +160,19 @@ class Agent:
 
     def keep_house(self, _: None) -> None:
         if self._losses or self.pending.deadlines.next() <= time.monotonic():
-            self.scheduler.drain()  # an answer that is already here is not late
+            self.scheduler.drain()  # an answer that has arrived already must not count as late
         while self._losses:
             self._lose(*self._losses.popleft())
         self.pending.expire()
         self._release_rrefs(None)
 
     def _release_rrefs(self, _: None) -> None:
+        # A RELEASE would change the counts, and so spoil the wave that is about to end the job.
         if not self.shutdown.is_confirming:
             self.endpoint.release_rrefs()
 
     def _lose(self, rank: int, reason: str) -> None:
+        """Fail everything that depends on a worker that has died or left."""
         if rank in self.pending.lost:
             return
         self.endpoint.channel.lose(rank)
@@ -172,6 +197,7 @@ def is_running() -> bool:
 
 
 def _close_in_child() -> None:
+    """In a forked child, mark RPC as ended without touching MPI, which belongs to the parent."""
     if (last := Agent.last) is not None:
         last.lifetime.is_over = last.shutdown.is_closed = True
 

@@ -1,7 +1,15 @@
 """Ends an agent: gracefully, once the whole job is quiet, or at once.
 
-`_lock` guards the waves, which the poller and the thread in `shutdown` both change. `_closing` is
-held by the thread that closes, which after a failure is the supervisor.
+A graceful shutdown has two phases. In `_await_quiet` the rank goes on serving calls, and takes part
+in the waves of `_protocol/termination.py` until they find that no call is left anywhere. Then
+`close` stops the threads, fails whatever still waits, and frees everything. An abrupt shutdown, or
+a failure, goes straight to `close`, which then tells the other ranks that this one has left.
+
+With `abandon=True`, an ABANDON message spreads to all ranks, and the waves wait only for every rank
+to call `shutdown`. Handlers may then outlive RPC, and are unwound as the process exits.
+
+`_lock` guards the waves, which both the polling thread and the thread in `shutdown` advance.
+`_closing` is held by the thread that closes. After a failure, that is the supervisor.
 """
 
 from __future__ import annotations
@@ -28,15 +36,15 @@ from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._threads.events import Wakeup
 from mpirpc.rpc._threads.thread_state import local
 
-_FLUSH_SECONDS = 1.0
-_SECONDS_TO_LEAVE, _LONGEST_TO_LEAVE = 0.2, 2.0  # for all ranks to do so together
-_LONGEST_PAUSE = 0.05
+_FLUSH_SECONDS = 1.0  # for unfinished sends to leave, and again for the pool's threads to end
+_SECONDS_TO_LEAVE, _LONGEST_TO_LEAVE = 0.2, 2.0  # how long to wait for the others to leave as well
+_LONGEST_PAUSE = 0.05  # between checks of whether this rank has become idle
 _CLEARING_SECONDS = 10.0  # for cancelled tasks and closed generators to end
 _FIRST_LOOK, _LONGEST_LOOK = 2.0, 30.0  # the seconds between looks for abandoned handlers
-_ABANDON_COUNT = 1 << 48  # more than any count of messages
+_ABANDON_COUNT = 1 << 48  # larger than any true count of messages; see `_counts_if_idle`
 
 _HANDLER_THREADS = ("mpirpc-rpc", "mpirpc-actor", "mpirpc-async")
-_UNWIND_SECONDS = 0.5  # one that is blocked for good does no harm
+_UNWIND_SECONDS = 0.5  # do not wait longer, since a thread that never wakes does no harm
 
 
 class Shutdown:
@@ -54,18 +62,23 @@ class Shutdown:
         self._lifetime = endpoint.lifetime
         self._peers = [worker.id for worker in endpoint.workers.all if worker.id != endpoint.rank]
         self._lock, self._closing = threading.RLock(), threading.RLock()
-        self._wakeup = Wakeup()
+        self._wakeup = Wakeup()  # rung when the waves may have moved on
         self._waves = Termination(endpoint.rank, len(endpoint.workers.all))
         self._is_channel_closed = self._is_abandoning = False
-        self.was_interrupted = self.is_closed = False
-        self.may_be_repeated = False  # a signal's exception hid from the caller that it has ended
-        self._may_all_leave = False  # the others may be leaving as this rank is
+        self.is_closed = False
+        self.was_interrupted = False  # a signal's exception has ended a graceful wait
+        # A signal's exception came out of a `shutdown` that had in fact finished. The program
+        # cannot know that, so it may call `shutdown` once more without an error.
+        self.may_be_repeated = False
+        self._may_all_leave = False  # the other ranks are probably leaving at the same time
         self.leaked_rrefs = 0
-        self.dependents: set[Callable[[], object]] = set()  # each closes what cannot outlast RPC
+        self.dependents: set[Callable[[], object]] = set()  # from `Runtime.at_shutdown`
         self.cancel_at_exit: Callable[[], object] = lambda: None
 
     @property
     def is_confirming(self) -> bool:
+        """Whether the current wave may be the last, so that any further message would prolong
+        it."""
         return self._waves.confirming and self._status.is_in_shutdown
 
     def on_wave(self, message: Message) -> None:
@@ -82,14 +95,17 @@ class Shutdown:
         self._wakeup.ring()
 
     def _pass_abandon_on(self) -> None:
-        """To the ranks 1, 2, 4, ... places on, which do the same."""
+        """Send ABANDON to the live ranks 1, 2, 4, ... places after this one, which do the same."""
         me = self._endpoint.rank
         ring = sorted(set(self._peers) - set(self._waves.lost), key=lambda rank: (rank < me, rank))
         for power in range(len(ring).bit_length()):
             self._endpoint.post(ring[2**power - 1], wire.ABANDON)
 
     def _check_left_behind(self) -> None:
-        """The others may finish on this rank's last report, after a signal has called it away."""
+        """Treat all other ranks as lost, if they have ended the job without this one.
+
+        That happens when a signal takes this rank out of `shutdown` just after its last report.
+        """
         if self._waves.done and not self._status.is_in_shutdown:
             for rank in self._peers:
                 self._on_lost((rank, "has shut down"))
@@ -109,7 +125,11 @@ class Shutdown:
     def run(
         self, graceful: bool, timeout: float, at_exit: bool = False, abandon: bool = False
     ) -> None:
-        """After a signal's exception in the wait, RPC goes on, and this may be called again."""
+        """Shut down. A timeout of 0 means no limit.
+
+        If a signal's exception ends the graceful wait, RPC goes on, and this may be called again.
+        Any other exception closes RPC.
+        """
         if graceful and local.depth:
             raise MpirpcError(
                 "a graceful shutdown waits for every handler and callback, so it cannot be called "
@@ -136,16 +156,19 @@ class Shutdown:
         self.close(is_quiet=graceful)
 
     def at_exit(self) -> None:
+        """End RPC for a program that has reached its end without doing so."""
         if self.was_interrupted or self._lifetime.is_over:
             self._may_all_leave = not self._lifetime.is_over
             self.close(is_quiet=False)
-        elif not self._status.is_in_shutdown:  # else a daemon thread waits there
+        elif not self._status.is_in_shutdown:  # otherwise a daemon thread is in `shutdown` already
             self.run(True, 0, at_exit=True)
 
     def _await_quiet(self, timeout: float, at_exit: bool) -> None:
+        """Take part in the waves until they end the job."""
         began, holdup = time.monotonic(), self._status.holdup
         deadline = began + timeout if timeout else float("inf")
-        # A server waits here for the whole job, which is no news. A rank that ran off its end is.
+        # A server that calls `shutdown` waits here for the whole job, which is normal. A rank that
+        # waits because its program has simply ended is worth a warning.
         warn_at = began + launcher.warn_after() if at_exit else float("inf")
         look_at = began + _FIRST_LOOK
         while not self._lifetime.is_over:
@@ -167,11 +190,17 @@ class Shutdown:
                 if warning := self._status.only_abandoned():
                     look_at = float("inf")
                     log.warning("%s", warning)
+            # Nothing rings when this rank becomes idle, so check often while the wave waits for it.
             pause = backoff(now - began, _LONGEST_PAUSE) if is_due else 3600
             self._wakeup.sleep(min(pause, deadline - now, warn_at - now, look_at - now))
         raise self._lifetime.error()
 
     def _counts_if_idle(self) -> tuple[int, int] | None:
+        """Return the messages sent and received, or None if this rank still has work.
+
+        The totals are read before and after the test for idleness, and must not have changed. That
+        makes up for the lack of one lock over all the state involved.
+        """
         endpoint = self._endpoint
 
         def totals() -> tuple[int, int]:
@@ -182,26 +211,34 @@ class Shutdown:
             )
             return sent, received
 
-        if self._is_abandoning:  # these balance once every rank has heard
+        if self._is_abandoning:
+            # Report made-up counts, whether idle or not. Each rank has "received" one huge unit,
+            # and the first has "sent" one to each. So the sums balance exactly when every live
+            # rank has got the ABANDON and reports this way.
             alive = [rank for rank in (endpoint.rank, *self._peers) if rank not in self._waves.lost]
-            return _ABANDON_COUNT * len(alive) * (endpoint.rank == min(alive)), _ABANDON_COUNT
+            sent = _ABANDON_COUNT * len(alive) if endpoint.rank == min(alive) else 0
+            return sent, _ABANDON_COUNT
         before = totals()
         has_garbage = endpoint.rrefs.has_garbage and not self._waves.confirming
         is_idle = not (self._pending.calls or has_garbage) and endpoint.scheduler.is_idle
-        # Work moves between the scheduler and the background_work in both directions.
+        # The scheduler and background work hand tasks to each other, so ask the scheduler both
+        # before and after.
         is_idle = is_idle and all(work.is_idle for work in endpoint.background_work.copy())
         is_idle = is_idle and endpoint.scheduler.is_idle
         return before if is_idle and totals() == before else None
 
     @uninterruptible
     def close(self, is_quiet: bool) -> None:
-        """Unless the job `is_quiet`, tell the others that this rank has left."""
+        """Stop RPC on this rank now. Unless the job `is_quiet`, tell the others that it has
+        left."""
         if self.is_closed:
             return
         with self._closing:
             try:
                 self._close(is_quiet)
-            except BaseException:  # such as a signal's, while a result was being read
+            except BaseException:
+                # A signal's handler may raise while a future's result is being unpickled. Every
+                # part of `_close` can be repeated, so finish the job first.
                 self._close(is_quiet)
                 raise
 
@@ -222,7 +259,8 @@ class Shutdown:
         if not self._is_channel_closed:
             have_all_left = self._have_all_left()
             self._is_channel_closed = True
-            # Also after abandoning calls, behind which the last wave may be stuck.
+            # This includes a shutdown that abandons calls: its last WAVE may be stuck behind their
+            # data, and the other ranks must not wait for that.
             if not (is_idle or have_all_left):
                 self._send_leave()
             endpoint.channel.close(is_clean)
@@ -248,7 +286,10 @@ class Shutdown:
         self.cancel_at_exit()
 
     def _have_all_left(self) -> bool:
-        """If so none need be told, which would take a message for each pair of ranks."""
+        """Wait briefly, and return whether all other ranks are leaving too.
+
+        If so, none needs a LEAVE, which saves a message for every pair of ranks.
+        """
         may_all_leave, self._may_all_leave = self._may_all_leave, False
         if not may_all_leave or self._pending.lost or self._lifetime.failure is not None:
             return False
@@ -265,6 +306,12 @@ class Shutdown:
 
 
 def _unwind_abandoned_threads() -> None:
+    """Raise SystemExit in the handlers that are still running, just before the process exits.
+
+    Left alone, such a daemon thread is ended by Python when it next asks for the GIL. If that
+    happens inside torch, the C++ runtime aborts the process, and the job's exit status is a
+    failure.
+    """
     threads = [
         thread for thread in threading.enumerate() if thread.name.startswith(_HANDLER_THREADS)
     ]

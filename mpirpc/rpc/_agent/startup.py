@@ -1,4 +1,10 @@
-"""Makes an agent: the ranks compare what they were asked for, and all go on or all fail."""
+"""Makes the agent for `init_rpc`. The ranks compare their arguments, and all go on or all fail.
+
+If a rank raised on its own bad argument, the others would wait for it until they time out. So a
+rank sends its problem to the others in place of its data, and all raise the same LaunchError. That
+takes two rounds: one for names and ranks, and one for device maps, which can be checked only once
+all names and maps are known. Last, the GPUs that the maps pair up are connected.
+"""
 
 from __future__ import annotations
 
@@ -25,53 +31,54 @@ from mpirpc.rpc._workers import Directory, WorkerInfo
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.members import Members
 
-_next_epoch = 0
+_next_epoch = 0  # numbers each `init_rpc`, so that messages of an earlier one can be dropped
 _PROBLEMS_SHOWN = 8
 
-Maps = dict[str, dict[str, str]]  # one worker's, by callee
+Maps = dict[str, dict[str, str]]  # one worker's device maps, by the callee's name
 Entry = tuple[str, str, str, str]  # the caller and its device, then the callee and its device
 
 
 class _Registration(NamedTuple):
+    """What a rank tells the others about itself."""
+
     name: str
     rank: int
     epoch: int
     inline_bytes: int
     maps: Maps
-    trace: str | None  # the file that is asked for, if any; None if this rank traces already
+    trace: str | None  # the file that MPIRPC_TRACE names, or ""; None if this rank traces already
 
 
 def make_agent(
     name: str | None, rank: int, world_size: int | None, options: Options, comm: Members | None
 ) -> Agent:
+    """Agree with the other ranks, and return an agent that has not started polling yet."""
     global _next_epoch
     team = open_team_of("rpc", comm)
     try:
         rank = team.rank if rank is None or rank == -1 else rank
         name = f"worker{rank}" if name is None else name
-        mine = _own_problem(team, name, rank, world_size)
-        mine = mine or _Registration(
-            name,
-            rank,
-            _next_epoch,
-            options.inline_bytes,
-            _device_maps(options),
-            timeline.asked_for(),
+        mine = _own_problem(team, name, rank, world_size) or _Registration(
+            name=name,
+            rank=rank,
+            epoch=_next_epoch,
+            inline_bytes=options.inline_bytes,
+            maps=_device_maps(options),
+            trace=timeline.asked_for(),
         )
         registrations = team.allgather(mine, "init_rpc")
-        _refuse(
-            [registration for registration in registrations if isinstance(registration, str)]
-            or _clashes(team, registrations)
-        )
+        _refuse([each for each in registrations if isinstance(each, str)])
+        _refuse(_clashes(team, registrations))
         order = sorted(range(team.size), key=lambda at: registrations[at].rank)
         workers = Directory([registrations[at].name for at in order], rank)
-        strangers = options.device_maps.keys() - {
-            registration.name for registration in registrations
-        }
-        mine = strangers and f"{name} has a device map for {sorted(strangers)}: no such worker"
-        maps = {registration.name: registration.maps for registration in registrations}
-        mine = mine or _device_problem(name, maps)
-        _refuse([problem for problem in team.allgather(mine, "init_rpc") if problem])
+
+        maps = {each.name: each.maps for each in registrations}
+        problem: str | None
+        if unknown := options.device_maps.keys() - maps.keys():
+            problem = f"{name} has a device map for {sorted(unknown)}: no such worker"
+        else:
+            problem = _device_problem(name, maps)
+        _refuse([each for each in team.allgather(problem, "init_rpc") if each])
         timeline.start_if_asked([registration.trace for registration in registrations], comm)
         epoch = max(registration.epoch for registration in registrations)
         _next_epoch = epoch + 1
@@ -84,7 +91,8 @@ def make_agent(
         raise
 
 
-def _own_problem(team: Team, name: Any, rank: Any, world_size: Any) -> Any:
+def _own_problem(team: Team, name: Any, rank: Any, world_size: Any) -> str | None:
+    """Return what is wrong with this rank's own arguments, or None."""
     me = f"rank {team.job_ranks[team.rank]}"
     if world_size not in (None, -1, team.size):
         return (
@@ -101,6 +109,7 @@ def _own_problem(team: Team, name: Any, rank: Any, world_size: Any) -> Any:
 
 
 def _clashes(team: Team, registrations: list[_Registration]) -> list[str]:
+    """Return a complaint for each name or rank that more than one process has given."""
     ranks_that_gave = defaultdict(list)
     for job_rank, registration in zip(team.job_ranks, registrations, strict=True):
         ranks_that_gave[f"the name {registration.name!r}"].append(job_rank)
@@ -113,6 +122,7 @@ def _clashes(team: Team, registrations: list[_Registration]) -> list[str]:
 
 
 def _refuse(problems: list[str]) -> None:
+    """Raise a LaunchError if there is any problem."""
     if problems:
         raise LaunchError("init_rpc: " + "; ".join(itertools.islice(problems, _PROBLEMS_SHOWN)))
 
@@ -132,7 +142,10 @@ def _entries(all_maps: Mapping[str, Maps]) -> Iterator[Entry]:
 
 
 def _device_problem(me: str, all_maps: Mapping[str, Maps]) -> str | None:
-    """What is wrong with this worker's part in the maps. Finding out opens no context."""
+    """Return what is wrong with the devices that the maps expect this worker to have, or None.
+
+    Finding out opens no CUDA context.
+    """
     try:
         routes.asked_for()
     except LaunchError as error:
@@ -146,23 +159,27 @@ def _device_problem(me: str, all_maps: Mapping[str, Maps]) -> str | None:
 
 
 def _lack_of(device: torch.device) -> str | None:
+    """Return why this worker cannot use a device, as the rest of a sentence, or None if it can."""
     if device.type in ("cpu", "meta"):
         return None
     try:
-        # Once the accelerator has started, futures and RRefs keep track of streams.
         module = torch.get_device_module(device)
         count = module.device_count()
         if count and device.type == streams.KIND:
+            # Futures and RRefs keep track of streams only once the accelerator has started.
             streams.start()
     except (AssertionError, RuntimeError) as error:
         return f"cannot use {device.type}: {error}"
     if device.index < count:
         return None
-    return f"sees {count} {device.type} device{'s' * (count != 1)}"
+    return f"sees {count} {device.type} {'device' if count == 1 else 'devices'}"
 
 
 def _connect_devices(paths: Routes, team: Team, all_maps: Mapping[str, Maps]) -> None:
-    """Every worker calls this. `all_maps` is in the order of the team's ranks."""
+    """Set up the route between each pair of GPUs that a map joins, in both directions.
+
+    Every worker calls this. `all_maps` is in the order of the team's ranks.
+    """
     ranks = {name: rank for rank, name in enumerate(all_maps)}
     pairs: set[Pair] = set()
     for caller, source, callee, target in _entries(all_maps):

@@ -1,4 +1,11 @@
-"""Says what this rank's RPC is waiting for: in `diagnose`, and in the log after a timeout."""
+"""Explains what this rank's RPC is doing or waiting for.
+
+`records` is this rank's answer to a roll call, such as that of `diagnose`. The rest holds roll
+calls of its own, to explain a call that has timed out or a shutdown that does not end.
+
+There is no lock. `records` runs on any thread while the others go on, so it copies each
+container before reading it. The result need not be one consistent moment.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +22,10 @@ from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._calls.request import Request
 from mpirpc.rpc._handles.future import Call
 
-_RECORDS = 12  # of one kind
+_RECORDS = 12  # the most of one kind in a report
 _SECONDS_BETWEEN_REPORTS = 60.0
-_ROLL_CALL_SECONDS = 0.3  # an uncaught timeout ends the job half a second later
-_RANKS_FOLLOWED = 4
+_ROLL_CALL_SECONDS = 0.3  # short, since an uncaught timeout ends the job half a second later
+_RANKS_FOLLOWED = 4  # along a chain of calls that wait for each other
 _ONLY_ABANDONED = (
     "shutdown waits only for handlers whose callers have gone. To end the job without them, give "
     "abandon=True to any worker's shutdown: from the start, since one that has timed out is over."
@@ -26,6 +33,7 @@ _ONLY_ABANDONED = (
 
 
 def _abandoned(records: list[Record]) -> list[Running]:
+    """Return the handlers among these records that no caller waits for any more."""
     rows = [record.running if type(record) is ActorStatus else record for record in records]
     return [row for row in rows if type(row) is Running and row.is_abandoned]
 
@@ -34,9 +42,9 @@ class Status:
     def __init__(self, endpoint: Endpoint, pending: Pending, callee: Callee) -> None:
         self.is_in_shutdown = False
         self._endpoint, self._pending, self._callee = endpoint, pending, callee
-        self._next_at = 0.0
+        self._next_at = 0.0  # no timeout is reported before then
         self._thread: threading.Thread | None = None
-        self._just_expired: Call | None = None
+        self._just_expired: Call | None = None  # still listed as waiting, for the report about it
 
     def records(self) -> list[Record]:
         label, now = self._endpoint.workers.label, time.monotonic()
@@ -73,14 +81,19 @@ class Status:
         ]
 
     def running(self, request: Request, function: object, began: float) -> Running:
-        call = self._callee.unanswered.get(request.key, request)  # if this is a continuation
+        """Return the record of a handler that has been in `function` since `began`."""
+        # The turn of a stream is a request of its own, and the flags are on the original one.
+        call = self._callee.unanswered.get(request.key, request)
         is_abandoned = call.is_abandoned or (call.is_cancelled and call.stream_listener is not None)
         caller = self._endpoint.workers.label(request.source)
         return Running(caller, name_of(function), time.monotonic() - began, is_abandoned)
 
     def only_abandoned(self) -> str:
-        """Words for a graceful shutdown that waits for nothing but handlers whose callers have
-        gone. Only the first rank that has any gets them."""
+        """Return a warning if a graceful shutdown waits only for handlers whose callers have gone.
+
+        Otherwise return "". So that the job warns only once, all but the first rank that has such a
+        handler get "" too.
+        """
         if not _abandoned(self.records()):
             return ""
         team, order, workers = self._endpoint.team, self._endpoint.order, self._endpoint.workers
@@ -90,9 +103,8 @@ class Status:
         for rank in alive:
             records = (reports[order[rank]].data or []) if order[rank] in reports else []
             rows = _abandoned(records)
-            if InShutdown() not in records or len(rows) + 1 < sum(
-                type(record) is not Queued for record in records
-            ):
+            at_work = sum(type(record) not in (Queued, InShutdown) for record in records)
+            if InShutdown() not in records or at_work > len(rows):
                 return ""
             if rows:
                 found[rank] = rows
@@ -102,21 +114,27 @@ class Status:
         return "\n".join([_ONLY_ABANDONED, *lines[:_RECORDS]])
 
     def timed_out(self, call: Call) -> None:
-        """Log who waits for whom. On a thread, so that the error is not late; and not too often."""
+        """Log who waits for whom, at most once a minute.
+
+        That takes roll calls, so it happens on a thread of its own and does not delay the error.
+        """
         if time.monotonic() >= self._next_at and not self._endpoint.lifetime.is_over:
             self._next_at = time.monotonic() + _SECONDS_BETWEEN_REPORTS
             name = name_of(call.function)
-            self._just_expired = Call(call.id, call.to, call.kind, name, 0, call.started)
+            self._just_expired = Call(
+                call.id, call.to, call.kind, name, timeout=0, now=call.started
+            )
             thread = threading.Thread(
                 target=self._log, args=(call.to,), name="mpirpc-report", daemon=True
             )
-            with contextlib.suppress(RuntimeError):  # no thread is to be had
+            # No thread can be started, so go without the report.
+            with contextlib.suppress(RuntimeError):
                 thread.start()
                 self._thread = thread
 
     def _log(self, callee: int) -> None:
+        """Ask the callee what it waits for, then the ranks that it waits for, and log the chain."""
         team, order = self._endpoint.team, self._endpoint.order
-        # Follow the chain of waits from the callee.
         reports = team.roll_call([team.rank], _ROLL_CALL_SECONDS)
         self._just_expired = None
         silent: list[int] = []
@@ -137,7 +155,7 @@ class Status:
         log.warning("%s: a call timed out.\n%s", self._endpoint.label, report)
 
     def holdup(self) -> str:
-        """Who keeps a graceful shutdown waiting."""
+        """Return text that says which ranks keep a graceful shutdown waiting, and why."""
         team, order, workers = self._endpoint.team, self._endpoint.order, self._endpoint.workers
         others = [worker.id for worker in workers.all if worker.id not in self._pending.lost]
         reports = team.roll_call([order[rank] for rank in others])
@@ -146,7 +164,7 @@ class Status:
             report = reports.get(order[rank])
             if report is None:
                 absent.append(rank)
-            elif report.data is not None and not report.exited:  # else it has given up as well
+            elif report.data is not None and not report.exited:  # otherwise its RPC has ended too
                 if InShutdown() not in report.data:
                     absent.append(rank)
                 elif len(report.data) > 1:

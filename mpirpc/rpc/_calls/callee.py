@@ -1,4 +1,17 @@
-"""Runs the requests that arrive, and answers them."""
+"""The callee's side of a call: queueing the request, running its function, and answering it.
+
+`on_request` is the receive callback. It puts a request in one of the scheduler's queues, or in an
+actor's mailbox. A thread later calls `handle`, which unpickles the request and runs it. The answer
+usually follows at once. It comes later if the function is `async def`, returns a future under
+`async_execution`, or returns a `DeferredReply`.
+
+A caller can follow its call with CANCEL, OVERDUE or TAKEN, which the last methods of `Callee`
+receive. These come on the same ordered channel as the call. So if the call is not in `unanswered`,
+it is over, and cannot still be on its way.
+
+There is no lock. The one race that matters, between starting a request and cancelling it, is
+decided by `Request.unread`.
+"""
 
 from __future__ import annotations
 
@@ -36,12 +49,14 @@ from mpirpc.rpc._torch_private import (
 
 _now = time.monotonic
 _is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled
+# The types of result that are not simply sent back.
 _UNFINISHED = frozenset(
     (DeferredReply, types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
 )
 
 
 def _linking(request: Request) -> Linking:
+    """Return what must become of the tensors in a request's result that require grad."""
     if request.flags & wire.CONSTANT:
         return Unlinked.CONSTANT
     if request.flags & wire.REPLAY and request.context is None:
@@ -54,14 +69,16 @@ class Callee:
         self._endpoint, self._scheduler, self._spans = endpoint, endpoint.scheduler, endpoint.spans
         self._label, self.on_broken = endpoint.label, endpoint.on_broken
         self._max_depth = max_depth
-        # Calls that nobody waits for may hop on for ever. Calls nested past the limit leave at
-        # least this many handlers waiting on some rank.
+        # Depth alone does not prove a runaway recursion, since a chain of calls that nobody waits
+        # for may hop from rank to rank for ever. Calls that really are nested past the limit leave
+        # at least this many handlers waiting on some rank.
         self._waiting_when_nested = max(1, max_depth // len(endpoint.workers.all))
-        self.on_error: Callable[[BaseException], object] | None = None  # hears what handlers raise
+        self.on_error: Callable[[BaseException], object] | None = None  # is given handlers' errors
         self.on_unmapped: UnmappedCheck | None = None  # for the tensors of results
-        self.handle: Callable[..., None] = self._handle  # one object, which the scheduler knows
-        self.unanswered: dict[tuple[int, int], Request] = {}  # users' calls, by caller and id
-        self.awaited: dict[Request, str] = {}  # those whose coroutines run, with their names
+        # Bound once, because the scheduler recognizes a request by the identity of this object.
+        self.handle: Callable[..., None] = self._handle
+        self.unanswered: dict[tuple[int, int], Request] = {}  # users' calls, by caller and call id
+        self.awaited: dict[Request, str] = {}  # running `async def` handlers, with their names
         self.coroutines = Coroutines()
         endpoint.background_work.add(self.coroutines)
 
@@ -85,13 +102,15 @@ class Callee:
             self._scheduler.fresh.append(request)
 
     def queue(self, request: Request) -> None:
-        """Put an addressed call or a continuation in line."""
+        """Queue a call to an actor, or the next turn of a stream."""
         if request.mailbox is None:
             (self._scheduler.nested if request.depth else self._scheduler.fresh).append(request)
         elif not request.mailbox.accept(request):
+            # The actor has ended. The pool runs the request, which then fails with a clear error.
             self._scheduler.urgent.append((self.handle, request))
 
     def _handle(self, request: Request) -> None:
+        """Run a request on this thread, with the thread's state set up for it and reset after."""
         if request.flags & wire.RETURN_CREDIT:
             self._endpoint.post(request.source, wire.CREDIT, request.call_id)
             if request.kind == wire.ASK_CREDIT:
@@ -102,7 +121,7 @@ class Callee:
         elif request.kind == wire.CALL:
             local.handler = request
         depth = request.depth
-        local.depth = depth + (depth < wire.MAX_DEPTH)
+        local.depth = depth + 1 if depth < wire.MAX_DEPTH else depth
         if context is not None:
             recording.context = context
         try:
@@ -115,7 +134,7 @@ class Callee:
         finally:
             local.handler = recording.context = request.function = None
             local.depth = 0
-            if mailbox is not None:  # an actor's thread keeps its settings
+            if mailbox is not None:  # an actor's torch modes last from one method to the next
                 local.request = None
             elif (
                 not _is_grad_enabled()
@@ -128,11 +147,11 @@ class Callee:
     def _run(self, request: Request, depth: int) -> None:
         try:
             message, spans = request.unread.pop(), self._spans
-        except IndexError:  # it has been cancelled
+        except IndexError:  # the request has been cancelled
             return
         function, args, kwargs = self._endpoint.decode(message, "a call")
         size = message.size() if spans.tracer is not None else 0
-        del message
+        del message  # its buffers need not outlive the arguments
         request.function = function
         if request.kind == wire.FETCH:
             answer = functools.partial(self._answer_fetch, request, args[0])
@@ -174,6 +193,7 @@ class Callee:
             )
 
     def _on_unfinished_result(self, request: Request, result: Any) -> None:
+        """Deal with a function that has returned a coroutine, a generator or a `DeferredReply`."""
         name = name_of(request.function)
         if inspect.iscoroutine(result):
             if request.context is not None:
@@ -183,7 +203,8 @@ class Callee:
                     "a coroutine. Call it outside the context, or make it a plain function."
                 )
             self.awaited[request] = name
-            (request.mailbox or self.coroutines).spawn(self._await(request, result), True)
+            runner = request.mailbox or self.coroutines
+            runner.spawn(self._await(request, result), is_call=True)
         elif type(result) is not DeferredReply:
             if request.owned is None:  # an RRef may hold a generator, which stays on its owner
                 raise SerializationError(
@@ -207,6 +228,7 @@ class Callee:
             del self.awaited[request]
 
     def answer(self, request: Request, value: object, error: BaseException | None = None) -> None:
+        """Answer a request after its function has returned: with the error if any, or the value."""
         if self._endpoint.lifetime.is_over:
             return
         if error is None:
@@ -215,12 +237,16 @@ class Callee:
             self._fail(request, error)
 
     def send_item(self, request: Request, item: object) -> None:
+        """Send one item of a stream. It is copied, since the generator may go on to change it."""
         linking = _linking(request) if request.flags else None
-        encoded = self._endpoint.encode(item, "a stream's item", linking, request.devices, True)
+        encoded = self._endpoint.encode(
+            item, "a stream's item", linking, request.devices, copy=True
+        )
         self._endpoint.send(request.source, wire.ITEM, request.call_id, *encoded)
 
     @atomic_or_fatal
     def _answer_later(self, request: Request, future: torch.futures.Future[Any]) -> None:
+        """Answer an `async_execution` function's call, on the thread that completes its future."""
         error = error_of(future)
         if error is None:
             self._succeed(request, future.value())
@@ -228,7 +254,12 @@ class Callee:
             self._fail(request, error)
 
     def _answer_fetch(self, request: Request, rref: RRef[Any]) -> None:
-        """Until now the handle has kept the place, which the `remote` call may not have reached."""
+        """Answer a FETCH, now that the value has been made.
+
+        This holds the RRef and not only its `OwnedValue`. A FETCH can overtake the `remote` call
+        that makes the value, and until that call arrives, only this handle keeps the value's entry
+        in the table.
+        """
         owned = rref._owned
         assert owned is not None
         if owned.failure is None:
@@ -255,7 +286,7 @@ class Callee:
         elif request.kind != wire.NOTICE:
             linking = _linking(request) if request.flags else request.context
             try:
-                copy = request.mailbox is not None  # the actor's next method may change it
+                copy = request.mailbox is not None  # the actor's next method may change the value
                 encoded = endpoint.encode(
                     value, "the result", linking, request.devices, copy, self.on_unmapped
                 )
@@ -272,7 +303,9 @@ class Callee:
         failure = Failure.caught(error, self._label, self._endpoint.rank)
         if request.owned is not None:
             what = f"remote() of {name_of(request.function)}"
-            if request.flags & wire.IN_GROUP:  # the others may be waiting for it in a collective
+            # Log a member's error at once: the rest of its group may be waiting for it in a
+            # collective, so that nobody ever gets as far as reading the RRef.
+            if request.flags & wire.IN_GROUP:
                 log.error("%s failed in a group: %s", what, failure.remote_traceback)
             else:
                 failure.warn_unless_seen(what)
@@ -283,12 +316,15 @@ class Callee:
             log.error("a notice from rank %d failed %s", request.source, failure.remote_traceback)
 
     def _store(self, request: Request, value: object, failure: Failure | None) -> None:
+        """Put the outcome of a `remote` call in its RRef, and send the caller an empty RESULT."""
         owned, request.owned = request.owned, None
         assert owned is not None
         self._endpoint.post(request.source, wire.RESULT, request.call_id)
         self._endpoint.rrefs.fill(owned, value, failure)
 
     def _send_failure(self, request: Request, failure: Failure) -> None:
+        """Send an exception whole if possible, else without its unpicklable fields, else as
+        text."""
         endpoint = self._endpoint
         try:
             encoded = endpoint.encode(failure, "the exception", copy=request.mailbox is not None)
@@ -307,7 +343,8 @@ class Callee:
             return True
         return False
 
-    # What a caller says of a call that it has sent.
+    # What follows acts on a caller's messages about an earlier call, and on its loss. Like any
+    # receive callback, it runs no users' code.
 
     def on_cancel(self, message: Message) -> None:
         request = self.unanswered.get((message.source, message.call_id))
@@ -316,7 +353,11 @@ class Callee:
         self._endpoint.post(message.source, wire.STATE, message.call_id, state)
 
     def _cancel(self, request: Request) -> bool:
-        """True if it will never start. It then stays in its queue only to return credit."""
+        """Mark a request as cancelled. Return True if it had not started, and now never will.
+
+        A dropped request stays in its queue, because it may still have to return credit in its
+        turn.
+        """
         request.is_cancelled = True
         try:
             request.unread.pop()
@@ -341,6 +382,7 @@ class Callee:
             request.stream_listener.on_taken(int.from_bytes(message.body, "little"))
 
     def lose(self, rank: int) -> None:
+        """Mark the calls of a lost caller as abandoned, and close its streams."""
         for request in self.unanswered.copy().values():
             if request.source == rank:
                 request.is_abandoned = True

@@ -1,7 +1,14 @@
-"""Sends calls.
+"""The caller's side of a call: pickling it, paying credit for it, and sending it.
 
-A call is pickled first, which any exception may stop. All that follows is one step, so a signal's
-handler runs only before it, after it, or while it sleeps.
+There are three forms. `call` waits for the answer, `call_async` returns a future, and `call_remote`
+returns an RRef. Once a call is sent, `pending.py` takes over; its docstring draws a call's life.
+
+Each form first pickles the call. That runs users' code, and any exception may stop it, since
+nothing has been counted or sent yet. All the rest is one critical section, so a signal's handler
+runs only before it, after it, or while it sleeps.
+
+`CreditWindow`, at the end of the file, holds a caller back when it floods a worker. Its lock guards
+the accounts. `Caller` itself has no lock, and any thread may use it.
 """
 
 from __future__ import annotations
@@ -35,13 +42,17 @@ from mpirpc.rpc._threads.scheduler import Scheduler
 from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import backward_task, is_profiling
 
-SharedEncodings = dict[Hashable, Encoded]  # the encodings of one call to several workers
+# Lets one call to several workers be pickled once. The key says what an encoding depends on.
+SharedEncodings = dict[Hashable, Encoded]
 
 _now, _is_grad_enabled = time.monotonic, torch.is_grad_enabled
 
 
 def seal(shared: SharedEncodings) -> None:
-    """Their caller has been interrupted, and may now change the arguments."""
+    """Seal the memory that these calls are sent from, as `Pending.seal` does for one call.
+
+    Their caller has been interrupted while waiting, and may now change the arguments.
+    """
     for _, parts in shared.values():
         for loan in parts.loans if parts else ():
             loan.seal()
@@ -56,9 +67,11 @@ class Caller:
         self.on_unmapped: UnmappedCheck | None = None  # for the tensors of calls
         self._endpoint, self._pending, self._scheduler = endpoint, pending, endpoint.scheduler
         self._call_ids = itertools.count()
-        # Nested calls have a queue of their own, and must never wait for those in the other.
+        # A callee has a separate queue for nested calls, so they have a separate window. They must
+        # never wait for credit that fresh calls have used up.
         self.window = CreditWindow(options.max_calls_in_flight, self._scheduler)
         self._nested_window = CreditWindow(options.max_calls_in_flight, self._scheduler)
+        # The device map for each callee that has one.
         self._devices = {
             self.workers.rank_of(name): {str(here): str(there) for here, there in pairs.items()}
             for name, pairs in options.device_maps.items()
@@ -66,7 +79,7 @@ class Caller:
         }
 
     def seconds(self, timeout: float | None) -> float:
-        """A caller's timeout in seconds, with 0 for none."""
+        """Check a user's timeout, and fill in the default. The result is 0 for no limit."""
         if timeout is None or timeout == UNSET:
             return self.rpc_timeout
         if not timeout >= 0:
@@ -74,7 +87,7 @@ class Caller:
         return timeout
 
     def device_map(self, to: int) -> str:
-        """Calls to workers for which this is equal are pickled alike."""
+        """Return a key for the device map to a worker. Calls with equal keys are pickled alike."""
         return str(self._devices.get(to)) if self._devices else ""
 
     def new_call(
@@ -93,6 +106,10 @@ class Caller:
         kind: int = wire.CALL,
         address: rref.RRef[Any] | None = None,
     ) -> Any:
+        """Make a call, wait for it, and return its result or raise its error.
+
+        The arguments are not copied. With an `address`, the call goes to that actor's mailbox.
+        """
         seconds = self.rpc_timeout if timeout is UNSET else self.seconds(timeout)
         call = Call(next(self._call_ids), to, kind, function, seconds, _now(), address)
         if is_profiling():
@@ -102,12 +119,14 @@ class Caller:
             self._send_and_wait(call, self.encode(call, args, kwargs, False, None))
         value, failure = self._pending.read(call.outcome)
         if failure is not None:
-            call.outcome = None  # the traceback keeps this frame
+            # The traceback keeps this frame alive, but need not keep the message.
+            call.outcome = None
             failure.throw()
         return value
 
     @atomic_or_fatal
     def _send_and_wait(self, call: Call, encoded: Encoded) -> None:
+        """Send a blocking call, and return once it is settled."""
         window = self._nested_window if call.depth else self.window
         if window.overdrawn and call.kind == wire.CALL and not window.await_room(call):
             self._hold_back(call)
@@ -116,15 +135,16 @@ class Caller:
         try:
             if self._scheduler.wait_in_critical_section(call, call.deadline, call.started):
                 return
+            # The deadline has passed. Wait a little longer, for the callee's STATE.
             is_unanswered = self._pending.mark_overdue(call)
             if not self._scheduler.wait_in_critical_section(call, call.deadline):
                 self._pending.time_out(call)
-                self._scheduler.wait_in_critical_section(
-                    call, None
-                )  # another thread may be settling it
+                # Another thread may have won the race to settle it, and not have finished yet.
+                self._scheduler.wait_in_critical_section(call, None)
             if is_unanswered:
                 self._pay_late(call, window)
         except BaseException:
+            # Such as Ctrl-C. Nobody will read the answer, so forget the call, and tell its callee.
             if self._pending.calls.pop(call.id, None) is not None:
                 self._pending.seal(call)
                 self._pay_late(call, window)
@@ -133,9 +153,21 @@ class Caller:
             raise
 
     def _pay_late(self, call: Call, window: CreditWindow) -> None:
+        """Charge for a blocking call that its caller has given up on, and that may still be queued.
+
+        The call has gone without the RETURN_CREDIT flag. So an ASK_CREDIT follows it through the
+        callee's queue, and asks in its place.
+        """
         if call.kind == wire.CALL and window.pay_late(call):
-            ask = (call.to, wire.ASK_CREDIT, call.id, b"", None, wire.RETURN_CREDIT, call.depth)
-            self._endpoint.send(*ask)
+            self._endpoint.send(
+                call.to,
+                wire.ASK_CREDIT,
+                call.id,
+                data=b"",
+                parts=None,
+                flags=wire.RETURN_CREDIT,
+                depth=call.depth,
+            )
 
     def call_async(
         self,
@@ -149,7 +181,10 @@ class Caller:
         shared: SharedEncodings | None = None,
         address: rref.RRef[Any] | None = None,
     ) -> Future[Any]:
-        """Calls that differ only in `to`, given one dict as `shared`, are pickled once."""
+        """Start a call, and return its future.
+
+        Calls that differ only in `to` are pickled once, if all are given the same dict as `shared`.
+        """
         seconds = self.rpc_timeout if timeout is UNSET else self.seconds(timeout)
         call = Call(next(self._call_ids), to, kind, function, seconds, _now(), address)
         if is_profiling():
@@ -161,10 +196,17 @@ class Caller:
 
     @atomic_or_fatal
     def launch(self, call: Call, encoded: Encoded, may_wait: bool = True) -> Future[Any]:
+        """Pay for a call that has been pickled, send it, and return its future.
+
+        Unless it `may_wait` for credit, the account may be overdrawn.
+        """
         needs_credit = call.kind == wire.CALL and not call.depth
         flags = self.window.pay(call, may_wait) if needs_credit else 0
         future: Future[Any] = Future(call)
         call.future, call.completer = future, self._pending
+        # A handler may wait for this future where we cannot see it, such as in torch's `wait_all`.
+        # So it counts as waiting from now on: it lends its slot until the future is complete, and
+        # another thread takes over the polling.
         handler = call.lender = local.handler
         if handler is not None:
             self._scheduler.lend_slot(handler)
@@ -173,7 +215,7 @@ class Caller:
         else:
             self._send_and_go_on(call, encoded, flags)
         if handler is not None and not handler.is_async:
-            self._scheduler.wake_poller()  # it may wait where we cannot see, as in `wait_all`
+            self._scheduler.wake_poller()
         return future
 
     def call_remote(
@@ -186,6 +228,7 @@ class Caller:
         copy: bool = True,
         address: rref.RRef[Any] | None = None,
     ) -> rref.RRef[Any]:
+        """Start a call whose result stays on the callee, and return an RRef to that result."""
         call = self.new_call(to, function, timeout, address)
         if is_profiling():
             with self._endpoint.spans.calling("remote", call):
@@ -193,16 +236,19 @@ class Caller:
         else:
             encoded = self.encode(call, args, kwargs, copy, None)
         made = self.create(call, encoded)
-        if made is None:  # an RRef to a value that will never be made is of no use
+        if made is None:  # it was never sent, so raise now rather than return a useless RRef
             assert isinstance(call.outcome, Failure)
             call.outcome.throw()
         return made
 
     @atomic_or_fatal
     def create(self, call: Call, encoded: Encoded, may_wait: bool = True) -> rref.RRef[Any] | None:
-        # In a burst, the poller's turn would come too late.
+        """Like `launch`, but return an RRef. Return None if no credit came before the deadline."""
+        # While a program makes and drops RRefs in a tight loop, the poller gets few turns, and dead
+        # values would pile up on their owners. So release them from here.
         if self.rrefs.has_much_garbage and (freed := self._endpoint.release_rrefs()):
-            self._scheduler.submit(list.clear, freed)  # their finalizers are users' code
+            # The values' finalizers are users' code, so let the pool drop the last references.
+            self._scheduler.submit(list.clear, freed)
             del freed
         flags = 0 if call.depth else self.window.pay(call, may_wait)
         if flags is None:
@@ -215,7 +261,7 @@ class Caller:
         return made
 
     def notify(self, to: int, function: Callable[..., object], args: Args) -> None:
-        """Have one of our own functions run on a rank, with no answer."""
+        """Have one of mpirpc's own functions run on a rank, with no answer."""
         self._notify(to, self._endpoint.encode((function, args, None), "a notice"))
 
     @atomic_or_fatal
@@ -225,6 +271,10 @@ class Caller:
     def encode(
         self, call: Call, args: Args, kwargs: Kwargs, copy: bool, shared: SharedEncodings | None
     ) -> Encoded:
+        """Pickle a call, and record in it this thread's autograd context, depth and grad mode.
+
+        With `copy`, later changes to large arguments cannot reach the message.
+        """
         context = recording.context
         if context is not None and not context.ended:
             call.context = context
@@ -241,8 +291,9 @@ class Caller:
                 value, "the call", call.context, devices, copy, self.on_unmapped
             )
         else:
-            # In a context each callee needs sends of its own, since each returns a gradient.
-            key = (call.context and call.id, str(devices))
+            # In an autograd context nothing is shared. Each callee returns a gradient of its own,
+            # and so needs Send nodes of its own.
+            key = (None if call.context is None else call.id, str(devices))
             if key not in shared:
                 shared[key] = self._endpoint.encode(
                     value, "the call", call.context, devices, copy, self.on_unmapped
@@ -261,6 +312,7 @@ class Caller:
     def _send(self, call: Call, encoded: Encoded, flags: int) -> None:
         to, context, devices = call.to, call.context, None
         if self._devices and call.kind != wire.SERVICE and to in self._devices:
+            # The answer comes back through the inverse map.
             devices = {there: here for here, there in self._devices[to].items()}
         call.state = SENT
         self._pending.calls[call.id] = call
@@ -279,12 +331,16 @@ class Caller:
             call.creates,
             devices,
         )
-        if context is not None and context.ended:  # another thread's word of it may have gone first
+        # If another thread has ended the context meanwhile, its CONTEXT_END may have gone before
+        # this call, which would then revive the context on the callee for good.
+        if context is not None and context.ended:
             self._endpoint.post(to, wire.CONTEXT_END, context.id)
+        # Check only now that the call is in `calls`. A loss after this point will find it there.
         if self.lifetime.is_over or to in self._pending.lost:
             self._pending.abandon(call)
 
     def _send_and_go_on(self, call: Call, encoded: Encoded, flags: int) -> None:
+        """Send a call that nobody waits for yet, so that the poller must watch its deadline."""
         self._send(call, encoded, flags)
         if call.deadline is not None:
             self._pending.watch_deadline(call.id, call.deadline)
@@ -294,14 +350,17 @@ class Caller:
             self._scheduler.caller_polls()
 
     def send_now(self, call: Call, encoded: Encoded) -> None:
-        """Inside a step or a route. It needs no credit: whoever sends it bounds such calls."""
+        """Send a call without paying for it. Streams and executors bound their calls themselves.
+
+        Call this only from a critical section, a receive callback or one of mpirpc's threads.
+        """
         self._send(call, encoded, 0)
         if call.deadline is not None:
             self._pending.watch_deadline(call.id, call.deadline)
         self._scheduler.end_nap()
 
     def _hold_back(self, call: Call) -> None:
-        """Time a call out that was never sent."""
+        """Time out a call that got no credit before its deadline, and so was never sent."""
         self._pending.calls[call.id], call.loans = call, ()
         self._pending.time_out(
             call,
@@ -314,24 +373,40 @@ class Caller:
             self._nested_window.take_back(message.source, message.call_id)
 
     def stop_calling(self, ranks: Iterable[int]) -> None:
-        """Calls to these ranks fail from now on, so none waits for credit."""
+        """Wake the calls that wait for credit with these ranks, and let none wait in future.
+
+        The ranks are lost, or RPC is over, so such calls fail as soon as they are sent.
+        """
         for rank in ranks:
             self.window.waive(rank)
             self._nested_window.waive(rank)
 
 
 class CreditWindow:
+    """Holds a caller back while too many of its calls have yet to start on one worker.
+
+    `_protocol/credit.py` has the accounts. An asynchronous call pays as it is sent. A blocking call
+    normally pays nothing, since a thread can have only one at a time. But a thread that gives up on
+    call after call could still flood the callee. So a blocking call pays when its caller gives up
+    on it, and blocking calls wait only once such payments have used up the credit.
+
+    The methods that wait must be called from a critical section.
+    """
+
     def __init__(self, size: int, scheduler: Scheduler) -> None:
         self.size = size
-        self.overdrawn: set[int] = set()  # workers to which blocking calls must wait too
+        self.overdrawn: set[int] = set()  # workers for which even blocking calls must wait
         self._wait = scheduler.wait_in_critical_section
         self._lock = threading.RLock()
         self._accounts: defaultdict[int, Credit] = defaultdict(functools.partial(Credit, size))
-        self._gone: set[int] = set()  # a call to these fails at once, so none waits
-        self._changed = Latch()
+        self._gone: set[int] = set()  # workers to which calls fail at once, so that none waits
+        self._changed = Latch()  # set and replaced whenever a waiting call may be able to go
 
     def pay(self, call: Call, may_wait: bool = True) -> int | None:
-        """Wait for credit and pay. Returns the call's flags, or None if its time ran out."""
+        """Wait for credit, and pay for a call.
+
+        Return the flags to send the call with, or None if its deadline came first.
+        """
         while True:
             with self._lock:
                 credit, changed = self._accounts[call.to], self._changed
@@ -343,7 +418,8 @@ class CreditWindow:
                 return None
 
     def await_credit(self, call: Call) -> bool:
-        """Wait as `pay` does, and pay nothing. False if its time ran out."""
+        """Wait for credit as `pay` does, but pay nothing. Return False if the deadline came
+        first."""
         while True:
             with self._lock:
                 if self._accounts[call.to].available > 0 or call.to in self._gone:
@@ -353,7 +429,10 @@ class CreditWindow:
                 return False
 
     def pay_late(self, call: Call) -> bool:
-        """Pay for a call that nobody waits for any more. True if credit must be asked back."""
+        """Pay for a blocking call that nobody waits for any more.
+
+        Return True if the callee must be asked for a CREDIT.
+        """
         with self._lock:
             credit = self._accounts[call.to]
             must_ask = credit.spend(call.id, call.size)
@@ -362,7 +441,7 @@ class CreditWindow:
             return must_ask
 
     def await_room(self, call: Call) -> bool:
-        """For a blocking call. False if its time ran out."""
+        """Wait until a blocking call may be sent. Return False if its deadline came first."""
         while True:
             with self._lock:
                 if call.to not in self.overdrawn:
@@ -372,7 +451,7 @@ class CreditWindow:
                 return False
 
     def take_back(self, callee: int, call_id: int) -> bool:
-        """This call has started. False if it was not paid for here."""
+        """Act on a CREDIT. Return False if that call was not paid for in this window."""
         with self._lock:
             credit = self._accounts[callee]
             if not credit.started(call_id):

@@ -1,6 +1,12 @@
-"""The thread on which a rank's `async def` handlers run. It starts with the first of them.
+"""Runs `async def` handlers, on event loops whose tasks keep their thread-local state apart.
 
-`_lock` guards the loop's start and end.
+The current request, the autograd context and torch's modes are all thread-local, but the tasks of a
+loop share one thread. A task that awaits inside `with torch.no_grad()` would turn gradients off for
+all the others. Context variables would not help, since torch does not use them. So each task is
+wrapped in an `IsolatedCoroutine`, which swaps its own state in whenever it resumes.
+
+An actor has a loop of its own. All other `async def` handlers of a rank share the loop of
+`Coroutines`, whose thread starts with the first of them. `_lock` guards that loop's start and end.
 """
 
 from __future__ import annotations
@@ -17,7 +23,11 @@ from mpirpc.rpc._threads.thread_state import TorchModes, current_request, local
 
 
 class IsolatedCoroutine(Coroutine[Any, Any, Any]):
-    """A coroutine that takes up its own state at each step. It begins with that of its maker."""
+    """A coroutine with thread-local state of its own.
+
+    It inherits the request, the nesting depth and torch's modes from where it is made, and begins
+    outside any autograd context.
+    """
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self._coroutine = coroutine
@@ -49,6 +59,8 @@ class IsolatedCoroutine(Coroutine[Any, Any, Any]):
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
+    """Return an event loop that isolates every task, including those that users create on it."""
+
     def make_task(loop: Any, coroutine: Any, **options: Any) -> Any:
         isolated = (
             coroutine if type(coroutine) is IsolatedCoroutine else IsolatedCoroutine(coroutine)
@@ -61,13 +73,17 @@ def new_loop() -> asyncio.AbstractEventLoop:
 
 
 def run_until_stopped(loop: asyncio.AbstractEventLoop, is_over: Callable[[], bool]) -> None:
-    """Then cancel the tasks that are left, wait for them, and close the loop. Until it `is_over`,
-    a stop is the user's, and is ignored."""
+    """Run a loop until it is stopped and `is_over()`. Then cancel its tasks, and close it.
+
+    A stop before `is_over()` comes from the user's code, and is ignored.
+    """
     asyncio.set_event_loop(loop)
     while True:
         try:
             loop.run_forever()
-        except (SystemExit, KeyboardInterrupt):  # a task's, which whoever awaits it gets too
+        except (SystemExit, KeyboardInterrupt):
+            # asyncio lets these out of the loop when a task raises them. Whoever awaits that task
+            # gets them too, so the loop can go on.
             pass
         if is_over():
             break
@@ -80,15 +96,18 @@ def run_until_stopped(loop: asyncio.AbstractEventLoop, is_over: Callable[[], boo
 
 
 class Coroutines(BackgroundWork):
+    """The thread and the event loop for the `async def` handlers that belong to no actor."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._is_stopped = False
-        self._calls: set[object] = set()
-        self._tasks: set[asyncio.Task[None]] = set()  # a loop does not keep them alive
+        self._calls: set[object] = set()  # the coroutines that a graceful shutdown waits for
+        self._tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], is_call: bool) -> None:
+        """Start a task, from any thread. A graceful shutdown waits for it only if it `is_call`."""
         isolated = IsolatedCoroutine(coroutine)
         with self._lock:
             if self._is_stopped:

@@ -1,4 +1,14 @@
-"""Values into messages and back, and the state that messages touch on their way."""
+"""What the caller and the callee of one rank share: the channel, the codec, RRefs and contexts.
+
+`encode` and `decode` turn values into messages and back, and turn whatever goes wrong there into a
+SerializationError or a LimitError that names the rank. They run users' code, and any exception may
+stop them. `send` adds the header and the envelope, counts the RRefs that leave, and hands the
+message to the channel.
+
+A user's thread may call `send` and `post` only inside a critical section, because a signal's
+exception in the middle would leave counts that do not match what was sent. The endpoint has no
+lock: each of its parts guards itself.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +41,7 @@ from mpirpc.rpc._tracing.spans import SpanRecorder
 from mpirpc.rpc._workers import Directory
 
 _pack_header = wire.HEADER.pack
-_HEADROOM = 1024  # for a header, an envelope and a short pickle
+_HEADROOM = 1024  # bytes for a header, an envelope and a short pickle
 
 
 # Is given the value being sent, and the GPU of a tensor in it that the device map does not name. If
@@ -45,17 +55,16 @@ class Topology(NamedTuple):
     team: Team
     workers: Directory
     order: list[int]  # each worker's rank in the team
-    epoch: int
+    epoch: int  # the number of this `init_rpc`
     inline_bytes: int
 
 
 class Unmapped(SerializationError):
-    """A tensor is on a GPU that the device map does not name, and that is not allowed."""
+    """A tensor is on a GPU that the device map does not name, and an `UnmappedCheck` refuses
+    that."""
 
 
 class Endpoint:
-    """A user's thread calls `send` and `post` only inside a step."""
-
     def __init__(
         self, topology: Topology, options: Options, lifetime: Lifetime, scheduler: Scheduler
     ) -> None:
@@ -71,8 +80,9 @@ class Endpoint:
         self._max_bytes = options.max_message_bytes
         table = options.pickler.dispatch_table if options.pickler else {}
         self.codec = Codec(table, inline_bytes, self.pool)
-        self._small_bytes = 16 * inline_bytes + _HEADROOM  # these go as one send
-        self._small_gpu_bytes = 2 * inline_bytes + _HEADROOM
+        # A message up to this size goes as one MPI send, and a larger one as a flow.
+        self._small_bytes = 16 * inline_bytes + _HEADROOM
+        self._small_gpu_bytes = 2 * inline_bytes + _HEADROOM  # the same, if it has GPU tensors
         self.channel = Channel(
             self.team,
             self.order,
@@ -93,6 +103,10 @@ class Endpoint:
         copy: bool = False,
         on_unmapped: UnmappedCheck | None = None,
     ) -> Encoded:
+        """Encode a value for `send`. `what` names it in errors, as in "the result".
+
+        Large tensors are sent from where they lie, unless `copy` is set.
+        """
         size = 0
         try:
             encoded = data, parts = self.codec.encode(value, context, devices)
@@ -111,6 +125,7 @@ class Endpoint:
         except Exception as error:
             if came_from_handler(error) or type(error) is Unmapped:
                 raise
+            # The size is known only after pickling, so it was the copy that failed.
             if size and isinstance(error, MemoryError):
                 raise LimitError(
                     f"{self.label} has no memory for a copy of {what}, of {size:,} bytes. With "
@@ -132,7 +147,10 @@ class Endpoint:
     def _pack_gpu_tensors(
         self, value: object, encoded: Encoded, copy: bool, on_unmapped: UnmappedCheck | None
     ) -> int:
-        """Take in the tensors with a GPU at either end. Returns the size of the message."""
+        """Start copying out the tensors that are on a GPU at either end.
+
+        Return the size of the whole message. If that is over the limit, nothing has been started.
+        """
         data, parts = encoded
         assert parts is not None
         gpu_tensors, parts.gpu_tensors = parts.gpu_tensors, ()
@@ -151,6 +169,7 @@ class Endpoint:
         return size
 
     def decode(self, message: Message, what: str) -> Any:
+        """Return the value in a message. `what` names it in errors, as in "the result"."""
         if message.missing_bytes:
             raise self._no_memory(message, what, message.missing_bytes)
         if not message.is_intact:
@@ -162,7 +181,7 @@ class Endpoint:
         try:
             return codec.decode(message)
         except Shortage as error:
-            raise self._no_memory(message, what, 0, str(error)) from None
+            raise self._no_memory(message, what, size=0, lack=str(error)) from None
         except Exception as error:
             if came_from_handler(error):
                 raise
@@ -199,13 +218,15 @@ class Endpoint:
         devices: DeviceMap | None = None,
         label: Hashable = None,
     ) -> None:
-        lent = None
+        """Start to send an encoded value. This never waits, and the poller finishes the send."""
+        lent = None  # the ids of its RRefs; the channel releases them if the message never leaves
         if parts is not None:
             rrefs = []
             if parts.rrefs:
                 rrefs = [(rref._id, rref._owner) for rref in parts.rrefs]
                 self.rrefs.lend(lent := [rref_id for rref_id, _ in rrefs])
-            gpu_layout = (gpu_payload := parts.gpu_payload) and gpu_payload.describe()
+            gpu_payload = parts.gpu_payload
+            gpu_layout = None if gpu_payload is None else gpu_payload.describe()
             envelope = (
                 context,
                 creates,
@@ -241,9 +262,10 @@ class Endpoint:
         gpu_payload = parts.gpu_payload
         assert gpu_payload is not None
         if parts.loans:
-            terms = (parts.loans, parts.is_borrowed, lent, gpu_payload.ends)
-            self.channel.send_large(to, head, data, *terms)
-        else:
+            self.channel.send_large(
+                to, head, data, parts.loans, parts.is_borrowed, lent, gpu_payload.ends
+            )
+        else:  # the tensors go inside the message, which must wait for their copies from the GPU
             message = Delayed(
                 gpu_payload.is_ready, lambda: b"".join((head, data, *gpu_payload.inline))
             )
@@ -251,7 +273,10 @@ class Endpoint:
         self.scheduler.end_nap()
 
     def post(self, to: int, kind: int, number: int = 0, body: bytes = b"") -> None:
-        """Send a message that has no pickle."""
+        """Send a control message, which has no envelope and no pickle.
+
+        `number` goes where a call's id would, and is the id of a call or of a context.
+        """
         message = _pack_header(kind, 0, 0, 0, number) + body
         if not self.channel.send(to, message, None, kind not in wire.UNCOUNTED):
             self.scheduler.end_nap()
@@ -265,7 +290,10 @@ class Endpoint:
         copy: bool,
         devices: DeviceMap | None,
     ) -> None:
-        """Send a value to a label in a context. It is dropped unless that is live there."""
+        """Send a value to the thread that waits for it under `label`, in an autograd context.
+
+        The receiver drops it if that context is not live there.
+        """
         self._deliver(to, context_id, label, self.encode(value, "a delivery", None, devices, copy))
 
     @atomic_or_fatal
@@ -279,7 +307,11 @@ class Endpoint:
             delivery.set()
 
     def release_rrefs(self) -> list[Any]:
-        """Tell the ranks that must know of dropped RRefs. Returns values for the caller to drop."""
+        """Send a RELEASE for each RRef that is no longer held here.
+
+        Return the values of this rank that have thereby died. Their finalizers are users' code, so
+        the caller decides on which thread to drop them.
+        """
         releases, freed = self.rrefs.collect()
         for rank, rref_ids in releases.items():
             self.post(rank, wire.RELEASE, 0, marshal.dumps(rref_ids))
@@ -287,11 +319,13 @@ class Endpoint:
 
     @atomic_or_fatal
     def end_context(self, context_id: int) -> None:
+        """End an autograd context here, and on the ranks that this one has called in it."""
         if context := self.contexts.end(context_id):
             self._finish_context(context)
 
     def on_context_end(self, message: Message) -> None:
         if context := self.contexts.end(message.call_id):
+            # Freeing its graphs can run users' code, which a receive callback may not.
             self.scheduler.urgent.append((self._finish_context, context))
 
     def _finish_context(self, context: Context) -> None:

@@ -1,7 +1,9 @@
-"""Sends one call to several mailboxes, so that all of them see such calls in one order.
+"""Sends one call to several actors, so that it reaches all of them or none, in one order.
 
-The call is pickled, and there is credit for it everywhere, before any is sent: it reaches all or
-none. `_lock` is held while they are sent.
+The members of a group may meet in a collective inside the call. If only some of them got the call,
+or if they got two threads' calls in different orders, they would hang or mix up their data. So
+every copy is pickled, and has credit, before the first is sent. `_lock` is then held while all are
+sent.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError
 from mpirpc.rpc._calls.caller import Caller, SharedEncodings
 from mpirpc.rpc._handles.future import Args, Call, Kwargs
-from mpirpc.rpc._handles.rref import RRef
+from mpirpc.rpc._handles.rref import Address
 from mpirpc.rpc._serialization.codec import Encoded
 
 
@@ -27,7 +29,7 @@ class GroupCaller:
 
     def call(
         self,
-        addresses: Sequence[RRef[Any]],
+        addresses: Sequence[Address],
         function: object,
         args: Args,
         kwargs: Kwargs,
@@ -37,12 +39,13 @@ class GroupCaller:
         creates: bool = False,
         shared: SharedEncodings | None = None,
     ) -> list[Any]:
-        """Returns futures, or RRefs if it `creates`."""
+        """Call each actor. Return a future for each, or with `creates` an RRef for each."""
         shared = {} if shared is None else shared
         calls = [self._caller.new_call(it._owner, function, timeout, it) for it in addresses]
         encodings = [self._caller.encode(call, args, kwargs, copy, shared) for call in calls]
-        for call in calls if creates and len(calls) > 1 else ():
-            call.flags |= wire.IN_GROUP
+        if creates and len(calls) > 1:
+            for call in calls:
+                call.flags |= wire.IN_GROUP
         made = self._send(calls, encodings, creates)
         if isinstance(made, Call):
             raise DeadlineError(
@@ -54,11 +57,18 @@ class GroupCaller:
 
     @atomic_or_fatal
     def _send(self, calls: list[Call], encodings: list[Encoded], creates: bool) -> list[Any] | Call:
-        """Or else returns the call whose time ran out."""
+        """Send every call, and return their futures or RRefs.
+
+        If one times out waiting for credit, send none and return that call. An exception cannot say
+        so, since any that leaves this critical section ends RPC.
+        """
         window = self._caller.window
         for call in calls:
             if not (call.depth or window.await_credit(call)):
                 return call
         launch: Any = self._caller.create if creates else self._caller.launch
         with self._lock:
-            return [launch(*each, False) for each in zip(calls, encodings, strict=True)]
+            return [
+                launch(call, encoded, may_wait=False)
+                for call, encoded in zip(calls, encodings, strict=True)
+            ]

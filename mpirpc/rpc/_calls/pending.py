@@ -62,7 +62,7 @@ from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
 
-_SECONDS_TO_SAY_WHY = 0.1  # how long a timeout waits to hear whether its call has started
+_SECONDS_TO_SAY_WHY = 0.1  # how long an OVERDUE call waits for its callee's STATE
 _WHY_LATE = {
     wire.WAITING: ". The call had not started, and will still run.",
     wire.STARTED: ". The call had started.",
@@ -73,10 +73,12 @@ _WHY_LATE = {
 class Pending:
     def __init__(self, endpoint: Endpoint, on_timeout: Callable[[Call], None]) -> None:
         self.calls: dict[int, Call] = {}
-        # These hear each item and answer of a call, also once it has timed out. They are routes.
+        # By call id, a receive callback for the call's ITEMs and its answer. Streams and executors
+        # use these, since they need the answer even when the call is no longer in `calls`.
         self.listeners: dict[int, Callable[[Message], object]] = {}
         self.deadlines = Deadlines()
-        self.lost: dict[int, str] = {}  # for each such rank, words that read well after its name
+        # By rank, the reason as the rest of a sentence: "has shut down".
+        self.lost: dict[int, str] = {}
         self.on_broken = endpoint.on_broken
         self._endpoint, self._scheduler = endpoint, endpoint.scheduler
         self._lifetime, self._spans = endpoint.lifetime, endpoint.spans
@@ -84,6 +86,7 @@ class Pending:
         self._lock = threading.RLock()
 
     def watch_deadline(self, call_id: int, deadline: float) -> None:
+        """Have the poller time a call out, unless the call has been settled already."""
         with self._lock:
             if call_id in self.calls:
                 self.deadlines.add(call_id, deadline)
@@ -103,6 +106,7 @@ class Pending:
             listener(message)
 
     def on_state(self, message: Message) -> None:
+        """Act on the callee's reply to a CANCEL or an OVERDUE."""
         if (call := self.calls.get(message.call_id)) is None:
             return
         if message.body == wire.DROPPED:
@@ -116,6 +120,10 @@ class Pending:
 
     @atomic_or_fatal
     def ask_to_cancel(self, call: Call) -> Latch:
+        """Send CANCEL, unless that has been done. Return a latch for the callee's reply.
+
+        The latch is also set if the call is settled in any other way.
+        """
         with self._lock:
             is_first = call.cancel_reply is None
             cancel_reply = call.cancel_reply = call.cancel_reply or Latch()
@@ -130,7 +138,10 @@ class Pending:
         return self._scheduler.wait(latch, deadline)
 
     def _settle(self, call: Call, outcome: Message | Failure | None) -> bool:
-        """False if another thread has."""
+        """Store a call's outcome, wake its waiters, and see that its future will be completed.
+
+        Return False if another thread has settled the call first.
+        """
         try:
             if self.calls.pop(call.id, None) is None:
                 return False
@@ -146,20 +157,24 @@ class Pending:
             if call.cancel_reply is not None:
                 call.cancel_reply.set()
             if call.creates is not None:
-                call.function = call.context = None  # the RRef keeps its call
+                # Its RRef keeps the call, but need not keep these.
+                call.function = call.context = None
             elif call.on_settled is not None:
                 call.on_settled(call)
             elif call.future is not None and not call.is_awaited:
+                # Callbacks and a lent slot must not wait for someone to read the future.
                 if call.has_callbacks or call.lender is not None:
                     self._scheduler.urgent.append((self.complete, call))
                 else:
                     self._scheduler.settled.append(call)
             return True
         except BaseException:
-            self.calls[call.id] = call  # RPC fails as a whole now, which must reach its future
+            # RPC now fails as a whole. Put the call back, so that `close` fails its future too.
+            self.calls[call.id] = call
             raise
 
     def _fail(self, call: Call, kind: type[Exception], problem: str) -> bool:
+        """Settle a call with an error of this rank's own. Return False if it is settled already."""
         self.seal(call)
         failure = Failure.own(kind, f"{self._endpoint.label}: {problem}")
         if call.creates is not None and kind is DeadlineError:
@@ -172,8 +187,13 @@ class Pending:
         return True
 
     def seal(self, call: Call) -> None:
-        """The program may now change the arguments. If they are still being sent, that must fail
-        the call, and not reach its handler."""
+        """Guard a call's arguments, now that its caller has stopped waiting for it.
+
+        Large arguments are sent from the program's own memory, which the program may now change
+        while the send is still under way. Sealing takes a hash of that memory. If the hash differs
+        once the last byte has gone, the call fails on its callee, and the handler never sees the
+        mixture.
+        """
         if call.loans and self._endpoint.channel.is_lending(call.to):
             for loan in call.loans:
                 loan.seal()
@@ -209,6 +229,7 @@ class Pending:
         )
 
     def expire(self) -> None:
+        """Advance each call whose deadline has passed: to OVERDUE, or from there to SETTLED."""
         with self._lock:
             expired = self.deadlines.expire(time.monotonic())
         for call_id in expired:
@@ -220,7 +241,7 @@ class Pending:
                 self.watch_deadline(call_id, call.deadline)
 
     def abandon(self, call: Call) -> None:
-        """Fail a call whose callee is lost, or whose caller's RPC is over."""
+        """Fail a call because its callee is lost, or because RPC is over on this rank."""
         name, callee = name_of(call.function), self._endpoint.workers.label(call.to)
         if call.to in self.lost:
             self._fail(call, WorkerLostError, f"{callee} {self.lost[call.to]}, so {name} failed")
@@ -232,7 +253,7 @@ class Pending:
             self.complete(call)
 
     def close(self) -> None:
-        """Complete every future, once no thread of ours will."""
+        """Fail the remaining calls and complete every future, since the pool no longer will."""
         for call in self.calls.copy().values():
             self.abandon(call)
         settled: list[Any] = [*self._scheduler.settled.copy()]
@@ -244,7 +265,10 @@ class Pending:
 
     @interruptible
     def read(self, message: Message | Failure | None) -> tuple[Any, Failure | None]:
-        """The value of a call's outcome, or else its failure."""
+        """Unpickle a call's outcome. Return (the value, None), or (None, the failure).
+
+        Raise if a result cannot be unpickled. An exception that cannot be becomes a RemoteError.
+        """
         if not isinstance(message, Message):
             return None, message
         if message.kind == wire.RESULT:
@@ -264,8 +288,12 @@ class Pending:
 
     @atomic_or_fatal
     def await_future(self, call: Call, deadline: float | None = None) -> bool:
-        """Poll for a call's answer, and complete its future here if that is safe."""
-        # Callbacks may block, or want the waiter's locks; inference mode would mark the tensors.
+        """Wait for a call to be settled, and complete its future on this thread if that is safe.
+
+        Return False if the deadline came first.
+        """
+        # Leave it to the pool if the future has callbacks, which may block or need the locks that
+        # this thread holds. Likewise in inference mode, which would mark the result's tensors.
         completes_here = not (call.has_callbacks or torch.is_inference_mode_enabled())
         try:
             if not call.done:
@@ -291,19 +319,22 @@ class Pending:
 
     @atomic_or_fatal
     def expect_callback(self, call: Call) -> None:
+        """Note that a call's future gets a callback, so that only the pool may complete it."""
         call.has_callbacks = True
         if call.done:
             self._complete_elsewhere(call)
 
     def _complete_elsewhere(self, call: Call) -> None:
+        """Have the pool complete a call's future, or do it here if the pool has ended."""
         self._scheduler.submit(self.complete, call)
         if self._lifetime.is_over:
             self.complete(call)
 
     def complete(self, call: Call | PostponedWork) -> None:
-        """Complete a settled call's future, unless another thread has.
+        """Complete a settled call's future, unless another thread has. Or run postponed work.
 
-        After a signal's exception the call is as it was, and the caller must try again.
+        If a signal's exception stops this, the call is left as it was, and the caller of this
+        method must see that it is tried again.
         """
         if isinstance(call, PostponedWork):
             work, call.future = call.future, None
@@ -316,6 +347,8 @@ class Pending:
                 future, call.future = call.future, None
             if future is None:
                 return
+            # The future's callbacks run in the call's autograd context. They hold no slot, and the
+            # calls that they make count as nested.
             recording.context, local.depth, local.handler = call.context, call.depth or 1, None
             if torch.is_grad_enabled():
                 self._resolve(future, call)
@@ -339,17 +372,19 @@ class Pending:
             self._scheduler.reclaim_slot(call.lender)
 
     def _resolve(self, future: Future[Any], call: Call) -> None:
+        """Unpickle a call's outcome into its future, which runs the future's callbacks."""
         try:
+            # This is `try_read`, spelled out to save a Python call for every future.
             value, failure = self.read(call.outcome)
         except (SerializationError, LimitError) as error:
             value, failure = None, Failure.own(type(error), str(error))
         message, future._call, call.outcome = call.outcome, None, None
-        if AnyFuture.done(future):  # by the user's own `set_result`
+        if AnyFuture.done(future):  # the user has called `set_result` on it
             return
         if failure is None:
             if type(message) is Message and (tensors := message.on_gpu):
                 on_each_read(future, lambda _: streams.claim(tensors))
-            del message  # with its buffers, before any callback runs
+            del message  # free its buffers before any callback runs
             AnyFuture.set_result(future, value)
             return
         if not (self._lifetime.is_over or future._is_cancelled):

@@ -1,4 +1,8 @@
-"""A call on its callee, and what other packages provide to run calls in their own way."""
+"""`Request`, a call as its callee sees it, and the interfaces of actors and streams to the callee.
+
+Actors and streams are built on top of this package. These protocols let `Callee` use them without
+importing them.
+"""
 
 from __future__ import annotations
 
@@ -12,32 +16,41 @@ from mpirpc.rpc._handles.rref_table import OwnedValue
 
 
 class DeferredReply:
-    """What a function of ours returns if it will see to the answer itself."""
+    """Returned by one of mpirpc's own functions that will call `Callee.answer` itself, later."""
 
 
 class Mailbox(Protocol):
-    """Takes the calls that are addressed to it, in place of the scheduler."""
+    """An actor's queue. It takes the calls that are addressed to it, in place of the scheduler."""
 
-    plain_streams: set[Any]  # paused streams, whose `break_off(error)` it calls at its end
+    # Its open plain generators; it calls their `break_off(error)` at its end.
+    plain_streams: set[Any]
 
     def accept(self, request: Request) -> bool:
-        """Queue it, and run no user's code. False leaves it to the pool."""
+        """Queue a request, from a receive callback. Return False if the actor has ended."""
 
     def resolve(self, function: Any) -> Callable[..., Any]:
-        """What to run, given what the caller named."""
+        """Return what to run for a request's target, which is usually the name of a method."""
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], is_call: bool) -> None:
-        """Start a task, from a call that it runs. `shutdown` waits for it if it `is_call`."""
+        """Start a task on the actor's event loop, from the actor's own thread.
+
+        A graceful shutdown waits for the task only if it `is_call`.
+        """
 
     @property
-    def has_queue(self) -> bool: ...
+    def has_queue(self) -> bool:
+        """Whether any call is waiting for its turn."""
 
     @property
-    def has_ended(self) -> bool: ...
+    def has_ended(self) -> bool:
+        """Whether the actor runs nothing any more."""
 
 
 class StreamListener(Protocol):
-    """Hears what a caller says of a call that has started. It must run no user's code."""
+    """A stream's producer, which is told of the consumer's CANCEL and TAKEN messages.
+
+    Its methods are called from receive callbacks, so they must run no users' code.
+    """
 
     def on_cancel(self) -> None: ...
 
@@ -45,16 +58,18 @@ class StreamListener(Protocol):
 
 
 class Request:
-    """A call from its arrival to its answer."""
+    """A call on its callee, from its arrival to its answer."""
 
-    anchor: object = None  # the RRef that keeps the mailbox alive
+    anchor: object = None  # the actor's RRef, which keeps the actor alive until this is answered
     stream_listener: StreamListener | None = None
-    is_cancelled = False
+    is_cancelled = False  # its caller has sent CANCEL, which `mpirpc.cancelled()` reports
     is_abandoned = False  # its caller waits no longer
-    began = 0.0
+    began = 0.0  # when its function was called
 
     def __init__(self, message: Message) -> None:
-        self.unread = [message]  # whoever pops it decides: the call starts, or is cancelled
+        # The thread that starts the request and the one that cancels it both try to pop the
+        # message. A pop is atomic, so exactly one of them succeeds, without a lock.
+        self.unread = [message]
         self.key = self.source, self.call_id = message.source, message.call_id
         self.kind, self.flags, self.depth = message.kind, message.flags, message.depth
         self.devices = message.envelope.devices
@@ -62,14 +77,18 @@ class Request:
         self.context: Context | None = None
         self.owned: OwnedValue | None = None  # for `remote`, where the result goes
         self.mailbox: Mailbox | None = None
-        self.resume: Callable[[], object] | None = None  # what a `continuation` runs
+        self.resume: Callable[[], object] | None = None  # for a `continuation`, what it runs
+        # The rest is what `_protocol/admission.py` describes as a `Handler`.
         self.is_running = False
         self.is_async = False
         self.waits = 0
-        self.seconds = 0.0  # in the function itself
+        self.seconds = 0.0
 
     def continuation(self, resume: Callable[[], object], function: object) -> Request:
-        """More work for a call that has started, which waits for a turn of its own."""
+        """Return a request that runs `resume()` for this call, and queues as a new call does.
+
+        A stream uses one for each turn of its generator. `function` names it in `diagnose`.
+        """
         made = object.__new__(Request)
         made.unread, made.resume, made.function, made.mailbox = [], resume, function, self.mailbox
         made.key = made.source, made.call_id = self.key

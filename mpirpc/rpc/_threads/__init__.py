@@ -1,1 +1,1 @@
-"""Which thread polls, which runs a handler, and how they wake each other."""
+"""RPC's threads: which one polls, which one runs a handler, and how they wake each other."""

@@ -1,4 +1,4 @@
-"""How one thread wakes another."""
+"""The two objects with which one thread wakes another. Neither needs a lock around it."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ from mpirpc._process.interrupts import deliver, held, interruptible
 
 
 class Wakeup:
-    """One thread sleeps on this. A ring that comes first ends the next sleep at once.
+    """An alarm on which one thread sleeps, and which any thread may ring.
 
-    It is a bare lock because `SimpleQueue.get` waits for ever if the thread loses its core for the
-    length of the timeout, and `Event` is several times slower.
+    A ring that comes before the sleep is remembered, and ends that sleep at once. So a sleeper must
+    check its own condition again whenever it wakes.
+
+    This is a bare lock, because the two obvious choices fail. `threading.Event` is several times
+    slower. `SimpleQueue.get` waits for ever if its thread loses the core for the length of the
+    timeout.
     """
 
     __slots__ = ("_silent",)
@@ -23,18 +27,23 @@ class Wakeup:
     def ring(self) -> None:
         try:
             self._silent.release()
-        except RuntimeError:  # it is ringing already
+        except RuntimeError:  # it has been rung already
             pass
 
     @interruptible
     def sleep(self, seconds: float | None) -> None:
+        """Sleep until a ring, or for at most `seconds`. A signal's handler may raise here."""
         if held:
             deliver()
         self._silent.acquire(True, -1 if seconds is None else max(seconds, 0))
 
 
 class Latch:
-    """Something to wait for, that happens once."""
+    """An event that happens once, such as the end of a call.
+
+    It has no `wait` of its own, since a waiting thread should poll for messages meanwhile. Wait for
+    it with `Scheduler.wait`, which adds the thread's `Wakeup` to `sleepers` before it sleeps.
+    """
 
     __slots__ = ("done", "sleepers")
 

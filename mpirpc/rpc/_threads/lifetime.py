@@ -1,7 +1,11 @@
-"""Whether one `init_rpc` still works, and why not.
+"""The lifetime of one `init_rpc`: whether it has ended and why, and the work that ends with it.
 
-An exception that leaves a step of sending or polling halfway may have lost a message. RPC never
-goes on from there: it fails on this rank, as a whole, and every later call says why.
+Sending and polling happen in critical sections, which hold signals back (see
+`_process/interrupts.py`). Another exception, such as a RecursionError, can still leave one halfway,
+and a message may then have been lost. To go on would risk a hang or a wrong result. So RPC fails as
+a whole on this rank, and every later call says why.
+
+There is no lock: `is_over` and `failure` are set once, and any thread may read them.
 """
 
 from __future__ import annotations
@@ -17,18 +21,21 @@ from mpirpc.rpc._threads.events import Wakeup
 class Lifetime:
     def __init__(self) -> None:
         self.is_over = False
-        self.failure: BaseException | None = None
-        self.supervisor = Wakeup()
+        self.failure: BaseException | None = None  # the exception that broke a critical section
+        self.supervisor = Wakeup()  # the scheduler's supervisor thread sleeps on this
 
     def on_broken(self, error: BaseException) -> None:
-        """Leaves the rest to the supervisor, since this thread may be out of stack."""
+        """End RPC, because an exception has left a critical section halfway.
+
+        The supervisor does the closing, since this thread may be out of stack.
+        """
         if not self.is_over:
             self.failure, self.is_over = error, True
             self.supervisor.ring()
 
     @property
     def ending(self) -> str:
-        """How it ended. This reads well after "RPC"."""
+        """How RPC ended, as the rest of a sentence that begins with "RPC"."""
         if self.failure is None:
             return "has been shut down"
         return f"has failed, since {self.failure!r} stopped it halfway through sending or polling"
@@ -40,7 +47,7 @@ class Lifetime:
 
 
 def not_running(last: Lifetime | None) -> MpirpcError:
-    """The error for a use of RPC while it does not run."""
+    """Return the error for using RPC while it is not running, given the latest lifetime if any."""
     if ending.is_forked():
         state = "a forked child, such as a DataLoader worker, cannot make calls"
     elif last is None:
@@ -53,26 +60,31 @@ def not_running(last: Lifetime | None) -> MpirpcError:
 
 
 class BackgroundWork:
-    """Such as an actor. Any thread may call these, and only `join` may run users' code or wait."""
+    """Work that the scheduler does not see, and that must end with its `init_rpc`.
+
+    Actors, streams, executors and the loop for `async def` handlers are such work. Each puts itself
+    in `Endpoint.background_work`, where `shutdown`, `diagnose` and `stats` find it. Any thread may
+    call these methods, and only `join` may wait or run users' code.
+    """
 
     @property
     def is_idle(self) -> bool:
-        """Whether a graceful shutdown may end now."""
+        """Whether this has nothing under way that a graceful shutdown must wait for."""
         return True
 
     def records(self) -> Iterable[Record]:
-        """TraceRows for `diagnose`."""
+        """Return what `diagnose` should say about this."""
         return ()
 
     def counts(self) -> Mapping[str, int]:
-        """What to add to `stats`."""
+        """Return the numbers to add to those of `stats`."""
         return {}
 
     def lose(self, rank: int) -> None:
-        """A worker has been lost."""
+        """React to the loss of a worker."""
 
     def stop(self) -> None:
-        """RPC is over."""
+        """Begin to end, because RPC is over."""
 
     def join(self, seconds: float) -> None:
-        """After `stop`, clear up, and wait about so long for that."""
+        """After `stop`, finish cleaning up. Wait about `seconds` at most."""

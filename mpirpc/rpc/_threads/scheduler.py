@@ -1,14 +1,35 @@
-"""Decides which thread polls, and which runs a handler. Hand-offs are most of a small call's cost.
+"""Decides which thread polls MPI, and which thread runs each handler.
 
-One pool thread at a time is the poller: it polls, and runs what arrives on its own stack. When a
-task holds it up, another takes over: at once if the task waits in one of our calls, and otherwise
-after a tick of the supervisor. A thread that waits for an answer polls for it for a short while,
-and so does one that is making call after call; the poller then stands back, since two threads that
-both use MPI fight for the GIL. A caller runs nobody else's task: it may hold the user's locks.
+The obvious design has one thread that polls, and that hands each message to a worker thread or to
+the caller that waits for it. But such hand-offs between threads, and not MPI, would be most of the
+cost of a small call. So here the thread that receives a message also acts on it, if that is safe.
 
-`_lock` guards admission and who is the poller. `_poll_lock` is held while bytes move, never while
-users' code runs. A thread sleeps on a `Wakeup`, and rechecks when it rings. The user's own threads
-come here only inside a step, which holds signals back; `wait` is one.
+    who polls?                  what arrives goes to        who takes it from there?
+
+    the poller -----+      +--> urgent  (needs no slot) --+--> the poller, on its own stack,
+                    |      +--> nested  (needs a slot) ---+    or other threads of the pool
+                    +-poll-+--> fresh   (needs a slot) ---+    while tasks are slow
+                    |      |
+    a caller that --+      +--> settled (answered calls) ----> the caller that waits for one,
+    waits                                                      or else the poller
+
+    the supervisor ---> appoints a new poller, when a task has held the old one for a tick
+
+One thread of the pool at a time is the *poller*. It polls, and runs each task that arrives on its
+own stack. If the task takes long, another thread must take over the polling. That happens at once
+if the task waits in one of our calls. If it computes, or blocks elsewhere, the *supervisor* thread
+notices after a millisecond.
+
+A thread that waits for an answer polls for it for a short while, and so does a thread that is
+making call after call. Meanwhile the poller sleeps, because two threads that both use MPI fight for
+the GIL. A caller never runs a task, since it may hold locks of the user's that the task needs. It
+leaves the task in its queue, and wakes the poller.
+
+`_lock` guards admission, the pool's threads, and which of them is the poller. `_poll_lock` is held
+while a thread polls, and never while users' code runs. The queues are deques, to which any thread
+may append without a lock. The times that steer spinning and napping are only hints, and are not
+guarded either; `_protocol/pacing.py` has their figures. The user's own threads enter this file only
+inside a critical section, which holds signals back. `wait` is one.
 """
 
 from __future__ import annotations
@@ -37,37 +58,49 @@ from mpirpc.rpc._threads.thread_state import local, run_as_callback
 
 _T = TypeVar("_T")
 
-_DRAINED = 256
-_LOOKS, _EAGER_LOOKS = 2, 32  # for a message, in one poll; the more on a core of our own
-_LONGEST_SLEEP = 1.0  # the supervisor's, since a thread that is out of stack cannot ring
+_DRAINED = 256  # the most polls in one `drain`
+# How often one poll probes for a message. The larger number is for spinning on a core that no other
+# thread wants.
+_LOOKS, _EAGER_LOOKS = 2, 32
+# The supervisor wakes by itself this often, since a thread that is out of stack cannot wake it.
+_LONGEST_SLEEP = 1.0
 
 _now = time.monotonic
 _yield_core = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, always gives up the GIL too
 
-_SHORT_INTERVAL = 0.0001
-_usual_interval: list[float] = []
+_SHORT_INTERVAL = 0.0001  # the interpreter's switch interval while the poller is starved of the GIL
+_usual_interval: list[float] = []  # the interval to restore; empty unless it has been shortened
 
 
 class Settled(Protocol):
+    """An entry of `Scheduler.settled`: a call whose future has yet to be completed."""
+
     @property
     def future(self) -> object:
-        """None once a thread has begun to complete it."""
+        """None once a thread has begun to complete it, so that the entry can be skipped."""
 
 
 class Pollable(Protocol):
+    """What the scheduler drives. The `Agent` is the implementation."""
+
     handle: Callable[..., None]  # runs a request
     complete: Callable[..., None]  # completes a settled call's future
-    wants_polling: Callable[[float], bool]  # given the time, says whether to poll without naps
+    wants_polling: Callable[[float], bool]  # given the time: is a large transfer moving?
 
     def poll(self, looks: int) -> bool:
-        """Move bytes, and route at most one message or batch. True if one arrived."""
+        """Move bytes, and pass at most one message or batch to its receive callback.
 
-    def needs_housekeeping(self, now: float) -> bool: ...
+        Return True if one arrived.
+        """
 
-    def keep_house(self, _: None) -> None: ...
+    def needs_housekeeping(self, now: float) -> bool:
+        """Return whether `keep_house` should be queued as a task now."""
+
+    def keep_house(self, _: None) -> None:
+        """Act on deadlines that have passed, on lost workers, and on dropped RRefs."""
 
     def on_failure(self) -> None:
-        """Close, since a step has broken."""
+        """Close RPC, because an exception has broken a critical section."""
 
 
 class Scheduler:
@@ -80,23 +113,35 @@ class Scheduler:
         self._poll_lock = threading.Lock()
         self.admission = Admission(slots, max_waiting)
         self.nested, self.fresh = self.admission.nested, self.admission.fresh
-        self.urgent: deque[tuple[Callable[[Any], object], Any]] = deque()  # these need no slot
-        self.settled: deque[Settled] = deque()  # calls that a polling caller will likely complete
-        self.handlers: dict[Handler, float] = {}  # those admitted, with the time when each began
-        self._active = 0  # tasks of any kind that have started
+        # Tasks that need no slot, each as a function and its argument. They run first.
+        self.urgent: deque[tuple[Callable[[Any], object], Any]] = deque()
+        # Calls whose futures are yet to be completed. A polling caller will likely do that itself,
+        # so the pool takes them only when no caller is polling, or when they have waited long.
+        self.settled: deque[Settled] = deque()
+        self.handlers: dict[Handler, float] = {}  # the admitted handlers, and when each began
+        self._active = 0  # tasks of any kind that have started and not ended
+        self._is_slow = False  # the last task was slow, so queued tasks get threads of their own
+        self._has_held_back = False  # the warning about max_waiting_handlers has been given
+
+        # A thread of the pool is known by the Wakeup on which it sleeps.
         self._threads: dict[Wakeup, threading.Thread] = {}
-        self._idle: dict[Wakeup, None] = {}
-        self._sleeping_waiters: set[Wakeup] = set()
+        self._idle: dict[Wakeup, None] = {}  # an ordered set; the last to arrive is woken first
         self._poller: Wakeup | None = None
-        self._poller_task: object = None
-        self._poller_began = 0.0
-        self._spinner: Latch | None = None
-        self._is_slow = False  # tasks have been taking long, so waiting ones get threads at once
-        self._is_napping = self._supervisor_sleeps = self._has_held_back = False
-        self._active_at = _now()
-        self._spin_until = self._caller_polls_until = self._drain_at = self._calling_since = 0.0
-        self._shared_until = self._crowded_until = 0.0
+        self._poller_task: object = None  # the task that the poller is running, if any
+        self._poller_began = 0.0  # when that task began
+        self._is_napping = False  # the poller is in a nap that is long enough to be worth ending
+        self._supervisor_sleeps = False  # it must be woken when the poller begins a task
+        self._spinner: Latch | None = None  # what the one waiter that is polling waits for
+        self._sleeping_waiters: set[Wakeup] = set()  # the waiters that have stopped polling
+
+        self._active_at = _now()  # the latest traffic, from which the length of a nap follows
         self._next_is_soon_until = 0.0  # a message that comes by then starts the poller spinning
+        self._spin_until = 0.0  # the poller polls without naps until then
+        self._caller_polls_until = 0.0  # the poller leaves the polling to a caller until then
+        self._calling_since = 0.0  # when that caller's run of calls began
+        self._drain_at = 0.0  # when that caller next polls
+        self._shared_until = 0.0  # another thread wants this core, so yield after each poll
+        self._crowded_until = 0.0  # yielding has lost a time slice, so sleep instead
         self._supervisor = threading.Thread(
             target=self._supervise, name="mpirpc-supervisor", daemon=True
         )
@@ -108,12 +153,16 @@ class Scheduler:
             self._poller = self._wake_thread()
 
     def stop(self, wait: float) -> None:
-        """Once the lifetime is over. Threads are joined, except those in a task after `wait`."""
+        """End the threads, once the lifetime is over.
+
+        A thread that is still in a task after `wait` seconds is left behind.
+        """
         with self._lock:
             threads = {self._lifetime.supervisor: self._supervisor, **self._threads}
             self.nested.clear()
             self.fresh.clear()
-        # A broken step may have left it locked.
+        # Let a poll that is under way finish. After a failure, do not wait long, since the broken
+        # critical section may have left the lock held.
         if self._poll_lock.acquire(True, -1 if self._lifetime.failure is None else 0.2):
             self._poll_lock.release()
         for wakeup in [*threads, *self._sleeping_waiters.copy()]:
@@ -130,7 +179,8 @@ class Scheduler:
             return not (self._active or self.urgent or self.settled or self.nested or self.fresh)
 
     def submit(self, function: Callable[[_T], object], argument: _T) -> None:
-        """Queue a task that needs no slot, from any thread."""
+        """Queue a task that needs no slot, and see that a thread runs it. Any thread may call
+        this."""
         self.urgent.append((function, argument))
         self.wake_poller()
 
@@ -139,20 +189,24 @@ class Scheduler:
         self.urgent.append((functools.partial(run_as_callback, function), argument))
 
     def end_nap(self) -> None:
-        """A message is on its way out or back."""
+        """Have the poller poll now, since a message is waiting to leave or an answer is due."""
         self._active_at = _now()
         if self._is_napping and (poller := self._poller) is not None:
             self._is_napping = False
             poller.ring()
 
     def caller_polls(self) -> None:
-        """A caller is at work on its futures, so it polls in place of the poller."""
+        """Let this thread poll in place of the poller, since it is starting or reading many calls.
+
+        Each use keeps the poller asleep a little longer, so that it does not take the GIL from this
+        thread. In return, this thread now and then takes in all that has arrived.
+        """
         now = _now()
         self._caller_polls_until = now + NEXT_CALL
         if self._is_napping:
             self.end_nap()
-        if now > self._drain_at:  # a poll at every call would add a quarter to its time
-            self._caller_polls_until = now + LONGEST_TICK
+        if now > self._drain_at:  # polling at every call would make calls a quarter slower
+            self._caller_polls_until = now + LONGEST_TICK  # for as long as the drain may take
             if now > self._drain_at + TICK:
                 self._calling_since = now
             self.drain()
@@ -172,7 +226,7 @@ class Scheduler:
                 self._poller.ring()
 
     def lend_slot(self, handler: Handler) -> None:
-        """A handler begins to wait for something, and holds no slot until `reclaim_slot`."""
+        """Free a handler's slot while it waits for something, until `reclaim_slot`."""
         with self._lock:
             if self.admission.lend(handler) and (self.nested or self.fresh):
                 self.wake_poller()
@@ -184,7 +238,13 @@ class Scheduler:
     def wait_in_critical_section(
         self, latch: Latch, deadline: float | None, began: float | None = None
     ) -> bool:
-        """Wait on any thread. False if the deadline came first. A call gives when it `began`."""
+        """Wait until the latch is set. Return False if the deadline comes first.
+
+        Any thread may call this from inside a critical section; elsewhere, call `wait`. A handler
+        holds no slot meanwhile. One waiter at a time polls before it sleeps, and the others sleep
+        at once. A caller that waits for its answer gives the time at which it `began` to encode the
+        call, since the answer to a large call is worth a longer spin.
+        """
         handler = local.handler
         if handler is not None:
             self.lend_slot(handler)
@@ -206,6 +266,11 @@ class Scheduler:
     wait = atomic_or_fatal(wait_in_critical_section)
 
     def _spin(self, latch: Latch, deadline: float | None, packed_from: float | None) -> None:
+        """Poll until the latch is set, or until the waiter had better sleep.
+
+        That is when the spin has lasted long enough, when a task has arrived that the pool must
+        run, or when a signal's handler is due, which can run only in the sleep.
+        """
         began = _now()
         while not (latch.done or (held and is_due())):
             if self.poll(_EAGER_LOOKS if began > self._shared_until else _LOOKS):
@@ -223,10 +288,12 @@ class Scheduler:
                 return
 
     def _pause(self, now: float, since: float) -> None:
-        """Let others run between two polls, unless the wait is young and nobody wants the core.
+        """Let other threads run between two polls of a spin that began at `since`.
 
-        Yielding to a process that computes loses a whole time slice, while a sleeper that wakes
-        gets its core back at once. So after such a loss, sleep for a while instead.
+        Early in a spin this does nothing, unless another thread has lately wanted the core. Later
+        it yields the core. But yielding to a process that computes loses a whole time slice,
+        whereas a thread that wakes from a sleep gets its core back at once. So after such a loss,
+        this sleeps in place of yielding for a while.
         """
         if now < self._crowded_until:
             time.sleep(pacing.SHORTEST_SLEEP)
@@ -239,6 +306,7 @@ class Scheduler:
                 self._shared_until = now + lost + TICK
 
     def _sleep_on(self, latch: Latch, deadline: float | None) -> bool:
+        """Leave the polling to the poller, and sleep. Return False if the deadline comes first."""
         if self._spinner is latch:
             self._spinner = None
         wakeup = Wakeup()
@@ -261,22 +329,29 @@ class Scheduler:
                 latch.sleepers = tuple(other for other in latch.sleepers if other is not wakeup)
 
     def poll(self, looks: int = _LOOKS) -> bool:
+        """Poll once. Return False if nothing arrived, or if another thread is polling."""
         if not self._poll_lock.acquire(False):
             return False
         try:
             return not self._lifetime.is_over and self._work.poll(looks)
         except BaseException as error:
-            self.on_broken(error)  # before another thread can poll
+            # Do this while the lock is held, so that no other thread polls the broken channel.
+            self.on_broken(error)
             raise
         finally:
             self._poll_lock.release()
 
     def drain(self) -> None:
+        """Take in the messages that have arrived, without running any task."""
         for _ in range(_DRAINED):
             if not self.poll():
                 return
 
     def _wake_thread(self) -> Wakeup | None:
+        """Wake an idle thread or start a new one, and return its Wakeup. `_lock` must be held.
+
+        Return None if RPC is over.
+        """
         if self._lifetime.is_over:
             return None
         if self._idle:
@@ -302,24 +377,30 @@ class Scheduler:
         self._poller = self._wake_thread()
 
     def _run(self, me: Wakeup) -> None:
+        """The main loop of a thread of the pool."""
         try:
-            with self._lock:  # until whoever started this thread has said what it is for
+            # The thread that started this one holds the lock until it has set `_poller`.
+            with self._lock:
                 pass
             while not self._lifetime.is_over:
                 if self._poller is me:
                     self._be_poller(me)
                     continue
-                # Quick tasks are best left to one thread.
+                # While the poller is in a quick task, it is faster to leave the next one to it too.
                 is_needed = self._is_slow or self._poller_task is None
                 if not (is_needed and self._run_task(me)) and not self._idle_until_needed(me):
                     return
-        except SystemExit:  # from `stragglers`
+        except SystemExit:  # `shutdown.py` raises this in abandoned handlers as the process exits
             pass
         except BaseException:
             traceback.print_exc()
             library.abort(1, "the thread that serves RPC failed")
 
     def _idle_until_needed(self, me: Wakeup) -> bool:
+        """Sleep until another thread wakes this one.
+
+        Return False if enough threads are idle already, so that this one should end.
+        """
         with self._lock:
             if self._poller is me or self._lifetime.is_over:
                 return True
@@ -332,8 +413,10 @@ class Scheduler:
         return True
 
     def _be_poller(self, me: Wakeup) -> None:
+        """Poll and run tasks, until another thread is made the poller."""
         work, lifetime, tick_at = self._work, self._lifetime, 0.0
-        free_at = busy_since = _now()
+        free_at = _now()  # when `settled` was last empty, or no caller was polling
+        busy_since = free_at  # when the callers' current run of polling began
         while self._poller is me and not lifetime.is_over:
             now = _now()
             if now > tick_at:
@@ -341,6 +424,7 @@ class Scheduler:
                 self._tick(now)
             if (self.urgent or self.nested or self.fresh) and self._run_task(me):
                 continue
+            # While a caller polls, sleep. Only complete the futures that it has left for too long.
             if self._spinner is not None or now < self._caller_polls_until:
                 self._active_at = now
                 if now - free_at > pacing.LONGEST_DEFERRAL and self._complete_next(me):
@@ -356,7 +440,8 @@ class Scheduler:
             if self.settled and self._complete_next(me):
                 continue
             if self.poll(_EAGER_LOOKS if self._shared_until < now < self._spin_until else _LOOKS):
-                # Spinning takes the GIL from the rank's own work, so it must be paying its way.
+                # Spinning takes the GIL from the rank's own work, so spin only if this message has
+                # come soon after the previous one.
                 self._spin_until = now + SPIN if now < self._next_is_soon_until else 0.0
                 self._active_at, self._next_is_soon_until = now, now + SPIN
                 if self._is_slow:
@@ -370,8 +455,9 @@ class Scheduler:
                 self._nap(me, pacing.nap(now - self._active_at))
 
     def _tick(self, now: float) -> None:
+        """Do the poller's periodic work, even when it never runs out of tasks."""
         if self.nested or self.fresh:
-            self.drain()  # answers must leave, and releases arrive, while a long queue is run
+            self.drain()  # sends must advance, and releases arrive, while a long queue is run
             if self.admission.is_holding_back:
                 self._on_holding_back(now)
         if self._work.needs_housekeeping(now):
@@ -380,20 +466,24 @@ class Scheduler:
     def _on_holding_back(self, now: float) -> None:
         with self._lock:
             self.admission.raise_limit_if_stuck(now)
-            is_news, self._has_held_back = not self._has_held_back, True
-        if is_news:
+            is_first_time, self._has_held_back = not self._has_held_back, True
+        if is_first_time:
             log.warning(
                 "%s: %d handlers are waiting, and max_waiting_handlers in Options is %d. Further "
                 "calls start as those end, or slowly if none does.",
-                *(self._label, self.admission.waiting, self.admission.max_waiting),
+                self._label,
+                self.admission.waiting,
+                self.admission.max_waiting,
             )
 
     def _complete_next(self, me: Wakeup) -> bool:
+        """Complete the future of the oldest settled call. Return False if there was none."""
         with self._lock:
             while self.settled and self.settled[0].future is None:
                 self.settled.popleft()
             if not self.settled:
                 return False
+            # Append first, so that `Pending.close` always finds the call in one of the two queues.
             self.urgent.append((self._work.complete, self.settled[0]))
             self.settled.popleft()
         return self._run_task(me)
@@ -403,10 +493,11 @@ class Scheduler:
         self._is_napping, due = seconds > NEXT_CALL, _now() + seconds
         me.sleep(seconds)
         self._is_napping = False
-        if _now() - due > TICK:  # another thread kept the GIL
+        if _now() - due > TICK:  # the nap ended late, so another thread is keeping the GIL
             _shorten_switch_interval()
 
     def _run_task(self, me: Wakeup) -> bool:
+        """Run the next task on this thread. Return False if none may start."""
         handler, handle, began = None, self._work.handle, _now()
         with self._lock:
             if self.urgent:
@@ -422,7 +513,7 @@ class Scheduler:
                 if self._supervisor_sleeps:
                     self._supervisor_sleeps = False
                     self._lifetime.supervisor.ring()
-            is_request = task[0] is handle  # with or without a slot
+            is_request = task[0] is handle  # whether or not it needs a slot
             if self._is_slow and is_request and (self.urgent or self.admission.can_start()):
                 self._wake_thread()
         try:
@@ -432,7 +523,8 @@ class Scheduler:
         except Exception:
             log.exception("an RPC task failed")
         ended = _now()
-        # Not a request's whole time: threads that queue for the GIL would keep each other busy.
+        # Count only a request's time in the user's function. Its whole time includes waiting for
+        # the GIL, so several threads would make each other look slow, and all stay in use.
         seconds = task[1].seconds if is_request else ended - began
         del task
         with self._lock:
@@ -444,7 +536,8 @@ class Scheduler:
             if self._poller is me:
                 self._poller_task = None
             elif self._poller_task is None:
-                self._poller = me  # awake, unlike the thread that took over
+                # Take the role back, since this thread is awake and the other may nap.
+                self._poller = me
             if is_request:
                 self._active_at = ended
                 self._next_is_soon_until = ended + pacing.spin(ended - began - seconds)
@@ -453,6 +546,10 @@ class Scheduler:
         return True
 
     def _supervise(self) -> None:
+        """The supervisor's loop: replace a poller that a task holds up, and close a failed RPC.
+
+        While the poller is idle the supervisor sleeps, and `_run_task` wakes it.
+        """
         lifetime, quick_since = self._lifetime, _now()
         while not lifetime.is_over:
             with self._lock:
@@ -470,6 +567,12 @@ class Scheduler:
 
 
 def _shorten_switch_interval() -> None:
+    """Get the poller its turns at the GIL, while another thread is busy in pure Python.
+
+    Each MPI call gives up the GIL, and winning it back from such a thread takes a whole switch
+    interval, 5 ms by default. One message needs several MPI calls. So the interval is shortened
+    while the poller is awake, and restored before it naps.
+    """
     interval = sys.getswitchinterval()
     if interval > 2 * _SHORT_INTERVAL:
         _usual_interval[:] = [interval]
@@ -479,4 +582,4 @@ def _shorten_switch_interval() -> None:
 def _restore_switch_interval() -> None:
     usual, _usual_interval[:] = _usual_interval[:], []
     if usual and sys.getswitchinterval() <= _SHORT_INTERVAL:  # unless the user has set another
-        sys.setswitchinterval(usual[0] + 1e-9)  # it is rounded down to microseconds
+        sys.setswitchinterval(usual[0] + 1e-9)  # Python rounds it down to whole microseconds

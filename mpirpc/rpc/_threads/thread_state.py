@@ -1,4 +1,11 @@
-"""The request that the current thread is running."""
+"""The state that belongs to a thread: the request that it runs, and torch's modes.
+
+torch keeps grad mode, inference mode, autocast, the default device and the current streams for each
+thread. But handlers share the threads of the pool, and so do coroutines and generators, which may
+even pause inside a `with torch.no_grad()` block. None of them may leave its modes to whatever runs
+next on the thread. So the modes are reset after a handler that has changed them, and each coroutine
+or generator carries its own in a `TorchModes`.
+"""
 
 from __future__ import annotations
 
@@ -24,9 +31,9 @@ _DEVICES = ("cpu", "cuda") if _accelerator is None else ("cpu", _accelerator.typ
 
 
 class _RequestState(threading.local):
-    handler: Handler | None = None
-    request: Any = None  # in place of `handler` where it holds no slot: on an actor, in a coroutine
-    mailbox: object = None  # on an actor's thread
+    handler: Handler | None = None  # the request that this thread runs, if that holds a slot
+    request: Any = None  # the same if it holds no slot, as on an actor's thread or in a coroutine
+    mailbox: object = None  # on an actor's thread, that actor's mailbox
     depth = 0  # the nesting depth of calls made here; 0 outside handlers and callbacks
 
 
@@ -34,6 +41,7 @@ local = _RequestState()
 
 
 def current_request() -> Any:
+    """Return the `Request` that this thread is running, or None outside a handler."""
     return local.handler or local.request
 
 
@@ -50,15 +58,19 @@ def run_as_callback(function: Callable[[Any], object], argument: object) -> None
 
 
 class _Settings(NamedTuple):
+    """A snapshot of torch's modes. The defaults are those of a new thread."""
+
     has_grad: bool = True
     is_inference: bool = False
-    autocast: tuple[tuple[str, torch.dtype], ...] = ()  # the devices for which it is on
-    autocast_depth: int = 0  # of `with` blocks; torch drops its cast weights when the last ends
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()  # the device types for which it is on
+    autocast_depth: int = 0  # open `with` blocks; torch drops its cached casts when the last ends
     function_modes: tuple[Any, ...] = ()  # such as `with torch.device(...)`
+    # The current device, and the current streams that are not default ones.
     gpu: tuple[int, tuple[torch.Stream, ...]] = (0, ())
 
 
 def _read_settings() -> _Settings:
+    # torch has no function that only reads the depth.
     depth = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
@@ -71,7 +83,7 @@ def _read_settings() -> _Settings:
 
 
 def _change_settings(old: _Settings, new: _Settings) -> None:
-    """All but inference mode, which only a guard can set."""
+    """Take this thread from `old` to `new`, except for inference mode, which needs a guard."""
     torch.set_grad_enabled(new.has_grad)
     if old.autocast or old.autocast_depth:
         torch.clear_autocast_cache()
@@ -100,15 +112,17 @@ def reset_torch_modes() -> None:
     if old.is_inference:
         guard = InferenceGuard(False)
         guard.__enter__()
-        _leaked_guards.append(guard)  # its end would put inference mode back
-    with contextlib.suppress(AttributeError):  # it knows that mode only by a note of its own
+        _leaked_guards.append(guard)  # destroying it would turn inference mode on again
+    # `set_default_device` also remembers its mode outside the stack of function modes, so clearing
+    # that stack is not enough to undo it.
+    with contextlib.suppress(AttributeError):
         if old.function_modes:
             torch.set_default_device(None)
     _change_settings(_read_settings(), _Settings())
 
 
 class TorchModes:
-    """The settings of one coroutine or generator. They begin as those of the thread."""
+    """torch's modes for one coroutine or generator. They begin as those of the current thread."""
 
     __slots__ = ("_own",)
 
@@ -116,12 +130,13 @@ class TorchModes:
         self._own = _read_settings()
 
     def run(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Call a function under these modes, keep its changes to them, and restore the thread's."""
         outer, own = _read_settings(), self._own
         with InferenceGuard(own.is_inference):
             if own != outer:
                 _change_settings(outer, own)
             else:
-                torch.set_grad_enabled(own.has_grad)  # the guard has set it too
+                torch.set_grad_enabled(own.has_grad)  # entering the guard has changed it
             try:
                 return function(*args)
             finally:
