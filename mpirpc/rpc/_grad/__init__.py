@@ -1,1 +1,1 @@
-"""What calls record for distributed autograd."""
+"""What calls record for distributed autograd. The backward pass itself is in `mpirpc.autograd`."""

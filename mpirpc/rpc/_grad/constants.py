@@ -1,7 +1,9 @@
-"""What a caller asked for with gradients off, which must be a constant to it.
+"""Makes a result a constant, if its caller asked for it with gradients off.
 
-A handler keeps its own grad mode, so its result may have a graph. That is cut off here, or when the
-result is pickled. A leaf is the program's own, and stays as it is on its owner.
+A handler runs in its own grad mode, whatever its caller's is, so its result may have a graph. If
+the result is sent, the graph is cut off as it is pickled. If it stays on its rank, as the value of
+an RRef does, `Detached` cuts it off. A leaf, such as a parameter, is the program's own tensor and
+stays as it is on its owner.
 """
 
 from __future__ import annotations
@@ -17,21 +19,26 @@ import torch
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType)
-_DEEPEST = 100
+_DEEPEST = 100  # levels of containers that are searched
 
 
 class Unlinked(enum.Enum):
-    """In place of a context, what becomes of a result's tensors that require grad."""
+    """Given to the pickler in place of a context, to say what becomes of tensors that require
+    grad."""
 
     CONSTANT = enum.auto()  # they arrive as constants
-    REFUSED = enum.auto()  # those that are no leaves fail a backward pass that reaches them
+    # A backward pass that reaches a computed one raises. This is for a call that is repeated in a
+    # backward pass outside any context, whose gradients would otherwise be lost in silence.
+    REFUSED = enum.auto()
 
 
 class Detached:
-    """`value` is the given one, with its computed tensors detached, in copies of their containers.
+    """Detaches the computed tensors in a value, without changing the original.
 
-    An object of another kind may be shared, so it is never copied. `has_hidden` says whether one
-    still holds a computed tensor.
+    `value` is the result. Lists, tuples, dicts, dataclasses and namespaces on the way to such a
+    tensor are copied. An object of any other kind may be shared, so it is never copied, and
+    `has_hidden` says whether one of those still holds a computed tensor. Unless it `keeps_leaves`,
+    leaves other than parameters are detached too.
     """
 
     def __init__(self, value: object, keeps_leaves: bool = True) -> None:
@@ -45,8 +52,8 @@ class Detached:
         if type(value) in _ATOMS or isinstance(value, _CODE) or depth > _DEEPEST:
             return value
         if id(value) not in self._seen:
-            self._kept.append(value)  # so that its id stays its own
-            self._seen[id(value)] = value  # for a cycle
+            self._kept.append(value)  # keep it alive, so that no other object gets its id
+            self._seen[id(value)] = value  # what a cycle back to it will find
             self._seen[id(value)] = self._rebuild(value, depth + 1)
         return self._seen[id(value)]
 
@@ -78,6 +85,7 @@ class Detached:
 
 
 def _parts(value: Any) -> Any:
+    """Return (key, part) for each part of a value that may hold a tensor."""
     if isinstance(value, dict):
         return () if _ATOMS.issuperset(map(type, value.values())) else list(value.items())
     if isinstance(value, list | tuple):

@@ -1,10 +1,11 @@
-"""The autograd contexts that have reached this rank, and the tensors sent in them.
+"""The autograd contexts that have reached this rank, and the tensors that were sent in them.
 
-A context exists on a rank from the first request that names it. When it ends there, the rank tells
-those that it called in it. Messages between two ranks keep their order, so that word comes after
-the calls. A late call from a third rank revives the context, and that rank's word ends it again.
+A context exists on a rank from the first request that names it. When it ends on a rank, that rank
+sends CONTEXT_END to each rank that it has called in it. Messages between two ranks keep their
+order, so the CONTEXT_END arrives after those calls. A late call from a third rank may revive the
+context, but that rank's own CONTEXT_END then ends it again.
 
-Each step here is one operation on a dict or a set, so there is no lock.
+There is no lock, since each change here is a single operation on a dict or a set.
 """
 
 from __future__ import annotations
@@ -21,44 +22,54 @@ from mpirpc.rpc._grad.constants import Unlinked
 from mpirpc.rpc._grad.nodes import BackwardPass, Upstream, origins_behind, sent
 from mpirpc.rpc._threads.events import Latch
 
-_RANK_SHIFT = 48
+_RANK_SHIFT = 48  # a context's id is the rank that began it, shifted by this, plus a serial number
 
 
 class Delivery(Latch):
-    """A value that goes from the poller straight to the thread that waits for it."""
+    """A latch for a message that goes straight to the thread that waits for it, with no handler.
+
+    Gradients travel this way.
+    """
 
     message: Message | None = None
 
 
 class Context:
+    """One autograd context, as this rank sees it."""
+
     def __init__(self, context_id: int, table: Contexts) -> None:
         self.id = context_id
         self.ended = False
-        self.opened_on: int | None = None  # the thread whose `with` block this is
-        self.called: set[int] = set()
-        self.gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self.opened_on: int | None = None  # the thread of its `with` block; None on other ranks
+        self.called: set[int] = set()  # the ranks that this one has called in it
+        self.gradients: dict[torch.Tensor, torch.Tensor] = {}  # by leaf
         self.passes: dict[Hashable, BackwardPass] = {}
-        self.stopped: dict[Hashable, str] = {}  # the passes that have failed elsewhere, and why
+        # By id, the passes that have failed elsewhere, and why.
+        self.stopped: dict[Hashable, str] = {}
         self.deliveries: dict[Hashable, Delivery] = {}
         self.send_ids: list[int] = []
         self._table = table
-        self._has_large_graphs = False
+        self._has_large_graphs = False  # once one was too large to walk, later ones are not tried
 
     def delivery(self, label: Hashable) -> Delivery:
-        """The sender's message and the waiting thread meet in this, whichever comes first."""
+        """Return the delivery for a label. The message or its waiter makes it, whichever is
+        first."""
         return self.deliveries.get(label) or self.deliveries.setdefault(label, Delivery())
 
     def record_send(self, tensor: torch.Tensor) -> tuple[int, int, Upstream | None]:
-        """Remember where this tensor's gradient goes. Returns how the receiver names the place,
-        and what lies behind it."""
+        """Give a tensor that is being sent a Send node, to which its gradient will come back.
+
+        Return this rank and the send's id, which together name that node. The third item lists the
+        sends that lie behind it, if that is known, and saves the backward pass a round trip.
+        """
         table = self._table
         send_id = next(table.send_ids)
         self.send_ids.append(send_id)
         end = table.sends[send_id] = sent(tensor, send_id)
         if self.ended:
-            table.sends.pop(send_id, None)
-        # Only the rank that calls `backward` has a use for it, and that is nearly always the one
-        # that opened the context.
+            table.sends.pop(send_id, None)  # another thread may have cleared the context already
+        # The rank that calls `backward` walks its own graph anyway, and that is nearly always the
+        # rank that opened the context. So there the list is not worth making.
         if self.opened_on is not None or self._has_large_graphs:
             return table.rank, send_id, None
         origins = origins_behind(end)
@@ -66,14 +77,15 @@ class Context:
         return table.rank, send_id, None if origins is None else (self.id, origins)
 
 
-Linking = Context | Unlinked | None  # what a message does with tensors that require grad
+# What a message does with tensors that require grad. With None they arrive as new leaves.
+Linking = Context | Unlinked | None
 
 
 class _RecordingState(threading.local):
     context: Context | None = None
 
 
-recording = _RecordingState()  # the context of the calls that this thread makes
+recording = _RecordingState()  # its `context` is the one in which this thread's calls are made
 
 
 def refuse_context(what: str) -> None:
@@ -83,10 +95,12 @@ def refuse_context(what: str) -> None:
 
 
 class Contexts:
+    """All the contexts that are live on this rank."""
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.live: dict[int, Context] = {}
-        self.sends: dict[int, torch.Tensor] = {}
+        self.sends: dict[int, torch.Tensor] = {}  # by send id, the output of each Send node
         self.send_ids = itertools.count()
         self._ids = itertools.count(rank << _RANK_SHIFT)
 
@@ -94,6 +108,7 @@ class Contexts:
         return next(self._ids)
 
     def join(self, context_id: int) -> Context:
+        """Return the context with this id, making it if it is new on this rank."""
         context = self.live.get(context_id)
         return context or self.live.setdefault(context_id, Context(context_id, self))
 
@@ -107,7 +122,10 @@ class Contexts:
         return context
 
     def end(self, context_id: int) -> Context | None:
-        """Take a context out of use. The caller then passes it to `clear`."""
+        """Take a context out of use, and return it. Return None if it was not live.
+
+        The caller must then pass it to `clear`, from a thread that may run users' code.
+        """
         context = self.live.pop(context_id, None)
         if context is not None:
             context.ended = True
@@ -123,4 +141,5 @@ class Contexts:
         context.deliveries.clear()
 
     def begun_by(self, rank: int) -> list[int]:
+        """Return the ids of the live contexts whose `with` blocks are on that rank."""
         return [context_id for context_id in list(self.live) if context_id >> _RANK_SHIFT == rank]

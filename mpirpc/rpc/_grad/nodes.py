@@ -1,7 +1,13 @@
 """The two autograd nodes that join a graph on one rank to a graph on another.
 
-They only record. In a backward pass they turn to the thread's `backward_pass`, which
-mpirpc.autograd provides.
+    sender:    ... -> tensor -> Send            Recv -> tensor -> ...    :receiver
+                                  ^               |
+                                  +-- gradient ---+
+
+A tensor that is sent in a context gets a `Send` node on its sender, and arrives as the output of a
+`Recv` node. In the forward pass the nodes only record each other's whereabouts. In the backward
+pass they turn to the current thread's `running.backward_pass`, which `mpirpc.autograd` provides:
+Recv posts its gradient there, and Send waits there for it.
 """
 
 from __future__ import annotations
@@ -15,17 +21,18 @@ import torch
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._torch_private import direct_apply
 
-Origin = tuple[int, int]  # a rank, and its id for a send
-Upstream = tuple[int, list[Origin]]  # a send's context, and the sends at which its graph goes on
-_MOST_NODES = 100  # walking more would cost a send as much as the round trip that it saves
+Origin = tuple[int, int]  # names a Send node: its rank, and that rank's id for the send
+Upstream = tuple[int, list[Origin]]  # a send's context, and the sends that lie directly behind it
+# Walking a larger graph at each send costs more than the round trip that it saves.
+_MOST_NODES = 100
 _CPU = torch.device("cpu")
 _ANCHOR = torch.empty(0, requires_grad=True, device="cpu")  # makes Recv's output require grad
 
 
 class BackwardPass(Protocol):
-    """One rank's part in a backward pass, which mpirpc.autograd provides."""
+    """One rank's part in a backward pass. `mpirpc.autograd` has the implementation."""
 
-    context: Any  # its Context, which holds this in turn
+    context: Any  # its `Context`, whose file imports this one
     leaves: Any
 
     def await_gradient(self, send_id: int) -> torch.Tensor | None: ...
@@ -40,15 +47,19 @@ class BackwardPass(Protocol):
 
 
 class _BackwardState(threading.local):
-    backward_pass: BackwardPass | None = None
-    is_replaying = False  # it runs a call that a backward pass has made again
+    backward_pass: BackwardPass | None = None  # the one that this thread is running
+    is_replaying = False  # this thread's handler runs a call that a backward pass has repeated
 
 
 running = _BackwardState()
 
 
 class Send(torch.autograd.Function):
-    """Ends the sender's graph as it was at the send, without keeping the tensor's memory."""
+    """Ends the sender's graph.
+
+    Its output is a scalar. Holding that keeps the graph as it was at the send, even if the tensor
+    is later changed in place, and does not keep the tensor's memory.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, send_id: int) -> torch.Tensor:
@@ -63,7 +74,11 @@ class Send(torch.autograd.Function):
 
 
 class Recv(torch.autograd.Function):
-    """Begins the receiver's graph. The tensor comes in a list so that the output is no view."""
+    """Begins the receiver's graph.
+
+    The tensor is passed inside a list. If autograd saw it as an input, it would make the output a
+    view of it, which could not be changed in place.
+    """
 
     @staticmethod
     def forward(
@@ -89,20 +104,22 @@ _send, _receive = direct_apply(Send), direct_apply(Recv)
 
 
 def origin_of(node: Any) -> Origin | None:
-    """The sending rank and its id for the send, if this node of a graph is a Recv."""
+    """Return the send that a node's tensor came from, or None if the node is not a Recv."""
     return getattr(node, "mpirpc_origin", None)
 
 
 def upstream_of(node: Any, context_id: int) -> list[Origin] | None:
-    """Where the graph behind a Recv goes on, if its sender has said so in this context."""
+    """Return the sends behind a Recv's own, or None unless its sender listed them in this
+    context."""
     upstream: Upstream | None = node.upstream
     return upstream[1] if upstream is not None and upstream[0] == context_id else None
 
 
 def origins_behind(end: torch.Tensor) -> list[Origin] | None:
-    """What marking will find from the end of a send, since a node's edges never change.
+    """Return the origins of the Recv nodes that a walk back from a Send node reaches.
 
-    None if the graph is large, or has a tensor that a backward pass must refuse.
+    A node's edges never change, so this is what a later backward pass would find. Return None if
+    the graph is large, or has a tensor that a backward pass must refuse.
     """
     origins, nodes, seen = [], [end.grad_fn], set()
     for node in nodes:
@@ -111,7 +128,7 @@ def origins_behind(end: torch.Tensor) -> list[Origin] | None:
         seen.add(node)
         if (origin := origin_of(node)) is None:
             nodes += [following for following, _ in node.next_functions]
-        elif origin[0] < 0:
+        elif origin[0] < 0:  # it was sent as `Unlinked.REFUSED`
             return None
         else:
             origins.append(origin)
@@ -121,10 +138,11 @@ def origins_behind(end: torch.Tensor) -> list[Origin] | None:
 
 
 def edge_to_node(leaf: torch.Tensor) -> Any:
-    """What holds a leaf's node from C++.
+    """Return an object that holds a leaf's AccumulateGrad node from C++.
 
-    If only Python does, an operation of torch 2.13 takes the GIL while it has the leaf locked.
-    `Function.apply` takes the two in the other order, so on another thread it would deadlock.
+    If only Python holds that node, an operation of torch 2.13 on the leaf takes the GIL while it
+    has the leaf's mutex. `Function.apply` takes the two in the other order, so two threads could
+    deadlock.
     """
     with torch.inference_mode(False), torch.enable_grad():
         has_views = leaf.layout is torch.strided and not leaf.is_nested
@@ -132,8 +150,8 @@ def edge_to_node(leaf: torch.Tensor) -> Any:
 
 
 def sent(tensor: torch.Tensor, send_id: int) -> torch.Tensor:
-    """The end of the graph of a tensor that is being sent."""
-    _edge = None if tensor.grad_fn else edge_to_node(tensor)
+    """Return the output of a new Send node for a tensor, whatever this thread's grad mode."""
+    _edge = None if tensor.grad_fn else edge_to_node(tensor)  # held until this function returns
     if torch.is_grad_enabled():
         return _send(tensor, send_id)
     with torch.inference_mode(False), torch.enable_grad():
@@ -147,7 +165,10 @@ def linked(
     upstream: Upstream | None,
     home: str | None = None,
 ) -> torch.Tensor:
-    """Rebuild a tensor that was sent in a context, from the device `home` if not from the CPU."""
+    """On the receiver, give a tensor that was sent in a context its Recv node.
+
+    `home` is the device to which its gradient must go back, or None for the CPU.
+    """
     if not torch.is_grad_enabled():
         with torch.enable_grad():
             return linked(tensor, rank, send_id, upstream, home)

@@ -1,7 +1,9 @@
-"""Refuses random numbers in a call that an activation checkpoint makes again.
+"""Refuses random numbers in a call that an activation checkpoint repeats.
 
-The checkpoint restores its own rank's generators, and no other's. So the call would draw other
-numbers than the first time, and the gradients would belong to no forward pass.
+A checkpoint runs its function again in the backward pass, and restores its own rank's random
+generators first. It cannot restore a callee's. So a call with dropout in it would draw other
+numbers than the first time, and the gradients would silently belong to no forward pass. The caller
+marks such a call with the REPLAY flag, and the callee runs it through `replay`.
 """
 
 from __future__ import annotations
@@ -17,11 +19,12 @@ from mpirpc.errors import MpirpcError
 from mpirpc.rpc._grad.nodes import running
 from mpirpc.rpc._torch_private import DispatchMode, argument_defaults
 
-_SWITCHES = ("dropout_p", "dropout", "train", "training")  # if one is 0, nothing is drawn
+_SWITCHES = ("dropout_p", "dropout", "train", "training")  # if one of these is 0, nothing is drawn
 
 
 def is_repeated() -> bool:
-    """Whether a call that is made in a backward pass was made in the forward pass too."""
+    """Return whether a call that is being made in a backward pass repeats one of the forward
+    pass."""
     if running.backward_pass is not None and torch.is_grad_enabled():
         return True
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -29,6 +32,7 @@ def is_repeated() -> bool:
 
 
 def replay(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function, and raise if it draws from a default random generator."""
     running.is_replaying = True
     try:
         with _NoRandomness():

@@ -1,1 +1,1 @@
-"""What a program holds in place of a value: RRefs, futures and failures."""
+"""What a program holds in place of a remote value: an RRef, a future or a failure."""

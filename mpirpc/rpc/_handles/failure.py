@@ -1,10 +1,19 @@
-"""An exception as data, from which a fresh one is raised for each rank and each wait."""
+"""An exception as data, from which a new exception is built each time that it is raised.
+
+Pickling the exception itself fails in several ways. Pickle rebuilds it by calling its class with
+`args`, which breaks for a class whose constructor takes other parameters. One unpicklable field
+loses the whole error. And raising one object again and again makes its traceback grow, and keeps
+the frames of every waiter alive.
+
+So a `Failure` holds a *recipe*: the exception's class, its own `__reduce__` if it has one, its
+arguments and its fields. Exceptions among those become recipes too. The traceback travels as text,
+and is chained to the new exception as its cause.
+"""
 
 from __future__ import annotations
 
 import builtins
 import functools
-import operator
 import traceback
 import types
 from collections.abc import Callable
@@ -13,18 +22,24 @@ from typing import Any, NoReturn
 from mpirpc._process.interrupts import came_from_handler
 from mpirpc._text import log
 from mpirpc.errors import RemoteError
+from mpirpc.rpc._handles.finalizers import do_nothing, finalizer_in
 
 # A remote traceback includes those of the calls nested below it. Without a cap, passing an error up
 # through a deep nest of calls would take quadratic time.
 _TRACEBACK_CHARACTERS = 32_000
-_DEEPEST = 20  # exceptions inside exceptions
-_Group: Any = getattr(builtins, "BaseExceptionGroup", ())  # from Python 3.11
+_DEEPEST = 20  # levels of exceptions inside exceptions; deeper ones become text
+_Group: Any = getattr(builtins, "BaseExceptionGroup", ())  # Python 3.10 has none
 
 
 class Failure:
-    """An exception that can be pickled, and raised any number of times."""
+    """An exception that can be pickled, and raised any number of times.
 
-    _at_end: Callable[[], object] = int
+    `rebuild(*recipe)` makes the exception. `remote_traceback` and `rank` say where it was first
+    raised. Both are None for an error that this rank's RPC has made itself, such as a timeout.
+    """
+
+    _at_end: Callable[[], object] = do_nothing  # or else warns that nobody has seen this failure
+    __del__ = finalizer_in("_at_end")
 
     def __init__(
         self,
@@ -41,22 +56,23 @@ class Failure:
     def __reduce__(self) -> Any:
         return Failure, (self.rebuild, self.recipe, self.remote_traceback, self.rank)
 
-    # Unless it warns, it runs no Python code, in which a signal's exception would be lost.
-    __del__ = property(operator.attrgetter("_at_end"))
-
     def warn_unless_seen(self, what: str) -> None:
+        """Log a warning when this object dies, unless it has been raised or marked as seen."""
         text = "%s failed, and nothing waited for it: %s"
         self._at_end = functools.partial(log.warning, text, what, self.summary())
 
     def mark_seen(self) -> None:
-        self._at_end = int
+        self._at_end = do_nothing
 
     @classmethod
     def own(cls, kind: type[Exception], message: str) -> Failure:
+        """Return a failure of RPC's own making, which has no traceback."""
         return cls(kind, (message,))
 
     @classmethod
     def caught(cls, error: BaseException, where: str, rank: int) -> Failure:
+        """Return the failure for an exception caught on the worker `rank`, whose label is
+        `where`."""
         text = f"on {where}:\n{''.join(traceback.format_exception(error)).rstrip()}"
         if len(text) > _TRACEBACK_CHARACTERS:
             half = _TRACEBACK_CHARACTERS // 2
@@ -72,7 +88,7 @@ class Failure:
         return self.remote_traceback or str(self.recipe[0])
 
     def without(self, is_bad: Callable[[Any], bool]) -> Failure:
-        """The same, with text in place of the fields that cannot be sent."""
+        """Return the same failure, with text in place of each part that `is_bad`."""
         if self.rebuild is not _rebuild or is_bad(self.recipe[0]):
             return Failure(RemoteError, (self.summary(),), self.remote_traceback, self.rank)
         return Failure(_rebuild, _without(self.recipe, is_bad), self.remote_traceback, self.rank)
@@ -95,6 +111,7 @@ class Failure:
 
 
 def _builtin_base(kind: type) -> Any:
+    """Return the nearest base of an exception's class that is one of Python's own."""
     return next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
 
 
@@ -106,7 +123,7 @@ class _NestedException:
 
 
 def _each(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Change a value of this kind, or those in a plain list, tuple or dict."""
+    """Apply `change` to a value of this kind, or to such values in a plain list, tuple or dict."""
     if type(value) in (list, tuple) and any(isinstance(it, kind) for it in value):
         return type(value)(change(it) if isinstance(it, kind) else it for it in value)
     if type(value) is dict and any(isinstance(it, kind) for it in value.values()):
@@ -119,6 +136,8 @@ def _each_part(arguments: Any, fields: dict[str, Any], change: Callable[[Any], A
 
 
 def _without(recipe: Any, is_bad: Callable[[Any], bool]) -> Any:
+    """Return a recipe in which each argument or field that `is_bad` is replaced by text."""
+
     def safe_inner(inner: _NestedException) -> _NestedException:
         if is_bad(inner.recipe[0]):
             return _NestedException((RemoteError, None, (inner.text,), {}), inner.text)
@@ -135,6 +154,11 @@ def _without(recipe: Any, is_bad: Callable[[Any], bool]) -> Any:
 
 
 def _recipe(error: BaseException, outer: tuple[int, ...] = ()) -> Any:
+    """Return (class, its own reduction or None, arguments, fields) for an exception.
+
+    `outer` holds the ids of the exceptions that contain this one, to break cycles.
+    """
+
     def inner(it: BaseException) -> _NestedException:
         text = f"{type(it).__qualname__}: {it}"
         if id(it) in (*outer, id(error)) or len(outer) >= _DEEPEST:
@@ -146,15 +170,17 @@ def _recipe(error: BaseException, outer: tuple[int, ...] = ()) -> Any:
     own = error.__reduce__() if kind.__reduce__ is not base.__reduce__ else None
     _, arguments, *state = base.__reduce__(error)
     fields = dict(*state)
+    # The built-in `__reduce__` gives the fields in `__dict__`, but not those in `__slots__`.
     for ancestor in kind.__mro__[: kind.__mro__.index(base)]:
         for name, slot in vars(ancestor).items():
             if isinstance(slot, types.MemberDescriptorType) and hasattr(error, name):
                 fields[name] = getattr(error, name)
     if base is AttributeError:
-        fields.pop("obj", None)
+        fields.pop("obj", None)  # the object that lacked the attribute, which may be anything
     if isinstance(error, AttributeError | NameError):
         fields["name"] = error.name
-    if isinstance(error, _Group):  # a subclass's `args` are those of its own constructor
+    # A group is rebuilt by the built-in constructor, and a subclass's `args` may not suit that.
+    if isinstance(error, _Group):
         arguments = (error.message, list(error.exceptions))
     return kind, own, *_each_part(arguments, fields, lambda it: _each(it, BaseException, inner))
 
@@ -170,7 +196,7 @@ def _rebuild(kind: type, own: Any, arguments: tuple[Any, ...], fields: dict[str,
         except Exception as problem:
             if came_from_handler(problem):
                 raise
-    # Not through the class's own constructor, whose parameters need not be the exception's args.
+    # Bypass the class's own constructor, whose parameters need not be the exception's `args`.
     base = _builtin_base(kind)
     arguments, fields = _each_part(
         arguments,
@@ -185,9 +211,11 @@ def _rebuild(kind: type, own: Any, arguments: tuple[Any, ...], fields: dict[str,
 
 
 def error_of(future: Any) -> BaseException | None:
-    """The exception of a finished future, without the frames that it gains by being read.
+    """Return the exception of a finished future, or None if it has a value.
 
-    Those frames hold the future, which holds the exception from C++: a cycle never collected.
+    The only way to read the exception is to have it raised, which adds the reading frames to its
+    traceback. Those frames hold the future, which holds the exception from C++, in a cycle that the
+    garbage collector cannot see. So they are cut off again.
     """
     try:
         future.value()

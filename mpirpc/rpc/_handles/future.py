@@ -1,4 +1,15 @@
-"""A call that has been sent, and the future that stands for it."""
+"""`Call`, the caller's record of one call, and `Future`, which is what the user holds for it.
+
+The future is a real `torch.futures.Future`, so torch's own functions accept it. It adds timeouts,
+cancellation and asyncio. Its `wait` also polls for the answer and completes the future on the
+waiting thread, which saves a hand-off between threads.
+
+Nothing here has a lock. `_calls/pending.py` changes a call's state, and decides which thread
+completes its future.
+
+Several functions that give torch a callback are critical sections. torch runs the callback at once
+if the future is done, and swallows whatever it raises, so a signal's exception would be lost there.
+"""
 
 from __future__ import annotations
 
@@ -30,21 +41,22 @@ T = TypeVar("T")
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
 
-UNSET = -1.0  # as a timeout: use the one in Options
+UNSET = -1.0  # as a timeout, this means `Options.rpc_timeout`
 
 
 class Completer(Protocol):
+    """What a future needs of `Pending`, which is in a higher layer."""
+
     def await_future(self, call: Call, deadline: float | None = None) -> bool:
-        """Wait for the call's outcome, and see that its future is completed. False if the deadline
-        came first."""
+        """Wait for a call, and see that its future is completed. Return False on the deadline."""
 
     def ask_to_cancel(self, call: Call) -> Latch:
-        """The latch is set once the call is settled, or known to have started."""
+        """Return a latch that is set once the call is settled, or is known to have started."""
 
     def wait(self, latch: Latch, deadline: float | None) -> bool: ...
 
     def expect_callback(self, call: Call) -> None:
-        """Have the future completed on a thread that may run users' code."""
+        """Have the call's future completed on a thread that may run users' callbacks."""
 
 
 class CallState(enum.Enum):
@@ -107,41 +119,50 @@ class Call(Latch):
         now: float,
         address: Any = None,
     ) -> None:
-        self.done, self.sleepers = False, ()
+        self.done, self.sleepers = False, ()  # as in `Latch.__init__`, without the Python call
         self.state = QUEUED
         self.id = call_id
         self.to = to
-        self.kind = kind
+        self.kind = kind  # one of `wire.REQUESTS`
         self.function = function
         self.started = now
         self.timeout = timeout
         self.deadline = now + timeout if timeout else None
-        self.context: Context | None = None
-        self.depth = self.flags = 0
-        self.creates: int | None = None  # the RRef that gets its result
+        self.context: Context | None = None  # the autograd context in which it was made
+        self.depth = self.flags = 0  # as in the message's header
+        self.creates: int | None = None  # for `remote`, the id of the RRef that gets the result
         self.outcome: Message | Failure | None = None
-        self.future: Future[Any] | None = None
-        self.lender: Handler | None = None  # it holds no slot until the future is complete
+        self.future: Future[Any] | None = None  # until a thread begins to complete it
+        self.lender: Handler | None = None  # the handler that made it, whose slot is lent meanwhile
         self.is_awaited = False  # a thread waits for this call, and will complete the future itself
-        self.has_callbacks = False
-        self.size = 0  # of the request
-        self.loans: Sequence[Loan] = ()  # the program's memory that it is sent from
-        self.address = address  # the RRef of the actor that it is for, until it is settled
-        self.cancel_reply: Latch | None = None  # once it is to be cancelled
-        self.on_settled: Callable[[Call], object] | None = None  # in place of a future; a route
+        self.has_callbacks = False  # its future has some, so only the pool may complete that
+        self.size = 0  # the bytes of the request
+        self.loans: Sequence[Loan] = ()  # the program's own memory that the request is sent from
+        self.address = address  # the RRef of the actor that it is for, kept until it is settled
+        self.cancel_reply: Latch | None = None  # made when CANCEL is sent, set at the reply
+        # For an executor's task, which has no future of ours. It runs as a receive callback does.
+        self.on_settled: Callable[[Call], object] | None = None
 
 
 class PostponedWork:
-    """Stands among the settled calls for other work that a polling caller will likely do itself."""
+    """Work in the scheduler's queue of settled calls.
+
+    The pool runs it only if no waiting caller gets to it first. The work is held in `future`, since
+    that is the field by which the scheduler tells whether an entry is still to be done. Setting
+    that field to None withdraws the work.
+    """
 
     __slots__ = ("future",)
 
     def __init__(self, work: Callable[[], object]) -> None:
-        self.future: Callable[[], object] | None = work  # None once it is done
+        self.future: Callable[[], object] | None = work
 
 
 def refuse_own_turn(address: Any, function: object) -> None:
-    """An actor's thread is about to wait for a call to this address."""
+    """Raise if this thread is an actor's, and is about to wait for a call to that same actor.
+
+    `address` is None for a call that is not to an actor.
+    """
     owned = address and address._owned
     if owned is not None and owned.value.mailbox is local.mailbox:
         raise MpirpcError(
@@ -164,7 +185,9 @@ class Future(torch.futures.Future[T]):
     __slots__ = ("_call",)  # a dict would be one more object for the collector to walk
 
     _is_cancelled = False
-    _members: Sequence[Future[Any]] = ()  # of a future for a list, until it is complete
+    # For a future from `gather`, its parts until it is complete.
+    _members: Sequence[Future[Any]] = ()
+    # The callbacks that `asyncio.wait` has added, each with the loop on which it must run.
     _for_asyncio: dict[Callable[[Any], object], asyncio.AbstractEventLoop] | None = None
     may_cancel = True
 
@@ -192,7 +215,8 @@ class Future(torch.futures.Future[T]):
                 refuse_own_turn(call.address, call.function)
             if not call.completer.await_future(call, deadline):
                 raise DeadlineError(f"{name_of(call.function)} is not done after {timeout:g} s")
-        elif not AnyFuture.done(self):  # torch's own wait is deaf to Ctrl-C
+        elif not AnyFuture.done(self):
+            # There is no call to poll for. torch's own wait has no timeout, and ignores Ctrl-C.
             for call in self._calls() if deadline is None else ():
                 refuse_own_turn(call.address, call.function)
             wakeup = Wakeup()
@@ -205,10 +229,11 @@ class Future(torch.futures.Future[T]):
         return AnyFuture.wait(self)
 
     def _calls(self) -> list[Call]:
+        """Return the calls that this future still waits for."""
         return [call for future in (self, *self._members) if (call := future._call) is not None]
 
     def cancel(self) -> bool:
-        """Ask the callee to drop the call, and wait for its word.
+        """Ask the callee to drop the call, and wait for its reply.
 
         A handler that has started is not interrupted, but sees `mpirpc.cancelled()`.
 
@@ -216,8 +241,9 @@ class Future(torch.futures.Future[T]):
             Whether the call will never run. `wait` then raises `CancelledError`.
         """
         members, calls = self._members, self._calls() if self.may_cancel else []
-        for call, cancel_reply in [(call, call.completer.ask_to_cancel(call)) for call in calls]:
-            call.completer.wait(cancel_reply, None)  # the call's own deadline ends this
+        replies = [call.completer.ask_to_cancel(call) for call in calls]
+        for call, reply in zip(calls, replies, strict=True):
+            call.completer.wait(reply, None)  # at the latest, the call's own deadline ends this
         if members and all(member._is_cancelled for member in members):
             self._is_cancelled = True
         if self._is_cancelled:
@@ -253,6 +279,8 @@ class Future(torch.futures.Future[T]):
         then = functools.partial(_then_as_ours, self) if is_ours else super().then
         if torch.is_grad_enabled():
             return then(callback)
+        # The callback runs on another thread, with gradients on. Its result must still be a
+        # constant.
         return then(lambda future: Detached(callback(future), keeps_leaves=False).value)
 
     def add_done_callback(self, callback: Callable[[Any], Any]) -> None:
@@ -269,8 +297,12 @@ class Future(torch.futures.Future[T]):
             super().add_done_callback(callback)
 
     def _call_on_loop(self, callback: Callable[[Any], object]) -> None:
-        """`asyncio.wait` takes any object for one of its futures, whose callbacks are not
-        thread-safe."""
+        """Add a callback of `asyncio.wait`, so that it runs on the current event loop.
+
+        `asyncio.wait` treats any object as one of asyncio's own futures, and gives it a callback
+        that is not thread-safe. It later removes that callback, which torch's futures cannot do. So
+        such callbacks are kept in a dict of ours.
+        """
         is_first, loop = self._for_asyncio is None, asyncio.get_running_loop()
         waiting = self._for_asyncio = {} if self._for_asyncio is None else self._for_asyncio
         waiting[callback] = loop
@@ -319,9 +351,10 @@ class Future(torch.futures.Future[T]):
 def call_soon_on(
     loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any
 ) -> None:
+    """Schedule a callback on a loop from any thread. Do nothing if the loop is closed."""
     try:
         loop.call_soon_threadsafe(callback, *args)
-    except RuntimeError:  # it is closed, so nobody waits
+    except RuntimeError:
         pass
 
 
@@ -333,8 +366,11 @@ def _is_loop_running() -> bool:
 
 
 def _then_as_ours(future: Future[Any], callback: Callable[[Any], Any]) -> Future[Any]:
-    """asyncio cannot wait for torch's own child. Nor has that devices, so its waiters would not
-    wait for the callback's work on a GPU."""
+    """Like torch's `then`, but return one of our futures.
+
+    asyncio cannot wait for the future that torch returns. That future also knows of no devices, so
+    its readers would not wait for the work that the callback has queued on a GPU.
+    """
     child: Future[Any] = Future()
 
     @uninterruptible
@@ -352,13 +388,17 @@ def _then_as_ours(future: Future[Any], callback: Callable[[Any], Any]) -> Future
             fences.append(Fence())
         return value
 
-    fences: list[Fence] = []
+    fences: list[Fence] = []  # filled by `run`
     AnyFuture.then(future, run).add_done_callback(finish)
     return child
 
 
 def on_failure(future: torch.futures.Future[Any], callback: Callable[[], object]) -> None:
-    """For our own callbacks, which are safe on a waiter's stack."""
+    """Have `callback()` run if the future fails.
+
+    Unlike `add_done_callback`, this still lets a waiter complete the future on its own stack. So it
+    is only for mpirpc's own callbacks, which take no lock of the user's.
+    """
     AnyFuture.add_done_callback(future, functools.partial(_call_if_failed, callback))
 
 
@@ -369,6 +409,7 @@ def _call_if_failed(callback: Callable[[], object], future: torch.futures.Future
 
 
 def wait_until_done(futures: Sequence[torch.futures.Future[Any]]) -> None:
+    """Wait for every future, and ignore their errors. Only a signal's exception gets out."""
     for future in futures:
         try:
             future.wait()
@@ -378,16 +419,20 @@ def wait_until_done(futures: Sequence[torch.futures.Future[Any]]) -> None:
 
 
 def wait_for_all(futures: Sequence[torch.futures.Future[T]]) -> list[T]:
-    """The values of futures. The first error is raised, but only once every future is done."""
+    """Return the futures' values. The first error is raised, but only once all are done."""
     wait_until_done(futures)
     return [future.wait() for future in futures]
 
 
-@uninterruptible  # torch swallows what is raised in a callback that it runs at once
+@uninterruptible
 def gather(
     futures: Sequence[Future[T]], blame: Callable[[], Future[T] | None] = lambda: None
 ) -> Future[list[T]]:
-    """A future for the values of these, or for the first of their errors unless `blame` picks."""
+    """Return a future for the list of these futures' values. It is complete once all of them are.
+
+    If any fails, it gets the error of the future that `blame()` returns, or else of the first in
+    the list that failed.
+    """
     result: Future[list[T]] = Future()
     result._members = futures
 
@@ -399,7 +444,7 @@ def gather(
         result._is_cancelled = bool(futures) and all(it._is_cancelled for it in futures)
         result._members = ()
         if failed is None:
-            if uses_gpu():
+            if uses_gpu():  # reading each part lets the reader's streams use its tensors
                 on_each_read(result, lambda _: [future.value() for future in futures])
             result.set_result([future.value() for future in futures])
         else:

@@ -1,11 +1,17 @@
-"""RRef: a handle to a value that one worker owns."""
+"""`RRef`, a handle to a value that one worker owns.
+
+An RRef object is one handle, and is counted in its rank's `RRefTable` from its creation until its
+finalizer runs. `_protocol/ownership.py` explains how those counts keep the value alive.
+
+An RRef makes calls, but the code that sends calls is in a higher layer, and makes RRefs itself. So
+an RRef reaches that code through the `Host` protocol.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import functools
 import importlib
-import operator
 import time
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Protocol, TypeVar
@@ -20,6 +26,7 @@ from mpirpc._public import exported_by
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 from mpirpc.rpc._grad.constants import Detached
 from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._handles.finalizers import do_nothing, finalizer_in
 from mpirpc.rpc._handles.future import UNSET, Args, Call, Future, Kwargs, refuse_own_turn
 from mpirpc.rpc._handles.rref_table import CREATOR_SHIFT, OwnedValue, RRefTable
 from mpirpc.rpc._serialization.encoder import pickling
@@ -34,6 +41,8 @@ _AUTOGRAD = "mpirpc.autograd"
 
 
 class Host(Protocol):
+    """What an RRef needs of the RPC that it belongs to. `Caller` is the implementation."""
+
     rank: int
     workers: Directory
     lifetime: Lifetime
@@ -68,10 +77,11 @@ class Host(Protocol):
     ) -> object: ...
 
 
-last_host: Host | None = None  # that of the last `init_rpc`
+last_host: Host | None = None  # of the latest `init_rpc`, even if that has ended
 
 
 def current_host() -> Host:
+    """Return the host of the RPC that is running, or raise an error that says why there is none."""
     if last_host is None or last_host.lifetime.is_over:
         raise not_running(last_host.lifetime if last_host else None)
     return last_host
@@ -96,10 +106,11 @@ class RRef(Generic[T]):
     _host: Host
     _id: int
     _owner: int
-    _owned: OwnedValue | None  # on the owner
-    _creation: Call | None = None  # on the handle that `remote` returned
+    _owned: OwnedValue | None  # None except on the owner
+    _creation: Call | None = None  # only on the handle that `remote` returned: that call
     _is_confirmed = False
-    _release: Callable[[], object] = int
+    _release: Callable[[], object] = do_nothing  # after `_bind`, reports this handle as dropped
+    __del__ = finalizer_in("_release")
 
     @uninterruptible
     def __init__(self, value: T, type_hint: Any = None) -> None:
@@ -114,9 +125,6 @@ class RRef(Generic[T]):
     def _bind(self, host: Host, rref_id: int, owner: int, owned: OwnedValue | None) -> None:
         self._host, self._id, self._owner, self._owned = host, rref_id, owner, owned
         self._release = functools.partial(host.rrefs.dropped.append, rref_id)
-
-    # It runs no Python code, in which a signal's exception would be lost, and the release with it.
-    __del__ = property(operator.attrgetter("_release"))
 
     def __reduce__(self) -> Any:
         if pickling.encoder is None:
@@ -137,6 +145,7 @@ class RRef(Generic[T]):
         return f"RRef({creator}.{number}, owner={self.owner_name()})"
 
     def _live_host(self, action: str) -> Host:
+        """Return the host, or raise if its RPC has ended. Programs match torch's wording here."""
         if self._host.lifetime.failure is not None:
             raise self._host.lifetime.error()
         if self._host.lifetime.is_over:
@@ -171,6 +180,7 @@ class RRef(Generic[T]):
             return self._creation.done and self._creation.outcome is None
         try:
             host = self._live_host("confirmed_by_owner() on it")
+            # `bool(rref)` is True, so any answer shows that the owner has received a copy.
             self._is_confirmed = host.call(self._owner, bool, (self,), None, UNSET, wire.SERVICE)
         except (DeadlineError, WorkerLostError):
             return False
@@ -194,7 +204,8 @@ class RRef(Generic[T]):
             try:
                 self._await_value(owned, UNSET)
             except DeadlineError:
-                if not owned.is_promised:  # otherwise it is being made, for as long as that takes
+                # Once the `remote` call has arrived, wait for as long as its function takes.
+                if not owned.is_promised:
                     raise
         if owned.failure is not None:
             self._live_host("local_value() on it")
@@ -231,8 +242,10 @@ class RRef(Generic[T]):
         if not self._owned.done:
             self._await_value(self._owned, timeout)
         value = self.local_value()
+        # With gradients off the value must be a constant, as a fetched copy would be. But that
+        # takes a copy of its containers, and the owner must get a mutable one itself.
         if torch.is_grad_enabled() or not isinstance(value, torch.Tensor | tuple):
-            return value  # never a copy of something that can be changed
+            return value
         return Detached(value).value
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -261,6 +274,7 @@ class RRef(Generic[T]):
         )
 
     def _check_creation(self) -> None:
+        """Raise if the `remote` call that made this handle has timed out or lost its worker."""
         failure = self._creation and self._creation.outcome
         if isinstance(failure, Failure):
             failure.mark_seen()
@@ -343,14 +357,14 @@ Address = RRef[Any]  # names an actor: the RRef's value has the actor's `mailbox
 
 
 def make_handle(host: Host, rref_id: int, owner: int, owned: OwnedValue | None) -> RRef[Any]:
-    """The object for a handle that has been counted."""
+    """Return the RRef object for a handle that the table has counted already."""
     made: RRef[Any] = object.__new__(RRef)
     made._bind(host, rref_id, owner, owned)
     return made
 
 
 class Method:
-    """A method of an RRef's value, as the target of a call."""
+    """A method of an RRef's value, as the target of a call. The owner looks it up by name."""
 
     def __init__(self, rref: RRef[Any], name: str) -> None:
         self.rref = rref
@@ -364,11 +378,14 @@ class Method:
 
 
 class _RRefProxy:
+    """What `rref.rpc_sync()` and its like return. Each attribute is a remote method."""
+
     def __init__(self, rref: RRef[Any], call: Callable[..., Any], timeout: float) -> None:
         self.__target = (rref, call, timeout)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name == "_RRefProxy__target":  # as `copy` asks of an object that it has not filled yet
+        # `copy` and pickle ask an empty instance for attributes, which would recurse for ever.
+        if name == "_RRefProxy__target":
             raise AttributeError(name)
         rref, call, timeout = self.__target
 

@@ -1,7 +1,11 @@
-"""This rank's RRefs: the values that it owns, and the counts that keep others' alive.
+"""This rank's RRefs: the values that it owns, and its counts of the handles that it holds.
 
-`_lock` guards the counts and the values. A handle's finalizer can fire inside any lock, so it only
-appends to `dropped`. Values die outside the lock, since their finalizers are users' code.
+`_protocol/ownership.py` has the rules for counting. This file adds the values, and makes it safe
+for threads.
+
+`_lock` guards the counts and the values. A handle's finalizer can run at any moment, even while its
+thread holds that lock or another. So it only appends the RRef's id to `dropped`, and `collect` does
+the counting later. Dead values are let go outside the lock, since their finalizers are users' code.
 """
 
 from __future__ import annotations
@@ -17,12 +21,16 @@ from mpirpc._protocol.ownership import Ownership
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._threads.events import Latch
 
-CREATOR_SHIFT = 48
-_BATCH = 32  # releases that are worth a message, however soon after the last
+CREATOR_SHIFT = 48  # an RRef's id is its creator's rank, shifted by this, plus a serial number
+_BATCH = 32  # this many releases are worth a message, however soon after the last one
 
 
 class OwnedValue(Latch):
-    """Where an owner keeps a value. It can exist before the call that fills it has arrived."""
+    """Where an owner keeps an RRef's value. It is a latch that is set once the value is made.
+
+    It may exist before the `remote` call that fills it has arrived, since a copy of the RRef can
+    come first by way of another rank.
+    """
 
     __slots__ = ("callbacks", "failure", "fence", "is_constant", "is_promised", "value")
 
@@ -30,13 +38,19 @@ class OwnedValue(Latch):
         super().__init__()
         self.value: Any = None
         self.failure: Failure | None = None
-        self.is_constant = False  # asked for with gradients off, yet it holds computed tensors
-        self.is_promised = False  # that call has arrived
+        # The value was asked for with gradients off, but holds computed tensors that could not be
+        # detached in place. Each fetch must then cut their graphs off.
+        self.is_constant = False
+        self.is_promised = False  # the `remote` call has arrived
         self.callbacks: tuple[Callable[[], object], ...] = ()
         self.fence: Fence | None = None  # if the GPU was in use when the value was made
 
     def admit(self) -> None:
-        """Let this thread's streams use the value, which a handler may have moved to a GPU."""
+        """Make this thread's GPU streams wait for the work that made the value.
+
+        A value made before the GPU was in use has no fence, but a handler may have moved it to a
+        GPU since.
+        """
         if self.fence is None:
             self.fence = Fence(is_fresh=False)
         self.fence.admit(self.value)
@@ -48,14 +62,15 @@ class RRefTable:
         self._lock = threading.RLock()
         self._ids = itertools.count(rank << CREATOR_SHIFT)
         self._values: dict[int, OwnedValue] = {}
-        self._released: deque[int] = deque()
+        self._released: deque[int] = deque()  # from other ranks, until `collect`
         self.counts = Ownership(rank)
-        self.dropped: deque[int] = deque()
+        self.dropped: deque[int] = deque()  # handles that have died here, until `collect`
         self._is_open = True
-        self.handles = 0  # made, less those that `collect` has seen dropped
+        self.handles = 0  # the handles made, minus those that `collect` has found dropped
 
     def create(self, owner: int) -> tuple[int, OwnedValue | None]:
-        """Count the first handle of a new RRef."""
+        """Count the first handle of a new RRef. Return its id, and its place if it is owned
+        here."""
         with self._lock:
             rref_id = next(self._ids)
             self.counts.create(rref_id, owner)
@@ -63,14 +78,14 @@ class RRefTable:
             return rref_id, self._owned(rref_id) if owner == self._rank else None
 
     def receive(self, rref_id: int, owner: int, sender: int) -> OwnedValue | None:
-        """Count a handle for a copy that arrived."""
+        """Count a handle for a copy that has arrived. Return its place if it is owned here."""
         with self._lock:
             self.counts.receive(rref_id, owner, sender)
             self.handles += 1
             return self._owned(rref_id) if owner == self._rank else None
 
     def promise(self, rref_id: int, creator: int) -> OwnedValue:
-        """The place for the result of a `remote` call that has arrived."""
+        """Return the place for the result of a `remote` call that has just arrived."""
         with self._lock:
             is_reachable = self.counts.creation_arrived(rref_id, creator)
             owned = self._owned(rref_id) if is_reachable else OwnedValue()
@@ -84,9 +99,11 @@ class RRefTable:
         return owned
 
     def lend(self, rref_ids: Iterable[int]) -> None:
+        """Count the copies that are leaving in a message."""
         with self._lock:
-            for rref_id in rref_ids if self._is_open else ():
-                self.counts.lend(rref_id)
+            if self._is_open:
+                for rref_id in rref_ids:
+                    self.counts.lend(rref_id)
 
     def fill(self, owned: OwnedValue, value: Any, failure: Failure | None) -> None:
         with self._lock:
@@ -104,7 +121,7 @@ class RRefTable:
         callback()
 
     def released(self, rref_ids: list[int]) -> None:
-        """Take note of copies that a peer has released, or that never left, for `collect`."""
+        """Note copies that a peer has released, or whose message never left, for `collect`."""
         self._released.extend(rref_ids)
 
     @property
@@ -116,14 +133,17 @@ class RRefTable:
         return len(self.dropped) + len(self._released) >= _BATCH
 
     def collect(self) -> tuple[dict[int, list[int]], list[OwnedValue]]:
-        """Count what was dropped and released. Returns releases to send, and values to let go."""
+        """Count down for each handle dropped and each copy released since the last time.
+
+        Return the releases to send, by rank, and the values that have died.
+        """
         freed = []
         with self._lock:
             rref_ids = [self.dropped.popleft() for _ in range(len(self.dropped))]
             self.handles -= len(rref_ids)
             rref_ids += [self._released.popleft() for _ in range(len(self._released))]
-            for rref_id in rref_ids if self._is_open else ():
-                if self.counts.release(rref_id):
+            for rref_id in rref_ids:
+                if self._is_open and self.counts.release(rref_id):
                     freed.append(self._values.pop(rref_id))
             return self.counts.take_releases(), freed
 

@@ -1,4 +1,5 @@
-"""Waits for several futures at once."""
+"""Waiting for whichever of several futures is done first: `as_completed`, and torch's
+`wait_all`."""
 
 from __future__ import annotations
 
@@ -20,9 +21,10 @@ _F = TypeVar("_F")
 
 
 class FinishedFutures:
-    """The numbers of futures that are done.
+    """A queue of the numbers of futures, in the order in which they finish. One thread reads it.
 
-    It must not hold the futures, which hold it from C++, where no cycle is collected.
+    It must not hold the futures themselves. They hold it through their callbacks, from C++, where
+    the garbage collector could not see the cycle.
     """
 
     def __init__(self) -> None:
@@ -39,11 +41,15 @@ class FinishedFutures:
         future.add_done_callback(functools.partial(self._note, number))
 
     def wait(self, deadline: float | None) -> bool:
+        """Wait until `numbers` is not empty. Return False if the deadline comes first."""
         while not self.numbers:
             if deadline is not None and time.monotonic() >= deadline:
                 return False
+            # Put the new latch in place before looking at `numbers` again, so that no future is
+            # missed.
             latch = self._latch = Latch()
             if rref.last_host is None or rref.last_host.lifetime.is_over:
+                # RPC is not running, so there is nothing to poll.
                 latch.sleepers = (wakeup := Wakeup(),)
                 if not self.numbers:
                     wakeup.sleep(1 if deadline is None else min(deadline - time.monotonic(), 1))
@@ -88,7 +94,7 @@ def as_completed(futures: Iterable[_F], timeout: float | None = None) -> Iterato
 
 
 def raise_first_error(futures: Sequence[Any]) -> None:
-    """Wait for all, or only until one has failed."""
+    """Wait for all futures, but raise as soon as one of them has failed."""
     for future in as_completed(futures):
         if error_of(future) is not None:
             future.wait()
@@ -96,7 +102,11 @@ def raise_first_error(futures: Sequence[Any]) -> None:
 
 @functools.cache
 def install() -> None:
-    """`torch.futures.wait_all` stops at the first failure, but only at one that is set from C++."""
+    """Make `torch.futures.wait_all` raise at the first failure of one of our futures.
+
+    It does so for torch's RPC, whose errors are set from C++. A failure that is set from Python
+    looks like a value to it, so it would go on waiting for the other futures.
+    """
 
     def wait_if_ours(futures: list[Any]) -> None:
         if None not in futures and any(isinstance(future, Future) for future in futures):

@@ -1,1 +1,1 @@
-"""Values as the parts of a message, and back."""
+"""Turns values into the parts of a message, and back. `codec.py` is the way in."""

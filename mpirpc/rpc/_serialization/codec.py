@@ -1,7 +1,18 @@
-"""Turns values into the parts of a message, and back.
+"""Turns a value into the parts of a message, and back.
 
-Small blocks of memory are copied in behind the pickle, and large ones are lent to MPI where they
-lie. Encoders are reused, since making a pickler costs more than a small message.
+A value is encoded in the first of three ways that fits. Each earlier way exists for speed.
+
+1. `plain.py` writes numbers, single tensors and simple calls with `marshal`.
+2. `encoder.py` pickles anything else, and sets its tensors aside. If these are contiguous and do
+   not overlap, `table.py` describes them all at once.
+3. Otherwise `dense.py` describes each of them.
+
+Tensor memory never goes through the pickler. It is handled in *blocks*, which are stretches of
+memory. A small block is copied into the body, behind the pickle. A large one becomes a `Loan`: MPI
+sends it from where it lies, beside the message.
+
+Any thread may encode, and there is no lock. Making a pickler costs more than a small message does,
+so encoders are kept in a list of spares, from which each thread pops one for its own use.
 """
 
 from __future__ import annotations
@@ -31,14 +42,16 @@ from mpirpc.rpc._serialization.encoder import (
 )
 from mpirpc.rpc._serialization.gpu_payload import GpuPayload, unpack
 
-_COPIED_BLOCKS = 4  # up to this many times `inline_bytes`, copies cost less than a flow
-_PICKLE = pickle.PROTO[0]
+# If all blocks together are within this many times `inline_bytes`, all are copied into the body,
+# since that costs less than starting a flow.
+_COPIED_BLOCKS = 4
+_PICKLE = pickle.PROTO[0]  # a pickle's first byte, which tells it from what `plain.py` writes
 
 _storage_of = torch.Tensor.untyped_storage
 
 
 class Parts:
-    """What a value has beside its body."""
+    """All of an encoded value that is not in its body: its RRefs, its loans and its layout."""
 
     __slots__ = (
         "blocks",
@@ -55,19 +68,19 @@ class Parts:
         self, rrefs: list[CarriedRRef], gpu_tensors: Sequence[GpuTensor], loans: Sequence[Loan] = ()
     ) -> None:
         self.rrefs = rrefs
-        self.gpu_tensors = gpu_tensors  # until they are packed as the gpu_payload
+        self.gpu_tensors = gpu_tensors  # until the endpoint packs them into `gpu_payload`
         self.gpu_payload: GpuPayload | None = None
         self.tensors: Sequence[TensorRecord] | bytes = ()
-        self.blocks: list[int] = []  # these two are as in the envelope
+        self.blocks: list[int] = []  # this and `tensors` are as in `wire.Envelope`
         self.loans = loans
-        self.is_borrowed = bool(loans)  # they are the program's own memory, not copies
-        self.size = 0  # of the loans
+        self.is_borrowed = bool(loans)  # the loans are the program's own memory, not copies
+        self.size = 0  # the bytes of the loans and of the GPU payload
         for loan in loans:
             self.blocks.append(-len(loan.view))
             self.size += len(loan.view)
 
 
-Encoded = tuple[bytes, Parts | None]  # the body comes first: a pickle, then the small blocks
+Encoded = tuple[bytes, Parts | None]  # the body, and the rest if there is any
 
 
 class Codec:
@@ -81,8 +94,10 @@ class Codec:
     def use(
         self, rules: Mapping[type, Reducer], wrap: Callable[[object], object] | None = None
     ) -> None:
-        """Pickle with these reducers from now on, and pickle `wrap(value)` in place of a value."""
+        """From now on, pickle with these reducers, and pickle `wrap(value)` in place of each
+        value."""
         self._rules, self._wrap = dict(rules), wrap
+        # The types that may bypass the pickler. A type with a rule of the user's may not.
         self._numbers = () if wrap else plain.NUMBERS
         self._named = () if wrap else plain.NAMED - rules.keys()
         self._plain_tensor = None if wrap or torch.Tensor in rules else torch.Tensor
@@ -94,7 +109,7 @@ class Codec:
         loans: list[Loan] = []
         if kind is self._plain_tensor and not devices:
             data = plain.encode_tensor(value, self._limits, loans)
-        elif (
+        elif (  # a call, as (function, args, kwargs), with no keyword arguments
             kind is tuple
             and len(value) == 3
             and type(value[0]) in self._named
@@ -120,12 +135,13 @@ class Codec:
             except (pickle.PicklingError, AttributeError):  # a lambda, a closure or a local class
                 encoder = Encoder(self._rules, self._inline_bytes, CodePickler)
                 data = encoder.encode(value, context, devices)
-                spare = []
+                spare = []  # so that this slower encoder is not kept
             encoded: Encoded = data, None
             if encoder.tensors or encoder.rrefs or encoder.arrays or encoder.gpu_tensors:
-                aside = encoder.tensors, encoder.rrefs, encoder.arrays, encoder.gpu_tensors
+                encoded = self._lay_out(
+                    data, encoder.tensors, encoder.rrefs, encoder.arrays, encoder.gpu_tensors
+                )
                 encoder.tensors, encoder.rrefs, encoder.arrays, encoder.gpu_tensors = [], [], [], []
-                encoded = self._lay_out(data, *aside)
         except BaseException:
             encoder.discard()
             raise
@@ -140,11 +156,16 @@ class Codec:
         blocks: list[memoryview],
         gpu_tensors: Sequence[GpuTensor],
     ) -> Encoded:
-        """`blocks` starts with the pickle's own buffers, which is where `decode` looks for them."""
+        """Describe what the pickler has set aside, and put each block in the body or in a loan.
+
+        `blocks` comes in with the pickle's out-of-band buffers, such as large NumPy arrays. The
+        tensors' blocks are added after those, which is the order that `decode` expects.
+        """
         if not (tensors or blocks):
             return data, Parts(rrefs, gpu_tensors)
-        # The blocks are bare addresses, and another thread may give a tensor other memory. So its
-        # storage is held from before, and must be the same after.
+        # A block is a bare address, and another thread may give a tensor a new storage at any time.
+        # So hold each storage from before its address is read, and check afterwards that it is
+        # still the tensor's. If it is not, describe the tensors again.
         storages = [*map(_storage_of, tensors)]
         found = None if blocks else table.describe(tensors, self._limits)
         if found and storages == (storages := [*map(_storage_of, tensors)]):
@@ -176,7 +197,7 @@ class Codec:
         return b"".join((data, *blocks)), parts
 
     def carrying(self, encoded: Encoded, rref: CarriedRRef) -> Encoded:
-        """The same message with one more RRef, of which its pickle knows nothing."""
+        """Return the same encoded value with one more RRef, which its pickle does not mention."""
         data, parts = encoded
         if parts is None:
             return data, Parts([rref], ())
@@ -186,11 +207,12 @@ class Codec:
 
     @uninterruptible
     def copy_loans(self, parts: Parts) -> None:
-        """Keep later changes to the value from reaching a message that has not left yet."""
+        """Replace the loans by copies, so that later changes to the value cannot reach the
+        message."""
         copies = []
         for loan in parts.loans:
             array = self._pool.take_array(len(loan.view))
-            array[:] = loan.view  # NumPy lets other threads run meanwhile
+            array[:] = loan.view  # NumPy releases the GIL while it copies
             if not loan.is_intact():
                 raise ValueError("a tensor was resized while it was being copied")
             copies.append(Loan(array.data))
@@ -198,7 +220,7 @@ class Codec:
 
 
 def decode(message: Message) -> object:
-    """The value in a message. It may be asked for again."""
+    """Return the value in a message. This leaves the message as it is, so it can be repeated."""
     envelope, body = message.envelope, message.body
     if body[0] != _PICKLE:
         if type(value := marshal.loads(body)) is list:
@@ -206,6 +228,7 @@ def decode(message: Message) -> object:
         return plain.rebuild_tensor(value, message.buffers) if type(value) is tuple else value
     if not (envelope.tensors or envelope.blocks or envelope.gpu_layout):
         return load(body, [], (), message.rrefs, ())
+    # Blocks were appended to the body, so they are cut off its end, in reverse order.
     view, end, storages = memoryview(body), len(body), [*message.buffers]
     blocks: list[dense.Block] = []
     gpu_tensors: Sequence[torch.Tensor] = ()

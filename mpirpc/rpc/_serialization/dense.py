@@ -1,7 +1,8 @@
-"""Dense CPU tensors as blocks of memory, and back.
+"""Describes dense CPU tensors as blocks of memory, and rebuilds them. This is the general way.
 
-Tensors whose memory overlaps share one block, and so one storage on arrival. A block covers only
-what its tensors do, so a small view leaves the rest of its storage behind.
+Tensors whose memory overlaps share one block, and so share one storage on arrival: tied weights
+stay tied. A block covers only the memory that its tensors use, so a small view of a large tensor
+leaves the rest of the storage behind.
 """
 
 from __future__ import annotations
@@ -19,38 +20,45 @@ from mpirpc._protocol.wire import TensorRecord
 from mpirpc.rpc._torch_private import empty_on_cpu
 
 _GAP_BYTES = 256  # gaps this small are cheaper to send than to squeeze out
-_COMPARED = 64
+_COMPARED = 64  # the most tensors that are checked, pair by pair, for shared elements
 
 Block = memoryview | torch.UntypedStorage
 
 
 def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[TensorRecord]:
-    """Append the tensors' memory to `blocks`. A tensor with wide gaps is replaced by a copy."""
+    """Append the tensors' blocks to `blocks`, and return a record for each tensor.
+
+    A tensor with wide gaps between its elements is replaced, in `tensors`, by a compact copy.
+    """
     if not all(map(torch.Tensor.is_contiguous, tensors)):
         return _describe_views(tensors, blocks)
     starts, sizes = list(map(torch.Tensor.data_ptr, tensors)), [t.nbytes for t in tensors]
     ends = sorted(map(operator.add, starts, sizes))
     if any(map(operator.lt, sorted(starts)[1:], ends)):  # some overlap
         return _describe_views(tensors, blocks)
-    # Nearly always each tensor is contiguous and by itself, which takes a third of the time.
+    # This is nearly always the case: each tensor is contiguous and overlaps no other. It takes a
+    # third of the time of the general one.
     first = len(blocks)
     blocks += map(memory_at, starts, sizes)
     return [(at, NAMES[t.dtype], (*t.shape,), None, 0) for at, t in enumerate(tensors, first)]
 
 
 def _describe_views(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[TensorRecord]:
+    """Like `describe`, for any strides. It first groups the tensors whose address ranges
+    overlap."""
     spans = sorted((tensor.data_ptr(), extent_of(tensor), at) for at, tensor in enumerate(tensors))
     records: list[Any] = [None] * len(spans)
     groups: list[list[tuple[int, int, int]]] = []
     end = 0
     for span in spans:
-        if span[0] < end and span[1]:
+        start, extent, at = span
+        if not extent:
+            records[at] = _alone(tensors, at, 0, blocks)
+        elif start < end:
             groups[-1].append(span)
-        elif span[1]:
-            groups.append([span])
         else:
-            records[span[2]] = _alone(tensors, span[2], 0, blocks)
-        end = max(end, span[0] + span[1])
+            groups.append([span])
+        end = max(end, start + extent)
     for group in groups:
         if len(group) == 1 or not _share_block(tensors, group, blocks, records):
             for _, extent, at in group:
@@ -59,7 +67,7 @@ def _describe_views(tensors: list[torch.Tensor], blocks: list[memoryview]) -> li
 
 
 def extent_of(tensor: torch.Tensor) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
+    """Return the bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum(
@@ -71,6 +79,7 @@ def extent_of(tensor: torch.Tensor) -> int:
 def _alone(
     tensors: list[torch.Tensor], at: int, extent: int, blocks: list[memoryview]
 ) -> TensorRecord:
+    """Give one tensor a block of its own, and return its record."""
     tensor = tensors[at]
     strides = None
     if not tensor.is_contiguous():
@@ -88,6 +97,11 @@ def _share_block(
     blocks: list[memoryview],
     records: list[Any],
 ) -> bool:
+    """Put a group of tensors in one block, and fill in their records.
+
+    Return False, and change nothing, if they must go separately: when their dtypes cannot all be
+    aligned in one storage, or when the block would be mostly gaps and they share no element.
+    """
     members = [tensors[at] for _, _, at in group]
     widest = max(members, key=lambda tensor: tensor.itemsize)
     start = group[0][0] - (group[0][0] - widest.data_ptr()) % widest.itemsize
@@ -106,6 +120,7 @@ def _share_block(
 
 
 def _any_share(tensors: list[torch.Tensor], start: int, size: int) -> bool:
+    """Return whether any two tensors have an element in common, and not just a range."""
     memory = memory_at(start, size)
     arrays = [
         np.ndarray(
@@ -121,7 +136,11 @@ def _any_share(tensors: list[torch.Tensor], start: int, size: int) -> bool:
 
 
 def rebuild(records: Sequence[TensorRecord], blocks: list[Block]) -> list[torch.Tensor]:
-    """Ordinary tensors from blocks, each of which is a storage or bytes to be copied."""
+    """Return the tensors for these records.
+
+    A block that is a storage is used as it is. One that is bytes of the body is copied into a new
+    storage, which takes its place in `blocks`.
+    """
     tensors = []
     for at, name, shape, strides, offset in records:
         if isinstance(block := blocks[at], memoryview):

@@ -1,10 +1,20 @@
 """Pickles a value, and sets its dense tensors, large arrays and RRefs aside.
 
-The pickle refers to those by number. They are rebuilt before it is read.
+The pickle refers to those only by number. The receiver rebuilds them first, and then reads the
+pickle.
 
-A pickler's memo starts with our commonest functions, and with the tensors of long containers. So it
-writes only a number for each, and calls no reducer. A few opcodes before the pickle fill the
-reader's memo to match, from its `buffers`, which may be any objects.
+The obvious way is to reduce each tensor to a call such as `_tensor(3)`, and that is the fallback
+here. But a reducer is a Python call for every tensor, and the pickle names `_tensor` by module and
+name, which the reader must import and look up. For a state dict, or a small message, that is much
+of the time.
+
+So the pickler's memo is filled beforehand, with our commonest functions and with the tensors of
+long containers. For an object in its memo, a pickler writes only the index, and calls nothing. The
+reader's memo must then match. To that end the pickle is prefixed with a few opcodes, each of which
+takes the next item of `pickle.loads`'s `buffers` and memoizes it. That works because pickle does
+not check that those items are buffers.
+
+An `Encoder` is used by one thread at a time.
 """
 
 from __future__ import annotations
@@ -29,42 +39,50 @@ from mpirpc.rpc._serialization import interactive_code, reducers
 from mpirpc.rpc._serialization.reducers import is_dense
 
 Reducer = Callable[[Any], Any]
-GpuTensor = tuple[torch.Tensor, str | None]  # with its device there, if the map names one
+GpuTensor = tuple[torch.Tensor, str | None]  # with its device on the receiver, if the map names one
 
 _REMEMBERED_TYPES = 256
-_LONG = 8  # items of a container
-_SEARCHED = 16  # containers of a value
+_LONG = 8  # a container with this many items is checked for tensors
+_SEARCHED = 16  # the most containers of one value that are looked into
 _CONTAINERS = frozenset((tuple, list, dict, OrderedDict))
 _GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
+# Opcodes that take the reader's next "buffer", and either put it in the memo or pass over it.
 _REMEMBER, _SKIP = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP, pickle.NEXT_BUFFER + pickle.POP
 
 
 class CarriedRRef(Protocol):
-    """An RRef, as a message sees it."""
+    """What the serialization needs of an RRef, whose class is in a higher layer."""
 
     _id: int
     _owner: int
 
 
 class _PicklingState(threading.local):
-    encoder: Encoder | None = None  # what pickles a message on this thread
-    rrefs: Sequence[object] = ()  # of the message that it is unpickling
+    encoder: Encoder | None = None  # the one that is pickling a message on this thread
+    rrefs: Sequence[object] = ()  # those of the message that this thread is unpickling
 
 
 pickling = _PicklingState()
 
 
 def _tensor(number: int) -> torch.Tensor:
-    """Never called: `load` puts the message's own lookup in its place."""
+    """Stands in a pickle for "the message's tensor of this number". It is never called.
+
+    `load` puts a look-up in the message's own tensors at this function's index in the memo.
+    """
     raise NotImplementedError
 
 
 def _rref(number: int) -> object:
-    """A program's own pickler, at work inside ours, finds this by its name."""
+    """Return the RRef of this number in the message that is being unpickled.
+
+    Unlike `_tensor` this must really work, because a program's own pickler may be at work inside
+    ours. That one does not share our memo, and refers to this function by name.
+    """
     return pickling.rrefs[number]
 
 
-_AS_THEY_ARE = (_rref, linked, OrderedDict)
+_AS_THEY_ARE = (_rref, linked, OrderedDict)  # these are the same objects in the reader's memo
 _KNOWN = (_tensor, *_AS_THEY_ARE)
 _MEMO = {id(known): (at, known) for at, known in enumerate(_KNOWN)}
 _START = pickle.PROTO + b"\5" + _REMEMBER * len(_KNOWN)
@@ -77,13 +95,15 @@ def load(
     rrefs: Sequence[object],
     arrays: Iterable[object],
 ) -> object:
-    """Read what an `Encoder` wrote, given what it set aside."""
+    """Unpickle what an `Encoder` wrote, given the objects that it set aside."""
+    # GPU tensors have negative numbers, so they are counted from the end.
     lookup = ([*tensors, *reversed(gpu_tensors)] if gpu_tensors else tensors).__getitem__
     buffers = itertools.chain((lookup,), _AS_THEY_ARE, tensors, arrays)
     if not rrefs:
         return pickle.loads(body, buffers=buffers)
     outer = pickling.rrefs
-    try:  # with no `finally`, which an interrupt could skip
+    # Restore it on both paths. A signal's exception at the start of a `finally` would skip that.
+    try:
         pickling.rrefs = rrefs
         value = pickle.loads(body, buffers=buffers)
         pickling.rrefs = outer
@@ -94,13 +114,17 @@ def load(
 
 
 class _PlainPickler(pickle.Pickler):
-    """Like its base, but takes attributes."""
+    """The C pickler, as a subclass so that an instance can be given a `reducer_override`."""
 
 
 class CodePickler(cloudpickle.Pickler):
-    """Sends code by value, but only what has no name to be found by on the other rank."""
+    """The slower pickler, for a value that holds code which pickle cannot send by name.
 
-    reduce_first: Reducer
+    It sends a function or a class by value only if the other rank could not find it by name.
+    cloudpickle alone would do so for everything in `__main__`.
+    """
+
+    reduce_first: Reducer  # the encoder's reducer, for all that is not code
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:
@@ -118,7 +142,7 @@ class CodePickler(cloudpickle.Pickler):
 
 
 class Encoder:
-    """One pickler, and what it has set aside from the value in hand."""
+    """One pickler, and the objects that it has set aside from the current value."""
 
     def __init__(
         self, table: Mapping[type, Reducer], inline_bytes: int, kind: Any = _PlainPickler
@@ -129,13 +153,13 @@ class Encoder:
         self.gpu_tensors: list[GpuTensor] = []  # dense tensors that are on a GPU at either end
         self._context: Linking = None
         self._devices: DeviceMap | None = None
-        self._moved: dict[Any, torch.Tensor] = {}
-        self._on_host: set[int] = set()
+        self._moved: dict[Any, torch.Tensor] = {}  # see `_reduce_device`
+        self._on_host: set[int] = set()  # the ids of the CPU copies that it has made
         self._table = table
         self._containers = _CONTAINERS - table.keys()
         self._plain_tensor = None if torch.Tensor in table else torch.Tensor
         self._inline_bytes = inline_bytes
-        self._reducers: dict[type, Reducer | None] = {}
+        self._reducers: dict[type, Reducer | None] = {}  # a cache of `_reducer_for`
         self._chunks: list[bytes] = []
         file = types.SimpleNamespace(write=self._chunks.append)
         self._pickler = kind(file, 5, buffer_callback=self._is_in_band)
@@ -143,14 +167,14 @@ class Encoder:
         setattr(self._pickler, hook, self._reduce)
 
     def encode(self, value: object, context: Linking, devices: DeviceMap | None) -> bytes:
-        """After an exception the encoder is of no further use."""
+        """Return the pickle of a value. After an exception, this encoder cannot be used again."""
         self._context, self._devices = context, devices
         outer, memo, known = pickling.encoder, _MEMO, 0
         if type(value) in self._containers and not devices and (found := self._search(value)):
             self.tensors, known = [*found.values()], len(found)
             memo = _MEMO | dict(zip(found, enumerate(self.tensors, len(_MEMO)), strict=True))
         self._pickler.memo = memo
-        try:  # with no `finally`, which an interrupt could skip
+        try:  # with no `finally`, for the reason given in `load`
             pickling.encoder = self
             self._pickler.dump(value)
             pickling.encoder = outer
@@ -168,13 +192,17 @@ class Encoder:
         return data
 
     def discard(self) -> None:
-        """It is part of a cycle, and would keep all that it has seen until a collection."""
+        """Let go of everything now.
+
+        The encoder and its pickler form a cycle, which would keep the value's tensors and RRefs
+        alive until the next garbage collection.
+        """
         if vars(self):
             self._pickler.clear_memo()
             vars(self).clear()
 
     def _search(self, value: Any) -> dict[int, torch.Tensor]:
-        """By id, the dense tensors of the long containers that are near the top of a value."""
+        """Return, by id, the dense tensors in the long containers near the top of a value."""
         found: dict[int, torch.Tensor] = {}
         queue, kind = [value], self._plain_tensor
         for container in queue:
@@ -190,11 +218,12 @@ class Encoder:
         return found
 
     def carry(self, rref: CarriedRRef) -> Any:
-        """Reduce an RRef."""
+        """Set an RRef aside, and return its reduction. `RRef.__reduce__` calls this."""
         self.rrefs.append(rref)
         return _rref, (len(self.rrefs) - 1,)
 
     def _is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        """Return True to have a buffer copied into the pickle. A large one is set aside instead."""
         view = buffer.raw()
         if len(view) <= self._inline_bytes:
             return True
@@ -202,6 +231,7 @@ class Encoder:
         return False
 
     def _reduce(self, value: Any) -> Any:
+        """The pickler's hook for each object. NotImplemented leaves the object to pickle."""
         if type(value) is self._plain_tensor and not self._devices and is_dense(value):
             self.tensors.append(value)
             return _tensor, (len(self.tensors) - 1,)
@@ -219,6 +249,7 @@ class Encoder:
         return NotImplemented
 
     def _reducer_for(self, cls: type) -> Reducer | None:
+        """Return the reducer for a class, or None. The user's goes first, and may defer to ours."""
         ours: Reducer | None = None
         if cls is torch.Tensor:
             ours = self._reduce_tensor
@@ -234,6 +265,10 @@ class Encoder:
         return lambda value: ours(value) if (it := theirs(value)) is NotImplemented else it
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        """Peel one property off a tensor, or set the tensor aside once it is dense.
+
+        Each reduction holds simpler tensors, which the pickler brings here in turn.
+        """
         if tensor.requires_grad:
             return reducers.reduce_gradient(tensor, self._context)
         if tensor.__dict__:
@@ -255,7 +290,10 @@ class Encoder:
         return reducers.reduce_layout(tensor)
 
     def _reduce_device(self, tensor: torch.Tensor, target: str) -> Any:
-        """By blocking copies. Tensors that are the same view are moved once, and stay tied."""
+        """Send a tensor through a blocking copy to the CPU, where no faster way applies.
+
+        Tensors that are the same view of the same memory are copied once, and arrive tied.
+        """
         view: Any = id(tensor)
         if tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_conj()):
             view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())

@@ -1,7 +1,11 @@
-"""The tensors of a message that are on a GPU at either end, as buffers of bytes, and back.
+"""Packs a message's tensors that are on a GPU at either end into buffers, and unpacks them.
 
-They are read on the sender's current stream, after what it has queued and before what it queues
-next, and the host does not wait. On arrival they are complete, so any stream may read them.
+Tensors are grouped into blocks as on the CPU (`dense.py`), so tied views stay tied. Small blocks
+are then joined into one buffer, since each copy to or from a GPU has a high fixed cost.
+
+The sender reads the tensors on its current stream: after the work that it has queued, and before
+any that it queues later. The host does not wait for that; the message does, in its outbox. On
+arrival the tensors are complete, so any stream may read them.
 """
 
 from __future__ import annotations
@@ -21,20 +25,25 @@ from mpirpc.rpc._serialization import dense
 from mpirpc.rpc._serialization.encoder import GpuTensor
 
 _SMALL_BYTES = 256 << 10  # blocks up to this size are joined, to go as one copy
-_JOINED_BYTES = 16 << 20  # in one buffer, which the receiver holds twice for a moment
+_JOINED_BYTES = 16 << 20  # the most in one joined buffer, which the receiver briefly holds twice
 
 
 class GpuPayload:
-    """Call one of the two `start` methods. It may then be sent to any number of workers."""
+    """The GPU tensors of one message.
+
+    Call `start_inline` to send them inside the message, or `start_beside` to send them as a flow.
+    After that, the payload may be sent to any number of workers.
+    """
 
     def __init__(self, tensors: Sequence[GpuTensor]) -> None:
-        self.ends: list[staged.Ends] = []  # of each buffer
-        self.inline: list[memoryview] = []  # valid once it `is_ready`
+        self.ends: list[staged.Ends] = []  # each buffer's device here and on the receiver
+        self.inline: list[memoryview] = []  # the buffers' bytes, valid once `is_ready` is True
         self.loans: list[Loan] = []
         self._buffers: list[Buffer] = []
-        self._contents: list[list[torch.Tensor]] = []  # the blocks of each
-        self._marks: list[streams.Mark] = []
-        self._hosts: list[torch.Tensor] = []
+        # The blocks of each buffer, until they are copied.
+        self._contents: list[list[torch.Tensor]] = []
+        self._marks: list[streams.Mark] = []  # the ends of the copies that may still be running
+        self._hosts: list[torch.Tensor] = []  # keeps the memory of `inline` alive
         groups = defaultdict(list)
         for at, (tensor, target) in enumerate(tensors):
             groups[tensor.device, target or "cpu"].append(at)
@@ -54,10 +63,13 @@ class GpuPayload:
         self.size = sum(sum(sizes) for _, _, sizes in self._buffers)
 
     def describe(self) -> GpuLayout:
-        # It says by being over 0 that the buffers are beside the message.
+        """Return the description of these tensors for the envelope."""
+        # A size above 0 tells the receiver that the buffers are beside the message, even empty
+        # ones.
         return max(self.size, 1) if self.loans else 0, self._buffers, self._records
 
     def start_inline(self) -> None:
+        """Start copying the buffers to host memory, from which they are joined to the body."""
         contents, self._contents = self._contents, []
         for blocks in contents:
             joined = _joined(blocks, must_copy=blocks[0].is_cpu)
@@ -74,10 +86,11 @@ class GpuPayload:
         return not self._marks
 
     def start_beside(self, copy: bool) -> bool:
-        """True if any of the program's own memory is lent, which `copy` forbids.
+        """Fill `loans`. Return True if any is the program's own memory, which `copy` forbids.
 
-        On a GPU a copy costs little, and later work on the stream could change what is lent. So
-        there memory is lent only for want of room.
+        A tensor on a GPU is copied even without `copy`. The copy costs little there, and later work
+        on the stream could change the original during the send. So its own memory is lent only if
+        the GPU has no room for a copy.
         """
         contents, self._contents, is_borrowed = self._contents, [], False
         for blocks in contents:
@@ -100,9 +113,14 @@ class GpuPayload:
 def _blocks_of(
     tensors: list[torch.Tensor], device: torch.device
 ) -> tuple[list[TensorRecord], list[torch.Tensor]]:
-    """As for the CPU, so that the same views stay tied. That looks only at addresses."""
+    """Return the records of tensors on one device, and their blocks as tensors of bytes.
+
+    This can use `dense.describe` for a GPU too, because that only compares addresses, and never
+    reads the memory.
+    """
     if device.type != "cpu":
-        streams.claim(tensors)  # another stream may have made them, and may be the one to free them
+        # They may belong to another stream, which must not reuse their memory while we read it.
+        streams.claim(tensors)
     views: list[memoryview] = []
     with room_on(device, sum(tensor.nbytes for tensor in tensors)):
         records = dense.describe(tensors, views)
@@ -112,14 +130,15 @@ def _blocks_of(
                 continue
             storage, size = tensor.untyped_storage(), len(views[number])
             start = (int(tensor.storage_offset()) - offset) * tensor.itemsize if size else 0
-            if start < 0 or start + size > storage.nbytes():  # storages overlap, as by DLPack
+            # A block reaches past one storage if two storages overlap, as DLPack allows.
+            if start < 0 or start + size > storage.nbytes():
                 return _blocks_of([each.clone() for each in tensors], device)
             blocks[number] = bytes_on(storage, start, size)
     return records, [blocks[number] for number in range(len(views))]
 
 
 def _runs(sizes: list[int]) -> Iterator[list[int]]:
-    """The numbers of the blocks of each buffer."""
+    """Yield, for each buffer, the numbers of the blocks that go into it."""
     small: list[int] = []
     total = 0
     for number, size in enumerate(sizes):
@@ -145,9 +164,10 @@ def _joined(blocks: list[torch.Tensor], must_copy: bool) -> torch.Tensor:
 def unpack(
     layout: GpuLayout, body: memoryview, storages: list[torch.UntypedStorage]
 ) -> tuple[list[torch.Tensor], list[torch.Tensor], int]:
-    """The tensors, their blocks on GPUs, and where the rest of the body ends.
+    """Rebuild a message's GPU tensors from the end of its body, or the end of `storages`.
 
-    It takes its own off the end of `storages`.
+    The storages that it uses are removed from the list. Return the tensors, those of their blocks
+    that are on a GPU, and the offset at which the rest of the body ends.
     """
     is_beside, buffers, records = layout
     blocks: dict[int, torch.Tensor] = {}
@@ -173,7 +193,7 @@ def unpack(
                     joined = new_bytes(size, device).copy_(joined, non_blocking=True)
                 parts = _split(joined, sizes)
             marks.append(streams.Mark(stream))
-            kept.append(joined)
+            kept.append(joined)  # until the copies out of it have ended
         blocks.update(zip(numbers, parts, strict=True))
     for mark in marks:
         mark.hold_host()
@@ -183,7 +203,7 @@ def unpack(
 
 
 def _split(joined: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
-    """Each gets a storage of its own, so that keeping or saving one does not keep them all."""
+    """Copy each block out of a buffer, so that keeping or saving one does not keep them all."""
     if len(sizes) == 1:
         return [joined]
     with room_on(joined.device, joined.numel()):

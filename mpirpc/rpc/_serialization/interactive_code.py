@@ -1,6 +1,10 @@
-"""Functions and classes that were typed at a prompt or in a notebook, which must go by value.
+"""Recognizes functions and classes that were defined at a prompt or in a notebook, and sends them.
 
-They are in `__main__`, where another rank has no such name, or an older version under it.
+Pickle sends code by name. Such code is in `__main__`, where another rank has no such name, or has
+an older definition under it. So it must go by value, through cloudpickle. The functions of an
+ordinary script are in `__main__` too, but every rank has those, and they go by name.
+
+The `reduce_` functions mend what cloudpickle would lose on the way.
 """
 
 from __future__ import annotations
@@ -17,21 +21,22 @@ from typing import Any
 
 import cloudpickle
 
-CACHED = type(functools.cache(abs))
+CACHED = type(functools.cache(abs))  # the class of a function under `lru_cache`
 KINDS = (types.FunctionType, type, CACHED)
 
-_GENERATED = "<string>"  # the file of a dataclass's methods
+_GENERATED = "<string>"  # the file name of the methods that `dataclass` writes
 _NO_FILE = "<dynamic-code>"  # what cloudpickle puts in place of every file's name
 
 
 def is_interactive(value: Any) -> bool:
-    """For one of the KINDS, from `__main__`."""
+    """Return whether a function or a class of `__main__` was defined interactively."""
     if "ps1" not in vars(sys) and "__IPYTHON__" not in vars(builtins):  # quicker than hasattr
         return False
     script = _script(sys.argv[0] if sys.argv else "")
     if script is None:
         return True
-    # As under `python -i script.py`, whose own functions every rank has.
+    # There is both a script and a prompt, as under `python -i script.py`. Every rank has what the
+    # script defines. A class knows no file, so go by its name and by its methods' files.
     if not isinstance(value, type):
         return _file_of(value) != script.co_filename
     members = [getattr(it, "__func__", getattr(it, "fget", it)) for it in vars(value).values()]
@@ -42,6 +47,7 @@ def is_interactive(value: Any) -> bool:
 
 
 def has_name(value: Any) -> bool:
+    """Return whether looking the value up by its module and name finds this very object."""
     found: Any = sys.modules.get(value.__module__)
     for part in value.__qualname__.split("."):
         found = getattr(found, part, None)
@@ -49,12 +55,15 @@ def has_name(value: Any) -> bool:
 
 
 def reduce_cached(function: Any) -> Any:
-    """`functools.lru_cache` pickles by name alone."""
+    """Reduce a function under `functools.lru_cache` by value. By itself it pickles only by name."""
     return _cached, (function.cache_parameters(), function.__wrapped__)
 
 
 def reduce_code(code: types.CodeType) -> Any:
-    """Keep the file's name for tracebacks, and its lines if a prompt holds them in memory."""
+    """Reduce a code object so that tracebacks on the other rank still show its file and lines.
+
+    The lines are sent along if they exist only in this process's memory, as those of a prompt do.
+    """
     make, parts = cloudpickle.Pickler.dispatch_table[types.CodeType](code)
     name = code.co_filename
     parts = tuple(name if type(part) is str and part == _NO_FILE else part for part in parts)
@@ -64,7 +73,12 @@ def reduce_code(code: types.CodeType) -> Any:
 
 
 def keeping_original(reduced: Any) -> Any:
-    """cloudpickle would give a class that comes back methods with copies of their globals."""
+    """Change cloudpickle's reduction of a class, so that it leaves the original class alone.
+
+    When a class comes back to the rank that defined it, cloudpickle finds the original, and
+    overwrites its methods with copies. Those would have copies of their globals, and no longer see
+    `__main__`.
+    """
     if not (isinstance(reduced, tuple) and len(reduced) == 6):
         return reduced
     return *reduced[:5], functools.partial(_set_unless_original, reduced[5])
@@ -95,7 +109,11 @@ def _file_of(function: Any) -> str:
 
 @functools.cache
 def _script(name: str) -> types.CodeType | None:
-    """The program that this process was started with. IPython's `%run` changes only `sys.argv`."""
+    """Return the compiled script that this process was started with, or None if there is none.
+
+    `sys.orig_argv` decides, because IPython's `%run` puts a file in `sys.argv` that the other ranks
+    have not run.
+    """
     if name not in sys.orig_argv:
         return None
     try:

@@ -1,8 +1,14 @@
-"""The commonest messages, written with `marshal`, since a pickler's fixed cost is a tenth of an
-empty call's time, and a third of a call's with one tensor.
+"""Writes the commonest values and calls with `marshal`, so that no pickler runs.
 
-A plain value is None, a number, or a tensor with no wide gaps, which is written as a tuple. A plain
-call is written as a list: a module's function or class, and arguments that are plain or strings.
+A pickler's fixed cost is a tenth of the time of an empty call, and a third of the time of a call
+with one tensor.
+
+A *plain value* is None, a number, or a dense tensor without gaps. A *plain call* is one of a
+module-level function or class, with no keyword arguments, and with arguments that are plain values
+or strings. The reader tells them apart by type: a tensor is written as a tuple, and a call as a
+list of its module, its name and its arguments.
+
+Each `encode_` function returns None for what is not plain, and `codec.py` then pickles it.
 """
 
 from __future__ import annotations
@@ -25,20 +31,23 @@ from mpirpc.rpc._torch_private import empty_on_cpu
 
 NUMBERS = frozenset((type(None), bool, int, float))
 NAMED = frozenset((types.FunctionType, types.BuiltinFunctionType, type))
-VERSION = 2  # which interns nothing, and whose first byte is never that of a pickle
+VERSION = 2  # of marshal's format; it interns nothing, and never begins as a pickle does
 
 _ATOMS = NUMBERS | {str}
 _MOST_TENSORS = 4
 
 _dumps, _Tensor = marshal.dumps, torch.Tensor
-_imported: dict[str, types.ModuleType] = {}  # those whose import is known to have ended
+_imported: dict[str, types.ModuleType] = {}  # the modules whose import is known to have finished
 
-Limits = tuple[int, int]  # a tensor is copied if it is within the first, or all so far the second
-_Held = list[tuple[int, int, torch.UntypedStorage]]  # the memory that a message is read from
+# A tensor is copied into the message if its size is within the first limit, or if the sizes of all
+# tensors so far are within the second.
+Limits = tuple[int, int]
+# The range and the storage of each tensor so far.
+_Held = list[tuple[int, int, torch.UntypedStorage]]
 
 
 def encode_tensor(tensor: torch.Tensor, limits: Limits, loans: list[Loan]) -> bytes | None:
-    """None if it is not plain. A large one is added to `loans`."""
+    """Return the body for one tensor, or None. A large tensor's memory is added to `loans`."""
     held: _Held = []
     record = _record(tensor, limits, held, loans)
     return record and _dumps(record, VERSION)
@@ -47,7 +56,7 @@ def encode_tensor(tensor: torch.Tensor, limits: Limits, loans: list[Loan]) -> by
 def encode_call(
     function: Any, args: tuple[Any, ...], limits: Limits | None, loans: list[Loan]
 ) -> bytes | None:
-    """Without `limits`, no tensor is plain."""
+    """Return the body for a call, or None. Without `limits`, no tensor counts as plain."""
     module, name = function.__module__, function.__name__
     if function.__qualname__ != name and type(function) is not types.BuiltinFunctionType:
         return None  # such as a closure, which goes by value even if a global has its name
@@ -71,10 +80,15 @@ def encode_call(
 
 
 def _record(tensor: torch.Tensor, limits: Limits, held: _Held, loans: list[Loan]) -> Any:
-    """Its dtype, shape and strides, and its bytes or the number of their loan."""
+    """Return (dtype, shape, strides, data) for a tensor, or None if it is not plain.
+
+    The data is a view of the tensor's bytes, or else the index of their loan.
+    """
     if len(held) == _MOST_TENSORS or not is_dense(tensor):
         return None
-    storage = tensor.untyped_storage()  # before and after: another thread may give it a new one
+    # Another thread may give the tensor a new storage. So hold it from before the address is read,
+    # and check it again after. An address is one more than its index in `MEMORY`.
+    storage = tensor.untyped_storage()
     start, size, shape = tensor.data_ptr() - 1, tensor.nbytes, (*tensor.shape,)
     strides = None
     if not tensor.is_contiguous():  # as a gradient often is
@@ -85,7 +99,8 @@ def _record(tensor: torch.Tensor, limits: Limits, held: _Held, loans: list[Loan]
         return None
     total, end = size, start + size
     for other_start, other_end, _ in held:
-        if start < other_end and other_start < end:  # they must arrive tied
+        # They overlap, and only `dense.py` keeps them tied.
+        if start < other_end and other_start < end:
             return None
         total += other_end - other_start
     held.append((start, end, storage))
@@ -96,13 +111,15 @@ def _record(tensor: torch.Tensor, limits: Limits, held: _Held, loans: list[Loan]
 
 
 def rebuild_call(written: list[Any], storages: Sequence[torch.UntypedStorage]) -> tuple[Any, ...]:
+    """Return (function, args, None) for what `encode_call` wrote."""
     module, name, *args = written
     found = _imported.get(module)
     if found is not sys.modules.get(module) or (function := getattr(found, name, None)) is None:
         function = _import(module, name)
-    for at in range(len(args)) if args else ():
-        if type(args[at]) is tuple:
-            args[at] = rebuild_tensor(args[at], storages)
+    if args:
+        for at, value in enumerate(args):
+            if type(value) is tuple:
+                args[at] = rebuild_tensor(value, storages)
     return function, (*args,), None
 
 
@@ -119,7 +136,10 @@ def rebuild_tensor(record: Any, storages: Sequence[torch.UntypedStorage]) -> tor
 
 
 def _import(module: str, name: str) -> Any:
-    """As a pickle would, which waits while another thread is importing the module."""
+    """Look a function up as pickle does, which waits while another thread imports its module.
+
+    `sys.modules` alone would give the module half made.
+    """
     function = pickle.Unpickler(io.BytesIO(), fix_imports=False).find_class(module, name)
     _imported[module] = sys.modules[module]
     return function

@@ -1,4 +1,9 @@
-"""Reduces every other kind of tensor to dense CPU ones, which travel as blocks."""
+"""Reduces every kind of tensor to dense ones, which can travel as blocks of memory.
+
+Each `reduce_` function returns what `__reduce__` would: one of the small functions at the end of
+this file, and arguments whose tensors are simpler than the original. NotImplemented leaves a tensor
+to torch's own pickling.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._torch_private import coo_parts, is_symbolic_zero
 
-_WIDEST_ITEM = 16
+_WIDEST_ITEM = 16  # the bytes of a complex128
 _ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 
@@ -23,7 +28,7 @@ _attributes_of = operator.attrgetter("__dict__")
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is fully described by its memory, dtype, shape and strides."""
+    """Return whether a tensor is on the CPU, and is no more than its memory, dtype and layout."""
     return (
         tensor.is_cpu
         and tensor.layout is torch.strided
@@ -35,12 +40,16 @@ def is_dense(tensor: torch.Tensor) -> bool:
             or tensor.is_neg()
             or tensor.__dict__
         )
+        # A freed tensor's address is just its offset, so a higher one needs no closer look.
         and (tensor.data_ptr() > _WIDEST_ITEM * tensor.storage_offset() or not is_freed(tensor))
     )
 
 
 def are_dense(tensors: list[torch.Tensor]) -> bool:
-    """True only if all are dense, a little quicker than asking each. False if any is empty."""
+    """Return True only if all tensors are dense, a little faster than `is_dense` on each.
+
+    It may return False although they are, as it does if one of them is empty.
+    """
     return (
         {*map(_kind_of, tensors)} == {(True, torch.strided, False, False, False)}
         and not any(map(torch.Tensor.is_conj, tensors))
@@ -52,7 +61,7 @@ def are_dense(tensors: list[torch.Tensor]) -> bool:
 
 
 def is_dense_on_any_device(tensor: torch.Tensor) -> bool:
-    """`is_dense`, on any device."""
+    """Like `is_dense` on any device, for a tensor that has no gradient and no attributes."""
     return (
         tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
@@ -61,12 +70,13 @@ def is_dense_on_any_device(tensor: torch.Tensor) -> bool:
 
 
 def reduce_gradient(tensor: torch.Tensor, context: Linking) -> Any:
+    """Reduce a tensor that requires grad: to a constant, a new leaf or the output of a Recv."""
     data = tensor.detach()
     data.__dict__.update(tensor.__dict__)
     if context is Unlinked.CONSTANT:
         return _same, (data,)
     if context is Unlinked.REFUSED and tensor.grad_fn is not None:
-        return linked, (data, -1, -1, None)
+        return linked, (data, -1, -1, None)  # a rank of -1 makes a backward pass refuse it
     if context is None or context is Unlinked.REFUSED or context.ended:
         return _requiring_grad, (data,)
     home = None if tensor.is_cpu else str(tensor.device)
@@ -78,7 +88,7 @@ def reduce_attributes(tensor: torch.Tensor) -> Any:
 
 
 def reduce_layout(tensor: torch.Tensor) -> Any:
-    """For a tensor that has no gradient, attributes or device to see to, and yet is not dense."""
+    """Reduce a tensor whose layout is what keeps it from being dense, such as a sparse one."""
     if tensor.is_meta or tensor.is_nested:
         return NotImplemented
     if tensor.is_quantized:
@@ -103,9 +113,13 @@ def reduce_layout(tensor: torch.Tensor) -> Any:
 
 
 def reduce_subclass(tensor: torch.Tensor) -> Any:
-    """Leaves alone subclasses that wrap other tensors or pickle themselves, as Parameter does."""
+    """Reduce a subclass to a plain tensor, its class and its attributes.
+
+    A subclass that wraps other tensors, or that pickles itself as Parameter does, is left alone.
+    """
     cls, base = type(tensor), torch.Tensor
-    if any(each.__name__ == "DTensor" for each in cls.__mro__):  # importing it takes a second
+    # Go by the name, since importing DTensor takes a second.
+    if any(each.__name__ == "DTensor" for each in cls.__mro__):
         raise TypeError(
             f"a DTensor of shape {list(tensor.shape)} holds only this rank's part. Send "
             "to_local() for that part, or full_tensor(), which every rank of its mesh must call."

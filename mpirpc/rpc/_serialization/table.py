@@ -1,8 +1,10 @@
-"""A message's tensors as one table, where each is contiguous and overlaps no other, as is usual.
+"""Describes all of a message's tensors as one table, if each is contiguous and overlaps no other.
 
-Both ends remember the tables that they have met, so a state dict that is sent again costs no work
-for its dtypes and shapes. Its small tensors are joined in the body, and each gets memory of its own
-on arrival, so that keeping or saving one does not keep them all.
+That is the usual case, as in a state dict. Both ends cache the tables that they have seen, so
+sending the same shapes again costs no work for each tensor's dtype and shape.
+
+The small tensors are joined in the body. Each gets memory of its own on arrival, so that keeping or
+saving one does not keep them all.
 """
 
 from __future__ import annotations
@@ -21,14 +23,18 @@ from mpirpc._memory.views import DTYPES, MEMORY, NAMES, memory_at, row_major
 from mpirpc.rpc._torch_private import empty_on_cpu
 
 _REMEMBERED_TABLES = 32
-_REMEMBERED_TENSORS = 2048  # in one table
+_REMEMBERED_TENSORS = 2048  # a table with more than this is not cached
 
 _Tensor = torch.Tensor
 _dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
 class Table:
-    """A tensor within the first limit is small. So are all, if together within the second."""
+    """The dtypes and shapes of a message's tensors, and which of them are large.
+
+    A tensor is small if its size is within the first of the `limits`. All are small if their total
+    is within the second.
+    """
 
     def __init__(
         self,
@@ -39,12 +45,12 @@ class Table:
         inline_bytes, whole_bytes = limits
         plain_shapes = [*map(tuple, shapes)]
         names = [NAMES[dtype] for dtype in dtypes]
-        self.packed = marshal.dumps((names, plain_shapes, limits))
+        self.packed = marshal.dumps((names, plain_shapes, limits))  # for the envelope
         self.sizes = [
             math.prod(shape) * dtype.itemsize for dtype, shape in zip(dtypes, shapes, strict=True)
         ]
         self.small_bytes = sum(self.sizes)
-        self.large: list[int] = []  # their places
+        self.large: list[int] = []  # the indices of the tensors that travel beside the message
         if self.small_bytes > whole_bytes:
             self.large = [at for at, size in enumerate(self.sizes) if size > inline_bytes]
             self.small_bytes -= sum(self.sizes[at] for at in self.large)
@@ -53,7 +59,7 @@ class Table:
     def rebuild(
         self, small: memoryview, storages: Sequence[torch.UntypedStorage]
     ) -> list[torch.Tensor]:
-        """Ordinary tensors, from the bytes of the small ones and the storages of the large."""
+        """Return the tensors, given the joined bytes of the small ones and the others' storages."""
         tensors: list[torch.Tensor] = []
         end, large = 0, dict(zip(self.large, storages, strict=True)) if self.large else {}
         for form, size in zip(self._forms, self.sizes):  # noqa: B905
@@ -75,7 +81,7 @@ _remembered = functools.lru_cache(_REMEMBERED_TABLES)(Table)
 def describe(
     tensors: list[torch.Tensor], limits: tuple[int, int]
 ) -> tuple[Table, list[memoryview]] | None:
-    """Their table and their memory, unless some have strides or overlap."""
+    """Return the tensors' table and their blocks, or None if a table cannot describe them."""
     if len(tensors) == 1 and (tensor := tensors[0]).is_contiguous():  # it needs no sorting
         table = _remembered((tensor.dtype,), (tensor.shape,), limits)
         return table, [memory_at(tensor.data_ptr(), table.sizes[0])]
@@ -85,10 +91,10 @@ def describe(
     dtypes, shapes = (*map(_dtype_of, tensors),), (*map(_shape_of, tensors),)
     table = make(dtypes, shapes, limits)
     starts = [*map(_Tensor.data_ptr, tensors)]
-    if 0 in itertools.compress(starts, table.sizes):  # freed by another thread
+    if 0 in itertools.compress(starts, table.sizes):  # another thread has freed one's storage
         return None
     ends = [*map(operator.add, starts, table.sizes)]
-    if len(starts) > 1 and any(map(operator.lt, sorted(starts)[1:], sorted(ends))):
+    if len(starts) > 1 and any(map(operator.lt, sorted(starts)[1:], sorted(ends))):  # some overlap
         return None
     return table, [MEMORY[start - 1 : end - 1] for start, end in zip(starts, ends)]  # noqa: B905
 
@@ -102,4 +108,5 @@ _parse_remembered = functools.lru_cache(_REMEMBERED_TABLES)(_parse)
 
 
 def read(packed: bytes) -> Table:
+    """Return the table that `Table.packed` describes."""
     return _parse_remembered(packed) if len(packed) <= 32 * _REMEMBERED_TENSORS else _parse(packed)

@@ -1,4 +1,8 @@
-"""Shows calls and handlers in torch.profiler, and records them for a trace."""
+"""Shows calls and handlers in torch.profiler, and records them for `mpirpc run --trace`.
+
+A *span* is one call from its start until it is settled, or one run of a handler. Any thread may
+record one. There is no lock, since each change is a single operation on a list or a dict.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from mpirpc.rpc._torch_private import is_profiling
 from mpirpc.rpc._workers import Directory
 
 MAX_SPANS = 1_000_000  # for each rank; later ones are only counted
-_NO_CALL = -1
+_NO_CALL = -1  # the call id of work that no arrow of the trace should point to
 
 
 class Span(NamedTuple):
@@ -29,7 +33,7 @@ class Span(NamedTuple):
     worker: str
     peer: str
     size: int  # bytes of the request, and on the caller's side of the answer too
-    unanswered: str = ""  # why a call has ended without its answer
+    unanswered: str = ""  # for a call that has ended without its answer, the reason
 
     @property
     def name(self) -> str:
@@ -37,9 +41,11 @@ class Span(NamedTuple):
 
 
 class Tracer:
+    """This process's spans. It lasts until the program ends, over any number of `init_rpc`s."""
+
     def __init__(self) -> None:
         self.spans: list[Span] = []
-        self.running: dict[int, Span] = {}  # handlers, by the id of their span so far
+        self.running: dict[int, Span] = {}  # the handlers that have not ended, by `id(span)`
         self.left_out = 0
 
     def add(self, span: Span) -> None:
@@ -49,7 +55,7 @@ class Tracer:
             self.left_out += 1
 
 
-tracer: Tracer | None = None  # `init_rpc` reads this
+tracer: Tracer | None = None  # set by `timeline.start`, and read by each `init_rpc`
 
 
 def _profiled(name: str) -> contextlib.AbstractContextManager[object]:
@@ -57,31 +63,51 @@ def _profiled(name: str) -> contextlib.AbstractContextManager[object]:
 
 
 class SpanRecorder:
-    """Those of one `init_rpc`."""
+    """Records the calls and handlers of one `init_rpc`."""
 
     def __init__(self, workers: Directory, epoch: int) -> None:
         self.tracer = tracer
         self._workers, self._epoch = workers, epoch
 
     def calling(self, how: str, call: Call) -> contextlib.AbstractContextManager[object]:
+        """Return a context manager that shows its block in torch.profiler as making this call."""
         direction = f"{self._workers.me.name} -> {self._workers.all[call.to].name}"
         return _profiled(f"{how}#{name_of(call.function)}({direction})")
 
     def settled(self, call: Call, outcome: Message | Failure | None) -> None:
+        """Record the span of a call that has just ended. There must be a tracer."""
         assert self.tracer is not None
-        me, times = self._workers.me, (call.started, time.monotonic())
-        key, peer = (self._epoch, me.id, call.id), self._workers.all[call.to].name
-        size = call.size + (outcome.size() if isinstance(outcome, Message) else 0)
-        why = outcome.summary() if isinstance(outcome, Failure) else ""
-        self.tracer.add(Span(False, name_of(call.function), *times, key, me.name, peer, size, why))
+        me = self._workers.me
+        span = Span(
+            is_handler=False,
+            function=name_of(call.function),
+            began=call.started,
+            ended=time.monotonic(),
+            call=(self._epoch, me.id, call.id),
+            worker=me.name,
+            peer=self._workers.all[call.to].name,
+            size=call.size + (outcome.size() if isinstance(outcome, Message) else 0),
+            unanswered=outcome.summary() if isinstance(outcome, Failure) else "",
+        )
+        self.tracer.add(span)
 
     @contextlib.contextmanager
     def handling(
         self, function: object, source: int, call_id: int = _NO_CALL, size: int = 0
     ) -> Iterator[None]:
+        """Show the block as a handler, in the profiler and in the trace."""
         name, began = name_of(function), time.monotonic()
         me, peer = self._workers.me.name, self._workers.all[source].name
-        span = Span(True, name, began, began, (self._epoch, source, call_id), me, peer, size)
+        span = Span(
+            is_handler=True,
+            function=name,
+            began=began,
+            ended=began,
+            call=(self._epoch, source, call_id),
+            worker=me,
+            peer=peer,
+            size=size,
+        )
         try:
             if self.tracer is not None:
                 self.tracer.running[id(span)] = span

@@ -1,4 +1,15 @@
-"""Gathers every rank's calls into one timeline that Perfetto opens, and prints their sums."""
+"""Writes every rank's spans to one file in Chrome's trace format, which Perfetto opens.
+
+The file is written twice. During the run, `LiveTraceWriter` keeps it up to date, because a job that
+fails gets no chance to gather its spans, and that is when a trace is most wanted. When the program
+ends well, `start`'s `finish` gathers all spans, corrects them for the drift of the ranks' clocks,
+writes the file anew, and prints a table of sums.
+
+The ranks' clocks have unrelated origins, so each rank measures its offset from the first rank's.
+
+There is no lock. The writer's thread only reads the tracer's list, to which the other threads only
+append.
+"""
 
 from __future__ import annotations
 
@@ -25,23 +36,28 @@ from mpirpc.errors import LaunchError
 from mpirpc.rpc._tracing import spans as recording
 from mpirpc.rpc._tracing.spans import Span, Tracer
 
-_START = b'{"traceEvents": [{"ph": "M", "name": "process_name", "pid": 0, '  # of all our traces
+_START = b'{"traceEvents": [{"ph": "M", "name": "process_name", "pid": 0, '  # how ours begin
 
-_ROUND_TRIPS = 20
+_ROUND_TRIPS = 20  # for each measurement of a clock's offset
 _OPERATION = "aligning clocks"
-_TICK = 0.1  # an abort leaves half a second
-_SPANS_AT_ONCE = 500  # encoding them holds the GIL
+_TICK = 0.1  # seconds between updates of the file; an abort leaves half a second
+_SPANS_AT_ONCE = 500  # encoded in one go, which holds the GIL
 _END = b"]}"
 _FUNCTIONS_SHOWN = 10
 Event = dict[str, Any]
 
 
 def asked_for() -> str | None:
+    """Return the path in MPIRPC_TRACE, "" if there is none, or None if tracing has begun."""
     return os.environ.get("MPIRPC_TRACE", "") if recording.tracer is None else None
 
 
 def start_if_asked(wishes: list[str | None], comm: Members | None) -> None:
-    """Given each rank's `asked_for`, since a launcher may not pass a variable to other hosts."""
+    """Start tracing if any rank asks for it, and none traces yet. Every rank calls this.
+
+    `wishes` holds each rank's `asked_for()`. One rank's wish is enough, since a launcher may not
+    pass the variable on to other hosts.
+    """
     if None not in wishes and (path := next(filter(None, wishes), None)):
         start(Path(path).expanduser(), comm)
 
@@ -65,7 +81,7 @@ def start(path: Path, comm: Members | None = None) -> None:
     def finish() -> None:
         team.barrier("--trace")
         writer.stop()
-        # Clocks drift, so the offset is measured at both ends.
+        # Clocks drift apart, so the offset is measured at the start and again now.
         drift = (_offset_from_first(team) - first_offset) / (time.monotonic() - began)
 
         def aligned(moment: float) -> float:
@@ -103,9 +119,10 @@ def _cannot_write(path: Path) -> str | None:
 
 @uninterruptible
 def _offset_from_first(team: Team) -> float:
-    """What to add to this rank's clock to get rank 0's. Every rank calls this.
+    """Return what to add to this rank's clock to get rank 0's. Every rank calls this.
 
-    Each asks its parent in a binary tree, and trusts the quickest round trip.
+    Each rank asks its parent in a binary tree for the time, several times over. It trusts the
+    quickest round trip, and takes the answer to date from the middle of it.
     """
     comm, moment, offset = team.comm, array("d", [0.0]), 0.0
     if team.rank:
@@ -126,12 +143,21 @@ def _offset_from_first(team: Team) -> float:
 
 
 class LiveTraceWriter:
+    """Keeps the trace's file valid and up to date while the job runs.
+
+    A thread on each rank sends its new spans to the first rank, which appends them to the file.
+    After the finished spans comes a *tail*: the handlers that are still running, and the JSON's
+    closing brackets. Each update overwrites the tail.
+    """
+
     def __init__(self, path: Path, team: Team, tracer: Tracer, origin: float) -> None:
         self._team, self._spans, self._path = team, tracer.spans, path
         self._mailbox, self._rows = RankMailbox(team.comm), TraceRows(team.rank, origin)
         self._running = tracer.running
-        self._tails: dict[int, tuple[float, bytes]] = {}  # each rank's latest, with its time
-        self._sent = self._written = self._length = 0
+        self._tails: dict[int, tuple[float, bytes]] = {}  # by rank, the latest tail and its time
+        self._sent = 0  # how many of this rank's spans have been passed on
+        self._written = 0  # the offset in the file at which the tail begins
+        self._length = 0  # the size of the file
         self._file: int | None = None
         if team.rank == 0:
             self._file = os.open(path, os.O_WRONLY | os.O_TRUNC)
@@ -141,7 +167,7 @@ class LiveTraceWriter:
         self._thread.start()
 
     def stop(self) -> None:
-        """Every rank calls this. It leaves no message under way."""
+        """Stop the thread, and wait until no update is in flight. Every rank calls this."""
         self._stopping.set()
         self._thread.join()
         team, mailbox = self._team, self._mailbox
@@ -163,7 +189,8 @@ class LiveTraceWriter:
             text, tail = self._take_new_spans()
             arrived = self._mailbox.receive()
             if text or tail or had_tail:
-                update = text, (time.monotonic(), tail)  # a short message can overtake a long one
+                # The tail is dated, because a short message can overtake a long one.
+                update = text, (time.monotonic(), tail)
                 if self._team.rank == 0:
                     arrived.append((0, update))
                 else:
@@ -175,7 +202,7 @@ class LiveTraceWriter:
                 self._write(b"".join(text for _, (text, _) in arrived))
 
     def _take_new_spans(self) -> tuple[bytes, bytes]:
-        """The spans that have ended since the last time, and the slow handlers that have not."""
+        """Return, as JSON, the spans that have ended since the last call, and this rank's tail."""
         end, now, texts = len(self._spans), time.monotonic(), []
         slow = [
             span._replace(function=f"{span.function} (unfinished)", ended=now)
@@ -190,11 +217,13 @@ class LiveTraceWriter:
         return b"".join(texts), tail
 
     def _write(self, text: bytes) -> None:
-        """Over the file's end, and with a new one."""
+        """Write new spans over the old tail, and a new tail after them. Only the first rank
+        does."""
         if self._file is None:
             return
         try:
             whole = b"".join([text, *(tail for _, tail in self._tails.values()), _END])
+            # Pad with spaces, so that nothing is left of a longer tail.
             data, at = memoryview(whole.ljust(self._length - self._written)), self._written
             self._length = at + len(data)
             while data:
@@ -212,19 +241,25 @@ class LiveTraceWriter:
 
 
 def _encode(spans: list[Span], rows: TraceRows) -> bytes:
+    """Return spans as items of a JSON list, with a comma in front."""
     events = [event for span in spans for event in rows.events(span, str(span.call))]
     return f",{json.dumps(events)[1:-1]}".encode()
 
 
 class TraceRows:
-    """One rank's. Spans on one row may not overlap, so each takes the first row that is free."""
+    """Lays one rank's spans out in rows, which the format calls threads.
+
+    Spans on one row may not overlap, so each takes the first row that is free. Calls and handlers
+    have separate rows.
+    """
 
     def __init__(self, rank: int, origin: float) -> None:
         self._rank, self._origin = rank, origin
+        # By `is_handler`, when each row is free.
         self._ends: dict[bool, list[float]] = {True: [], False: []}
 
     def events(self, span: Span, arrow: int | str | None) -> Iterator[Event]:
-        """A call and its handler are joined if they have the same `arrow`."""
+        """Yield a span's events. A call and a handler with the same `arrow` are drawn joined."""
         rank, ends = self._rank, self._ends[span.is_handler]
         if not any(self._ends.values()):
             yield _process_title(rank, f"{span.worker} (rank {rank})")
@@ -254,7 +289,7 @@ def _process_title(rank: int, name: str) -> Event:
 
 
 def _all_events(by_rank: list[list[Span]], origin: float) -> Iterator[Event]:
-    """A process for each rank, and an arrow from a call to its handler."""
+    """Yield the events of a whole trace. Each rank is shown as a process."""
     handled = {span.call for spans in by_rank for span in spans if span.is_handler}
     made = {span.call for spans in by_rank for span in spans if not span.is_handler}
     arrows = {call: number for number, call in enumerate(sorted(handled & made))}
@@ -266,19 +301,29 @@ def _all_events(by_rank: list[list[Span]], origin: float) -> Iterator[Event]:
             yield from rows.events(span, arrows.get(span.call))
 
 
+class _Totals:
+    """The sums for one function."""
+
+    calls = size = 0
+    seconds = handler_seconds = 0.0
+
+
 def _summary(by_rank: list[list[Span]]) -> str:
-    """The functions whose calls took longest, from sending to the answer."""
-    totals: dict[str, list[float]] = defaultdict(lambda: [0, 0, 0, 0])
+    """Return a table of the functions whose calls took the most time, as their callers saw it."""
+    totals: dict[str, _Totals] = defaultdict(_Totals)
     for spans in by_rank:
         for span in spans:
             total, seconds = totals[span.name], span.ended - span.began
             if span.is_handler:
-                total[2] += seconds
+                total.handler_seconds += seconds
             else:
-                total[0] += 1
-                total[1] += seconds
-                total[3] += span.size
-    slowest = sorted(totals.items(), key=lambda item: -item[1][1])[:_FUNCTIONS_SHOWN]
+                total.calls += 1
+                total.seconds += seconds
+                total.size += span.size
+    slowest = sorted(totals.items(), key=lambda item: -item[1].seconds)[:_FUNCTIONS_SHOWN]
     lines = [f"{'calls':>10} {'total s':>10} {'handler s':>10} {'bytes':>15}  function"]
-    lines += [f"{n:10,} {s:10.3f} {h:10.3f} {b:15,}  {name}" for name, (n, s, h, b) in slowest]
+    lines += [
+        f"{it.calls:10,} {it.seconds:10.3f} {it.handler_seconds:10.3f} {it.size:15,}  {name}"
+        for name, it in slowest
+    ]
     return "\n".join(lines)
