@@ -1,4 +1,4 @@
-"""ActorGroup: actors that are called as one."""
+"""`ActorGroup`: several actors that are called as one. `handle.py` makes the calls."""
 
 from __future__ import annotations
 

@@ -1,4 +1,15 @@
-"""Actor: a handle to an object that takes its calls in order."""
+"""`Actor`, the handle through which a program calls an actor, and calls to several actors at once.
+
+A handle holds the actor's *address*: an RRef whose value leads to the mailbox on the owner (see
+`mailbox.py`). Each call carries that RRef. So the callee finds the mailbox without unpickling
+anything, and the actor lives as long as any handle or call refers to it.
+
+The functions at the end serve `ActorGroup`, and `Actor` as a group of one. When a member of a group
+raises, the others may wait for it in a collective until they time out. So the first real error is
+logged at once, and is the one that the caller gets, in place of those timeouts.
+
+Handles do not change once they are made, so there is no lock.
+"""
 
 from __future__ import annotations
 
@@ -37,15 +48,18 @@ from mpirpc.rpc._workers import Worker, WorkerInfo
 
 
 class ActorProxy:
-    """Its attributes are functions that call `invoke("Class.method", args, kwargs, timeout)`."""
+    """What `actor.rpc_sync()` and its like return. Each attribute is a remote method.
+
+    Calling one calls `invoke("Class.method", args, kwargs, timeout)`. The class's name is only for
+    errors and traces.
+    """
 
     def __init__(self, invoke: Callable[..., Any], name: str, timeout: float) -> None:
         self.__target = (invoke, name, timeout)
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        if (
-            method == "_ActorProxy__target"
-        ):  # as `copy` asks of an object that it has not filled yet
+        # `copy` and pickle ask an empty instance for attributes, which would recurse for ever.
+        if method == "_ActorProxy__target":
             raise AttributeError(method)
         invoke, name, timeout = self.__target
         return lambda *args, **kwargs: invoke(f"{name}.{method}", args, kwargs, timeout)
@@ -193,7 +207,11 @@ def build(
     kwargs: Kwargs,
     timeout: float,
 ) -> tuple[str, list[Address]]:
-    """All mailboxes are opened first, so that the constructors reach all of them or none."""
+    """Make an actor on each worker. Return the name of their class, and their addresses.
+
+    The constructors may meet in a collective, so they must reach all workers or none. So all
+    mailboxes are opened first, and the constructor then goes to them as one group call.
+    """
     agent = Agent.current()
     check_call(cls, args)
     ranks, name = [*map(agent.workers.rank_of, workers)], name_of(cls)
@@ -210,7 +228,7 @@ def build(
     try:
         call_group(addresses, mailbox.Constructor(cls, name), args, kwargs, timeout)
     except BaseException:
-        addresses.clear()  # the traceback would keep the actors
+        addresses.clear()  # or the traceback would keep the actors alive
         raise
     return name, addresses
 
@@ -226,6 +244,7 @@ def _has_async_methods(cls: object) -> bool:
 
 
 def close_all(actors: Iterable[Actor]) -> None:
+    """Close actors at the same time, and wait for all but the one whose thread this is."""
     closings: list[Future[None]] = []
     for actor in actors:
         agent, address = actor._agent, actor._address
@@ -240,11 +259,15 @@ def close_all(actors: Iterable[Actor]) -> None:
 
 
 class _FirstFailure:
-    """It must not hold the futures, which hold it from C++, where no cycle is collected."""
+    """Finds which of a group's calls is the first to fail, other than by a timeout.
+
+    It must not hold the futures. They hold it through their callbacks, from C++, where the garbage
+    collector could not see the cycle.
+    """
 
     @uninterruptible  # torch swallows what is raised in a callback that it runs at once
     def __init__(self, futures: Sequence[Future[Any]], owners: list[str], function: str) -> None:
-        self.index: int | None = None  # the first to fail, other than by a timeout
+        self.index: int | None = None  # that call's position in the group
         self._owners, self._function = owners, function
         self._unfinished = {id(future): at for at, future in enumerate(futures)}
         for future in futures:
@@ -303,7 +326,9 @@ def call_group_async(
     future = gather(
         futures, lambda: None if first_failure.index is None else futures[first_failure.index]
     )
-    future.may_cancel = False  # some members would run it, and meet others' next call
+    # A cancellation could come too late for some members. Their collectives would then meet those
+    # of the others' next call.
+    future.may_cancel = False
     return future
 
 

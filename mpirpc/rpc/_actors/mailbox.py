@@ -1,9 +1,14 @@
-"""An actor on its owner: one thread, which takes its calls in turn.
+"""An actor on its owner: the object, its queue of calls, and the one thread that runs them.
 
-A class with no `async def` gets a plain loop, so its methods may run an event loop of their own. A
-class with one gets an event loop from the start, and any other when a method first needs it.
+`Callee` puts each call that is addressed to the actor in its mailbox. The thread takes them in
+turn, by the rules of `_protocol/turns.py`, and runs each through `Callee.handle`.
 
-`_lock` guards the turns, and how the thread is to be woken.
+The thread runs in one of two ways. For a class without `async def` methods it is a plain loop,
+`_serve`, so the methods are free to run an event loop of their own. For a class with any, it runs
+an event loop, on which each turn is a callback, `_take_turn`. It also changes from the first way to
+the second if a method returns a coroutine or an async generator after all.
+
+`_lock` guards the turns, the requests to close, and how the thread is to be woken.
 """
 
 from __future__ import annotations
@@ -35,15 +40,16 @@ _now = time.monotonic
 class ActorMailbox(BackgroundWork):
     def __init__(self, name: str, is_async: bool) -> None:
         self.name = name
-        self.instance: object = None
+        self.instance: object = None  # the user's object, once its constructor has run
         self.plain_streams: set[Any] = set()
         self._agent = Agent.current()
         self._lock = threading.RLock()
         self._turns: Turns[Request] = Turns()
         self._loop = new_loop() if is_async else None
-        self._tasks: set[asyncio.Task[None]] = set()  # a loop does not keep them alive
-        self._asleep: Latch | None = None
-        self._closers: list[Request] | None = []  # None once they have been answered
+        self._tasks: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+        self._asleep: Latch | None = None  # not None while the thread waits for a call
+        # The calls of `close` to answer; None once it has ended.
+        self._closers: list[Request] | None = []
         self._thread = threading.Thread(target=self._run, name=f"mpirpc-actor-{name}", daemon=True)
         self._thread.start()
         self._agent.endpoint.background_work.add(self)
@@ -80,23 +86,29 @@ class ActorMailbox(BackgroundWork):
         def forget(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             with self._lock:
-                self._turns.unfinished -= is_call
+                if is_call:
+                    self._turns.unfinished -= 1
                 if self._turns.is_closed:
                     self._wake()
 
         with self._lock:
             self._loop = self._loop or new_loop()
-            self._turns.unfinished += is_call
+            if is_call:
+                self._turns.unfinished += 1
         task = self._loop.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(forget)
 
     def close(self, request: Request | None = None) -> bool:
-        """False if all is over already. Otherwise the request is answered when it is."""
+        """Refuse the calls that have not started, and end once the running ones have.
+
+        `request` is answered at that end. Return False, and answer nothing, if the end has passed.
+        """
         with self._lock:
             if self._closers is None:
                 return False
-            self._closers += [request] if request else []
+            if request is not None:
+                self._closers.append(request)
             self._turns.is_closed = True
             self._wake()
             return True
@@ -109,7 +121,7 @@ class ActorMailbox(BackgroundWork):
                 self._loop.call_soon(self._take_turn)
                 run_until_stopped(self._loop, lambda: self.has_ended)
             self._end()
-        except SystemExit:  # the process is ending, and has abandoned this
+        except SystemExit:  # `shutdown.py` raises this in abandoned handlers as the process exits
             pass
         except BaseException:
             if self._agent.lifetime.failure is None:
@@ -117,7 +129,7 @@ class ActorMailbox(BackgroundWork):
                 library.abort(1, f"the thread of the actor {self.name} failed")
 
     def _serve(self) -> None:
-        """Until the actor ends, or needs an event loop."""
+        """Run calls until the actor ends, or needs an event loop."""
         turns, handle, wakeup, is_busy = self._turns, self._agent.callee.handle, Wakeup(), False
         while self._loop is None:
             with self._lock:
@@ -133,7 +145,9 @@ class ActorMailbox(BackgroundWork):
                     self._agent.scheduler.caller_polls()
                 continue
             since = _now()
-            if is_busy:  # polling for the next call saves the hand-off
+            # While calls come in quick succession, poll for the next one on this thread, as a
+            # caller does for its answer. That saves the hand-off from the poller.
+            if is_busy:
                 asleep.sleepers = ()
                 self._agent.scheduler.wait(asleep, None)
             while not asleep.done:
@@ -141,6 +155,7 @@ class ActorMailbox(BackgroundWork):
             is_busy = _now() - since < SPIN
 
     def _take_turn(self) -> None:
+        """On the event loop: run the next call, and schedule the turn after it."""
         turns, loop = self._turns, asyncio.get_running_loop()
         with self._lock:
             if turns.start_next() is None and not turns.has_ended:
@@ -153,7 +168,8 @@ class ActorMailbox(BackgroundWork):
         try:
             self._agent.callee.handle(turns.current)
         finally:
-            loop.call_soon(self._take_turn)  # after the first step of the task that it has made
+            # If the call has made a task, the loop runs that up to its first wait before this.
+            loop.call_soon(self._take_turn)
 
     def _break_off_streams(self) -> None:
         for stream in self.plain_streams.copy():
@@ -169,6 +185,7 @@ class ActorMailbox(BackgroundWork):
         self._agent.scheduler.defer(self._retire, None)
 
     def _retire(self, _: None) -> None:
+        """On a thread of the pool: wait for the actor's thread to end, and forget the actor."""
         self._thread.join()
         self._agent.endpoint.background_work.discard(self)
 
@@ -193,7 +210,8 @@ class ActorMailbox(BackgroundWork):
             yield ActorStatus(self.name, running, len(self._turns.queue))
 
     def counts(self) -> Mapping[str, int]:
-        return {"actors": self._closers is not None, "queued_actor_calls": len(self._turns.queue)}
+        actors = 0 if self._closers is None else 1
+        return {"actors": actors, "queued_actor_calls": len(self._turns.queue)}
 
     def stop(self) -> None:
         with self._lock:
@@ -206,7 +224,10 @@ class ActorMailbox(BackgroundWork):
 
 
 class _Anchor:
-    """The value of a handle's RRef. Each call carries that RRef, so this outlives them all."""
+    """The value of an actor's RRef. It closes the actor when no handle and no call is left.
+
+    The mailbox cannot be that value itself, since its own thread keeps it alive.
+    """
 
     def __init__(self, mailbox: ActorMailbox) -> None:
         self.mailbox = mailbox
@@ -216,11 +237,12 @@ class _Anchor:
 
 
 def open_mailbox(name: str, is_async: bool) -> Address:
+    """On the owner: start an actor's thread, as yet without an object, and return its address."""
     return RRef(_Anchor(ActorMailbox(name, is_async)))
 
 
 class Constructor:
-    """An actor's first call."""
+    """The target of an actor's first call, which builds the object on the actor's own thread."""
 
     def __init__(self, cls: Callable[..., object], name: str) -> None:
         self._cls, self.__qualname__ = cls, name
@@ -230,6 +252,7 @@ class Constructor:
 
 
 def close() -> DeferredReply | None:
+    """The target of the call that `Actor.close` sends. It is answered once the actor has ended."""
     return DeferredReply() if _own_mailbox().close(current_request()) else None
 
 

@@ -1,1 +1,1 @@
-"""A `concurrent.futures.Executor` over workers."""
+"""A `concurrent.futures.Executor` whose tasks run on workers. `dispatcher.py` draws how."""

@@ -1,9 +1,34 @@
-"""An executor's tasks, from `submit` until their futures are done.
+"""The life of an executor's tasks, from `submit` until their futures are done.
 
-The route that hears a task end sends that worker its next one, so no thread is woken in between.
-A thread that waits in `result` completes its own future, unless that has callbacks. The pool
-completes the others: at once if they have callbacks or have failed, and otherwise when no caller is
-polling. `_lock` guards the queue, and each task's `outcome` and `changed`.
+    submit()                 on the submitter                          on a worker
+       |
+       | pickle
+       v        a slot is free              CALL
+     queue -------------------> _send --------------------------> an ordinary handler
+       ^                          ^                                        |
+       |                          +----- _on_end <--- RESULT or FAILURE ---+
+       |                             frees the slot         |
+       |                                                    v
+       +-- try again -- _process_outcome <------------ _on_settled <-- timeout, or lost worker
+                           |                  stores the outcome
+                           v
+                    the future is done
+
+The queue is on the submitter, and workers know nothing of executors. If tasks were dealt out in
+advance, a slow one would hold up those behind it, and a lost worker would take its whole share with
+it. `_protocol/tasks.py` decides which task goes where.
+
+The price is that a worker is idle from the end of one task until its next arrives. To keep that
+short, the executor has no thread of its own: the receive callback for one task's answer sends the
+next task, which is pickled already. A task's end and its outcome are separate events, because a
+task that has timed out still occupies its worker.
+
+A receive callback may not unpickle, so processing an outcome is left to another thread. A thread
+that waits in `result` does it for its own task, unless the future has callbacks. The pool does the
+rest: at once for a failure or a future with callbacks, and otherwise when no caller is polling.
+
+`_lock` guards the queue, the set of unfinished tasks, and each task's `outcome`, `waiters` and
+`changed`.
 """
 
 from __future__ import annotations
@@ -40,31 +65,34 @@ from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.lifetime import BackgroundWork
 from mpirpc.rpc._threads.thread_state import run_as_callback
 
-Outcome = Message | Failure  # a Failure is of this rank's making: a timeout, or a lost worker
+Outcome = Message | Failure  # a Failure here arose on this rank: a timeout, or a lost worker
 
 
 class PickledTask(NamedTuple):
     """A call that has been pickled, and can be sent any number of times."""
 
-    model: Call
+    model: Call  # is never sent; each try copies its function, flags, depth and size
     encodings: dict[str, Encoded]  # by device map
 
 
 class Task(concurrent.futures.Future[Any]):
-    outcome: Outcome | None = None  # of its last try, until a thread has dealt with that
-    postponed: PostponedWork | None = None  # the pool's turn at that
-    tried: tuple[int, ...] = ()
-    waiters = 0  # that will deal with it
+    """The future that `submit` returns, with the dispatcher's state for that task."""
+
+    outcome: Outcome | None = None  # of its latest try, until a thread has processed it
+    postponed: PostponedWork | None = None  # its entry in the scheduler's queue, if it has one
+    tried: tuple[int, ...] = ()  # the worker of each try so far
+    waiters = 0  # threads that wait for it, and are able to process its outcome
     has_callbacks = False
-    finisher = 0  # the thread that runs its callbacks
-    on_gpu: Sequence[torch.Tensor] = ()
+    finisher = 0  # the id of the thread that completes it, and so runs its callbacks
+    on_gpu: Sequence[torch.Tensor] = ()  # its result's GPU memory, which each reader must claim
 
     def __init__(self, dispatcher: Dispatcher, pickled: PickledTask) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self.pickled: PickledTask | None = pickled
-        self.changed = Latch()  # set, and replaced, when it has an outcome and when it is done
-        super().add_done_callback(dispatcher.wake_waiters)  # before any of the user's
+        self.changed = Latch()  # set and replaced when it gets an outcome, and when it is done
+        # First, so that it runs before the user's.
+        super().add_done_callback(dispatcher.wake_waiters)
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         self.has_callbacks = True
@@ -83,7 +111,7 @@ class Task(concurrent.futures.Future[Any]):
         try:
             return super().result(0)
         finally:
-            del self  # its exception's traceback would hold it
+            del self  # or the exception's traceback would hold this future, in a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._dispatcher.await_task(self, timeout)
@@ -91,7 +119,11 @@ class Task(concurrent.futures.Future[Any]):
 
 
 class Dispatcher(BackgroundWork):
-    """It is one of RPC's background_work only while it has tasks, so that it can be dropped."""
+    """Sends an executor's tasks, and completes their futures.
+
+    It is in RPC's `background_work` only while it has unfinished tasks. Otherwise RPC would keep it
+    alive after the program has dropped the executor.
+    """
 
     def __init__(
         self,
@@ -108,11 +140,12 @@ class Dispatcher(BackgroundWork):
         self._pickled_for = {self._caller.device_map(rank): rank for rank in sorted(queue.alive)}
         self._lock = threading.RLock()
         self._unfinished: set[Task] = set()
-        self._task_finished = Latch()  # set, and replaced, when a task finishes after `shutdown`
-        self._broken: tuple[str, BaseException | None] | None = None
+        self._task_finished = Latch()  # set and replaced when a task ends after `shut_down`
+        self._broken: tuple[str, BaseException | None] | None = None  # why, and the cause
         self._is_shut_down = False
 
     def add(self, function: object, args: Args, kwargs: Kwargs) -> Task:
+        """Pickle a call, queue it as a task, and return its future."""
         refuse_context("an executor's task")
         encodings = {}
         for device_map, rank in self._pickled_for.items():
@@ -127,9 +160,11 @@ class Dispatcher(BackgroundWork):
 
     @atomic_or_fatal
     def _add(self, task: Task) -> bool:
+        """Queue a task. Return False if the executor takes no more."""
         with self._lock:
             if not self._unfinished:
                 self._endpoint.background_work.add(self)
+                # Catch up with the workers that were lost while RPC did not know of this object.
                 for rank in self._queue.alive.intersection(self._pending.lost.copy()):
                     self.lose(rank)
             if self._broken or self._is_shut_down or self._lifetime.is_over:
@@ -147,11 +182,13 @@ class Dispatcher(BackgroundWork):
 
     @atomic_or_fatal
     def open(self, workers: Sequence[int]) -> None:
+        """Begin to send tasks to these workers."""
         with self._lock:
             self._queue.open(workers)
             self._send()
 
     def _send(self) -> None:
+        """Send tasks until none is queued or no slot is free. `_lock` must be held."""
         while (started := self._queue.start_next()) is not None:
             task, worker = started
             if not task.tried:
@@ -166,18 +203,20 @@ class Dispatcher(BackgroundWork):
             self._caller.send_now(call, encodings[self._caller.device_map(worker)])
 
     def _on_end(self, worker: int, _: Message) -> None:
+        """The receive callback for a task's answer, even one that comes after its timeout."""
         with self._lock:
             self._queue.free(worker)
             self._send()
 
     def _on_settled(self, task: Task, call: Call) -> None:
+        """Store the outcome of a try, and choose the thread that will process it."""
         with self._lock:
             task.outcome = call.outcome
             if task.waiters and not task.has_callbacks:
                 self.wake_waiters(task)
             elif task.has_callbacks or getattr(call.outcome, "kind", None) != wire.RESULT:
                 self.hand_to_pool(task)
-            else:  # waking the pool would slow a thread that is submitting, or reading results
+            else:  # waking the pool now would slow a thread that is submitting, or reading results
                 postponed = PostponedWork(
                     functools.partial(run_as_callback, self._process_outcome, task)
                 )
@@ -193,14 +232,17 @@ class Dispatcher(BackgroundWork):
         changed.set()
 
     def await_task(self, task: Task, timeout: float | None) -> None:
+        """Return once a task is done, or the timeout has run out."""
         if not task.done():
             self._await(task, None if timeout is None else time.monotonic() + timeout)
 
     @atomic_or_fatal
     def _await(self, task: Task, deadline: float | None) -> None:
-        may_process = not torch.is_inference_mode_enabled()  # which would mark the result's tensors
+        # Unpickling in inference mode would mark the result's tensors, so leave that to the pool.
+        may_process = not torch.is_inference_mode_enabled()
         with self._lock:
-            task.waiters += may_process
+            if may_process:
+                task.waiters += 1
         try:
             while True:
                 changed = task.changed
@@ -210,17 +252,24 @@ class Dispatcher(BackgroundWork):
                     return
         finally:
             with self._lock:
-                task.waiters -= may_process
+                if may_process:
+                    task.waiters -= 1
                 if task.outcome is not None:
                     self.hand_to_pool(task)
 
     def _wait(self, task: Task, changed: Latch, deadline: float | None) -> bool:
-        if task.outcome is not None:  # a callback came after it was left to the waiter
+        # The outcome may have been left to this waiter, just before the future got a callback.
+        if task.outcome is not None:
             self.hand_to_pool(task)
         return self._scheduler.wait(changed, deadline)
 
     def _process_outcome(self, task: Task) -> None:
-        """It may be read twice, so that a signal's exception loses nothing."""
+        """Unpickle the outcome of a try, and then complete the task's future or queue it again.
+
+        The outcome is taken from the task only after it has been read. So a signal's exception
+        during the reading loses nothing. Two threads may both read it, and the first to take it
+        goes on.
+        """
         if (outcome := task.outcome) is None:
             return
         value, error = self._read(outcome)
@@ -252,7 +301,7 @@ class Dispatcher(BackgroundWork):
     def _retry_or_fail(
         self, task: Task, outcome: Outcome, error: BaseException
     ) -> BaseException | None:
-        """The error that ends the task, or None if it is to be tried again."""
+        """Queue a failed task again and return None, or else return the error that it ends with."""
         is_own = isinstance(outcome, Failure)
         is_lost = is_own and isinstance(error, WorkerLostError)
         may_retry = is_lost or (not is_own and isinstance(error, self._retry_on))
@@ -299,17 +348,20 @@ class Dispatcher(BackgroundWork):
         try:
             concurrent.futures.Future.cancel(task)
         finally:
-            task.set_running_or_notify_cancel()  # which is what `concurrent.futures.wait` hears
+            task.set_running_or_notify_cancel()  # this is what wakes `concurrent.futures.wait`
             self._forget(task)
 
     def shut_down(self, wait: bool, cancel: bool) -> None:
         self._is_shut_down = True
         if cancel:
-            for task in reversed(self._fresh()):  # from the end, or each would start in its turn
+            # From the back, or each task could start just as the one before it is cancelled.
+            for task in reversed(self._fresh()):
                 self.cancel(task)
         while wait:
             task_finished, is_waiting = self._others_unfinished()
-            wait = is_waiting and self._scheduler.wait(task_finished, None)
+            if not is_waiting:
+                return
+            self._scheduler.wait(task_finished, None)
 
     @uninterruptible
     def _fresh(self) -> list[Task]:
@@ -318,16 +370,22 @@ class Dispatcher(BackgroundWork):
 
     @uninterruptible
     def _others_unfinished(self) -> tuple[Latch, bool]:
-        """A callback that shuts the executor down cannot wait for its own task."""
+        """Return a latch for the next task's end, and whether there is a task to wait for.
+
+        Tasks that this thread is completing do not count. A future's callback that shuts the
+        executor down would otherwise wait for itself.
+        """
         with self._lock:
             me = threading.get_ident()
             return self._task_finished, any(task.finisher != me for task in self._unfinished)
 
     @uninterruptible
     def break_down(self, why: str, cause: BaseException | None = None) -> None:
+        """Take no more tasks, and fail the queued ones with BrokenExecutor."""
         with self._lock:
             self._broken = self._broken or (why, cause)
-            self._scheduler.defer(self._fail_all, (self._queue.take_all(), self._broken_error))
+            fail = functools.partial(self._fail_all, make_error=self._broken_error)
+            self._scheduler.defer(fail, self._queue.take_all())
 
     def _broken_error(self, cause: BaseException | None = None) -> BrokenExecutor:
         assert self._broken is not None
@@ -335,10 +393,10 @@ class Dispatcher(BackgroundWork):
         error.__cause__ = cause or self._broken[1]
         return error
 
-    def _fail_all(self, terms: tuple[list[Task], Callable[[], BaseException]]) -> None:
-        for task in terms[0]:
+    def _fail_all(self, tasks: list[Task], make_error: Callable[[], BaseException]) -> None:
+        for task in tasks:
             if not task.done():
-                self._finish(task, None, terms[1]())
+                self._finish(task, None, make_error())
 
     def lose(self, rank: int) -> None:
         with self._lock:
@@ -346,7 +404,7 @@ class Dispatcher(BackgroundWork):
                 return
             self._queue.lose(rank)
             if self._queue.alive:
-                self._send()  # a task may have been waiting for that worker
+                self._send()  # a retry may have been waiting for that very worker
             else:
                 lost = f"{self._endpoint.workers.label(rank)} {self._pending.lost[rank]}"
                 self.break_down(f"no worker is left, since {lost}")
@@ -358,7 +416,7 @@ class Dispatcher(BackgroundWork):
     def join(self, seconds: float) -> None:
         for task in self._unfinished.copy():
             self._process_outcome(task)
-        self._fail_all(([*self._unfinished.copy()], self._ended))
+        self._fail_all([*self._unfinished.copy()], self._ended)
 
     def _ended(self) -> MpirpcError:
         return MpirpcError(f"{self._endpoint.label}: RPC {self._lifetime.ending} before a task ran")

@@ -1,4 +1,7 @@
-"""Executor: tasks for whichever worker is free."""
+"""`Executor`, the public face of the executor: its arguments, its initializers, and `map`.
+
+`dispatcher.py` does the work, and opens with a drawing of a task's life.
+"""
 
 from __future__ import annotations
 
@@ -68,9 +71,9 @@ class Executor(concurrent.futures.Executor):
             self._dispatcher.open(ranks)
             return
         check_call(initializer, initargs)
-        terms = (initializer, tuple(initargs))
+        initargs = tuple(initargs)
         for rank in ranks:
-            started = rpc_async(rank, _initialize, terms, timeout=0)
+            started = rpc_async(rank, _initialize, (initializer, initargs), timeout=0)
             started.add_done_callback(functools.partial(self._on_initialized, rank))
 
     def _on_initialized(self, rank: int, future: object) -> None:
@@ -157,7 +160,10 @@ class Executor(concurrent.futures.Executor):
 
 
 class _Results:
-    """Submits the first tasks as it is made, and one more for each that is read."""
+    """The results of a `map`.
+
+    It submits the first `buffersize` tasks when it is made, and one more whenever a result is read.
+    """
 
     def __init__(self, tasks: Iterator[Any], buffersize: int | None, unordered: bool) -> None:
         self._tasks = enumerate(tasks)
@@ -189,6 +195,8 @@ class _Results:
                         raise concurrent.futures.TimeoutError
                     number = self._finished.numbers.popleft()
                 left = None if deadline is None else deadline - time.monotonic()
+                # The result passes through a list, so that this frame does not hold it after the
+                # yield.
                 results = [self._unread[number].result(left)]
                 del self._unread[number]
                 self._submit(1)
@@ -198,6 +206,7 @@ class _Results:
 
 
 def _flat(chunks: Any) -> Iterator[Any]:
+    """Yield the items of each chunk. Closing this closes `chunks`, which cancels the rest."""
     try:
         for chunk in chunks:
             yield from chunk
@@ -206,6 +215,8 @@ def _flat(chunks: Any) -> Iterator[Any]:
 
 
 class _ChunkCall:
+    """The target of a task that applies a function to a whole chunk of a `map`'s items."""
+
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn, self.__qualname__ = fn, name_of(fn)
 
@@ -219,7 +230,7 @@ class _AsyncChunkCall(_ChunkCall):
 
 
 def _initialize(initializer: Callable[..., object], args: tuple[Any, ...]) -> object:
-    """Its result may be anything, and stays here."""
+    """Run an initializer on a worker. Its result is dropped, since it may not be picklable."""
 
     async def finish(coroutine: Any) -> None:
         await coroutine

@@ -1,14 +1,18 @@
 """A stream on the worker that reads it.
 
-Items wait as messages, and the reader unpickles each as it takes it. A `next` that is interrupted
-puts its item back, so none is lost.
+Items wait in a queue as messages, and the reader unpickles each one as it takes it. If an exception
+such as Ctrl-C's stops a `next`, the item is put back, so none is lost.
+
+The user holds a `Stream`, and RPC holds only its `_StreamReceiver`. So a Stream that is dropped can
+be finalized, which closes the generator.
+
+There is no lock. Receive callbacks only append to the queue, and there is one reader at a time.
 """
 
 from __future__ import annotations
 
 import asyncio
 import functools
-import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +29,7 @@ from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._api import check_call
 from mpirpc.rpc._grad.contexts import refuse_context
 from mpirpc.rpc._handles.failure import Failure
+from mpirpc.rpc._handles.finalizers import do_nothing, finalizer_in
 from mpirpc.rpc._handles.future import UNSET, Args, Call, Kwargs, call_soon_on, refuse_own_turn
 from mpirpc.rpc._handles.rref import Address, RRef
 from mpirpc.rpc._serialization.codec import Encoded
@@ -38,16 +43,16 @@ AHEAD = 8
 
 
 class _StreamReceiver(BackgroundWork):
-    """All of a stream that RPC holds, so that the Stream itself can be dropped."""
+    """The part of a stream that RPC holds: its call, and the messages that have arrived."""
 
     def __init__(self, agent: Agent, call: Call, ahead: int) -> None:
         self.agent, self.call, self.name = agent, call, name_of(call.function)
         self._endpoint, self._pending = agent.endpoint, agent.pending
-        self.queue: deque[Message | Failure | None] = deque()  # None once it is closed
+        self.queue: deque[Message | Failure | None] = deque()  # a None in it marks a closed stream
         self.window, self.on_broken = ConsumerWindow(ahead), agent.lifetime.on_broken
-        self.wake: Callable[[], object] | None = None  # while the reader waits
+        self.wake: Callable[[], object] | None = None  # wakes the reader, while it is waiting
         self.waiting_since = 0.0
-        self.is_waiting_thread = False
+        self.is_waiting_thread = False  # the reader that waits is a thread, not an asyncio task
         self.is_closed = False
 
     @uninterruptible
@@ -73,10 +78,12 @@ class _StreamReceiver(BackgroundWork):
         flags = 0 if call.depth else caller.window.pay(call)
         if flags is None:
             return False
-        call.flags, call.deadline = call.flags | flags, None
+        call.flags |= flags
+        call.deadline = None  # the timeout is for each item, and the reader watches that
         self._pending.listeners[call.id] = self.on_message
         caller.send_now(call, encoded)
-        self._pending.calls.pop(call.id, None)  # `shutdown` does not wait for its end
+        # A graceful shutdown waits for every pending call, but must not wait for a paused stream.
+        self._pending.calls.pop(call.id, None)
         return True
 
     def on_message(self, message: Message | Failure) -> None:
@@ -141,17 +148,16 @@ class _StreamReceiver(BackgroundWork):
 class Stream:
     """The items of a remote generator, for `for` or `async for`. One reader at a time."""
 
-    _release: Callable[[], object] = int
     _is_reading = False
+    _release: Callable[[], object] = do_nothing
+    __del__ = finalizer_in("_release")
 
     def __init__(self, receiver: _StreamReceiver) -> None:
-        # What `Scheduler.defer` does, in a form that runs no Python code.
+        # When this dies, have the pool close the receiver. That is what `Scheduler.defer` does,
+        # spelled so that the finalizer runs no Python code.
         task = (functools.partial(run_as_callback, receiver.close), None)
         self._receiver = receiver
         self._release = functools.partial(receiver.agent.scheduler.urgent.append, task)
-
-    # It runs no Python code, in which a signal's exception would be lost, and the release with it.
-    __del__ = property(operator.attrgetter("_release"))
 
     def __reduce__(self) -> Any:
         raise TypeError("a stream cannot be sent: open it on the worker that is to read it")
@@ -190,7 +196,7 @@ class Stream:
         while not receiver.queue:
             if not (receiver.agent.scheduler.wait(latch, deadline) or receiver.queue):
                 raise receiver.timeout_error()
-            latch.done = False  # word of an item that has been taken since
+            latch.done = False  # a late wake-up, for an item that has been read already
 
     async def __anext__(self) -> Any:
         if self._is_reading:
@@ -207,22 +213,23 @@ class Stream:
             raise
 
     async def _await(self, receiver: _StreamReceiver) -> None:
-        loop, news, seconds = asyncio.get_running_loop(), asyncio.Event(), receiver.call.timeout
+        loop, changed, seconds = asyncio.get_running_loop(), asyncio.Event(), receiver.call.timeout
         receiver.waiting_since = time.monotonic()
-        receiver.wake = lambda: call_soon_on(loop, news.set)
-        late: list[None] = []
+        receiver.wake = lambda: call_soon_on(loop, changed.set)
+        is_late = False
 
         def time_out() -> None:
-            late.append(None)
-            news.set()
+            nonlocal is_late
+            is_late = True
+            changed.set()
 
         timer = loop.call_later(seconds, time_out) if seconds else None
         try:
             while not receiver.queue:
-                if late:
+                if is_late:
                     raise receiver.timeout_error()
-                await news.wait()
-                news.clear()
+                await changed.wait()
+                changed.clear()
         finally:
             if timer is not None:
                 timer.cancel()
@@ -231,6 +238,7 @@ class Stream:
     def _put_back(
         self, receiver: _StreamReceiver, message: Message | Failure | None, count: int
     ) -> None:
+        """Undo a `next` that has raised, at whatever point it was stopped."""
         queue = receiver.queue
         if not (message is None or receiver.is_closed or (queue and queue[0] is message)):
             queue.appendleft(message)
@@ -240,6 +248,10 @@ class Stream:
     def _take(
         self, receiver: _StreamReceiver, message: Message | Failure | None, end: type[Exception]
     ) -> Any:
+        """Return the item in the first message of the queue.
+
+        If that message ends the stream, raise the generator's error, or else `end`.
+        """
         queue, window = receiver.queue, receiver.window
         receiver.wake, receiver.is_waiting_thread = None, False
         if type(message) is Message and message.kind == wire.ITEM:
@@ -251,7 +263,7 @@ class Stream:
                 receiver.close()
                 raise
             window.count += 1
-            if queue[0] is message:  # else another thread has closed it
+            if queue[0] is message:  # otherwise another thread has closed the stream
                 del queue[0]
             self._is_reading = False
             return item
@@ -262,7 +274,7 @@ class Stream:
                 raise end
             try:
                 failure.throw()
-            except (StopIteration, StopAsyncIteration) as error:  # it would pass for the end
+            except (StopIteration, StopAsyncIteration) as error:  # it would look like the end
                 raise RuntimeError(f"{receiver.name} raised {type(error).__name__}") from error
         except Exception as error:
             if not came_from_handler(error):
@@ -277,7 +289,7 @@ class Stream:
         self._receiver.close()
 
     async def aclose(self) -> None:
-        """The same, for `contextlib.aclosing`."""
+        """The same as `close`, for `contextlib.aclosing`."""
         self._receiver.close()
 
 
@@ -290,6 +302,7 @@ def check_ahead(ahead: int) -> int:
 def open_stream(
     to: int | Address, target: object, args: Args, kwargs: Kwargs, timeout: float, ahead: int
 ) -> Stream:
+    """Start a stream: of a function on the rank `to`, or of a method of the actor at `to`."""
     agent, opener = Agent.current(), StreamOpener(target, ahead)
     refuse_context("a stream")
     if isinstance(to, RRef):

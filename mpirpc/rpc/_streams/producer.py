@@ -1,7 +1,13 @@
 """A stream on the worker that runs its generator.
 
-A plain generator runs in turns, each of which waits in line as a call does, so a paused one holds
-no thread. An async one is a task, on its actor's event loop or on the rank's.
+A plain generator runs in *turns*. In one turn it makes items until the consumer's window is full,
+or until other calls are waiting. Each turn is queued as a new call would be, with the scheduler or
+with the actor. So a paused generator holds no thread, and an endless one starves no other call.
+
+An async generator is a task: on its actor's event loop, or else on the rank's.
+
+Both kinds are the `StreamListener` of their request, so TAKEN and CANCEL reach them in receive
+callbacks. Only `_PlainProducer` needs locks, and it says what they guard.
 """
 
 from __future__ import annotations
@@ -26,7 +32,10 @@ _END = object()
 
 
 class StreamOpener:
-    """The call that starts a stream. `target` is a function, or the name of an actor's method."""
+    """The target of the call that opens a stream.
+
+    `target` is the user's function, or the name of an actor's method.
+    """
 
     def __init__(self, target: Any, ahead: int) -> None:
         self._target, self._ahead, self.__qualname__ = target, ahead, name_of(target)
@@ -55,6 +64,7 @@ class _Producer(BackgroundWork):
         self._agent = Agent.current()
 
     def _register(self) -> None:
+        """Begin to hear of the consumer's messages, and of the end of RPC."""
         self._request.stream_listener = self  # type: ignore[assignment]
         self._agent.endpoint.background_work.add(self)
         if self._request.source in self._agent.pending.lost:
@@ -62,9 +72,11 @@ class _Producer(BackgroundWork):
 
     @property
     def _is_unwanted(self) -> bool:
+        """Whether nobody will read any more: the stream is closed, its reader lost, or RPC over."""
         return self._request.is_cancelled or self._agent.lifetime.is_over
 
     def _answer(self, error: BaseException | None) -> None:
+        """End the stream, by answering the call that opened it."""
         request = self._request
         if error is not None and self._is_unwanted:
             log.error("the stream of %s failed after it was closed", self._name, exc_info=error)
@@ -78,14 +90,18 @@ class _Producer(BackgroundWork):
 
 
 class _PlainProducer(_Producer):
-    """`_lock` guards `_has_turn`. `_running` is held by the thread that is in the generator."""
+    """Runs a plain generator, one turn at a time, on whichever thread gets that turn.
+
+    `_lock` guards `_has_turn`, so that only one turn is queued. `_running` is held by the thread
+    that is inside the generator.
+    """
 
     def __init__(self, request: Request, name: str, ahead: int, items: Iterator[Any]) -> None:
         super().__init__(request, name, ahead)
-        self._items: Iterator[Any] | None = items
+        self._items: Iterator[Any] | None = items  # None once the stream has ended
         self._modes = TorchModes()
         self._lock, self._running = threading.RLock(), threading.Lock()
-        self._has_turn = True  # one is running, or waits in line
+        self._has_turn = True  # a turn is running or queued
         if request.mailbox is not None:
             request.mailbox.plain_streams.add(self)
         self._register()
@@ -130,7 +146,7 @@ class _PlainProducer(_Producer):
         self._queue_turn()
 
     def _produce(self, items: Iterator[Any]) -> bool:
-        """True if there will be no more."""
+        """Make and send the items of one turn. Return True if there will be no more."""
         request, window, agent = self._request, self._window, self._agent
         while not (request.is_cancelled or agent.lifetime.is_over):
             if window.count >= window.limit:
@@ -138,7 +154,7 @@ class _PlainProducer(_Producer):
             if (item := next(items, _END)) is _END:
                 break
             agent.callee.send_item(request, item)
-            del item
+            del item  # do not keep it alive while the next one is made
             window.count += 1
             if self._are_others_waiting():
                 return False
@@ -162,7 +178,8 @@ class _PlainProducer(_Producer):
         self._answer(error)
 
     def break_off(self, error: BaseException | None) -> None:
-        if self._running.acquire(False):  # else that turn sees to it
+        """Close the generator between two turns, because its actor or RPC has ended."""
+        if self._running.acquire(False):  # otherwise the turn that is running will end it
             try:
                 if self._items is not None:
                     self._end(None if self._is_unwanted else error)
@@ -176,6 +193,8 @@ class _PlainProducer(_Producer):
 
 
 class _AsyncProducer(_Producer):
+    """Runs an async generator as a task."""
+
     _task: asyncio.Task[None] | None = None
     _is_closing = False
 
@@ -195,7 +214,7 @@ class _AsyncProducer(_Producer):
             call_soon_on(task.get_loop(), self._interrupt, task)
 
     def _interrupt(self, task: asyncio.Task[None]) -> None:
-        if not self._is_closing:  # a second cancellation would cut its `finally` short
+        if not self._is_closing:  # a second cancellation would cut the generator's `finally` short
             self._is_closing = True
             task.cancel()
 
@@ -233,4 +252,4 @@ class _AsyncProducer(_Producer):
             self._agent.callee.send_item(self._request, item)
             del item
             window.count += 1
-            await asyncio.sleep(0)  # other calls run between its items
+            await asyncio.sleep(0)  # let other calls run between two items
