@@ -43,7 +43,7 @@ class context:
             recording.context = self._runtime.contexts.join(self._id)
             recording.context.opened_on = threading.get_ident()
             return self._id
-        except BaseException:  # a signal's, after which `with` would not call this
+        except BaseException:  # a signal's; `with` calls `__exit__` only if this method returns
             self.__exit__()
             raise
 
@@ -97,13 +97,12 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
-    """Read the gradients that a context holds on this rank.
+    """Return the gradients that a context holds on this rank, in a new dict by leaf tensor.
+
+    The gradients themselves are not copies.
 
     Args:
         context_id: A context that has reached this rank and has not ended.
-
-    Returns:
-        A new dict from each leaf tensor to its gradient, which is not a copy.
 
     Raises:
         MpirpcError: The context is not live here.

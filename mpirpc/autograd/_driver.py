@@ -1,11 +1,16 @@
-"""The rank that calls `backward`: it finds the others, starts them, and stops them all on an error.
+"""Directs a backward pass from the rank that calls `backward`, and stops all ranks on an error.
 
-Marking goes in rounds, each of which asks some ranks to walk on from some of their sends. No rank
-waits while it marks, so a chain of any length takes no threads.
+A pass has two phases. *Marking* finds the Send nodes that the loss depends on, on every rank. A
+context may hold other graphs too, whose sends would wait for a gradient for ever. Then each rank
+that has a marked send runs its part (`_pass.py`), all at the same time.
 
-A tensor with a small graph behind it arrives with what its sender's walk would find. That rank is
-then not asked, and marks as it starts. So a gradient, or word to stop, may be there before the pass
-is: both wait in the context.
+Marking goes in rounds. In each, the driver asks some ranks to walk back from some of their sends,
+and they return the sends that they reach. No rank but the driver waits while it marks, so a chain
+of any length ties up no threads.
+
+A tensor with a small graph behind it arrives with the list that such a walk would return. Its
+sender is then not asked, and does its marking as its part starts. So a gradient, or the order to
+abort, may reach a rank before the pass exists there. Both then wait in the context.
 """
 
 from __future__ import annotations
@@ -35,6 +40,7 @@ from mpirpc.rpc.internal import (
 def run(
     runtime: Runtime, context: Context, roots: Sequence[torch.Tensor], retain_graph: bool
 ) -> None:
+    """Run a whole backward pass from these roots, and wait for every rank's part."""
     own = Pass(runtime, context, _drive)
     _drive(own, own.mark([root.grad_fn for root in roots]), roots, retain_graph, None)
 
@@ -47,10 +53,11 @@ def _drive(
     retain_graph: bool,
     gradients: Gradients,
 ) -> None:
+    """Finish the marking from `origins`, start the other ranks, and run this rank's part."""
     runtime, context = own.runtime, own.context
-    others: dict[int, list[int]] = {}  # each with the sends that it has yet to mark
+    others: dict[int, list[int]] = {}  # the other ranks, each with the sends it has yet to mark
     futures = []
-    aborts = itertools.count()
+    aborts = itertools.count()  # `next` is atomic, so only one thread tells the others
 
     def abort(reason: str) -> None:
         own.abort(reason)
@@ -61,10 +68,12 @@ def _drive(
     outer, recording.context = recording.context, context
     try:
         _mark(runtime, own, origins, others)
-        arguments = (own.id, retain_graph, runtime.timeout)
         for rank in sorted(others):
-            future = runtime.start_service(rank, backward_pass, *arguments, *others[rank])
-            if own.has_sends or len(others) > 1:  # or else nothing waits for that rank
+            future = runtime.start_service(
+                rank, backward_pass, own.id, retain_graph, runtime.timeout, *others[rank]
+            )
+            # If that rank fails, stop any part that may be waiting for a gradient from it.
+            if own.has_sends or len(others) > 1:
                 on_failure(future, lambda: abort("it failed on another rank"))
             futures.append(future)
         with runtime.span(backward_pass):
@@ -81,26 +90,33 @@ def _drive(
         return
     finally:
         recording.context = outer
+    # This rank only stopped because another failed, so raise that rank's error. Raising it out here
+    # keeps the Aborted error out of its chain.
     cause.wait()
 
 
 def _mark(runtime: Runtime, own: Pass, origins: list[Origin], others: dict[int, list[int]]) -> None:
+    """Mark in rounds, until no send is left to follow. This fills `others`."""
     while origins:
         asked = _mark_from_here(own, origins, others)
         if not asked:
             return
-        calls: list[Any] = [(rank, mark_graph, own.id, *ids) for rank, ids in asked.items()]
-        if len(calls) == 1:
-            answers = [runtime.call_service(*calls[0])]
+        if len(asked) == 1:  # a blocking call is quicker than a future
+            [(rank, send_ids)] = asked.items()
+            answers = [runtime.call_service(rank, mark_graph, own.id, *send_ids)]
         else:
-            answers = wait_for_all([runtime.start_service(*call) for call in calls])
+            futures = [
+                runtime.start_service(rank, mark_graph, own.id, *send_ids)
+                for rank, send_ids in asked.items()
+            ]
+            answers = wait_for_all(futures)
         origins = [*itertools.chain(*answers)]
 
 
 def _mark_from_here(
     own: Pass, origins: list[Origin], others: dict[int, list[int]]
 ) -> dict[int, list[int]]:
-    """Go as far as takes no call. Returns the sends that each rank must be asked about."""
+    """Follow sends as far as is possible without a call. Return those to ask about, by rank."""
     asked, origins = defaultdict(list), list(origins)
     while origins:
         rank, send_id = origin = origins.pop()
@@ -117,12 +133,16 @@ def _mark_from_here(
 
 
 def _first_cause(futures: list[Any]) -> Any:
-    """Wait until every rank has stopped. Returns a future that failed for a reason of its own."""
+    """Wait until every rank has stopped.
+
+    Return the future of a rank that failed for a reason of its own, or None.
+    """
     wait_until_done(futures)
     return next((f for f in futures if not isinstance(error_of(f), Aborted | None)), None)
 
 
-# What the ranks call on each other.
+# What the driver calls on the other ranks. The ids of sends are separate arguments, because a call
+# with only numbers for arguments needs no pickler.
 
 
 def mark_graph(pass_id: PassId, *send_ids: int) -> list[Origin]:
@@ -143,13 +163,19 @@ def abort_pass(context_id: int, pass_id: PassId, reason: str) -> None:
 
 
 def _join(pass_id: PassId, is_new: bool = True) -> Pass:
+    """Return this rank's part in a pass, or raise if the pass has been stopped.
+
+    If the part does not exist, it is made only if it `is_new`. Otherwise it has been aborted since
+    it was marked.
+    """
     context = recording.context
     if context is not None:
         found = context.passes.get(pass_id)
         if found is None and is_new:
             found = Pass(Runtime(), context, _drive, pass_id)
         if isinstance(found, Pass):
-            # Only now, since whoever sets one of these looks for the pass afterwards.
+            # Check only now that the pass is in the context. Whoever sets one of these two flags
+            # looks for the pass afterwards, so one side or the other sees the problem.
             if not (context.ended or pass_id in context.stopped):
                 return found
             found.forget()

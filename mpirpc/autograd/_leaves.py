@@ -1,16 +1,19 @@
-"""Steers the gradients of a backward pass into its context.
+"""Steers the gradients of a distributed backward pass into its context, and away from `.grad`.
 
 A hook on each leaf's AccumulateGrad node takes the gradient before the node sees it. So `.grad` is
 never touched, and a local backward pass on another thread may use it meanwhile.
 
-A leaf is *watched* if DDP or a hook expects the gradient in `.grad`. While any pass has reached
-such a leaf, its own `.grad` is set aside. The context's gradient is swapped in just before the node
-runs, and out after the other hooks. Whatever is in `.grad` when the pass ends was written by DDP,
-and is the average. Where DDP may read a `.grad` outside that parameter's own hook, the context's
-gradient stays in it for the whole pass.
+That is not enough for a leaf that is *watched*: one for which DDP or a user's hook expects to find
+the gradient in `.grad`. While any pass is using such a leaf, its own `.grad` is set aside. The
+context's gradient is swapped in just before the node runs, and out again after the other hooks.
+Whatever is in `.grad` when the pass ends was written by DDP, and is the average over its ranks.
 
-`grad_lock` is held whenever `.grad` holds something of a context's: from one hook to the other, and
-for an optimizer's step. Held for a whole pass, it would deadlock two trainers on two servers.
+A DDP module that tolerates unused parameters may read a `.grad` outside that parameter's own hooks.
+Its parameters are *pinned*: the context's gradient stays in `.grad` for the whole pass.
+
+`grad_lock` guards the state in this file. It is also held from the swap in to the swap out, and for
+an optimizer's step. It is not held for a whole pass, which would deadlock two trainers that use the
+same two servers.
 """
 
 from __future__ import annotations
@@ -31,30 +34,36 @@ from mpirpc.autograd._guard import LocalPasses, grad_lock
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import Context, running
 
-_ONLY_OURS = frozenset([LocalPasses])
-_borrowed: dict[int, _Leaf] = {}
+_ONLY_OURS = frozenset([LocalPasses])  # hooks of these types do not make a leaf watched
+_borrowed: dict[int, _Leaf] = {}  # by the tensor's id, the leaves that some pass is using
 
 
 class _Leaf:
-    """It stays on its node between passes, since adding hooks costs more than running them.
+    """The hooks on one leaf's node.
 
-    A tensor refers to its node only weakly, so this holds the node only while a pass has it.
+    They stay on the node between passes, since adding hooks costs more than running them. This
+    object holds the node itself only while a pass is using it.
     """
 
-    is_watched = False  # a hook may run on another thread as soon as it is registered
+    # These defaults are on the class, since a hook may run on another thread before `__init__`
+    # ends.
+    is_watched = False
     _node: Any = None
 
     def __init__(self, node: Any) -> None:
         self.tensor = node.variable
-        self.passes = 0
+        self.passes = 0  # how many are using this leaf
         self._unshared = _torch_private.fewest_holders()
         self._prehook = node.register_prehook(self._before)
+        # torch cannot list a node's hooks, but the handle of a removed one still leads to them.
         self._hook = node.register_hook(self._after)
-        self._hook.remove()  # its handle still leads to the node's other hooks
+        self._hook.remove()
 
     def take(self, node: Any, tensor: torch.Tensor, is_ddps: bool) -> None:
+        """Begin to steer this leaf's gradients, and find out whether it is watched."""
         self.tensor, self._node = tensor, node
-        if not _torch_private.runs_last(self._prehook):  # a later one would see no gradient
+        # Ours must be the last hook before the node, since a later one would get no gradient.
+        if not _torch_private.runs_last(self._prehook):
             self._prehook.remove()
             self._prehook = node.register_prehook(self._before)
         others = _torch_private.other_hooks(tensor, self._hook)
@@ -70,6 +79,11 @@ class _Leaf:
 
     @uninterruptible
     def _steer(self, is_unshared: bool, gradient: torch.Tensor | None) -> tuple[None] | None:
+        """Take a gradient into the context, or swap the context's gradient into `.grad`.
+
+        As for any such hook, returning None lets the node add the gradient to `.grad`, and
+        returning `(None,)` leaves it nothing to add.
+        """
         backward_pass, tensor = running.backward_pass, self.tensor
         if backward_pass is None:
             if self.is_watched:
@@ -86,7 +100,7 @@ class _Leaf:
                     held[tensor] = _accumulate(tensor, held.get(tensor), gradient, is_unshared)
                 return (None,)
             if id(tensor) not in backward_pass.leaves.pinned:
-                grad_lock.acquire()
+                grad_lock.acquire()  # until `swap_out`
                 backward_pass.leaves.swapped = self
                 tensor.grad = held.get(tensor)
             return None
@@ -105,7 +119,11 @@ class _Leaf:
 def _accumulate(
     leaf: torch.Tensor, held: torch.Tensor | None, gradient: torch.Tensor, is_unshared: bool
 ) -> torch.Tensor:
-    """What torch would make of `.grad`: memory of its own, laid out as the leaf is."""
+    """Return the context's new gradient for a leaf, given the one that it `held`.
+
+    The result is what torch would put in `.grad`: memory of its own, laid out as the leaf is. The
+    gradient is used without a copy only if it `is_unshared`.
+    """
     is_strided = gradient.layout is torch.strided
     if held is not None:
         return (
@@ -128,13 +146,17 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 class Leaves:
-    """The leaves of one pass and of those nested in it, borrowed until the outer `with` ends."""
+    """The leaves of one pass, and of the passes nested in it.
+
+    They are borrowed when a `with` block begins, and given back when the outermost block ends.
+    """
 
     def __init__(self, context: Context) -> None:
-        self.nodes: list[Any] = []
-        self.swapped: _Leaf | None = None
-        self.pinned: dict[int, torch.Tensor] = {}  # these are never swapped out
-        # A checkpoint's inputs, by id: leaves whose `.grad` it reads itself.
+        self.nodes: list[Any] = []  # those that marking has found, until `borrow` takes them on
+        self.swapped: _Leaf | None = None  # the leaf whose gradient is swapped in just now
+        self.pinned: dict[int, torch.Tensor] = {}  # by id
+        # By id, the inputs of activation checkpoints. They are leaves of the recomputed graph, and
+        # the checkpoint reads their `.grad` itself.
         self._inputs: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
         self._context = context
         self._leaves: list[_Leaf] = []
@@ -158,7 +180,7 @@ class Leaves:
 
     @uninterruptible
     def borrow(self) -> None:
-        """Take on the leaves whose `nodes` have been found since the last time."""
+        """Begin to steer the leaves that have been added to `nodes` since the last time."""
         nodes, self.nodes = self.nodes, []
         with grad_lock:
             of_ddp = _ddp_finder.parameter_ids()
@@ -192,7 +214,7 @@ class Leaves:
 
     @uninterruptible
     def __exit__(self, *_: object) -> None:
-        if self.swapped is not None:  # a hook has failed between the two of ours
+        if self.swapped is not None:  # another hook has raised between the swap in and the swap out
             self.swap_out()
         self._depth -= 1
         if self._depth:
@@ -209,18 +231,27 @@ class Leaves:
 
 
 class _DdpFinder:
-    """One thread at a time may ask."""
+    """Finds the parameters of DDP modules. One thread at a time may use it.
+
+    DDP's hooks are in C++, so a leaf does not show that it has them. torch keeps no list of DDP
+    modules, and searching the heap for them is too slow to do in every pass.
+
+    But each instance holds a reference to its class. So a registration hook notes the modules that
+    are built, and the heap is searched only when the classes have more references than the known
+    modules explain. That happens at the first use, and after a module has been unpickled or copied.
+    """
 
     def __init__(self) -> None:
         self._known: weakref.WeakKeyDictionary[torch.nn.Module, set[int]]
         self._known = weakref.WeakKeyDictionary()
-        self._other_references = -1
+        self._other_references = -1  # references to the classes that are not from known modules
         self._hook: object = None
 
     def parameter_ids(self) -> list[set[int]]:
-        """Those of each DDP module that exists."""
+        """Return, for each DDP module that exists, the ids of its parameters."""
         self._hook = self._hook or register_module_module_registration_hook(self._on_child)
         classes: list[type] = [DistributedDataParallel]
+        # The list grows as it is read, and so ends up with the subclasses at every depth.
         for at, _ in enumerate(classes):
             classes += classes[at].__subclasses__()
         references = sum(map(sys.getrefcount, classes))

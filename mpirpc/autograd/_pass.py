@@ -1,8 +1,19 @@
-"""One rank's part in one backward pass: marking what the loss reaches, then one local backward.
+"""One rank's part in one backward pass: marking what the loss reaches, and one local backward.
 
-The marked Send nodes are roots of that backward, and each waits for its gradient. They have the
-lowest priorities, in the order sent, so the engine blocks only when nothing else is ready, and then
-on the latest send. A send's gradient depends only on later sends, so the ranks cannot deadlock.
+The obvious way is to run a small backward from each Send node as its gradient arrives. But a leaf
+that several sends share would then have its hooks run several times, which breaks DDP. So each rank
+runs the engine just once. All its marked Send nodes are roots of that run, and each blocks until
+its gradient has arrived.
+
+The engine must not block on one Send while another rank waits for work that is ready here. So the
+Send nodes get the lowest priorities, in the order sent. The engine then blocks only when nothing
+else is ready, and on the latest send first. A send's gradient can depend only on later sends, so
+the ranks cannot deadlock.
+
+A reentrant activation checkpoint hides its graph until the pass runs its function again. The end of
+this file takes such a graph into the pass.
+
+There is no lock. One thread at a time marks or runs a part, and others only call `abort`.
 """
 
 from __future__ import annotations
@@ -33,13 +44,14 @@ from mpirpc.rpc.internal import (
     upstream_of,
 )
 
-PassId = int  # its number on the rank that began it, above that rank
+PassId = int  # a serial number in the upper bits, and in the lower 32 the rank that began it
 Gradients = Sequence[torch.Tensor] | None  # of the roots
-# Takes a pass, the origins that it has marked, its roots, `retain_graph` and the gradients.
+# `_driver._drive`, whose file imports this one. It takes a pass, the origins that the pass has
+# reached, its roots, `retain_graph` and the roots' gradients.
 Drive = Callable[["Pass", list[Origin], Sequence[torch.Tensor], bool, Gradients], None]
 
 _numbers = itertools.count(1 << 32, 1 << 32)
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # starts a Send node, which ignores it
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Send root's gradient; it is ignored
 
 
 class Aborted(MpirpcError):
@@ -47,7 +59,10 @@ class Aborted(MpirpcError):
 
 
 class _MarkedSend:
-    gradient: torch.Tensor | None = None  # if it comes from this rank
+    """A Send node that the loss depends on: its output, and where its gradient will arrive."""
+
+    # Set in place of a message, if the tensor was sent to this rank.
+    gradient: torch.Tensor | None = None
     fence: Fence | None = None
 
     def __init__(self, end: torch.Tensor, delivery: Delivery) -> None:
@@ -55,7 +70,7 @@ class _MarkedSend:
 
 
 class Pass:
-    """Without an id, it begins on this rank."""
+    """This rank's part in a backward pass. If it is given no id, the pass begins on this rank."""
 
     def __init__(
         self, runtime: Runtime, context: Context, drive: Drive, pass_id: PassId | None = None
@@ -63,13 +78,14 @@ class Pass:
         self.id = pass_id or next(_numbers) + runtime.rank
         self.context, self.runtime = context, runtime
         self.leaves = Leaves(context)
-        # Those of the marked Recv nodes, with the origins behind each if its sender has told them.
+        # The origin of each marked Recv node, with the origins behind it if its sender has listed
+        # them.
         self.origins: dict[Origin, list[Origin] | None] = {}
         self._drive = drive
         self._seen: set[Any] = set()
-        self._inner: list[Any] = []
+        self._inner: list[Any] = []  # the marked nodes, other than Sends and leaves
         self._sends: dict[int, _MarkedSend] = {}
-        self._aborted: str | None = None
+        self._aborted: str | None = None  # the reason, once it has been
         self._timeout = 0.0
         context.passes[self.id] = self
 
@@ -78,6 +94,8 @@ class Pass:
         return bool(self._sends)
 
     def mark_sends(self, send_ids: Iterable[int]) -> list[Origin]:
+        """Mark these sends of this rank and all behind them. Return the origins that are
+        reached."""
         starts = []
         for send_id in send_ids:
             end = self.runtime.contexts.sends.get(send_id)
@@ -92,7 +110,7 @@ class Pass:
         return self.mark(starts)
 
     def mark(self, nodes: list[Any]) -> list[Origin]:
-        """Walk the graph from these nodes. Returns the sends on which it goes on."""
+        """Walk the graph back from these nodes. Return the origins of the Recv nodes on the way."""
         origins, seen = [], self._seen
         while nodes:
             node = nodes.pop()
@@ -105,7 +123,7 @@ class Pass:
             self._inner.append(node)
             if isinstance(node, torch.autograd.function.FunctionCtx):
                 if origin := origin_of(node):
-                    if origin[0] < 0:
+                    if origin[0] < 0:  # it was sent as `Unlinked.REFUSED`
                         raise _unmarked()
                     origins.append(origin)
                     self.origins[origin] = upstream_of(node, self.context.id)
@@ -118,9 +136,11 @@ class Pass:
     def nest(
         self, roots: Sequence[torch.Tensor], inputs: Iterable[object]
     ) -> Callable[[Gradients], None] | None:
-        """Take in a graph that a checkpoint has made during this pass.
+        """Take in the graph that an activation checkpoint has just recomputed.
 
-        If it goes on elsewhere, returns what runs it, given the gradients of its roots.
+        If the graph is all on this rank, return None, and the checkpoint runs it as usual.
+        Otherwise return a function that runs it as a distributed pass, given the gradients of its
+        roots.
         """
         inner = Pass(self.runtime, self.context, self._drive)
         inner.leaves = self.leaves
@@ -138,6 +158,7 @@ class Pass:
         timeout: float,
         gradients: Gradients,
     ) -> None:
+        """Run the local backward, from the marked sends and from `roots`."""
         self._timeout = timeout
         ends = [send.end for send in self._sends.values()]
         if ends and len(ends) + len(roots) > 1:
@@ -145,22 +166,30 @@ class Pass:
         outer = running.backward_pass, recording.context
         running.backward_pass, recording.context = self, None
         try:
+            # Multithreading is off so that every node runs on this thread, which `running`
+            # requires.
             gpu = torch.accelerator.device_index(self._gpu() if streams.is_started() else None)
             with gpu, self.leaves, torch.autograd.set_multithreading_enabled(False):
                 _run_engine(ends, roots, gradients, retain_graph)
             if streams.is_started():
-                streams.lead_default()  # where the optimizer's step will read the gradients
+                # An optimizer's step reads the gradients on the default stream.
+                streams.lead_default()
         finally:
             running.backward_pass, recording.context = outer
             self.forget()
 
     def _gpu(self) -> int | None:
-        """One that the pass uses. The engine's events would open a context on the thread's."""
+        """Return a GPU that this pass uses, or None.
+
+        That becomes the thread's device, since the engine's events would otherwise open a CUDA
+        context on the thread's present one.
+        """
         devices = [send.end.grad_fn.device for send in self._sends.values()]  # type: ignore[union-attr]
         devices += [node.variable.device for node in self.leaves.nodes]
         return next((device.index for device in devices if device.type == streams.KIND), None)
 
     def _order_nodes(self) -> None:
+        """Give the Send nodes priorities in the order sent, and all other nodes higher ones."""
         for send_id, send in self._sends.items():
             _torch_private.set_priority(send.end.grad_fn, send_id)
         floor = max(self._sends) + 1
@@ -175,6 +204,7 @@ class Pass:
             self.context.deliveries.pop((self.id, send_id), None)
 
     def await_gradient(self, send_id: int) -> torch.Tensor | None:
+        """Called by a Send node: wait for its gradient, which may be None."""
         send = self._sends[send_id]
         delivery = send.delivery
         deadline = time.monotonic() + self._timeout if self._timeout else None
@@ -193,6 +223,7 @@ class Pass:
     def post_gradient(
         self, rank: int, send_id: int, gradient: torch.Tensor | None, home: str | None
     ) -> None:
+        """Called by a Recv node: pass its gradient, even None, to the Send node on `rank`."""
         if (rank, send_id) not in self.origins:
             raise _unmarked()
         if rank == self.runtime.rank:
@@ -201,12 +232,14 @@ class Pass:
                 self._sends[send_id].fence = Fence()
             self._sends[send_id].delivery.set()
         else:
-            # The engine changes no dense gradient that we still refer to.
+            # A dense gradient can be sent from where it lies, since the engine does not add in
+            # place to one that is still referred to. Other layouts are copied.
             copy = gradient is not None and gradient.layout is not torch.strided
             devices = {str(gradient.device): home} if home and gradient is not None else None
             self.runtime.deliver(rank, self.context.id, (self.id, send_id), gradient, copy, devices)
 
     def abort(self, reason: str) -> None:
+        """Make this part raise `Aborted` at its next Send node, from any thread."""
         self._aborted = reason
         self.forget()
         for send in list(self._sends.values()):
@@ -219,8 +252,9 @@ def _run_engine(
 ) -> None:
     tensors = (*ends, *roots)
     if gradients or has_torch_function(tensors) or not all(map(_is_plain_loss, roots)):
-        torch.autograd.backward(tensors, gradients and [*[None] * len(ends), *gradients], retain)
-    else:  # torch's checks of its arguments take as long as a small graph does
+        given: Any = gradients and [*[None] * len(ends), *gradients]
+        torch.autograd.backward(tensors, given, retain_graph=retain)
+    else:  # skip torch's checks of its arguments, which take as long as a small graph does
         ones = (*[_ONE] * len(ends), *map(torch.ones_like, roots))
         _torch_private.run_engine(tensors, ones, retain)
 
@@ -237,13 +271,21 @@ def _unmarked() -> MpirpcError:
 
 
 def _intercept_checkpoint(node: Any) -> None:
-    """Does nothing unless this node is such a checkpoint."""
+    """If this node is a reentrant activation checkpoint, wrap the function that it runs again."""
     function = _torch_private.checkpointed_function(node)
     if function is not None and type(function) is not _Recomputation:
         _torch_private.set_checkpointed_function(node, _Recomputation(function))
 
 
 class _Recomputation:
+    """A checkpoint's function, as the backward pass runs it again.
+
+    The calls that the function makes are recorded in the pass's context. torch then runs a *local*
+    backward from the function's outputs, which could not follow those calls. So if there were any,
+    torch is given stand-ins for the outputs, whose node runs a distributed pass inside the outer
+    one.
+    """
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
@@ -271,6 +313,8 @@ class _Recomputation:
 
 
 class _StandInOutputs(torch.autograd.Function):
+    """Detached copies of `roots`, whose backward passes their gradients to `finish`."""
+
     @staticmethod
     def forward(
         ctx: Any, _: torch.Tensor, roots: list[torch.Tensor], finish: Callable[..., None]

@@ -1,4 +1,4 @@
-"""The private torch names that distributed autograd uses."""
+"""The private torch names that distributed autograd uses. Tests fail when torch changes one."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def run_engine(roots: tuple[Any, ...], gradients: tuple[Any, ...], retain_graph:
 
 
 def priority(node: Any) -> int:
-    """Of the nodes that are ready, the engine runs the one with the highest priority."""
+    """Return a node's priority. Of the nodes that are ready, the engine runs the highest first."""
     return node._sequence_nr()
 
 
@@ -29,13 +29,16 @@ def set_priority(node: Any, value: int) -> None:
 
 
 def ddp_parameters(node: Any) -> list[torch.Tensor]:
-    """If a DDP module made this node, as when it tolerates unused parameters, all of them."""
+    """Return a DDP module's parameters if this node is that module's own, or else an empty list.
+
+    DDP adds such a node to its outputs when, for example, it tolerates unused parameters.
+    """
     module = getattr(node, "ddp_weakref", None)
     return [p for p in module().parameters() if p.requires_grad] if module and module() else []
 
 
 def checkpointed_function(node: Any) -> Any:
-    """What this node runs again, if it is a reentrant activation checkpoint."""
+    """Return the function that a reentrant activation checkpoint's node runs again, or None."""
     return getattr(node, "run_function", None)
 
 
@@ -49,13 +52,14 @@ def runs_last(handle: RemovableHandle) -> bool:
 
 
 def other_hooks(leaf: torch.Tensor, removed: RemovableHandle) -> list[object]:
-    """The Python code that runs after the leaf's node, found by a hook that was once on it."""
+    """Return the Python hooks that run after a leaf's node, given a handle of a hook it once
+    had."""
     of_node = (removed.hooks_dict_ref() or {}).values()
     return [*of_node, *(leaf._post_accumulate_grad_hooks or {}).values()]
 
 
 def holders(gradients: tuple[Any]) -> tuple[int, int] | None:
-    """For the argument of a node's prehook: how many refer to the gradient, in C++ and Python."""
+    """Return how many references a prehook's gradient has, in C++ and in Python."""
     return (
         None if gradients[0] is None else (gradients[0]._use_count(), sys.getrefcount(gradients[0]))
     )
@@ -63,7 +67,10 @@ def holders(gradients: tuple[Any]) -> tuple[int, int] | None:
 
 @functools.cache
 def fewest_holders() -> tuple[int, int] | None:
-    """What `holders` gives for a gradient that nothing else refers to."""
+    """Return what `holders` gives for a gradient that nothing else refers to.
+
+    That depends on the versions of Python and torch, so it is measured with a tiny backward pass.
+    """
     found = []
     with torch.inference_mode(False), torch.enable_grad():
         leaf = torch.ones((), device="cpu", requires_grad=True)

@@ -1,7 +1,7 @@
-"""All that other packages may use of autograd, beside its public names.
+"""What other packages may use of autograd, beside its public names.
 
-Of a `Context` they use `id`, `ended` and `gradients`, and they keep weak references to it.
-`grad_lock` must be held while `.grad` holds a context's gradient.
+Of a `Context` they may read `id`, `ended` and `gradients`, and they may keep weak references to
+one. `grad_lock` must be held for as long as a `.grad` holds a context's gradient.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ __all__ = ["Context", "Guard", "current_context", "grad_lock", "inside"]
 
 
 def current_context() -> Context | None:
-    """The context of this thread's `with` block, of its handler, or of its backward pass."""
+    """Return the context of this thread's `with` block, handler or backward pass, or None."""
     if recording.context is None and running.backward_pass is not None:
         return running.backward_pass.context
     return recording.context
@@ -24,7 +24,7 @@ def current_context() -> Context | None:
 
 @contextlib.contextmanager
 def inside(context_id: int) -> Iterator[None]:
-    """Make the block's calls in a context that has reached this rank."""
+    """Record the block's calls in an existing context, which must have reached this rank."""
     outer, recording.context = recording.context, Runtime().contexts.find(context_id)
     try:
         yield

@@ -20,7 +20,7 @@ def install() -> None:
     from mpirpc.compat import _environment, _names, _spawn
 
     _names.replace()
-    # A DataLoader worker imports the program again, and is no rank.
+    # A DataLoader worker imports the program again, and so comes here too, but is not a rank.
     if _environment.is_rank():
         _environment.fill()
         _spawn.replace()

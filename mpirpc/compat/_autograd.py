@@ -1,4 +1,5 @@
-"""torch.distributed.autograd, where it differs from mpirpc.autograd."""
+"""The functions of torch.distributed.autograd that differ from mpirpc.autograd's, or are
+private."""
 
 from __future__ import annotations
 
@@ -12,13 +13,17 @@ from mpirpc.rpc.internal import Runtime, rank_that_raised, recording
 
 
 def backward(context_id: int, roots: Any, retain_graph: bool = False) -> None:
-    """Whatever fails inside the pass is a RuntimeError in torch, which names the worker."""
+    """Run a backward pass, and raise errors as torch does.
+
+    There, whatever fails inside the pass becomes a RuntimeError that names the worker. Errors about
+    the arguments stay as they are.
+    """
     try:
         autograd.backward(context_id, roots, retain_graph)
     except Exception as error:
         codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-        is_refusal = codes[-1] is autograd.backward.__code__
-        if is_refusal or isinstance(error, MpirpcError):
+        is_about_arguments = codes[-1] is autograd.backward.__code__
+        if is_about_arguments or isinstance(error, MpirpcError):
             raise
         if (node := rank_that_raised(error)) is None:
             node = mpirpc.get_worker_info().id

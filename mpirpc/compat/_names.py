@@ -1,4 +1,8 @@
-"""Every name of torch's that is replaced. The modules themselves stay, with all else in them."""
+"""The list of torch's names that `install` replaces, and the code that replaces them.
+
+torch's modules themselves stay in place, with everything else in them, so code that uses their
+other names goes on working.
+"""
 
 from __future__ import annotations
 
@@ -28,8 +32,9 @@ _RPC = {
     "shutdown": mpirpc.shutdown,
 }
 
-# In modules that `import torch` loads. `_all_gather`, `_barrier`, `_wait_all`, `_wait_all_workers`
-# and `_get_debug_info` stay torch's: they are written in terms of these.
+# By module, the names to replace at once. `import torch` has loaded these modules already.
+# `_all_gather`, `_barrier`, `_wait_all`, `_wait_all_workers` and `_get_debug_info` stay torch's
+# own, since they are written in terms of the names here.
 REPLACEMENTS: dict[str, dict[str, Any]] = {
     "torch.distributed.rpc": {
         **_RPC,
@@ -66,7 +71,9 @@ REPLACEMENTS: dict[str, dict[str, Any]] = {
     "torch.nn.parallel.distributed": {"RRef": RRef},
 }
 
-# These take a second to import, which a program that does not use them is spared.
+# These packages take a second to import, so their classes are replaced only if the program imports
+# them. For each package: the submodule that defines torch's class, the module that has ours, and
+# the names that the class has in that submodule, its public name first.
 ON_IMPORT: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "torch.distributed.optim": ("optimizer", "mpirpc.optim", ("DistributedOptimizer",)),
     "torch.distributed.nn": (
@@ -76,6 +83,7 @@ ON_IMPORT: dict[str, tuple[str, str, tuple[str, ...]]] = {
     ),
 }
 
+# The methods to set on classes: on our RRef for torch's sake, and on torch's classes for ours.
 _METHODS: dict[type, dict[str, Any]] = {
     RRef: {
         "__init__": _rref.make_rref,
@@ -116,7 +124,7 @@ def _replace_class(package: str) -> None:
 
 
 class _ImportHook:
-    """An import hook that lets torch's package load, and then replaces the class in it."""
+    """Lets a package of `ON_IMPORT` load as usual, and then replaces the class in it."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in ON_IMPORT:

@@ -1,4 +1,9 @@
-"""RemoteModule as torch has it: most of Module is refused, and an interface makes it scriptable."""
+"""RemoteModule as torch has it, built on `mpirpc.nn.RemoteModule`.
+
+It differs in two ways. Most methods of `Module` raise, as programs and torch's tests expect. And a
+module that is given an interface can be part of a scripted model: TorchScript is then shown a
+stand-in, whose methods go back to Python to make the call.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +28,10 @@ _REFUSED = (
     "xpu zero_grad"
 )
 
-# TorchScript compiles only from source, and only functions whose parameters are spelled out. It
-# carries on after a wait on another thread, where the autograd context would be lost.
+# The stand-in is generated from this text, because TorchScript compiles only from source, and only
+# functions whose parameters are spelled out. After waiting for a fork, TorchScript carries on on
+# another thread, where the autograd context would be lost. So inside a context, `forward_async`
+# finishes the call before it returns.
 _STAND_IN = """
 class RemoteModule(StandIn):
     def forward(self, {parameters}) -> Result:
@@ -60,7 +67,7 @@ _serial_numbers = itertools.count()
 
 class RemoteModule(nn.RemoteModule):
     _interface: Any = None
-    _follows_modes = False
+    _follows_modes = False  # as in torch, the owner does not take on the caller's modes
 
     def __init__(
         self,
@@ -95,7 +102,7 @@ class RemoteModule(nn.RemoteModule):
         return self
 
     def __reduce__(self) -> Any:
-        plain = nn.RemoteModule.__new__(nn.RemoteModule)  # whose methods are not refused
+        plain = nn.RemoteModule.__new__(nn.RemoteModule)  # a twin whose methods are not refused
         vars(plain).update(vars(self))
         rebuild, (_, *arguments) = plain.__reduce__()
         return _rebuild, (rebuild, (type(self), *arguments), self._interface)
@@ -142,7 +149,11 @@ def _build_scripted(module_cls: Any, args: Any, kwargs: Any) -> Any:
 
 
 class _ScriptableStandIn(torch.nn.Module):
-    """Scripting puts one in the RemoteModule's place in the unscripted parent, too."""
+    """The base of the generated stand-ins.
+
+    Scripting puts the stand-in in the RemoteModule's place even in the original, unscripted parent.
+    So it must pass on what programs use of a RemoteModule.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name in ("on", "device", "module_rref", "get_module_rref", "remote_parameters"):
@@ -157,7 +168,7 @@ class _ScriptableStandIn(torch.nn.Module):
 
 
 def _stand_in(remote: RemoteModule) -> torch.nn.Module:
-    """A scriptable module whose methods leave TorchScript to make the call."""
+    """Generate a scriptable module with the signature of the remote module's interface."""
     forward = remote._interface.forward
     signature, hints = inspect.signature(forward), typing.get_type_hints(forward)
     number = next(_serial_numbers)
@@ -182,6 +193,7 @@ def _stand_in(remote: RemoteModule) -> torch.nn.Module:
         parameters.append(f"{parameter.name}: Type{at}{default}")
     source = _STAND_IN.format(parameters=", ".join(parameters), names=", ".join(names))
     path = f"<RemoteModule {number}>"
+    # TorchScript reads the source through `inspect`, which finds it here.
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
     exec(compile(source, path, "exec", dont_inherit=True), namespace)
     cls = namespace["RemoteModule"]

@@ -1,4 +1,11 @@
-"""torch.distributed.rpc's functions, where they differ from mpirpc's own."""
+"""The functions of torch.distributed.rpc that differ from mpirpc's own, and its view of the agent.
+
+`init_rpc` takes torch's options, and may use only some of the job's ranks. The calls accept
+scripted functions, and let pickle's own errors through.
+
+The rules for devices are torch's too. It checks the device maps in its own way, and it refuses to
+send a GPU tensor that no map covers, where mpirpc would deliver that on the CPU.
+"""
 
 from __future__ import annotations
 
@@ -31,11 +38,12 @@ from mpirpc.rpc.internal import (
 )
 
 _ScriptFunction = torch.jit.ScriptFunction
-_thread_state = _torch_private.wait_all_state
+_thread_state = _torch_private.wait_all_state  # it is empty except inside `with _wait_all()`
 
-options: Any = None  # those of the last init_rpc
+options: Any = None  # torch's options, as given to the latest `init_rpc`
 
-_CHECKED = {"cpu", "cuda"}  # torch knows no others, and mpirpc checks those itself
+# Torch knows only these types of device; mpirpc checks any others itself.
+_CHECKED = {"cpu", "cuda"}
 
 
 def init_rpc(
@@ -61,7 +69,7 @@ def init_rpc(
         _check_device_maps(team, name, given)
         for callee, device_map in given.device_maps.items():
             native.set_device_map(callee, device_map)
-        mpirpc.init_rpc(name, None, rank, None, native, comm=team.comm)
+        mpirpc.init_rpc(name, rank=rank, rpc_backend_options=native, comm=team.comm)
     Runtime().on_unmapped(_check_unmapped_in_call, _check_unmapped_in_result)
     _session.note_start()
     Runtime().on_handler_error(functools.partial(_print_error, mpirpc.get_worker_info()))
@@ -70,7 +78,7 @@ def init_rpc(
 
 
 def _checked_options(backend: Any, given: Any) -> Any:
-    # Registering a backend makes a new enum, and leaves the old one in `rpc`.
+    # Registering a backend makes a new enum in the registry, while `rpc` keeps the old one.
     if not isinstance(backend, rpc.backend_registry.BackendType | rpc.BackendType | None):
         raise TypeError(f"Argument backend must be a member of BackendType, not {backend!r}")
     if backend is not None and backend.name != "TENSORPIPE":
@@ -89,7 +97,7 @@ def _checked_options(backend: Any, given: Any) -> Any:
 
 
 def _members(name: str, rank: int, size: int) -> list[int]:
-    """The ranks of the job that are to be the workers."""
+    """Return the ranks of the job that are to be the workers. A rank that is left over exits."""
     world = library.start().COMM_WORLD
     ranks = list(_spawn.children or range(world.size))
     if size > len(ranks) and ranks[0] != 0:
@@ -112,13 +120,14 @@ def _members(name: str, rank: int, size: int) -> list[int]:
 
 
 def _print_error(me: mpirpc.WorkerInfo, error: BaseException) -> None:
+    """Print a handler's exception on its own worker, as torch does."""
     text = "".join(traceback.format_exception(error))
     with contextlib.suppress(OSError, ValueError):  # the caller must get its answer regardless
         sys.stderr.write(f"On {me}:\n{text}")
 
 
 def _raise_as_torch(error: SerializationError) -> NoReturn:
-    """torch lets pickle's own errors through."""
+    """Raise pickle's own error in place of our wrapper for it, as torch does."""
     cause = error.__cause__
     if cause is None or isinstance(cause, RuntimeError):
         raise error
@@ -145,7 +154,7 @@ def rpc_async(
         future = mpirpc.rpc_async(to, func, args, kwargs, timeout)
     except SerializationError as error:
         _raise_as_torch(error)
-    if _thread_state.__dict__:  # inside `with _wait_all()`
+    if _thread_state.__dict__:  # inside `with _wait_all()`, which collects this thread's futures
         _thread_state.future_list.append(future)
     return future
 
@@ -208,14 +217,19 @@ def _unmapped_error(side: str, device: torch.device) -> Unmapped:
 
 
 def _is_ours(function: object) -> bool:
-    """False for a wrapper of a function of the program's."""
+    """Return whether a target is one of mpirpc's own functions, such as a RemoteModule's.
+
+    Those may send tensors that no device map covers. A wrapper around one of the program's
+    functions does not count as ours.
+    """
     module = str(getattr(function, "__module__", ""))
     is_wrapper = isinstance(function, Method) or module.rpartition(".")[0] == __package__
     return module.partition(".")[0] == mpirpc.__name__ and not is_wrapper
 
 
 class AgentView:
-    """What `_get_current_rpc_agent` returns."""
+    """What `_get_current_rpc_agent` returns: the part of torch's private agent that programs
+    use."""
 
     is_static_group = True
 

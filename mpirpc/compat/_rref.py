@@ -1,4 +1,7 @@
-"""What torch's RRef has beyond ours. It is added to our class, whose instances messages bring."""
+"""The private methods and the quirks of torch's RRef, which `install` adds to mpirpc's RRef.
+
+A subclass would not do, because the RRefs that arrive in messages are of mpirpc's own class.
+"""
 
 from __future__ import annotations
 
@@ -15,12 +18,15 @@ from mpirpc.rpc.internal import UNSET, Failure, Future, Runtime, fail_with
 
 _make_rref = RRef.__init__
 _remote_proxy = RRef.remote
-_made_here: set[weakref.ref[RRef[Any]]] = set()  # a WeakSet cannot be read while threads add to it
+# The handles that `RRef(value)` has made. A WeakSet could not be read while other threads add to
+# it.
+_made_here: set[weakref.ref[RRef[Any]]] = set()
 
 
 def rref_counts() -> dict[str, str]:
+    """Replaces `_rref_context_get_debug_info`."""
     runtime, stats = Runtime(), mpirpc.stats()
-    # torch counts a value only while someone besides its maker's own handle refers to it.
+    # torch counts a value only while something other than its maker's own handle refers to it.
     forks = runtime.forks(_alive())
     counts = {
         "num_owner_rrefs": sum(map(bool, forks)),
@@ -44,12 +50,17 @@ def _alive() -> list[RRef[Any]]:
 
 
 class RemoteProxy:
-    """As in torch, the first use of a method waits for the value, and fails if it has none such."""
+    """What `rref.remote()` returns under compat.
+
+    As in torch, the first call of a method waits for the value, and raises if it has no such
+    method.
+    """
 
     def __init__(self, rref: RRef[Any], timeout: float = UNSET) -> None:
         self.__target = (rref, timeout)
 
     def __getattr__(self, name: str) -> Any:
+        # `copy` and pickle ask an empty instance for attributes, which would recurse for ever.
         if name == "_RemoteProxy__target":
             raise AttributeError(name)
         rref, timeout = self.__target
@@ -83,7 +94,7 @@ def _type_of(rref: RRef[Any]) -> type:
 
 
 def get_future(self: RRef[Any]) -> Any:
-    """A future that is done when the `remote` call that made this handle is."""
+    """Return a future that is done when the `remote` call that made this handle is settled."""
     host, creation = self._live_host("_get_future() on it"), self._creation
     future: Future[None] = Future()
 

@@ -1,7 +1,11 @@
-"""TorchScript as the target of a call, and TorchScript that makes calls.
+"""TorchScript under compat: a scripted function as the target of a call, and one that makes calls.
 
-Its operators for RPC belong to TensorPipe. A scripted function that has any runs as the Python
-that it was compiled from; a scripted method has no such original at hand, and says so.
+A scripted function cannot be pickled. As in torch, it is sent by its qualified name, so the callee
+must have scripted it too.
+
+TorchScript's operators for RPC go straight to torch's own agent, which is not running. So a
+scripted function that has any of them is run as the Python function that it was compiled from. For
+a scripted method that original is not at hand, so it raises an error that says what to do.
 """
 
 from __future__ import annotations
@@ -28,8 +32,9 @@ def _uses_rpc(compiled: Any) -> bool:
 
 
 def _has_rpc(graph: Any) -> bool:
+    """Return whether a graph, or anything that it calls or forks, uses RPC."""
     graph = _torch_private.inlined(graph)
-    text = re.sub(r" # .*|\[value=\".*", "", str(graph))  # without paths and strings
+    text = re.sub(r" # .*|\[value=\".*", "", str(graph))  # drop source paths and string constants
     forks = [node for node in graph.findAllNodes("prim::fork") if node.hasAttribute("Subgraph")]
     return bool(_RPC_IN_GRAPH.search(text)) or any(_has_rpc(node.g("Subgraph")) for node in forks)
 
@@ -50,6 +55,7 @@ def _function_uses_rpc(function: Any) -> bool:
 
 
 def call_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Replaces `ScriptFunction.__call__`."""
     if not _function_uses_rpc(function):
         return _call_function(function, *args, **kwargs)
     original = _torch_private.python_original(function)
@@ -59,6 +65,7 @@ def call_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Replaces `ScriptMethod.__call__`, to explain the failure of a method that uses RPC."""
     try:
         return _call_method(method, *args, **kwargs)
     except RuntimeError as error:
@@ -68,7 +75,7 @@ def call_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def fork(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """torch's goes straight to the compiled code."""
+    """Replaces `torch._C.fork`, which would run compiled code without `call_function`."""
     if type(function) is torch.jit.ScriptFunction and _function_uses_rpc(function):
         function = functools.partial(call_function, function)
     return _torch_private.fork(function, *args, **kwargs)
@@ -89,7 +96,7 @@ def reduce_function(function: Any) -> Any:
 
 
 class ScriptTarget:
-    """A scripted function, by name."""
+    """A scripted function as the target of a call. It holds only the name, so it can be pickled."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -98,7 +105,7 @@ class ScriptTarget:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return _find(self.name)(*args, **kwargs)
-        except torch.jit.Error as error:  # no RuntimeError, which is what callers catch
+        except torch.jit.Error as error:  # this is not a RuntimeError, which is what callers catch
             raise RuntimeError(str(error)) from None
 
 
@@ -121,7 +128,10 @@ def async_target(function: Any) -> AsyncScriptTarget:
 
 
 def target(function: Any, args: Any, kwargs: Any) -> ScriptTarget:
-    """As in torch, the caller checks that the arguments fit, even if it will not wait."""
+    """Return the target for a scripted function, after checking the arguments against its schema.
+
+    torch checks them on the caller, so a mismatch raises at once even from `rpc_async`.
+    """
     parameters = function.schema.arguments
     given, named = len(args or ()), (kwargs or {}).keys()
     problem = None

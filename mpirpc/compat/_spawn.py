@@ -1,8 +1,15 @@
-"""torch.multiprocessing.spawn, with the job's ranks in place of new processes.
+"""Replaces torch.multiprocessing.spawn, with the job's ranks in place of new processes.
 
-Rank 0 is the parent: its arguments and its changes to the environment go to the children. Every
-rank runs the program until a spawn with `join=False`. From then on only rank 0 does, and the others
-wait for its orders.
+A new process could not join the MPI job, so each index of a spawn is given to a rank that exists
+already. Rank 0 plays the parent: its arguments, and its changes to the environment, go to the
+children in a `_SpawnOrder`.
+
+With `join=True`, every rank runs the whole program, so all of them reach the spawn. Ranks 0 to
+nprocs - 1 are the children, and all ranks go on when those have returned.
+
+With `join=False`, the parent goes on while its children run, so the children are ranks 1 to nprocs.
+From then on only rank 0 runs the program. The other ranks stay in `_follow`, where they wait for
+the orders of its later spawns, and exit when it ends.
 """
 
 from __future__ import annotations
@@ -37,20 +44,25 @@ _LONGEST_NAP = 0.05
 _OPERATION = "torch.multiprocessing.spawn"
 
 _team: Team | None = None
-_detached: SpawnContext | None = None  # on rank 0: the last spawn, once it runs the program alone
-_is_child = False
+# On rank 0, once it runs the program alone: its latest spawn.
+_detached: SpawnContext | None = None
+_is_child = False  # this rank is inside a spawned function
 children: Sequence[int] = ()  # the ranks of the spawn that is under way
 
 
 class _SpawnOrder(NamedTuple):
     children: list[int]
-    function: bytes | None  # None while every rank has its own
-    arguments: list[bytes] | None  # for each child; the same
-    environment: dict[str, str]
+    function: bytes | None  # pickled; None while every rank runs the program, and has its own
+    arguments: list[bytes] | None  # pickled for each child; None if each is to use its own
+    environment: dict[str, str]  # the variables that rank 0 has changed
 
 
 class SpawnContext:
-    """Stands for torch's ProcessContext. Made on every rank that has no more to do in a spawn."""
+    """Stands in for torch's ProcessContext. It is a barrier that does not block.
+
+    Each rank makes one when it has no more to do in a spawn, so the barrier is complete once all
+    children have returned.
+    """
 
     def __init__(self, team: Team, pids: Sequence[int] = ()) -> None:
         self._team, self._pids = team, list(pids)
@@ -61,10 +73,10 @@ class SpawnContext:
         return list(self._pids)
 
     def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
-        """Whether all have returned. A child that fails ends the job."""
+        """Wait for the children. Return False on a timeout. A child that fails ends the job."""
         global children
         began = time.monotonic()
-        # Not the team's wait, which would soon report this one as a hang.
+        # Children may run for hours, and the team's own wait would soon report that as a hang.
         while not self._request.Test():
             waited = time.monotonic() - began
             if timeout is not None and waited >= timeout:
@@ -77,7 +89,7 @@ class SpawnContext:
 
 
 def replace() -> None:
-    # torch's `spawn` calls this by its global name, however `spawn` itself was imported.
+    # torch's `spawn` looks this up as a global, so it works however `spawn` itself was imported.
     _module.start_processes = torch.multiprocessing.start_processes = start_processes
 
 
@@ -95,16 +107,17 @@ def start_processes(
     team = _open_team()
     ranks = list(range(nprocs) if join else range(1, nprocs + 1))
     if ranks and ranks[-1] >= team.size:
-        raise LaunchError(
-            f"spawn(nprocs={nprocs}{'' if join else ', join=False'}) needs {ranks[-1] + 1} ranks"
-            f"{'' if join else ', one of them for the parent'}, and the job has {team.size}: "
-            f"launch with -n {ranks[-1] + 1}"
-        )
+        needed = ranks[-1] + 1
+        need = f"spawn(nprocs={nprocs}) needs {needed} ranks"
+        if not join:
+            need = f"spawn(nprocs={nprocs}, join=False) needs {needed} ranks"
+            need += ", one of them for the parent"
+        raise LaunchError(f"{need}, and the job has {team.size}: launch with -n {needed}")
     if _detached is not None and not _detached.join(timeout=1):
         raise LaunchError("the ranks are busy with an earlier spawn(join=False): join() it first")
     order = _write_order(fn, args, ranks, start_method) if team.rank == 0 else None
     if _detached is not None:
-        SpawnContext(team).join()
+        SpawnContext(team).join()  # the other ranks wait for this in `_follow`
     pids = _carry_out(team, team.broadcast(order, _OPERATION), fn, args)
     spawned = SpawnContext(team, pids)
     if _detached is not None or (team.rank == 0 and not join):
@@ -125,6 +138,7 @@ def _open_team() -> Team:
 
 
 def _close_team() -> None:
+    """At exit. If the other ranks are in `_follow`, an order of None lets them exit too."""
     assert _team is not None
     if _detached is not None:
         _detached.join()
@@ -134,8 +148,9 @@ def _close_team() -> None:
 
 
 def _follow(team: Team) -> NoReturn:
+    """Carry out rank 0's later spawns, in place of running the program."""
     while True:
-        SpawnContext(team).join()  # until rank 0 has something to say
+        SpawnContext(team).join()  # until rank 0 has an order to send
         order = team.broadcast(None, _OPERATION)
         if order is None:
             raise SystemExit(0)
@@ -144,6 +159,10 @@ def _follow(team: Team) -> NoReturn:
 
 
 def _write_order(fn: Any, args: Any, ranks: list[int], start_method: str) -> _SpawnOrder:
+    """On rank 0, pickle what the children need.
+
+    Children on this host share its tensors, queues and locks. Those on other hosts get copies.
+    """
     changed = dict(os.environ.items() - _environment.at_start.items())
     function = None if _detached is None else _pickle_function(fn)
     is_near = [_environment.hosts[rank] == _environment.hosts[0] for rank in ranks]
@@ -151,7 +170,8 @@ def _write_order(fn: Any, args: Any, ranks: list[int], start_method: str) -> _Sp
         copy = b"" if all(is_near) else pickle.dumps(args)
         arguments = [_share(args) if near else copy for near in is_near]
     except Exception as error:
-        if start_method == "fork" and _detached is None:  # which never pickled them
+        # A real fork would not have pickled them. Each rank has made its own, so let it use those.
+        if start_method == "fork" and _detached is None:
             return _SpawnOrder(ranks, None, None, changed)
         where = "" if all(is_near) else ", some of which are on other hosts"
         raise LaunchError(f"cannot send spawn's args to the ranks{where}: {error}") from error
@@ -167,7 +187,11 @@ def _pickle_function(fn: Any) -> bytes:
 
 def _share(args: Any) -> bytes:
     """Pickle as multiprocessing does for one new process: tensors, queues and locks are shared."""
-    launch: Any = types.SimpleNamespace(duplicate_for_child=int, DupFd=resource_sharer.DupFd)
+    # Queues and locks refuse to be pickled unless a process is being spawned, so pretend that one
+    # is. A file descriptor is then fetched through the resource sharer, as it cannot be inherited.
+    launch: Any = types.SimpleNamespace(
+        duplicate_for_child=lambda descriptor: descriptor, DupFd=resource_sharer.DupFd
+    )
     context.set_spawning_popen(launch)
     try:
         return bytes(reduction.ForkingPickler.dumps(args))
@@ -176,7 +200,7 @@ def _share(args: Any) -> bytes:
 
 
 def _carry_out(team: Team, order: _SpawnOrder, fn: Any, args: Any) -> list[int]:
-    """Be a child, if this rank is one. Returns the children's process ids."""
+    """Run the spawned function if this rank is a child. Return the children's process ids."""
     global children
     children = order.children
     pids = team.allgather(os.getpid(), _OPERATION)
@@ -186,7 +210,8 @@ def _carry_out(team: Team, order: _SpawnOrder, fn: Any, args: Any) -> list[int]:
         except SystemExit as stop:
             library.abort(_status(stop), f"the spawned function called sys.exit({stop.code!r})")
         except BaseException as error:
-            # The other children may be waiting for this one, so nobody can catch the error.
+            # The other children may be waiting for this one, so end the job. No rank could catch
+            # the error.
             traceback.print_exc()
             library.abort(1, f"the spawned function raised {type(error).__name__}")
     return [pids[rank] for rank in order.children]
@@ -209,7 +234,7 @@ def _be_child(rank: int, order: _SpawnOrder, fn: Any, args: Any) -> None:
     except SystemExit as stop:
         if stop.code not in (None, 0):
             raise
-    # What the end of a process would have cleared away.
+    # Clear away what the end of a real child process would have.
     if is_running() and not had_rpc:
         mpirpc.shutdown()
     if dist.is_initialized() and not had_group:

@@ -1,4 +1,4 @@
-"""The private torch names that compat reads. `_names` lists those that it replaces."""
+"""The private torch names that compat reads. `_names.py` lists those that it replaces."""
 
 from __future__ import annotations
 
@@ -30,11 +30,13 @@ def reducers_of(pickler: Any) -> dict[type, Callable[[Any], Any]]:
 
 
 def reads_as_standard(pickler: Any) -> bool:
+    """Return whether torch's standard pickler can read what this one writes."""
     return getattr(type(pickler), "deserialize", None) in (None, TorchPickler.deserialize)
 
 
 def forget_gathers() -> None:
-    """`_all_gather` numbers its rounds for each process, and the next workers may be others."""
+    """Reset the counters of `_all_gather`, which must agree among the workers of a new
+    `init_rpc`."""
     api._all_gather_sequence_id.clear()
     api._all_gather_sequence_id_to_states.clear()
 
@@ -44,8 +46,9 @@ def set_gatherers(names: set[str]) -> None:
 
 
 def find_script_function(name: str) -> Any:
+    """Return the scripted function with this qualified name, or None."""
     found: Any = torch.jit._state._python_cu.find_function(name)
-    # That is a new object, without the Python original that the first one holds.
+    # That is a new wrapper, which lacks the Python original. Get that from the compiler's cache.
     for known in list(torch.jit._state._jit_caching_layer.items()):
         if known[1] == name and found is not None:
             found._torchdynamo_inline = known[0]
@@ -59,9 +62,10 @@ def inlined(graph: Any) -> Any:
 
 
 def python_original(function: Any) -> Any:
+    """Return the Python function from which a scripted one was compiled, or None."""
     return getattr(function, "_torchdynamo_inline", None)
 
 
 def compile_as(function: Callable[..., Any], operator: str) -> None:
-    """Have TorchScript take a function for one of its operators."""
+    """Have TorchScript compile calls of a Python function to one of its own operators."""
     torch.jit._builtins._register_builtin(function, operator)
