@@ -37,7 +37,7 @@ def _name_after_crash(rank: int, path: Path, start: int) -> None:
     end, alive = os.pipe()
     _start("crash_notice.py", rank, path, start, stdin=end, stdout=subprocess.DEVNULL)
     os.close(end)
-    # Or a child keeps the pipe open.
+    # A forked child must close its copy, or the pipe would outlive the rank.
     os.register_at_fork(after_in_child=io.FileIO(alive, "w").close)
 
 

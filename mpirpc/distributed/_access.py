@@ -65,7 +65,7 @@ class TensorAccess:
         self.lent: list[Loan] = []  # the program's memory that MPI is using at present
         self._kept = list(tensors)
         self._as_called: dict[int, tuple[torch.Tensor, Loan]] = {}  # by the tensor's id
-        # Each is a tensor and its result.
+        # The tensors that `finish` must fill, each with the memory that holds its result.
         self._write_back: list[tuple[torch.Tensor, torch.Tensor]] = []
         for tensor in tensors:
             if id(tensor) in self._as_called:

@@ -8,10 +8,11 @@ Arguments are checked on the caller's thread, before anything is sent. A group h
 own: the queue and the transfers have theirs.
 """
 
-from __future__ import annotations
-
 # One method here stands for several overloads in torch's stubs.
 # mypy: disable-error-code="override,assignment"
+
+from __future__ import annotations
+
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -104,7 +105,7 @@ class Group(PythonGroup):
         self._transfers = Transfers(team, self._state, self._transport.notices)
         self._compares_calls = dist.get_debug_level() == dist.DebugLevel.DETAIL
         self._shortcut = Shortcut(self._queue, self._transport, enabled=not self._compares_calls)
-        # The works since `start_batch`, while a batch is open.
+        # The handles of the operations since `start_batch`, or None if no batch is open.
         self._batch: list[Work] | None = None
         self._closed = False
         _open[self] = None

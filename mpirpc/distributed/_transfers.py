@@ -196,8 +196,9 @@ class Transfer(Work):
     def get_future(self) -> Outputs:
         future = super().get_future()
         if not (self._done or self.watched):
-            # Nobody may ever wait for this transfer, so a thread of its own applies the group's
-            # timeout. It also runs the callbacks, so one that blocks holds up no other transfer.
+            # It may be that nobody ever waits for this transfer, so a thread of its own applies the
+            # group's timeout. That thread also runs the callbacks, so one that blocks holds up no
+            # other transfer.
             threading.Thread(target=self._watch, name="mpirpc-transfer", daemon=True).start()
             self.watched = True
         return future

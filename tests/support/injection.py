@@ -92,7 +92,7 @@ def _try(scenario, run, seconds):
     def hang(*_):
         raise Hang(f"no end after {seconds:g} s")
 
-    previous = interrupts._set_handler(signal.SIGALRM, hang)  # which no step can hold
+    previous = interrupts._set_handler(signal.SIGALRM, hang)  # so that it is never held
     signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
     try:
         scenario(run)

@@ -51,13 +51,13 @@ if TYPE_CHECKING:
 _GREETING_TAG = 1
 _TAGS = 16000
 FIRST_SPARE_TAG = 2 * _TAGS + 2
-# A hash of the team's id, and the message's place in the handshake.
 # For `create_subset`. It lies between ANY_TAG and the tags of Open MPI's collectives, whose
 # messages would fail after any rank's death.
 _HIDDEN_TAG = -5
-_HANDSHAKE = struct.Struct("qB")
+
+_ROLL, _HERE, _GO = range(3)  # the three messages of the handshake in `_from_monitor`
+_HANDSHAKE = struct.Struct("qB")  # a hash of the team's id, and one of those three
 _NOTHING = bytearray()
-_ROLL, _HERE, _GO = range(3)  # the three messages of the handshake
 _PROCESS_BYTES = 256  # room for a pickled `Process`
 
 _local_ids = itertools.count()

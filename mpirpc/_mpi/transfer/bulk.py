@@ -24,8 +24,8 @@ write to it after its call has timed out. A send cannot be cancelled. So the sen
 flow, with empty pieces in place of freed memory, and then says whether the data can be trusted.
 
 `flows.py` opens a flow, and describes the interface. There is no lock: one thread at a time may use
-a flow. The backend's sends and collectives on the CPU use no flows. Its sends use only
-`post_whole`, at the end of this file.
+a flow. The backend's collectives use no flows, and its sends from the CPU use only `post_whole`,
+at the end of this file.
 """
 
 from __future__ import annotations

@@ -72,7 +72,7 @@ class GpuFlow:
         self._comm, self._tag, self._loans, self._is_guarded = comm, tag, loans, is_guarded
         self._piece_bytes, self._links = piece_bytes, links or [None] * len(loans)
         self._gives_pointers = routes.gives_pointers()
-        # Events yet to pass.
+        # The events that must pass before the flow may begin.
         self._marks = [*{loan.ready for loan in loans if isinstance(loan, GpuLoan)}]
         self._unstarted = self._pieces()
         self._running: dict[int, Progress] = {}  # the started pieces by number, oldest first

@@ -64,7 +64,7 @@ def test_every_rank_of_a_frozen_host_is_named():
     assert sorted(job.warnings) == list(range(8, 16))
 
 
-def test_reminders_come_when_the_silence_has_doubled_and_start_afresh_after_a_word():
+def test_reminders_come_when_the_silence_has_doubled_and_start_afresh_after_a_beat():
     job = Job(4)
     job.frozen = {2}
     job.run(47)
