@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mpirpc import sharding
-from mpirpc._mpi.transfer import bulk, exchange
+from mpirpc._mpi.transfer import exchange, staged
 from mpirpc.errors import MpirpcError
 from mpirpc.sharding import ChunkShardingSpec, Shard, ShardedTensor
 from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.mpi, pytest.mark.near_mpi]
 
 @pytest.mark.slow
 def test_any_spec_scatters_reshards_and_gathers(world, monkeypatch):
-    monkeypatch.setattr(bulk, "PIECE_BYTES", 40)
+    monkeypatch.setattr(staged, "PIECE_BYTES", 40)
     random = Random(0)
     for _ in range(40):
         dtype = random.choice([torch.bfloat16, torch.int64, torch.complex64, torch.bool])

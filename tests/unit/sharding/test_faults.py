@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mpirpc import sharding
-from mpirpc._mpi.transfer import bulk
+from mpirpc._mpi.transfer import bulk, staged
 from mpirpc.errors import MpirpcError
 from mpirpc.sharding import ChunkShardingSpec, _world
 from mpirpc.testing import fake_world
@@ -26,7 +26,7 @@ SOURCE = tuple(injection.SOURCE + name for name in ("_mpi", "_memory", *FILES))
 
 @pytest.fixture
 def allocator(monkeypatch):
-    monkeypatch.setattr(bulk, "PIECE_BYTES", 24)
+    monkeypatch.setattr(staged, "PIECE_BYTES", 24)
     return Allocator(monkeypatch)
 
 
