@@ -4,7 +4,7 @@
 
 The leader runs the real save, from planning to the committed manifest. One rank of each kind is a
 real member, which writes its file; the ranks that hold the same keys repeat its replies, and their
-files are only entered in the manifest. A step is a broadcast and a gather, counted as one message
+files are only entered in the manifest. A phase is a broadcast and a gather, counted as one message
 to and one from every other rank. No time on the network or a shared disk is included.
 """
 
@@ -21,8 +21,8 @@ from typing import Any
 import torch
 
 from mpirpc import sharding
+from mpirpc._state.participants import Participants
 from mpirpc._state.stateful import LocalState
-from mpirpc._state.steps import Participants
 from mpirpc.checkpoint import PerRank, internal
 from mpirpc.sharding.internal import Box, cells_in, chunk
 from mpirpc.testing import fake_world
@@ -57,24 +57,28 @@ class SimulatedParticipants(Participants[internal.Saver]):
             )
             self.real[rank] = Participants(internal.Saver(folder, None, local_state), "save")
         super().__init__(self.real[0].own, "save")
-        self.steps = self.bytes_down = self.bytes_up = 0
+        self.phases = self.bytes_down = self.bytes_up = 0
         self.member_seconds = self.outside_leader = 0.0
 
-    def _everyone(self, step: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
+    def _everyone(self, phase: str, arguments: tuple[Any, ...]) -> list[tuple[int, Any]]:
         began = time.perf_counter()
-        request, replies, slowest = pickle.dumps((step, arguments)), {}, 0.0
+        request, replies, slowest = pickle.dumps((phase, arguments)), {}, 0.0
         for rank, participants in self.real.items():
             start = time.perf_counter()
             replies[rank] = participants.perform(*pickle.loads(request))[1]
             slowest = max(slowest, time.perf_counter() - start)
-        if step == "write":
-            self._complete_the_write(arguments[1], replies)
-        copied = {} if step in ("describe", "examine") else replies  # one of a kind answers
+        if phase == "write":
+            self._complete_the_write(arguments[2], replies)
+        copied = {} if phase == "describe" else replies  # only one rank of each kind answers that
+        if phase == "examine":
+            copied = {
+                rank: it._replace(fingerprints=b"", values={}) for rank, it in replies.items()
+            }
         sent = [
             pickle.dumps((rank, replies.get(rank, copied.get(rank - rank % self.width))))
             for rank in range(self.ranks)
         ]
-        self.steps += 1
+        self.phases += 1
         self.bytes_down += len(request)
         self.bytes_up += sum(map(len, sent))
         self.member_seconds += slowest
@@ -107,12 +111,12 @@ def simulate(case: str, ranks: int, tensors: int) -> list[str]:
         participants = SimulatedParticipants(case, ranks, tensors, folder)
         start = time.perf_counter()
         internal.capture(participants)
-        internal.write_and_commit(participants, internal.Extras())
+        internal.write_and_commit(participants, internal.Destination(folder))
         leader = time.perf_counter() - start - participants.outside_leader
         return [
             case,
             f"{ranks:,}",
-            f"{(2 * participants.steps + 1) * (ranks - 1):,}",  # the last broadcast is the outcome
+            f"{(2 * participants.phases + 1) * (ranks - 1):,}",  # the last broadcast is the outcome
             f"{participants.bytes_down / 1e3:,.0f} kB",
             f"{participants.bytes_up / 1e3:,.0f} kB",
             f"{leader * 1e3:,.0f} ms",

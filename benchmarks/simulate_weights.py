@@ -14,8 +14,8 @@ from mpirpc._protocol.versions import Reader, Versions
 from mpirpc._state.plan import Cohort, Item, Planner
 from mpirpc.cli.bench.timing import duration, markdown
 from mpirpc.sharding.internal import Box, chunked
-from mpirpc.weights._shelf import Outline
 from mpirpc.weights._source import PieceBatch, batches
+from mpirpc.weights._store import Outline
 
 TRAINERS, REPLICAS, REPLICA_RANKS = 512, 64, 8
 WIDTH, HIDDEN, LAYERS, VOCABULARY = 4096, 14336, 32, 128_000  # 8 billion weights, in bfloat16
@@ -40,7 +40,8 @@ def plan() -> Outline:
         layout = chunked(Box.whole(shape), np.arange(TRAINERS), (0,))
         items[name,] = Item("tensor", None, "bfloat16", shape, layout)
     job_size = TRAINERS + REPLICAS * REPLICA_RANKS
-    planned, tree = Planner([Cohort(tuple(range(TRAINERS)), items)]).plan(job_size)
+    planner = Planner([Cohort(tuple(range(TRAINERS)), items)])
+    planned, tree = planner.plan(job_size), planner.tree()
     tensors = {stored.name: stored for stored in planned.tensors.values()}
     return Outline(tree, tensors, {rank: rank for rank in range(TRAINERS)}, job_size)
 

@@ -16,9 +16,9 @@ import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import charset_normalizer
 import torch
 import torch.nn.functional as F
+from bs4 import UnicodeDammit
 from torch import nn
 from tqdm import tqdm
 
@@ -31,7 +31,8 @@ BLOCKS, WIDTH, HEADS, WINDOW = 6, 64, 2, 64
 # Two gradients add up the same in either order, so a run repeats to the last bit. More
 # micro-batches would keep more ranks busy at once.
 MICRO_BATCHES, MICRO_BATCH_SIZE = 2, 16
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the last is Latin-1 as Windows extends it
+# After any byte order mark, the first that fits. The second is Latin-1 as Windows extends it.
+ENCODINGS = ["utf-8", "windows-1252"]
 
 
 class Embedding(nn.Module):
@@ -142,10 +143,10 @@ class Pipeline:
 def read_text(path):
     if path is None:
         return "\n".join(topics.values())
-    decoded = charset_normalizer.from_path(path, cp_isolation=ENCODINGS).best()
-    if decoded is None:
+    decoded = UnicodeDammit(Path(path).read_bytes(), user_encodings=ENCODINGS)
+    if not str(decoded.original_encoding).startswith(("utf-", *ENCODINGS)):
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Latin-1; save it as UTF-8")
-    text = unicodedata.normalize("NFC", "\n".join(str(decoded).splitlines()))
+    text = unicodedata.normalize("NFC", "\n".join(decoded.unicode_markup.splitlines()))
     if "\0" in text:
         raise ValueError(f"{path} is binary, or UTF-16 with no byte order mark; save it as UTF-8")
     if len(text) <= WINDOW:

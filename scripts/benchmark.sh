@@ -7,7 +7,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 
 report() (
-    set_up examples,plots charset_normalizer matplotlib
+    set_up examples,plots bs4 matplotlib
     "$PYTHON" "$ROOT/benchmarks/report.py" "$@"
 )
 

@@ -6,7 +6,7 @@
 #   gpu_tests.sh --fetch       where there is a network: put the wheels that it may need in .whl
 #
 # PYTHON (default: python3) must have a torch that sees a GPU, mpirpc's other requirements, pytest,
-# hypothesis and charset-normalizer. Wheels in .whl are installed in a temporary folder for the run;
+# hypothesis and beautifulsoup4. Wheels in .whl are installed in a temporary folder for the run;
 # they bring MPICH, mpi4py, pytest-mpi and expecttest.
 # --fetch takes those for Python 3.12 on x86-64, or for FETCH_PYTHON and FETCH_MACHINE.
 set -euo pipefail
@@ -47,7 +47,7 @@ if compgen -G "$wheels/*.whl" >/dev/null; then
         export MPI4PY_LIBMPI=$library MPIEXEC=${library%/*}/../bin/mpiexec
     fi
 fi
-set_up test pytest pytest_mpi hypothesis expecttest charset_normalizer
+set_up test pytest pytest_mpi hypothesis expecttest bs4
 cd "$ROOT"
 first=${CUDA_VISIBLE_DEVICES:-0}
 export CUDA_VISIBLE_DEVICES=${first%%,*} OMP_NUM_THREADS=${OMP_NUM_THREADS:-1} PYTHONUNBUFFERED=1

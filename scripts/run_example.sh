@@ -29,7 +29,7 @@ while (($#)); do
     shift
 done
 
-set_up examples charset_normalizer
+set_up examples bs4
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 # `exec`, so that a signal meant for this script reaches the launcher.
 exec "$MPIEXEC" -n "$ranks" "$PYTHON" "$ROOT/examples/transformer.py" \

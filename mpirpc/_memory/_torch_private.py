@@ -6,3 +6,10 @@ import torch
 def storage_users(storage: torch.UntypedStorage) -> int:
     """Return the storage's C++ reference count, which grows by one for each tensor on it."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def non_persistent_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Return the module's own buffers that its state dict leaves out, with their names."""
+    if not (names := module._non_persistent_buffers_set):
+        return []
+    return [(name, it) for name, it in module._buffers.items() if name in names and it is not None]

@@ -1,8 +1,9 @@
 """Versioned parameters, which several trainers share without waiting for each other.
 
-An autograd context that uses one pins the present data of all, and its operations act on that data
-from then on, in the backward pass too. A write moves a parameter to a copy if another context has
-pinned it.
+With plain parameters, one trainer's step would overwrite the weights that another's graph has saved
+for its backward pass. So an autograd context that first uses a versioned parameter *pins* the
+present data of all of them. Its operations act on that data from then on, in the backward pass too.
+A write first moves a parameter to a copy of its data, if another context has pinned it.
 
 `update_lock` is held while something writes parameters, versioned or not, or copies them. Its
 holder waits for no call and takes no other lock, so it cannot be part of a deadlock.
@@ -21,18 +22,24 @@ from torch.autograd.graph import increment_version
 from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mpirpc._state.in_use import Target
 from mpirpc.autograd.internal import Context, current_context
 
-update_lock = threading.RLock()  # also guards the two tables
+update_lock = threading.RLock()  # also guards `_latest`, `_pins` and `_origins`
 
-# To find a leaf's node, torch locks the leaf, and from 2.13 may then take the GIL. A thread that
-# looks for it with the GIL, as `apply` does, would deadlock with one that does without.
+# To find a leaf's autograd node, torch locks the leaf, and from 2.13 it may then take the GIL. A
+# thread that holds the GIL and waits for the leaf, as in `Function.apply`, would deadlock with
+# that. So only one thread at a time looks for such a node.
 _node_lock = threading.RLock()
 
 # Each version is a tensor with a count of in-place changes of its own, which autograd checks.
 _latest = WeakIdKeyDictionary()
 _pins: weakref.WeakKeyDictionary[Context, dict[torch.Tensor, torch.Tensor]]
 _pins = weakref.WeakKeyDictionary()
+# For the storage of any version, old or latest: the parameters that lay in it, each with its
+# offset.
+_origins: weakref.WeakKeyDictionary[torch.UntypedStorage, WeakIdKeyDictionary]
+_origins = weakref.WeakKeyDictionary()
 
 # These concern the parameter's place in autograd, and not its data.
 _ON_THE_LEAF = frozenset(
@@ -89,7 +96,7 @@ class VersionedParameter(Parameter):
             with writing([]):
                 func(*args)
                 if args[0] in _latest:
-                    _latest[args[0]] = args[0].data
+                    _renew(args[0])
             return None
         if _finds_node(func, args):
             with _node_lock:
@@ -123,7 +130,7 @@ def _uses_data(func: Any) -> bool:
 
 
 def _targets(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The versioned parameters that an operation writes."""
+    """Return the versioned parameters that an operation writes."""
     name, written = getattr(func, "__name__", ""), kwargs.get("out")
     if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
         written = args[0] if args else kwargs.get("tensor")  # as torch.nn.init passes it
@@ -144,7 +151,7 @@ def _with_versions(value: Any, replaced: dict[int, torch.Tensor]) -> Any:
 
 
 def _version_of(parameter: torch.Tensor) -> torch.Tensor | None:
-    """None for a copy of a versioned parameter, which has the class but no versions."""
+    """Return the version for this thread. None for a deep copy, which has the class only."""
     context = current_context()
     if context is not None and (version := _pins.get(context, {}).get(parameter)) is not None:
         return version
@@ -153,6 +160,15 @@ def _version_of(parameter: torch.Tensor) -> torch.Tensor | None:
             return _latest.get(parameter)
         pins = _pins[context] = {**dict(_latest.items()), **_pins.get(context, {})}
         return pins[parameter]
+
+
+def _renew(parameter: torch.Tensor) -> None:
+    """Make a parameter's present data its latest version."""
+    _latest[parameter] = data = parameter.data
+    storage = data.untyped_storage()
+    if storage not in _origins:
+        _origins[storage] = WeakIdKeyDictionary()
+    _origins[storage][parameter] = data.storage_offset()
 
 
 def check_versionable(parameters: Iterable[torch.Tensor]) -> None:
@@ -169,7 +185,7 @@ def keep_versions(parameters: Iterable[torch.Tensor]) -> None:
     with update_lock:
         for parameter in parameters:
             if parameter not in _latest:
-                _latest[parameter] = parameter.data
+                _renew(parameter)
                 parameter.__class__ = VersionedParameter
 
 
@@ -187,8 +203,38 @@ def writing(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
             for parameter in versioned:
                 if _latest[parameter].data_ptr() == parameter.data_ptr():
                     increment_version(_latest[parameter])  # graphs that saved it must now fail
-                _latest[parameter] = parameter.data
+                _renew(parameter)
             _thread.is_writing = outer
+
+
+@contextlib.contextmanager
+def writing_through(targets: Sequence[Target]) -> Iterator[list[Target]]:
+    """`writing`, for a load that writes through views. Yield the targets that are not versioned.
+
+    A state dict's tensor is a view of some version, which another context may have pinned. So each
+    such view is pointed at the parameter's latest data, after that has been unpinned.
+    """
+    with update_lock:
+        found = [(target, _origin_of(target.into)) for target in targets]
+        versioned = [(target, origin) for target, origin in found if origin is not None]
+        with writing([parameter for _, (parameter, _) in versioned]):
+            for (_, value, _, into), (parameter, offset) in versioned:
+                data = parameter.data
+                into.data = data.as_strided(
+                    into.shape, into.stride(), data.storage_offset() + offset
+                )
+                if type(given := getattr(value, "tensor", value)) is torch.Tensor:  # or a Region's
+                    given.data = into
+            yield [target for target, origin in found if origin is None]
+
+
+def _origin_of(view: torch.Tensor) -> tuple[torch.Tensor, int] | None:
+    """Return the versioned parameter that a view shows a part of, and the view's offset in it."""
+    if _origins:
+        for parameter, start in _origins.get(view.untyped_storage(), {}).items():
+            if 0 <= (offset := view.storage_offset() - start) < parameter.numel():
+                return parameter, offset
+    return None
 
 
 def _unpin(parameters: Sequence[torch.Tensor]) -> None:

@@ -1,12 +1,14 @@
 """Matches a participant's state against a saved tree, and changes nothing yet.
 
-The result is the reads that fill tensors, the actions that follow them, and what did not match.
+A match walks both side by side. Its results are the reads that will fill tensors in place, the
+actions to run after those reads, such as `load_state_dict`, and a list of what did not match.
 """
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
 import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
@@ -17,7 +19,7 @@ import torch
 
 from mpirpc._memory import views
 from mpirpc._memory.views import DTYPES, dtype_name
-from mpirpc._state import gc_pause, optimizers, sparse, tensors
+from mpirpc._state import gc_pause, in_use, modules, optimizers, tensors, tree
 from mpirpc._state.plan import Stored
 from mpirpc._state.source import (
     Read,
@@ -27,6 +29,7 @@ from mpirpc._state.source import (
     SavedTensor,
     SavedValue,
     Source,
+    Translation,
     children,
     leaves,
 )
@@ -41,29 +44,55 @@ from mpirpc._state.stateful import (
     overrides,
 )
 from mpirpc._state.values import Path, check_depth, dotted, quoted
-from mpirpc.errors import CheckpointError
+from mpirpc._text import FEW
+from mpirpc.errors import CheckpointError, StateMismatchError
 from mpirpc.sharding.internal import Box, boxes_between, is_dtensor
 
 _COMPARED_AT_ONCE = 16 << 20  # elements
 
 
+class Content(enum.IntEnum):
+    """What a state holds or a load fills. A load that skips the highest kind has done no good."""
+
+    NOTHING = 0
+    VALUES = 1
+    TENSORS = 2
+    WEIGHTS = 3  # the tensors of a module
+
+
 class Match:
-    def __init__(self, source: Source, local_state: LocalState) -> None:
+    """`prepare` gets each module before it is matched, and may give values to its buffers."""
+
+    def __init__(
+        self,
+        source: Source,
+        local_state: LocalState,
+        prepare: Callable[[torch.nn.Module], object] | None = None,
+    ) -> None:
+        self._prepare = prepare
         self.source = source
         self.local_state = local_state
         self.reads: list[Read] = []
+        self.targets: list[in_use.Target] = []  # the state's own memory that the reads write
         self.actions: list[Callable[[], object]] = []
+        # Tensors that an action will cast to another dtype, each with its path and that dtype.
+        self.casts: list[tuple[Path, torch.Tensor, torch.dtype]] = []
         self.claimed: set[int] = set()  # the ids of the saved leaves that the state has a place for
+        self.spare: set[int] = set()  # the ids of those that a translation lets it pass over
+        self.loaded = Content.NOTHING
         self.missing: list[Path] = []
         self.unexpected: list[str] = []  # inside a PerRank, which no other rank could claim
         self.mismatched: list[tuple[Path, str]] = []
         self.tied_apart: list[Path] = []  # those mismatches where tied keys were saved unequal
         self.warnings: list[str] = []
-        self.states: dict[tuple[int, Path], tuple[Stateful, Any]] = {}  # objects and state dicts
+        # Each object's state dict, by mount and path. A second match uses the first one's.
+        self.states: dict[tuple[int, Path], tuple[Stateful, Any, Translation | None]] = {}
         self._mounted = 0  # the number of the mount at hand, since several may have one path
+        self._content = Content.TENSORS  # what a tensor at the present path counts as
+        self._optional: set[Path] = set()  # keys that may be missing
         self._absent: dict[Path, object] = {}  # the missing tensors
         self._filled: dict[Hashable, tuple[Stored, Path]] = {}  # by the memory's identity
-        self._taken: dict[int, torch.Tensor] = {}
+        self._taken: dict[int, torch.Tensor] = {}  # the new tensors, by the id of their Stored
 
     @gc_pause.paused()
     def run(self) -> None:
@@ -71,10 +100,17 @@ class Match:
             self._mounted = number
             self._mount(value, path)
         tied = {path for path, value in self._absent.items() if self._is_filled(value, path)}
-        self.missing = [path for path in self.missing if path not in tied]
+        self.missing = [p for p in self.missing if p not in tied and p not in self._optional]
+        in_use.check_targets(self.targets)
+
+    def wanted(self) -> Content:
+        """Return the highest kind of content in the state."""
+        if not (self.missing or self.mismatched):
+            return self.loaded
+        return max(_content_of(value, path) for path, value in self.local_state.mounts)
 
     def _is_filled(self, tensor: object, path: Path) -> bool:
-        """Whether it is tied to a tensor that loads. safetensors keeps only one name for those."""
+        """Whether a tensor is tied to one that loads. safetensors keeps only one of their names."""
         try:
             return tensors.identity(tensors.local_view(tensor, path)) in self._filled
         except CheckpointError:
@@ -96,14 +132,18 @@ class Match:
     def take(
         self, saved: Saved | None, per_rank_as_lists: bool = False, device: Any = "cpu"
     ) -> Any:
-        """A new value for a saved tree. Its tensors are filled by `reads`."""
+        """Return a new value for a saved tree. Its tensors are filled later, by `reads`."""
         self.claimed.add(id(saved))
-        if isinstance(saved, dict):
-            return {key: self.take(child, per_rank_as_lists) for key, child in saved.items()}
-        if isinstance(saved, list | tuple):
-            return type(saved)(self.take(child, per_rank_as_lists) for child in saved)
+        self.loaded = self.loaded or Content.VALUES
+        if isinstance(saved, dict | list | tuple):
+            own = {
+                key: self.take(child, per_rank_as_lists)
+                for key, child in children(saved)
+                if id(child) not in self.source.others
+            }
+            return own if isinstance(saved, dict) else type(saved)(own.values())
         if isinstance(saved, SavedTensor):
-            stored = saved.stored
+            stored, self.loaded = saved.stored, max(self.loaded, self._content)
             if id(stored) not in self._taken:
                 device = "cpu" if saved.is_array else device
                 tensor = torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device=device)
@@ -113,14 +153,32 @@ class Match:
         if isinstance(saved, SavedPerRank):
             if per_rank_as_lists:
                 return self._every_rank(saved)
+            if not saved.is_marked:
+                raise self._differs_by_rank(saved)
             return self._per_rank(PerRank(None), saved, (saved.name,), ours=False)
         return None if saved is None else saved.get()
 
-    def _every_rank(self, saved: SavedPerRank) -> list[Any]:
+    def _every_rank(self, saved: Saved) -> list[Any]:
         positions = range(self.source.callers)
-        return [self.take(self.source.per_rank(saved.name, position)) for position in positions]
+        return [self.take(self.source.as_saved_by(position, saved)) for position in positions]
+
+    def _differs_by_rank(self, saved: SavedPerRank) -> StateMismatchError:
+        """Return the error for a value of which no saved copy is known to be this rank's."""
+        key = quoted(next(path for path, leaf in leaves(self.source.tree) if leaf is saved))
+        then, now = self.source.callers, self.local_state.callers
+        problem = f"{now} cannot tell whose to load" if then != now else "this rank saved none"
+        return StateMismatchError(
+            f"{key} was not the same on the {then} ranks that saved it, and {problem}. Nothing was "
+            "loaded. Load it on the ranks that saved it, or put it in a PerRank whose on_resize "
+            "says which value each rank takes."
+        )
 
     def _child(self, saved: Saved, key: Hashable, may_nest: bool = True) -> Saved | None:
+        """Return what was saved under a key, or None.
+
+        Other programs flatten a state into dotted names. If the value at hand `may_nest`, the names
+        that start with its key are gathered into a dict.
+        """
         if isinstance(saved, list | tuple):
             return saved[key] if isinstance(key, int) and 0 <= key < len(saved) else None
         if not isinstance(saved, dict):
@@ -139,17 +197,19 @@ class Match:
         return value
 
     def _match(self, value: Any, saved: Saved, path: Path, ours: bool, fixed: bool = False) -> Any:
-        """What should stand in the place of `value` afterwards.
+        """Match one value, and return what should stand in its place after the load.
 
-        `ours` marks a container from a `state_dict()`, which may be the object's own and so is
-        replaced, where the user's are changed in place. A `fixed` dict does not grow when empty.
+        `ours` marks a container that came from a `state_dict()`. That may be the object's own, so
+        it is replaced by a copy, whereas the user's containers are changed in place. An empty dict
+        takes whatever was saved, unless it is `fixed`, as a module's is.
         """
         check_depth(path)
-        if isinstance(value, PerRank) and isinstance(saved, SavedPerRank):
+        if isinstance(value, PerRank):
             return self._per_rank(value, saved, path, ours)
-        if isinstance(value, PerRank) or (isinstance(saved, SavedPerRank) and value is not None):
-            why = "is not marked" if isinstance(saved, SavedPerRank) else "is marked"
-            return self._mismatch(value, saved, path, f"{why} PerRank, unlike the saved one")
+        if isinstance(saved, SavedPerRank) and not saved.is_marked:
+            raise self._differs_by_rank(saved)
+        if isinstance(saved, SavedPerRank) and value is not None:
+            return self._mismatch(value, saved, path, "is not marked PerRank, unlike the saved one")
         if tensors.is_tensor(value):
             return self._tensor(value, saved, path)
         local = value if ours else self.local_state.stand_ins.get(path, value)
@@ -169,9 +229,11 @@ class Match:
         nests = isinstance(saved, list | tuple) or (isinstance(saved, dict) and self.source.foreign)
         if isinstance(value, list | tuple) and nests:
             return self._container(value, dict(enumerate(value)), saved, path, ours)
-        return self._mismatch(
-            value, saved, path, f"is a {type(value).__qualname__}, but {_kind(saved)} was saved"
-        )
+        why = f"is a {type(value).__qualname__}, but {self._was(_kind(saved))}"
+        return self._mismatch(value, saved, path, why)
+
+    def _was(self, what: object) -> str:
+        return f"{what} was {self.source.verb}"
 
     def _stateful(self, stateful: Stateful, saved: Saved, path: Path) -> None:
         if isinstance(stateful, OptimizerState):
@@ -181,15 +243,51 @@ class Match:
                 return
             stateful = stateful.optimizer
         if (key := (self._mounted, path)) not in self.states:
-            self.states[key] = stateful, stateful.state_dict()
-        stateful, state = self.states[key]
-        if self.source.foreign and isinstance(stateful, ModuleState):
-            extra = ((name, child) for name, child in children(saved) if name not in state)
-            self.claimed.update(id(child) for name, child in extra if stateful.ignores(str(name)))
+            self.states[key] = self._open(stateful, saved, path)
+        stateful, state, translation = self.states[key]
         if isinstance(state, Mapping) and not isinstance(saved, dict):
-            self._mismatch(state, saved, path, f"has a state dict, but {_kind(saved)} was saved")
-        else:
-            self._object(stateful, state, saved, path)
+            self._mismatch(state, saved, path, f"has a state dict, but {self._was(_kind(saved))}")
+            return
+        outer = self._content
+        if translation is not None:  # so it is a module
+            self.claimed.update(map(id, (saved, *translation.used)))
+            self._optional.update((*path, key) for key in translation.optional)
+            self.spare.update(map(id, translation.spare))
+            saved, self._content = translation.saved, Content.WEIGHTS
+        self._object(stateful, state, saved, path)
+        self._content = outer
+
+    def _open(
+        self, stateful: Stateful, saved: Saved, path: Path
+    ) -> tuple[Stateful, Any, Translation | None]:
+        """Take an object's state dict and, for a module, bring the saved keys to the same names."""
+        state = stateful.state_dict()
+        if not (isinstance(stateful, ModuleState) and isinstance(saved, dict)):
+            return stateful, state, None
+        if self._prepare is not None:
+            self._prepare(stateful.module)
+        self._check_has_values(stateful, state, path)
+        if (note := self.source.modules.get(dotted(path))) is not None:
+            stateful.compare_versions(note.versions, saved)
+        translation = self.source.translate(stateful, state, saved)
+        return stateful, state, translation or Translation(modules.with_keys_of(state, saved))
+
+    def _check_has_values(self, module: ModuleState, state: Mapping[str, Any], path: Path) -> None:
+        """Raise for a module from the meta device that the load would leave partly unfilled."""
+        names = [f"{module.prefix}{name}" for name in modules.unfilled_buffers(module.module)]
+        is_meta = any(isinstance(each, torch.Tensor) and each.is_meta for each in state.values())
+        if not (names or is_meta):
+            return
+        problem = "is on the meta device, which has no memory" if is_meta else "is not ready"
+        advice = " Call to_empty(device=...) first." if is_meta else ""
+        if names:
+            advice += (
+                f" Its non-persistent buffers {', '.join(map(repr, names[:FEW]))} have no values, "
+                "and no state dict holds them. Compute them as the model's constructor does, after "
+                "to_empty() and before this call."
+            )
+        name = f"the module {quoted(path)}" if path else "the module"
+        raise CheckpointError(f"{name} {problem}, so nothing was loaded.{advice}")
 
     def _object(self, stateful: Stateful, state: Any, saved: Saved, path: Path) -> None:
         state = self._match(state, saved, path, ours=True, fixed=isinstance(stateful, ModuleState))
@@ -208,7 +306,7 @@ class Match:
         self.actions.append(load)
 
     def _may_be_dropped(self, value: object) -> bool:
-        """Other formats do not store empty dicts, nor containers that hold only those."""
+        """Whether another program would have saved nothing for it, as for an empty dict."""
         if not self.source.foreign or not isinstance(value, Mapping | list):
             return False
         items = value.values() if isinstance(value, Mapping) else value
@@ -229,6 +327,8 @@ class Match:
         self, value: Any, items: dict[Any, Any], saved: Saved, path: Path, ours: bool
     ) -> Any:
         self.claimed.add(id(saved))
+        if isinstance(saved, dict):
+            saved = modules.with_keys_of(items, saved)
         changed = {}
         for key, item in items.items():
             child = self._child(saved, key, may_nest=not tensors.is_tensor(item))
@@ -245,7 +345,7 @@ class Match:
             ]
             return value
         if isinstance(value, dict):
-            value = copy.copy(value)  # with its attributes: a module's has versions there
+            value = copy.copy(value)  # with its attributes, among which is a module's metadata
             value.update(changed)
             return value
         if not changed and not ours:
@@ -258,26 +358,27 @@ class Match:
         )
 
     def _tensor(self, value: Any, saved: Saved, path: Path) -> Any:
-        if isinstance(saved, SavedSparse) and sparse.is_sparse(value):
+        if isinstance(saved, SavedSparse) and tree.is_sparse(value):
             return self._sparse(value, saved, path)
-        if not isinstance(saved, SavedTensor) or sparse.is_sparse(value):
-            kind = "a sparse tensor" if sparse.is_sparse(value) else "a tensor"
-            return self._mismatch(value, saved, path, f"is {kind}, but {_kind(saved)} was saved")
+        if not isinstance(saved, SavedTensor) or tree.is_sparse(value):
+            kind = "a sparse tensor" if tree.is_sparse(value) else "a tensor"
+            return self._mismatch(value, saved, path, f"is {kind}, but {self._was(_kind(saved))}")
         if torch.nn.parameter.is_lazy(value):
             return self._mismatch(value, saved, path, "belongs to a lazy module that has not run")
         stored, local = saved.stored, tensors.local_view(value, path)
         if local.shape != stored.shape:
-            why = f"has the shape {list(local.shape)}, but {list(stored.shape)} was saved"
+            why = f"has the shape {list(local.shape)}, but {self._was(list(stored.shape))}"
             return self._mismatch(value, saved, path, why)
         if dtype_name(local.dtype) != stored.dtype and not torch.can_cast(
             DTYPES[stored.dtype], local.dtype
         ):
-            why = f"is of {dtype_name(local.dtype)}, which cannot hold the saved {stored.dtype}"
+            saved_as = f"the {self.source.verb} {stored.dtype}"
+            why = f"is of {dtype_name(local.dtype)}, which cannot hold {saved_as}"
             return self._mismatch(value, saved, path, why)
         return self._fill(value, local, saved, path)
 
     def _fill(self, value: Any, local: tensors.LocalView, saved: SavedTensor, path: Path) -> Any:
-        stored = saved.stored
+        stored, self.loaded = saved.stored, max(self.loaded, self._content)
         self.claimed.add(id(saved))
         if isinstance(value, np.ndarray):
             if not value.flags.writeable:
@@ -286,14 +387,18 @@ class Match:
                 self.actions.append(functools.partial(np.copyto, value, local.parts[0][1].numpy()))
         first, place = self._filled.setdefault(tensors.identity(local), (stored, path))
         if place is path:
-            self.reads += [Read(stored, box, part) for box, part in local.parts if box.volume]
+            for box, part in local.parts:
+                self.targets.append(target := in_use.Target(path, value, part, part.data))
+                if box.volume:
+                    self.reads.append(Read(stored, box, target.into))
         elif first.name != stored.name and not self._are_equal(first, stored, local):
             self.tied_apart.append(path)
-            why = f"is tied to {quoted(place)}, but other values were saved for it"
+            why = f"is tied to {quoted(place)}, but other values were {self.source.verb} for it"
             return self._mismatch(value, saved, path, why)
         return value
 
     def _are_equal(self, one: Stored, other: Stored, local: tensors.LocalView) -> bool:
+        """Whether two saved tensors are equal in the boxes that this rank holds."""
         for box, _ in local.parts:
             for start in range(0, box.volume, _COMPARED_AT_ONCE):
                 end = min(start + _COMPARED_AT_ONCE, box.volume)
@@ -306,45 +411,50 @@ class Match:
 
     def _sparse(self, value: torch.Tensor, saved: SavedSparse, path: Path) -> Any:
         if value.shape != saved.shape:
-            why = f"has the shape {list(value.shape)}, but {list(saved.shape)} was saved"
+            why = f"has the shape {list(value.shape)}, but {self._was(list(saved.shape))}"
             return self._mismatch(value, saved, path, why)
-        self.actions.append(functools.partial(torch.no_grad()(value.copy_), self.take(saved)))
+        new, self.loaded = self.take(saved), max(self.loaded, self._content)
+        if new.dtype != value.dtype:
+            self.casts.append((path, new.coalesce().values(), value.dtype))
+        self.actions.append(functools.partial(torch.no_grad()(value.copy_), new))
         return value
 
-    def _per_rank(self, mark: PerRank, saved: SavedPerRank, path: Path, ours: bool) -> PerRank:
-        self.claimed.add(id(saved))
-        position, then, now = (
-            self.local_state.position,
-            self.source.callers,
-            self.local_state.callers,
-        )
+    def _per_rank(self, mark: PerRank, saved: Saved, path: Path, ours: bool) -> PerRank:
+        """What was saved need not have been marked: the save kept each rank's value anyway."""
+        position = self.local_state.position
+        then, now = self.source.callers, self.local_state.callers
         if then != now and callable(choose := mark.on_resize):
             values = self._every_rank(saved)
             self.actions.append(lambda: setattr(mark, "value", choose(values)))
         elif then != now and mark.on_resize == "error":
             why = f"is PerRank, and {then} ranks saved it for {now} to load; set its on_resize"
             self._mismatch(mark, saved, path, why)
-        elif then == now or mark.on_resize == "wrap":
-            tree = self.source.per_rank(saved.name, position % then)
-            if tree is None:
-                self.missing.append(path)
-                return mark
-            new = self._match(mark.value, tree, path, ours)
+        elif then != now and mark.on_resize == "keep":
+            self.loaded = max(self.loaded, Content.VALUES)
+        elif (own := self.source.as_saved_by(position % then, saved)) is None:
+            self.missing.append(path)
+        else:
+            new = self._match(mark.value, own, path, ours)
             self.actions.append(functools.partial(setattr, mark, "value", new))
-            left = [place for place, leaf in leaves(tree, path) if id(leaf) not in self.claimed]
+            left = [place for place, leaf in leaves(own, path) if id(leaf) not in self.claimed]
             self.unexpected += map(dotted, left)
+        self.claimed.update(id(leaf) for _, leaf in leaves(saved))
         return mark
 
     def _optimizer(self, optimizer: OptimizerState, saved: Saved, path: Path) -> None:
-        groups = self._child(saved, "param_groups")
-        if not isinstance(saved, dict) or groups is None:
-            self._mismatch(optimizer, saved, path, "is an optimizer, but none was saved")
+        if not isinstance(saved, dict) or self._child(saved, "param_groups") is None:
+            why = f"is an optimizer, but {self._was('none')}"
+            self._mismatch(optimizer, saved, path, why)
             return
-        loaded: dict[Any, Any] = {
-            key: self.take(child) for key, child in saved.items() if key != "state"
-        }
-        states, loaded["state"] = saved.get("state", {}), {}
         try:
+            if "param_groups" not in saved:
+                self.claimed.update(id(leaf) for _, leaf in leaves(saved))
+                read = functools.partial(read_tree, self.source)
+                saved = optimizers.unflattened(optimizer, saved, read)
+            loaded: dict[Any, Any] = {
+                key: self.take(child) for key, child in saved.items() if key != "state"
+            }
+            states, loaded["state"] = saved.get("state", {}), {}
             kind = self.source.optimizers.get(dotted(path))
             entries = (entry for _, entry in children(states))
             warnings = optimizers.check_class(optimizer, kind, loaded["param_groups"], entries)
@@ -362,33 +472,39 @@ class Match:
         for number, parameter in optimizer.parameters.items():
             key, present = keys[number], optimizer.state_of(number)
             entry, place = self._child(states, key, may_nest=False), (*path, "state", key)
+            if entry is None or id(entry) in self.source.others:
+                continue
             if not (isinstance(entry, dict) and entry):
-                if entry is not None:
-                    loaded["state"][key] = self.take(entry)
+                loaded["state"][key] = self.take(entry)
             elif why := optimizers.wrong_shape(optimizer, parameter, entry):
                 loaded["state"][key] = self._mismatch(present, entry, place, why)
             else:
-                # torch would cast these itself, and not notice an overflow.
-                is_half = parameter.dtype is torch.float16 and optimizers.is_torchs(optimizer)
-                casts = optimizers.LIKE_PARAMETER if is_half else ()
                 loaded["state"][key] = {
-                    name: self._slot(
-                        parameter, present.get(name), child, (*place, name), name in casts
-                    )
+                    name: self._piece_of_state(parameter, present.get(name), child, (*place, name))
                     for name, child in entry.items()
+                    if id(child) not in self.source.others
                 }
+                self.casts += [
+                    ((*place, name), tensor, parameter.dtype)
+                    for name, tensor in optimizers.cast_on_load(
+                        optimizer, parameter, loaded["state"][key]
+                    )
+                ]
         self._load_later(optimizer, loaded, path)
 
-    def _slot(self, parameter: Any, present: Any, saved: Saved, path: Path, casts: bool) -> Any:
-        """A state tensor: the one that the parameter has, or one laid out like the parameter."""
+    def _piece_of_state(self, parameter: Any, present: Any, saved: Saved, path: Path) -> Any:
+        """Return one piece of a parameter's state: `present` if that fits, or else a new tensor.
+
+        A new tensor of the parameter's shape is sharded like the parameter.
+        """
         if isinstance(saved, SavedSparse) and isinstance(parameter, tensors.Chunks):
             self.claimed.add(id(saved))
             return dataclasses.replace(parameter, tensors=list(map(saved.rows, parameter.rows)))
         if not isinstance(saved, SavedTensor) or torch.nn.parameter.is_lazy(parameter):
             return self.take(saved)
-        shape, dtype = saved.shape, parameter.dtype if casts else DTYPES[saved.stored.dtype]
+        shape, dtype = saved.shape, DTYPES[saved.stored.dtype]
         is_usable = isinstance(present, torch.Tensor | tensors.Chunks)
-        is_usable = is_usable and not sparse.is_sparse(present)
+        is_usable = is_usable and not tree.is_sparse(present)
         if is_usable and (present.shape, present.dtype) == (shape, dtype):
             return self._tensor(present, saved, path)
         if isinstance(parameter, tensors.Chunks) and shape[:1] == parameter.shape[:1]:
@@ -406,6 +522,18 @@ def read_tree(
     state = match.take(tree, per_rank_as_lists=True)
     source.fill(source.locate(match.reads), progress)
     return state
+
+
+def _content_of(value: object, path: Path) -> Content:
+    module = value.module if isinstance(value, ModuleState) else value
+    if isinstance(module, torch.nn.Module):
+        return Content.WEIGHTS if modules.tensors_in(module) else Content.VALUES
+    if tensors.is_tensor(value):
+        return Content.TENSORS
+    if isinstance(value, Mapping | list | tuple) and not is_plain(value, path):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return max(_content_of(item, (*path, key)) for key, item in items)
+    return Content.VALUES
 
 
 def _kind(saved: Saved) -> str:

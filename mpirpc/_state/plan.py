@@ -1,12 +1,15 @@
-"""Plans a save: from what the participants hold to who writes what. Plain data, with no I/O.
+"""Decides which rank supplies which box of each tensor. It is plain data, with no I/O.
 
-Participants with the same keys, shapes and layouts form a cohort, which is described only once. A
+Participants with the same keys, shapes and layouts form a *cohort*, which is described only once. A
 layout does not list its shards, so the work here grows with ranks plus tensors, not their product.
+
+Where several ranks hold a value under one key, they compare fingerprints of their copies. Equal
+copies are stored once. Of copies that differ, the first holder's goes into the state's tree, and a
+checkpoint keeps the others beside it.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 import zlib
 from collections import Counter, defaultdict
@@ -17,12 +20,13 @@ import numpy as np
 
 from mpirpc._memory.views import DTYPES
 from mpirpc._state import gc_pause
-from mpirpc._state.values import Path, dotted, encode, quoted
-from mpirpc._text import FEW, name_ranks
+from mpirpc._state.modules import ModuleNote
+from mpirpc._state.values import SPARSE_MARK, Path, dotted, encode, quoted
 from mpirpc.errors import CheckpointError
 from mpirpc.sharding.internal import Box, Cell, Layout, Shape, layout_of
 
-# Every rank reads every replicated tensor, so few files should hold them, unless they are large.
+# Every rank reads every replicated tensor, so few files should hold such tensors, unless they are
+# large enough to pay for more writers.
 FEW_WRITERS = 8
 BYTES_PER_WRITER = 4 << 20
 SMALLEST_SPLIT = 1 << 20
@@ -30,18 +34,19 @@ SMALLEST_SPLIT = 1 << 20
 
 class OptimizerNote(NamedTuple):
     kind: str | None  # the name of its class
-    sharers: int
+    sharers: int  # how many ranks hold a share of it
 
 
 class Item(NamedTuple):
-    """One place in a state."""
+    """The description of what a state holds at one path."""
 
     kind: str  # "dict", "list", "tuple", "value", "per_rank", "tensor" or "array"
-    value: Any = None  # of a "value", encoded; of an optimizer's "dict", an OptimizerNote
+    value: Any = None  # a "value" in encoded form; for a "dict", a ModuleNote or an OptimizerNote
     dtype: str = ""
     shape: Shape = ()
     layout: Layout | None = None  # None where each holder has the whole tensor
-    tied_to: Path | None = None  # an earlier place that has the same memory
+    tied_to: Path | None = None  # an earlier path that has the same memory
+    is_buffer: bool = False  # of a module
 
     @property
     def nbytes(self) -> int:
@@ -49,6 +54,7 @@ class Item(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
+        """Whether it is a leaf of which each holder has a complete copy."""
         return self.kind in ("value", "tensor", "array") and self.layout is None
 
 
@@ -66,15 +72,32 @@ class Stored(NamedTuple):
     layout: Layout
 
 
-class Plan(NamedTuple):
-    """What every participant needs in order to write its files."""
+class Differing(NamedTuple):
+    """A value that is not the same on all ranks that hold it."""
 
-    tensors: dict[Path, Stored]
-    per_rank: dict[Path, str]
+    name: str  # under which each rank records its own
+    is_buffer: bool
+
+
+class Plan(NamedTuple):
+    """What every participant needs in order to supply its part."""
+
+    tensors: dict[Path, Stored]  # tied tensors are only under their first path
+    per_rank: dict[Path, str]  # the name of each PerRank
+    differing: dict[Path, Differing]
+    first_copies: dict[Path, str]  # for each tensor in those values, the name of the first copy
+    # The other copies of a sharded tensor that differs, by the layout of the ranks that hold each.
+    other_copies: dict[tuple[Path, Layout], Stored]
+    uneven: list[Path]  # the containers whose holders do not all have the same keys
+
+    def all_tensors(self) -> list[tuple[Path, Stored]]:
+        """Return every tensor that has a layout in the plan, once."""
+        others = {stored.name: (path, stored) for (path, _), stored in self.other_copies.items()}
+        return [*self.tensors.items(), *others.values()]
 
 
 class Names:
-    """Gives each place a name that safetensors accepts: its dotted path, where that is free."""
+    """Gives each path a name that safetensors accepts: its dotted path, where that is free."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = {"__metadata__", *taken}
@@ -90,27 +113,47 @@ class Names:
 
 
 class Planner:
-    """Joins the cohorts' states. `compare` the participants' copies of `shared`, then `plan`."""
+    """Joins the cohorts' shares into one state.
+
+    `shared` lists the paths of which several ranks hold a copy. Their differences must be given to
+    `take_differences` before `plan`. Unless it `keeps_all_buffers`, the planner takes a module's
+    buffers from their first holder, and has them compared with no other.
+    """
 
     @gc_pause.paused()
-    def __init__(self, cohorts: Sequence[Cohort]) -> None:
+    def __init__(self, cohorts: Sequence[Cohort], keeps_all_buffers: bool = True) -> None:
         self._cohorts = cohorts
         self._holders: dict[Path, list[int]] = defaultdict(list)  # positions in `cohorts`
         for number, cohort in enumerate(cohorts):
             for path in cohort.items:
                 self._holders[path].append(number)
-        self.shared = [path for path in self._holders if self._has_copies(path)]
-        self.differing: dict[Path, list[int]] = {}  # the ranks whose copy is not the one saved
-        self._made: tuple[set[Path], Plan, dict[Path, str]] | None = None
+        copied = [path for path in self._holders if self._has_copies(path)]
+        self._from_first = {p for p in copied if not keeps_all_buffers and self._is_buffer(p)}
+        self.shared = [path for path in copied if path not in self._from_first]
+        self.differing: dict[Path, list[int]] = {}  # the ranks whose copy is not the first holder's
+        self._odd_layouts: dict[Path, set[Layout]] = {}  # of those ranks, for a sharded tensor
+        self._made_for: object = None  # the differences that `_plan` was made for
+        self._plan: Plan
+        self._names: dict[Path, str]
 
-    def _versions(self, path: Path) -> list[Item]:
+    def _descriptions(self, path: Path) -> list[Item]:
         return [self._cohorts[number].items[path] for number in self._holders[path]]
+
+    def _is_buffer(self, path: Path) -> bool:
+        return all(item.is_buffer for item in self._descriptions(path))
 
     def _ranks(self, holders: Iterable[int]) -> list[int]:
         return sorted(rank for number in holders for rank in self._cohorts[number].ranks)
 
+    def first_holder(self, path: Path) -> int:
+        return self._cohorts[self._holders[path][0]].ranks[0]
+
+    def items(self) -> dict[Path, Item]:
+        """Return the whole state, with each path as its first holder describes it."""
+        return {path: self._cohorts[held[0]].items[path] for path, held in self._holders.items()}
+
     def _has_copies(self, path: Path) -> bool:
-        first, *others = self._versions(path)
+        first, *others = self._descriptions(path)
         for number, other in zip(self._holders[path][1:], others, strict=True):
             if not (first.is_whole and other.is_whole) and _summary(first) != _summary(other):
                 ranks = [self._cohorts[n].ranks[0] for n in (self._holders[path][0], number)]
@@ -123,35 +166,28 @@ class Planner:
         return any(other.layout != first.layout for other in others)
 
     def renew(self, values: Sequence[Mapping[Path, Item]]) -> None:
-        """Take each cohort's present values, for another save of the same places."""
+        """Take each cohort's present plain values, and forget the last differences."""
         for cohort, items in zip(self._cohorts, values, strict=True):
             cohort.items.update(items)
-        self.differing = {}
+        self.differing, self._odd_layouts = {}, {}
 
-    def reference(self, fingerprints: Mapping[int, bytes]) -> bytes:
-        """For each of `shared`, the fingerprint of the copy that will be saved.
+    def reference(self, fingerprints: Sequence[bytes]) -> bytes:
+        """Return the first holder's fingerprint for each path in `shared`.
 
-        The argument has those of each cohort's first rank, for the places that it holds.
+        The argument has, for each cohort, its first rank's fingerprints of the paths that it holds.
         """
         firsts: dict[Path, int] = {}
-        for cohort in reversed(self._cohorts):
+        for cohort, row in reversed(list(zip(self._cohorts, fingerprints, strict=True))):
             paths = [path for path in self.shared if path in cohort.items]
-            row = np.frombuffer(fingerprints[cohort.ranks[0]], np.uint64).tolist()
-            firsts.update(zip(paths, row, strict=True))
+            firsts.update(zip(paths, np.frombuffer(row, np.uint64).tolist(), strict=True))
         return np.array([firsts[path] for path in self.shared], np.uint64).tobytes()
 
-    def compare(self, fingerprints: Mapping[int, bytes]) -> None:
-        """Take each rank's 64-bit fingerprints of those `shared` places that it holds."""
-        reference, differences = self.reference(fingerprints), {}
-        for ranks, items in self._cohorts:
-            of = functools.cache(
-                functools.partial(difference, self.shared, items, reference=reference)
-            )
-            differences.update({rank: of(fingerprints[rank]) for rank in ranks})
-        self.take_differences(differences)
-
     def take_differences(self, differences: Mapping[int, bytes]) -> None:
-        """As `compare`, from what `difference` gave on each rank, which is far less to send."""
+        """Fill `differing`, from what `Share.differences` gave on each rank.
+
+        No one rank has a copy of a sharded tensor. The fingerprint of such a copy is the sum of its
+        shards' fingerprints, over the ranks that have the same layout.
+        """
         totals: dict[Path, Counter[Layout]] = defaultdict(Counter)
         for cohort in self._cohorts:
             paths = [path for path in self.shared if path in cohort.items]
@@ -168,37 +204,33 @@ class Planner:
         for ranks in self.differing.values():
             ranks.sort()
         for path, by_layout in totals.items():
-            saved = by_layout[self._versions(path)[0].layout or ()] % 2**64
-            pairs = zip(self._holders[path], self._versions(path), strict=True)
-            if odd_cohorts := [n for n, i in pairs if by_layout[i.layout or ()] % 2**64 != saved]:
-                self.differing[path] = self._ranks(odd_cohorts)
-
-    def warnings(self) -> list[str]:
-        """One for each first key: BatchNorm alone makes hundreds of values differ."""
-        by_key: dict[Path, list[Path]] = defaultdict(list)
-        for path in filter(self.differing.__contains__, self.shared):
-            by_key[path[:1]].append(path)
-        return [
-            f"{', '.join(map(quoted, paths))} differ{'s' * (len(paths) == 1)} between ranks: the "
-            f"copy of rank {self._cohorts[self._holders[paths[0]][0]].ranks[0]} was saved, not "
-            f"that of {name_ranks(self.differing[paths[0]], FEW)}. To keep each, mark it PerRank."
-            for paths in by_key.values()
-        ]
+            layouts = [item.layout or () for item in self._descriptions(path)]
+            first = by_layout[layouts[0]] % 2**64
+            if odd := {layout for layout in layouts if by_layout[layout] % 2**64 != first}:
+                pairs = zip(self._holders[path], layouts, strict=True)
+                self.differing[path] = self._ranks(n for n, layout in pairs if layout in odd)
+                self._odd_layouts[path] = odd
 
     @gc_pause.paused()
-    def plan(self, job_size: int) -> tuple[Plan, Any]:
-        """The plan, and the state's tree for the manifest."""
-        items = {path: self._cohorts[held[0]].items[path] for path, held in self._holders.items()}
-        differing = {path for path in self.differing if items[path].dtype}
-        if self._made is None or self._made[0] != differing:
-            self._made = (differing, *self._assign(items, job_size))
-        return self._made[1], trees(items, self._made[2])[()]
+    def plan(self, job_size: int) -> Plan:
+        """Return the plan. It is the same object as last time if the same values differ."""
+        differences = set(self.differing), self._odd_layouts
+        if self._made_for != differences:
+            self._plan, self._names = self._assign(self.items(), job_size)
+            self._made_for = differences
+        return self._plan
+
+    @gc_pause.paused()
+    def tree(self) -> Any:
+        """Return the state's tree for the last plan, in the manifest's form."""
+        return trees(self.items(), self._names)[()]
 
     def _assign(self, items: dict[Path, Item], job_size: int) -> tuple[Plan, dict[Path, str]]:
+        """Return a plan, and the name of each tensor and each PerRank."""
         names, layouts = Names(), {}
         named: dict[Path, str] = {}
         replicated: dict[tuple[int, ...], list[Path]] = defaultdict(list)
-        given: Counter[int] = Counter()  # bytes so far, by the cohort whose layout was taken
+        given: Counter[int] = Counter()  # the bytes that each cohort's layouts supply so far
         for path, item in items.items():
             if item.kind not in ("tensor", "array", "per_rank"):
                 continue
@@ -209,15 +241,14 @@ class Planner:
             named[path] = names.new(path)
             if item.kind == "per_rank":
                 continue
+            is_from_first = path in self.differing or path in self._from_first
             if item.layout is not None:
-                chosen = (
-                    holders[0] if path in self.differing else min(holders, key=given.__getitem__)
-                )
+                chosen = holders[0] if is_from_first else min(holders, key=given.__getitem__)
                 given[chosen] += item.nbytes
                 layouts[path] = self._cohorts[chosen].items[path].layout or ()
-            elif path in self.differing:
-                first = self._cohorts[holders[0]].ranks[0]
-                layouts[path] = layout_of([(Box.whole(item.shape), first)], job_size)
+            elif is_from_first:
+                cell = Box.whole(item.shape), self.first_holder(path)
+                layouts[path] = layout_of([cell], job_size)
             else:
                 layouts[path] = ()
                 replicated[tuple(holders)].append(path)
@@ -225,15 +256,64 @@ class Planner:
             spread = _spread([items[path] for path in paths], self._ranks(cohorts))
             for path, cells in zip(paths, spread, strict=True):
                 layouts[path] = layout_of(cells, job_size)
-        tensors = {
-            path: Stored(named[path], items[path].dtype, items[path].shape, layout)
-            for path, layout in layouts.items()
+        differing = self._differing_values(items, names)
+        plan = Plan(
+            tensors={
+                path: Stored(named[path], items[path].dtype, items[path].shape, layout)
+                for path, layout in layouts.items()
+            },
+            per_rank={path: named[path] for path, item in items.items() if item.kind == "per_rank"},
+            differing=differing,
+            first_copies={p: name for p, name in named.items() if _value_of(p, items) in differing},
+            other_copies=self._other_copies(items, named, names),
+            uneven=self._uneven(items),
+        )
+        return plan, named
+
+    def _differing_values(self, items: dict[Path, Item], names: Names) -> dict[Path, Differing]:
+        paths = (_value_of(path, items) for path in self.shared if path in self.differing)
+        return {
+            path: Differing(names.new(path, "@ranks"), self._is_buffer(path))
+            for path in dict.fromkeys(paths)
         }
-        per_rank = {path: named[path] for path, item in items.items() if item.kind == "per_rank"}
-        return Plan(tensors, per_rank), named
+
+    def _other_copies(
+        self, items: dict[Path, Item], named: dict[Path, str], names: Names
+    ) -> dict[tuple[Path, Layout], Stored]:
+        copies: dict[tuple[Path, Layout], Stored] = {}
+        by_name: dict[tuple[str, Layout], Stored] = {}  # so that tied tensors share one
+        for path, layouts in self._odd_layouts.items():
+            for layout in sorted(layouts):
+                if (key := (named[path], layout)) not in by_name:
+                    name = names.new(path, f"@shards{layout[0].holder}")
+                    by_name[key] = Stored(name, items[path].dtype, items[path].shape, layout)
+                copies[path, layout] = by_name[key]
+        return copies
+
+    def _uneven(self, items: dict[Path, Item]) -> list[Path]:
+        """Not the state of a ZeroRedundancyOptimizer, whose shares make up one value together."""
+        if len(self._cohorts) == 1:
+            return []
+        parents = {
+            path[:-1]: None
+            for path, holders in self._holders.items()
+            if path and len(holders) < len(self._holders.get(path[:-1], ()))
+        }
+        return [path for path in parents if getattr(items[path[:-1]].value, "sharers", 1) == 1]
+
+    def modules(self) -> dict[str, ModuleNote]:
+        """Return the note of each module, by its dotted key, joined from all that hold a part."""
+        notes: dict[str, ModuleNote] = {}
+        for cohort in self._cohorts:
+            for path, item in cohort.items.items():
+                if type(item.value) is ModuleNote:
+                    versions, prefixes = notes.setdefault(dotted(path), ModuleNote({}, []))
+                    versions.update(item.value.versions)
+                    prefixes.extend(p for p in item.value.ddp_prefixes if p not in prefixes)
+        return notes
 
     def optimizers(self) -> dict[str, str]:
-        """The class of each optimizer, by its dotted key. Raises if a share of one is absent."""
+        """Return the class of each optimizer, by its dotted key. Raise if a share is absent."""
         kinds: dict[str, str] = {}
         for cohort in self._cohorts:
             for path, item in cohort.items.items():
@@ -251,26 +331,17 @@ class Planner:
         return kinds
 
     def largest(self) -> Path:
-        """The place that takes the most room in the manifest."""
-        return max(self._holders, key=lambda path: len(repr(self._versions(path)[0])))
+        """Return the path that takes the most room in the manifest."""
+        return max(self._holders, key=lambda path: len(repr(self._descriptions(path)[0])))
 
     def _is_tied(self, path: Path, other: Path) -> bool:
-        everywhere = all(item.tied_to == other for item in self._versions(path))
+        everywhere = all(item.tied_to == other for item in self._descriptions(path))
         return everywhere and self._holders[path] == self._holders[other]
 
 
-def difference(
-    shared: Sequence[Path], items: Mapping[Path, Item], fingerprints: bytes, reference: bytes
-) -> bytes:
-    """What a rank tells the leader of its fingerprints: mostly nothing, since all are equal.
-
-    A shard's is sent as it is, to be added to those of the other shards.
-    """
-    pairs = zip(shared, np.frombuffer(reference, np.uint64).tolist(), strict=True)
-    held = [(items[path], saved) for path, saved in pairs if path in items]
-    own = zip(held, np.frombuffer(fingerprints, np.uint64).tolist(), strict=True)
-    row = [int(mine != saved) if item.layout is None else mine for (item, saved), mine in own]
-    return zlib.compress(np.array(row, np.uint64).tobytes()) if any(row) else b""
+def _value_of(path: Path, items: Mapping[Path, Item]) -> Path:
+    """Return the path of the sparse tensor that this path is a part of, or else the path itself."""
+    return next((p for p in (path[:-1], path[:-2]) if (*p, SPARSE_MARK) in items), path)
 
 
 def _summary(item: Item) -> str:
@@ -281,7 +352,11 @@ def _summary(item: Item) -> str:
 
 
 def _spread(items: Sequence[Item], ranks: Sequence[int]) -> Iterator[list[Cell]]:
-    """Deal whole tensors to ranks in even stretches, cutting large ones where a stretch ends."""
+    """Yield the cells of each replicated tensor, so that the writers get equal numbers of bytes.
+
+    Think of the tensors laid end to end, and each writer taking one stretch of that. A small tensor
+    goes to the writer of its middle byte, and a large one is cut where a stretch ends.
+    """
     total = sum(item.nbytes for item in items)
     writers = min(len(ranks), max(FEW_WRITERS, total // BYTES_PER_WRITER))
     stretch, start = max(total, 1) / writers, 0
@@ -308,7 +383,7 @@ def _spread(items: Sequence[Item], ranks: Sequence[int]) -> Iterator[list[Cell]]
 
 
 def trees(items: Mapping[Path, Item], names: Mapping[Path, str]) -> dict[Path, Any]:
-    """The manifest's node for every place."""
+    """Return the manifest's node for every path."""
     nodes: dict[Path, Any] = {}
     for path, item in items.items():
         if item.kind in ("dict", "list", "tuple"):

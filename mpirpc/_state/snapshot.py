@@ -1,17 +1,24 @@
-"""Flattens a participant's state into what a save needs of it."""
+"""One participant's share of a state, flattened into what a save or a publish needs of it."""
 
 from __future__ import annotations
 
+import functools
+import zlib
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+import xxhash
 
 from mpirpc._memory.views import dtype_name
-from mpirpc._state import sparse, tensors
-from mpirpc._state.plan import Item, OptimizerNote
+from mpirpc._protocol.step_log import Step, StepLog
+from mpirpc._state import gc_pause, in_use, modules, tensors, tree
+from mpirpc._state.plan import Item, OptimizerNote, Plan, Stored
 from mpirpc._state.stateful import (
     LocalState,
+    ModuleState,
     OptimizerState,
     PerRank,
     Stateful,
@@ -19,23 +26,29 @@ from mpirpc._state.stateful import (
     as_stateful,
     is_plain,
 )
-from mpirpc._state.values import Path, check_depth, encode, encode_key, quoted
+from mpirpc._state.values import Path, check_depth, encode, encode_key, quoted, to_json
 from mpirpc.errors import CheckpointError
-from mpirpc.sharding.internal import Layout, Part
+from mpirpc.sharding.internal import Box, Layout, Part, cells_in
+
+_PIECE_BYTES = 1 << 20
 
 
 class Snapshot:
-    """The places in a state, and this participant's memory behind them. Plain values are copied."""
+    """The paths in a state, and this participant's memory behind them.
+
+    Plain values are copied, and tensors are not. What lies inside a PerRank goes into a second
+    snapshot, `per_rank`, since the planner must not see it.
+    """
 
     def __init__(self, local_state: LocalState, inside_per_rank: bool = False) -> None:
         self.items: dict[Path, Item] = {}
-        self.parts: dict[Path, list[Part]] = {}  # tied places appear once
+        self.parts: dict[Path, list[Part]] = {}  # tied tensors are only under their first path
         self.per_rank = None if inside_per_rank else Snapshot(local_state, inside_per_rank=True)
         self._local_state = local_state
         self._layouts = tensors.Layouts(local_state.job_size)
-        self._first_places: dict[Hashable, Path] = {}
+        self._first_paths: dict[Hashable, Path] = {}  # by the identity of a tensor's memory
         self._same_layouts: dict[Layout | None, Layout | None] = {}
-        self._seen: list[object] = []  # so that no id or address is used twice
+        self._seen: list[object] = []  # keeps tensors alive, so that no address is used twice
 
     def parts_at(self, path: Path) -> list[Part]:
         item = self.items.get(path)
@@ -58,15 +71,23 @@ class Snapshot:
 
     def _add_object(self, stateful: Stateful, path: Path) -> None:
         if isinstance(stateful, ZeroState) and stateful.sharers > self._local_state.callers:
-            self._add_data(stateful.whole.state_dict(), path)  # which needs it consolidated
+            self._add_data(stateful.whole.state_dict(), path)  # torch raises unless consolidated
             return
-        self._add_data(stateful.state_dict(), path)
-        if isinstance(stateful, OptimizerState) and self.items[path].kind == "dict":
+        self._add_data(state := stateful.state_dict(), path)
+        if self.items[path].kind != "dict":
+            return
+        if isinstance(stateful, OptimizerState):
             self.items[path] = Item("dict", OptimizerNote(stateful.kind, stateful.sharers))
+        elif isinstance(stateful, ModuleState):
+            note, buffers = stateful.survey()
+            self.items[path] = Item("dict", note)
+            for key in state if buffers else ():
+                if modules.bare(str(key)) in buffers:
+                    self.items[(*path, key)] = self.items[(*path, key)]._replace(is_buffer=True)
 
     def _add_data(self, value: object, path: Path) -> None:
         if isinstance(value, Mapping) and type(value) is not Counter:
-            self.items[path] = Item("dict")
+            self.items[path] = Item("dict", modules.note_of(value))
             for key, child in value.items():
                 encode_key(key, path)
                 self.add(child, (*path, key))
@@ -82,8 +103,8 @@ class Snapshot:
     def _add_tensor(self, value: object, path: Path) -> None:
         if type(value) is tensors.Region:
             raise CheckpointError(f"cannot store {quoted(path)}: a Region can only be filled")
-        if sparse.is_sparse(value):
-            self._add_data(sparse.as_dict(value), path)
+        if tree.is_sparse(value):
+            self._add_data(tree.sparse_as_dict(value), path)
             return
         local, sharded = tensors.local_view(value, path), tensors.is_sharded(value)
         is_collective = sharded and not isinstance(value, tensors.Chunks)
@@ -94,17 +115,153 @@ class Snapshot:
             )
         self._seen.append(value)
         identity = (sharded, tensors.identity(local)) if local.parts else id(value)
-        first = self._first_places.setdefault(identity, path)
+        first = self._first_paths.setdefault(identity, path)
         kind = "array" if isinstance(value, np.ndarray) else "tensor"
         if first != path:
             self.items[path] = self.items[first]._replace(kind=kind, tied_to=first)
             return
         layout = self._layouts.of(value) if sharded else None
         layout = self._same_layouts.setdefault(layout, layout)  # so that it is pickled once
-        self.items[path] = Item(kind, None, dtype_name(local.dtype), local.shape, layout)
+        self.items[path] = Item(
+            kind,
+            dtype=dtype_name(local.dtype),
+            shape=local.shape,
+            layout=layout,
+            is_buffer=bool(path) and modules.is_statistic(path[-1]),
+        )
         self.parts[path] = [(box, tensor) for box, tensor in local.parts if box.volume]
 
     def release(self) -> None:
-        """Keep no hold on the state, other than `parts`."""
+        """Keep no reference to the state, other than `parts`."""
         self._seen.clear()
-        self._first_places.clear()
+        self._first_paths.clear()
+
+
+class Examined(NamedTuple):
+    """A participant's reply to `examine`. Only a representative fills in the last two."""
+
+    digest: bytes  # of its fingerprints
+    fingerprints: bytes
+    values: dict[Path, Item]
+
+
+class Share:
+    """A participant of a save or a publish, with the phases that `planning` runs."""
+
+    nobody_has: str  # starts the error about shards that no participant supplied
+    snapshot: Snapshot
+
+    def __init__(self, local_state: LocalState) -> None:
+        self.local_state = local_state
+        self.own_differences: set[Path] = set()  # where its whole copy is not the first holder's
+        self._supplied: Counter[str] = Counter()
+        self._pause = in_use.Pause()
+
+    def pause_steps(self) -> None:
+        """Keep optimizer steps away from the share until `resume_steps`."""
+        self._pause = self.local_state.pause_steps(is_load=False)
+
+    def capture(self) -> tuple[Sequence[StepLog], Any]:
+        """Flatten the share. Also return the step logs of the optimizers that train it."""
+        if self.local_state.collective:
+            self.pause_steps()
+        return self._pause.logs, self.capture_after(())
+
+    def capture_after(self, steps: Collection[Step]) -> Any:
+        """Flatten the share once its owners have taken these steps."""
+        self._pause.catch_up(steps)
+        self.snapshot = Snapshot(self.local_state)
+        with gc_pause.paused():
+            for path, value in self.local_state.mounts:
+                self.snapshot.add(value, path)
+        return self.summary()
+
+    def summary(self) -> Any:
+        """Return what the leader needs to know of this participant after a capture."""
+        raise NotImplementedError
+
+    def resume_steps(self) -> None:
+        self._pause.resume()
+
+    @gc_pause.paused()
+    def outline(self) -> bytes:
+        """Return a digest of the keys, shapes and layouts, but not of the values."""
+        numbers: dict[Layout | None, int] = {}  # most layouts are the same, and slow to print
+        places = [
+            (path, i.kind, i.dtype, i.shape, i.tied_to, i.is_buffer, number)
+            for path, i in self.snapshot.items.items()
+            for number in [numbers.setdefault(i.layout, len(numbers))]
+        ]
+        text = repr((places, list(numbers)))
+        return xxhash.xxh3_128_digest(text.encode(errors="backslashreplace"))
+
+    def describe(self, representatives: Collection[int]) -> dict[Path, Item] | None:
+        return self.snapshot.items if self.local_state.rank in representatives else None
+
+    def examine(
+        self, shared: Sequence[Path], representatives: Collection[int], wants_values: bool
+    ) -> Examined:
+        """Take a fingerprint of each of the `shared` paths that this participant holds."""
+        items, fingerprint = self.snapshot.items, functools.cache(self._fingerprint)
+        self._shared = shared
+        self._fingerprints = {p: fingerprint(items[p].tied_to or p) for p in shared if p in items}
+        row = np.array(list(self._fingerprints.values()), np.uint64).tobytes()
+        digest = xxhash.xxh3_128_digest(row)
+        if self.local_state.rank not in representatives:
+            return Examined(digest, b"", {})
+        values = {path: item for path, item in items.items() if wants_values and not item.dtype}
+        return Examined(digest, row, values)
+
+    def _fingerprint(self, path: Path) -> int:
+        item, total = self.snapshot.items[path], 0
+        parts = self.snapshot.parts_at(path)
+        if item.layout is None:
+            total = xxhash.xxh3_64_intdigest(to_json([item.value, item.dtype, item.shape]).encode())
+        else:
+            parts = [(cell, tensor) for cell, _, tensor in self._cells(path, item.layout)]
+        for box, tensor in parts:
+            digest = xxhash.xxh3_64(repr(box).encode())
+            for piece in tensors.pieces_of(tensor, _PIECE_BYTES):
+                digest.update(piece)
+            total += digest.intdigest()
+        return total % 2**64
+
+    def differences(self, reference: bytes) -> bytes:
+        """Compare with the first holders' fingerprints, and return a compressed row of numbers.
+
+        A whole value gets 1 if it differs and 0 if not, so most rows are all zeros and are sent as
+        no bytes. A shard gets its fingerprint, for the leader to add to those of the other shards.
+        """
+        firsts = dict(zip(self._shared, np.frombuffer(reference, np.uint64).tolist(), strict=True))
+        row = []
+        for path, fingerprint in self._fingerprints.items():
+            if self.snapshot.items[path].layout is not None:
+                row.append(fingerprint)
+                continue
+            row.append(int(fingerprint != firsts[path]))
+            if row[-1]:
+                self.own_differences.add(path)
+        return zlib.compress(np.array(row, np.uint64).tobytes()) if any(row) else b""
+
+    def cells_to_supply(self, plan: Plan) -> Iterator[tuple[Path, Stored, Box, int, torch.Tensor]]:
+        """Yield each cell that the plan gives to this rank, with its file's number and its data."""
+        for path, stored in plan.all_tensors():
+            item = self.snapshot.items.get(path)
+            if item is not None and item.shape == stored.shape:  # or it is another rank's copy
+                for cell, file, tensor in self._cells(path, stored.layout):
+                    self._supplied[stored.name] += cell.volume
+                    yield path, stored, cell, file, tensor
+
+    def supplied(self) -> Counter[str]:
+        """Return how many elements of each tensor `cells_to_supply` has yielded."""
+        return self._supplied
+
+    def _cells(self, path: Path, layout: Layout) -> Iterator[tuple[Box, int, torch.Tensor]]:
+        rank, job_size = self.local_state.rank, self.local_state.job_size
+        for box, tensor in self.snapshot.parts_at(path):
+            for cell, file in cells_in(layout, box):
+                if file % job_size == rank and cell.overlap(box) == cell:
+                    yield cell, file, cell.view(tensor, box)
+
+    def close(self) -> None:
+        self.resume_steps()

@@ -1,19 +1,25 @@
-"""A saved state that is open for reading: its tree, and the files that a subclass opens."""
+"""A saved state that is open for reading: its tree, and the files that a subclass opens.
+
+The tree has the state's dicts, lists and tuples. Its leaves are the `Saved...` classes, which say
+where the data lies and hold none of it. Leaves are told apart by their `id`.
+"""
 
 from __future__ import annotations
 
 import abc
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
 from mpirpc._memory.views import DTYPES
 from mpirpc._state import gc_pause
+from mpirpc._state.modules import ModuleNote
 from mpirpc._state.plan import Stored
+from mpirpc._state.stateful import ModuleState
 from mpirpc._state.values import Path
 from mpirpc.errors import DamagedCheckpointError
 from mpirpc.sharding.internal import Box, Shape, cells_in
@@ -44,7 +50,10 @@ class SavedSparse(SavedValue):
 
 @dataclass(eq=False)
 class SavedPerRank:
+    """A value that each rank saved for itself. `Source.per_rank` gives one rank's."""
+
     name: str
+    is_marked: bool = True  # with a PerRank; otherwise the save found that the ranks' copies differ
 
 
 Saved: TypeAlias = (
@@ -64,7 +73,7 @@ def children(node: Saved) -> Iterable[tuple[Hashable, Saved]]:
 
 
 def leaves(node: Saved, path: Path = ()) -> Iterator[tuple[Path, Saved]]:
-    """An empty container counts as a leaf."""
+    """Yield each leaf with its path. An empty container counts as a leaf."""
     if isinstance(node, dict | list | tuple) and node:
         for key, child in children(node):
             yield from leaves(child, (*path, key))
@@ -80,13 +89,28 @@ class Read(NamedTuple):
     into: torch.Tensor
 
 
-class File(Protocol):
-    def close(self) -> None: ...
-    def check(self, name: str, dtype: str, cell: Box) -> None: ...
-    def read(self, name: str, dtype: str, cell: Box, region: Box, into: torch.Tensor) -> bool:
-        """False if some values are too large for the dtype of `into`."""
+class Translation(NamedTuple):
+    """A saved module under the keys of the module that loads it."""
 
-    def scan(self, name: str) -> Iterator[int]: ...
+    saved: dict[Hashable, Saved]
+    used: Sequence[Saved] = ()  # the original leaves that were converted, or are obsolete
+    spare: Sequence[Saved] = ()  # the leaves to pass over with a warning, if no rank wants them
+    optional: Collection[Hashable] = ()  # the module's keys that need not have been saved
+
+
+class File(Protocol):
+    """Holds at most one cell of each tensor."""
+
+    def close(self) -> None: ...
+
+    def check(self, name: str, dtype: str, cell: Box) -> None:
+        """Raise unless the file holds this cell."""
+
+    def read(self, name: str, dtype: str, cell: Box, region: Box, into: torch.Tensor) -> bool:
+        """Copy a region of the cell. Return False if some values overflow the dtype of `into`."""
+
+    def scan(self, name: str) -> Iterator[int]:
+        """Read all of a cell, to find damage. Yield the number of bytes of each part."""
 
 
 Pieces = dict[int, list[tuple[Read, Box]]]  # for each file, the reads that need a cell of it
@@ -98,20 +122,47 @@ class Source(abc.ABC):
     format: str
     tree: Saved
     tensors: Mapping[str, Stored]
-    callers = 1  # how many ranks saved PerRank values
+    callers = 1  # how many ranks saved it
     optimizers: Mapping[str, str] = {}  # the class of each, by its dotted key, where that is known
+    modules: Mapping[str, ModuleNote] = {}  # likewise
+    # The ids of the nodes that only other ranks saved, inside a container that this rank saved too.
+    others: Collection[int] = ()
     has_data_files = False  # whether any range of a tensor's bytes can be read by itself
-    foreign = True  # then keys are strings, and may be whole dotted paths
+    foreign = True  # another program wrote it, so keys are strings, and may be whole dotted paths
+    verb, lacks = "saved", "is missing from it"  # for messages
 
     def __init__(self, path: str) -> None:
         self.path = path
         self._open: dict[int, File] = {}
+        self._added: dict[int, File] = {}
 
     @abc.abstractmethod
     def _open_file(self, number: int) -> File: ...
 
+    def add_file(self, file: File) -> int:
+        """Take a file that makes its cells out of the stored tensors. Return its number."""
+        self._added[number := -1 - len(self._added)] = file
+        return number
+
     def per_rank(self, name: str, position: int) -> Saved | None:
-        """The tree that one rank saved under a PerRank, or None."""
+        """Return the tree of one rank for a `SavedPerRank`, or None if that rank saved none."""
+        return None
+
+    def as_saved_by(self, position: int, saved: Saved) -> Saved | None:
+        """Return a tree in which each `SavedPerRank` is replaced by one rank's value."""
+        if isinstance(saved, SavedPerRank):
+            return self.per_rank(saved.name, position)
+        if not (isinstance(saved, dict | list | tuple) and saved):
+            return saved
+        mine = ((key, child) for key, child in children(saved) if id(child) not in self.others)
+        found = ((key, self.as_saved_by(position, child)) for key, child in mine)
+        own = {key: it for key, it in found if it is not None}
+        return own if isinstance(saved, dict) else type(saved)(own.values())
+
+    def translate(
+        self, module: ModuleState, state: Mapping[Hashable, Any], saved: dict[Hashable, Saved]
+    ) -> Translation | None:
+        """Return how this format's keys map to a module's, or None if they are simply the same."""
         return None
 
     def close(self) -> None:
@@ -120,8 +171,11 @@ class Source(abc.ABC):
 
     @contextlib.contextmanager
     def file(self, number: int, wanted: Iterable[str]) -> Iterator[File]:
-        """Files stay open where they can, so that a save that deletes them cannot stop a load."""
-        file = self._open.get(number)
+        """Open a file. `wanted` has the tensors to name in an error.
+
+        Files stay open up to a limit, so that a save that deletes them cannot stop a load.
+        """
+        file = self._open.get(number) or self._added.get(number)
         if file is None:
             try:
                 file = self._open_file(number)
@@ -154,7 +208,7 @@ class Source(abc.ABC):
     def fill(
         self, pieces: Pieces, progress: Callable[[int], object] = lambda nbytes: None
     ) -> list[Read]:
-        """Returns the reads whose values were too large for their memory's dtype."""
+        """Do the reads. Return those whose values overflowed the dtype of their memory."""
         overflows = []
         with torch.inference_mode():  # in which any tensor may be written to
             for number, wanted in pieces.items():

@@ -1,11 +1,10 @@
-"""What a state may hold beside tensors and plain values, and how each kind is opened."""
+"""The objects that a state may hold beside tensors and plain values, behind one interface."""
 
 from __future__ import annotations
 
-import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -13,7 +12,7 @@ import torch
 
 from mpirpc._mpi.teams.team import Team
 from mpirpc._public import exported_by
-from mpirpc._state import _torch_private, remote
+from mpirpc._state import _torch_private, in_use, modules, remote
 from mpirpc._state.tensors import is_tensor
 from mpirpc._state.values import Path, check_depth
 
@@ -54,63 +53,96 @@ class Stateful(Protocol):
 class LocalState:
     """One participant's share of a state, and its place among the others."""
 
-    mounts: Sequence[tuple[Path, object]]  # values, and where in the whole state each belongs
-    stand_ins: dict[Path, Stateful] = field(default_factory=dict)  # local halves of remote objects
+    mounts: Sequence[tuple[Path, object]]  # its values, each with its path in the whole state
+    # With collective=False: by path, the driver's own half of an object that is partly remote.
+    stand_ins: dict[Path, Stateful] = field(default_factory=dict)
     rank: int = 0  # in the job: shards are placed by it, and files numbered
     job_size: int = 1
     position: int = 0  # among the ranks that called
     callers: int = 1
     collective: bool = False
-    team: Team | None = None  # of the callers, for a step that moves data between them
+    team: Team | None = None  # of the callers, for a phase that moves data between them
+    timeout: float | None = None
+
+    def pause_steps(self, is_load: bool) -> in_use.Pause:
+        """Stop optimizer steps on this share, all at one step. A driver stops its owners' too."""
+        if self.rank and not self.collective:
+            return in_use.Pause()
+        return in_use.trainers.pause([value for _, value in self.mounts], self.timeout, is_load)
 
 
 class ModuleState:
-    """A module, or part of one, under the keys that its parent gives it. Those are fixed."""
+    """A module, or a part of one whose keys start with `prefix`. Its set of keys is fixed."""
+
+    # On the owner of a remote part: what the driver has learned of the whole model's key names.
+    naming: object = None
 
     def __init__(self, module: torch.nn.Module, prefix: str = "") -> None:
         self.module = module
-        self._prefix = prefix
-        self._versions: object = _UNKNOWN
+        self.prefix = prefix
+        self.saved_versions: dict[str, int] = {}  # those that differ from the present, by name
+        self._metadata: Any = _UNKNOWN
 
     def state_dict(self) -> dict[str, Any]:
         state = self.module.state_dict()
-        self._versions = _torch_private.versions_in(state)
-        return (
-            {self._prefix + key: value for key, value in state.items()} if self._prefix else state
-        )
+        self._metadata = modules.metadata_of(state)
+        return {self.prefix + key: value for key, value in state.items()} if self.prefix else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._prefix:
-            state = {key.removeprefix(self._prefix): value for key, value in state.items()}
-        if type(state) is dict:  # it has lost the versions of the modules
-            if self._versions is _UNKNOWN:
+        if self.prefix:
+            state = {key.removeprefix(self.prefix): value for key, value in state.items()}
+        if type(state) is dict or self.saved_versions:
+            if self._metadata is _UNKNOWN:
                 self.state_dict()
             state = OrderedDict(state)
-            _torch_private.set_versions(state, self._versions)
+            _torch_private.set_metadata(state, self._saved_metadata())
         self.module.load_state_dict(state)
 
-    def ignores(self, key: str) -> bool:
-        """Whether a model from transformers expects to find this key, which it no longer has."""
-        patterns = getattr(self.module, "_keys_to_ignore_on_load_unexpected", None) or ()
-        return any(re.search(pattern, key) for pattern in patterns)
+    def _saved_metadata(self) -> Any:
+        """Return the module's own metadata, with the versions under which the state was saved."""
+        if not (self.saved_versions and self._metadata):
+            return self._metadata
+        metadata = OrderedDict(self._metadata)
+        for name, entry in self._metadata.items():
+            if (version := self.saved_versions.get(self._bare(name))) is not None:
+                metadata[name] = {**entry, "version": version}
+        return metadata
 
-    def deciders(self) -> dict[str, ModuleState]:
-        """The outermost modules here that have loading code of their own, by their prefixes."""
+    def _bare(self, name: str) -> str:
+        return modules.bare(f"{self.prefix}{name}".removesuffix("."))
+
+    def compare_versions(self, saved: Mapping[str, int], saved_keys: Iterable[Hashable]) -> None:
+        """Note the layers that were saved under another `_version`, and may convert their keys."""
+        own = modules.versions_in(self._metadata or {}, self.prefix)
+        if names := {n for n in (*own, *saved) if own.get(n, 1) != saved.get(n, 1)}:
+            parents = (modules.bare(str(key)).split(".")[:-1] for key in saved_keys)
+            present = {".".join(parts[:end]) for parts in parents for end in range(len(parts) + 1)}
+            self.saved_versions = {name: saved.get(name, 1) for name in names & present}
+
+    def survey(self) -> tuple[modules.ModuleNote, set[str]]:
+        """After `state_dict`: return the module's note, and the bare names of its buffers."""
+        buffers, ddp_prefixes = modules.survey(self.module, self.prefix)
+        versions = modules.versions_in(self._metadata or {}, self.prefix)
+        return modules.ModuleNote(versions, ddp_prefixes), buffers
+
+    def custom_loaders(self) -> dict[str, ModuleState]:
+        """Return the outermost modules here that have loading code of their own, by prefix."""
         if overrides(self.module, "load_state_dict"):
-            return {self._prefix: self}
+            return {self.prefix: self}
         found: dict[str, ModuleState] = {}
         latest = None
         for name, module in self.module.named_modules(remove_duplicate=False):
-            prefix = f"{self._prefix}{name}." if name else self._prefix
+            prefix = f"{self.prefix}{name}." if name else self.prefix
             if (latest is not None and prefix.startswith(latest)) or remote.has_parts(module):
                 continue
             if _torch_private.has_loading_code(module):
                 latest, found[prefix] = prefix, type(self)(module, prefix)
+                found[prefix].saved_versions = self.saved_versions
         return found
 
 
 class OptimizerState:
-    """An optimizer, or part of one. Its state comes into being as it loads."""
+    """An optimizer, or part of one. Unlike a module, a new one has no tensors to load into yet."""
 
     sharers = 1  # how many ranks hold a share of it
 
@@ -124,7 +156,7 @@ class OptimizerState:
         )
 
     def state_of(self, number: int) -> dict[Any, Any]:
-        """What the optimizer holds for one of `parameters` now."""
+        """Return what the optimizer now holds for one of `parameters`."""
         return self.optimizer.state.get(self.parameters[number], {})
 
     def state_dict(self) -> dict[str, Any]:
@@ -135,7 +167,7 @@ class OptimizerState:
 
 
 class ZeroState(OptimizerState):
-    """This rank's share of a ZeroRedundancyOptimizer, under its numbers in the whole."""
+    """This rank's share of a ZeroRedundancyOptimizer, with parameters numbered as in the whole."""
 
     def __init__(self, whole: Any) -> None:
         super().__init__(whole)
@@ -162,7 +194,7 @@ class ZeroState(OptimizerState):
 
 
 def _is_zero(optimizer: Any) -> bool:
-    """Not with `overlap_with_ddp`, under which the share is not an Optimizer."""
+    """Whether it is a ZeroRedundancyOptimizer with a plain share, unlike `overlap_with_ddp`'s."""
     module = sys.modules.get("torch.distributed.optim")  # which is slow to import
     kind = getattr(module, "ZeroRedundancyOptimizer", ())
     is_zero = isinstance(optimizer, kind)
@@ -181,7 +213,7 @@ class _GeneratorState:
 
 
 def as_stateful(value: Any) -> Stateful | None:
-    """An object with `state_dict` and `load_state_dict` for this value, or None."""
+    """Return an object with `state_dict` and `load_state_dict` for this value, or None."""
     if isinstance(value, torch.nn.Module):
         return ModuleState(value)
     if isinstance(value, torch.Generator):
@@ -203,8 +235,11 @@ def overrides(value: object, *methods: str) -> bool:
     return any(not (home or "").startswith("torch.") for home in homes)
 
 
-def decides(stateful: Stateful) -> bool:
-    """Whether an object may be given other keys and shapes than it has. Schedulers take any."""
+def is_custom_loader(stateful: Stateful) -> bool:
+    """Whether an object's own code should judge saved keys and shapes that differ from its own.
+
+    torch's schedulers accept anything without looking at it, so they are not trusted with that.
+    """
     if isinstance(stateful, torch.optim.lr_scheduler.LRScheduler):
         return overrides(stateful, "load_state_dict")
     return not isinstance(stateful, ModuleState | _GeneratorState)

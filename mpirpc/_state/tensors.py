@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import warnings
 from collections import Counter
@@ -70,7 +71,7 @@ class Chunks:
         return Box.whole(self.shape).along(0, start, stop - start)
 
     def new_empty(self, shape: Shape, dtype: torch.dtype) -> Chunks:
-        """The same rows of another tensor that has as many."""
+        """Return the same ranges of rows of a new tensor, which has as many rows as the table."""
         made = [tensor.new_empty((len(tensor), *shape[1:]), dtype=dtype) for tensor in self.tensors]
         return Chunks(self.rows, made, self.places)
 
@@ -129,7 +130,7 @@ def shares_memory_with_torch(array: np.ndarray) -> bool:
 
 
 def local_view(value: Any, path: Path) -> LocalView:
-    """Views of the value's memory, except for NumPy arrays that torch cannot view."""
+    """Return views of the value's memory. A NumPy array that torch cannot view is copied."""
     if isinstance(value, np.ndarray):
         value = _from_numpy(value)
     try:
@@ -163,7 +164,7 @@ def _from_numpy(array: np.ndarray) -> torch.Tensor:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if array.flags.writeable:
         return torch.from_numpy(array)
-    with warnings.catch_warnings():  # about writing, which loading leaves to NumPy
+    with warnings.catch_warnings():  # torch warns against writes, and a load makes none here
         warnings.simplefilter("ignore", UserWarning)
         return torch.from_numpy(array)
 
@@ -175,7 +176,7 @@ def _check_dense(tensor: torch.Tensor) -> None:
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise ValueError(f"{type(tensor).__qualname__} is not a kind of tensor that is stored")
     if tensor.is_meta:
-        raise ValueError("a tensor on the meta device has no data; call to_empty() first")
+        raise ValueError("a tensor on the meta device has no data")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ValueError("quantized, nested and compressed sparse tensors are not stored")
     if views.is_freed(tensor):
@@ -183,7 +184,7 @@ def _check_dense(tensor: torch.Tensor) -> None:
 
 
 def identity(local: LocalView) -> Hashable:
-    """Equal for tied tensors, also on a rank whose shard of them is empty."""
+    """Return a key that is equal for tied tensors, also on a rank whose shard of them is empty."""
     memory = tuple(
         (box, t.data_ptr() or t.untyped_storage(), t.stride(), t.device, t.is_conj(), t.is_neg())
         for box, t in local.parts
@@ -192,7 +193,11 @@ def identity(local: LocalView) -> Hashable:
 
 
 class Layouts:
-    """Finds the layouts of sharded tensors. The replicas of a DTensor take turns to write."""
+    """Finds the layouts of sharded tensors.
+
+    Where a DTensor is replicated, its layout names only one replica: the one that has been given
+    the fewest elements so far.
+    """
 
     def __init__(self, job_size: int) -> None:
         self._job_size = job_size
@@ -223,7 +228,7 @@ class Layouts:
 
 
 def pieces_of(tensor: torch.Tensor, piece_bytes: int) -> Iterator[memoryview]:
-    """A tensor's bytes in row-major order. Each piece is valid until the next is asked for."""
+    """Yield a tensor's bytes in row-major order. A piece is valid until the next is asked for."""
     if views.is_plain_memory(tensor):
         yield from views.pieces(views.bytes_of(tensor), piece_bytes)
         return
@@ -239,26 +244,35 @@ def pieces_of(tensor: torch.Tensor, piece_bytes: int) -> Iterator[memoryview]:
 
 
 def convert(into: torch.Tensor, source: torch.Tensor) -> bool:
-    """Copy values. False if some that are finite lie beyond what the dtype of `into` holds."""
+    """Copy values. Return False if some of them overflow the dtype of `into`."""
     into.copy_(source)
-    if into.dtype == source.dtype or source.dtype is torch.bool or not source.numel():
+    return fits(source, into.dtype)
+
+
+def fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether a cast to this dtype would at most round the values, and not overflow."""
+    if dtype == tensor.dtype or torch.bool in (dtype, tensor.dtype) or not tensor.numel():
         return True
-    (low, high), (least, most) = _range_of(into.dtype), _range_of(source.dtype)
+    (low, high), (least, most) = _range_of(dtype), _range_of(tensor.dtype)
     if low <= least and most <= high:
         return True
-    values = torch.view_as_real(source.resolve_conj()) if source.is_complex() else source
+    values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     if not values.is_floating_point():
-        array = values.numpy()  # torch has no `max` for most unsigned types
+        array = values.cpu().numpy()  # torch has no `max` for most unsigned types
         return low <= int(array.min()) and int(array.max()) <= high
-    least, most = map(
-        float, (values := values.float() if values.itemsize < 2 else values).aminmax()
-    )
-    if not low <= least <= most <= high:  # an infinity or a NaN may be all that is wrong
-        least, most = map(float, values.nan_to_num(0, 0, 0).aminmax())
+    values = values.float() if values.itemsize < 2 else values
+    least, most = map(float, values.aminmax())
+    if not low <= least <= most <= high:  # an infinity or a NaN may be all that is out of range
+        has_infinity = torch.tensor(math.inf, device="cpu").to(dtype).to(torch.cfloat).isinf()
+        infinity = 0 if has_infinity else None  # None puts the largest number in its place
+        least, most = map(float, values.nan_to_num(0, infinity, infinity).aminmax())
     return low <= least and most <= high
 
 
 def _range_of(dtype: torch.dtype) -> tuple[float, float]:
-    is_float = dtype.is_floating_point or dtype.is_complex
-    info = torch.finfo(dtype) if is_float else torch.iinfo(dtype)
-    return min(info.min, 0), info.max
+    """Return the range of numbers that the dtype holds, or rounds to one that it holds."""
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    info = torch.finfo(dtype)
+    margin = 1 + info.eps / 4
+    return min(info.min, 0) * margin, info.max * margin

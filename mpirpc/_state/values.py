@@ -20,6 +20,7 @@ from mpirpc.errors import CheckpointError
 Path = tuple[Hashable, ...]  # the keys that lead from the root of a state to one of its values
 
 MAX_DEPTH = 64
+SPARSE_MARK = "mpirpc.sparse_coo"  # the key that makes a stored dict a sparse tensor
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NUMPY_DTYPE = re.compile(r"[<>|][biufcSUMm][0-9]{1,9}(\[[0-9a-zA-Z]+\])?")

@@ -6,7 +6,9 @@ import contextlib
 import functools
 import operator
 import os
-from collections.abc import Iterable, Sequence
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
@@ -14,21 +16,20 @@ from mpirpc._mpi.transfer import exchange
 from mpirpc._process import network_files
 from mpirpc._public import exported_by
 from mpirpc._state import gc_pause
-from mpirpc._state.steps import Participants
+from mpirpc._state.participants import Participants
+from mpirpc._state.planning import PlanMemory
 from mpirpc.checkpoint import _background, _driver, _load, _save, _signals
 from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._errors import warn
-from mpirpc.checkpoint._format import commit, foreign
-from mpirpc.checkpoint._participants import Scope
-from mpirpc.checkpoint._retention import Line, Retention, line_from
-from mpirpc.checkpoint._steps import StepFolder, name_of, notes_of
+from mpirpc.checkpoint._format import commit
+from mpirpc.checkpoint._retention import Retention, leading_to
+from mpirpc.checkpoint._run_folder import RunFolder, name_of, notes_of
+from mpirpc.checkpoint._scope import Scope
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import open_team
 
 if TYPE_CHECKING:
     from mpirpc.sharding.internal import Members
-
-_NOT_OURS = "{} holds a checkpoint of another format, which checkpoint.load can read"
 
 
 def _listed(steps: Sequence[object]) -> str:
@@ -58,8 +59,6 @@ class CheckpointManager:
         TypeError: `folder` is not a path.
     """
 
-    _has_begun = False  # on the leader: whether it has restored or saved
-
     def __init__(
         self,
         folder: str | os.PathLike[str],
@@ -73,65 +72,57 @@ class CheckpointManager:
         comm: Members | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
-        self._steps = StepFolder(commit.absolute(folder))
+        self._folder = RunFolder(commit.absolute(folder))
         self._retention = Retention(keep, keep_every, keep_best, mode)
         self._scope = Scope(collective, comm, timeout)
-        self._damaged: set[int] = set()
-        self._rollback: Line | None = None  # on the leader, from a restore until the next commit
-        self._plans = _save.PlanMemory()
+        self._damaged: set[int] = set()  # the steps that a restore has passed over
+        self._run = _Run()  # only the leader keeps this up to date
+        self._plans = PlanMemory()
         self._team: Team | None = None
         numbers = _signals.PREEMPTION if signals is True else tuple(signals or ())
         self._signal_flag = _signals.SignalFlag(numbers) if numbers else None
 
     def path(self, step: int) -> str:
-        """Name the folder of a step, for `load`, `read` and `mpirpc ckpt`.
+        """Return the absolute path of a step's folder, for `load`, `read` and `mpirpc ckpt`.
 
         Args:
             step: It need not have been saved.
 
-        Returns:
-            The absolute path.
-
         Raises:
             TypeError, ValueError: `step` is not a whole number from 0 up.
         """
-        return self._steps.path(step)
+        return self._folder.path(step)
 
     def steps(self) -> list[int]:
-        """List the saved steps. Any rank may ask alone.
+        """Return the saved steps in order, abandoned ones too, but none known to be damaged.
 
-        Returns:
-            Those not known to be damaged, in order, abandoned ones included.
+        Any rank may ask alone.
 
         Raises:
             CheckpointError: The folder is a file.
         """
         _background.wait()
-        return [step for step in self._steps.records() if step not in self._damaged]
+        return [step for step in self._folder.records() if step not in self._damaged]
 
     def latest_step(self) -> int | None:
-        """Find the step that `restore` would try first. Any rank may ask alone.
-
-        Returns:
-            The latest that is neither abandoned nor known to be damaged, or None.
+        """Return the step that `restore` would try first, or None. Any rank may ask alone.
 
         Raises:
             CheckpointError: The folder is a file.
         """
         _background.wait()
-        return max(self._survey()[0], default=None)
+        return max(self._live_metrics(), default=None)
 
     def best_step(self) -> int | None:
-        """Find the step with the best metric. Any rank may ask alone.
+        """Return the step with the best metric, or None if no step has one.
 
-        Returns:
-            The best that is neither abandoned nor known to be damaged; None if none has a metric.
+        Steps that are abandoned or known to be damaged do not count. Any rank may ask alone.
 
         Raises:
             CheckpointError: The folder is a file.
         """
         _background.wait()
-        return next(iter(self._retention.by_merit(self._survey()[0])), None)
+        return next(iter(self._retention.by_merit(self._live_metrics())), None)
 
     def delete(self, step: int) -> None:
         """Delete a step, if it is there; of a link, only the link. One rank may call this, or all.
@@ -144,14 +135,16 @@ class CheckpointManager:
         """
         _background.wait()
         try:
-            self._steps.keep_line()
-            self._steps.delete(step)
+            self._folder.keep_lineage()
+            self._folder.delete(step)
         except OSError as error:
             raise CheckpointError(f"cannot delete {self.path(step)}: {error}") from error
         self._damaged.discard(step)
 
     def save(self, step: int, state: Any, metric: float | None = None) -> None:
         """Save a step, and after the commit delete the steps that are no longer wanted.
+
+        Only this run's own steps are ever deleted or replaced. Any others are abandoned.
 
         Args:
             step: A whole number from 0 up, the same on all ranks.
@@ -163,7 +156,7 @@ class CheckpointManager:
             DeadlineError, WorkerLostError: A rank did not take part in time, or has gone.
             TypeError, ValueError: `step` is not such a number.
         """
-        _save.save_now(state, self.path(step), self._scope, self._extras(step, metric))
+        _save.save_now(state, _StepDestination(self, step, metric), self._scope)
         self._damaged.discard(step)
 
     def async_save(self, step: int, state: Any, metric: float | None = None) -> SaveFuture:
@@ -178,7 +171,7 @@ class CheckpointManager:
         Raises:
             Exception: As in `save`, until the state is copied.
         """
-        future = _save.save_later(state, self.path(step), self._scope, self._extras(step, metric))
+        future = _save.save_later(state, _StepDestination(self, step, metric), self._scope)
         self._damaged.discard(step)
         return future
 
@@ -186,7 +179,7 @@ class CheckpointManager:
         """Load the latest good checkpoint. A damaged one is passed over with a warning.
 
         Args:
-            state, strict: As in `checkpoint.load`.
+            state, strict: As in `checkpoint.load`. A warning names any keys that were left out.
             step: Load this one instead. A save after that abandons the later steps.
 
         Returns:
@@ -195,11 +188,11 @@ class CheckpointManager:
         Raises:
             DamagedCheckpointError: Every checkpoint is damaged, or that of `step` is.
             CheckpointError: There is no such `step`, only abandoned steps are left, or the folder
-                is itself a checkpoint.
+                holds another kind of checkpoint that may be newer.
             StateMismatchError, DeadlineError, WorkerLostError: As in `checkpoint.load`.
         """
         direct = functools.partial(self._direct_restore, step=step, strict=strict)
-        participants = _load.participants_for(state, self._steps.folder, self._scope)
+        participants = _load.participants_for(state, self._folder.folder, self._scope)
         with contextlib.closing(participants), gc_pause.allowed():
             restored, damaged, warnings = participants.run(direct)
         self._damaged.update(damaged)
@@ -207,10 +200,9 @@ class CheckpointManager:
         return restored
 
     def preempted(self) -> bool:
-        """Ask whether the job is about to end. The ranks that call `save` call this together.
+        """Return whether a watched signal has reached any rank, so that the job is about to end.
 
-        Returns:
-            Whether a watched signal has reached any rank.
+        The ranks that call `save` call this together.
 
         Raises:
             ValueError: This manager watches no signals.
@@ -266,99 +258,156 @@ class CheckpointManager:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _extras(self, step: int, metric: float | None) -> _save.Extras:
-        step, metric = operator.index(step), None if metric is None else float(metric)
-        warnings: list[str] = []
-        prepare = functools.partial(self._prepare, step, metric, warnings)
-        prune = functools.partial(self._prune, step)
-        return _save.Extras(step, prepare, prune, self._plans, warnings)
-
-    def _prepare(self, step: int, metric: float | None, warnings: list[str]) -> dict[str, Any]:
-        self._steps.check_is_no_checkpoint(of_any_kind=False)
-        records = self._steps.records()
-        line, old = self._rollback or self._steps.line(records), records.get(step)
-        live = {n: r.generation for n, r in records.items() if r.generation not in line.abandoned}
-        if not self._has_begun and (ahead := [n for n in live if n >= step]):
-            line = Line(line.rollbacks + 1, line.abandoned | {live[n] for n in ahead})
-            warnings.append(
-                f"step {step} was saved without a restore, and {self._steps.folder} already had "
-                f"the steps {_listed(ahead)}. Those are now abandoned: they stay on disk, but a "
-                "restart goes on from the new saves. Call restore first to continue a run, or give "
-                "a new run its own folder."
-            )
-        self._steps.make_room(step, old if old and old.generation in line.abandoned else None)
-        notes: dict[str, Any] = {"step": step, "metric": metric}
-        if line.rollbacks:
-            notes.update(notes_of(line))
-        return notes
-
-    def _survey(self) -> tuple[dict[int, float | None], set[int]]:
-        """Of the latest line, the good steps with their metrics, and the damaged ones."""
-        records = self._steps.records()
-        abandoned = self._steps.line(records).abandoned
-        live = {step: r.metric for step, r in records.items() if r.generation not in abandoned}
-        damaged = self._damaged & live.keys()
-        return {step: metric for step, metric in live.items() if step not in damaged}, damaged
-
-    def _candidates(self) -> list[int]:
-        """The steps that no rollback has abandoned, in any condition."""
-        records = self._steps.records()
-        abandoned = self._steps.line(records).abandoned
-        left = {step for step, record in records.items() if record.generation in abandoned}
-        return [step for step in self._steps.numbers() if step not in left]
-
-    def _prune(self, saved: int) -> None:
-        self._damaged.discard(saved)
-        self._rollback, self._has_begun = None, True
-        self._steps.keep_line()
-        for step in self._retention.expired(*self._survey(), saved):
-            self._steps.delete(step)
-        self._steps.clear_debris()
+    def _live_metrics(self) -> dict[int, float | None]:
+        """Return the metric of each step that is neither abandoned nor known to be damaged."""
+        records = self._folder.records()
+        abandoned = self._folder.lineage(records).abandoned
+        return {
+            step: record.metric
+            for step, record in records.items()
+            if record.generation not in abandoned and step not in self._damaged
+        }
 
     def _direct_restore(
         self, participants: Participants[_load.Loader], step: int | None, strict: bool
     ) -> tuple[int | None, list[int], list[str]]:
-        self._steps.check_is_no_checkpoint(of_any_kind=True)
+        """Return the step that was loaded, the steps that were damaged, and the warnings."""
+        folder = self._folder
+        folder.check_is_no_checkpoint()
+        folder.finish_replacing()
         if step is not None:
-            is_there = network_files.exists(self.path(step))
-            if not is_there and step not in (there := self._steps.numbers()):
+            if not network_files.exists(self.path(step)) and step not in (
+                there := folder.numbers()
+            ):
                 has = f"it has the steps {_listed(there)}" if there else "it has no steps"
-                raise CheckpointError(
-                    f"no checkpoint of step {step} in {self._steps.folder}: {has}"
-                )
-            _, warnings = _load.direct_load(participants, strict, name_of(step))
-            records = self._steps.records()
-            latest, self._has_begun = self._steps.line(records), True
-            self._rollback = line_from(step, records, latest) if step in records else None
-            return step, [], warnings
+                raise CheckpointError(f"no checkpoint of step {step} in {folder.folder}: {has}")
+            return step, [], self._load_step(participants, step, strict)
         damaged, warnings = [], []
-        for candidate in reversed(self._candidates()):
-            path = self.path(candidate)
-            if not commit.has_manifest(path):
-                if loss := self._steps.loss(candidate):
+        for candidate in reversed(folder.live_steps()):
+            if not commit.has_manifest(self.path(candidate)):
+                if loss := folder.loss(candidate):
                     damaged.append(candidate)
                     warnings.append(f"skipped step {candidate}: {loss}")
-                elif foreign.has_weights(path):
-                    warnings.append(f"skipped step {candidate}: {_NOT_OURS.format(path)}")
                 continue
+            self._check_for_other_state(candidate)
             try:
-                warnings += _load.direct_load(participants, strict, name_of(candidate))[1]
+                return (
+                    candidate,
+                    damaged,
+                    warnings + self._load_step(participants, candidate, strict),
+                )
             except DamagedCheckpointError as error:
                 damaged.append(candidate)
                 warnings.append(f"skipped step {candidate}, which is damaged: {error}")
-            else:
-                self._rollback, self._has_begun = None, True
-                return candidate, damaged, warnings
-        folder = self._steps.folder
         if damaged:
-            heading = f"every checkpoint in {folder} is damaged:"
-            way = "To start afresh, move them away, or delete each with the manager's delete(step)."
-            raise DamagedCheckpointError("\n".join([heading, *warnings, way]))
-        if left := [*map(name_of, self._steps.records()), *self._steps.set_aside()]:
+            heading = f"every checkpoint in {folder.folder} is damaged:"
+            advice = "To start afresh, give the run a new folder."
+            raise DamagedCheckpointError("\n".join([heading, *warnings, advice]))
+        self._check_for_other_state(None)
+        committed = [n for n in folder.numbers() if folder.is_occupied(n)]
+        if left := [*map(name_of, committed), *folder.moved("abandoned")]:
             raise CheckpointError(
-                f"{folder} has only abandoned steps: {_listed(left)}. Go back to one with "
-                "restore(step=...) or checkpoint.load, or delete them to start afresh."
+                f"{folder.folder} has only abandoned steps: {_listed(left)}. Go back to one with "
+                "restore(step=...) or checkpoint.load. To start afresh, give the run a new folder."
             )
-        if foreign.has_weights(folder):
-            warnings.append(f"there is no step to restore: {_NOT_OURS.format(folder)}")
-        return None, [], warnings
+        return None, [], []
+
+    def _check_for_other_state(self, step: int | None) -> None:
+        if (path := self._folder.other_state(after=step)) is not None:
+            outcome = "start afresh" if step is None else f"go back to step {step}"
+            raise CheckpointError(
+                f"{path} is not a step that a CheckpointManager saved, and restore would {outcome} "
+                "beside it. To go on from it, use checkpoint.load. Otherwise move it out of "
+                f"{self._folder.folder}, or name a step in restore(step=...)."
+            )
+
+    def _load_step(
+        self, participants: Participants[_load.Loader], step: int, strict: bool
+    ) -> list[str]:
+        """Load a step, and make it the one that the run goes on from. Return the warnings."""
+        records = self._folder.records()  # first, so that no later save of that step counts as own
+        loaded = _load.direct_load(participants, strict, name_of(step))
+        self._run = _Run(seen=set().union(*self._folder.generations(records).values()))
+        if step in records:
+            self._run.name, self._run.own = records[step].run, leading_to(step, records)
+        if not loaded.left_out:
+            return loaded.warnings
+        return [*loaded.warnings, f"step {step} was restored in part: {loaded.left_out}"]
+
+
+@dataclass
+class _Run:
+    """The line of saves that a manager is continuing."""
+
+    name: str | None = field(default_factory=lambda: secrets.token_hex(8))
+    own: dict[int, str] = field(default_factory=dict)  # the generation of each of its own steps
+    seen: set[str] = field(default_factory=set)  # generations whose abandonment is no surprise
+    last_saved: int | None = None  # since the restore; the only step that a save may overwrite
+
+
+class _StepDestination(_save.Destination):
+    """A save of one step, which abandons every step in the folder that is not the run's own."""
+
+    step: int
+
+    def __init__(self, manager: CheckpointManager, step: int, metric: float | None) -> None:
+        super().__init__(manager.path(step), manager._plans)
+        self.step = operator.index(step)
+        self._manager, self._steps = manager, manager._folder
+        self._metric = None if metric is None else float(metric)
+
+    def prepare(self) -> tuple[Mapping[str, Any], str]:
+        steps, step, run = self._steps, self.step, self._manager._run
+        steps.check_is_no_checkpoint()
+        steps.finish_replacing()
+        records = steps.records()
+        present, lineage = steps.generations(records), steps.lineage(records)
+        own = {n: each for n, each in run.own.items() if each in present.get(n, ())}
+        why = "without a restore" if run.last_saved is None and not run.seen else "by this run"
+        if step < max(own, default=step):  # as when a loop counts from 0 again
+            why, run, own = f"after step {max(own)}", _Run(), {}
+        if step in own and os.path.islink(self.folder):
+            raise CheckpointError(
+                f"{self.folder} is a link, and a save would replace what is in "
+                f"{os.readlink(self.folder)}. Save another step, or call delete({step}), which "
+                "removes only the link."
+            )
+        self._overwrites = step in own and step == run.last_saved
+        self._suffix = ""
+        if steps.is_occupied(step) and not self._overwrites:
+            self._suffix = steps.incoming_suffix()
+        else:
+            super().prepare()
+        others = {n: each - {own.get(n)} for n, each in present.items()}
+        expected = lineage.abandoned | run.seen
+        if surprises := [n for n, each in others.items() if not each <= expected]:
+            self.warnings.append(
+                f"step {step} was saved {why}, and {steps.folder} had the steps "
+                f"{_listed(surprises)} from another line of saves. Those are now abandoned: they "
+                "stay on disk, but a restart goes on from the new saves. To continue a run, call "
+                "restore and count on from its step. Give a new run a folder of its own."
+            )
+        lineage = lineage.abandoning(frozenset().union(*others.values()))
+        self._next = _Run(run.name, own, {*lineage.abandoned}, step)
+        notes = {"step": step, "metric": self._metric, "run": run.name}
+        return notes | (notes_of(lineage) if lineage.rollbacks else {}), self._suffix
+
+    def commit(self, generation: commit.Generation, data: bytes) -> None:
+        if not (self._suffix or self._overwrites) and commit.has_manifest(self.folder):
+            raise CheckpointError(
+                f"another job has just saved {self.folder}. Give each run a folder of its own."
+            )
+        generation.commit(data)
+        if self._suffix:
+            self._steps.replace(self.step, self._suffix)
+        self._next.own[self.step] = generation.name
+        self._manager._run = self._next
+
+    def delete_old_files(self) -> None:
+        super().delete_old_files()
+        self._steps.keep_lineage()
+        records, own = self._steps.records(), self._next.own
+        metrics = {n: it.metric for n, it in records.items() if it.generation == own.get(n)}
+        for step in self._manager._retention.expired(metrics):
+            self._steps.delete(step)
+        self._steps.clear_debris()

@@ -1,49 +1,38 @@
-"""An owner's part in a driver's save or load, while other callers go on using its modules."""
+"""An owner's part in a driver's save or load, while other callers go on using its modules.
+
+It is apart from `_driver` because it needs RPC, which a program that only saves tensors should not
+have to import.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from mpirpc._parameters.updates import Hold
+from mpirpc._parameters.updates import ModuleLock
 from mpirpc._parameters.versions import update_lock
-from mpirpc._state.steps import P, Participants, Reply, StepFailure
+from mpirpc._state.participants import P, Participants, Reply
 from mpirpc.errors import DeadlineError
-from mpirpc.nn.internal import Turn, tensors_in
+
+_PHASES_THAT_WRITE = ("try_loads", "undo_trials", "read", "apply")
 
 
 class OwnerParticipants(Participants[P]):
-    """Steps of `values` wait until this is over or has a copy, and forwards wait while it loads."""
+    """Keeps forward passes out of the modules among `values` while a load writes them.
+
+    The driver has already paused the optimizer steps on all owners.
+    """
 
     def __init__(self, own: P, operation: str, values: Sequence[object]) -> None:
         super().__init__(own, operation)
         self._modules = torch.nn.ModuleList(v for v in values if isinstance(v, torch.nn.Module))
-        self._hold = Hold(tensor for value in values for tensor in _tensors_of(value))
-        self._is_staged = False
 
-    def perform(self, step: str, arguments: tuple[object, ...]) -> Reply:
-        if self._is_staged:  # and so is the driver, whose own layers this may hold too
-            self._hold.release()
-        self._is_staged = self._is_staged or step == "stage"
-        if step not in ("offer", "withdraw", "read", "apply"):
-            return super().perform(step, arguments)
+    def perform(self, phase: str, arguments: tuple[object, ...]) -> Reply:
+        if phase not in _PHASES_THAT_WRITE:
+            return super().perform(phase, arguments)
         try:
-            with Turn(self._modules, is_load=True), update_lock:
-                return super().perform(step, arguments)
+            with ModuleLock(self._modules, is_load=True), update_lock:
+                return super().perform(phase, arguments)
         except DeadlineError as error:
-            return self.own.local_state.rank, StepFailure.of(error)
-
-    def close(self) -> None:
-        self._hold.release()
-        super().close()
-
-
-def _tensors_of(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.nn.Module):
-        yield from tensors_in(value)
-    elif isinstance(value, torch.Tensor):
-        yield value
-    else:
-        for group in getattr(value, "param_groups", ()):
-            yield from group["params"]
+            return self.own.local_state.rank, self.failure_of(error)

@@ -1,18 +1,27 @@
-"""Which steps a manager keeps, and which a rollback abandons: policy, apart from the files."""
+"""Which steps belong to a run, and which of those a manager keeps. It is policy, with no files.
+
+A manager deletes only its *own* steps: those that it saved, and those that led to the step that it
+restored. Every other step in the folder is *abandoned* by its next save, which means that a restore
+passes over it and that it stays on disk. Steps are told apart by their generation, since a number
+can be saved again.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Line(NamedTuple):
-    """A line of saves. Each save records its own, and the run's folder keeps the latest."""
+class Lineage(NamedTuple):
+    """The steps that a save has abandoned. Each save records its own, and the newest one holds."""
 
-    rollbacks: int = 0  # how many led to it
-    abandoned: frozenset[str] = frozenset()  # by generation, since a step may be saved again
+    rollbacks: int = 0  # how many times the list has changed
+    abandoned: frozenset[str] = frozenset()
+
+    def abandoning(self, generations: frozenset[str]) -> Lineage:
+        return self if generations == self.abandoned else Lineage(self.rollbacks + 1, generations)
 
 
 class Record(NamedTuple):
@@ -20,25 +29,31 @@ class Record(NamedTuple):
 
     generation: str
     metric: float | None
-    line: Line
+    lineage: Lineage
+    run: str | None  # a name that a step shares with all that led to it; mpirpc 0.1 saved none
 
 
-def latest_line(records: Mapping[int, Record], kept: Line) -> Line:
-    lines = [kept, *(record.line for record in records.values())]
-    latest = max(line.rollbacks for line in lines)
-    lists = [line.abandoned for line in lines if line.rollbacks == latest]
-    return Line(latest, frozenset().union(*lists) & {r.generation for r in records.values()})
+def newest_lineage(
+    records: Mapping[int, Record], kept: Lineage, present: Collection[str]
+) -> Lineage:
+    """Return the lineage that holds, without the generations that are no longer `present`."""
+    lineages = [kept, *(record.lineage for record in records.values())]
+    newest = max(each.rollbacks for each in lineages)
+    lists = [each.abandoned for each in lineages if each.rollbacks == newest]
+    return Lineage(newest, frozenset().union(*lists).intersection(present))
 
 
-def line_from(step: int, records: Mapping[int, Record], latest: Line) -> Line:
-    """The line that goes on from a step. It abandons every save that did not lead to that one."""
-    own = records[step].line
-    abandoned = frozenset(
-        generation
-        for other, (generation, _, line) in records.items()
-        if other > step or line.rollbacks > own.rollbacks or generation in own.abandoned
-    )
-    return latest if abandoned == latest.abandoned else Line(latest.rollbacks + 1, abandoned)
+def leading_to(step: int, records: Mapping[int, Record]) -> dict[int, str]:
+    """Return the generation of a step, and of each earlier step that led to it, by number."""
+    last = records[step]
+    return {
+        number: record.generation
+        for number, record in records.items()
+        if number <= step
+        and record.run == last.run
+        and record.lineage.rollbacks <= last.lineage.rollbacks
+        and record.generation not in last.lineage.abandoned
+    }
 
 
 @dataclass(frozen=True)
@@ -57,24 +72,18 @@ class Retention:
             raise ValueError(f"mode must be 'min' or 'max', not {self.mode!r}")
 
     def by_merit(self, metrics: Mapping[int, float | None]) -> list[int]:
-        """The steps that have a metric, the best first, and of equals the latest."""
+        """Return the steps that have a metric, the best first. Of equals, the latest is first."""
         sign = 1 if self.mode == "min" else -1
         rated = [(sign * m, -step) for step, m in metrics.items() if m is not None]
         return [-step for merit, step in sorted(r for r in rated if not math.isnan(r[0]))]
 
-    def expired(self, good: Mapping[int, float | None], damaged: set[int], saved: int) -> list[int]:
-        """The steps to delete, once step `saved` is committed. `good` gives each one's metric.
-
-        Later steps are another run's, or were skipped as damaged: they neither count nor go.
-        """
+    def expired(self, metrics: Mapping[int, float | None]) -> list[int]:
+        """Return the steps to delete, given the metric of each of the manager's own."""
         if self.keep is None:
             return []
-        recent = sorted(step for step in {*good, saved} if step <= saved)[-self.keep :]
-        best = self.by_merit(good)[: self.keep_best]
+        best = self.by_merit(metrics)[: self.keep_best]
         return [
             step
-            for step in sorted({*good, *damaged})
-            if step < recent[0]
-            and step not in best
-            and not (self.keep_every and step % self.keep_every == 0)
+            for step in sorted(metrics)[: -self.keep]
+            if step not in best and not (self.keep_every and step % self.keep_every == 0)
         ]

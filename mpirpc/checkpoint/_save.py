@@ -1,164 +1,200 @@
-"""Saving: a participant's steps, the leader's order of them, and the public calls."""
+"""Saving: a participant's phases, the leader's order of them, and the public calls."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
-from mpirpc._state import gc_pause
-from mpirpc._state.plan import Cohort, Item, Names, Plan, Planner, difference, trees
-from mpirpc._state.share import Share
-from mpirpc._state.snapshot import Snapshot
+from mpirpc._protocol.step_log import StepLog
+from mpirpc._state import gc_pause, planning
+from mpirpc._state.participants import Participants
+from mpirpc._state.plan import Names, Plan, Planner, trees
+from mpirpc._state.planning import PlanMemory
+from mpirpc._state.snapshot import Share, Snapshot
 from mpirpc._state.staging import Staging
 from mpirpc._state.stateful import LocalState
-from mpirpc._state.steps import Participants
-from mpirpc._state.values import Path, quoted, to_json
+from mpirpc._state.values import Path, encode, quoted, to_json
 from mpirpc.checkpoint import _background
 from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._errors import warn
 from mpirpc.checkpoint._format import commit, manifest, safetensors
 from mpirpc.checkpoint._format.safetensors import PendingWrite, Seal
-from mpirpc.checkpoint._participants import Scope, assemble
-from mpirpc.checkpoint._steps import other_contents
+from mpirpc.checkpoint._run_folder import check_has_no_other_state
+from mpirpc.checkpoint._scope import Scope, assemble
 from mpirpc.errors import CheckpointError
 
 if TYPE_CHECKING:
     from mpirpc.sharding.internal import Members
 
 
-class PlanMemory:
-    """What a manager keeps of its last save, so that one of the same places need not plan again."""
-
-    def __init__(self) -> None:
-        self.plan: Plan | None = None
-        self.token = b""  # the same on the ranks that have the same plan
-        # Only on the leader: a planner, and the outlines that it is for.
-        self.planner: Planner | None = None
-        self.outlines: dict[int, bytes] = {}
-
-
 class Saver(Share):
-    """One participant of a save. Its public methods are the steps, in order."""
+    """One participant of a save. It adds the phases `stage`, `introduce` and `write`."""
+
+    nobody_has = "no rank wrote"
 
     def __init__(self, folder: str, step: int | None, local_state: LocalState) -> None:
-        self.folder = folder
         super().__init__(local_state)
-        self.earlier_error: CheckpointError | None = None
+        self.folder = folder
+        self.earlier_error: CheckpointError | None = None  # of a background save, still unseen
         self.memory = PlanMemory()
         self._step = step
-        self._is_live = True  # the snapshot has the state's own memory
-        # By rank, since a driver that is also an owner stages twice.
+        self._is_live = True  # whether the snapshot has the state's own memory, or a copy
+        # By rank, since a driver that is also an owner is two participants in one process.
         self._staging = Staging(("checkpoint", local_state.rank))
-        self._written: Counter[Path] = Counter()
 
-    def capture(self) -> int | None:
+    def capture(self) -> tuple[Sequence[StepLog], Any]:
         if self.earlier_error:
             raise self.earlier_error
-        self.add_mounts()
+        return super().capture()
+
+    def summary(self) -> int | None:
         return self._step
 
     def stage(self) -> None:
+        """Copy the tensors to the host, so that the state may change while they are written."""
         snapshots = [self.snapshot, self._per_rank]
         self._staging.copy(parts for snapshot in snapshots for parts in snapshot.parts.values())
         for snapshot in snapshots:
             snapshot.release()
         self._is_live = False
 
-    def introduce(self) -> tuple[bytes, bytes]:
+    def introduce(self) -> tuple[bytes, str]:
         return self.outline(), self.memory.token
 
-    def values(self, speakers: Collection[int]) -> dict[Path, Item] | None:
-        """In place of `describe`, where the leader knows the tensors."""
-        items = self.describe(speakers)
-        return items and {path: item for path, item in items.items() if not item.dtype}
+    def write(self, suffix: str, generation: str, plan: Plan | None) -> tuple[dict[int, Seal], int]:
+        """Write this participant's files into the folder whose name has `suffix` added.
 
-    def examine(self, shared: Sequence[Path], speakers: Collection[int]) -> bytes | None:
-        """All take their fingerprints, but only the speakers send them."""
-        self._shared, self._fingerprints = shared, self.fingerprints(shared)
-        return self._fingerprints if self.local_state.rank in speakers else None
-
-    def differences(self, reference: bytes) -> bytes:
-        return difference(self._shared, self.snapshot.items, self._fingerprints, reference)
-
-    def write(self, generation: str, plan: Plan | None) -> tuple[dict[int, Seal], int]:
-        """This participant's files, and how many elements of the plan's tensors they hold.
-
-        Without a plan, it follows the one that it remembers.
+        Without a plan, it follows the one that it remembers. It returns the files' seals, and how
+        many elements of the plan's tensors they hold.
         """
         if plan is not None:
-            self.memory.plan, self.memory.token = plan, generation.encode()
-        plan = self.memory.plan
+            self.memory.plan, self.memory.token = plan, generation
+        plan, folder, rank = self.memory.plan, self.folder + suffix, self.local_state.rank
         assert plan is not None
-        commit.check_visible(self.folder, generation)
+        commit.check_visible(folder, generation)
         files: dict[int, list[PendingWrite]] = defaultdict(list)
         with gc_pause.paused():
-            for path, stored in plan.tensors.items():
-                item = self.snapshot.items.get(path)
-                if item is None or item.shape != stored.shape:  # another rank's copy is saved
-                    continue
-                for cell, file, tensor in self._pieces(path, stored.layout):
-                    files[file].append(
-                        PendingWrite(stored.name, stored.dtype, cell, tensor.detach, self._is_live)
-                    )
-                    self._written[path] += cell.volume
+            for _, stored, cell, file, tensor in self.cells_to_supply(plan):
+                files[file].append(
+                    PendingWrite(stored.name, stored.dtype, cell, tensor.detach, self._is_live)
+                )
+        record = _RankRecordWriter(plan, self.local_state.position)
+        record.add_per_rank(self._per_rank)
+        if self.local_state.collective:
+            record.add_differing(self.snapshot, self.own_differences)
         metadata = {}
-        if self._per_rank.items:
-            document = self._add_per_rank(plan, files[self.local_state.rank])
-            metadata[self.local_state.rank] = {safetensors.PER_RANK: to_json(document)}
+        if record.values or record.keys:
+            files[rank] += record.writes
+            metadata[rank] = {safetensors.PER_RANK: record.to_json()}
         seals = {}
         for file, writes in files.items():
-            target = os.path.join(self.folder, generation, manifest.file_name(file))
+            target = os.path.join(folder, generation, manifest.file_name(file))
             seals[file] = safetensors.write(target, writes, metadata.get(file, {}))
-        return seals, self._written.total()
+        return seals, self.supplied().total()
 
     @property
     def _per_rank(self) -> Snapshot:
         assert self.snapshot.per_rank is not None
         return self.snapshot.per_rank
 
-    def _add_per_rank(self, plan: Plan, writes: list[PendingWrite]) -> dict[str, Any]:
-        """PerRank values go into the rank's own file, so that they do not swell the manifest."""
-        names, tensors = Names(stored.name for stored in plan.tensors.values()), {}
-        named: dict[Path, str] = {}
-        for path, item in self._per_rank.items.items():
-            if item.tied_to is not None:
-                named[path] = named[item.tied_to]
-            elif item.dtype:
-                name = named[path] = names.new(path, f"@{self.local_state.position}")
-                tensors[name] = {"dtype": item.dtype, "shape": item.shape}
-                parts = self._per_rank.parts[path]
-                writes += [
-                    PendingWrite(name, item.dtype, box, tensor.detach) for box, tensor in parts
-                ]
-        nodes = trees(self._per_rank.items, named)
-        values = {name: nodes[path] for path, name in plan.per_rank.items() if path in nodes}
-        return {"values": values, "tensors": tensors}
-
-    def written(self) -> Counter[Path]:
-        return self._written
-
     def close(self) -> None:
+        super().close()
         self._staging.give_back()
 
 
-class Extras(NamedTuple):
-    """What a manager adds to a save."""
+class _RankRecordWriter:
+    """Collects what only one rank has. That goes into its own file, and not into the manifest,
+    which would otherwise grow with the number of ranks."""
 
-    step: int | None = None
-    prepare: Callable[[], Mapping[str, Any]] = dict  # on the leader; gives the manifest's notes
-    after_commit: Callable[[], None] = lambda: None
-    memory: PlanMemory | None = None
-    warnings: Sequence[str] = ()  # which `prepare` may add to
+    def __init__(self, plan: Plan, position: int) -> None:
+        self.values: dict[str, Any] = {}
+        self.keys: dict[int, list[Any]] = {}
+        self.writes: list[PendingWrite] = []
+        self._tensors: dict[str, Any] = {}
+        self._plan, self._position = plan, position
+
+    @functools.cached_property
+    def _names(self) -> Names:
+        return Names(stored.name for _, stored in self._plan.all_tensors())
+
+    def _add_tensor(self, snapshot: Snapshot, path: Path, names: dict[Path, str]) -> str:
+        """Return the name of this rank's copy. `names` has those of the tensors written so far."""
+        item = snapshot.items[path]
+        if (first := item.tied_to or path) not in names:
+            name = names[first] = self._names.new(first, f"@{self._position}")
+            self._tensors[name] = {"dtype": item.dtype, "shape": item.shape}
+            parts = snapshot.parts_at(path)
+            self.writes += [PendingWrite(name, item.dtype, box, it.detach) for box, it in parts]
+        return names[first]
+
+    def add_per_rank(self, snapshot: Snapshot) -> None:
+        written: dict[Path, str] = {}
+        tensors = [path for path, item in snapshot.items.items() if item.dtype]
+        named = {path: self._add_tensor(snapshot, path, written) for path in tensors}
+        self._add_values(trees(snapshot.items, named), self._plan.per_rank)
+
+    def add_differing(self, snapshot: Snapshot, own_differences: Collection[Path]) -> None:
+        """Record this rank's copy of each value that differs, and its keys in uneven containers."""
+        plan, named = self._plan, {}
+        if not (plan.differing or plan.uneven):
+            return
+        items = {  # the parts of a sparse tensor lie up to two levels below it
+            path: item
+            for path, item in snapshot.items.items()
+            if any(place in plan.differing for place in (path, path[:-1], path[:-2]))
+        }
+        written: dict[Path, str] = {}
+        for path, item in items.items():
+            if item.layout is not None and (path, item.layout) in plan.other_copies:
+                named[path] = plan.other_copies[path, item.layout].name
+            elif item.dtype and path in own_differences:
+                named[path] = self._add_tensor(snapshot, path, written)
+            elif item.dtype:
+                named[path] = plan.first_copies[path]
+        names = {path: how.name for path, how in plan.differing.items()}
+        self._add_values(trees(items, named), names)
+        numbers = {path: at for at, path in enumerate(plan.uneven) if path in snapshot.items}
+        self.keys = {number: [] for number in numbers.values()}
+        for path in snapshot.items:
+            if path and path[:-1] in numbers:
+                self.keys[numbers[path[:-1]]].append(encode(path[-1], path))
+
+    def _add_values(self, nodes: Mapping[Path, Any], names: Mapping[Path, str]) -> None:
+        self.values.update((name, nodes[path]) for path, name in names.items() if path in nodes)
+
+    def to_json(self) -> str:
+        return to_json({"values": self.values, "tensors": self._tensors, "keys": self.keys})
+
+
+class Destination:
+    """The folder of a save, and what the leader does around the write. A manager extends this."""
+
+    step: int | None = None  # which all ranks must agree on
+
+    def __init__(self, folder: str | os.PathLike[str], memory: PlanMemory | None = None) -> None:
+        self.folder = commit.absolute(folder)
+        self.memory = memory or PlanMemory()
+        self.warnings: list[str] = []
+
+    def prepare(self) -> tuple[Mapping[str, Any], str]:
+        """Return the manifest's notes, and a suffix for the name of the folder to write to."""
+        check_has_no_other_state(self.folder)
+        return {}, ""
+
+    def commit(self, generation: commit.Generation, data: bytes) -> None:
+        generation.commit(data)
+
+    def delete_old_files(self) -> None:
+        commit.sweep(self.folder)
 
 
 def capture(participants: Participants[Saver]) -> None:
-    steps = participants.each("capture")
+    steps = planning.capture(participants)
     leader = participants.own.local_state.rank
     for rank, step in steps.items():
         if step != steps[leader]:
@@ -167,75 +203,49 @@ def capture(participants: Participants[Saver]) -> None:
             )
 
 
-def make_plan(participants: Participants[Saver]) -> tuple[Planner, dict[int, bytes]]:
-    """The planner, ready to plan, and by rank the token of the plan that each participant knows."""
-    replies, memory = participants.each("introduce"), participants.own.memory
-    outlines = {rank: outline for rank, (outline, _) in replies.items()}
-    alike: dict[bytes, list[int]] = defaultdict(list)
-    for rank, outline in outlines.items():
-        alike[outline].append(rank)
-    speakers = [ranks[0] for ranks in alike.values()]
-    planner = memory.planner if outlines == memory.outlines else None
-    items = participants.each("describe" if planner is None else "values", set(speakers))
-    if planner is None:
-        planner = Planner([Cohort(tuple(ranks), items[ranks[0]]) for ranks in alike.values()])
-        memory.planner, memory.outlines = planner, outlines
-    else:
-        planner.renew([items[rank] for rank in speakers])
-    if planner.shared:
-        fingerprints = participants.each("examine", planner.shared, set(speakers))
-        planner.take_differences(participants.each("differences", planner.reference(fingerprints)))
-    return planner, {rank: token for rank, (_, token) in replies.items()}
-
-
-def write_and_commit(participants: Participants[Saver], extras: Extras) -> list[str]:
-    """The rest of a save, after `capture`. Returns its warnings."""
-    local_state, folder = participants.own.local_state, participants.own.folder
-    planner, tokens = make_plan(participants)
-    plan, tree = planner.plan(local_state.job_size)
-    is_known = plan is participants.own.memory.plan and len(set(tokens.values())) == 1
-    generation = commit.Generation(folder)
-    tensors = {stored.name: stored for stored in plan.tensors.values()}
-    callers, block_bytes = tuple(tokens)[: local_state.callers], safetensors.BLOCK_BYTES
+def write_and_commit(participants: Participants[Saver], destination: Destination) -> list[str]:
+    """Run the rest of a save, after `capture`. Return its warnings."""
+    local_state, memory = participants.own.local_state, participants.own.memory
+    introductions = participants.each("introduce")
+    outlines = {rank: outline for rank, (outline, _) in introductions.items()}
+    planner = planning.make_planner(participants, outlines, memory, keeps_all_buffers=True)
+    plan = planner.plan(local_state.job_size)
+    if plan.differing and not local_state.collective:
+        raise CheckpointError(f"the owners of {quoted(next(iter(plan.differing)))} disagree on it")
+    is_known = plan is memory.plan and len({token for _, token in introductions.values()}) == 1
     optimizers = planner.optimizers()
-    draft = manifest.Manifest(
-        generation.name, block_bytes, callers, {}, tensors, tree, extras.prepare(), optimizers
-    )
+    notes, suffix = destination.prepare()
+    generation = commit.Generation(destination.folder + suffix)
     try:
         generation.begin()
-        reports = participants.each("write", generation.name, None if is_known else plan).values()
-        if sum(count for _, count in reports) != sum(math.prod(t.shape) for t in tensors.values()):
-            raise _unwritten(participants, plan)
-        files = {number: seal for seals, _ in reports for number, seal in seals.items()}
-        data = manifest.to_bytes(draft._replace(files=files))
-        if len(data) > manifest.MAX_BYTES:
+        reports = participants.each("write", suffix, generation.name, None if is_known else plan)
+        planning.check_complete(participants, plan, [count for _, count in reports.values()])
+        contents = manifest.Manifest(
+            generation=generation.name,
+            block_bytes=safetensors.BLOCK_BYTES,
+            ranks=tuple(outlines)[: local_state.callers],
+            files={file: seal for seals, _ in reports.values() for file, seal in seals.items()},
+            tensors={stored.name: stored for _, stored in plan.all_tensors()},
+            tree=planner.tree(),
+            notes=notes,
+            optimizers=optimizers,
+            modules=planner.modules(),
+            differing=plan.differing,
+            uneven=plan.uneven if local_state.collective else [],
+        )
+        if len(data := manifest.to_bytes(contents)) > manifest.MAX_BYTES:
             raise _too_large(planner, len(data))
-        generation.commit(data)
+        destination.commit(generation, data)
     except BaseException:
         generation.abandon()
         raise
-    warnings = [*planner.warnings(), *extras.warnings]
     try:
-        if others := other_contents(folder):
-            warnings.append(
-                f"{folder} is saved, but it also holds {others}. Give a checkpoint its own folder."
-            )
-        commit.sweep(folder)
-        extras.after_commit()
+        destination.delete_old_files()
     except OSError as error:
-        warnings.append(f"{folder} is saved, but older files could not be deleted: {error}")
-    return warnings
-
-
-def _unwritten(participants: Participants[Saver], plan: Plan) -> CheckpointError:
-    written: Counter[Path] = sum(participants.each("written").values(), Counter())
-    short = [
-        quoted(p) for p, stored in plan.tensors.items() if written[p] < math.prod(stored.shape)
-    ]
-    return CheckpointError(
-        f"no rank wrote some shards of {', '.join(short)}. Every rank that holds a shard must take "
-        "part in the save, with the tensor under the same key."
-    )
+        destination.warnings.append(
+            f"{destination.folder} is saved, but older files could not be deleted: {error}"
+        )
+    return destination.warnings
 
 
 def _too_large(planner: Planner, size: int) -> CheckpointError:
@@ -245,46 +255,43 @@ def _too_large(planner: Planner, size: int) -> CheckpointError:
     )
 
 
-def _participants_for(
-    state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras
-) -> Participants[Saver]:
-    make = functools.partial(Saver, commit.absolute(path), extras.step)
+def _participants_for(state: Any, destination: Destination, scope: Scope) -> Participants[Saver]:
+    make = functools.partial(Saver, destination.folder, destination.step)
     earlier_error = _background.unseen_error()
     try:
         participants = assemble(make, state, "checkpoint.save", scope)
     except Exception as error:
         raise error from earlier_error or error.__cause__
     participants.own.earlier_error = earlier_error
-    participants.own.memory = extras.memory or participants.own.memory
+    participants.own.memory = destination.memory
     return participants
 
 
-def save_now(state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras) -> None:
+def save_now(state: Any, destination: Destination, scope: Scope) -> None:
     def direct(participants: Participants[Saver]) -> list[str]:
         capture(participants)
-        return write_and_commit(participants, extras)
+        return write_and_commit(participants, destination)
 
-    participants = _participants_for(state, path, scope, extras)
+    participants = _participants_for(state, destination, scope)
     with contextlib.closing(participants), gc_pause.allowed():
         warnings = participants.run(direct)
     warn(warnings)
 
 
-def save_later(
-    state: Any, path: str | os.PathLike[str], scope: Scope, extras: Extras
-) -> SaveFuture:
+def save_later(state: Any, destination: Destination, scope: Scope) -> SaveFuture:
     def stage(participants: Participants[Saver]) -> None:
         capture(participants)
         participants.each("stage")
 
     def finish() -> None:
         with contextlib.closing(participants):
-            warnings = participants.run(functools.partial(write_and_commit, extras=extras))
+            warnings = participants.run(lambda _: write_and_commit(participants, destination))
         warn(warnings)
 
-    participants = _participants_for(state, path, scope, extras)
+    participants = _participants_for(state, destination, scope)
     try:
         participants.run(stage)
+        participants.own.resume_steps()
         return _background.start(finish)
     except BaseException:
         participants.close()
@@ -313,13 +320,13 @@ def save(
         timeout: Seconds for each wait for other ranks; None for no limit.
 
     Raises:
-        CheckpointError: A value cannot be stored, a file cannot be written, or an earlier
-            `async_save` failed unseen.
+        CheckpointError: A value cannot be stored, a file cannot be written, the folder holds
+            another kind of state, or an earlier `async_save` failed unseen.
         DeadlineError, WorkerLostError: A rank did not take part in time, or has gone.
         ValueError: `path` is empty or a URL, or `comm` is invalid or given without `collective`.
         TypeError: `path` is not a path.
     """
-    save_now(state, path, Scope(collective, comm, timeout), Extras())
+    save_now(state, Destination(path), Scope(collective, comm, timeout))
 
 
 def async_save(
@@ -342,4 +349,4 @@ def async_save(
     Raises:
         Exception: As in `save`, until the state is copied.
     """
-    return save_later(state, path, Scope(collective, comm, timeout), Extras())
+    return save_later(state, Destination(path), Scope(collective, comm, timeout))

@@ -16,8 +16,8 @@ import torch
 from mpirpc._memory import quarantine, views
 from mpirpc._memory.views import DTYPES
 from mpirpc._mpi.teams.team import Team
+from mpirpc._state.participants import TeamBroken
 from mpirpc._state.source import Read, Source
-from mpirpc._state.steps import TeamBroken
 from mpirpc._state.tensors import convert
 from mpirpc.checkpoint._format.safetensors import DataFile
 from mpirpc.sharding.internal import Box, boxes_between, cells_in
@@ -107,7 +107,7 @@ class SharedReads:
                 for turn in range(max(map(len, self._stretches))):
                     every = zip(self._readers, self._stretches, self._scratch, strict=True)
                     self._round([(r, s[turn], scratch) for r, s, scratch in every if turn < len(s)])
-        except Exception as error:
+        except BaseException as error:
             raise TeamBroken from error
         if self._error is not None:
             raise self._error

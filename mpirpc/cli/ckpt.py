@@ -74,7 +74,7 @@ def _size(text: str) -> int:
 
 
 def _printable(text: str) -> str:
-    """Keys are data: they must not move the cursor, or forge a line."""
+    """Escape control characters, so that a key cannot move the cursor or forge a line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -83,7 +83,7 @@ def _say(text: str) -> None:
 
 
 def _progress(total: int) -> tqdm:
-    """A bar, if this is a terminal and the work takes a while."""
+    """Return a bar that shows only on a terminal, and only if the work takes a while."""
     return tqdm(
         total=total,
         unit="B",
@@ -99,7 +99,7 @@ def _totals(source: Source) -> tuple[int, str]:
 
     nbytes = internal.nbytes(source.tensors.values())
     count = len(source.tensors)
-    return nbytes, f"{count:,} tensor{'s' * (count != 1)}, {nbytes:,} bytes"
+    return nbytes, f"{count:,} {'tensor' if count == 1 else 'tensors'}, {nbytes:,} bytes"
 
 
 def _inspect(source: Source, options: argparse.Namespace) -> int:
@@ -134,15 +134,32 @@ def _export(source: Source, options: argparse.Namespace) -> int:
 
     output = internal.absolute(options.output)
     is_file = options.output.endswith(_FILES)
+    folder = os.path.dirname(output) if is_file else output
+    is_for_loader = not is_file or os.path.basename(output) == "model.safetensors"
+    # A key that names a wrapper, such as model.module, is found only among the saved names.
+    trees = internal.with_plain_names(source, source.tree), source.tree
+    found = (internal.subtree(each, options.key) for each in trees)
+    if (tree := next((each for each in found if each is not None), None)) is None:
+        raise CheckpointError(f"no key {options.key!r}; `mpirpc ckpt inspect` lists them")
     if not is_file:
         internal.check_is_not_ours(output)
-    old = [""] * os.path.lexists(output) if is_file else internal.exported_files(output)
-    if old and not options.force:
-        name = options.output if is_file else os.path.join(options.output, old[0])
+    has_config, wrong_names = os.path.exists(os.path.join(folder, "config.json")), ""
+    if is_for_loader:
+        internal.check_suits_loader(folder, tree)
+        if prefix := internal.key_of_model(tree):
+            key = f"{options.key}.{prefix}" if options.key else prefix
+            wrong_names = (
+                f"the exported names start with {prefix + '.'!r}, so from_pretrained may match "
+                f"none and leave the model's weights random. To export the model alone, pass --key "
+                f"{shlex.quote(key)} --force"
+            )
+    if wrong_names and has_config:
+        raise CheckpointError(wrong_names)
+    if is_file and os.path.lexists(output) and not options.force:
+        raise CheckpointError(f"{options.output} exists; pass --force to replace it")
+    if not is_file and not options.force and (old := internal.exported_files(output)):
+        name = os.path.join(options.output, old[0])
         raise CheckpointError(f"{name} exists; pass --force to replace it")
-    tree = internal.subtree(source.tree, options.key)
-    if tree is None:
-        raise CheckpointError(f"no key {options.key!r}; `mpirpc ckpt inspect` lists them")
     with _progress(internal.tree_nbytes(tree)) as bar:
         if is_file:
             left_out = internal.export(source, tree, output, bar.update)
@@ -152,15 +169,8 @@ def _export(source: Source, options: argparse.Namespace) -> int:
     if left_out:
         _say(f"left out, since safetensors holds only tensors: {', '.join(left_out)}")
     _say(f"wrote {options.output}")
-    is_models = not is_file or os.path.basename(output) == "model.safetensors"
-    if is_models and (prefix := internal.key_of_model(tree)):
-        key = f"{options.key}.{prefix}" if options.key else prefix
-        warning = (
-            f"mpirpc ckpt: warning: names there start with {prefix + '.'!r}, so from_pretrained "
-            "may match none and leave the model's weights random. To export the model alone, "
-            f"pass --key {shlex.quote(key)} --force"
-        )
-        print(_printable(warning), file=sys.stderr)
-    if not (is_file or os.path.exists(os.path.join(output, "config.json"))):
+    if wrong_names:
+        print(_printable(f"mpirpc ckpt: warning: {wrong_names}"), file=sys.stderr)
+    if not (is_file or has_config):
         _say("from_pretrained also needs the model's config.json there")
     return 0

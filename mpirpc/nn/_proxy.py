@@ -1,8 +1,16 @@
-"""What all modules with remote parameters share: state dicts, refusals and pickling."""
+"""What all modules with remote parameters share: state dicts, refusals and pickling.
+
+torch builds a parent's state dict by visiting its children one by one, and shows each child only
+its own entry of the metadata. Neither suits a remote child: trainers could step between two visits,
+and the layers inside it would not learn the versions under which they were saved. torch has no hook
+that a child can set on its ancestors. So once a remote module exists, `Module.state_dict` and
+`Module.load_state_dict` are wrapped, and the outermost call prepares what the children need.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -10,11 +18,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from mpirpc._state import remote
+from mpirpc._parameters import pauses
+from mpirpc._state import modules, remote
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import is_encoding
-
-_SUBTREE = "mpirpc_subtree"  # a child is shown only its own entry of a state dict's metadata
 
 State = tuple[dict[str, Any], dict[str, Any]]  # a state dict, and its metadata
 
@@ -25,14 +32,18 @@ class LoadResult(NamedTuple):
     errors: list[str]
 
 
+# Inside a `state_dict`: the states of the remote modules, by their ids.
 _fetched: ContextVar[dict[int, State] | None] = ContextVar("mpirpc.fetched", default=None)
+# Inside a `load_state_dict`: the metadata of the whole state dict.
+_metadata: ContextVar[Any] = ContextVar("mpirpc.metadata", default=None)
+# Inside `loads_put_off`: the loads of the remote modules, which are yet to be sent.
 _put_off: ContextVar[list[Callable[[], list[str]]] | None] = ContextVar(
     "mpirpc.loads", default=None
 )
 
 
 def _refused(name: str) -> Any:
-    """In place of an inherited method that would leave the remote module as it is, silently."""
+    """Return a replacement for an inherited method that would silently skip the remote module."""
 
     def refuse(self: RemoteChild, *args: Any, **kwargs: Any) -> NoReturn:
         """Refuse, since this would not reach the remote parameters.
@@ -57,6 +68,10 @@ class RemoteChild(torch.nn.Module):
 
     _instead: str  # what to do in place of those
     _own_attributes: set[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        _wrap_module_methods()
+        return super().__new__(cls)
 
     def _location(self) -> str:
         raise NotImplementedError
@@ -96,11 +111,8 @@ class RemoteChild(torch.nn.Module):
             return
         state, metadata = (_fetched.get() or {}).get(id(self)) or self._fetch_state()
         destination.update((prefix + key, value) for key, value in state.items())
-        if metadata and hasattr(destination, "_metadata"):
-            destination._metadata.update(
-                (prefix + key, entry) for key, entry in metadata.items() if key
-            )
-            destination._metadata[prefix[:-1]] = {**metadata.get("", {}), _SUBTREE: metadata}
+        if (whole := modules.metadata_of(destination)) is not None:
+            whole.update(((prefix + name).removesuffix("."), it) for name, it in metadata.items())
 
     def _load_from_state_dict(
         self,
@@ -115,8 +127,9 @@ class RemoteChild(torch.nn.Module):
         if remote.is_left_out():
             return
         state = {key[len(prefix) :]: v for key, v in state_dict.items() if key.startswith(prefix)}
-        whole = getattr(state_dict, "_metadata", None)  # only the root module is shown it
-        metadata = local_metadata.get(_SUBTREE, whole or {"": local_metadata})
+        whole = (_metadata.get() or {}).items()
+        metadata = {name[len(prefix) :]: it for name, it in whole if name.startswith(prefix)}
+        metadata[""] = local_metadata
         assign = local_metadata.get("assign_to_params_buffers", False)
 
         def load() -> list[str]:
@@ -146,24 +159,69 @@ class RemoteChild(torch.nn.Module):
             )
 
 
+@functools.cache
+def _wrap_module_methods() -> None:
+    state_dict, load_state_dict = torch.nn.Module.state_dict, torch.nn.Module.load_state_dict
+
+    @functools.wraps(state_dict)
+    def at_one_step(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if _fetched.get() is not None or remote.is_left_out():
+            return state_dict(self, *args, **kwargs)
+        with states_fetched(self) as changing:
+            state = state_dict(self, *args, **kwargs)
+            if changing and not kwargs.get("keep_vars"):
+                _replace_by_copies(state, changing)
+            return state
+
+    @functools.wraps(load_state_dict)
+    def with_metadata(self: torch.nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        token = _metadata.set(modules.metadata_of(state_dict))
+        try:
+            return load_state_dict(self, state_dict, *args, **kwargs)
+        finally:
+            _metadata.reset(token)
+
+    torch.nn.Module.state_dict = at_one_step  # type: ignore[method-assign]
+    torch.nn.Module.load_state_dict = with_metadata  # type: ignore[method-assign]
+
+
+def _replace_by_copies(state: dict[str, Any], parameters: list[torch.Tensor]) -> None:
+    """A state dict shares a local layer's memory, and so would move on while the rest did not."""
+    addresses = {each.data_ptr() for each in parameters if each.layout is torch.strided}
+    copies: dict[int, torch.Tensor] = {}  # so that tied weights stay tied
+    for key, value in state.items():
+        is_dense = type(value) is torch.Tensor and value.layout is torch.strided
+        if is_dense and value.numel() and (address := value.data_ptr()) in addresses:
+            if address not in copies or copies[address].shape != value.shape:
+                copies[address] = value.clone()
+            state[key] = copies[address]
+
+
 # An owner holds `update_lock` while it copies or loads a module, and must then wait for no call.
-# So the proxies inside that module make theirs before or after.
+# So the remote modules inside that module make their calls before, or after.
 
 
 @contextlib.contextmanager
-def states_fetched(module: torch.nn.Module) -> Iterator[None]:
-    """Fetch the states of the proxies in a module now, for a `state_dict` in the block."""
-    proxies = [each for each in module.modules() if isinstance(each, RemoteChild)]
-    token = _fetched.set({id(proxy): proxy._fetch_state() for proxy in proxies})
-    try:
-        yield
-    finally:
-        _fetched.reset(token)
+def states_fetched(module: torch.nn.Module) -> Iterator[list[torch.Tensor]]:
+    """Fetch the states of the remote modules in a module now, for a `state_dict` in the block.
+
+    No optimizer steps the module until the block ends. It gets the local parameters that other
+    trainers may step afterwards.
+    """
+    children = [each for each in modules.modules_in(module) if isinstance(each, RemoteChild)]
+    with contextlib.ExitStack() as stack:
+        changing = []
+        tensors, rrefs = pauses.contents_of(module) if children else ([], [])
+        if len(rrefs) + bool(tensors) > 1:  # one owner alone keeps its own steps out of its copy
+            changing = stack.enter_context(pauses.at_one_step(tensors, rrefs)).stepped_by_others()
+        token = _fetched.set({id(child): child._fetch_state() for child in children})
+        stack.callback(_fetched.reset, token)
+        yield changing
 
 
 @contextlib.contextmanager
 def loads_put_off() -> Iterator[list[Callable[[], list[str]]]]:
-    """Collects the proxies' parts of a `load_state_dict`. Each returns its error messages."""
+    """Collect the remote parts of a `load_state_dict`, to send later. Each returns its errors."""
     loads: list[Callable[[], list[str]]] = []
     token = _put_off.set(loads)
     try:
@@ -173,7 +231,7 @@ def loads_put_off() -> Iterator[list[Callable[[], list[str]]]]:
 
 
 def parse_place(remote_device: str) -> tuple[str | int, str | None]:
-    """The worker in "worker1/cpu" or "rank:1/cuda:0", and the device if it names one."""
+    """Return the worker in "worker1/cpu" or "rank:1/cuda:0", and the device if it names one."""
     worker, slash, device = str(remote_device).partition("/")
     kind, _, number = worker.partition(":")
     if not worker or "/" in device or (kind == "rank" and number and not number.isdecimal()):

@@ -15,12 +15,12 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from mpirpc import RRef
-from mpirpc._parameters.updates import updating
+from mpirpc._parameters.updates import ModuleLock, updating
 from mpirpc._parameters.versions import update_lock
+from mpirpc._state.modules import tensors_in
 from mpirpc.autograd.internal import current_context
 from mpirpc.nn._proxy import LoadResult, State, loads_put_off, states_fetched
-from mpirpc.nn._torch_private import base_of, tensors_in
-from mpirpc.nn._turns import Turn
+from mpirpc.nn._torch_private import base_of
 
 # Grad mode, inference mode, and each kind of device under autocast with its dtype.
 Modes = tuple[bool, bool, list[tuple[str, torch.dtype]]]
@@ -75,7 +75,7 @@ def forward(
     module = rref.local_value()
     if kwargs or device != "cpu" or not all(map(_is_on_cpu, args)):  # saves a walk over them
         args, kwargs = _moved((args, kwargs), device)
-    with Turn(module):
+    with ModuleLock(module):
         if modes is None:
             return _apart_from(module, module(*args, **kwargs))
         with contextlib.ExitStack() as stack:
@@ -93,7 +93,7 @@ def train(rref: RRef[torch.nn.Module], mode: bool) -> None:
 
 def state_of(rref: RRef[torch.nn.Module]) -> State:
     module = rref.local_value()
-    with Turn(module), states_fetched(module), update_lock:
+    with ModuleLock(module), states_fetched(module), update_lock:
         state = module.state_dict()
         return _apart_from(module, dict(state)), dict(getattr(state, "_metadata", {}))
 
@@ -104,7 +104,7 @@ def load(
     module = rref.local_value()
     state: Any = OrderedDict(_moved(values, assign_on) if assign_on else values)
     state._metadata = metadata
-    with Turn(module, is_load=True):
+    with ModuleLock(module, is_load=True):
         result = LoadResult([], [], [])
         with loads_put_off() as loads, updating(tensors_in(module)):
             try:

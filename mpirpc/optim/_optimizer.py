@@ -13,12 +13,14 @@ import torch
 
 import mpirpc
 from mpirpc import RRef
+from mpirpc._parameters import pauses
 from mpirpc._public import exported_by
 from mpirpc._state.remote import Chunk, OptimizerPart, group_sizes
 from mpirpc.autograd.internal import inside
+from mpirpc.errors import MpirpcError
 from mpirpc.optim import _owner, _torch_private
 from mpirpc.optim._owner import ParamGroup, Recipe, numbered, settings_of, without_parameters
-from mpirpc.rpc.internal import call_each
+from mpirpc.rpc.internal import call_each, error_of
 
 
 @exported_by("mpirpc.optim")
@@ -67,7 +69,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 "DistributedOptimizer takes a class, such as torch.optim.SGD, not an optimizer: "
                 "each owner builds its own"
             )
-        self._recipe = Recipe(optimizer_class, args, kwargs, concurrent)
+        self._recipe = Recipe(optimizer_class, args, kwargs, concurrent, _owner.new_token())
         self._parts: list[OptimizerPart] = []
         self.param_groups = []
         self.state = defaultdict(dict)  # stays empty: the owners have it
@@ -145,8 +147,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
             unscale = functools.partial(unscale_gradients, self, context_id)
             if _torch_private.has_overflowed(grad_scaler, self, unscale):
                 return
-        with inside(context_id):
-            changes = self._on_owners(_owner.step, settings_of(self))
+        owners = [part.optimizer.owner().id for part in self._parts]
+        step = pauses.new_step(self._recipe.name, owners)
+        try:
+            with inside(context_id):
+                changes = self._on_owners(_owner.step, settings_of(self), step)
+        except BaseException:
+            for owner, part in zip(owners, self._parts, strict=True):
+                with contextlib.suppress(MpirpcError):  # the step's own error is the one to report
+                    call = mpirpc.rpc_async(owner, _owner.give_up, (part.optimizer, step))
+                    call.add_done_callback(error_of)
+            raise
         # Some optimizers keep a count or an estimate in their groups.
         for changed in filter(None, changes):
             for group, values in zip(self.param_groups, changed, strict=True):
@@ -178,17 +189,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
 
     def state_dict(self) -> dict[str, Any]:
-        """Fetch the state from the owners.
+        """Return a copy of the owners' state, as the same optimizer in one process would give it.
 
-        Returns:
-            A copy, as the same optimizer in one process would give it.
+        It is the state of one step, even while trainers are stepping.
 
         Raises:
-            MpirpcError: Only some owners of a table have taken its first step.
+            MpirpcError: The last step failed on some owners, and others took it.
         """
+        with pauses.at_one_step([], [part.optimizer for part in self._parts]):
+            replies = self._on_owners(_owner.state_of)
         state: dict[int, Any] = {}
         tables: dict[int, dict[Chunk, Any]] = defaultdict(dict)
-        for part, entries in zip(self._parts, self._on_owners(_owner.state_of), strict=True):
+        for part, entries in zip(self._parts, replies, strict=True):
             numbers = part.numbers
             for at, entry in entries.items():
                 if at in part.chunks:
@@ -234,6 +246,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return list(self._parts)
 
     def __reduce__(self) -> Any:
+        for part in self._parts:
+            if part.optimizer.is_owner():
+                pauses.note_sent(part.optimizer.local_value())
         names = ("_recipe", "_parts", "defaults", "param_groups", "state")
         return _rebuild, (type(self), {name: getattr(self, name) for name in names})
 
@@ -329,12 +344,12 @@ def _number(
 
 
 def _joined(entries: dict[Chunk, dict[str, Any]]) -> dict[str, Any]:
-    """A table's state, from that of its chunks."""
+    """Return a table's state, from that of its chunks."""
     first, *_ = chunks = sorted(entries)
     if len(chunks) < len(first.places):
         raise mpirpc.MpirpcError(
             "only some owners of a RemoteEmbedding have taken its first step, so its optimizer "
-            "has no state for the whole table yet. Call state_dict() between steps."
+            "has no state for the whole table."
         )
     return {
         name: torch.cat([entries[c][name] for c in chunks]) if first.is_by_row(value) else value
@@ -343,7 +358,7 @@ def _joined(entries: dict[Chunk, dict[str, Any]]) -> dict[str, Any]:
 
 
 def _rows_of(entry: dict[str, Any], chunk: Chunk) -> dict[str, Any]:
-    """A chunk's state, from that of its table."""
+    """Return a chunk's state, from that of its table."""
 
     def cut(value: torch.Tensor) -> torch.Tensor:
         if value.shape[:1] != (chunk.table_rows,):

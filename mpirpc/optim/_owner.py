@@ -15,8 +15,9 @@ import torch
 from torch.optim import Optimizer
 
 from mpirpc import RRef
-from mpirpc._parameters import versions
-from mpirpc._parameters.updates import updating
+from mpirpc._parameters import pauses, versions
+from mpirpc._parameters.updates import outside_pauses, updating
+from mpirpc._protocol.step_log import Step
 from mpirpc._state.remote import Chunk, chunk_of
 from mpirpc.autograd.internal import Guard, current_context, grad_lock
 from mpirpc.errors import MpirpcError
@@ -26,8 +27,6 @@ ParamGroup = dict[str, Any]
 _PARAMETER_KEYS = ("params", "param_names")
 _COUPLE_ROWS = (torch.optim.Adafactor, torch.optim.Muon)
 _last_added: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
-
-
 _guards: weakref.WeakKeyDictionary[Optimizer, Guard] = weakref.WeakKeyDictionary()
 
 
@@ -36,6 +35,7 @@ class Recipe(NamedTuple):
     args: Sequence[object]
     kwargs: dict[str, object]
     concurrent: bool
+    name: str  # which all copies of the DistributedOptimizer share
 
 
 class Added(NamedTuple):
@@ -62,7 +62,7 @@ def numbered(settings: list[ParamGroup], sizes: list[int]) -> list[ParamGroup]:
 
 
 def new_token() -> str:
-    """Names one `add_groups`, so that only the owners where it worked undo it."""
+    """Return a unique name, as for one `add_groups`, which only the owners where it worked undo."""
     return uuid.uuid4().hex
 
 
@@ -87,11 +87,13 @@ def add_groups(
             parameters if is_plain else every, *recipe.args, **recipe.kwargs
         )
         _check_rows(optimizer, chunks)
+        with outside_pauses(parameters):  # a pause that has begun would not know this optimizer
+            pauses.start_log(optimizer, recipe.name)
         rref = RRef(optimizer)
     else:
         optimizer, (group,) = rref.local_value(), groups
         _check_rows(optimizer, chunks)
-        with grad_lock:
+        with outside_pauses(parameters):
             _check_groups(optimizer, earlier)
             optimizer.add_param_group(group)
             _last_added[optimizer] = token
@@ -135,10 +137,10 @@ def _context_gradients() -> dict[torch.Tensor, torch.Tensor]:
     return context.gradients
 
 
-def step(rref: RRef[Optimizer], settings: list[ParamGroup]) -> list[ParamGroup] | None:
-    """Returns the settings that the step has changed, if any."""
+def step(rref: RRef[Optimizer], settings: list[ParamGroup], which: Step) -> list[ParamGroup] | None:
+    """Step on the context's gradients. Return the settings that the step has changed, or None."""
     optimizer, gradients = rref.local_value(), _context_gradients()
-    with updating([p for p in _parameters_of(optimizer.param_groups) if p in gradients]):
+    with updating([p for p in _parameters_of(optimizer.param_groups) if p in gradients], which):
         _check_groups(optimizer, settings)
         for group, values in zip(optimizer.param_groups, settings, strict=True):
             group.update(values)
@@ -152,11 +154,17 @@ def step(rref: RRef[Optimizer], settings: list[ParamGroup]) -> list[ParamGroup] 
         finally:
             for parameter, grad in zip(parameters, own, strict=True):
                 parameter.grad = grad
+        pauses.record(optimizer, which, is_taken=True)
         changes = [
             {k: v for k, v in after.items() if v is not before.get(k) and k not in _PARAMETER_KEYS}
             for before, after in zip(settings, optimizer.param_groups, strict=True)
         ]
     return changes if any(changes) else None
+
+
+def give_up(rref: RRef[Optimizer], which: Step) -> None:
+    """A step has raised on its trainer. If it was not taken here, no reader should wait for it."""
+    pauses.record(rref.local_value(), which, is_taken=False)
 
 
 def _gradients(rrefs: Sequence[RRef[Optimizer]]) -> list[torch.Tensor]:
@@ -181,7 +189,7 @@ def scale(rrefs: Sequence[RRef[Optimizer]], factor: float) -> None:
 
 
 def unscale(rref: RRef[Optimizer], factor: float) -> bool:
-    """True if a gradient has an infinity or a NaN."""
+    """Multiply the gradients by `factor`. Return whether one has an infinity or a NaN."""
     gradients = _gradients([rref])
     if any(gradient.dtype is torch.float16 for gradient in gradients):
         raise ValueError("Attempting to unscale FP16 gradients. Keep the parameters in float32.")
@@ -190,7 +198,7 @@ def unscale(rref: RRef[Optimizer], factor: float) -> bool:
 
 
 def state_of(rref: RRef[Optimizer]) -> dict[int, Any]:
-    with grad_lock:  # and copied, since the next step may come before the reply has left
+    with grad_lock:  # a copy, since the next step may come before the reply has left
         return copy.deepcopy(rref.local_value().state_dict()["state"])
 
 

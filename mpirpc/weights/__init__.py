@@ -1,8 +1,8 @@
 """Live weights: trainers publish versions of a state, and replicas fetch them, cut their own way.
 
-`_publisher` and `_subscriber` hold the two sides' steps, which `_rounds` runs on all ranks of one
-side. `_shelf` answers readers on a publishing rank. `_source` shows a version as a checkpoint whose
-files are ranks, and `_receiving` moves its pieces.
+`_publisher` and `_subscriber` hold the phases of the two sides, and `_side` the team of either.
+`_store` keeps the versions on a publishing rank, and answers readers. `_source` shows a version as
+a saved state whose files are ranks, and moves its pieces. `_filled` tells whether a state is stale.
 """
 
 from mpirpc._state.tensors import Region

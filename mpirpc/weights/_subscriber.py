@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 import operator
 import threading
 import time
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,18 +19,19 @@ from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol.versions import Reader
 from mpirpc._public import exported_by
-from mpirpc._state import gc_pause
+from mpirpc._state import in_use
 from mpirpc._state.match import Match
-from mpirpc._state.source import Read, leaves
-from mpirpc._state.values import dotted
-from mpirpc._text import FEW, log, name_ranks
+from mpirpc._state.mismatch import Findings, Mismatches
+from mpirpc._state.participants import Participants, agreed
+from mpirpc._state.source import Read
+from mpirpc._text import log
 from mpirpc.errors import DeadlineError, MpirpcError, StateMismatchError
 from mpirpc.rpc.internal import Worker, error_of
-from mpirpc.weights import _receiving, _shelf, _source
-from mpirpc.weights._receiving import Received, Relay
-from mpirpc.weights._rounds import Rounds
-from mpirpc.weights._shelf import Absent, Edition, Held, Outline, Shelf
-from mpirpc.weights._source import PieceBatch, Version, Wants
+from mpirpc.weights import _source, _store
+from mpirpc.weights._filled import imprint
+from mpirpc.weights._side import Side
+from mpirpc.weights._source import PieceBatch, Received, Relay, Version, Wants
+from mpirpc.weights._store import Absent, Held, Outline, VersionInfo, VersionStore
 
 _POLL_SECONDS = 1.0  # how long a publisher's handler waits for a version
 _UNKNOWN_SECONDS = 30.0  # a name that is unknown for so long draws a warning
@@ -41,18 +39,75 @@ _UNKNOWN_SECONDS = 30.0  # a name that is unknown for so long draws a warning
 _numbers = itertools.count()
 
 
-class _Findings(NamedTuple):
-    unclaimed: int  # a bit for each published leaf
-    missing: list[str]
-    mismatched: list[str]
-    wants: bytes  # a digest
+class _Batches(NamedTuple):
+    """The calls that bring this rank's pieces. They serve every version that has this `token`."""
 
-
-class _Planned(NamedTuple):
     token: str
     wants: Wants
     batches: list[PieceBatch]
-    digest: bytes
+    digest: bytes  # of the wants
+
+
+class _LeftOut(NamedTuple):
+    missing: list[str]
+    unexpected: list[str]
+    sentence: str
+
+
+class _Fetch:
+    """One rank's part in one `fetch`. Its public methods are the phases."""
+
+    version: Version
+    batches: _Batches
+    received: Received | None = None
+
+    def __init__(self, subscriber: Subscriber, state: Any, at_least: int | None) -> None:
+        self.local_state = subscriber._side.local_state(state)
+        self.held: Held | None = None  # the version that the state holds
+        self._subscriber, self._state, self._at_least = subscriber, state, at_least
+
+    def ask(self) -> tuple[int | None, Held | None, str]:
+        """Return the least version to wait for, the one held, and the known outline's token."""
+        subscriber = self._subscriber
+        with subscriber._applying:
+            if subscriber._held is not None and subscriber._imprint == imprint(self._state):
+                self.held = subscriber._held
+        at_least = None if self._at_least is None else operator.index(self._at_least)
+        return at_least, self.held, subscriber._outline[0] if subscriber._outline else ""
+
+    def match(self, info: VersionInfo) -> tuple[Findings, bytes]:
+        """Match the state against a version. Also return a digest of the pieces that it wants."""
+        subscriber, side = self._subscriber, self._subscriber._side
+        self._deadline = time.monotonic() + side.timeout
+        if info.outline is not None:
+            subscriber._outline = info.token, info.outline
+        assert subscriber._outline is not None
+        self.version = Version(subscriber._name, info, subscriber._outline[1], side.rpc_timeout)
+        match = Match(self.version, self.local_state)
+        match.run()
+        wants, known = _source.wants_of(match.reads), subscriber._batches
+        if known is None or known[:2] != (info.token, wants):
+            digest = xxhash.xxh3_128_digest(repr(wants).encode(errors="backslashreplace"))
+            batches = _source.batches(self.version.outline, wants, side.position / len(side.ranks))
+            subscriber._batches = known = _Batches(info.token, wants, batches, digest)
+        self.batches = known
+        contents = info.token, info.version, known.digest
+        self.received = subscriber._received = Received(contents, len(known.batches))
+        _source.kept[subscriber._reader] = self.received
+        findings = Findings.of(match)
+        findings.mismatched.extend(_overlaps(match.reads))
+        return findings, known.digest
+
+    def receive(self, relay: Reader | None) -> None:
+        assert self.received is not None
+        via = relay and Relay(relay, relay.workers[self.local_state.position])
+        name, slot = self.version.path, self.version.info.slot
+        _source.receive(self.received, name, slot, self.batches.batches, via, self._deadline)
+        self.version.is_fetched = True
+
+    def close(self) -> None:
+        if self.received is not None:
+            self.received.finish()
 
 
 @exported_by("mpirpc.weights")
@@ -63,7 +118,8 @@ class Subscriber:
         source: The first publishing worker's name, id or `WorkerInfo`.
         name: The publisher's name.
         comm: The replica's ranks: an mpi4py communicator, a process group or a list of ranks.
-        strict: If False, keys that only one side has are left out. A wrong shape is still an error.
+        strict: If False, keys that only one side has are left out, and a warning names them. A
+            wrong shape is still an error.
         timeout: Seconds for each wait, for a version, the other ranks or the data; None for no
             limit.
 
@@ -83,22 +139,21 @@ class Subscriber:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> None:
         self._source, self._name, self._strict = mpirpc.get_worker_info(source), name, strict
-        self._rounds = rounds = Rounds(f"a subscriber to {name!r}", comm, timeout)
+        self._side = side = Side(f"a subscriber to {name!r}", comm, timeout)
+        self._applying = threading.Lock()  # guards the next three
         self._held: Held | None = None
-        self._module: Callable[[], object] = type(None)  # the state last applied to, if a module
+        self._imprint: object = None  # of the state that got that version, just afterwards
+        self._applied = -1  # the number of the fetch that brought it
         self._fetches = itertools.count()
-        self._applied = -1  # the number of that fetch
-        self._outline: tuple[str, Outline] | None = None
-        self._planned: _Planned | None = None
-        self._received: Received | None = None
-        self._applying = threading.Lock()
+        self._outline: tuple[str, Outline] | None = None  # with its token
+        self._batches: _Batches | None = None
+        self._received: Received | None = None  # kept for later replicas
+        self._left_out = ""  # what the last warning said
         self._warn_at = time.monotonic() + _UNKNOWN_SECONDS
-
-        def agree(claims: list[tuple[object, ...]]) -> Reader:
-            rounds.agreed("source, name and strict", claims)
-            return Reader(tuple(rounds.workers), next(_numbers))
-
-        self._reader = rounds.run(lambda: (self._source.name, name, strict), agree)
+        claims = side.allgather(((self._source.name, name, strict), next(_numbers)))
+        by_rank = zip(side.ranks, claims, strict=True)
+        agreed("source, name and strict", {rank: claim for rank, (claim, _) in by_rank})
+        self._reader = Reader(tuple(side.workers), claims[0][1])
 
     @property
     def version(self) -> int | None:
@@ -112,14 +167,16 @@ class Subscriber:
             state, at_least: As in `fetch`.
 
         Returns:
-            The version now held, or None if there is none yet.
+            The version that this state now holds, or None if it holds none.
 
         Raises:
             Exception: As in `fetch` and `Update.apply`.
         """
-        if (update := self.fetch(state, at_least)) is not None:
-            update.apply()
-        return self.version
+        update, held = self._fetch(state, at_least)
+        if update is None:
+            return held.version if held else None
+        update.apply()
+        return update.version
 
     def fetch(self, state: Any, at_least: int | None = None) -> Update | None:
         """Bring this rank's part of the newest version into spare memory, and change nothing.
@@ -131,7 +188,7 @@ class Subscriber:
             at_least: First wait for this version or a later one. Without it there is no such wait.
 
         Returns:
-            The update, or None if nothing is newer than `version` or there is no publisher yet.
+            The update. None if the state holds the newest version, or none is on offer.
 
         Raises:
             StateMismatchError: Keys or shapes differ from those published.
@@ -141,73 +198,63 @@ class Subscriber:
             MpirpcError: The publisher was closed before `at_least`, or an earlier call was cut
                 short.
         """
-        with self._rounds.alone(Subscriber.fetch):
-            pinned: list[int] = []
-            try:
-                return self._fetch(state, at_least, pinned)
-            finally:
-                if pinned:
-                    with contextlib.suppress(MpirpcError):
-                        arguments = (self._name, Shelf.release, self._reader, pinned[0])
-                        future = mpirpc.rpc_async(self._source, _shelf.on_shelf, arguments)
-                        future.add_done_callback(error_of)
+        return self._fetch(state, at_least)[0]
 
-    def _fetch(self, state: Any, at_least: int | None, pinned: list[int]) -> Update | None:
-        rounds = self._rounds
+    def _fetch(self, state: Any, at_least: int | None) -> tuple[Update | None, Held | None]:
+        own = _Fetch(self, state, at_least)
+        left_out = self._side.run(Subscriber.fetch, own, self._direct)
+        if left_out is None:
+            return None, own.held
+        if left_out.sentence not in ("", self._left_out) and self._side.position == 0:
+            log.warning("a subscriber to %r leaves keys out: %s", self._name, left_out.sentence)
+        self._left_out = left_out.sentence
+        return Update(self, state, own, left_out), own.held
 
-        def ask() -> tuple[int | None, Held | None]:
-            is_other = isinstance(state, torch.nn.Module) and state is not self._module()
-            held = None if is_other else self._held
-            return None if at_least is None else operator.index(at_least), held
-
-        def pin(parts: list[tuple[int | None, Held | None]]) -> Edition | None:
-            wanted, held = zip(*parts, strict=True)
-            oldest = None if None in held or len({it.origin for it in held}) > 1 else min(held)
-            offer = self._pin(rounds.agreed("at_least", list(wanted)), oldest)
-            pinned.extend([offer.version] if offer else [])
-            return offer
-
-        if (offer := rounds.run(ask, pin)) is None:
+    def _direct(self, participants: Participants[_Fetch]) -> _LeftOut | None:
+        """Lead a fetch. Return None if there is nothing to fetch."""
+        replies = participants.each("ask")
+        at_least = agreed("at_least", {rank: reply[0] for rank, reply in replies.items()})
+        _, held, tokens = zip(*replies.values(), strict=True)
+        oldest = None if None in held or len({it.origin for it in held}) > 1 else min(held)
+        info = self._pin(at_least, oldest, tokens[0] if len(set(tokens)) == 1 else "")
+        if info is None:
             return None
-        deadline = time.monotonic() + rounds.timeout
-        if offer.outline is not None:
-            self._outline = offer.token, offer.outline
-        assert self._outline is not None
-        version = Version(self._name, offer, self._outline[1], self._limit())
-
-        def route(findings: list[_Findings]) -> Reader | None:
-            self._refuse_mismatches(version, findings)
-            wants = xxhash.xxh3_128_digest(b"".join(found.wants for found in findings))
-            return self._on_shelf(Shelf.route, self._reader, offer.version, wants)
-
-        def receive(relay: Reader | None) -> None:
-            assert self._planned is not None
-            self._received = None  # before more memory is taken
-            batches = self._planned.batches
-            self._received = _receiving.kept[self._reader] = Received(offer, len(batches))
-            via = relay and Relay(relay, relay.workers[rounds.position])
-            _receiving.receive(self._received, self._name, offer.slot, batches, via, deadline)
-
-        def confirm(_: object) -> None:
-            if not self._on_shelf(Shelf.release, self._reader, pinned.pop()):
-                raise DeadlineError(
-                    f"version {offer.version} of {self._name!r} was withdrawn while it was being "
-                    "fetched: that took longer than the subscriber's timeout, or the publisher "
-                    "was closed"
+        try:
+            left_out = self._match_and_receive(participants, info)
+        except BaseException:
+            with contextlib.suppress(MpirpcError):
+                arguments = (self._name, VersionStore.release, self._reader, info.version)
+                mpirpc.rpc_async(self._source, _store.on_store, arguments).add_done_callback(
+                    error_of
                 )
+            raise
+        if not self._on_store(VersionStore.release, self._reader, info.version):
+            raise DeadlineError(
+                f"version {info.version} of {self._name!r} was withdrawn while it was being "
+                "fetched: that took longer than the subscriber's timeout, or the publisher was "
+                "closed"
+            )
+        return left_out
 
-        relay = rounds.run(lambda: self._match(version, state), route)
-        rounds.run(lambda: receive(relay), confirm)
-        assert self._planned is not None and self._received is not None
-        version.is_fetched = True
-        return Update(self, state, version, self._planned, self._received)
+    def _match_and_receive(self, participants: Participants[_Fetch], info: VersionInfo) -> _LeftOut:
+        replies = participants.each("match", info)
+        version = participants.own.version
+        findings = {rank: found for rank, (found, _) in replies.items()}
+        found = Mismatches(version, findings, participants.name)
+        if found.mismatched or (found and self._strict) or found.why_never():
+            raise found.error(_heading(version))
+        wants = xxhash.xxh3_128_digest(b"".join(digest for _, digest in replies.values()))
+        relay = self._on_store(VersionStore.route, self._reader, info.version, wants)
+        participants.each("receive", relay)
+        return _LeftOut(list(found.missing), found.unexpected, found.left_out())
 
-    def _pin(self, at_least: int | None, held: Held | None) -> Edition | None:
-        seconds, token = self._rounds.timeout, self._outline[0] if self._outline else ""
+    def _pin(self, at_least: int | None, held: Held | None, token: str) -> VersionInfo | None:
+        """Pin the newest version, waiting for `at_least` if need be. None if there is no newer."""
+        seconds, limit = self._side.timeout, self._side.rpc_timeout
         deadline, source = time.monotonic() + seconds, self._source.name
         while True:
             arguments = (self._name, self._reader, at_least, held, seconds, token)
-            found = mpirpc.rpc_sync(self._source, _shelf.offer, arguments, timeout=self._limit())
+            found = mpirpc.rpc_sync(self._source, _store.offer, arguments, timeout=limit)
             if not isinstance(found, Absent):
                 return found
             now = time.monotonic()
@@ -224,62 +271,15 @@ class Subscriber:
             if found.is_unknown:
                 time.sleep(min(0.02, deadline - now))
             else:
-                self._on_shelf(
-                    Shelf.await_version, at_least, min(_POLL_SECONDS, (deadline - now) / 2)
+                self._on_store(
+                    VersionStore.await_version, at_least, min(_POLL_SECONDS, (deadline - now) / 2)
                 )
 
-    @gc_pause.paused()
-    def _match(self, version: Version, state: Any) -> _Findings:
-        match = Match(version, self._rounds.local_state(state))
-        match.run()
-        token, wants = version.offer.token, _source.wants_of(match.reads)
-        if self._planned is None or self._planned[:2] != (token, wants):
-            start = self._rounds.position / len(self._rounds.ranks)
-            digest = xxhash.xxh3_128_digest(repr(wants).encode(errors="backslashreplace"))
-            batches = _source.batches(version.outline, wants, start)
-            self._planned = _Planned(token, wants, batches, digest)
-        bits = ["0" if id(leaf) in match.claimed else "1" for _, leaf in leaves(version.tree)]
-        return _Findings(
-            int("".join(reversed(bits)), 2),
-            [dotted(path) for path in match.missing],
-            [
-                *(
-                    f"{dotted(path)!r} {why.replace('saved', 'published')}"
-                    for path, why in match.mismatched
-                ),
-                *_overlaps(match.reads),
-            ],
-            self._planned.digest,
-        )
-
-    def _refuse_mismatches(self, version: Version, findings: list[_Findings]) -> None:
-        ranks = defaultdict(list)
-        for rank, found in zip(self._rounds.ranks, findings, strict=True):
-            missing = [f"{key!r} is not published" for key in found.missing]
-            for line in [*missing * self._strict, *found.mismatched]:
-                ranks[line].append(rank)
-        lines = [
-            line if len(them) == len(findings) else f"{name_ranks(them, FEW)}: {line}"
-            for line, them in ranks.items()
-        ]
-        if unclaimed := functools.reduce(operator.and_, (found.unclaimed for found in findings)):
-            paths = [path for path, _ in leaves(version.tree)]
-            spare = [path for at, path in enumerate(paths) if path and unclaimed >> at & 1]
-            if len(spare) == len(paths):
-                lines.append("no key of the state is among those published")
-            if self._strict or len(spare) == len(paths):
-                lines += [
-                    f"{dotted(path)!r} is unexpected: the state has no such key" for path in spare
-                ]
-        if lines:
-            raise _mismatch(version, lines)
-
-    def _limit(self) -> float:
-        return self._rounds.timeout if math.isfinite(self._rounds.timeout) else 0
-
-    def _on_shelf(self, method: Callable[..., Any], *args: object) -> Any:
+    def _on_store(self, method: Callable[..., Any], *args: object) -> Any:
         arguments = (self._name, method, *args)
-        return mpirpc.rpc_sync(self._source, _shelf.on_shelf, arguments, timeout=self._limit())
+        return mpirpc.rpc_sync(
+            self._source, _store.on_store, arguments, timeout=self._side.rpc_timeout
+        )
 
 
 @exported_by("mpirpc.weights")
@@ -287,21 +287,26 @@ class Update:
     """One rank's part of a version, in spare memory. `Subscriber.fetch` makes it."""
 
     def __init__(
-        self,
-        subscriber: Subscriber,
-        state: Any,
-        source: Version,
-        planned: _Planned,
-        received: Received,
+        self, subscriber: Subscriber, state: Any, fetch: _Fetch, left_out: _LeftOut
     ) -> None:
-        self._subscriber, self._state, self._source = subscriber, state, source
-        self._planned, self._number = planned, next(subscriber._fetches)
-        self._received: Received | None = received
+        self._subscriber, self._state, self._left_out = subscriber, state, left_out
+        self._source, self._batches, self._received = fetch.version, fetch.batches, fetch.received
+        self._number = next(subscriber._fetches)
 
     @property
     def version(self) -> int:
         """The version that `apply` gives."""
-        return self._source.offer.version
+        return self._source.info.version
+
+    @property
+    def missing_keys(self) -> list[str]:
+        """With `strict=False`: the state's keys that were not published, and stay unchanged."""
+        return list(self._left_out.missing)
+
+    @property
+    def unexpected_keys(self) -> list[str]:
+        """With `strict=False`: the published keys that no rank's state has."""
+        return list(self._left_out.unexpected)
 
     @uninterruptible
     def apply(self) -> None:
@@ -313,31 +318,34 @@ class Update:
                 changes.
         """
         subscriber = self._subscriber
-        with subscriber._applying, gc_pause.paused():
-            mine = Held(self._source.offer.origin, self.version)
+        with subscriber._applying:
+            mine = Held(self._source.info.origin, self.version)
             if self._number < subscriber._applied and subscriber._held not in (mine, None):
                 raise ValueError(
                     f"this update is of version {self.version}, and {subscriber.version} has "
                     "been applied"
                 )
-            if self._received is None:
+            if self._received is None:  # it has been applied already
                 return
-            match = Match(self._source, subscriber._rounds.local_state(self._state))
+            match = Match(self._source, subscriber._side.local_state(self._state))
             match.run()
-            if match.mismatched or _source.wants_of(match.reads) != self._planned.wants:
-                raise _mismatch(self._source, ["it has changed since the fetch; fetch again"])
-            subscriber._held = None  # if this fails, the state is of no version
-            _fill(match.reads, self._planned.batches, self._received)
-            for action in match.actions:
-                action()
-            is_module = isinstance(self._state, torch.nn.Module)
-            subscriber._module = weakref.ref(self._state) if is_module else type(None)
+            if match.mismatched or _source.wants_of(match.reads) != self._batches.wants:
+                raise StateMismatchError(
+                    f"{_heading(self._source)}\n  it has changed since the fetch; fetch again"
+                )
+            with contextlib.ExitStack() as stack:
+                stack.callback(match.local_state.pause_steps(is_load=True).resume)
+                subscriber._held = None  # if this fails, the state is of no version
+                with in_use.writing(match.targets):
+                    _fill(match.reads, self._batches.batches, self._received)
+                in_use.finish(match.actions)
+            subscriber._imprint = imprint(self._state)
             subscriber._held, subscriber._applied = mine, max(self._number, subscriber._applied)
             self._received = self._state = None
 
 
-def _overlaps(reads: Sequence[Read]) -> Iterator[str]:
-    """Among contiguous tensors. Others, such as columns, may interleave."""
+def _overlaps(reads: Sequence[Read]) -> Iterator[tuple[str, str]]:
+    """Yield a mismatch for contiguous tensors that share memory. Columns may interleave."""
     spans = sorted(
         (str(into.device), into.data_ptr(), into.nbytes, stored.name)
         for stored, _, into in reads
@@ -345,11 +353,10 @@ def _overlaps(reads: Sequence[Read]) -> Iterator[str]:
     )
     for (device, start, size, name), (other_device, at, _, other) in itertools.pairwise(spans):
         if device == other_device and at < start + size and name != other:
-            yield f"{name!r} and {other!r} overlap in the state's memory"
+            yield name, f"and {other!r} overlap in the state's memory"
 
 
 def _fill(reads: Sequence[Read], batches: Sequence[PieceBatch], received: Received) -> None:
-    torch.autograd.graph.increment_version([read.into for read in reads])
     with torch.inference_mode():  # in which any tensor may be written to
         for batch, pieces in zip(batches, received.pieces, strict=True):
             for (number, place), piece in zip(batch.places, pieces or (), strict=True):
@@ -357,6 +364,6 @@ def _fill(reads: Sequence[Read], batches: Sequence[PieceBatch], received: Receiv
                 place.view(into, box).copy_(piece)
 
 
-def _mismatch(version: Version, lines: list[str]) -> StateMismatchError:
-    head = f"the state does not match version {version.offer.version} of {version.path!r}"
-    return StateMismatchError("\n  ".join([f"{head}, so nothing has changed:", *lines]))
+def _heading(version: Version) -> str:
+    number, name = version.info.version, version.path
+    return f"the state does not match version {number} of {name!r}, so nothing has changed:"

@@ -23,3 +23,9 @@ def process_group():
     dist.init_process_group("mpi")
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture
+def path(world, tmp_path):
+    """One path for all ranks."""
+    return world.bcast(tmp_path / "checkpoint")

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from mpirpc import checkpoint
+from mpirpc._state.participants import Participants
 from mpirpc._state.stateful import LocalState
-from mpirpc._state.steps import Participants
 from mpirpc.checkpoint import _load, _save
 from mpirpc.testing import fake_world
 
@@ -30,9 +30,9 @@ class Together(Participants):
     def name(self, ranks):
         return f"ranks {ranks}: "
 
-    def _everyone(self, step, arguments):
+    def _everyone(self, phase, arguments):
         return [
-            pickle.loads(pickle.dumps(participants.perform(step, arguments)))
+            pickle.loads(pickle.dumps(participants.perform(phase, arguments)))
             for participants in self.everyone
         ]
 
@@ -58,7 +58,7 @@ def save_together(states, path, memories=()):
             each.own.memory = memory
         participants.run(_save.capture)
         return participants.run(
-            lambda participants: _save.write_and_commit(participants, _save.Extras())
+            lambda participants: _save.write_and_commit(participants, _save.Destination(path))
         )
 
 

@@ -52,7 +52,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise CheckpointError(f"it asks for {module}.{name}, which loading will not run")
 
 
-class _Chunk:
+class _DcpChunk:
     """One `torch.save` within a file."""
 
     def __init__(self, folder: str, place: dict[str, Any]) -> None:
@@ -75,7 +75,8 @@ class _Chunk:
     def load(self, name: str) -> object:
         with contextlib.closing(InputFile(self._folder, self._name, True)) as file:
             data = io.BytesIO(file.read(self._offset, self._length))
-        return torch_save.load(data, f"{name!r} in {self._path}")
+        what = f"{name!r} in {self._path}"
+        return torch_save.checked(torch_save.load(data, what), what)
 
     def read(self, name: str, dtype: str, cell: Box, region: Box, into: torch.Tensor) -> bool:
         tensor = self.load(name)
@@ -114,7 +115,7 @@ class Dcp(Source):
 
     def _number_of(self, place: dict[str, Any], nbytes: int) -> int:
         """In safetensors form, a file has its other values, and then one safetensors file."""
-        chunk = _Chunk(self.path, place)
+        chunk = _DcpChunk(self.path, place)
         if place["length"] != nbytes:  # a `torch.save` is longer than its data
             self._files.append(lambda: chunk)
             return len(self._files) - 1
@@ -138,7 +139,7 @@ class Dcp(Source):
                 leaf: Saved = self._tensor(name, entry.state, places)
             else:
                 leaf = SavedValue(
-                    functools.partial(_Chunk(self.path, places[name, None]).load, name)
+                    functools.partial(_DcpChunk(self.path, places[name, None]).load, name)
                 )
             *parents, last = paths.get(name, [name])
             if len(parents) >= MAX_DEPTH:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import xxhash
 
 from mpirpc._memory.views import DTYPES
 from mpirpc._state import gc_pause
-from mpirpc._state.plan import Stored
-from mpirpc._state.values import decode, encode, to_json
+from mpirpc._state.modules import ModuleNote
+from mpirpc._state.plan import Differing, Stored
+from mpirpc._state.values import Path, decode, encode, to_json
 from mpirpc.checkpoint._format.io import parsing
 from mpirpc.checkpoint._format.safetensors import Seal, shape_from, sizes
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
@@ -39,6 +40,9 @@ class Manifest(NamedTuple):
     tree: Any  # as in the file
     notes: Mapping[str, Any]  # a manager's step and metric
     optimizers: Mapping[str, str]  # the class of each, by its dotted key
+    modules: Mapping[str, ModuleNote]  # likewise
+    differing: Mapping[Path, Differing]  # the values of which each holder has recorded its own
+    uneven: Sequence[Path]  # the containers of which each holder has recorded its own keys
 
 
 def file_name(number: int) -> str:
@@ -59,6 +63,9 @@ def to_bytes(manifest: Manifest) -> bytes:
         "block_bytes": manifest.block_bytes,
         "notes": {key: encode(value, (key,)) for key, value in manifest.notes.items()},
         "optimizers": manifest.optimizers,
+        "modules": {key: note._asdict() for key, note in manifest.modules.items()},
+        "differing": [[encode(path, ()), *how] for path, how in manifest.differing.items()],
+        "uneven": [encode(path, ()) for path in manifest.uneven],
         "ranks": manifest.ranks,
         "files": [[number, *seal] for number, seal in sorted(manifest.files.items())],
         "layouts": [[[*t.box, t.holder, t.repeats] for t in layout] for layout in layouts],
@@ -69,12 +76,12 @@ def to_bytes(manifest: Manifest) -> bytes:
 
 
 def sealed(body: bytes) -> bytes:
-    """A JSON object that lacks its closing brace, with its checksum as the last member."""
+    """Close a JSON object that lacks its last brace, with its checksum as the last member."""
     return body + _END % xxhash.xxh3_64_hexdigest(body).encode()
 
 
 def version_of(start: bytes) -> int | None:
-    """The version that a file's first bytes declare, or None if it does not look like ours."""
+    """Return the version that a file's first bytes declare, or None if it is not our manifest."""
     found = _START.match(start[:256])
     return int(found[1]) if found else None
 
@@ -91,7 +98,7 @@ def is_newer(data: bytes) -> bool:
 
 @gc_pause.paused()
 def document_of(data: bytes, path: str) -> dict[str, Any]:
-    """The manifest's JSON, once its version and its checksum are right."""
+    """Return the manifest's JSON, after checking its version and its checksum."""
     version = version_of(data)
     claim = f"format version {version}, and this release reads version {VERSION}"
     if is_newer(data):
@@ -136,9 +143,25 @@ def from_bytes(data: bytes, path: str) -> Manifest:
             tensors[name] = Stored(name, entry["dtype"], shape, layouts[number])
         if nbytes(tensors.values()) > sum(seal.size for seal in files.values()):
             raise ValueError("its tensors are larger than its files")
-        generation, tree, notes = document["generation"], document["tree"], document["notes"]
-        optimizers = {key: str(kind) for key, kind in document.get("optimizers", {}).items()}
-        return Manifest(generation, block_bytes, ranks, files, tensors, tree, notes, optimizers)
+        return Manifest(
+            generation=document["generation"],
+            block_bytes=block_bytes,
+            ranks=ranks,
+            files=files,
+            tensors=tensors,
+            tree=document["tree"],
+            notes=document["notes"],
+            optimizers={key: str(kind) for key, kind in document.get("optimizers", {}).items()},
+            modules={
+                key: ModuleNote(dict(note["versions"]), list(note["ddp_prefixes"]))
+                for key, note in document.get("modules", {}).items()
+            },
+            differing={
+                tuple(decode(place)): Differing(str(name), bool(is_buffer))
+                for place, name, is_buffer in document.get("differing", ())
+            },
+            uneven=[tuple(decode(place)) for place in document.get("uneven", ())],
+        )
 
 
 def nbytes(tensors: Iterable[Stored]) -> int:

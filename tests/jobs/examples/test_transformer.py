@@ -135,3 +135,10 @@ def test_a_missing_file_is_one_line_and_no_traceback(tmp_path):
 def test_the_script_refuses_a_bad_number_of_ranks(words):
     job = run([ROOT / "scripts" / "run_example.sh", *words])
     assert job.returncode == 2 and "-n takes a number of ranks" in job.stderr
+
+
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path):
+    for word in ("槛汾磷赤", "Ã©", "ꙮ ꙮ", "naïve"):
+        text = f"{word} The miller walked to the river at dawn, and counted the sacks by the door."
+        (tmp_path / "text").write_text(text, encoding="utf-8")
+        assert example.read_text(tmp_path / "text") == text

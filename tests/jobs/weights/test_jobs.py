@@ -8,7 +8,7 @@ def test_a_killed_reader_stops_no_trainer_and_a_killed_trainer_changes_no_model(
         import pytest, torch
         from mpi4py import MPI
         import mpirpc
-        from mpirpc.weights import Publisher, Subscriber, _receiving
+        from mpirpc.weights import Publisher, Subscriber, _source
 
         def die(*_):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -22,7 +22,7 @@ def test_a_killed_reader_stops_no_trainer_and_a_killed_trainer_changes_no_model(
                     mpirpc.rpc_sync(2, signal.pause)
                 publisher.publish(2, {"w": torch.full((100_000,), 2.0)})
             elif me.id == 2:
-                _receiving.receive = die  # with its pin
+                _source.receive = die  # with its pin
                 Subscriber(1, comm=MPI.COMM_SELF).pull(state, at_least=1)
             else:
                 subscriber = Subscriber(1, comm=MPI.COMM_SELF)

@@ -68,15 +68,13 @@ def test_any_sharding_loads_as_any_other_on_fewer_ranks_or_more(world, path):
     comm.Free()
 
 
-def test_per_rank_values_follow_the_communicator_and_unmarked_ones_warn(world, path):
+def test_values_of_each_rank_follow_the_communicator_marked_or_not(world, path):
     comm = world.Split(0, -world.rank)
     generator = torch.Generator().manual_seed(world.rank)
-    with pytest.warns(CheckpointWarning, match="'unmarked' differs between ranks") as caught:
-        checkpoint.save({"rng": PerRank(generator), "unmarked": world.rank}, path, comm=comm)
-    assert [warning.filename for warning in caught] == [__file__]
+    checkpoint.save({"rng": PerRank(generator), "unmarked": world.rank}, path, comm=comm)
     state = {"rng": PerRank(torch.Generator()), "unmarked": None}
     checkpoint.load(state, path, comm=comm)
-    assert state["unmarked"] == world.size - 1
+    assert state["unmarked"] == world.rank
     assert_same(*(torch.rand(3, generator=g) for g in (state["rng"].value, generator)))
     comm.Free()
 

@@ -55,8 +55,10 @@ def test_safetensors_are_shared_and_an_overflow_is_noticed(world, path):
         save_file(saved, path)
     world.barrier()
     state = {"a": torch.zeros(100).to(torch.half if world.rank else torch.float), "b": None}
-    with pytest.warns(CheckpointWarning, match="'a' .* overflowed float16"):
+    with pytest.raises(checkpoint.CheckpointError, match="'a' overflow float16"):
         checkpoint.load(state, path)
+    state["a"] = torch.zeros(100).to(torch.double if world.rank else torch.float)
+    checkpoint.load(state, path)
     assert_same(state, {**saved, "a": saved["a"].to(state["a"].dtype)})
 
 

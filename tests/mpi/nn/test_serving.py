@@ -18,9 +18,9 @@ pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("rpc")]
 
 
 def loads_waiting(rank):
-    from mpirpc.nn import _turns
+    from mpirpc._parameters import updates
 
-    return mpirpc.rpc_sync(rank, lambda: len(_turns._loads))
+    return mpirpc.rpc_sync(rank, lambda: len(updates._loads))
 
 
 @driver

@@ -13,16 +13,16 @@ from torch import nn
 
 import mpirpc
 from mpirpc import checkpoint
+from mpirpc._mpi.teams.team import Team
 from mpirpc.sharding import ChunkShardingSpec
 from mpirpc.weights import (
     Publisher,
     Region,
     StateMismatchError,
     Subscriber,
-    _receiving,
-    _rounds,
-    _shelf,
+    _side,
     _source,
+    _store,
 )
 from tests.support import cuts, injection, peers
 from tests.support.faults import forget
@@ -228,7 +228,7 @@ def test_a_wait_for_a_version_ends_at_the_timeout_and_can_be_tried_again(half):
 
 
 def test_a_start_that_one_rank_never_came_to_can_be_tried_again(rpc, monkeypatch):
-    monkeypatch.setattr(_rounds, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(_side, "_GRACE_SECONDS", 0)
     if me() == 0:
         with pytest.raises(TimeoutError, match="rank 1 never entered"):
             Subscriber(0, comm=[1, 0], timeout=0.1)
@@ -240,7 +240,7 @@ def test_a_start_that_one_rank_never_came_to_can_be_tried_again(rpc, monkeypatch
 @contextlib.contextmanager
 def stalled(monkeypatch, subscriber, state):
     """A fetch on a thread, which stops with its pin before it asks for any data."""
-    has_pin, go, results, receive = threading.Event(), threading.Event(), [], _receiving.receive
+    has_pin, go, results, receive = threading.Event(), threading.Event(), [], _source.receive
 
     def late(received, name, slot, batches, relay, _):
         has_pin.set()
@@ -255,7 +255,7 @@ def stalled(monkeypatch, subscriber, state):
 
     thread = threading.Thread(target=fetch)
     with monkeypatch.context() as patch:
-        patch.setattr(_receiving, "receive", late)
+        patch.setattr(_source, "receive", late)
         thread.start()
         assert has_pin.wait(peers.PATIENCE)
     try:
@@ -339,7 +339,7 @@ def test_an_error_in_the_middle_of_one_ranks_fetch_fails_all_and_frees_the_pin(h
 @pytest.mark.parametrize("fate", ["kept", "dropped"])
 def test_later_replicas_read_from_earlier_ones_or_else_from_the_trainers(half, monkeypatch, fate):
     monkeypatch.setattr(_source, "BATCH_BYTES", 100_000)
-    monkeypatch.setattr(_receiving, "_PATIENCE_SECONDS", 30 if fate == "kept" else 0.05)
+    monkeypatch.setattr(_source, "_PATIENCE_SECONDS", 30)
     whole = cuts.counting(400, 400)
     if is_trainer():
         Publisher(comm=half).publish(0, {"w": rows(whole)})
@@ -355,7 +355,7 @@ def test_later_replicas_read_from_earlier_ones_or_else_from_the_trainers(half, m
     if is_trainer():
         shares = (mpirpc.stats()["bytes_sent"] - before) / (whole.nbytes / half.size)
         assert round(shares) == (4 if fate == "kept" else 9)
-    eventually(lambda: not is_trainer() or not _shelf.shelves["weights"].versions.pins)
+    eventually(lambda: not is_trainer() or not _store.stores["weights"].versions.pins)
 
 
 def stack(seed):
@@ -459,13 +459,26 @@ def test_a_signal_anywhere_leaves_one_whole_version_and_both_sides_working(rpc, 
     assert injection.everywhere(scenario, injection.SIGNAL, visits=1, source=source) > 300
 
 
-def test_a_rank_that_is_stopped_between_two_rounds_cannot_join_the_wrong_one(
+def test_a_rank_that_is_stopped_inside_a_collective_cannot_join_the_wrong_one(
     rpc, world, monkeypatch
 ):
     publisher = Publisher(comm=world)
     publisher.publish(1, valued(1))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Publisher, "_plan", lambda *_: 1 / 0)
-        publisher.publish(2, {"other": torch.ones(1)})
-    with pytest.raises(rpc.MpirpcError, match="out of step, since ZeroDivisionError"):
+        patch.setattr(Team, "broadcast", lambda *_: 1 / 0)
         publisher.publish(2, valued(2))
+    with pytest.raises(rpc.MpirpcError, match="out of step"):
+        publisher.publish(2, valued(2))
+
+
+def test_a_ctrl_c_on_one_rank_fails_the_others_at_once_and_all_can_go_on(rpc, world):
+    class Interrupted(nn.Module):
+        def state_dict(self):
+            raise KeyboardInterrupt
+
+    publisher, is_last = Publisher(comm=world), me() == size() - 1
+    with pytest.raises(KeyboardInterrupt if is_last else rpc.MpirpcError):
+        publisher.publish(1, Interrupted() if is_last else valued(1))
+    publisher.publish(1, valued(1))
+    state = valued(0)
+    assert Subscriber(0, comm=world).pull(state) == 1 and state["w"].all()

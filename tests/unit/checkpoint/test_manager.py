@@ -28,7 +28,9 @@ def at(step):
 
 
 def filled(path, steps, **options):
+    """A job that goes on from the folder's latest step."""
     manager = CheckpointManager(path, **options)
+    manager.restore(at(0))
     for step in steps:
         manager.save(step, at(step))
     return manager
@@ -58,6 +60,7 @@ def test_the_policy_decides_what_stays_also_across_restarts(path, options, kept)
     metrics = [float("nan"), 5, torch.tensor(9.0), 1, None, 4, 2, 3, 3, 6]
     for step, metric in enumerate(metrics):
         manager = CheckpointManager(path, **options)
+        manager.restore(at(0))
         manager.save(step, at(step), metric)
     assert manager.steps() == kept and len(os.listdir(path)) == len(kept)
     if "keep_best" in options:
@@ -89,14 +92,13 @@ def test_the_last_good_checkpoint_is_never_deleted(path):
     manager = filled(path, [10], keep=1)
     filled(path, [30], keep=2)
     damage(path, 30)
-    manager.save(20, at(20))
     with pytest.raises(CheckpointError, match="cannot store"):
         manager.save(40, {"bad": print})
     with pytest.warns(CheckpointWarning, match="skipped step 30"):
-        assert manager.restore(at(0)) == 20
+        assert manager.restore(at(0)) == 10
 
 
-def test_a_damaged_checkpoint_does_not_count_as_kept(path):
+def test_a_damaged_checkpoint_neither_counts_as_kept_nor_is_deleted(path):
     manager = filled(path, [1, 2], keep=2)
     damage(path, 2)
     with pytest.warns(CheckpointWarning):
@@ -104,7 +106,7 @@ def test_a_damaged_checkpoint_does_not_count_as_kept(path):
     manager.save(3, at(3))
     assert manager.steps() == [1, 3]
     manager.save(4, at(4))
-    assert sorted(os.listdir(path)) == ["step-00000003", "step-00000004"]
+    assert sorted(os.listdir(path)) == ["rollbacks.json", *(f"step-0000000{n}" for n in "234")]
 
 
 def test_only_damage_is_a_reason_to_fall_back(path):
@@ -112,7 +114,8 @@ def test_only_damage_is_a_reason_to_fall_back(path):
     manager.save(2, {**at(2), "more": 1})
     with pytest.raises(StateMismatchError):
         manager.restore(at(0))
-    assert manager.restore(at(0), strict=False) == 2
+    with pytest.warns(CheckpointWarning, match="restored in part.*'more'"):
+        assert manager.restore(at(0), strict=False) == 2
     (path / "step-00000002/manifest.json").write_text('{"format":"mpirpc-checkpoint","version":2,')
     with pytest.raises(CheckpointError, match="Upgrade"):
         manager.restore(at(0))
@@ -188,7 +191,6 @@ def test_a_restart_follows_the_line_of_the_last_rollback(path):
     assert filled(path, [220, 500], keep=1).steps() == [300, 400, 500]
     manager.delete(500)
     manager.restore(at(0), step=400)
-    filled(path, [1], keep=None)
     manager.restore(at(0), step=300)
     manager.save(310, at(310))
     damage(path, 310)
@@ -229,7 +231,7 @@ def test_nothing_is_deleted_or_replaced_through_a_link(path, tmp_path):
         new.save(3, at(4))
     new.save(4, at(4))
     new.delete(2)
-    assert os.listdir(path) == ["step-00000004"]
+    assert sorted(os.listdir(path)) == ["rollbacks.json", "step-00000004"]
     assert sorted((tmp_path / "old").rglob("*")) == before
 
 
@@ -251,11 +253,14 @@ def test_steps_without_manifests_are_an_error_and_only_delete_removes_them(path,
     with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointError):
         patch.setattr(os, "pwrite", None)
         manager.save(2, at(2))
-    filled(path, [3, 4], keep=1)
+    manager = CheckpointManager(path, keep=1)
+    with pytest.warns(CheckpointWarning, match="without a restore"):
+        manager.save(3, at(3))
+    manager.save(4, at(4))
     assert all(file.exists() for file in files)
     for step in (1, 2, 2, 9):
         manager.delete(step)
-    assert os.listdir(path) == ["step-00000004"]
+    assert sorted(os.listdir(path)) == ["rollbacks.json", "step-00000004"]
 
 
 def test_delete_refuses_what_is_not_ours(path):
@@ -274,9 +279,6 @@ def test_a_manager_on_one_checkpoint_says_so(path, tmp_path):
     for name in ("plain", "plain/manifest.json"):
         with pytest.raises(CheckpointError, match="checkpoint.load"):
             CheckpointManager(tmp_path / name).restore(at(0))
-    (tmp_path / "model.safetensors").touch()
-    with pytest.warns(CheckpointWarning, match="of another format"):
-        assert CheckpointManager(tmp_path).restore(at(0)) is None
 
 
 def test_a_tilde_is_expanded_and_a_url_is_refused(tmp_path, monkeypatch):
@@ -355,10 +357,14 @@ def test_swapped_arguments_are_named(path):
         CheckpointManager(path).save(at(1), 1)
 
 
-def test_a_save_beside_another_state_warns(path, tmp_path):
+def test_a_save_beside_another_state_is_refused(path, tmp_path):
     filled(path, [1])
-    with pytest.warns(CheckpointWarning, match="also holds the steps of a CheckpointManager"):
+    with pytest.raises(CheckpointError, match="holds the steps of a CheckpointManager"):
         save(at(1), path)
     (tmp_path / "model.safetensors").touch()
-    with pytest.warns(CheckpointWarning, match="also holds weights in another format"):
+    with pytest.raises(CheckpointError, match="holds model.safetensors, which from_pretrained"):
         save(at(1), tmp_path)
+    assert not list(tmp_path.glob("generation-*")) + list(path.glob("generation-*"))
+    save(at(1), tmp_path / "plain")
+    with pytest.raises(CheckpointError, match="is one checkpoint"):
+        CheckpointManager(tmp_path / "plain").save(2, at(2))

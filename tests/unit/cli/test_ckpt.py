@@ -50,8 +50,9 @@ def test_inspect_lists_every_key_as_text(saved, run):
 
 
 def test_a_managers_folder_stands_for_its_last_step(path, run):
+    manager = CheckpointManager(path, collective=False)
     for step in (1, 2):
-        CheckpointManager(path, collective=False).save(step, {}, metric=0.25)
+        manager.save(step, {}, metric=0.25)
     status, text = run("inspect", path)
     assert status == 0 and "has the steps 1, 2" in text and "metric  0.25" in text
 
@@ -118,7 +119,39 @@ def test_an_export_that_from_pretrained_would_not_match_suggests_the_key(saved, 
     status, text = run("export", saved, tmp_path / "out", "--key", "model", "--force")
     assert status == 0 and "warning" not in text
     save_file({"module.weight": counting(2)}, tmp_path / "ddp.safetensors")
-    assert "--key module " in run("export", tmp_path / "ddp.safetensors", tmp_path / "ddp")[1]
+    assert "warning" not in run("export", tmp_path / "ddp.safetensors", tmp_path / "ddp")[1]
+    assert list(read(tmp_path / "ddp")) == ["weight"]
+    (tmp_path / "out/config.json").write_text('{"model_type": "llama"}')
+    status, text = run("export", saved, tmp_path / "out", "--force")
+    assert status == 1 and "pass --key model" in text
+    assert list(read(tmp_path / "out")) == ["a.weight", "b.weight"]
+
+
+@pytest.mark.parametrize("output", ["", "model.safetensors"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("adapter_config.json", "{}"),
+        ("diffusion_pytorch_model.bin", ""),
+        ("config.json", '{"_diffusers_version": "0.30"}'),
+        ("config.json", '{"model_type": "llama", "transformers_weights": "other.safetensors"}'),
+        (".metadata", ""),
+    ],
+)
+def test_an_export_that_the_folders_library_would_not_read_is_refused(
+    saved, tmp_path, run, name, text, output
+):
+    (folder := tmp_path / "out").mkdir()
+    (folder / name).write_text(text)
+    status, said = run("export", saved, folder / output, "--key=model", "--force")
+    assert status == 1 and f"has {name}" in said and list(folder.iterdir()) == [folder / name]
+
+
+def test_a_folder_that_is_not_transformers_gets_one_file(saved, tmp_path, run):
+    (folder := tmp_path / "out").mkdir()
+    (folder / "config.json").write_text('{"architecture": "resnet18"}')
+    assert run("export", saved, folder, "--key=model")[0] == 0
+    assert_same(load_file(folder / "model.safetensors"), read(saved)["model"])
 
 
 def test_an_export_to_the_wrong_place_is_refused(saved, tmp_path, run):

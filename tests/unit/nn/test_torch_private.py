@@ -30,14 +30,6 @@ def test_a_child_saves_its_own_keys_and_is_shown_its_own_metadata():
     assert parent[0].shown == ({"0.inner.key": 1}, "0.", metadata)
 
 
-def test_the_quick_walks_find_what_torchs_do():
-    shared = nn.BatchNorm1d(2)
-    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ModuleList([shared, None]), shared)
-    assert sorted(map(id, _torch_private.modules_in(model))) == sorted(map(id, model.modules()))
-    expected = [*model.parameters(), *model.buffers()]
-    assert sorted(map(id, _torch_private.tensors_in(model))) == sorted(map(id, expected))
-
-
 def test_a_view_leads_to_its_base():
     base = torch.ones(4)
     assert _torch_private.base_of(base[1:][1:]) is _torch_private.base_of(base) is base

@@ -1,7 +1,7 @@
 """What would load without a word in torch, and be wrong: optimizers, ties and narrow dtypes."""
 
+import contextlib
 import copy
-import itertools
 import warnings
 
 import pytest
@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 
 from mpirpc._state import match
-from mpirpc.checkpoint import CheckpointWarning, StateMismatchError, read
+from mpirpc.checkpoint import CheckpointError, CheckpointWarning, StateMismatchError, read
 from mpirpc.checkpoint._format.reader import Checkpoint
 from mpirpc.sharding import ChunkShardingSpec
 from tests.support.cuts import assert_holds, counting, cpus, cut
@@ -146,7 +146,7 @@ def test_loading_code_does_not_hide_tied_keys_that_differ(path):
         load(tied, path)
 
 
-def test_values_that_overflow_draw_a_warning_and_no_others_do(path):
+def test_values_that_overflow_raise_and_no_others_do(path):
     names = "uint8 int8 int32 int64 uint32 float8_e5m2 float16 bfloat16 float32 float64 complex64"
     dtypes = [getattr(torch, name) for name in names.split()]
 
@@ -160,15 +160,15 @@ def test_values_that_overflow_draw_a_warning_and_no_others_do(path):
         rows = {"low": [0, 0, low], "high": [high, 0, 0], "fine": fine}
         save({key: torch.tensor(row, dtype=then) for key, row in rows.items()}, path)
         for now in filter(lambda now: torch.can_cast(then, now), dtypes):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                load({key: torch.zeros(3, dtype=now) for key in rows}, path)
-            beyond = [low < limits(now)[0], high > limits(now)[1]]
-            expected = set(itertools.compress(["'low'", "'high'"], beyond))
-            assert {str(each.message).split()[0] for each in caught} == expected, (then, now)
+            for key, is_beyond in zip(
+                rows, [low < limits(now)[0], high > limits(now)[1], 0], strict=True
+            ):
+                error = pytest.raises(CheckpointError, match=f"'{key}' overflow")
+                with error if is_beyond else contextlib.nullcontext():
+                    load({key: torch.zeros(3, dtype=now)}, path, strict=False)
 
 
-def test_optimizer_state_that_overflows_draws_a_warning(path):
+def test_optimizer_state_that_overflows_raises(path):
     def build(dtype):
         return {"optim": optim.Adam([torch.zeros(1, dtype=dtype, requires_grad=True)])}
 
@@ -176,5 +176,16 @@ def test_optimizer_state_that_overflows_draws_a_warning(path):
     saved["optim"].param_groups[0]["params"][0].grad = torch.full((1,), 1e5)
     saved["optim"].step()
     save(saved, path)
-    with pytest.warns(CheckpointWarning, match="'optim.state.0.exp_avg_sq' .* overflowed float16"):
+    with pytest.raises(CheckpointError, match="'optim.state.0.exp_avg_sq' overflow float16"):
         load(build(torch.float16), path)
+
+
+def test_what_only_rounds_is_no_overflow_but_an_infinity_that_becomes_nan_is(path):
+    save({"near": torch.tensor([65510.0]), "infinite": torch.tensor([torch.inf])}, path)
+    load(state := {"near": torch.zeros(1).half()}, path, strict=False)
+    assert state["near"].item() == 65504
+    with pytest.raises(CheckpointError, match="'infinite' overflow float8_e4m3fn"):
+        load({"infinite": torch.zeros(1).to(torch.float8_e4m3fn)}, path, strict=False)
+    save({"sparse": torch.tensor([0, 1e6]).to_sparse()}, path)
+    with pytest.raises(CheckpointError, match="'sparse' overflow float16"):
+        load({"sparse": torch.zeros(2).half().to_sparse()}, path)

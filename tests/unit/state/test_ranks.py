@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from mpirpc import sharding
 from mpirpc._state import plan
+from mpirpc._state.planning import PlanMemory
 from mpirpc.checkpoint import CheckpointError, PerRank, StateMismatchError, read
-from mpirpc.checkpoint._save import PlanMemory
 from mpirpc.sharding import ChunkShardingSpec, EnumerableShardingSpec, ShardMetadata
 from tests.support.cuts import assert_holds, counting, cpus, cut, random_shape, random_spec
 from tests.support.ranks import (
@@ -92,40 +92,36 @@ def test_ranks_may_hold_different_keys(path):
         load_together(on_ranks(4, stages(0)), path)
 
 
-def test_an_unmarked_value_that_differs_is_named_and_the_first_ranks_is_saved(path):
+def test_of_values_that_differ_only_the_odd_copies_are_written_again(path):
     def build(rank):
         large = torch.zeros(1024, 1024)
         large[-1, -1] = rank == 2
         return {"seed": rank, "same": {"x": 1}, "large": large, "batch": torch.ones(rank + 1)}
 
-    warnings = save_together(on_ranks(3, build), path)
-    assert [warning.split()[0] for warning in warnings] == ["'seed'", "'large'", "'batch'"]
-    assert "not that of rank 2." in warnings[1] and "not that of ranks 1, 2." in warnings[2]
-    assert_same(read(path), build(0))
+    save_together(states := on_ranks(3, build), path)
+    by_rank = {key: [state[key] for state in states] for key in ("seed", "large", "batch")}
+    assert_same(read(path), {**by_rank, "same": {"x": 1}})
+    assert sum(file.stat().st_size for file in data_files(path)) // states[0]["large"].nbytes == 2
 
 
 def test_a_key_may_have_another_number_of_dimensions_on_another_rank(path):
-    (warning,) = save_together([{"x": counting(3, 3)}, {"x": counting(3)}], path)
-    assert warning.startswith("'x' differs")
-    assert_same(read(path), {"x": counting(3, 3)})
+    save_together([{"x": counting(3, 3)}, {"x": counting(3)}], path)
+    assert_same(read(path), {"x": [counting(3, 3), counting(3)]})
 
 
-@pytest.mark.parametrize("differ", [False, True])
-def test_groups_that_each_hold_a_whole_sharded_tensor_are_replicas(path, differ):
+def test_groups_that_each_hold_a_whole_sharded_tensor_are_replicas(path):
     def build(rank):
-        group = [0, 1] if rank < 2 else [2, 3]
-        return [by_rows(counting(4, 4) + n + (differ and rank == 3), group) for n in range(2)]
+        return [by_rows(counting(4, 4) + n, [0, 1] if rank < 2 else [2, 3]) for n in range(2)]
 
-    warnings = save_together(on_ranks(4, build), path)
-    assert len(warnings) == 2 * differ and all("ranks 2, 3" in warning for warning in warnings)
-    assert len(data_files(path)) == (2 if differ else 4)
+    save_together(on_ranks(4, build), path)
+    assert [len(load_file(file)) for file in data_files(path)] == [1] * 4
     assert_same(read(path), [counting(4, 4), counting(4, 4) + 1])
 
 
 def test_weights_that_only_some_ranks_tie_are_stored_apart(path):
     shared = counting(2)
     save_together([{"b": shared + 1}, {"a": shared, "b": shared}], path)
-    assert_same(read(path), {"a": shared, "b": shared + 1})
+    assert_same(read(path), {"a": shared, "b": [shared + 1, shared]})
 
 
 def test_tied_shards_are_stored_once_even_where_a_rank_has_none(path):
@@ -207,9 +203,9 @@ def test_a_remembered_plan_serves_while_only_values_change(path, monkeypatch):
             own = {f"stage{rank % 2}": [step, rank % 2], "b": counting(4) + step + odd * rank}
             return {**own, "w": by_rows(counting(rows, 2) * step, range(3)), "r": PerRank(step)}
 
-        warnings = save_together(on_ranks(3, build), path, memories)
-        assert [warning.split()[0] for warning in warnings] == ["'b'"] * odd
-        expected = {"stage0": [step, 0], "stage1": [step, 1], "b": counting(4) + step}
+        save_together(on_ranks(3, build), path, memories)
+        b = [counting(4) + step + rank for rank in range(3)] if odd else counting(4) + step
+        expected = {"stage0": [step, 0], "stage1": [step, 1], "b": b}
         assert_same(read(path), {**expected, "w": counting(rows, 2) * step, "r": [step] * 3})
         return len(plans)
 
@@ -229,5 +225,6 @@ def test_what_a_replica_tells_the_leader_does_not_grow_with_its_tensors(path, mo
 
     monkeypatch.setattr(Together, "_everyone", recording)
     states = [[torch.full((1,), rank * (n % 10 == 0)) for n in range(500)] for rank in range(2)]
-    assert len(save_together(states, path)) == 50
-    assert sum(sizes) < 500
+    save_together(states, path)
+    assert sum(isinstance(value, list) for value in read(path)) == 50
+    assert sum(sizes) < 600

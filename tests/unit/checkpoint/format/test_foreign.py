@@ -1,5 +1,6 @@
 """Reading what safetensors, torch.save and torch.distributed.checkpoint wrote."""
 
+import argparse
 import gzip
 import os
 import pickle
@@ -192,7 +193,7 @@ def test_a_healthy_file_that_cannot_be_read_is_named_and_never_called_damaged(tm
     for name, write, message in [
         ("a.pt", lambda file: torch.save(MakesFolder(proof), file), "running its pickle"),
         ("b.pt", lambda file: torch.save(nn.ReLU(), file), "could load torch.nn.*ReLU"),
-        ("c.pt", lambda file: torch.save({}, file, pickle_protocol=4), "from torch.save"),
+        ("c.pt", lambda file: torch.save([MakesFolder(proof)], file, pickle_protocol=4), "mkdir"),
         ("d.pt", lambda file: torch.jit.script(nn.ReLU()).save(file), "TorchScript"),
         ("e.npz", lambda file: np.savez(file, a=np.ones(1)), "NumPy archive"),
         ("f.pkl", raw(pickle.dumps(MakesFolder(proof))), "Python pickle"),
@@ -209,3 +210,55 @@ def test_a_healthy_file_that_cannot_be_read_is_named_and_never_called_damaged(tm
     assert not proof.exists()
     dcp.save({"mean": np.float64(1)}, checkpoint_id=tmp_path / "dcp")
     assert main(["ckpt", "verify", str(tmp_path / "dcp")]) == 0
+
+
+class Settings(dict):
+    pass
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}], ids=str
+)
+def test_the_weights_of_a_training_file_load_whatever_lies_beside_them(tmp_path, options):
+    file, proof, trained = tmp_path / "last.ckpt", tmp_path / "ran", nn.Linear(3, 3).bfloat16()
+    beside = {
+        "args": argparse.Namespace(lr=0.1, folder=tmp_path),
+        "hyper_parameters": Settings(layers=[nn.ReLU()]),
+        "best": [np.float64(0.5)],
+        "callbacks": {Settings: 1},
+        "run": MakesFolder(proof),
+    }
+    weights = dict(trained.named_parameters())
+    torch.save({"state_dict": weights, "epoch": 3, **beside}, file, **options)
+    state = {"state_dict": nn.Linear(3, 3).bfloat16(), "epoch": 0}
+    assert load(state, file, strict=False).unexpected_keys == list(beside)
+    assert_same(state["state_dict"].state_dict(), trained.state_dict())
+    assert state["epoch"] == 3
+    with pytest.raises(CheckpointError, match="'args' in .* could load argparse.Namespace"):
+        load({**state, "args": None}, file, strict=False)
+    assert main(["ckpt", "inspect", str(file)]) == 0
+    assert main(["ckpt", "export", str(file), str(tmp_path / "out.pt"), "--key=state_dict"]) == 0
+    assert_same(torch.load(tmp_path / "out.pt"), trained.state_dict())
+    assert not proof.exists()
+
+
+def test_a_flattened_dcp_optimizer_loads_by_name_or_the_error_says_how(path):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+
+    def build(lr):
+        named = list(model.named_parameters())
+        return torch.optim.Adam([{"params": named[:1], "lr": lr}, {"params": named[1:]}])
+
+    model(torch.ones(2)).sum().backward()
+    (trained := build(0.5)).step()
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    flat = get_optimizer_state_dict(model, trained, options=options)
+    dcp.save({"optim": flat}, checkpoint_id=path, no_dist=True)
+    load({"optim": (fresh := build(0.1))}, path)
+    assert_same(fresh.state_dict(), trained.state_dict())
+    with pytest.raises(StateMismatchError, match="from named_parameters"):
+        load({"optim": torch.optim.Adam(model.parameters())}, path)
+    with pytest.raises(StateMismatchError, match="in other groups"):
+        load({"optim": torch.optim.Adam(model.named_parameters())}, path)

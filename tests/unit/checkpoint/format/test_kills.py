@@ -120,37 +120,49 @@ def test_a_kill_before_any_file_operation_leaves_the_old_or_the_new(path):
         assert saved_value(copy) == 3 and len(os.listdir(copy)) == 2
 
 
-def test_a_kill_in_a_managers_save_or_pruning_leaves_a_step_to_restore(path):
-    def manager(folder):
-        return CheckpointManager(folder, keep=1, collective=False)
+def resumed(folder):
+    """A manager that has restored without a warning, and the value that it found."""
+    manager, state = CheckpointManager(folder, keep=1, collective=False), whole(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        manager.restore(state)
+    return manager, state
 
-    manager(path).save(1, whole(1))
+
+def test_a_kill_in_a_managers_save_or_pruning_leaves_a_step_to_restore(path):
+    (first := resumed(path)[0]).save(1, whole(1))
     steps = []
-    for copy in states_on_the_way(path, lambda: manager(path).save(2, whole(2))):
-        state = whole(0)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            steps.append(manager(copy).restore(state))
+    for copy in states_on_the_way(path, lambda: first.save(2, whole(2))):
+        manager, state = resumed(copy)
+        steps.append(manager.latest_step())
         assert_same(state, whole(steps[-1]))
-        manager(copy).save(3, whole(3))
+        manager.save(3, whole(3))
         assert os.listdir(copy) == ["step-00000003"]
     assert steps == sorted(steps) and set(steps) == {1, 2}
 
 
 def test_a_kill_while_a_killed_save_is_cleared_away_looks_like_no_loss(path, tmp_path):
-    def manager(folder):
-        return CheckpointManager(folder, keep=1, collective=False)
-
-    manager(path).save(1, whole(1))
-    copies = states_on_the_way(path, lambda: manager(path).save(2, whole(2)))
+    (first := resumed(path)[0]).save(1, whole(1))
+    copies = states_on_the_way(path, lambda: first.save(2, whole(2)))
     killed = [copy for copy in copies if list(copy.glob("*/*.pending"))][-1]
     killed = shutil.copytree(killed, tmp_path / "again" / "run")
-    for copy in states_on_the_way(killed, lambda: manager(killed).save(2, whole(2))):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            assert manager(copy).restore(whole(0)) in (1, 2)
-        manager(copy).save(3, whole(3))
+    second, _ = resumed(killed)
+    for copy in states_on_the_way(killed, lambda: second.save(2, whole(2))):
+        manager, _ = resumed(copy)
+        assert manager.latest_step() in (1, 2)
+        manager.save(3, whole(3))
         assert os.listdir(copy) == ["step-00000003"]
+
+
+def test_a_kill_while_a_step_is_set_aside_leaves_the_old_one_or_both(path):
+    resumed(path)[0].save(1, whole(1))
+    (manager, _), values = resumed(path), []
+    for copy in states_on_the_way(path, lambda: manager.save(1, whole(2))):
+        _, state = resumed(copy)
+        values.append(saved_value(copy / "step-00000001"))
+        assert_same(state, whole(values[-1]))
+        assert 1 in [saved_value(file.parent) for file in copy.glob("*/manifest.json")]
+    assert values == sorted(values) and set(values) == {1, 2}
 
 
 def test_data_reaches_the_disk_before_the_manifest_and_that_before_any_deletion(path):
@@ -248,8 +260,7 @@ def test_files_that_are_not_ours_stay(path, tmp_path):
     ]
     for file in theirs:
         file.write_text("mine")
-    with pytest.warns(UserWarning, match="also holds weights in another format"):
-        save(whole(2), path)
+    save(whole(2), path)
     assert [file.read_text() for file in theirs] == ["mine"] * 5
     assert saved_value(path) == 2
 

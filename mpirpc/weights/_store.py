@@ -1,7 +1,8 @@
 """What a publishing rank keeps of each version, and the calls by which readers reach it.
 
-The first rank's shelf also has the `Versions`, which its `_lock` guards. A slot's cells need no
-lock: they are replaced whole, and what is read without a sound pin is thrown away.
+Each rank keeps its cells of a version in one of a few *slots*. The first rank's store also has the
+`Versions`, which say what is in each slot and who is reading it, and which its `_lock` guards. The
+slots need no lock: a reader whose pin has ended throws away what it read.
 """
 
 from __future__ import annotations
@@ -26,22 +27,25 @@ from mpirpc.rpc.internal import Latch, Runtime
 from mpirpc.sharding.internal import Box, Shape
 
 Cells = dict[tuple[str, Shape], torch.Tensor]  # by a tensor's name, and the cell's corner
-# A name, a cell's corner, a box counted from there, and a dtype.
+# A piece to send: a tensor's name, a cell's corner, the piece's offsets in the cell, its sizes, and
+# the dtype to send it in.
 Wanted = tuple[str, Shape, Shape, Shape, str]
 
-_LOOK_SECONDS = 0.05  # between looks for pins that have ended with no word
+_LOOK_SECONDS = 0.05  # between looks for pins that have expired, or whose readers are lost
 
 
 class Outline(NamedTuple):
     """What stays the same from one version to the next."""
 
-    tree: Any  # as `Planner.plan` gives it
+    tree: Any  # as `Planner.tree` gives it
     tensors: Mapping[str, Stored]
     workers: Mapping[int, int]  # by rank in the job
     job_size: int
 
 
-class Edition(NamedTuple):
+class VersionInfo(NamedTuple):
+    """All that a reader needs to know of a version before it asks for data."""
+
     origin: str  # names the publisher, since a later one may start from any version
     version: int
     slot: int
@@ -50,19 +54,19 @@ class Edition(NamedTuple):
     values: Mapping[Path, Any]  # the plain ones, encoded
 
 
-class Shelf:
+class VersionStore:
     def __init__(self, name: str, keep: int, first_worker: int) -> None:
         self.name, self.first_worker = name, first_worker
         self.runtime, self.origin = Runtime(), uuid.uuid4().hex
         self.slots: dict[int, Cells] = {}
         self.versions = Versions(keep)
         self.is_closed = False
-        self._offer: Edition | None = None
+        self._newest: VersionInfo | None = None
         self._lock = threading.RLock()
         self._changed = Latch()
 
     def reserve(self, seconds: float) -> int:
-        """A slot for the next version."""
+        """Return a slot for the next version, waiting until readers leave one free."""
         slot: int | None = None
 
         def has_room() -> bool:
@@ -74,10 +78,10 @@ class Shelf:
         assert slot is not None
         return slot
 
-    def commit(self, offer: Edition) -> None:
+    def commit(self, info: VersionInfo) -> None:
         with self._lock:
-            self._offer = offer
-            self.versions.commit(offer.version, offer.slot)
+            self._newest = info
+            self.versions.commit(info.version, info.slot)
             self._announce()
 
     def await_version(self, least: int, seconds: float) -> None:
@@ -87,12 +91,15 @@ class Shelf:
 
         self._await(is_here, seconds)
 
-    def pin(self, reader: Reader, least: int | None, seconds: float, token: str) -> Edition | None:
+    def pin(
+        self, reader: Reader, least: int | None, seconds: float, token: str
+    ) -> VersionInfo | None:
         with self._lock:
             if self.is_closed or not self.versions.pin(reader, least, time.monotonic() + seconds):
                 return None
-            assert self._offer is not None
-            return self._offer._replace(outline=None) if self._offer.token == token else self._offer
+            assert self._newest is not None
+            info = self._newest
+            return info._replace(outline=None) if info.token == token else info
 
     def route(self, reader: Reader, version: int, wants: Hashable) -> Reader | None:
         with self._lock:
@@ -141,65 +148,70 @@ class Shelf:
         )
 
 
-shelves: dict[str, Shelf] = {}  # a closed one stays, empty, so that a late reader is told
+stores: dict[str, VersionStore] = {}  # a closed one stays, empty, so that a late reader is told
 
 
-def add(shelf: Shelf) -> None:
-    shelves[shelf.name] = shelf
-    shelf.runtime.at_shutdown(_clear)
+def add(store: VersionStore) -> None:
+    stores[store.name] = store
+    store.runtime.at_shutdown(_clear)
 
 
 def _clear() -> None:
-    shelves.clear()
+    stores.clear()
 
 
 class Held(NamedTuple):
+    """The version that a replica's state holds, and the publisher that it came from."""
+
     origin: str
     version: int
 
 
 class Absent(NamedTuple):
-    """Why there is no offer."""
+    """Why a reader gets no version."""
 
     why: str
-    is_final: bool
-    is_unknown: bool = False
+    is_final: bool = False  # the publisher is closed
+    is_unknown: bool = False  # there is no publisher of that name yet
     is_replaced: bool = False  # what the reader holds is of an earlier publisher
 
 
 def offer(
     name: str, reader: Reader, least: int | None, held: Held | None, seconds: float, token: str
 ) -> Any:
-    """An `Edition`, now pinned for so many seconds, or else an `Absent`."""
-    if (shelf := shelves.get(name)) is None:
-        others = list(shelves)
-        return Absent(
-            f"it has no publisher of that name{f', only {others}' * bool(others)}", False, True
-        )
-    if shelf.first_worker != mpirpc.get_worker_info().id:
+    """Pin the newest version for so many seconds, and return its `VersionInfo`; or an `Absent`.
+
+    `token` names the outline that the reader has, which then need not be sent.
+    """
+    if (store := stores.get(name)) is None:
+        others = f", only {list(stores)}" if stores else ""
+        return Absent(f"it has no publisher of that name{others}", is_unknown=True)
+    if store.first_worker != mpirpc.get_worker_info().id:
         raise ValueError(
             f"the source of {name!r} is its first publishing worker, "
-            f"{mpirpc.get_worker_info(shelf.first_worker).name}"
+            f"{mpirpc.get_worker_info(store.first_worker).name}"
         )
-    highest = shelf.versions.highest
+    highest = store.versions.highest
     why = "nothing has been published" if highest is None else f"the last published is {highest}"
-    is_replaced = held is not None and held.origin != shelf.origin
-    if shelf.is_closed:
-        return Absent(f"its publisher has been closed, and {why}", True, False, is_replaced)
+    is_replaced = held is not None and held.origin != store.origin
+    if store.is_closed:
+        return Absent(
+            f"its publisher has been closed, and {why}", is_final=True, is_replaced=is_replaced
+        )
     if held is not None and not is_replaced:
         least = held.version + 1 if least is None else max(least, held.version + 1)
-    return shelf.pin(reader, least, seconds, token) or Absent(why, False, False, is_replaced)
+    return store.pin(reader, least, seconds, token) or Absent(why, is_replaced=is_replaced)
 
 
-def on_shelf(name: str, method: Callable[..., Any], *args: object) -> Any:
-    """Run a method of the shelf. None if there is none."""
-    shelf = shelves.get(name)
-    return None if shelf is None else method(shelf, *args)
+def on_store(name: str, method: Callable[..., Any], *args: object) -> Any:
+    """Run a method of the publisher's store on this rank. Return None if there is no store."""
+    store = stores.get(name)
+    return None if store is None else method(store, *args)
 
 
 def read(name: str, slot: int, wanted: Sequence[Wanted]) -> list[torch.Tensor]:
-    shelf, pieces = shelves.get(name), []
-    cells = shelf.slots.get(slot, {}) if shelf else {}
+    store, pieces = stores.get(name), []
+    cells = store.slots.get(slot, {}) if store else {}
     for key, corner, offsets, sizes, dtype in wanted:
         if (cell := cells.get((key, corner))) is None:
             raise DeadlineError(f"the publisher {name!r} has withdrawn the version being fetched")
