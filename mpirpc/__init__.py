@@ -10,6 +10,7 @@ import importlib
 import pkgutil
 from typing import Any
 
+from mpirpc._process.imports import after_import as _after_import
 from mpirpc._process.task import prepare as _prepare_task
 
 __version__ = "0.2.0"
@@ -39,4 +40,10 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+def _watch_to_empty() -> None:
+    """A program may call `to_empty` long before its first load, which must know of that call."""
+    from mpirpc._memory import uninitialized  # noqa: F401
+
+
 _prepare_task()
+_after_import("torch", _watch_to_empty)

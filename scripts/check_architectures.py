@@ -4,8 +4,9 @@
 
 For each architecture of transformers, it shrinks the default config, saves a random model with
 `save_pretrained`, and loads that folder in two ways: into a plain model, and into one that was
-built on the meta device, sharded by FSDP2 and given memory by `to_empty`. An architecture is
-skipped if its shrunken config gives no small model, or if transformers cannot load its own folder.
+built on the meta device, sharded by FSDP2 and given memory by `to_empty`. It then exports
+the model again, and checks what `from_pretrained` makes of that. An architecture is skipped if its
+shrunken config gives no small model, or if transformers cannot load its own folder.
 """
 
 import argparse

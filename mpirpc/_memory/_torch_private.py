@@ -1,4 +1,4 @@
-"""The private torch names that the pool uses."""
+"""The private torch names that this package uses."""
 
 import torch
 

@@ -4,10 +4,10 @@ A non-persistent buffer, such as a rotary embedding's `inv_freq`, is in no state
 `to_empty` it holds whatever its memory held, a load still reports success, and the model gives
 wrong results. Nothing about the tensor shows this afterwards.
 
-So importing this file wraps `to_empty`. The wrapper notes such buffers on their module, and writes
-a marker into the first element of each, which is harmless in memory that has no values yet. A
-buffer that still has the marker has not been initialized. Autograd's count of writes would not do:
-`.data` bypasses it, and `.to(dtype)` starts it again.
+So this file wraps `to_empty`, as soon as both mpirpc and torch are imported. The wrapper notes such
+buffers on their module, and writes a marker into the first element of each, which is harmless in
+memory that has no values yet. A buffer that still has the marker has not been initialized.
+Autograd's count of writes would not do: `.data` bypasses it, and `.to(dtype)` starts it again.
 """
 
 from __future__ import annotations
@@ -17,11 +17,15 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory._torch_private import non_persistent_buffers as non_persistent_buffers
+from mpirpc._memory import _torch_private  # which may itself be importing torch just now
 
 _NOTE = "_mpirpc_emptied"  # an attribute of a module: the names of its buffers that got a marker
 _FLOAT_MARKER = -57344.0  # exact in every floating dtype of 16 bits or more
 _BYTE_MARKER = 0x5B  # in a bool's byte, it is neither True nor False
+
+
+def non_persistent_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return _torch_private.non_persistent_buffers(module)
 
 
 def mark(buffer: torch.Tensor) -> None:

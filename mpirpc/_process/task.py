@@ -1,7 +1,7 @@
 """What `import mpirpc` sets up in a process that a launcher started as one task of several.
 
 This happens before MPI starts, since a rank can fail, hang or reach a breakpoint before its first
-call to mpirpc. In any other process the import changes nothing.
+call to mpirpc. In any other process, `prepare` does nothing.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@ other names goes on working.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ import torch
 
 import mpirpc
 from mpirpc import RRef, WorkerInfo, autograd
+from mpirpc._process.imports import after_import
 from mpirpc.compat import _autograd, _pickling, _rpc, _rref, _script, _torch_private
 from mpirpc.rpc.internal import is_running
 
@@ -106,9 +108,8 @@ def replace() -> None:
         _set(importlib.import_module(module), names)
     for cls, methods in _METHODS.items():
         _set(cls, methods)
-    sys.meta_path.insert(0, _ImportHook())
-    for package in ON_IMPORT.keys() & sys.modules.keys():
-        _replace_class(package)
+    for package in ON_IMPORT:
+        after_import(package, functools.partial(_replace_class, package))
 
 
 def _set(owner: object, names: Mapping[str, Any]) -> None:
@@ -121,22 +122,3 @@ def _replace_class(package: str) -> None:
     ours = getattr(importlib.import_module(source), names[0])
     _set(importlib.import_module(f"{package}.{home}"), dict.fromkeys(names, ours))
     _set(sys.modules[package], {names[0]: ours})
-
-
-class _ImportHook:
-    """Lets a package of `ON_IMPORT` load as usual, and then replaces the class in it."""
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name not in ON_IMPORT:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, (each.find_spec(name, path) for each in others)), None)
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_replace(module: Any) -> None:
-                execute(module)
-                _replace_class(name)
-
-            spec.loader.exec_module = execute_and_replace
-        return spec
