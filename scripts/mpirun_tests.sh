@@ -3,6 +3,8 @@
 #
 #   mpirun_tests.sh [STAGE...] [-- PYTEST_OPTION...]
 #
+#   --quick      about two minutes: tests/unit, then RPC, actors and autograd on 2 ranks, without
+#                the tests marked `slow`
 #   --unit       tests/unit, with no launcher
 #   --mpi        tests/mpi under mpiexec on 2 and 4 ranks, and the backend's tests on 3
 #   --mpi=N      the same tests on N ranks only
@@ -19,6 +21,7 @@ stages=()
 while (($#)); do
     case $1 in
     --unit | --gpu | --jobs | --upstream | --cluster) stages+=("${1#--}") ;;
+    --quick) stages+=(quick-unit quick-mpi) ;;
     --mpi) stages+=(mpi=2 backend=3 mpi=4) ;;
     --mpi=*)
         [[ ${1#*=} =~ ^[1-9][0-9]*$ && ${1#*=} -ge 2 ]] || fail "$1: give 2 ranks or more"
@@ -42,19 +45,21 @@ trap 'rm -rf "$scratch"' EXIT
 # Where mpirpc is only on PYTHONPATH, pytest cannot find the plugin by its entry point.
 pytest=("$PYTHON" -m pytest -p mpirpc.testing -q)
 
-# on_ranks N FOLDER
+# on_ranks N PYTEST_ARGUMENT...
 on_ranks() {
     # With few ranks, tests that ask for more may skip. With four, none may.
     local strict=()
     (($1 < 4)) || strict=(--mpi-strict)
     "$MPIEXEC" -n "$1" "${pytest[@]}" --with-mpi --mpi-timeout 120 ${strict[@]+"${strict[@]}"} \
-        "$2" ${pytest_options[@]+"${pytest_options[@]}"} </dev/null
+        "${@:2}" ${pytest_options[@]+"${pytest_options[@]}"} </dev/null
 }
 
 run_stage() {
     local -x PRTE_MCA_prte_tmpdir_base
     PRTE_MCA_prte_tmpdir_base=$(mktemp -d "$scratch/XXXXXX")
     case $1 in
+    quick-unit) "${pytest[@]}" tests/unit -m "not slow" ${pytest_options[@]+"${pytest_options[@]}"} ;;
+    quick-mpi) on_ranks 2 tests/mpi/{rpc,actors,autograd} -m "not slow" ;;
     mpi=*) on_ranks "${1#*=}" tests/mpi ;;
     backend=*) on_ranks "${1#*=}" tests/mpi/distributed ;;
     gpu)

@@ -60,7 +60,7 @@ def pytest_configure(config: pytest.Config) -> None:
             config.pluginmanager.register(Ranks(config), "mpirpc-ranks")
         except LaunchError as error:
             raise pytest.UsageError(str(error)) from None
-    elif launch is None or launch == ("srun", 1):
+    elif launch is None or (launch.launcher, launch.tasks) == ("srun", 1):
         config.pluginmanager.register(Launching(config), "mpirpc-launching")
 
 

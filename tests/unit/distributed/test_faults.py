@@ -28,11 +28,10 @@ ROUNDS = range(3)
 
 @pytest.fixture(autouse=True)
 def allocator(monkeypatch):
-    """With small limits, `LARGE` elements take two steps, and a flow several pieces."""
+    """With small limits, `LARGE` elements take two rounds, and several pieces."""
     monkeypatch.setattr(collectives, "SMALL_BYTES", 16)
     monkeypatch.setattr("mpirpc._mpi.transfer.rounds.SLICE_BYTES", 64)
     monkeypatch.setattr(collectives, "PIECE_BYTES", 96)
-    monkeypatch.setattr(bulk, "PIECE_BYTES", 48)
     return Allocator(monkeypatch)
 
 
