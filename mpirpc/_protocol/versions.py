@@ -16,10 +16,10 @@ FAN_OUT = 2
 
 
 class Reader(NamedTuple):
-    """A replica."""
+    """Names one replica."""
 
     workers: tuple[int, ...]
-    number: int  # among the subscribers of the first
+    number: int  # tells apart the subscribers on the first of those workers
 
 
 class Pin(NamedTuple):
@@ -30,15 +30,15 @@ class Pin(NamedTuple):
 
 class Versions:
     def __init__(self, keep: int) -> None:
-        self.newest: int | None = None  # that can be read
-        self.highest: int | None = None  # that has ever appeared
+        self.newest: int | None = None  # the version that a reader would get now
+        self.highest: int | None = None  # the highest version that has ever appeared
         self.pins: dict[Reader, Pin] = {}
-        self._slot = 0  # of the newest
+        self._slot = 0  # the slot of the newest version
         self._keep = keep
         self._routes: dict[int, dict[Hashable, list[Reader]]] = defaultdict(dict)
 
     def reserve(self) -> int | None:
-        """A slot to write the next version in, or None while all are in use."""
+        """Return a slot to write the next version in, or None while all are in use."""
         used = {pin.slot for pin in self.pins.values()}
         if self.newest is not None and self._keep > 1:
             used.add(self._slot)
@@ -62,7 +62,7 @@ class Versions:
         return pin
 
     def release(self, reader: Reader, version: int) -> bool:
-        """False if the pin had ended before."""
+        """End a pin. Return False if it had already ended, so that what was read may be mixed."""
         if reader not in self.pins or self.pins[reader].version != version:
             return False
         del self.pins[reader]
@@ -77,7 +77,7 @@ class Versions:
         }
 
     def route(self, reader: Reader, version: int, wants: Hashable) -> Reader | None:
-        """An earlier reader of the same pieces to take them from, or None for the publishers."""
+        """Return an earlier reader of the same pieces to fetch from, or None for the publishers."""
         line = self._routes[version].setdefault(wants, [])
         if reader in line:  # its first try has failed
             return None

@@ -1,7 +1,7 @@
-"""Keeps the garbage collector out of the steps that build many small objects and no cycles.
+"""Keeps the garbage collector out of the phases that build many small objects and no cycles.
 
-With 10,000 tensors its passes over all of torch's objects would double the time of those steps.
-Steps that wait for a disk or for other ranks leave it on, since other threads may need it.
+With 10,000 tensors its passes over all of torch's objects would double the time of those phases.
+Phases that wait for a disk or for other ranks leave it on, since other threads may need it.
 
 The switch belongs to the whole process. So it is touched only while the main thread is in a
 blocking call, and never behind the back of a program that goes on meanwhile.

@@ -1,8 +1,8 @@
-"""What an object whose state lies on other workers agrees with whoever saves that state.
+"""The interface between a checkpoint and the objects whose state lies on other workers.
 
-Such a module or optimizer has a method `__remote_parts__`. A module's lists RRefs: to the real
-module, or to the chunks of its `weight`. An optimizer's lists an `OptimizerPart` for each owner.
-The owners save those parts themselves, so a module skips them inside `left_out`.
+Such a module or optimizer has a method `__remote_parts__`. That of a module returns RRefs: to the
+real module, or to the chunks of its `weight`. That of an optimizer returns an `OptimizerPart` for
+each owner. The owners save those parts themselves, so a module skips them inside `left_out`.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ _chunks = WeakIdKeyDictionary()  # not an attribute, which a copy of the paramet
 
 
 class Place(NamedTuple):
+    """Which owner has which rows of a table."""
+
     owner: int
     start: int
     stop: int
@@ -56,7 +58,7 @@ def chunk_of(parameter: torch.Tensor) -> Chunk | None:
 class OptimizerPart(NamedTuple):
     optimizer: Any  # an RRef to one owner's optimizer
     groups: list[list[int]]  # the numbers that its parameters have in the whole, by group
-    chunks: dict[int, Chunk]  # by position here: those that share their number with their table
+    chunks: dict[int, Chunk]  # the parameters that are chunks of a table, by position on this owner
 
     @property
     def numbers(self) -> list[int]:
@@ -64,7 +66,7 @@ class OptimizerPart(NamedTuple):
 
 
 def group_sizes(parts: Sequence[OptimizerPart]) -> list[int]:
-    """How many parameters each group would have in one process."""
+    """Return how many parameters each group would have in one process."""
     groups = zip(*(part.groups for part in parts), strict=True)
     return [len({number for numbers in group for number in numbers}) for group in groups]
 

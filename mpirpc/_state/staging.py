@@ -11,11 +11,11 @@ from mpirpc.sharding.internal import Part
 
 _Buffers = dict[Hashable, list[torch.Tensor]]
 
-_idle_buffers: dict[Hashable, _Buffers] = {}  # a pool for each user
+_idle_buffers: dict[Hashable, _Buffers] = {}  # by `user`
 
 
 class Staging:
-    """Copies in the buffers that the same `user` gave back last, where those fit."""
+    """Host buffers for one copy of a state. It reuses those that the same `user` last gave back."""
 
     def __init__(self, user: Hashable) -> None:
         self._user = user
@@ -26,7 +26,7 @@ class Staging:
         self._copy(part_lists, _idle_buffers.pop(self._user, {}), None)
 
     def refill(self, parts: list[Part], dtypes: Sequence[torch.dtype]) -> None:
-        """`copy`, into these dtypes, and into the buffers of this object's last copies."""
+        """Like `copy`, but cast to these dtypes, and overwrite this object's own earlier copies."""
         self._copy([parts], self._take_used(), dtypes)
 
     def _copy(

@@ -47,7 +47,7 @@ def check_depth(path: Path) -> None:
 
 
 def encode(value: Any, path: Path) -> Any:
-    """A value as what JSON can hold. Anything that would not come back equal is refused."""
+    """Return a value in a form that JSON can hold. Refuse one that would not come back equal."""
     check_depth(path)
     kind = type(value)
     if value is None or kind is bool:
@@ -100,7 +100,7 @@ def encode_key(key: Hashable, path: Path) -> Any:
 
 
 def decode(node: Any, depth: int = 0) -> Any:
-    """The inverse of `encode`. Bad input raises one of the errors that `parsing` expects."""
+    """Undo `encode`. Bad input raises one of the errors that `parsing` expects."""
     if node is None or type(node) in (bool, int, float, str):
         return node
     ((tag, body),) = node.items()
@@ -113,7 +113,7 @@ def decode(node: Any, depth: int = 0) -> Any:
 
 
 def nested(body: Any, depth: int) -> list[Any]:
-    """The children of a node that is `depth` levels below the root."""
+    """Return the children of a node that is `depth` levels deep, or raise if that is too deep."""
     if type(body) is not list:
         raise TypeError("expected a list")
     if depth >= MAX_DEPTH and body:

@@ -1,8 +1,8 @@
 """Checkpoints that survive a kill, are checksummed, and load on any number of ranks.
 
-A save or a load is a few steps that one rank directs and every participant performs. `_save` and
-`_load` hold the steps, and `_participants` picks who performs them. `mpirpc._state` turns a state
-into boxes of tensors and back, and `_format` holds all that reads or writes a checkpoint's files.
+A save or a load is a few phases, which one rank directs and every participant runs. `_save` and
+`_load` hold the phases, and `_scope` picks the participants. `mpirpc._state` turns a state into
+boxes of tensors and back, and `_format` holds all that reads or writes a checkpoint's files.
 """
 
 from mpirpc._state.stateful import PerRank

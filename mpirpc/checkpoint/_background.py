@@ -1,7 +1,7 @@
 """The thread behind `async_save`, and the errors that nobody has seen yet.
 
-A process has one background save at a time, so it keeps one copy of the state. `_lock` guards
-`_latest`.
+A process has one background save at a time, so that it needs only one copy of the state. `_lock`
+guards `_latest`.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class SaveFuture(concurrent.futures.Future[None]):
     """Completes once the checkpoint is committed. It cannot be cancelled."""
 
     _seen = False
-    _forget: Callable[[], object]  # takes back the check at exit
+    _forget: Callable[[], object]  # cancels the check for an unseen error at exit
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Wait for the save. Its error then counts as seen, and the next save does not raise it.
@@ -58,7 +58,7 @@ class SaveFuture(concurrent.futures.Future[None]):
         super().result()
 
     def wait(self) -> None:
-        """`result`, under the name that torch's futures use."""
+        """Wait as `result` does. This is the name that torch's futures use."""
         self.result()
 
 
@@ -90,7 +90,7 @@ def wait() -> None:
 
 
 def unseen_error() -> CheckpointError | None:
-    """Wait for the background save, and take its error unless its future has given that out."""
+    """Wait for the background save. Return its error, unless the program has already seen it."""
     global _latest
     wait()
     with _lock:

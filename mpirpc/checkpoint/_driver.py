@@ -102,7 +102,7 @@ class _RemoteParts:
                 for owner, own in owned.items():
                     wrap = functools.partial(owners_module, prefix, naming)
                     self.mounts[owner].append(Mount(path, wrap, own))
-                if len(rrefs) == 1:  # more are the chunks of a table
+                if len(rrefs) == 1:  # several RRefs are the chunks of a table
                     call = (rrefs[0].owner(), _remote_children_at, rrefs)
                     questions.append((prefix, mpirpc.rpc_async(*call, timeout=self._timeout)))
             modules = [
@@ -136,7 +136,7 @@ def _leave(participants: RRef[Participants[P]]) -> None:
 
 
 class _DriverParticipants(Participants[P]):
-    """Participants are numbered from 0, the driver, whatever their ranks in the job."""
+    """The driver and the owners. The driver is participant 0, whatever its rank in the job."""
 
     def __init__(
         self, own: P, operation: str, owners: list[RRef[Participants[P]]], timeout: float
@@ -314,7 +314,9 @@ class OwnersOptimizer(OptimizerState):
         super().__init__(optimizers[0])
         self.group_sizes, self.names = group_sizes, []
         self._part, self._numbers, self._own = part, numbers, self.parameters
-        self._positions: dict[int, list[int]] = defaultdict(list)  # here, by number in the whole
+        self._positions: dict[int, list[int]] = defaultdict(
+            list
+        )  # by the parameter's number in the whole
         for position, number in zip(self._own, part.numbers, strict=True):
             self._positions[number].append(position)
         self.parameters = {}

@@ -1,4 +1,4 @@
-"""Reads what every rank wants whole only once, and passes it on over MPI.
+"""Reads the tensors that every rank wants whole only once, and passes them on over MPI.
 
 The bytes are cut into batches, in the same way on every rank. In each round a few readers read one
 batch each and broadcast it. A rank that fails goes on with the broadcasts, and raises at the end.
@@ -23,7 +23,7 @@ from mpirpc.checkpoint._format.safetensors import DataFile
 from mpirpc.sharding.internal import Box, boxes_between, cells_in
 
 BATCH_BYTES = 4 << 20
-MOST_READERS = 8  # together they outrun a broadcast
+MOST_READERS = 8  # so many read faster than a broadcast can send
 LEAST_BYTES = 1 << 20
 _ALIGNMENT = 16  # suits every dtype
 _OPERATION = "checkpoint.load"
@@ -34,7 +34,7 @@ def host() -> str:
 
 
 def pays(hosts: int, nbytes: int) -> bool:
-    """One host fetches a file once for all its ranks, and its page cache is quicker than MPI."""
+    """Whether to share the reads. Within one host, the page cache does that faster than MPI."""
     return hosts > 1 and nbytes >= LEAST_BYTES
 
 
@@ -49,7 +49,7 @@ class _Piece(NamedTuple):
     at: int
 
     def in_place(self) -> memoryview | None:
-        """Their place in the tensor, if they can go straight there."""
+        """Return the tensor's memory for these bytes, or None if they need a copy or a cast."""
         stored, box, into = self.read
         target = self.cell.view(into, box)
         if target.dtype != DTYPES[stored.dtype] or not views.is_plain_memory(target):
@@ -84,7 +84,7 @@ class SharedReads:
         batches = list(_batches(reads))
         count = min(team.size, MOST_READERS, len(batches))
         self._readers = [turn * team.size // count for turn in range(count)]
-        # Each has a stretch of the batches, so that it opens few files and reads on in them.
+        # Each reader gets consecutive batches, so that it opens few files and reads them in order.
         ends = [turn * len(batches) // count for turn in range(count + 1)]
         self._stretches = [batches[ends[turn] : ends[turn + 1]] for turn in range(count)]
         self._scratch = [views.host_tensor([BATCH_BYTES], torch.uint8) for _ in self._readers]
@@ -101,7 +101,7 @@ class SharedReads:
                         file.check(stored.name, stored.dtype, piece.cell)
 
     def fill(self) -> list[Read]:
-        """Returns the reads whose values were too large for their memory's dtype."""
+        """Do the reads. Return those whose values were too large for their memory's dtype."""
         try:
             with torch.inference_mode():  # in which any tensor may be written to
                 for turn in range(max(map(len, self._stretches))):

@@ -45,7 +45,7 @@ class SignalFlag:
         _shield_workers()
 
     def close(self) -> None:
-        """Put the earlier handlers back, unless a signal came: the next must not cut the exit."""
+        """Put the earlier handlers back. After a signal ours stay, so that the exit can finish."""
         if self not in _flags or threading.current_thread() is not threading.main_thread():
             return
         _flags.remove(self)
@@ -61,7 +61,7 @@ def _shield_workers() -> None:
 
 
 def _stop_watching_in_child() -> None:
-    """With this rank's handlers, a forked child would ignore `Process.terminate`."""
+    """Restore the handlers in a forked child, which would otherwise ignore `terminate()`."""
     _flags.clear()
     _shield_workers()
     while _earlier_handlers:
@@ -80,7 +80,7 @@ def _note(number: int, frame: object) -> None:
 
 
 def received() -> int | None:
-    """The signal that this process has caught, or 0. None if it is not watching."""
+    """Return the signal that this process has caught, or 0. None means that it is not watching."""
     return max((flag._received for flag in _flags), default=None)
 
 
@@ -99,8 +99,8 @@ def watch_signals(signals: Iterable[int] = PREEMPTION) -> SignalFlag:
     return SignalFlag(signals)
 
 
-# Their workers only serve the parent. A process that runs the program's own target may have
-# handlers of its own, and is left alone.
+# The workers of these modules only serve their parent. A process that runs the program's own target
+# may have handlers of its own, and is left alone.
 _LIBRARIES = ("torch.utils.data.", "torchdata.", "multiprocessing.", "concurrent.futures.")
 _LOOK_SECONDS = 1.0
 
@@ -109,7 +109,7 @@ _ever_shielded: set[int] = set()
 
 
 def shield_from(signals: Collection[int]) -> None:
-    """Workers that start from now on outlive these signals, unless their parent sent them."""
+    """Have workers that start from now on survive these signals, unless their parent sends them."""
     global _shielded
     if not hasattr(signal, "sigtimedwait"):
         return
@@ -146,7 +146,11 @@ def _wrap_start() -> None:
 
 
 class _UnblockedOnArrival:
-    """A fork server that began with a worker has the signals blocked, as would all its children."""
+    """Unblocks the signals in the child that unpickles it.
+
+    A fork server that was started for a worker has the signals blocked. Its other children would
+    inherit that, although they are no workers.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return signal.pthread_sigmask, (signal.SIG_UNBLOCK, _ever_shielded)
@@ -166,7 +170,7 @@ def _work(
 
 
 def _take(signals: frozenset[int], parent: int) -> None:
-    """Exit when the parent asks, or once it is gone if someone else has asked."""
+    """In a worker: exit on the parent's signal. After anyone else's, exit once the parent has."""
     was_signalled, parent_process = False, multiprocessing.parent_process()
     assert parent_process is not None
     while not was_signalled or parent_process.is_alive():

@@ -22,7 +22,7 @@ def build(
 
 
 def randomize(rref: RRef[Parameter], seed: int, padding_row: int | None) -> None:
-    """Draw from N(0, 1). Each block of the table has its own seed, so the cut changes nothing."""
+    """Draw from N(0, 1). Each block of rows has its own seed, so any split gives the same table."""
     weight = rref.local_value().detach()
     chunk = chunk_of(rref.local_value())
     assert chunk is not None
@@ -58,7 +58,7 @@ def look_up(
 
 
 def read(rref: RRef[Parameter]) -> torch.Tensor:
-    with update_lock:  # and copied, since the next step may come before the reply has left
+    with update_lock:  # a copy, since the next step may come before the reply has left
         return rref.local_value().detach().clone()
 
 

@@ -99,7 +99,7 @@ class _RemoteTable(RemoteChild):
         return list(self._rrefs)
 
     def __remote_parts__(self) -> list[RRef[Parameter]]:
-        """What a checkpoint has the owners save. See `_state/remote.py`."""
+        """Return what the owners must save for a checkpoint. See `_state/remote.py`."""
         return list(self._rrefs)
 
     def _fetch(self, input: torch.Tensor) -> _Fetched:
@@ -168,11 +168,7 @@ class _RemoteTable(RemoteChild):
         return ", ".join(rref.owner_name() for rref in self._rrefs)
 
     def extra_repr(self) -> str:
-        """Describe the table, for `repr`.
-
-        Returns:
-            Its shape and its owners.
-        """
+        """Return the table's shape and its owners, for `repr`."""
         return f"{self.num_embeddings}, {self.embedding_dim}, on {self._location()}"
 
     def __getattr__(self, name: str) -> Any:
@@ -418,7 +414,7 @@ def _shape_of(embeddings: torch.Tensor) -> tuple[int, int]:
 
 
 def _cut(workers: Workers, rows: int, device: Device) -> tuple[tuple[Place, ...], list[str]]:
-    """The chunks that have rows, or else the first, and their devices."""
+    """Return the chunks that have rows, and their devices. An empty table keeps its first chunk."""
     if isinstance(workers, str | int | WorkerInfo):
         raise TypeError(f"workers must be a list of workers, such as [{workers!r}]")
     if not (workers := list(workers)):

@@ -128,15 +128,11 @@ class RemoteModule(RemoteChild):
         return mpirpc.rpc_sync(self.on, _served.parameter_rrefs, (self.module_rref, recurse))
 
     def get_module_rref(self) -> RRef[torch.nn.Module]:
-        """Give access to the module itself, as to call its other methods.
-
-        Returns:
-            An RRef to it.
-        """
+        """Return an RRef to the module itself, through which its other methods can be called."""
         return self.module_rref
 
     def __remote_parts__(self) -> list[RRef[torch.nn.Module]]:
-        """What a checkpoint has the owners save. See `_state/remote.py`."""
+        """Return what the owner must save for a checkpoint. See `_state/remote.py`."""
         return [self.get_module_rref()]
 
     def train(self, mode: bool = True) -> RemoteModule:
@@ -153,11 +149,7 @@ class RemoteModule(RemoteChild):
         return self
 
     def extra_repr(self) -> str:
-        """Say where the module is, for `repr`.
-
-        Returns:
-            Its worker and device.
-        """
+        """Return the module's worker and device, for `repr`."""
         return self._location()
 
     def _location(self) -> str:

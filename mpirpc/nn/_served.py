@@ -29,7 +29,7 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")  # a module on one may hold RemoteMod
 
 
 def current_modes(device: str) -> Modes | None:
-    """This thread's modes, or None if they are those that a handler starts with."""
+    """Return this thread's modes, or None if they are those that a handler starts with."""
     kinds: Sequence[str] = _AUTOCAST_DEVICES
     if (own := device.partition(":")[0]) not in kinds and torch.amp.is_autocast_available(own):
         kinds = (*kinds, own)
@@ -143,7 +143,7 @@ def _moved(value: Any, device: str) -> Any:
 
 
 def _apart_from(module: torch.nn.Module, value: Any) -> Any:
-    """The value, with copies of those tensors that lie in the module's parameters and buffers."""
+    """Return the value, with a copy of each tensor that shares the module's own memory."""
     own: set[int] | None = None
     copies: dict[Hashable, torch.Tensor] = {}  # so that tied weights stay tied
 
@@ -170,7 +170,7 @@ def _apart_from(module: torch.nn.Module, value: Any) -> Any:
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
-    """The same for tensors that may share memory, and 0 for those that have none."""
+    """Return a number that is equal for tensors that may share memory, or 0 if there is none."""
     if torch.nn.parameter.is_lazy(tensor):
         return 0
     try:

@@ -6,6 +6,6 @@ import torch
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """What a view is a view of. Any other tensor is its own base."""
+    """Return the tensor that a view was made from, or the tensor itself if it is no view."""
     base = tensor._base
     return tensor if base is None else base

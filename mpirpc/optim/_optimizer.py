@@ -242,7 +242,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             group.update(loaded)
 
     def __remote_parts__(self) -> list[OptimizerPart]:
-        """What a checkpoint has the owners save. See `_state/remote.py`."""
+        """Return what the owners must save for a checkpoint. See `_state/remote.py`."""
         return list(self._parts)
 
     def __reduce__(self) -> Any:
@@ -298,7 +298,7 @@ def clip_grad_norm_(
 
 
 def unscale_gradients(optimizer: DistributedOptimizer, context_id: int, factor: float) -> bool:
-    """Multiply the context's gradients by `factor`. True if any owner's are not all finite."""
+    """Multiply the context's gradients by `factor`. Return whether any has an infinity or a NaN."""
     with inside(context_id):
         return any(optimizer._on_owners(_owner.unscale, factor))
 
@@ -325,7 +325,7 @@ def _number(
     members: Sequence[tuple[int, Chunk | None]],
     new_number: Callable[[], int],
 ) -> None:
-    """Add a group to the owners' parts. A table that is wholly in it gets one number."""
+    """Number a group's parameters as one process would, where all chunks of a table are one."""
     present = defaultdict(list)
     for _, chunk in members:
         if chunk is not None:

@@ -62,7 +62,7 @@ def numbered(settings: list[ParamGroup], sizes: list[int]) -> list[ParamGroup]:
 
 
 def new_token() -> str:
-    """Return a unique name, as for one `add_groups`, which only the owners where it worked undo."""
+    """Return a unique name. That of an `add_groups` lets an owner tell whether it must undo it."""
     return uuid.uuid4().hex
 
 
@@ -73,7 +73,7 @@ def add_groups(
     groups: list[ParamGroup],
     token: str,
 ) -> Added:
-    """An owner that has no optimizer yet builds one, in which the `earlier` groups are empty."""
+    """Add groups. An owner with no optimizer builds one, in which the `earlier` groups are empty."""
     groups = [{**g, "params": [each.local_value() for each in g["params"]]} for g in groups]
     parameters = [parameter for group in groups for parameter in group["params"]]
     chunks = [chunk_of(parameter) for parameter in parameters]

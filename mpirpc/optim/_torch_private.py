@@ -32,7 +32,7 @@ def unscale_once(scaler: GradScaler, optimizer: object, unscale: Unscale) -> Non
 
 
 def has_overflowed(scaler: GradScaler, optimizer: object, unscale: Unscale) -> bool:
-    """Unscales first, if that is still to be done."""
+    """Return whether a gradient is not finite. Unscale first, if that is still to be done."""
     record = _record(scaler, optimizer, "step")
     if record["stage"] is OptState.READY:
         unscale_once(scaler, optimizer, unscale)

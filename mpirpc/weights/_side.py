@@ -1,7 +1,8 @@
 """The team of a publisher or of a replica, which lasts from one operation to the next.
 
-An operation that is cut short on one rank leaves the ranks out of step: a collective of its next
-operation could meet one of this. So no operation may follow it.
+An operation that is cut short on one rank leaves the ranks at different points: a collective of its
+next operation could be matched with one of this operation on another rank. So no operation may
+follow it.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ committed, and may be deleted unless the manifest, read afterwards, names it. Th
 jobs and without locks. A lock on the ticket, where the file system has them, only keeps one job
 from cancelling a save that another is still writing.
 
-A generation that is on its way out has a mark beside it until it is gone. So one with no ticket, no
+A generation that is being deleted has a mark beside it until it is gone. So one with no ticket, no
 mark and no manifest was committed and has lost its manifest, and only `delete` may remove it.
 """
 
@@ -37,7 +37,7 @@ _DATA_FILE = re.compile(r"[0-9]{5,}\.safetensors")
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """Other threads and other workers may have another working directory."""
+    """Return an absolute path, since the working directory may change, or differ on other ranks."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(
             f"the path of a checkpoint is a str or a Path, not a {type(path).__qualname__}. "
@@ -113,7 +113,7 @@ class Generation:
         _make_folders(self.folder)
         if why := _why_untouchable(self.folder):
             raise CheckpointError(f"a save would replace {manifest_path(self.folder)}, which {why}")
-        with contextlib.suppress(OSError):  # for the space; the sweep after the commit reports
+        with contextlib.suppress(OSError):  # only to free space; the last sweep reports errors
             sweep(self.folder)
         self._descriptor = os.open(self._ticket, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         _lock(self._descriptor)
@@ -135,7 +135,7 @@ class Generation:
         sync_folder(self.folder)
 
     def abandon(self) -> None:
-        """Clear away what can be. A generation that was committed stays."""
+        """Delete this generation's files as far as possible, unless it was committed."""
         if self._descriptor is not None:
             with contextlib.suppress(OSError):
                 self._close()
@@ -150,7 +150,10 @@ class Generation:
 
 
 def _why_untouchable(folder: str) -> str:
-    """A manifest is ours if it starts like one or, however damaged, lies beside a generation."""
+    """Return why a save must not replace the folder's `manifest.json`, if there is a reason.
+
+    A manifest is ours if it starts like one or, however damaged, lies beside a generation.
+    """
     if not has_manifest(folder):
         return ""
     with contextlib.closing(InputFile(folder, manifest.NAME)) as file:
@@ -170,12 +173,12 @@ def _make_folders(folder: str) -> None:
     except FileExistsError:
         if not os.path.isdir(folder):
             raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder") from None
-    with contextlib.suppress(PermissionError):  # a drop box can be written but not opened
+    with contextlib.suppress(PermissionError):  # a folder may be writable but not readable
         sync_folder(parent)
 
 
 def _lock(descriptor: int) -> bool:
-    """False if a live save holds the lock. A file system without locks says True."""
+    """Lock a ticket. Return False if a running save holds it, and True if locks are unsupported."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -184,7 +187,7 @@ def _lock(descriptor: int) -> bool:
 
 
 def generations(folder: str) -> dict[str, bool]:
-    """The generations in a folder, and for each whether it has a ticket or a mark."""
+    """Return the generations in a folder, and for each whether it has a ticket or a mark."""
     names = set(os.listdir(folder))
     found = sorted({name.removesuffix(_TICKET).removesuffix(_MARK) for name in names})
     return {
@@ -196,7 +199,7 @@ def generations(folder: str) -> dict[str, bool]:
 def sweep(folder: str, unwanted: Collection[str] = ()) -> None:
     """Delete the generations that the manifest has replaced, and those that were given up.
 
-    Those that are `unwanted` count as given up, unless the manifest may name them.
+    The `unwanted` generations are deleted too, unless the manifest may name them.
     """
     verdicts = {name: _cancel(os.path.join(folder, name)) for name in generations(folder)}
     idle = [name for name, verdict in verdicts.items() if verdict != "live"]
@@ -252,7 +255,7 @@ def _remove_if_empty(path: str) -> None:
 
 
 def delete(folder: str) -> None:
-    """Delete a checkpoint, which stops being one in a single step. Others' files stay."""
+    """Delete a checkpoint, and no other file. Its manifest goes first, by one rename."""
     with contextlib.suppress(DamagedCheckpointError):  # another rank was first, or it is a link
         if why := _why_untouchable(folder):
             raise CheckpointError(f"cannot delete {folder}: its {manifest.NAME} {why}")

@@ -24,8 +24,8 @@ from mpirpc.errors import CheckpointError, DamagedCheckpointError
 from mpirpc.sharding.internal import Box, Tiling
 
 METADATA = ".metadata"
-_MAX_BYTES = 1 << 30  # it lists every shard
-_MOST_HOLES = 10_000  # in one list
+_MAX_BYTES = 1 << 30  # of the metadata, which lists every shard
+_MOST_HOLES = 10_000  # positions that one list may leave out
 
 
 class _Placeholder:
@@ -114,7 +114,11 @@ class Dcp(Source):
         return self._files[number]()
 
     def _number_of(self, place: dict[str, Any], nbytes: int) -> int:
-        """In safetensors form, a file has its other values, and then one safetensors file."""
+        """Return the number of the file that holds a chunk.
+
+        In DCP's safetensors form, a `.distcp` file has the values that are not tensors, followed by
+        one whole safetensors file. That inner file gets one number for all its chunks.
+        """
         chunk = _DcpChunk(self.path, place)
         if place["length"] != nbytes:  # a `torch.save` is longer than its data
             self._files.append(lambda: chunk)
@@ -166,7 +170,7 @@ class Dcp(Source):
 
 
 def _with_lists(node: Saved) -> Saved:
-    """torch records a list's positions as numbers, and a dict's keys as strings."""
+    """Turn each dict whose keys are numbers back into a list. A real dict's keys are strings."""
     if not isinstance(node, dict):
         return node
     if node and all(type(key) is int and 0 <= key < len(node) + _MOST_HOLES for key in node):

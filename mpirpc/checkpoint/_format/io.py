@@ -19,7 +19,7 @@ _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux 
 class InputFile:
     """A regular file that lies inside `folder`, wherever links lead on the way.
 
-    With `may_be_link`, only its name must lie inside, as in Hugging Face's cache.
+    With `may_be_link`, the file may be a link to anywhere, as in Hugging Face's cache.
     """
 
     def __init__(self, folder: str, name: str, may_be_link: bool = False) -> None:
@@ -89,7 +89,7 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 
 
 def start_flushing(descriptor: int, start: int, end: int) -> None:
-    """Let the disk work while more is written, where it would idle until `fsync`. Only a hint."""
+    """Ask the kernel to start writing to the disk now, so that the last `fsync` has less to do."""
     if _sync_file_range is not None:
         offset, count = ctypes.c_int64(start), ctypes.c_int64(end - start)
         _sync_file_range(descriptor, offset, count, _SYNC_FILE_RANGE_WRITE)
@@ -101,7 +101,10 @@ def sync_folder(path: str) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no need
+        if error.errno not in (
+            errno.EINVAL,
+            errno.ENOTSUP,
+        ):  # some file systems cannot sync a folder
             raise
     finally:
         os.close(descriptor)

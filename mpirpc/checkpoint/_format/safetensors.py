@@ -56,7 +56,7 @@ class PendingWrite(NamedTuple):
     dtype: str
     box: Box
     tensor: Callable[[], torch.Tensor]
-    may_change: bool = True  # or is a private copy, which need be hashed only once
+    may_change: bool = True  # False for a private copy, which is hashed only once
 
 
 class Seal(NamedTuple):
@@ -74,7 +74,7 @@ class HeaderEntry(NamedTuple):
 
 
 def _form(dtype: str, shape: Shape, is_ours: bool) -> tuple[str, Shape]:
-    """A dtype that safetensors has no name for becomes bytes, in one more dimension."""
+    """Return the code and shape to store. A dtype with no code is bytes, in one more dimension."""
     if dtype in CODES:
         return CODES[dtype], shape
     code = None if is_ours else _NEWER_CODES.get(dtype)
@@ -84,7 +84,7 @@ def _form(dtype: str, shape: Shape, is_ours: bool) -> tuple[str, Shape]:
 
 
 def dtype_and_shape(entry: HeaderEntry) -> tuple[str, Shape] | None:
-    """Those of an entry in torch, or None if torch has no such tensor."""
+    """Return torch's dtype and shape for an entry, or None if torch has no such tensor."""
     dtype, shape = _DTYPE_OF_CODE.get(entry.code), shape_from(entry.shape)
     if entry.code == "F4":
         if not shape or shape[-1] % 2:
@@ -94,7 +94,7 @@ def dtype_and_shape(entry: HeaderEntry) -> tuple[str, Shape] | None:
 
 
 class _Header:
-    """It has its final length from the start, so the data can be written before the checksums."""
+    """A header whose length is known from the start, so the data can be written before it."""
 
     @gc_pause.paused()
     def __init__(
@@ -124,7 +124,7 @@ def write(
     path: str, writes: Iterable[PendingWrite], metadata: Mapping[str, str], is_ours: bool = True
 ) -> Seal:
     """Write a new file, straight from the tensors' memory, and flush it to the disk."""
-    # The widest first, which keeps each aligned.
+    # Tensors with the widest dtype come first, which keeps every tensor aligned.
     writes = sorted(writes, key=lambda pending: -DTYPES[pending.dtype].itemsize)
     header = _Header(writes, metadata, is_ours)
     position = flushing = len(header.to_bytes())
@@ -156,7 +156,7 @@ def write(
 
 
 def _write_block(descriptor: int, block: memoryview, position: int, may_change: bool) -> str:
-    """Returns the checksum of what was written, even if a forward changes a buffer meanwhile."""
+    """Return the checksum of the bytes that were written, even if the tensor changes meanwhile."""
     checksum = _checksum(block)
     write_at(descriptor, block, position)
     if not may_change or _checksum(block) == checksum:
@@ -276,7 +276,7 @@ class DataFile:
 
 
 def sizes(numbers: Sequence[int]) -> Shape:
-    """A list of offsets or sizes from a file, after checking that torch could use it."""
+    """Return a list of offsets or sizes from a file, after checking that torch could use it."""
     if not isinstance(numbers, list | tuple) or len(numbers) > 64:
         raise ValueError("expected a list of at most 64 numbers")
     if not all(type(number) is int and 0 <= number < 2**63 for number in numbers):

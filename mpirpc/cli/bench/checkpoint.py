@@ -130,7 +130,7 @@ def _many_small(team: Team, folder: str, count: int, rounds: int) -> list[Row]:
 def _samples(
     team: Team, contenders: Mapping[str, Callable[[], Any]], rounds: int
 ) -> dict[str, list[float]]:
-    """The slowest rank's time for each call, after one round to warm up. Futures are not timed."""
+    """Return the slowest rank's time for each call, without the wait for any future it returns."""
     taken: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + rounds):
         for name, work in contenders.items():

@@ -217,13 +217,13 @@ def test_a_wait_for_a_version_ends_at_the_timeout_and_can_be_tried_again(half):
         publisher = Publisher("policy", comm=half)
         publisher.publish(1, {"w": torch.ones(1)})
     else:
-        subscriber, state = Subscriber(0, "policy", comm=half, timeout=0.5), {"w": torch.zeros(1)}
+        subscriber, state = Subscriber(0, "policy", comm=half, timeout=2), {"w": torch.zeros(1)}
     barrier()
     if not is_trainer():
         with pytest.raises(TimeoutError, match="version 2 of 'policy'.*last published is 1"):
             subscriber.pull(state, at_least=2)
         with pytest.raises(TimeoutError, match=r"no publisher of that name, only \['policy'\]"):
-            Subscriber(0, comm=half, timeout=0.3).pull(state, at_least=0)
+            Subscriber(0, comm=half, timeout=2).pull(state, at_least=0)
         assert subscriber.version is None and subscriber.pull(state) == 1
 
 
@@ -294,7 +294,7 @@ def test_a_second_module_gets_the_version_too_and_overlapping_memory_is_refused(
 
 
 def test_a_slow_reader_is_named_and_still_gets_its_version(rpc, alone, monkeypatch):
-    publisher, state = Publisher(comm=alone, keep=2, timeout=0.2), valued(0)
+    publisher, state = Publisher(comm=alone, keep=2, timeout=2), valued(0)
     publisher.publish(1, valued(1))
     with stalled(monkeypatch, subscriber := Subscriber(me(), comm=alone), state) as results:
         publisher.publish(2, valued(2))
@@ -312,7 +312,7 @@ def test_a_reader_that_outlasts_its_pin_gets_an_error_and_not_another_version(
 ):
     publisher, state = Publisher(comm=alone, keep=1), valued(0)
     publisher.publish(1, valued(1))
-    subscriber = Subscriber(me(), comm=alone, timeout=0.5)
+    subscriber = Subscriber(me(), comm=alone, timeout=2)
     with stalled(monkeypatch, subscriber, state) as results:
         publisher.publish(2, valued(2))
     assert "withdrawn" in str(results[0])

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from mpirpc._mpi.transfer import bulk, collectives, failures
+from mpirpc._mpi.transfer import collectives, failures
 from mpirpc._mpi.transfer.failures import Notices
 from mpirpc.distributed._group import Group
 from mpirpc.distributed._store import MpiStore
