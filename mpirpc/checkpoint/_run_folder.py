@@ -153,8 +153,8 @@ class RunFolder:
             return Lineage()
         except (AttributeError, TypeError, ValueError) as error:
             raise DamagedCheckpointError(
-                f"{path}, which lists the abandoned steps, is damaged: {error}. Delete it to go by "
-                "the steps' own manifests."
+                f"{path}, which lists the abandoned steps, is damaged: {error}. If the run's "
+                "last saved step is still there, delete this file: that step has the same list."
             ) from error
 
     def keep_lineage(self) -> None:

@@ -31,7 +31,7 @@ class RemoteModule(RemoteChild):
         Exception: What `module_cls` raised, or any error of `rpc_sync`.
     """
 
-    _instead = "Call it there, through get_module_rref().remote()."
+    _instead = "Call it there, in a function that you give to rpc_sync with get_module_rref()."
     _follows_modes = True
 
     def __init__(

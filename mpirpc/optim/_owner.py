@@ -73,7 +73,7 @@ def add_groups(
     groups: list[ParamGroup],
     token: str,
 ) -> Added:
-    """Add groups. An owner with no optimizer builds one, in which the `earlier` groups are empty."""
+    """Add groups. An owner with no optimizer builds one, with the `earlier` groups empty."""
     groups = [{**g, "params": [each.local_value() for each in g["params"]]} for g in groups]
     parameters = [parameter for group in groups for parameter in group["params"]]
     chunks = [chunk_of(parameter) for parameter in parameters]

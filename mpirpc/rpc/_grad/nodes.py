@@ -93,7 +93,8 @@ class Recv(torch.autograd.Function):
         if running.backward_pass is None:
             raise MpirpcError(
                 "this graph continues on another rank: use mpirpc.autograd.backward(context_id, "
-                "[loss]) in place of loss.backward(), or detach() the tensor that came by RPC"
+                "[loss]) in place of loss.backward(). Only if nothing there needs a gradient, "
+                "detach() the tensor that came by RPC."
             )
         rank, send_id = ctx.mpirpc_origin
         running.backward_pass.post_gradient(rank, send_id, gradients[0], ctx.home)
