@@ -144,16 +144,16 @@ class _Run:
                 return None
         elif code is not target.code or frame.f_back.f_code is not target.caller:
             return None
-        frame.f_trace = self._on_step
+        frame.f_trace = self._on_event
         frame.f_trace_opcodes = target is None or target.event == "opcode"
         if not code.co_flags & inspect.CO_GENERATOR:  # for which this event also means "closed"
             self._reach(frame, event)
-        return self._on_step
+        return self._on_event
 
-    def _on_step(self, frame, event, _):
+    def _on_event(self, frame, event, _):
         if frame.f_lasti in _offsets(frame.f_code).get(event, ()):
             self._reach(frame, event)
-        return self._on_step
+        return self._on_event
 
     def _reach(self, frame, event):
         place = Place(frame.f_code, frame.f_lasti, event, frame.f_lineno, frame.f_back.f_code)
@@ -169,23 +169,33 @@ class _Run:
 def _offsets(code):
     """For each kind of event, the instructions at which it is a point."""
     bytecode = dis.Bytecode(code)
-    steps, ranges = list(bytecode), getattr(bytecode, "exception_entries", ())
+    instructions, ranges = list(bytecode), getattr(bytecode, "exception_entries", ())
 
-    def handler(step):
-        return next((each.target for each in ranges if each.start <= step.offset < each.end), None)
+    def handler(instruction):
+        return next(
+            (each.target for each in ranges if each.start <= instruction.offset < each.end), None
+        )
 
     def starts_exit(at):
-        words = [
-            None if step.opname == "LOAD_CONST" and step.argval is None else step.opname
-            for step in steps[at : at + 8]
-            if step.opname not in _SHUFFLES
+        names = [
+            None
+            if instruction.opname == "LOAD_CONST" and instruction.argval is None
+            else instruction.opname
+            for instruction in instructions[at : at + 8]
+            if instruction.opname not in _SHUFFLES
         ]
-        return any(words[: len(each)] == each for each in _EXITS)
+        return any(names[: len(each)] == each for each in _EXITS)
 
-    lines = {s.offset for at, s in enumerate(steps) if s.opname not in _TRY and not starts_exit(at)}
+    lines = {
+        s.offset
+        for at, s in enumerate(instructions)
+        if s.opname not in _TRY and not starts_exit(at)
+    }
     after_calls = {
-        step.offset
-        for call, step in itertools.pairwise(steps)
-        if call.opname in _CALLS and handler(call) == handler(step) and step.offset in lines
+        instruction.offset
+        for call, instruction in itertools.pairwise(instructions)
+        if call.opname in _CALLS
+        and handler(call) == handler(instruction)
+        and instruction.offset in lines
     }
     return {"line": lines, "opcode": after_calls}

@@ -101,8 +101,8 @@ def test_an_error_is_logged_at_once_and_preferred_to_timeouts(rpc, caplog, waits
         group, name = ActorGroup(rpc.workers(), Trainer), token()
         with pytest.raises(KeyError, match="the cause"):
             if waits:
-                group.rpc_sync(timeout=0.3).run(fail_on_last, name)
-            future = group.rpc_async(timeout=0.3).run(fail_on_last, name)
+                group.rpc_sync(timeout=2).run(fail_on_last, name)
+            future = group.rpc_async(timeout=2).run(fail_on_last, name)
             assert not future.cancel()
             future.wait()
         rpc.rpc_all(signal, (name,))

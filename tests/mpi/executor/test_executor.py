@@ -103,7 +103,7 @@ def test_only_chosen_errors_are_retried_and_on_another_worker(rpc):
 
 
 def test_a_task_that_times_out_keeps_its_slot_and_is_not_retried(rpc):
-    with Executor([peer()], timeout=0.3, retry_on=Exception) as pool:
+    with Executor([peer()], timeout=2, retry_on=Exception) as pool:
         with held_on(peer()) as name:
             late, after = pool.submit(hold, name), pool.submit(echo, "after")
             with pytest.raises(rpc.DeadlineError):

@@ -24,7 +24,7 @@ from tests.support.peers import (
     world,
 )
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.near_mpi]
 
 
 def test_arguments_reach_the_function_in_all_three_forms(rpc):

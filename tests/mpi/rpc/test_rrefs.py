@@ -22,7 +22,7 @@ from tests.support.peers import (
     token,
 )
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.near_mpi]
 
 
 class Counter:

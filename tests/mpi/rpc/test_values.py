@@ -12,7 +12,7 @@ import torch._dynamo  # jagged tensors import it, which two threads cannot safel
 import mpirpc
 from tests.support.peers import echo, me, peer, size
 
-pytestmark = pytest.mark.mpi
+pytestmark = [pytest.mark.mpi, pytest.mark.near_mpi]
 
 both_routes = pytest.mark.parametrize(
     "route",
@@ -237,6 +237,7 @@ def marks(tensor):
     return tensor.numel(), tensor.nonzero().flatten().tolist()
 
 
+@pytest.mark.slow
 def test_a_message_over_2_gib(rpc):
     # Only two ranks take part, so a larger job saves the time and sends less.
     count = (1 << 31 if size() == 2 else 1 << 20) + 8

@@ -206,22 +206,24 @@ def test_a_paused_generator_keeps_its_modes_to_itself(rpc, mode):
 
 def slow(name):
     yield "first"
+    signal((name, "first"))
     yield hold(name, "second")
+    signal((name, "second"))
 
 
 @pytest.mark.parametrize("take", [next, lambda it: asyncio.run(it.__anext__())])
 def test_the_timeout_is_for_each_item_and_loses_none(rpc, take):
-    def patiently():
-        while True:
-            with contextlib.suppress(rpc.DeadlineError):
-                return take(stream)
+    def take_when_here(item):
+        # The item was sent before the signal, so it arrives before this call's answer.
+        rpc.rpc_sync(peer(), hold, ((name, item),))
+        return take(stream)
 
     with held_on(peer()) as name:
         stream = rpc_stream(peer(), slow, (name,), timeout=0.05)
-        assert patiently() == "first"
+        assert take_when_here("first") == "first"
         with pytest.raises(rpc.DeadlineError, match="item 1 of slow"):
             take(stream)
-    assert patiently() == "second"
+    assert take_when_here("second") == "second"
 
 
 def until_cancelled(name):

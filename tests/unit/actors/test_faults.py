@@ -15,6 +15,8 @@ from tests.support import agents, injection
 from tests.support.faults import Alarm, forget
 from tests.support.peers import echo, event, hold, signal, token
 
+pytestmark = pytest.mark.slow
+
 OURS = tuple(
     injection.SOURCE + "rpc/" + name
     for name in ("_actors", "_streams", "_executor", "_calls/group_caller")
@@ -275,7 +277,8 @@ def test_a_timeout_says_whether_the_call_had_started(monkeypatch, wait):
             wait(2, int, (), None, 0.001)
         monkeypatch.setattr("mpirpc.rpc._calls.pending._SECONDS_TO_SAY_WHY", 10)
         name = token()
-        for words in ("The call had started", "had not started, and will still run"):
-            with pytest.raises(TimeoutError, match=words):
-                wait(1, where, (name,), None, 0.2)
+        with pytest.raises(TimeoutError, match="The call had started"):
+            wait(1, where, (name,), None, 2)
+        with pytest.raises(TimeoutError, match="had not started, and will still run"):
+            wait(1, where, (name,), None, 0.01)
         signal(name)

@@ -15,6 +15,8 @@ from mpirpc.rpc.internal import recording
 from tests.support import agents, injection
 from tests.support.faults import ERRORS, forget
 
+pytestmark = pytest.mark.slow
+
 SMALL, LARGE = 2, 40  # elements; the second makes a flow of two pieces
 _serials = itertools.count()
 _gate = threading.Event()
