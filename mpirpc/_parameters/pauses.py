@@ -1,9 +1,18 @@
 """Pauses a DistributedOptimizer's steps on all its owners, at a point where they agree.
 
-A checkpoint or a `state_dict` of a model on several owners must be of one step. So its reader first
-puts a `Hold` on every owner, which keeps new steps waiting. Each hold reports the owner's step
-logs, and an owner that lags is then let through just the steps that it lacks.
-`_protocol/step_log.py` has those rules, and the reason for this design.
+A checkpoint or a `state_dict` of a model on several owners must be of one step, and a load must
+reach all owners between the same two steps. So such an *operation* first puts a `Hold` on every
+owner, which keeps new steps waiting. Each hold reports the owner's step logs, and an owner that
+lags is then let through just the steps that it lacks. `_protocol/step_log.py` has those rules, and
+the reason for this design.
+
+Holds also keep operations apart. If their tensors overlap on an owner:
+
+    the hold that is there     a new reader     a new load
+    a reader's                 goes ahead       stays, and waits for the reader
+    a load's                   is refused       is refused
+
+An operation that is refused anywhere lets go everywhere, and `in_use.start_pauses` tries again.
 
 `update_lock` guards `_holds`, `_logs`, and the contents of both.
 """
@@ -26,19 +35,22 @@ import mpirpc
 from mpirpc import RRef
 from mpirpc._parameters import versions
 from mpirpc._parameters.versions import update_lock
-from mpirpc._protocol.step_log import Step, StepLog, Trainer, to_catch_up
+from mpirpc._protocol.step_log import Step, StepLog, Trainer
 from mpirpc._state import in_use, remote
+from mpirpc._state.in_use import HoldReport
 from mpirpc._state.modules import modules_in, tensors_in
 from mpirpc._state.stateful import PerRank
 from mpirpc._state.values import MAX_DEPTH
 from mpirpc.errors import DeadlineError, MpirpcError
-from mpirpc.rpc.internal import Latch, Runtime, is_running, wait, wait_for_all
+from mpirpc.rpc.internal import Latch, Runtime, error_of, is_running, wait, wait_for_all
 
 _LOOK_SECONDS = 0.002  # between two looks at whether the steps that an owner lacks have ended
+_MOST_WRAPPED = 256  # items of one attribute that are searched for models
 
 _numbers = itertools.count()
 _holds: weakref.WeakSet[Hold] = weakref.WeakSet()
 _logs: weakref.WeakKeyDictionary[torch.optim.Optimizer, StepLog] = weakref.WeakKeyDictionary()
+_operations: dict[int, str] = {}  # the operation that each thread is in, by the thread's id
 _sent: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # other workers may step these
 
 
@@ -87,12 +99,12 @@ class Hold:
     """Keeps updates of some tensors on this rank waiting, until `release` or until it is dropped.
 
     Unlike a lock it belongs to no thread, so it can last over several calls. The hold of a load
-    stops only optimizer steps. That of a reader stops loads too.
+    stops only optimizer steps. That of a reader stops other updates too.
     """
 
-    def __init__(self, tensors: Iterable[torch.Tensor], is_load: bool) -> None:
+    def __init__(self, tensors: Iterable[torch.Tensor], operation: str, is_load: bool) -> None:
         self._tensors = {id(tensor): tensor for tensor in tensors}
-        self._is_load = is_load
+        self._operation, self._is_load = operation, is_load
         self._admitted: set[Step] = set()
         self._latch = [Latch()]  # set and replaced whenever a waiting update should look again
         self.release = weakref.finalize(self, lambda latch: latch[0].set(), self._latch)
@@ -102,63 +114,104 @@ class Hold:
                 for optimizer in _logs
                 if not self._tensors.keys().isdisjoint(map(id, _parameters_of(optimizer)))
             ]
-            _holds.add(self)
+            is_refused = any(rival._is_load for rival in self._rivals())
+            if not is_refused:
+                _holds.add(self)
+            must_wait = is_load and bool(self._rivals())
+            self.report = HoldReport(self._copy_logs(), is_refused, must_wait)
 
-    def logs(self) -> list[StepLog]:
-        """Return copies of the logs. Inside a load they show no failures, which it will mend."""
-        with update_lock:
-            loads = [hold for hold in _holds if hold._is_load and hold.release.alive]
-            copies = [_logs[optimizer].copy() for optimizer in self.optimizers]
-            for optimizer, log in zip(self.optimizers, copies, strict=True):
-                if any(optimizer in hold.optimizers for hold in loads):
-                    log.failures.clear()
-            return copies
+    def _overlaps(self, other: Hold) -> bool:
+        return not self._tensors.keys().isdisjoint(other._tensors)
+
+    def _siblings(self) -> list[Hold]:
+        """Return the other holds of this operation."""
+        return [it for it in _live_holds() if it._operation == self._operation and it is not self]
+
+    def _rivals(self) -> list[Hold]:
+        """Return other operations' holds on these tensors, but no load that waits for this one."""
+        reads = [each for each in self._siblings() if not each._is_load]
+        return [
+            hold
+            for hold in _live_holds()
+            if hold._operation != self._operation
+            and self._overlaps(hold)
+            and not (hold._is_load and any(map(hold._overlaps, reads)))
+        ]
+
+    def _copy_logs(self) -> list[StepLog]:
+        """Inside a load the copies show no failures, since the load will mend those."""
+        loads = [hold for hold in (self, *self._siblings()) if hold._is_load]
+        copies = [_logs[optimizer].copy() for optimizer in self.optimizers]
+        for optimizer, log in zip(self.optimizers, copies, strict=True):
+            if any(optimizer in hold.optimizers for hold in loads):
+                log.failures.clear()
+        return copies
 
     def stops(self, tensors: Sequence[torch.Tensor], step: Step | None) -> bool:
         """Whether a step must wait or, if `step` is None, some other update of these tensors."""
-        if not self.release.alive:
-            return False
         if step is None:
             return not (self._is_load or self._tensors.keys().isdisjoint(map(id, tensors)))
         names = (_logs[optimizer].optimizer for optimizer in self.optimizers)
         return step.optimizer in names and step not in self._admitted
 
-    def catch_up(self, steps: Collection[Step], seconds: float) -> list[StepLog]:
-        """Let these steps through, and wait for those that were sent here. Return the new logs."""
+    def catch_up(self, steps: Collection[Step], seconds: float) -> bool:
+        """Let these steps through, and wait for those that were sent here.
+
+        A load also waits for the readers that came before it. Return False at once if another
+        operation's hold stops one of the steps, unless it is such a reader's.
+        """
         deadline, runtime = time.monotonic() + (seconds or math.inf), Runtime()
         with update_lock:
-            self._admitted.update(steps)
-            waiting, self._latch[0] = self._latch[0], Latch()
-        waiting.set()
-        while lacking := self._lacking(steps, runtime.lost_workers()):
+            for hold in (self, *self._siblings()):
+                hold._admitted.update(steps)
+                waiting, hold._latch[0] = hold._latch[0], Latch()
+                waiting.set()
+        while True:
+            with update_lock:
+                lacking = self._lacking(steps, runtime.lost_workers())
+                readers = self._rivals() if self._is_load else []
+                others = (hold for hold in _live_holds() if hold not in readers)
+                if any(hold.stops((), step) for hold in others for step in lacking):
+                    return False
+                logs = self._copy_logs()
+            if not (lacking or readers):
+                break
             if time.monotonic() > deadline:
-                raise DeadlineError(
-                    f"rank {runtime.rank} waited {seconds:g} s for an optimizer step from rank "
-                    f"{lacking[0].trainer.rank}, which other owners have taken"
-                )
-            wait(Latch(), time.monotonic() + _LOOK_SECONDS)  # a sleep that frees the handler's slot
-        logs = self.logs()
+                what = "a save or a state_dict of the parameters that it is to load"
+                if not readers:
+                    source = lacking[0].trainer.rank
+                    what = f"an optimizer step from rank {source}, which other owners have taken"
+                raise DeadlineError(f"rank {runtime.rank} waited {seconds:g} s for {what}")
+            del readers, others  # a hold must be free to end by being dropped
+            _sleep(_LOOK_SECONDS)
         if failed := [step for log in logs for step in log.failures.intersection(steps)]:
             raise MpirpcError(
                 f"the last optimizer step from rank {failed[0].trainer.rank} failed on rank "
                 f"{runtime.rank}, and other owners took it. So the model is a mixture of two "
                 "steps, and will not be saved. Load a checkpoint into it."
             )
-        return logs
+        return True
 
     def _lacking(self, steps: Collection[Step], lost: Collection[int]) -> list[Step]:
-        with update_lock:
-            logs = [_logs[optimizer] for optimizer in self.optimizers]
-            for log in logs:
-                for step in log.lacks(steps):
-                    if step.trainer.rank in lost:
-                        log.record(step, is_taken=False)
-            return [step for log in logs for step in log.lacks(steps)]
+        logs = [_logs[optimizer] for optimizer in self.optimizers]
+        for log in logs:
+            for step in log.lacks(steps):
+                if step.trainer.rank in lost:
+                    log.record(step, is_taken=False)
+        return [step for log in logs for step in log.lacks(steps)]
+
+
+def _live_holds() -> list[Hold]:
+    return [hold for hold in _holds if hold.release.alive]
+
+
+def _sleep(seconds: float) -> None:
+    wait(Latch(), time.monotonic() + seconds)  # unlike time.sleep, this frees a handler's slot
 
 
 def latch_to_wait_for(tensors: Sequence[torch.Tensor], step: Step | None) -> Latch | None:
     """Under `update_lock`: return None if the update may go ahead."""
-    return next((hold._latch[0] for hold in _holds if hold.stops(tensors, step)), None)
+    return next((hold._latch[0] for hold in _live_holds() if hold.stops(tensors, step)), None)
 
 
 def _collect(
@@ -182,14 +235,20 @@ def _collect(
     elif isinstance(value, Mapping | list | tuple):
         inner = value.values() if isinstance(value, Mapping) else value
     elif isinstance(value, PerRank) or hasattr(type(value), "state_dict"):
-        # Such an object commonly wraps a model and its optimizer.
+        # Such an object commonly wraps models and their optimizers.
         kinds = (torch.nn.Module, torch.optim.Optimizer)
-        inner = [
-            each for each in getattr(value, "__dict__", {}).values() if isinstance(each, kinds)
-        ]
+        attributes = getattr(value, "__dict__", {}).values()
+        inner = [it for each in attributes for it in _few_items(each) if isinstance(it, kinds)]
     for child in inner:
         if type(child) not in (bool, int, float, str):  # a list may hold millions
             _collect(child, tensors, rrefs, seen, depth + 1)
+
+
+def _few_items(value: object) -> Iterable[object]:
+    """Return the first items of a container, which may hold millions, or else the value itself."""
+    if not isinstance(value, dict | list | tuple):
+        return [value]
+    return itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_WRAPPED)
 
 
 def contents_of(state: object) -> tuple[list[torch.Tensor], list[RRef[Any]]]:
@@ -199,14 +258,16 @@ def contents_of(state: object) -> tuple[list[torch.Tensor], list[RRef[Any]]]:
     return tensors, rrefs
 
 
-def _hold(rrefs: list[RRef[Any]], is_load: bool) -> tuple[RRef[Hold], list[StepLog], list[Any]]:
+def _hold(
+    rrefs: list[RRef[Any]], operation: str, is_load: bool
+) -> tuple[RRef[Hold], HoldReport, list[RRef[Any]]]:
     """On an owner: hold these parts. Also return the RRefs to the remote parts inside them."""
     tensors, nested = contents_of([rref.local_value() for rref in rrefs])
-    hold = Hold(tensors, is_load)
-    return RRef(hold), hold.logs(), nested
+    hold = Hold(tensors, operation, is_load)
+    return RRef(hold), hold.report, nested
 
 
-def _catch_up(hold: RRef[Hold], steps: Collection[Step], seconds: float) -> list[StepLog]:
+def _catch_up(hold: RRef[Hold], steps: Collection[Step], seconds: float) -> bool:
     return hold.local_value().catch_up(steps, seconds)
 
 
@@ -214,65 +275,96 @@ def _release(hold: RRef[Hold]) -> None:
     hold.local_value().release()
 
 
+def current_operation() -> str:
+    """Return the name of the operation whose pause this thread is in, or ""."""
+    return _operations.get(threading.get_ident(), "")
+
+
+@contextlib.contextmanager
+def continuing(operation: str) -> Iterator[None]:
+    """In a handler: the block is part of its caller's operation, if that is not ""."""
+    _operations[threading.get_ident()] = operation
+    try:
+        yield
+    finally:
+        _operations.pop(threading.get_ident(), None)
+
+
 class StepPause(in_use.Pause):
     """Holds on this rank's tensors, and on the remote parts behind some RRefs, at any depth.
 
-    Once it is made, all those owners have taken the same steps. `seconds` bounds each wait, and 0
-    means for ever.
+    `seconds` bounds each wait, and 0 means for ever.
     """
+
+    is_needed = True
 
     def __init__(
         self, tensors: list[torch.Tensor], rrefs: list[RRef[Any]], seconds: float, is_load: bool
     ) -> None:
-        self._seconds, self._own = seconds, Hold(tensors, is_load)
-        self._remote: list[RRef[Hold]] = []
-        self.logs = self._own.logs()
-        try:
-            for _ in range(MAX_DEPTH):
-                if not (rrefs := self._hold_remote(rrefs, is_load)):
-                    break
-            self.catch_up(to_catch_up(list(self.logs)))
-        except BaseException:
-            self.resume()
-            raise
+        self._tensors, self._rrefs, self._seconds, self._is_load = tensors, rrefs, seconds, is_load
+        self.operation, self._thread = current_operation(), threading.get_ident()
+        self._own: Hold | None = None
+        self._calls: list[Any] = []  # the futures of `_hold`
 
-    def _hold_remote(self, rrefs: list[RRef[Any]], is_load: bool) -> list[RRef[Any]]:
-        """Return the next level of remote parts."""
-        owned, nested, errors = defaultdict(list), [], []
-        for rref in rrefs:
-            owned[rref.owner().id].append(rref)
-        for call in [self._call(owner, _hold, own, is_load) for owner, own in owned.items()]:
-            try:  # all are waited for, so that `resume` knows every hold
-                hold, logs, inner = call.wait()
-            except Exception as error:
-                errors.append(error)
-            else:
-                self._remote.append(hold)
-                self.logs = [*self.logs, *logs]
-                nested += inner
-        if errors:
-            raise errors[0]
-        return nested
+    def hold(self, operation: str) -> HoldReport:
+        self._own = Hold(self._tensors, operation, self._is_load)
+        if not self.operation:
+            _operations[self._thread] = operation
+        reports, rrefs = [self._own.report], self._rrefs
+        for _ in range(MAX_DEPTH):  # each round holds one level of remote parts
+            owned, first = defaultdict(list), len(self._calls)
+            for rref in rrefs:
+                owned[rref.owner().id].append(rref)
+            for owner, own in owned.items():
+                self._calls.append(self._call(owner, _hold, own, operation, self._is_load))
+            replies = wait_for_all(self._calls[first:]) if owned else []
+            reports += [report for _, report, _ in replies]
+            if not (rrefs := [rref for _, _, nested in replies for rref in nested]):
+                break
+        return HoldReport(
+            logs=[log for report in reports for log in report.logs],
+            is_refused=any(report.is_refused for report in reports),
+            must_wait=any(report.must_wait for report in reports),
+        )
 
     def _call(self, owner: Any, function: Any, *arguments: object) -> Any:
         return mpirpc.rpc_async(owner, function, arguments, timeout=self._seconds)
 
-    def catch_up(self, steps: Collection[Step]) -> None:
-        if steps:
-            holds = [RRef(self._own), *self._remote]
-            calls = [self._call(it.owner(), _catch_up, it, steps, self._seconds) for it in holds]
-            self.logs = [log for logs in wait_for_all(calls) for log in logs]
+    def catch_up(self, steps: Collection[Step]) -> bool:
+        holds = [RRef(self._own), *(call.value()[0] for call in self._calls)]
+        calls = [self._call(it.owner(), _catch_up, it, steps, self._seconds) for it in holds]
+        return all(wait_for_all(calls))
 
     def resume(self) -> None:
+        if self._own is None:
+            return
         self._own.release()
-        holds, self._remote = self._remote, []
-        if holds:
-            with contextlib.suppress(MpirpcError):  # a hold also ends when its RRef is dropped
-                wait_for_all([self._call(hold.owner(), _release, hold) for hold in holds])
+        if not self.operation:
+            _operations.pop(self._thread, None)
+        self._own, calls, self._calls = None, self._calls, []
+        answered = [call for call in calls if call.done()]
+        for call in calls:
+            if call not in answered:  # as after Ctrl-C, whose traceback may keep the call alive
+                call.add_done_callback(self._release)
+        releases = [release for release in map(self._release, answered) if release is not None]
+        with contextlib.suppress(MpirpcError):
+            wait_for_all(releases)
+
+    def _release(self, call: Any) -> Any:
+        """Start to release the hold that a call has made. It also ends when its RRef is dropped."""
+        if error_of(call) is None:
+            with contextlib.suppress(MpirpcError):
+                hold = call.value()[0]
+                return self._call(hold.owner(), _release, hold)
+        return None
+
+    def sleep(self, seconds: float) -> None:
+        _sleep(seconds)
 
     def stepped_by_others(self) -> list[torch.Tensor]:
         """Return the local parameters that another thread or worker may step after `resume`."""
         me = this_trainer()
+        assert self._own is not None
         with update_lock:
             return [
                 parameter
@@ -283,13 +375,13 @@ class StepPause(in_use.Pause):
 
 
 @contextlib.contextmanager
-def at_one_step(tensors: list[torch.Tensor], rrefs: list[RRef[Any]]) -> Iterator[StepPause]:
-    """In the block, these tensors and remote parts are all of one step, and stay so."""
-    pause = StepPause(tensors, rrefs, Runtime().timeout, is_load=False)
-    try:
+def at_one_step(
+    tensors: list[torch.Tensor], rrefs: list[RRef[Any]], is_load: bool = False
+) -> Iterator[StepPause]:
+    """In the block, these tensors and remote parts are all of one step, and no other load runs."""
+    seconds = Runtime().timeout
+    with in_use.paused(pause := StepPause(tensors, rrefs, seconds, is_load), seconds):
         yield pause
-    finally:
-        pause.resume()
 
 
 class _RpcTrainers(in_use.Trainers):

@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from mpirpc._protocol.step_log import to_catch_up
 from mpirpc._state.participants import Participants
+from mpirpc._state.pausing import pause_all
 from mpirpc._state.plan import Cohort, Plan, Planner
 from mpirpc._state.snapshot import Share
 from mpirpc._state.values import quoted
@@ -33,18 +33,9 @@ class PlanMemory:
 
 
 def capture(participants: Participants[_S]) -> dict[int, Any]:
-    """Have each participant flatten its share. Return what their `summary` gives, by rank.
-
-    All shares are then of the same optimizer step. Each participant has seen to that for the owners
-    that it reaches itself, so the second phase is needed only if several of them hold parameters of
-    one DistributedOptimizer, and one of those lags.
-    """
-    if not participants.own.local_state.collective:  # a driver pauses before its owners capture
-        participants.own.pause_steps()
-    replies = participants.each("capture")
-    if steps := to_catch_up([log for logs, _ in replies.values() for log in logs]):
-        return participants.each("capture_after", steps)
-    return {rank: summary for rank, (_, summary) in replies.items()}
+    """Have each participant flatten its share, all at one step. Return their summaries by rank."""
+    pause_all(participants)
+    return participants.each("capture")
 
 
 def make_planner(

@@ -13,8 +13,8 @@ import torch
 import xxhash
 
 from mpirpc._memory.views import dtype_name
-from mpirpc._protocol.step_log import Step, StepLog
-from mpirpc._state import gc_pause, in_use, modules, tensors, tree
+from mpirpc._state import gc_pause, modules, tensors, tree
+from mpirpc._state.pausing import Pausing
 from mpirpc._state.plan import Item, OptimizerNote, Plan, Stored
 from mpirpc._state.stateful import (
     LocalState,
@@ -145,31 +145,19 @@ class Examined(NamedTuple):
     values: dict[Path, Item]
 
 
-class Share:
+class Share(Pausing):
     """A participant of a save or a publish, with the phases that `planning` runs."""
 
     nobody_has: str  # starts the error about shards that no participant supplied
     snapshot: Snapshot
 
     def __init__(self, local_state: LocalState) -> None:
-        self.local_state = local_state
+        super().__init__(local_state)
         self.own_differences: set[Path] = set()  # where its whole copy is not the first holder's
         self._supplied: Counter[str] = Counter()
-        self._pause = in_use.Pause()
 
-    def pause_steps(self) -> None:
-        """Keep optimizer steps away from the share until `resume_steps`."""
-        self._pause = self.local_state.pause_steps(is_load=False)
-
-    def capture(self) -> tuple[Sequence[StepLog], Any]:
-        """Flatten the share. Also return the step logs of the optimizers that train it."""
-        if self.local_state.collective:
-            self.pause_steps()
-        return self._pause.logs, self.capture_after(())
-
-    def capture_after(self, steps: Collection[Step]) -> Any:
-        """Flatten the share once its owners have taken these steps."""
-        self._pause.catch_up(steps)
+    def capture(self) -> Any:
+        """Flatten the share, and return its `summary`."""
         self.snapshot = Snapshot(self.local_state)
         with gc_pause.paused():
             for path, value in self.local_state.mounts:
@@ -179,9 +167,6 @@ class Share:
     def summary(self) -> Any:
         """Return what the leader needs to know of this participant after a capture."""
         raise NotImplementedError
-
-    def resume_steps(self) -> None:
-        self._pause.resume()
 
     @gc_pause.paused()
     def outline(self) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -64,8 +65,8 @@ class LocalState:
     team: Team | None = None  # of the callers, for a phase that moves data between them
     timeout: float | None = None
 
-    def pause_steps(self, is_load: bool) -> in_use.Pause:
-        """Stop optimizer steps on this share, all at one step. A driver stops its owners' too."""
+    def new_pause(self, is_load: bool) -> in_use.Pause:
+        """Return a pause for this share, not yet started. A driver's covers its owners too."""
         if self.rank and not self.collective:
             return in_use.Pause()
         return in_use.trainers.pause([value for _, value in self.mounts], self.timeout, is_load)
@@ -96,7 +97,10 @@ class ModuleState:
                 self.state_dict()
             state = OrderedDict(state)
             _torch_private.set_metadata(state, self._saved_metadata())
-        self.module.load_state_dict(state)
+        # Only in inference mode can torch write the tensors of a module that was built in it.
+        was_built_so = any(map(_is_inference, modules.tensors_in(self.module)))
+        with torch.inference_mode() if was_built_so else contextlib.nullcontext():
+            self.module.load_state_dict(state)
 
     def _saved_metadata(self) -> Any:
         """Return the module's own metadata, with the versions under which the state was saved."""
@@ -191,6 +195,10 @@ class ZeroState(OptimizerState):
         super().load_state_dict({"state": own, "param_groups": groups})
         for group, share in zip(self.whole.param_groups, self.optimizer.param_groups, strict=True):
             group.update(share, params=group["params"])
+
+
+def _is_inference(tensor: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and tensor.is_inference()
 
 
 def _is_zero(optimizer: Any) -> bool:

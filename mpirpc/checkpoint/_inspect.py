@@ -45,7 +45,8 @@ def details(source: Source) -> list[tuple[str, str]]:
     if not isinstance(source, Checkpoint):
         return []
     files = f"{len(source.manifest.files)} in {source.manifest.generation}"
-    notes = [(k, repr(value)) for k, value in source.manifest.notes.items() if value is not None]
+    shown = (each for each in source.manifest.notes.items() if each[0] != "ancestors")
+    notes = [(key, repr(value)) for key, value in shown if value is not None]
     return [("ranks", str(source.callers)), ("files", files), *notes]
 
 

@@ -15,7 +15,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,12 +23,12 @@ import numpy as np
 
 from mpirpc._memory.views import dtype_name
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
-from mpirpc._protocol.step_log import Step, StepLog, to_catch_up
 from mpirpc._public import exported_by
 from mpirpc._state import gc_pause, in_use
 from mpirpc._state.match import Match, read_tree
 from mpirpc._state.mismatch import Findings, Mismatches, bits, joined, with_ranks
 from mpirpc._state.participants import Participants
+from mpirpc._state.pausing import Pausing, pause_all
 from mpirpc._state.source import Pieces, Read, Source, leaves
 from mpirpc._state.stateful import LocalState
 from mpirpc._state.tensors import fits
@@ -74,27 +74,24 @@ class _Matched(NamedTuple):
     host: str
 
 
-class Loader:
+class Loader(Pausing):
     """One participant of a load. Its public methods are the phases."""
 
+    is_load = True
     source: Source
     _shared: SharedReads | None
 
     def __init__(self, path: str, local_state: LocalState) -> None:
+        super().__init__(local_state)
         self.path = path
-        self.local_state = local_state
         self._opened = contextlib.ExitStack()
 
-    def pause_steps(self) -> Sequence[StepLog]:
-        """Keep optimizer steps away until `close`, so that no step reaches only some owners."""
+    def arrive(self) -> bool:
         self.close()  # a manager may have tried a damaged checkpoint first
-        self._pause = self.local_state.pause_steps(is_load=True)
-        self._opened.callback(self._pause.resume)
-        return self._pause.logs
+        self._opened.callback(self.resume_steps)
+        return super().arrive()
 
-    def match(self, subfolder: str, manifest: bytes | None, steps: Collection[Step]) -> _Matched:
-        """`steps` are the optimizer steps that only some owners had taken at the pause."""
-        self._pause.catch_up(steps)
+    def match(self, subfolder: str, manifest: bytes | None) -> _Matched:
         path = os.path.join(self.path, subfolder) if subfolder else self.path
         self.source = open_foreign(path) if manifest is None else Checkpoint(path, manifest)
         self._opened.callback(self.source.close)
@@ -183,8 +180,8 @@ def direct_load(participants: Participants[Loader], strict: bool, subfolder: str
     path = os.path.join(participants.own.path, subfolder) if subfolder else participants.own.path
     # One rank reads the manifest, so all load the same generation even if another job saves.
     manifest = manifest_in(path)
-    logs = [log for logs in participants.each("pause_steps").values() for log in logs]
-    matches = participants.each("match", subfolder, manifest, to_catch_up(logs))
+    pause_all(participants)
+    matches = participants.each("match", subfolder, manifest)
     if found := _mismatches(participants, matches):
         found = _ask_custom_loaders(participants, found.claimed, strict, path)
     else:

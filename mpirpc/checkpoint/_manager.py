@@ -6,7 +6,6 @@ import contextlib
 import functools
 import operator
 import os
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -22,14 +21,16 @@ from mpirpc.checkpoint import _background, _driver, _load, _save, _signals
 from mpirpc.checkpoint._background import SaveFuture
 from mpirpc.checkpoint._errors import warn
 from mpirpc.checkpoint._format import commit
-from mpirpc.checkpoint._retention import Retention, leading_to
+from mpirpc.checkpoint._retention import Retention
 from mpirpc.checkpoint._run_folder import RunFolder, name_of, notes_of
 from mpirpc.checkpoint._scope import Scope
-from mpirpc.errors import CheckpointError, DamagedCheckpointError
+from mpirpc.errors import CheckpointError, DamagedCheckpointError, StateMismatchError
 from mpirpc.sharding.internal import open_team
 
 if TYPE_CHECKING:
     from mpirpc.sharding.internal import Members
+
+_RESTORE_ATTEMPTS = 20
 
 
 def _listed(steps: Sequence[object]) -> str:
@@ -111,7 +112,10 @@ class CheckpointManager:
             CheckpointError: The folder is a file.
         """
         _background.wait()
-        return max(self._live_metrics(), default=None)
+        self._folder.finish_replacing()
+        # With only unreadable steps, None would let a program skip `restore`, and start afresh.
+        steps = self._live_metrics() or filter(self._folder.is_occupied, self._folder.live_steps())
+        return max(steps, default=None)
 
     def best_step(self) -> int | None:
         """Return the step with the best metric, or None if no step has one.
@@ -149,7 +153,8 @@ class CheckpointManager:
         Args:
             step: A whole number from 0 up, the same on all ranks.
             state: As in `checkpoint.save`.
-            metric: For `keep_best` and `best_step`. The first rank's counts.
+            metric: For `keep_best` and `best_step`. The first rank's counts. A step that is saved
+                again without one keeps its old one.
 
         Raises:
             CheckpointError: The ranks give different steps, or the save fails.
@@ -271,7 +276,37 @@ class CheckpointManager:
     def _direct_restore(
         self, participants: Participants[_load.Loader], step: int | None, strict: bool
     ) -> tuple[int | None, list[int], list[str]]:
-        """Return the step that was loaded, the steps that were damaged, and the warnings."""
+        """Return the step that was loaded, the steps that were damaged, and the warnings.
+
+        A job that is still training may delete a step while this one reads it. That looks like
+        damage, so a restore that has met any is repeated if the folder has changed meanwhile.
+        """
+        for _ in range(_RESTORE_ATTEMPTS):
+            before = self._folder.committed()
+            try:
+                result = self._restore_once(participants, step, strict)
+            except StateMismatchError:
+                raise
+            except CheckpointError:
+                if self._folder.committed() == before:
+                    raise
+            else:
+                restored, damaged, _ = result
+                is_latest = not damaged and restored == max(before, default=None)
+                if (
+                    step is not None
+                    or is_latest
+                    or self._folder.committed().keys() >= before.keys()
+                ):
+                    return result
+        raise CheckpointError(
+            f"another job deleted each step in {self._folder.folder} before it could be read, "
+            f"{_RESTORE_ATTEMPTS} times. Give that job's manager a larger `keep`."
+        )
+
+    def _restore_once(
+        self, participants: Participants[_load.Loader], step: int | None, strict: bool
+    ) -> tuple[int | None, list[int], list[str]]:
         folder = self._folder
         folder.check_is_no_checkpoint()
         folder.finish_replacing()
@@ -326,10 +361,9 @@ class CheckpointManager:
     ) -> list[str]:
         """Load a step, and make it the one that the run goes on from. Return the warnings."""
         records = self._folder.records()  # first, so that no later save of that step counts as own
+        own = self._folder.line_of(step, records) if step in records else {}
         loaded = _load.direct_load(participants, strict, name_of(step))
-        self._run = _Run(seen=set().union(*self._folder.generations(records).values()))
-        if step in records:
-            self._run.name, self._run.own = records[step].run, leading_to(step, records)
+        self._run = _Run(own, seen=set().union(*self._folder.generations(records).values()))
         if not loaded.left_out:
             return loaded.warnings
         return [*loaded.warnings, f"step {step} was restored in part: {loaded.left_out}"]
@@ -339,7 +373,6 @@ class CheckpointManager:
 class _Run:
     """The line of saves that a manager is continuing."""
 
-    name: str | None = field(default_factory=lambda: secrets.token_hex(8))
     own: dict[int, str] = field(default_factory=dict)  # the generation of each of its own steps
     seen: set[str] = field(default_factory=set)  # generations whose abandonment is no surprise
     last_saved: int | None = None  # since the restore; the only step that a save may overwrite
@@ -387,9 +420,13 @@ class _StepDestination(_save.Destination):
                 "stay on disk, but a restart goes on from the new saves. To continue a run, call "
                 "restore and count on from its step. Give a new run a folder of its own."
             )
-        lineage = lineage.abandoning(frozenset().union(*others.values()))
-        self._next = _Run(run.name, own, {*lineage.abandoned}, step)
-        notes = {"step": step, "metric": self._metric, "run": run.name}
+        lineage = lineage.abandoning(lineage.abandoned.union(*others.values()) - {*own.values()})
+        self._next = _Run(own, {*lineage.abandoned}, step)
+        metric = self._metric
+        if metric is None and step in own and step in records:
+            metric = records[step].metric  # as when `save_if_preempted` follows a save
+        ancestors = " ".join(each for number, each in own.items() if number != step)
+        notes = {"step": step, "metric": metric, "ancestors": ancestors}
         return notes | (notes_of(lineage) if lineage.rollbacks else {}), self._suffix
 
     def commit(self, generation: commit.Generation, data: bytes) -> None:

@@ -30,30 +30,44 @@ class Record(NamedTuple):
     generation: str
     metric: float | None
     lineage: Lineage
-    run: str | None  # a name that a step shares with all that led to it; mpirpc 0.1 saved none
 
 
 def newest_lineage(
     records: Mapping[int, Record], kept: Lineage, present: Collection[str]
 ) -> Lineage:
-    """Return the lineage that holds, without the generations that are no longer `present`."""
-    lineages = [kept, *(record.lineage for record in records.values())]
+    """Return the lineage that holds. `kept` is the folder's own copy, which may lag behind.
+
+    A step that was copied in from another folder brings that folder's list, which names no
+    generation that is known here, and does not count.
+    """
+    known = kept.abandoned.union(present)
+    recorded = (record.lineage for record in records.values())
+    lineages = [kept, *(it for it in recorded if not it.abandoned or it.abandoned & known)]
     newest = max(each.rollbacks for each in lineages)
     lists = [each.abandoned for each in lineages if each.rollbacks == newest]
-    return Lineage(newest, frozenset().union(*lists).intersection(present))
+    return Lineage(newest, frozenset().union(*lists))
 
 
-def leading_to(step: int, records: Mapping[int, Record]) -> dict[int, str]:
-    """Return the generation of a step, and of each earlier step that led to it, by number."""
+def leading_to(
+    step: int, records: Mapping[int, Record], ancestors: Collection[str] | None, now: Lineage
+) -> dict[int, str]:
+    """Return the generation of a step, and of each earlier step that led to it, by number.
+
+    `ancestors` is the step's own list of those. It has none if mpirpc 0.1 or a plain `save` wrote
+    it, and then goes on from the earlier steps that were not abandoned.
+    """
     last = records[step]
-    return {
-        number: record.generation
-        for number, record in records.items()
-        if number <= step
-        and record.run == last.run
-        and record.lineage.rollbacks <= last.lineage.rollbacks
-        and record.generation not in last.lineage.abandoned
-    }
+
+    def is_ancestor(record: Record) -> bool:
+        if ancestors is not None:
+            return record.generation in ancestors
+        if last.generation not in now.abandoned:
+            return record.generation not in now.abandoned
+        is_older = record.lineage.rollbacks <= last.lineage.rollbacks
+        return is_older and record.generation not in last.lineage.abandoned
+
+    earlier = {n: it.generation for n, it in records.items() if n < step and is_ancestor(it)}
+    return {**earlier, step: last.generation}
 
 
 @dataclass(frozen=True)

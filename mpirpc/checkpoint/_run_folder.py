@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from mpirpc._process import network_files
 from mpirpc.checkpoint._format import commit, foreign
 from mpirpc.checkpoint._format.io import sync_folder
-from mpirpc.checkpoint._retention import Lineage, Record, newest_lineage
+from mpirpc.checkpoint._retention import Lineage, Record, leading_to, newest_lineage
 from mpirpc.errors import CheckpointError, DamagedCheckpointError
 
 _LINEAGE = "rollbacks.json"
@@ -115,11 +115,15 @@ class RunFolder:
             except (TypeError, ValueError) as error:
                 raise DamagedCheckpointError(f"step {step} has malformed notes") from error
             metric = metric if isinstance(metric, float) else None
-            known = _Cached(
-                stamp, Record(document["generation"], metric, lineage, notes.get("run"))
-            )
+            known = _Cached(stamp, Record(document["generation"], metric, lineage))
             self._cache = {**self._cache, step: known}  # a background save may be reading it
         return known.record
+
+    def line_of(self, step: int, records: Mapping[int, Record]) -> dict[int, str]:
+        """Return the generation of a step and of those that led to it, by their numbers."""
+        ancestors = commit.read_document(self.path(step))["notes"].get("ancestors")
+        named = set(str(ancestors).split()) if ancestors is not None else None
+        return leading_to(step, records, named, self.lineage(records))
 
     def generations(self, records: Mapping[int, Record]) -> dict[int, set[str]]:
         """Return the committed generations of each step, also if its manifest cannot be read."""
@@ -142,6 +146,10 @@ class RunFolder:
         records = self.records()
         abandoned = self.lineage(records).abandoned
         return [step for step, own in self.generations(records).items() if not own & abandoned]
+
+    def committed(self) -> dict[int, set[str]]:
+        """Return the committed generations of each step that has any."""
+        return {step: own for step, own in self.generations(self.records()).items() if own}
 
     def _kept_lineage(self) -> Lineage:
         path = os.path.join(self.folder, _LINEAGE)
@@ -228,7 +236,10 @@ class RunFolder:
         """Whether a step's folder has a checkpoint in our format, or what is left of one."""
         if commit.has_manifest(path) or not os.path.isdir(path):
             return True
-        return bool(commit.generations(path)) and not foreign.well_known_weights(path)
+        with contextlib.suppress(FileNotFoundError):  # another job is deleting it
+            others = (name for name in os.listdir(path) if not name.startswith("generation-"))
+            return not any(foreign.may_hold_weights(os.path.join(path, name)) for name in others)
+        return True
 
     def is_occupied(self, step: int) -> bool:
         """Whether a save into a step's folder would replace something."""
@@ -243,7 +254,11 @@ class RunFolder:
         """Set a step aside, and give its place to the checkpoint whose folder has this suffix."""
         path = self.path(step)
         os.rename(path, path + suffix.replace("incoming", "abandoned"))
-        os.rename(path + suffix, path)
+        try:
+            os.rename(path + suffix, path)
+        except FileNotFoundError:  # a reader's `finish_replacing` may have been quicker
+            if not commit.has_manifest(path):
+                raise
         sync_folder(self.folder)
 
     def finish_replacing(self) -> None:
@@ -252,7 +267,8 @@ class RunFolder:
         for name in self.moved("incoming"):
             path = os.path.join(self.folder, name.partition(".")[0])
             if name.replace("incoming", "abandoned") in set_aside and not os.path.lexists(path):
-                os.rename(os.path.join(self.folder, name), path)
+                with contextlib.suppress(FileNotFoundError):  # the save is still running
+                    os.rename(os.path.join(self.folder, name), path)
 
     def delete(self, step: int) -> None:
         path = self.path(step)

@@ -6,11 +6,10 @@ import contextlib
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
-from mpirpc._protocol.step_log import StepLog
 from mpirpc._state import gc_pause, planning
 from mpirpc._state.participants import Participants
 from mpirpc._state.plan import Names, Plan, Planner, trees
@@ -47,10 +46,10 @@ class Saver(Share):
         # By rank, since a driver that is also an owner is two participants in one process.
         self._staging = Staging(("checkpoint", local_state.rank))
 
-    def capture(self) -> tuple[Sequence[StepLog], Any]:
+    def arrive(self) -> bool:
         if self.earlier_error:
             raise self.earlier_error
-        return super().capture()
+        return super().arrive()
 
     def summary(self) -> int | None:
         return self._step

@@ -9,6 +9,7 @@ import torch
 
 import mpirpc
 from mpirpc import RRef
+from mpirpc._parameters import pauses
 from mpirpc._public import exported_by
 from mpirpc.nn import _served
 from mpirpc.nn._proxy import LoadResult, RemoteChild, State, parse_place
@@ -156,7 +157,8 @@ class RemoteModule(RemoteChild):
         return f"{self.module_rref.owner_name()}/{self.device}"
 
     def _fetch_state(self) -> State:
-        return mpirpc.rpc_sync(self.on, _served.state_of, (self.module_rref,))
+        arguments = (self.module_rref, pauses.current_operation())
+        return mpirpc.rpc_sync(self.on, _served.state_of, arguments)
 
     def _send_state(self, state: State, assign: bool) -> LoadResult:
         arguments = (self.module_rref, *state, self.device if assign else None)

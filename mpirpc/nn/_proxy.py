@@ -177,12 +177,21 @@ def _wrap_module_methods() -> None:
     def with_metadata(self: torch.nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         token = _metadata.set(modules.metadata_of(state_dict))
         try:
-            return load_state_dict(self, state_dict, *args, **kwargs)
+            with _paused_for_load(self):
+                return load_state_dict(self, state_dict, *args, **kwargs)
         finally:
             _metadata.reset(token)
 
     torch.nn.Module.state_dict = at_one_step  # type: ignore[method-assign]
     torch.nn.Module.load_state_dict = with_metadata  # type: ignore[method-assign]
+
+
+def _paused_for_load(module: torch.nn.Module) -> contextlib.AbstractContextManager[object]:
+    # On an owner, the caller of the load has already paused the remote modules inside this one.
+    is_outermost = _put_off.get() is None and not remote.is_left_out()
+    if is_outermost and any(isinstance(each, RemoteChild) for each in modules.modules_in(module)):
+        return pauses.at_one_step(*pauses.contents_of(module), is_load=True)
+    return contextlib.nullcontext()
 
 
 def _replace_by_copies(state: dict[str, Any], parameters: list[torch.Tensor]) -> None:

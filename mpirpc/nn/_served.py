@@ -15,6 +15,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from mpirpc import RRef
+from mpirpc._parameters import pauses
 from mpirpc._parameters.updates import ModuleLock, updating
 from mpirpc._parameters.versions import update_lock
 from mpirpc._state.modules import tensors_in
@@ -91,9 +92,9 @@ def train(rref: RRef[torch.nn.Module], mode: bool) -> None:
     rref.local_value().train(mode)
 
 
-def state_of(rref: RRef[torch.nn.Module]) -> State:
+def state_of(rref: RRef[torch.nn.Module], operation: str) -> State:
     module = rref.local_value()
-    with ModuleLock(module), states_fetched(module), update_lock:
+    with pauses.continuing(operation), states_fetched(module), ModuleLock(module), update_lock:
         state = module.state_dict()
         return _apart_from(module, dict(state)), dict(getattr(state, "_metadata", {}))
 

@@ -237,7 +237,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 if (entry := entries[number]) is not None
             }
             calls.append((part.optimizer.owner().id, (part.optimizer, own, settings)))
-        call_each(_owner.load, calls)
+        with pauses.at_one_step([], [part.optimizer for part in self._parts], is_load=True):
+            call_each(_owner.load, calls)
         for group, loaded in zip(self.param_groups, settings, strict=True):
             group.update(loaded)
 

@@ -70,7 +70,9 @@ class _Fetch:
         """Return the least version to wait for, the one held, and the known outline's token."""
         subscriber = self._subscriber
         with subscriber._applying:
-            if subscriber._held is not None and subscriber._imprint == imprint(self._state):
+            if subscriber._held is not None and subscriber._imprint == imprint(
+                self._state, subscriber._side.rpc_timeout
+            ):
                 self.held = subscriber._held
         at_least = None if self._at_least is None else operator.index(self._at_least)
         return at_least, self.held, subscriber._outline[0] if subscriber._outline else ""
@@ -333,13 +335,13 @@ class Update:
                 raise StateMismatchError(
                     f"{_heading(self._source)}\n  it has changed since the fetch; fetch again"
                 )
-            with contextlib.ExitStack() as stack:
-                stack.callback(match.local_state.pause_steps(is_load=True).resume)
+            local_state = match.local_state
+            with in_use.paused(local_state.new_pause(is_load=True), local_state.timeout):
                 subscriber._held = None  # if this fails, the state is of no version
                 with in_use.writing(match.targets):
                     _fill(match.reads, self._batches.batches, self._received)
                 in_use.finish(match.actions)
-            subscriber._imprint = imprint(self._state)
+            subscriber._imprint = imprint(self._state, subscriber._side.rpc_timeout)
             subscriber._held, subscriber._applied = mine, max(self._number, subscriber._applied)
             self._received = self._state = None
 

@@ -1,5 +1,8 @@
 """A model on several owners is saved, read and loaded at one step, while trainers are stepping."""
 
+import contextlib
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -242,3 +245,105 @@ def test_new_weights_may_arrive_between_another_trainers_forward_and_backward(pa
     torch.testing.assert_close(gradient, old[0].weight.grad)
     for loaded in (model.state_dict(), state if as_dict else model.state_dict()):
         torch.testing.assert_close(loaded, build(1).state_dict())
+
+
+def filled(state, count):
+    return {key: torch.full_like(it, count) for key, it in state["model"].state_dict().items()}
+
+
+def by_checkpoint(state, values, path):
+    save(values, path)
+    return lambda: load(state["model"], path)
+
+
+def by_pull(state, values, path):
+    Publisher(str(path), comm=[0]).publish(1, values)
+    subscriber = Subscriber(0, str(path), comm=[0])
+    return lambda: subscriber.pull(state["model"])
+
+
+LOADERS = {
+    "load_state_dict": lambda state, values, _: lambda: state["model"].load_state_dict(values),
+    "load": by_checkpoint,
+    "pull": by_pull,
+}
+
+
+@pytest.mark.parametrize("reader", ["model alone", "model.state_dict"])
+@pytest.mark.parametrize("loader", LOADERS.values(), ids=LOADERS)
+@driver
+def test_a_reader_gets_one_whole_load_beside_two_loaders(path, loader, reader):
+    state, seen = spread(), set()
+    loads = [loader(state, filled(state, count), f"{path}-{count}") for count in (1, 2)]
+    with in_threads(*loads):
+        for _ in range(10):
+            seen |= (counts := counts_in(READERS[reader](state, path)))
+            assert len(counts) == 1
+    assert len(counts_in(state["model"].state_dict())) == 1
+
+
+@pytest.mark.parametrize("what", ["model", "optim"])
+@driver
+def test_load_state_dict_is_not_followed_by_half_of_an_earlier_step(what):
+    state = spread()
+    train(state)
+    saved = copy.deepcopy(state[what].state_dict())
+    with peers.held_on(1) as pause:
+        step = half_a_step(state, pause)
+        loading = in_background(state[what].load_state_dict, saved)
+        peers.eventually(lambda: mpirpc.rpc_sync(1, has_hold))
+    loading.result(), step.result()
+    assert counts_in(state[what].state_dict()) == {1}
+
+
+def receive(name, value):
+    _own[name] = value
+
+
+def share_from_rank_0():
+    """Two remote layers and their optimizer, which every rank gets a copy of."""
+    if peers.me() == 0:
+        layers = [RemoteModule(f"rank:{rank}", Shift) for rank in (0, 1)]
+        rrefs = [rref for layer in layers for rref in layer.remote_parameters()]
+        mpirpc.rpc_all(receive, ("shared", (layers, DistributedOptimizer(Count, rrefs))))
+    peers.barrier()
+    layers, optimizer = _own.pop("shared")
+    return {"model": nn.Sequential(*layers), "optim": optimizer}
+
+
+def test_trainers_that_share_a_model_step_and_then_publish_together(world):
+    state, publisher = share_from_rank_0(), Publisher(comm=world)
+    for version in range(1, 6):
+        train(state)
+        publisher.publish(version, state["model"])
+    into = nn.Sequential(Shift(), Shift())
+    assert Subscriber(0, comm=[peers.me()]).pull(into, at_least=5) == 5
+    assert counts_in(into.state_dict()) == {5 * peers.size()}
+    peers.barrier()
+
+
+def test_ranks_that_save_overlapping_parts_beside_a_trainer_save_one_step(path):
+    state = share_from_rank_0()
+    model = state["model"]
+    own = {"all": model} if peers.me() == 0 else {"last": model[1]}
+    with in_threads(lambda: train(state)) if peers.me() == 1 else contextlib.nullcontext():
+        for _ in range(25):
+            checkpoint.save(own, path)
+            assert peers.me() or len(counts_in(checkpoint.read(path))) == 1
+    peers.barrier()
+
+
+@driver
+def test_an_interrupted_reader_leaves_no_hold_while_its_exception_lives(monkeypatch):
+    from mpirpc._parameters import pauses
+
+    def interrupt(calls):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    state = spread()
+    monkeypatch.setattr(pauses, "wait_for_all", interrupt)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        state["model"].state_dict()
+    train(state)
+    assert kept.traceback and counts_in(state["model"].state_dict()) == {1}

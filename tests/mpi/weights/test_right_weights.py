@@ -51,6 +51,7 @@ CHANGES = {
     "new data": lambda model: setattr(model[1].bias, "data", torch.zeros(4)),
     "a new layer": lambda model: model.__setitem__(1, nn.Linear(1, 4)),
     "a write": lambda model: nn.init.zeros_(model[0].bias),
+    "a write through data": lambda model: model[0].bias.data.add_(1),
     "another load": lambda model: model.load_state_dict(stack(2).state_dict()),
     "sleep": sleep_and_wake,
 }
@@ -176,3 +177,47 @@ def test_an_fsdp2_model_that_a_forward_has_left_unsharded(process_group, world, 
         torch.testing.assert_close(model(INPUT), stack(1)(INPUT))
     assert way == "load" or subscriber.fetch(state) is None
     barrier()
+
+
+class Engine:
+    def __init__(self):
+        self.model = stack(0)
+
+    def state_dict(self):
+        return self.model.state_dict()
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state)
+
+
+def in_buffers():
+    model = stack(0)
+    for layer in model:
+        for name, parameter in list(layer.named_parameters()):
+            delattr(layer, name)
+            layer.register_buffer(name, parameter.detach().t().contiguous().t())
+    return model
+
+
+HOLDERS = {
+    "an object": Engine,
+    "buffers": in_buffers,
+    "a remote module": lambda: mpirpc.nn.RemoteModule(f"rank:{size() - 1}", stack, (0,)),
+}
+
+
+@pytest.mark.parametrize("make", HOLDERS.values(), ids=HOLDERS)
+def test_a_change_is_seen_wherever_the_weights_are_kept(make):
+    (_, subscriber), state = own_pair(stack(1)), make()
+    assert subscriber.pull(state) == 1 and subscriber.fetch(state) is None
+    state.load_state_dict(stack(2).state_dict())
+    assert subscriber.pull(state) == 1 and subscriber.fetch(state) is None
+    torch.testing.assert_close(dict(state.state_dict()), dict(stack(1).state_dict()))
+    barrier()
+
+
+def test_a_module_that_was_built_in_inference_mode():
+    with torch.inference_mode():
+        model = stack(0)
+    assert own_pair(stack(1))[1].pull(model) == 1
+    torch.testing.assert_close(model.state_dict(), stack(1).state_dict())

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from mpirpc.checkpoint import (
     CheckpointWarning,
     DamagedCheckpointError,
     StateMismatchError,
+    _load,
     read,
 )
 from mpirpc.testing import fake_world
@@ -319,7 +321,7 @@ def test_steps_stay_abandoned_when_the_newer_ones_go(path):
 def test_a_damaged_list_of_abandoned_steps_is_named_and_written_again(path):
     manager = rolled_back(path)
     (path / "rollbacks.json").write_text("{")
-    with pytest.raises(DamagedCheckpointError, match=r"rollbacks.json, .* Delete it"):
+    with pytest.raises(DamagedCheckpointError, match=r"rollbacks.json, .* delete this file"):
         manager.restore(at(0))
     (path / "rollbacks.json").unlink()
     manager.delete(11)
@@ -368,3 +370,60 @@ def test_a_save_beside_another_state_is_refused(path, tmp_path):
     save(at(1), tmp_path / "plain")
     with pytest.raises(CheckpointError, match="is one checkpoint"):
         CheckpointManager(tmp_path / "plain").save(2, at(2))
+
+
+def test_a_step_that_is_saved_again_without_a_metric_stays_the_best(path):
+    manager = CheckpointManager(path, keep=1, keep_best=1)
+    for step, metric in [(10, 0.5), (20, 0.1), (20, None), (30, 0.9)]:
+        manager.save(step, at(step), metric)
+    assert (manager.steps(), manager.best_step()) == ([20, 30], 20)
+
+
+def gone_back_to_10(path, times=1):
+    manager = filled(path, [10, 20, 30], keep=None)
+    for _ in range(times):
+        manager.restore(at(0), step=10)
+        manager.save(15, at(15))
+    return manager
+
+
+def test_an_abandoned_step_that_is_moved_away_and_back_stays_abandoned(path, tmp_path):
+    manager = gone_back_to_10(path)
+    shutil.move(manager.path(30), tmp_path / "archive")
+    manager.save(16, at(16))
+    manager.restore(at(0), step=15)
+    manager.save(17, at(17))
+    shutil.move(tmp_path / "archive", manager.path(30))
+    assert CheckpointManager(path).restore(at(0)) == 17
+
+
+def test_a_step_from_another_folder_does_not_undo_a_rollback(path, tmp_path):
+    manager, other = gone_back_to_10(path), gone_back_to_10(tmp_path / "other", times=3)
+    shutil.copytree(other.path(15), manager.path(2))
+    assert CheckpointManager(path).restore(at(0)) == 15
+
+
+def test_a_step_from_a_copy_of_the_folder_is_never_deleted(path, tmp_path):
+    manager = filled(path, [10])
+    fork = filled(shutil.copytree(path, tmp_path / "fork"), [15])
+    manager.save(20, at(20))
+    shutil.move(fork.path(15), manager.path(15))
+    assert filled(path, [30, 40], keep=1).steps() == [15, 40]
+
+
+def test_the_latest_step_is_not_none_beside_an_unreadable_manifest(path):
+    Path(filled(path, [10]).path(10), "manifest.json").write_text("{")
+    assert CheckpointManager(path).latest_step() == 10
+
+
+def test_a_reader_follows_a_job_that_deletes_the_step_being_read(path, monkeypatch):
+    trainer, direct_load = filled(path, [0, 1], keep=1, keep_every=100), _load.direct_load
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        filled(path, [2], keep=1, keep_every=100)
+        return direct_load(*arguments)
+
+    monkeypatch.setattr(_load, "direct_load", overtaken)
+    assert CheckpointManager(path).restore(state := at(9)) == 2
+    assert state["step"] == 2 and trainer.steps() == [0, 2]
