@@ -1,5 +1,7 @@
 """The private torch names that this package uses."""
 
+import operator
+
 import torch
 
 
@@ -13,3 +15,14 @@ def non_persistent_buffers(module: torch.nn.Module) -> list[tuple[str, torch.Ten
     if not (names := module._non_persistent_buffers_set):
         return []
     return [(name, it) for name, it in module._buffers.items() if name in names and it is not None]
+
+
+# These three keep the GIL, unlike `is_inference`, `is_conj` and most other methods of a tensor.
+dispatch_keys = torch._C._dispatch_keys
+count_of_writes = operator.attrgetter("_version")  # it raises for an inference tensor
+base_of = operator.attrgetter("_base")  # None unless the tensor is a view
+
+
+def tensor_users(tensor: torch.Tensor) -> int:
+    """Return the tensor's C++ reference count: one for Python, and one for each view or graph."""
+    return tensor._use_count()  # type: ignore[attr-defined]

@@ -25,7 +25,7 @@ _SMALLEST = 1 << 16  # below this size, the allocator reuses memory by itself
 _SEARCHED = 16  # how many storages of one size a `take` looks at
 _HUGE_PAGE = 2 << 20
 
-_madvise = ctypes.CDLL(None).madvise
+_madvise = ctypes.PyDLL(None).madvise  # PyDLL keeps the GIL, which a result's copy relies on
 
 
 class StoragePool:
@@ -35,6 +35,7 @@ class StoragePool:
         self._capacity = capacity
         self._lock = threading.RLock()
         self._by_size: dict[int, deque[torch.UntypedStorage]] = {}  # least recently used first
+        self._ids: set[int] = set()  # of those storages
         self.size = 0
         # What the counts of a storage are when only the pool refers to it. They are measured, since
         # they differ between versions of Python and torch.
@@ -51,11 +52,16 @@ class StoragePool:
             storage = self._reclaim(size) or self._allocate(size)
             kept = self._by_size.pop(size, None) or deque()
             kept.append(storage)
+            self._ids.add(id(storage))
             self._by_size[size] = kept
             self.size += size
             while self.size > self._capacity:
                 self._forget_oldest()
             return storage
+
+    def keeps(self, storage_id: int) -> bool:
+        """Whether the pool refers to the storage that has this `id`."""
+        return storage_id in self._ids
 
     def take_array(self, size: int) -> np.ndarray:
         return array_on(self.take(size))
@@ -70,6 +76,7 @@ class StoragePool:
                     if not self._by_size:
                         raise MemoryError(f"cannot allocate {size:,} bytes") from error
                     self._by_size.clear()
+                    self._ids.clear()
                     self.size = 0
 
     def _reclaim(self, size: int) -> torch.UntypedStorage | None:
@@ -80,6 +87,7 @@ class StoragePool:
             if _references(kept, index) == self._unused:
                 storage = kept[index]
                 del kept[index]
+                self._ids.discard(id(storage))
                 self.size -= size
                 if not kept:
                     del self._by_size[size]
@@ -91,7 +99,7 @@ class StoragePool:
 
     def _forget_oldest(self) -> None:
         size, kept = next(iter(self._by_size.items()))
-        kept.popleft()
+        self._ids.discard(id(kept.popleft()))
         self.size -= size
         if not kept:
             del self._by_size[size]
@@ -100,6 +108,7 @@ class StoragePool:
         """Let go of every storage, and keep none from now on."""
         with self._lock:
             self._by_size.clear()
+            self._ids.clear()
             self.size = self._capacity = 0
 
 
@@ -114,7 +123,7 @@ def _allocate(size: int) -> torch.UntypedStorage:
     return storage
 
 
-class _Exported:
+class Exported:
     """Shows a storage to NumPy, which keeps this object alive as the array's base."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
@@ -132,7 +141,7 @@ def array_on(storage: torch.UntypedStorage) -> np.ndarray:
 
     `Tensor.numpy` would make the storage unresizable for good.
     """
-    return np.asarray(_Exported(storage))
+    return np.asarray(Exported(storage))
 
 
 def _references(kept: deque[torch.UntypedStorage], index: int) -> tuple[int, int]:

@@ -6,7 +6,8 @@ present data of all of them. Its operations act on that data from then on, in th
 A write first moves a parameter to a copy of its data, if another context has pinned it.
 
 `update_lock` is held while something writes parameters, versioned or not, or copies them. Its
-holder waits for no call and takes no other lock, so it cannot be part of a deadlock.
+holder waits for no call and takes no other lock, so it cannot be part of a deadlock. It also
+guards `_latest`, `_pins` and `_origins`.
 """
 
 from __future__ import annotations
@@ -24,8 +25,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from mpirpc._state.in_use import Target
 from mpirpc.autograd.internal import Context, current_context
-
-update_lock = threading.RLock()  # also guards `_latest`, `_pins` and `_origins`
+from mpirpc.rpc.internal import update_lock as update_lock
 
 # To find a leaf's autograd node, torch locks the leaf, and from 2.13 it may then take the GIL. A
 # thread that holds the GIL and waits for the leaf, as in `Function.apply`, would deadlock with

@@ -55,8 +55,8 @@ MAX_DEPTH = 2**32 - 1
 
 
 # One tensor: the number of the block of memory that holds it, its dtype, shape and strides, and its
-# offset in the block. Strides of None mean that it is contiguous, and alone in its block.
-TensorRecord = tuple[int, str, tuple[int, ...], tuple[int, ...] | None, int]
+# offset in the block.
+TensorRecord = tuple[int, str, tuple[int, ...], tuple[int, ...], int]
 DeviceMap = Mapping[str, str]  # from a device of the sender to a device of the receiver
 
 
@@ -108,6 +108,7 @@ class Message:
     missing_bytes = 0  # the size of its buffers, if there was no memory to receive them
     shortage = ""  # which kind of memory was lacking, if the message has tensors for a GPU
     on_gpu: Sequence[Any] = ()  # once it is decoded, a tensor for each block that is on a GPU
+    code: Sequence[Any] = ()  # once it is decoded, the functions and classes that came by value
     is_intact = True  # false if the sender's memory was resized or changed during the transfer
 
     def __init__(self, source: int, data: bytes | bytearray) -> None:

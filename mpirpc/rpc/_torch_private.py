@@ -122,3 +122,6 @@ is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler
 def argument_defaults(op: Any) -> dict[str, object]:
     """Return the names and defaults of an operator's arguments, in order."""
     return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # the attributes that hold a module's state

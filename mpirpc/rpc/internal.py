@@ -22,6 +22,7 @@ from mpirpc.rpc._handles.failure import Failure, error_of, rank_that_raised
 from mpirpc.rpc._handles.future import UNSET, Future, on_failure, wait_for_all, wait_until_done
 from mpirpc.rpc._handles.rref import Method, RRef
 from mpirpc.rpc._serialization.encoder import Reducer, pickling
+from mpirpc.rpc._serialization.returned import update_lock
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import current_request, local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling
@@ -56,6 +57,7 @@ __all__ = [
     "recording",
     "running",
     "start_trace",
+    "update_lock",
     "upstream_of",
     "wait",
     "wait_for_all",

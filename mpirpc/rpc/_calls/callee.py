@@ -26,6 +26,7 @@ import torch
 
 from mpirpc._memory.gpu.streams import Fence
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
+from mpirpc._memory.reach import ATOMS
 from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
@@ -39,6 +40,9 @@ from mpirpc.rpc._grad.contexts import Linking, recording
 from mpirpc.rpc._grad.replay import replay
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._handles.rref import Method, RRef
+from mpirpc.rpc._serialization.captured import Captured
+from mpirpc.rpc._serialization.frozen import frozen
+from mpirpc.rpc._serialization.returned import Returned
 from mpirpc.rpc._threads.thread_state import local, reset_torch_modes
 from mpirpc.rpc._torch_private import (
     AnyFuture,
@@ -47,7 +51,9 @@ from mpirpc.rpc._torch_private import (
     is_profiling,
 )
 
-_now = time.monotonic
+_FEW_ELEMENTS = 4096  # copying such a tensor takes less time than asking whether it is shared
+
+_now, _Tensor = time.monotonic, torch.Tensor
 _is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled
 # The types of result that are not simply sent back.
 _UNFINISHED = frozenset(
@@ -151,6 +157,8 @@ class Callee:
             return
         function, args, kwargs = self._endpoint.decode(message, "a call")
         size = message.size() if spans.tracer is not None else 0
+        if message.code:
+            request.captured = Captured(message.code)
         del message  # its buffers need not outlive the arguments
         request.function = function
         if request.kind == wire.FETCH:
@@ -180,10 +188,14 @@ class Callee:
             result = function(*args, **kwargs) if kwargs else function(*args)
         request.seconds = _now() - began
         if not is_async:
-            if type(result) in _UNFINISHED:
+            if (kind := type(result)) in _UNFINISHED:
                 self._on_unfinished_result(request, result)
+            elif kind in ATOMS or (kind is _Tensor and result.numel() <= _FEW_ELEMENTS):
+                self._succeed(request, result, is_small=True)
             else:
-                self._succeed(request, result)
+                returned = Returned(result, (args, kwargs))
+                del result, args, kwargs  # or these variables would make it count as shared
+                self._succeed(request, returned)
         elif isinstance(result, AnyFuture):
             result.add_done_callback(functools.partial(self._answer_later, request))
         else:
@@ -221,6 +233,7 @@ class Callee:
             else:
                 with self._spans.handling(name, request.source):
                     value = await coroutine
+            value = Returned(value)
             self.answer(request, value)
         except BaseException as error:
             self.answer(request, None, error)
@@ -239,9 +252,11 @@ class Callee:
     def send_item(self, request: Request, item: object) -> None:
         """Send one item of a stream. It is copied, since the generator may go on to change it."""
         linking = _linking(request) if request.flags else None
-        encoded = self._endpoint.encode(
-            item, "a stream's item", linking, request.devices, copy=True
-        )
+        what = "a stream's item"
+        if type(item) in ATOMS:
+            encoded = self._endpoint.encode(item, what)
+        else:
+            encoded = self._endpoint.encode_result(Returned(item), what, linking, request.devices)
         self._endpoint.send(request.source, wire.ITEM, request.call_id, *encoded)
 
     @atomic_or_fatal
@@ -267,37 +282,62 @@ class Callee:
                 request.flags |= wire.CONSTANT
             if uses_gpu():
                 owned.admit()
-            self._succeed(request, owned.value)
+            self._succeed(request, owned.value, is_small=type(owned.value) in ATOMS)
         else:
             owned.failure.mark_seen()
             self._send_failure(request, owned.failure)
 
-    def _succeed(self, request: Request, value: object) -> None:
+    def _succeed(self, request: Request, value: Any, is_small: bool = False) -> None:
+        """`value` is the result or a `Returned`. A small one is copied by merely encoding it."""
         endpoint = self._endpoint
         self.unanswered.pop(request.key, None)
-        request.anchor = None
+        if not is_small and type(value) is not Returned:
+            value = Returned(value, is_fetched=request.kind == wire.FETCH)
+        try:
+            if request.owned is not None:
+                value = self._value_to_keep(request, Returned(value) if is_small else value)
+            elif request.kind != wire.NOTICE:
+                linking = _linking(request) if request.flags else request.context
+                devices, check = request.devices, self.on_unmapped
+                if is_small:
+                    encoded = endpoint.encode(value, "the result", linking, devices, True, check)
+                else:
+                    encoded = endpoint.encode_result(value, "the result", linking, devices, check)
+                if request.captured is not None:  # only now, since this releases the GIL
+                    self._check_captured(request, value)
+        except MpirpcError as error:
+            self._fail(request, error)
+            return
+        request.anchor = request.captured = None
         if request.owned is not None:
-            if request.flags & wire.CONSTANT:
-                detached = Detached(value)
-                value, request.owned.is_constant = detached.value, detached.has_hidden
-            if uses_gpu():
-                request.owned.fence = Fence()
             self._store(request, value, None)
         elif request.kind != wire.NOTICE:
-            linking = _linking(request) if request.flags else request.context
-            try:
-                copy = request.mailbox is not None  # the actor's next method may change the value
-                encoded = endpoint.encode(
-                    value, "the result", linking, request.devices, copy, self.on_unmapped
-                )
-            except (SerializationError, LimitError) as error:
-                self._fail(request, error)
-            else:
-                endpoint.send(request.source, wire.RESULT, request.call_id, *encoded)
+            endpoint.send(request.source, wire.RESULT, request.call_id, *encoded)
+
+    def _check_captured(self, request: Request, result: object) -> None:
+        assert request.captured is not None
+        value = result.value if type(result) is Returned else result
+        request.captured.check([value, request.mailbox and request.mailbox.instance], self._label)
+
+    def _value_to_keep(self, request: Request, returned: Returned) -> object:
+        """Return what the RRef of a `remote` call is to hold."""
+        assert request.owned is not None
+        if request.captured is not None:
+            self._check_captured(request, returned)
+        if request.mailbox is None:
+            value = returned.value
+        else:
+            value = frozen(returned, request.mailbox.instance, self._endpoint.pool)
+        if request.flags & wire.CONSTANT:
+            detached = Detached(value)
+            value, request.owned.is_constant = detached.value, detached.has_hidden
+        if uses_gpu():
+            request.owned.fence = Fence()
+        return value
 
     def _fail(self, request: Request, error: BaseException) -> None:
         self.unanswered.pop(request.key, None)
-        request.anchor = None
+        request.anchor = request.captured = None
         if self.on_error is not None:
             self.on_error(error)
         failure = Failure.caught(error, self._label, self._endpoint.rank)
@@ -327,7 +367,7 @@ class Callee:
         text."""
         endpoint = self._endpoint
         try:
-            encoded = endpoint.encode(failure, "the exception", copy=request.mailbox is not None)
+            encoded = endpoint.encode(failure, "the exception", copy=True)
         except (SerializationError, LimitError):
             try:
                 encoded = endpoint.encode(failure.without(self._cannot_send), "the exception")

@@ -35,6 +35,7 @@ from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization import codec
 from mpirpc.rpc._serialization.codec import Codec, Encoded, Parts
 from mpirpc.rpc._serialization.gpu_payload import GpuPayload
+from mpirpc.rpc._serialization.returned import ChangedError, Returned
 from mpirpc.rpc._threads.lifetime import BackgroundWork, Lifetime
 from mpirpc.rpc._threads.scheduler import Scheduler
 from mpirpc.rpc._tracing.spans import SpanRecorder
@@ -105,16 +106,25 @@ class Endpoint:
     ) -> Encoded:
         """Encode a value for `send`. `what` names it in errors, as in "the result".
 
-        Large tensors are sent from where they lie, unless `copy` is set.
+        Large tensors are sent from where they lie, unless `copy` is set. Of a `Returned`, just
+        those are copied that something else could change.
         """
         size = 0
         try:
-            encoded = data, parts = self.codec.encode(value, context, devices)
+            if type(value) is Returned:
+                encoded = data, parts = self.codec.encode(value.value, context, devices, value)
+            else:
+                encoded = data, parts = self.codec.encode(value, context, devices)
             size = len(data) if parts is None else len(data) + parts.size
             if size <= self._max_bytes:
                 if parts is None:
                     return encoded
-                if copy and parts.is_borrowed:
+                if type(value) is Returned and parts.loans:
+                    parts.loans, parts.is_borrowed = (
+                        value.copy_shared(parts.loans, self.pool),
+                        False,
+                    )
+                elif copy and parts.is_borrowed:
                     self.codec.copy_loans(parts)
                 if parts.gpu_tensors:
                     size = self._pack_gpu_tensors(value, encoded, copy, on_unmapped)
@@ -127,9 +137,9 @@ class Endpoint:
                 raise
             # The size is known only after pickling, so it was the copy that failed.
             if size and isinstance(error, MemoryError):
+                hint = " With copy=False it is sent from where it lies." if copy else ""
                 raise LimitError(
-                    f"{self.label} has no memory for a copy of {what}, of {size:,} bytes. With "
-                    "copy=False it is sent from where it lies."
+                    f"{self.label} has no memory for a copy of {what}, of {size:,} bytes.{hint}"
                 ) from None
             if is_out_of_memory(error):
                 raise LimitError(f"{self.label} has no memory to pack {what}: {error}") from error
@@ -144,6 +154,25 @@ class Endpoint:
             f"{self._max_bytes:,}. Send it in parts, or raise the limit."
         )
 
+    def encode_result(
+        self,
+        returned: Returned,
+        what: str,
+        context: Linking,
+        devices: DeviceMap | None,
+        on_unmapped: UnmappedCheck | None = None,
+    ) -> Encoded:
+        """Encode a result as it is now, so that no later change reaches the message."""
+        try:
+            return returned.encode(
+                lambda it: self.encode(it, what, context, devices, False, on_unmapped), self.pool
+            )
+        except ChangedError:
+            raise SerializationError(
+                f"{self.label}: another thread wrote to the tensors of {what} before they had been "
+                "copied. Clone them while you still hold the lock that guards them."
+            ) from None
+
     def _pack_gpu_tensors(
         self, value: object, encoded: Encoded, copy: bool, on_unmapped: UnmappedCheck | None
     ) -> int:
@@ -154,9 +183,12 @@ class Endpoint:
         data, parts = encoded
         assert parts is not None
         gpu_tensors, parts.gpu_tensors = parts.gpu_tensors, ()
+        returned = value if type(value) is Returned else None
+        if returned is not None:
+            copy = returned.shares_gpu_tensors(gpu_tensors, self.pool)
         for tensor, target in gpu_tensors:
             if target is None and on_unmapped is not None:
-                on_unmapped(value, tensor.device)
+                on_unmapped(value if returned is None else returned.value, tensor.device)
         parts.gpu_payload = gpu_payload = GpuPayload(gpu_tensors)
         parts.size += gpu_payload.size
         if (size := len(data) + parts.size) > self._max_bytes:
@@ -166,6 +198,8 @@ class Endpoint:
         else:
             parts.is_borrowed |= gpu_payload.start_beside(copy)
             parts.loans = [*parts.loans, *gpu_payload.loans]
+        if returned is not None:
+            returned.was_copied_on_gpu()
         return size
 
     def decode(self, message: Message, what: str) -> Any:

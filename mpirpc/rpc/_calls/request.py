@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._handles.rref_table import OwnedValue
+from mpirpc.rpc._serialization.captured import Captured
 
 
 class DeferredReply:
@@ -22,6 +23,7 @@ class DeferredReply:
 class Mailbox(Protocol):
     """An actor's queue. It takes the calls that are addressed to it, in place of the scheduler."""
 
+    instance: object  # the user's object
     # Its open plain generators; it calls their `break_off(error)` at its end.
     plain_streams: set[Any]
 
@@ -62,6 +64,7 @@ class Request:
 
     anchor: object = None  # the actor's RRef, which keeps the actor alive until this is answered
     stream_listener: StreamListener | None = None
+    captured: Captured | None = None  # if code came with it by value
     is_cancelled = False  # its caller has sent CANCEL, which `mpirpc.cancelled()` reports
     is_abandoned = False  # its caller waits no longer
     began = 0.0  # when its function was called

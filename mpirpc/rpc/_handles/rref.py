@@ -124,7 +124,7 @@ class RRef(Generic[T]):
 
     def _bind(self, host: Host, rref_id: int, owner: int, owned: OwnedValue | None) -> None:
         self._host, self._id, self._owner, self._owned = host, rref_id, owner, owned
-        self._release = functools.partial(host.rrefs.dropped.append, rref_id)
+        self._release = functools.partial(host.rrefs.dropped.append, owned or rref_id)
 
     def __reduce__(self) -> Any:
         if pickling.encoder is None:

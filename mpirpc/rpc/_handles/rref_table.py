@@ -3,8 +3,12 @@
 `_protocol/ownership.py` has the rules for counting. This file adds the values, and makes it safe
 for threads.
 
+On its owner, a value is kept alive by its handles there, and by the table only while another rank
+or a message has a copy of the RRef. So an object that holds an RRef to itself is a cycle like any
+other, which Python's collector frees.
+
 `_lock` guards the counts and the values. A handle's finalizer can run at any moment, even while its
-thread holds that lock or another. So it only appends the RRef's id to `dropped`, and `collect` does
+thread holds that lock or another. So it only appends to `dropped`, and `collect` does
 the counting later. Dead values are let go outside the lock, since their finalizers are users' code.
 """
 
@@ -12,6 +16,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -32,10 +37,22 @@ class OwnedValue(Latch):
     come first by way of another rank.
     """
 
-    __slots__ = ("callbacks", "failure", "fence", "is_constant", "is_promised", "value")
+    __slots__ = (
+        "__weakref__",
+        "callbacks",
+        "copies",
+        "failure",
+        "fence",
+        "id",
+        "is_constant",
+        "is_promised",
+        "value",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, rref_id: int) -> None:
         super().__init__()
+        self.id = rref_id
+        self.copies = 0  # of its RRef, that the owner has given out and that are not yet released
         self.value: Any = None
         self.failure: Failure | None = None
         # The value was asked for with gradients off, but holds computed tensors that could not be
@@ -61,10 +78,12 @@ class RRefTable:
         self._rank = rank
         self._lock = threading.RLock()
         self._ids = itertools.count(rank << CREATOR_SHIFT)
-        self._values: dict[int, OwnedValue] = {}
+        self._values: dict[int, weakref.ref[OwnedValue]] = {}
+        self._lent: dict[int, OwnedValue] = {}  # those that have `copies`
         self._released: deque[int] = deque()  # from other ranks, until `collect`
         self.counts = Ownership(rank)
-        self.dropped: deque[int] = deque()  # handles that have died here, until `collect`
+        # For each handle that has died here, until `collect`: its id or, on the owner, its value.
+        self.dropped: deque[int | OwnedValue] = deque()
         self._is_open = True
         self.handles = 0  # the handles made, minus those that `collect` has found dropped
 
@@ -88,14 +107,16 @@ class RRefTable:
         """Return the place for the result of a `remote` call that has just arrived."""
         with self._lock:
             is_reachable = self.counts.creation_arrived(rref_id, creator)
-            owned = self._owned(rref_id) if is_reachable else OwnedValue()
+            owned = self._owned(rref_id) if is_reachable else OwnedValue(rref_id)
             owned.is_promised = True
+            if creator != self._rank:
+                self._lent[rref_id], owned.copies = owned, owned.copies + 1
             return owned
 
     def _owned(self, rref_id: int) -> OwnedValue:
-        owned = self._values.get(rref_id)
-        if owned is None:
-            owned = self._values[rref_id] = OwnedValue()
+        reference = self._values.get(rref_id)
+        if reference is None or (owned := reference()) is None:
+            self._values[rref_id] = weakref.ref(owned := OwnedValue(rref_id))
         return owned
 
     def lend(self, rref_ids: Iterable[int]) -> None:
@@ -104,6 +125,9 @@ class RRefTable:
             if self._is_open:
                 for rref_id in rref_ids:
                     self.counts.lend(rref_id)
+                    if rref_id in self._values:
+                        self._lent[rref_id] = owned = self._owned(rref_id)
+                        owned.copies += 1
 
     def fill(self, owned: OwnedValue, value: Any, failure: Failure | None) -> None:
         with self._lock:
@@ -135,23 +159,31 @@ class RRefTable:
     def collect(self) -> tuple[dict[int, list[int]], list[OwnedValue]]:
         """Count down for each handle dropped and each copy released since the last time.
 
-        Return the releases to send, by rank, and the values that have died.
+        Return the releases to send, by rank, and the values that may have died.
         """
         freed = []
         with self._lock:
-            rref_ids = [self.dropped.popleft() for _ in range(len(self.dropped))]
-            self.handles -= len(rref_ids)
-            rref_ids += [self._released.popleft() for _ in range(len(self._released))]
-            for rref_id in rref_ids:
-                if self._is_open and self.counts.release(rref_id):
-                    freed.append(self._values.pop(rref_id))
+            dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]
+            self.handles -= len(dropped)
+            released = [self._released.popleft() for _ in range(len(self._released))]
+            for rref_id in released if self._is_open else ():
+                if (owned := self._lent.get(rref_id)) is not None:
+                    owned.copies -= 1
+                    if not owned.copies:
+                        freed.append(self._lent.pop(rref_id))
+            for each in (*dropped, *released) if self._is_open else ():
+                if self.counts.release(rref_id := each if isinstance(each, int) else each.id):
+                    del self._values[rref_id]
+                    if not isinstance(each, int):
+                        freed.append(each)
             return self.counts.take_releases(), freed
 
     def close(self, failure: Failure) -> None:
         """Drop every value, and fail whoever waits for one."""
         with self._lock:
-            values, self._values = self._values, {}
+            values = [reference() for reference in self._values.values()]
+            self._values, self._lent = {}, {}
             self.counts = Ownership(self._rank)
             self._is_open = False
-        for owned in values.values():
+        for owned in filter(None, values):
             self.fill(owned, None, failure)

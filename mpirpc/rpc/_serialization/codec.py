@@ -32,6 +32,7 @@ from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol.wire import DeviceMap, Message, TensorRecord
 from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._serialization import dense, plain, table
+from mpirpc.rpc._serialization.captured import ValueWithCode
 from mpirpc.rpc._serialization.encoder import (
     CarriedRRef,
     CodePickler,
@@ -41,6 +42,7 @@ from mpirpc.rpc._serialization.encoder import (
     load,
 )
 from mpirpc.rpc._serialization.gpu_payload import GpuPayload, unpack
+from mpirpc.rpc._serialization.returned import Returned
 
 # If all blocks together are within this many times `inline_bytes`, all are copied into the body,
 # since that costs less than starting a flow.
@@ -103,14 +105,24 @@ class Codec:
         self._plain_tensor = None if wrap or torch.Tensor in rules else torch.Tensor
         self._spare: list[Encoder] = []
 
-    def encode(self, value: Any, context: Linking, devices: DeviceMap | None) -> Encoded:
+    def encode(
+        self,
+        value: Any,
+        context: Linking,
+        devices: DeviceMap | None,
+        returned: Returned | None = None,
+    ) -> Encoded:
+        """`returned` is told of each tensor before it is read, and keeps it alive."""
         if (kind := type(value)) in self._numbers:
             return marshal.dumps(value, plain.VERSION), None
         loans: list[Loan] = []
         if kind is self._plain_tensor and not devices:
+            if returned is not None:
+                returned.meet((value,))
             data = plain.encode_tensor(value, self._limits, loans)
         elif (  # a call, as (function, args, kwargs), with no keyword arguments
             kind is tuple
+            and returned is None
             and len(value) == 3
             and type(value[0]) in self._named
             and type(value[1]) is tuple
@@ -131,16 +143,18 @@ class Codec:
             value = self._wrap(value)
         try:
             try:
-                data = encoder.encode(value, context, devices)
+                data = encoder.encode(value, context, devices, returned)
             except (pickle.PicklingError, AttributeError):  # a lambda, a closure or a local class
                 encoder = Encoder(self._rules, self._inline_bytes, CodePickler)
-                data = encoder.encode(value, context, devices)
+                data = encoder.encode(value, context, devices, returned)
                 spare = []  # so that this slower encoder is not kept
             encoded: Encoded = data, None
             if encoder.tensors or encoder.rrefs or encoder.arrays or encoder.gpu_tensors:
                 encoded = self._lay_out(
                     data, encoder.tensors, encoder.rrefs, encoder.arrays, encoder.gpu_tensors
                 )
+                if returned is not None:  # with any compact copies that `dense.py` has made
+                    returned.tensors += encoder.tensors
                 encoder.tensors, encoder.rrefs, encoder.arrays, encoder.gpu_tensors = [], [], [], []
         except BaseException:
             encoder.discard()
@@ -227,7 +241,8 @@ def decode(message: Message) -> object:
             return plain.rebuild_call(value, message.buffers)
         return plain.rebuild_tensor(value, message.buffers) if type(value) is tuple else value
     if not (envelope.tensors or envelope.blocks or envelope.gpu_layout):
-        return load(body, [], (), message.rrefs, ())
+        value = load(body, [], (), message.rrefs, ())
+        return _without_code(value, message) if type(value) is ValueWithCode else value
     # Blocks were appended to the body, so they are cut off its end, in reverse order.
     view, end, storages = memoryview(body), len(body), [*message.buffers]
     blocks: list[dense.Block] = []
@@ -247,7 +262,13 @@ def decode(message: Message) -> object:
                 end -= size
         blocks.reverse()
         tensors = dense.rebuild(envelope.tensors, blocks)
-    return load(body, tensors, gpu_tensors, message.rrefs, map(_as_array, blocks))
+    value = load(body, tensors, gpu_tensors, message.rrefs, map(_as_array, blocks))
+    return _without_code(value, message) if type(value) is ValueWithCode else value
+
+
+def _without_code(both: ValueWithCode, message: Message) -> object:
+    message.code = both.code
+    return both.value
 
 
 def _as_array(block: dense.Block) -> object:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc._memory.views import DTYPES, NAMES, memory_at, row_major
+from mpirpc._memory.views import DTYPES, NAMES, memory_at
 from mpirpc._protocol.wire import TensorRecord
 from mpirpc.rpc._torch_private import empty_on_cpu
 
@@ -40,7 +40,8 @@ def describe(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[Tens
     # third of the time of the general one.
     first = len(blocks)
     blocks += map(memory_at, starts, sizes)
-    return [(at, NAMES[t.dtype], (*t.shape,), None, 0) for at, t in enumerate(tensors, first)]
+    numbered = enumerate(tensors, first)
+    return [(at, NAMES[t.dtype], (*t.shape,), t.stride(), 0) for at, t in numbered]
 
 
 def _describe_views(tensors: list[torch.Tensor], blocks: list[memoryview]) -> list[TensorRecord]:
@@ -81,14 +82,11 @@ def _alone(
 ) -> TensorRecord:
     """Give one tensor a block of its own, and return its record."""
     tensor = tensors[at]
-    strides = None
-    if not tensor.is_contiguous():
-        if extent > tensor.nbytes + _GAP_BYTES:
-            tensor = tensors[at] = tensor.clone()
-            extent = tensor.nbytes
-        strides = tensor.stride()
+    if extent > tensor.nbytes + _GAP_BYTES:
+        tensor = tensors[at] = tensor.clone()
+        extent = tensor.nbytes
     blocks.append(memory_at(tensor.data_ptr(), extent))
-    return len(blocks) - 1, NAMES[tensor.dtype], tuple(tensor.shape), strides, 0
+    return len(blocks) - 1, NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride(), 0
 
 
 def _share_block(
@@ -147,5 +145,5 @@ def rebuild(records: Sequence[TensorRecord], blocks: list[Block]) -> list[torch.
             blocks[at] = storage = torch.UntypedStorage(len(block))
             memory_at(storage.data_ptr(), len(block))[:] = block
         tensor: Any = empty_on_cpu((0,), (1,), DTYPES[name])
-        tensors.append(tensor.set_(blocks[at], offset, shape, strides or row_major(shape)))
+        tensors.append(tensor.set_(blocks[at], offset, shape, strides))
     return tensors

@@ -35,8 +35,10 @@ from mpirpc._memory.gpu import streams
 from mpirpc._protocol.wire import DeviceMap
 from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._grad.nodes import linked
-from mpirpc.rpc._serialization import interactive_code, reducers
+from mpirpc.rpc._serialization import captured, interactive_code, local_classes, reducers
+from mpirpc.rpc._serialization.fingerprint import Fingerprinter
 from mpirpc.rpc._serialization.reducers import is_dense
+from mpirpc.rpc._serialization.returned import Returned
 
 Reducer = Callable[[Any], Any]
 GpuTensor = tuple[torch.Tensor, str | None]  # with its device on the receiver, if the map names one
@@ -126,19 +128,39 @@ class CodePickler(cloudpickle.Pickler):
 
     reduce_first: Reducer  # the encoder's reducer, for all that is not code
 
+    def dump(self, value: object) -> None:
+        # The list is pickled after the value, by when it has been filled.
+        self._code: list[Any] = []
+        super().dump(captured.ValueWithCode(value, self._code))
+
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:
             return interactive_code.reduce_code(value)
+        if type(value) is captured.ValueWithCode:
+            return NotImplemented
         if not isinstance(value, interactive_code.KINDS):
             return self.reduce_first(value)
-        is_interactive = value.__module__ == "__main__" and interactive_code.is_interactive(value)
-        if isinstance(value, interactive_code.CACHED):
-            goes_by_name = not is_interactive and interactive_code.has_name(value)
-            return NotImplemented if goes_by_name else interactive_code.reduce_cached(value)
-        if not is_interactive and interactive_code.has_name(value):
+        if not interactive_code.goes_by_value(value):
             return NotImplemented
-        reduced = super().reducer_override(value)
-        return interactive_code.keeping_original(reduced) if isinstance(value, type) else reduced
+        if isinstance(value, interactive_code.CACHED):
+            return interactive_code.reduce_cached(value)
+        if (reduced := super().reducer_override(value)) is NotImplemented:
+            return reduced
+        self._code.append(value)
+        if isinstance(value, type):
+            return local_classes.reduce_class(value, reduced, _digest_of)
+        if captured.is_programs(value):
+            captured.check_assigns_no_global(value)
+        return reduced
+
+
+def _digest_of(cls: type) -> bytes:
+    outer, fingerprinter = pickling.encoder, Fingerprinter()
+    try:
+        pickling.encoder = fingerprinter
+        return fingerprinter.digest(cls)
+    finally:
+        pickling.encoder = outer
 
 
 class Encoder:
@@ -152,6 +174,7 @@ class Encoder:
         self.arrays: list[memoryview] = []
         self.gpu_tensors: list[GpuTensor] = []  # dense tensors that are on a GPU at either end
         self._context: Linking = None
+        self._returned: Returned | None = None
         self._devices: DeviceMap | None = None
         self._moved: dict[Any, torch.Tensor] = {}  # see `_reduce_device`
         self._on_host: set[int] = set()  # the ids of the CPU copies that it has made
@@ -166,12 +189,16 @@ class Encoder:
         hook = "reducer_override" if kind is _PlainPickler else "reduce_first"
         setattr(self._pickler, hook, self._reduce)
 
-    def encode(self, value: object, context: Linking, devices: DeviceMap | None) -> bytes:
+    def encode(
+        self, value: object, context: Linking, devices: DeviceMap | None, returned: Returned | None
+    ) -> bytes:
         """Return the pickle of a value. After an exception, this encoder cannot be used again."""
-        self._context, self._devices = context, devices
+        self._context, self._devices, self._returned = context, devices, returned
         outer, memo, known = pickling.encoder, _MEMO, 0
         if type(value) in self._containers and not devices and (found := self._search(value)):
             self.tensors, known = [*found.values()], len(found)
+            if returned is not None:
+                returned.meet(self.tensors)
             memo = _MEMO | dict(zip(found, enumerate(self.tensors, len(_MEMO)), strict=True))
         self._pickler.memo = memo
         try:  # with no `finally`, for the reason given in `load`
@@ -184,7 +211,7 @@ class Encoder:
             raise
         start = _START + _REMEMBER * known + _SKIP * (len(self.tensors) - known)
         data = b"".join((start, *self._chunks))
-        self._context = None
+        self._context = self._returned = None
         self._pickler.clear_memo()
         self._chunks.clear()
         if self._moved:
@@ -232,6 +259,8 @@ class Encoder:
 
     def _reduce(self, value: Any) -> Any:
         """The pickler's hook for each object. NotImplemented leaves the object to pickle."""
+        if self._returned is not None and isinstance(value, torch.Tensor):
+            self._returned.meet((value,))
         if type(value) is self._plain_tensor and not self._devices and is_dense(value):
             self.tensors.append(value)
             return _tensor, (len(self.tensors) - 1,)

@@ -216,7 +216,4 @@ def _split(joined: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
 def _tensor_on(block: torch.Tensor, record: TensorRecord) -> torch.Tensor:
     _, name, shape, strides, offset = record
     tensor: Any = block.new_empty(0, dtype=DTYPES[name])
-    storage = block.untyped_storage()
-    if strides is None:
-        return tensor.set_(storage, 0, shape)
-    return tensor.set_(storage, offset, shape, strides)
+    return tensor.set_(block.untyped_storage(), offset, shape, strides)

@@ -54,6 +54,11 @@ def has_name(value: Any) -> bool:
     return found is value
 
 
+def goes_by_value(value: Any) -> bool:
+    """Return whether another rank could not find a function or a class by its name."""
+    return not has_name(value) or (value.__module__ == "__main__" and is_interactive(value))
+
+
 def reduce_cached(function: Any) -> Any:
     """Reduce a function under `functools.lru_cache` by value. By itself it pickles only by name."""
     return _cached, (function.cache_parameters(), function.__wrapped__)
@@ -72,18 +77,6 @@ def reduce_code(code: types.CodeType) -> Any:
     return (_code_with_lines, (parts, name, entry)) if is_in_memory else (make, parts)
 
 
-def keeping_original(reduced: Any) -> Any:
-    """Change cloudpickle's reduction of a class, so that it leaves the original class alone.
-
-    When a class comes back to the rank that defined it, cloudpickle finds the original, and
-    overwrites its methods with copies. Those would have copies of their globals, and no longer see
-    `__main__`.
-    """
-    if not (isinstance(reduced, tuple) and len(reduced) == 6):
-        return reduced
-    return *reduced[:5], functools.partial(_set_unless_original, reduced[5])
-
-
 def _code_with_lines(parts: tuple[Any, ...], name: str, entry: Any) -> types.CodeType:
     linecache.cache[name] = entry
     return types.CodeType(*parts)
@@ -91,11 +84,6 @@ def _code_with_lines(parts: tuple[Any, ...], name: str, entry: Any) -> types.Cod
 
 def _cached(parameters: dict[str, Any], function: Callable[..., Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
-
-
-def _set_unless_original(set_state: Callable[[type, Any], object], cls: type, state: Any) -> None:
-    if not has_name(cls):
-        set_state(cls, state)
 
 
 def _is_from_main(value: Any) -> bool:

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory.views import DTYPES, MEMORY, NAMES, Loan, row_major
+from mpirpc._memory.views import DTYPES, MEMORY, NAMES, Loan
 from mpirpc.rpc._serialization import interactive_code
 from mpirpc.rpc._serialization.dense import extent_of
 from mpirpc.rpc._serialization.reducers import is_dense
@@ -90,11 +90,11 @@ def _record(tensor: torch.Tensor, limits: Limits, held: _Held, loans: list[Loan]
     # and check it again after. An address is one more than its index in `MEMORY`.
     storage = tensor.untyped_storage()
     start, size, shape = tensor.data_ptr() - 1, tensor.nbytes, (*tensor.shape,)
-    strides = None
+    strides = tensor.stride()  # also of a contiguous one, whose dimensions of size 1 may have any
     if not tensor.is_contiguous():  # as a gradient often is
         if (extent := extent_of(tensor)) > size:
             return None
-        size, strides = extent, tensor.stride()
+        size = extent
     if not size or start < 0 or tensor.untyped_storage() is not storage:
         return None
     total, end = size, start + size
@@ -125,7 +125,6 @@ def rebuild_call(written: list[Any], storages: Sequence[torch.UntypedStorage]) -
 
 def rebuild_tensor(record: Any, storages: Sequence[torch.UntypedStorage]) -> torch.Tensor:
     dtype, shape, strides, data = record
-    strides = strides or row_major(shape)
     if type(data) is int:
         tensor: Any = empty_on_cpu((0,), (1,), DTYPES[dtype])
         return tensor.set_(storages[data], 0, shape, strides)

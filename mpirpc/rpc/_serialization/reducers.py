@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from mpirpc._memory.kinds import PLAIN_KEYS, are_plain, dispatch_keys
 from mpirpc._memory.views import is_freed
 from mpirpc.rpc._grad.constants import Unlinked
 from mpirpc.rpc._grad.contexts import Linking
@@ -23,26 +24,22 @@ _WIDEST_ITEM = 16  # the bytes of a complex128
 _ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
 
-_kind_of = operator.attrgetter("is_cpu", "layout", "requires_grad", "is_quantized", "is_nested")
+_requires_grad = operator.attrgetter("requires_grad")
 _attributes_of = operator.attrgetter("__dict__")
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Return whether a tensor is on the CPU, and is no more than its memory, dtype and layout."""
     return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (
-            tensor.requires_grad
-            or tensor.is_quantized
-            or tensor.is_nested
-            or tensor.is_conj()
-            or tensor.is_neg()
-            or tensor.__dict__
-        )
+        (dispatch_keys(tensor).raw_repr() in PLAIN_KEYS or _is_plain_by_its_methods(tensor))
+        and not (tensor.requires_grad or tensor.__dict__)
         # A freed tensor's address is just its offset, so a higher one needs no closer look.
         and (tensor.data_ptr() > _WIDEST_ITEM * tensor.storage_offset() or not is_freed(tensor))
     )
+
+
+def _is_plain_by_its_methods(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and is_dense_on_any_device(tensor)
 
 
 def are_dense(tensors: list[torch.Tensor]) -> bool:
@@ -51,9 +48,8 @@ def are_dense(tensors: list[torch.Tensor]) -> bool:
     It may return False although they are, as it does if one of them is empty.
     """
     return (
-        {*map(_kind_of, tensors)} == {(True, torch.strided, False, False, False)}
-        and not any(map(torch.Tensor.is_conj, tensors))
-        and not any(map(torch.Tensor.is_neg, tensors))
+        are_plain(tensors)
+        and not any(map(_requires_grad, tensors))
         and not any(map(_attributes_of, tensors))
         and min(map(torch.Tensor.data_ptr, tensors))
         > _WIDEST_ITEM * max(map(torch.Tensor.storage_offset, tensors))
@@ -71,7 +67,7 @@ def is_dense_on_any_device(tensor: torch.Tensor) -> bool:
 
 def reduce_gradient(tensor: torch.Tensor, context: Linking) -> Any:
     """Reduce a tensor that requires grad: to a constant, a new leaf or the output of a Recv."""
-    data = tensor.detach()
+    data = tensor.data  # `detach` would release the GIL
     data.__dict__.update(tensor.__dict__)
     if context is Unlinked.CONSTANT:
         return _same, (data,)

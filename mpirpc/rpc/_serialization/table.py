@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory.views import DTYPES, MEMORY, NAMES, memory_at, row_major
+from mpirpc._memory.views import DTYPES, MEMORY, NAMES, memory_at
 from mpirpc.rpc._torch_private import empty_on_cpu
 
 _REMEMBERED_TABLES = 32
@@ -30,7 +30,7 @@ _dtype_of, _shape_of = operator.attrgetter("dtype"), operator.attrgetter("shape"
 
 
 class Table:
-    """The dtypes and shapes of a message's tensors, and which of them are large.
+    """The dtypes, shapes and strides of a message's tensors, and which of them are large.
 
     A tensor is small if its size is within the first of the `limits`. All are small if their total
     is within the second.
@@ -40,12 +40,13 @@ class Table:
         self,
         dtypes: Sequence[torch.dtype],
         shapes: Sequence[Sequence[int]],
+        strides: Sequence[tuple[int, ...]],  # those of dimensions of size 1 may be anything
         limits: tuple[int, int],
     ) -> None:
         inline_bytes, whole_bytes = limits
         plain_shapes = [*map(tuple, shapes)]
         names = [NAMES[dtype] for dtype in dtypes]
-        self.packed = marshal.dumps((names, plain_shapes, limits))  # for the envelope
+        self.packed = marshal.dumps((names, plain_shapes, [*strides], limits))  # for the envelope
         self.sizes = [
             math.prod(shape) * dtype.itemsize for dtype, shape in zip(dtypes, shapes, strict=True)
         ]
@@ -54,7 +55,7 @@ class Table:
         if self.small_bytes > whole_bytes:
             self.large = [at for at, size in enumerate(self.sizes) if size > inline_bytes]
             self.small_bytes -= sum(self.sizes[at] for at in self.large)
-        self._forms = [*zip(plain_shapes, map(row_major, plain_shapes), dtypes, strict=True)]
+        self._forms = [*zip(plain_shapes, strides, dtypes, strict=True)]
 
     def rebuild(
         self, small: memoryview, storages: Sequence[torch.UntypedStorage]
@@ -83,13 +84,13 @@ def describe(
 ) -> tuple[Table, list[memoryview]] | None:
     """Return the tensors' table and their blocks, or None if a table cannot describe them."""
     if len(tensors) == 1 and (tensor := tensors[0]).is_contiguous():  # it needs no sorting
-        table = _remembered((tensor.dtype,), (tensor.shape,), limits)
+        table = _remembered((tensor.dtype,), (tensor.shape,), (tensor.stride(),), limits)
         return table, [memory_at(tensor.data_ptr(), table.sizes[0])]
     if not all(map(_Tensor.is_contiguous, tensors)):
         return None
     make = _remembered if len(tensors) <= _REMEMBERED_TENSORS else Table
     dtypes, shapes = (*map(_dtype_of, tensors),), (*map(_shape_of, tensors),)
-    table = make(dtypes, shapes, limits)
+    table = make(dtypes, shapes, (*map(_Tensor.stride, tensors),), limits)
     starts = [*map(_Tensor.data_ptr, tensors)]
     if 0 in itertools.compress(starts, table.sizes):  # another thread has freed one's storage
         return None

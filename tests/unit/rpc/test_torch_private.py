@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from mpirpc._memory._torch_private import storage_users
+from mpirpc._memory import kinds
+from mpirpc._memory._torch_private import base_of, storage_users, tensor_users
 from mpirpc.rpc import _torch_private
 from mpirpc.rpc._grad import nodes
 from mpirpc.rpc._torch_private import empty_on_cpu
@@ -133,3 +134,27 @@ def test_a_thread_knows_whether_it_is_in_a_backward_pass():
     x.register_hook(lambda _: seen.append(_torch_private.backward_task()))
     x.backward()
     assert seen[0] == -1 and seen[1] >= 0
+
+
+def test_dispatch_keys_tell_plain_tensors_and_those_that_count_writes():
+    plain = torch.ones(2, dtype=torch.cfloat)
+    with torch.inference_mode():
+        inference = torch.ones(2)
+    assert kinds.are_plain([plain, inference, plain.real, torch.nn.Parameter(plain)])
+    for other in (plain.conj(), plain.conj().imag, plain.to_sparse(), plain.to("meta")):
+        assert not kinds.are_plain([other])
+    assert [*map(id, kinds.counting_writes([inference, plain]))] == [id(plain)]
+    assert kinds.count_of_writes(plain) + 1 == kinds.count_of_writes(plain.neg_())
+
+
+def test_a_tensor_counts_its_views():
+    base = torch.ones(2)
+    view = base[1:]
+    assert base_of(view) is base and base_of(base) is None
+    assert (tensor_users(base), tensor_users(view)) == (2, 1)
+
+
+def test_a_modules_state_is_in_its_tables():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
+    tables = [vars(it)[name] for it in module.modules() for name in _torch_private.MODULE_TABLES]
+    assert sum(map(len, tables)) == len(module.state_dict()) + 1
