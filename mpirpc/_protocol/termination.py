@@ -9,6 +9,12 @@ itself, and then reports its subtree's totals to its parent. One wave with sent 
 proves nothing, since the ranks are counted at different times. But if the next wave gives the same
 totals, no rank can have done anything between the two, and the root ends the job.
 
+A generator that waits for news in the middle of an item keeps its rank busy until its stream is
+closed, and no stream may be closed while a handler somewhere can still read it. So a rank also
+reports when it is busy only on behalf of streams, and says that it is *unfinished*. Each report has
+a mark, which changes whenever the rank starts other work. If two waves in a row have the same
+marks, no such work is left, and the root has all ranks close their streams.
+
 When a rank is lost, the others start again in a tree without it, and leave their traffic with it
 out of their counts. Each message names the ranks that its sender knew to be lost, so the waves of
 different trees never mix.
@@ -21,11 +27,12 @@ from typing import Any
 
 ARITY = 8
 
-# The kinds of message: a subtree's totals on their way up, and the root's two possible verdicts on
+# The kinds of message: a subtree's totals on their way up, and the root's three verdicts on
 # their way down. A message is (kind, the lost ranks, the wave's number, content).
-_REPORT, _NEXT, _DONE = range(3)
+_REPORT, _NEXT, _CLOSE_STREAMS, _DONE = range(4)
 
 Outgoing = list[tuple[int, Any]]  # (rank, a message of plain values)
+_Totals = tuple[int, ...]  # the sums of the four arguments of `report`
 
 
 class Termination:
@@ -40,8 +47,9 @@ class Termination:
         self._size = size
         # The children's totals, by the lost ranks and the wave's number. A child may be ahead of
         # this rank in hearing of a loss.
-        self._reports: dict[tuple[Any, int], list[tuple[int, int]]] = {}
+        self._reports: dict[tuple[Any, int], list[_Totals]] = {}
         self.done = False
+        self.must_close_streams = False  # the rank resets this when it has closed them
         self._begin(())
 
     def _begin(self, lost: tuple[int, ...]) -> None:
@@ -49,7 +57,7 @@ class Termination:
         self._parent, self._children = self._place(lost)
         self._wave = 0
         self._reported = False
-        self._last_totals: tuple[int, int] | None = None
+        self._last_totals: _Totals | None = None
         # True if the last wave was balanced, so that this one may end the job. The rank should then
         # send no message that it can do without, since any would spoil the wave.
         self.confirming = False
@@ -77,16 +85,27 @@ class Termination:
         heard = len(self._reports.get((self.lost, self._wave), ()))
         return not (self.done or self._reported) and heard == len(self._children)
 
-    def report(self, sent: int, received: int) -> Outgoing:
-        """Add this rank's counts, taken while it was idle, to a wave that is `due`."""
-        for below in self._reports.pop((self.lost, self._wave), ()):
-            sent, received = sent + below[0], received + below[1]
+    def report(
+        self, sent: int, received: int, is_unfinished: bool = False, mark: int = 0
+    ) -> Outgoing:
+        """Add this rank's counts to a wave that is `due`.
+
+        They must have been taken while it was idle, unless it `is_unfinished`. `mark` never falls.
+        """
+        below = self._reports.pop((self.lost, self._wave), ())
+        totals = tuple(map(sum, zip((sent, received, is_unfinished, mark), *below, strict=True)))
         if self._parent is not None:
             self._reported = True
-            return [(self._parent, (_REPORT, self.lost, self._wave, (sent, received)))]
-        quiet = sent == received
-        verdict = _DONE if quiet and self._last_totals == (sent, received) else _NEXT
-        self._last_totals = (sent, received)
+            return [(self._parent, (_REPORT, self.lost, self._wave, totals))]
+        sent, received, unfinished, mark = totals
+        last, self._last_totals = self._last_totals, totals
+        quiet = sent == received and not unfinished
+        if quiet and last == totals:
+            verdict = _DONE
+        elif unfinished and last is not None and last[-1] == mark:
+            verdict = _CLOSE_STREAMS
+        else:
+            verdict = _NEXT
         return self.receive((verdict, self.lost, self._wave + 1, quiet))
 
     def receive(self, message: Any) -> Outgoing:
@@ -100,4 +119,5 @@ class Termination:
         if lost != self.lost:
             return []
         self._wave, self._reported, self.confirming = wave, False, content
+        self.must_close_streams |= kind == _CLOSE_STREAMS
         return [(child, message) for child in self._children]

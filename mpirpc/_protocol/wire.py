@@ -33,6 +33,10 @@ STATE = 15  # what has become of a call; the body is one of the three values bel
 ITEM = 16  # one item of a stream; the stream ends with a RESULT or a FAILURE
 TAKEN = 17  # the number of items that a stream's consumer has read so far
 ABANDON = 18  # the graceful shutdown is not to wait for unfinished calls
+VOTE = 19  # a member's vote on a group's call, as in `group_order.py`
+VERDICT = 20  # the outcome of that vote
+ASK_VERDICTS = 21  # this driver is lost; reply with OLD_VERDICTS
+OLD_VERDICTS = 22  # the latest verdicts that the sender has had from that driver
 
 # The bodies of a STATE.
 WAITING, STARTED, DROPPED = b"w", b"s", b"d"
@@ -47,7 +51,8 @@ RETURN_CREDIT = 1  # send a CREDIT when this call starts
 CONSTANT = 2  # the caller has gradients off, so the result must arrive without a graph
 REPLAY = 4  # a backward pass is repeating this call, as an activation checkpoint does
 ADDRESSED = 8  # the call is for an actor, which the last of the envelope's RRefs names
-IN_GROUP = 16  # this `remote` call also goes to the other actors of a group
+IN_GROUP = 16  # the call also goes to the other actors of a group
+CLOSES = 32  # the call closes its actor, whose generators must hear of that before its turn
 
 # kind, flags, nesting depth, envelope size, call id
 HEADER = struct.Struct("<BBIIQ")
@@ -79,7 +84,7 @@ class Envelope(NamedTuple):
     # tensors are a table, only the blocks that travel beside it are listed.
     blocks: Sequence[int] = ()
     devices: DeviceMap | None = None  # the map that the callee must use for its answer
-    # A DELIVERY's address, or a FAILURE as text in case it cannot be unpickled.
+    # A DELIVERY's address, a group call's ticket, or a FAILURE as text in case it is unreadable.
     label: Hashable = None
     gpu_layout: GpuLayout | None = None
 

@@ -139,13 +139,15 @@ def shutdown(graceful: bool = True, timeout: float = 0, *, abandon: bool = False
 def cancelled() -> bool:
     """Return whether this handler's caller has cancelled the call or closed the stream.
 
-    The handler may then as well stop. Outside a handler this is False.
+    The handler may then as well stop. In a generator it is also true once the generator's actor is
+    being closed, or `shutdown` closes the stream. Outside a handler this is False.
     """
     request = current_request()
-    if request is not None and request.resume is not None:
-        # This is one turn of a stream, and the flag is on the request that opened the stream.
-        request = Agent.last and Agent.last.callee.unanswered.get(request.key)
-    return request is not None and request.is_cancelled
+    if request is None:
+        return False
+    if (stream := request.stream_listener) is not None:
+        return stream.tells_to_stop()
+    return request.is_cancelled
 
 
 def rpc_sync(

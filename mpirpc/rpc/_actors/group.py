@@ -10,6 +10,7 @@ from mpirpc._public import exported_by
 from mpirpc.rpc._actors.handle import (
     Actor,
     ActorProxy,
+    Members,
     build,
     call_group,
     call_group_async,
@@ -25,8 +26,8 @@ from mpirpc.rpc._workers import Worker
 class ActorGroup(Sequence[Actor]):
     """Builds one actor on each of the workers, all at once, and waits for them.
 
-    A call goes to every member, and one worker's calls reach all members in the same order, so
-    methods may meet in collectives. An item is an `Actor`, and a slice is a group.
+    All members run the same calls in the same order, whichever workers make them, so methods may
+    meet in collectives. An item is an `Actor`, and a slice is a group.
 
     Args:
         workers: Their names, ids or `WorkerInfo`s.
@@ -47,12 +48,12 @@ class ActorGroup(Sequence[Actor]):
     ) -> None:
         if isinstance(workers, str):
             raise TypeError(f"workers must be a list of workers, such as [{workers!r}]")
-        self._name, addresses = build(workers, cls, args, kwargs, timeout)
+        self._name, (addresses, self._history) = build(workers, cls, args, kwargs, timeout)
         self._members = tuple(make_handle(address, self._name) for address in addresses)
 
     def _of(self, members: Iterable[Actor]) -> ActorGroup:
         group = object.__new__(ActorGroup)
-        group._name, group._members = self._name, tuple(members)
+        group._name, group._history, group._members = self._name, self._history, tuple(members)
         return group
 
     def __len__(self) -> int:
@@ -70,9 +71,11 @@ class ActorGroup(Sequence[Actor]):
     def __repr__(self) -> str:
         return f"ActorGroup({self._name}, owners={[actor.owner().name for actor in self]})"
 
+    def _targets(self) -> Members:
+        return Members([actor._address for actor in self._members], self._history)
+
     def _proxy(self, invoke: Callable[..., Any], timeout: float) -> Any:
-        addresses = [actor._address for actor in self._members]
-        return ActorProxy(functools.partial(invoke, addresses), self._name, timeout)
+        return ActorProxy(functools.partial(invoke, self._targets()), self._name, timeout)
 
     def rpc_sync(self, timeout: float = UNSET) -> Any:
         """Call a method of every member, and wait for all.
@@ -118,4 +121,4 @@ class ActorGroup(Sequence[Actor]):
         Raises:
             DeadlineError: As in `Actor.close`.
         """
-        close_all(self._members)
+        close_all(self.alive()._targets())

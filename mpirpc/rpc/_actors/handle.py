@@ -17,7 +17,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpirpc._process.interrupts import came_from_handler, uninterruptible
 from mpirpc._protocol import wire
@@ -28,6 +28,7 @@ from mpirpc.rpc._actors import mailbox
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._api import check_call
 from mpirpc.rpc._calls.caller import SharedEncodings, seal
+from mpirpc.rpc._calls.group_caller import GroupHistory
 from mpirpc.rpc._handles.failure import error_of
 from mpirpc.rpc._handles.future import (
     UNSET,
@@ -90,7 +91,7 @@ class Actor:
         kwargs: Kwargs = None,
         timeout: float = UNSET,
     ) -> None:
-        name, (address,) = build([to], cls, args, kwargs, timeout)
+        name, ((address,), _) = build([to], cls, args, kwargs, timeout)
         self._bind(address, name)
 
     def _bind(self, address: Address, name: str) -> None:
@@ -172,7 +173,7 @@ class Actor:
         Raises:
             DeadlineError: That took longer than `Options.rpc_timeout`.
         """
-        close_all([self])
+        close_all(Members([self._address], None))
 
     def _call(self, method: str, args: Args, kwargs: Kwargs, timeout: float) -> Any:
         address, caller = self._address, self._agent.caller
@@ -200,14 +201,21 @@ def make_handle(address: Address, name: str) -> Actor:
     return made
 
 
+class Members(NamedTuple):
+    """The actors that one call goes to."""
+
+    addresses: Sequence[Address]
+    history: GroupHistory | None  # that of their group, which a lone actor does not need
+
+
 def build(
     workers: Iterable[Worker],
     cls: Callable[..., object],
     args: Args,
     kwargs: Kwargs,
     timeout: float,
-) -> tuple[str, list[Address]]:
-    """Make an actor on each worker. Return the name of their class, and their addresses.
+) -> tuple[str, Members]:
+    """Make an actor on each worker. Return the name of their class, and the actors.
 
     The constructors may meet in a collective, so they must reach all workers or none. So all
     mailboxes are opened first, and the constructor then goes to them as one group call.
@@ -225,12 +233,13 @@ def build(
         kind=wire.SERVICE,
     )
     addresses = wait_for_all([open_on(rank) for rank in ranks])
+    members = Members(addresses, agent.group_caller.new_history())
     try:
-        call_group(addresses, mailbox.Constructor(cls, name), args, kwargs, timeout)
+        call_group(members, mailbox.Constructor(cls, name), args, kwargs, timeout, is_first=True)
     except BaseException:
         addresses.clear()  # or the traceback would keep the actors alive
         raise
-    return name, addresses
+    return name, members
 
 
 def _has_async_methods(cls: object) -> bool:
@@ -243,19 +252,21 @@ def _has_async_methods(cls: object) -> bool:
     )
 
 
-def close_all(actors: Iterable[Actor]) -> None:
-    """Close actors at the same time, and wait for all but the one whose thread this is."""
-    closings: list[Future[None]] = []
-    for actor in actors:
-        agent, address = actor._agent, actor._address
-        if agent.lifetime.is_over or actor.owner().id in agent.pending.lost:
-            continue
-        closing = actor._call_async(mailbox.close, None, None, UNSET)
+def close_all(members: Members) -> None:
+    """Close actors at the same time, and wait for all but the one whose thread this is.
+
+    This is a group call like any other, so another worker's call runs on all members or on none.
+    """
+    addresses = members.addresses
+    if not addresses or addresses[0]._host.lifetime.is_over:
+        return
+    closings = Agent.current().group_caller.call(
+        members.history, addresses, mailbox.close, None, None, UNSET, closes=True
+    )
+    for address, closing in zip(addresses, closings, strict=True):
         if not (address.is_owner() and address.local_value().mailbox is local.mailbox):
-            closings.append(closing)
-    for closing in closings:
-        with contextlib.suppress(WorkerLostError):
-            closing.wait()
+            with contextlib.suppress(WorkerLostError):
+                closing.wait()
 
 
 class _FirstFailure:
@@ -292,17 +303,28 @@ def _owners(addresses: Sequence[Address]) -> list[str]:
 
 
 def call_group(
-    addresses: Sequence[Address], function: object, args: Args, kwargs: Kwargs, timeout: float
+    members: Members,
+    function: object,
+    args: Args,
+    kwargs: Kwargs,
+    timeout: float,
+    is_first: bool = False,
 ) -> list[Any]:
-    """Call every actor, wait for all of them, and return their results."""
-    group_caller = Agent.current().group_caller
+    """Call every actor, wait for all of them, and return their results.
+
+    Unlike `rpc_sync`, this copies large arguments. After a timeout or Ctrl-C the program may change
+    them, and a member that is still receiving them could then not run the call. That does no harm
+    if there is only one member, or if the call `is_first`, since the actors are then dropped.
+    """
+    group_caller, (addresses, history) = Agent.current().group_caller, members
     for address in addresses:
         address._live_host("an actor")
         refuse_own_turn(address, function)
     shared: SharedEncodings = {}
+    borrowed = shared if is_first or len(addresses) == 1 else None
     try:
         futures = group_caller.call(
-            addresses, function, args, kwargs, timeout, copy=False, shared=shared
+            history, addresses, function, args, kwargs, timeout, borrowed=borrowed
         )
         first_failure = _FirstFailure(futures, _owners(addresses), name_of(function))
         wait_until_done(futures)
@@ -316,12 +338,12 @@ def call_group(
 
 
 def call_group_async(
-    addresses: Sequence[Address], method: str, args: Args, kwargs: Kwargs, timeout: float
+    members: Members, method: str, args: Args, kwargs: Kwargs, timeout: float
 ) -> Future[list[Any]]:
-    group_caller = Agent.current().group_caller
+    group_caller, (addresses, history) = Agent.current().group_caller, members
     for address in addresses:
         address._live_host("an actor")
-    futures = group_caller.call(addresses, method, args, kwargs, timeout)
+    futures = group_caller.call(history, addresses, method, args, kwargs, timeout)
     first_failure = _FirstFailure(futures, _owners(addresses), method)
     future = gather(
         futures, lambda: None if first_failure.index is None else futures[first_failure.index]
@@ -333,9 +355,9 @@ def call_group_async(
 
 
 def call_group_remote(
-    addresses: Sequence[Address], method: str, args: Args, kwargs: Kwargs, timeout: float
+    members: Members, method: str, args: Args, kwargs: Kwargs, timeout: float
 ) -> list[RRef[Any]]:
-    group_caller = Agent.current().group_caller
+    group_caller, (addresses, history) = Agent.current().group_caller, members
     for address in addresses:
         address._live_host("an actor")
-    return group_caller.call(addresses, method, args, kwargs, timeout, creates=True)
+    return group_caller.call(history, addresses, method, args, kwargs, timeout, creates=True)

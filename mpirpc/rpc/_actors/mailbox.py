@@ -14,6 +14,7 @@ the second if a method returns a coroutine or an async generator after all.
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import threading
 import time
 import traceback
@@ -21,6 +22,8 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
 from mpirpc._mpi import library
+from mpirpc._protocol import wire
+from mpirpc._protocol.group_order import MemberOrder
 from mpirpc._protocol.pacing import SPIN
 from mpirpc._protocol.status import ActorStatus
 from mpirpc._protocol.turns import Turns
@@ -42,7 +45,11 @@ class ActorMailbox(BackgroundWork):
         self.name = name
         self.instance: object = None  # the user's object, once its constructor has run
         self.plain_streams: set[Any] = set()
+        self.order: MemberOrder[Request] | None = None
         self._agent = Agent.current()
+        self.is_closing = False
+        # An event loop would give each turn the context variables of the thread that scheduled it.
+        self._variables = contextvars.Context()
         self._lock = threading.RLock()
         self._turns: Turns[Request] = Turns()
         self._loop = new_loop() if is_async else None
@@ -59,6 +66,8 @@ class ActorMailbox(BackgroundWork):
     def accept(self, request: Request) -> bool:
         with self._lock:
             is_accepted = self._turns.accept(request)
+            if request.flags & wire.CLOSES:
+                self.is_closing = True
             if self._asleep is not None:
                 self._wake()
         return is_accepted
@@ -74,12 +83,12 @@ class ActorMailbox(BackgroundWork):
 
     def resolve(self, function: Any) -> Callable[..., Any]:
         if self._turns.is_closed and function is not close:
-            raise self._closed()
+            raise self.closed_error()
         if type(function) is str:
             return getattr(self.instance, function.rpartition(".")[2])
         return function
 
-    def _closed(self) -> MpirpcError:
+    def closed_error(self) -> MpirpcError:
         return MpirpcError(f"the actor {self.name} on {self._agent.endpoint.label} has been closed")
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], is_call: bool) -> None:
@@ -116,11 +125,11 @@ class ActorMailbox(BackgroundWork):
     def _run(self) -> None:
         try:
             local.mailbox = self
-            self._serve()
+            self._variables.run(self._serve)
             if self._loop is not None:
                 self._loop.call_soon(self._take_turn)
                 run_until_stopped(self._loop, lambda: self.has_ended)
-            self._end()
+            self._variables.run(self._end)
         except SystemExit:  # `shutdown.py` raises this in abandoned handlers as the process exits
             pass
         except BaseException:
@@ -166,14 +175,14 @@ class ActorMailbox(BackgroundWork):
             loop.stop()
             return
         try:
-            self._agent.callee.handle(turns.current)
+            self._variables.run(self._agent.callee.handle, turns.current)
         finally:
             # If the call has made a task, the loop runs that up to its first wait before this.
             loop.call_soon(self._take_turn)
 
     def _break_off_streams(self) -> None:
         for stream in self.plain_streams.copy():
-            stream.break_off(self._closed())
+            stream.break_off(self.closed_error())
 
     def _end(self) -> None:
         self._break_off_streams()
@@ -192,6 +201,10 @@ class ActorMailbox(BackgroundWork):
     @property
     def has_queue(self) -> bool:
         return bool(self._turns.queue)
+
+    @property
+    def has_loop(self) -> bool:
+        return self._loop is not None
 
     @property
     def has_ended(self) -> bool:

@@ -53,7 +53,7 @@ class Agent:
         self.pending = Pending(endpoint, on_timeout=lambda call: self.status.timed_out(call))
         self.caller = Caller(endpoint, self.pending, options)
         self.callee = Callee(endpoint, options.max_nesting_depth)
-        self.group_caller = GroupCaller(self.caller)
+        self.group_caller = GroupCaller(endpoint, self.caller, self.pending.lost)
         self.status: Status = Status(endpoint, self.pending, self.callee)
         # Messages from each rank, for shutdown.
         self._received: defaultdict[int, int] = defaultdict(int)
@@ -77,6 +77,10 @@ class Agent:
             wire.TAKEN: self.callee.on_taken,
             wire.STATE: self.pending.on_state,
             wire.ITEM: self.pending.on_item,
+            wire.VOTE: self.group_caller.on_vote,
+            wire.VERDICT: self.callee.groups.on_verdict,
+            wire.ASK_VERDICTS: self.callee.groups.on_ask_verdicts,
+            wire.OLD_VERDICTS: self.callee.groups.on_old_verdicts,
             wire.ABANDON: self.shutdown.on_abandon,
             wire.RELEASE: self._on_release,
             wire.CONTEXT_END: endpoint.on_context_end,
@@ -178,6 +182,7 @@ class Agent:
         self.endpoint.channel.lose(rank)
         self.pending.lost[rank] = reason
         self.callee.lose(rank)
+        self.group_caller.lose(rank)
         for work in self.endpoint.background_work.copy():
             work.lose(rank)
         for call in self.pending.calls.copy().values():

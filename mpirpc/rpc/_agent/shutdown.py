@@ -39,6 +39,7 @@ from mpirpc.rpc._threads.thread_state import local
 _FLUSH_SECONDS = 1.0  # for unfinished sends to leave, and again for the pool's threads to end
 _SECONDS_TO_LEAVE, _LONGEST_TO_LEAVE = 0.2, 2.0  # how long to wait for the others to leave as well
 _LONGEST_PAUSE = 0.05  # between checks of whether this rank has become idle
+_BETWEEN_BUSY_REPORTS = 0.05  # so that waves do not spin while a rank works for a stream
 _CLEARING_SECONDS = 10.0  # for cancelled tasks and closed generators to end
 _FIRST_LOOK, _LONGEST_LOOK = 2.0, 30.0  # the seconds between looks for abandoned handlers
 _ABANDON_COUNT = 1 << 48  # larger than any true count of messages; see `_counts_if_idle`
@@ -171,10 +172,16 @@ class Shutdown:
         # waits because its program has simply ended is worth a warning.
         warn_at = began + launcher.warn_after() if at_exit else float("inf")
         look_at = began + _FIRST_LOOK
+        self._waves.must_close_streams, reported_at = False, began
         while not self._lifetime.is_over:
             with self._lock:
-                if self._waves.due and (counts := self._counts_if_idle()):
-                    self._send(self._waves.report(*counts))
+                if self._waves.must_close_streams:
+                    self._waves.must_close_streams = False
+                    for work in self._endpoint.background_work.copy():
+                        work.close_stream()
+                may_be_busy = time.monotonic() > reported_at + _BETWEEN_BUSY_REPORTS
+                if self._waves.due and self._report(may_be_busy):
+                    reported_at = time.monotonic()
                     self._endpoint.scheduler.end_nap()
                 if self._waves.done:
                     return
@@ -194,6 +201,35 @@ class Shutdown:
             pause = backoff(now - began, _LONGEST_PAUSE) if is_due else 3600
             self._wakeup.sleep(min(pause, deadline - now, warn_at - now, look_at - now))
         raise self._lifetime.error()
+
+    def _report(self, may_be_busy: bool) -> bool:
+        """Report to the wave if this rank is idle, or else `may_be_busy` for streams alone.
+
+        Return whether it has reported.
+        """
+        mark, counts = self._caller.latest_nested_call, self._counts_if_idle()
+        if counts is None and not (may_be_busy and self._works_only_for_streams()):
+            return False
+        if mark != self._caller.latest_nested_call and not self._is_abandoning:
+            return False
+        has_stream = any(work.is_open_stream for work in self._endpoint.background_work.copy())
+        is_unfinished = counts is None or (has_stream and not self._is_abandoning)
+        self._send(self._waves.report(*(counts or (0, 0)), is_unfinished, mark))
+        return True
+
+    def _works_only_for_streams(self) -> bool:
+        """Return whether nothing here could still read a stream, except the generators of others.
+
+        A call counts on its caller, which knows whether a generator has made it. It counts on its
+        callee only if the caller has given up on it.
+        """
+        endpoint = self._endpoint
+        return not (
+            any(not call.is_for_stream for call in self._pending.calls.copy().values())
+            or endpoint.scheduler.has_task_without_slot
+            or self._status.has_abandoned_handler
+            or any(work.may_read_streams for work in endpoint.background_work.copy())
+        )
 
     def _counts_if_idle(self) -> tuple[int, int] | None:
         """Return the messages sent and received, or None if this rank still has work.

@@ -88,6 +88,14 @@ class Status:
         caller = self._endpoint.workers.label(request.source)
         return Running(caller, name_of(function), time.monotonic() - began, is_abandoned)
 
+    @property
+    def has_abandoned_handler(self) -> bool:
+        """Whether a handler runs, other than a generator, for a caller that waits no longer."""
+        return any(
+            request.is_abandoned and not request.unread and request.stream_listener is None
+            for request in self._callee.unanswered.copy().values()
+        )
+
     def only_abandoned(self) -> str:
         """Return a warning if a graceful shutdown waits only for handlers whose callers have gone.
 

@@ -1,9 +1,10 @@
 """The callee's side of a call: queueing the request, running its function, and answering it.
 
 `on_request` is the receive callback. It puts a request in one of the scheduler's queues, or in an
-actor's mailbox. A thread later calls `handle`, which unpickles the request and runs it. The answer
-usually follows at once. It comes later if the function is `async def`, returns a future under
-`async_execution`, or returns a `DeferredReply`.
+actor's mailbox, where a group's call goes by way of `group_callee.py`. A thread later calls
+`handle`, which unpickles the request and runs it. The answer usually follows at once. It comes
+later if the function is `async def`, returns a future under `async_execution`, or returns a
+`DeferredReply`.
 
 A caller can follow its call with CANCEL, OVERDUE or TAKEN, which the last methods of `Callee`
 receive. These come on the same ordered channel as the call. So if the call is not in `unanswered`,
@@ -21,6 +22,7 @@ import time
 import types
 from collections.abc import Callable, Coroutine
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -34,6 +36,7 @@ from mpirpc._text import log, name_of
 from mpirpc.errors import LimitError, MpirpcError, SerializationError
 from mpirpc.rpc._calls.coroutines import Coroutines
 from mpirpc.rpc._calls.endpoint import Endpoint, UnmappedCheck
+from mpirpc.rpc._calls.group_callee import GroupCallee
 from mpirpc.rpc._calls.request import DeferredReply, Request
 from mpirpc.rpc._grad.constants import Detached, Unlinked
 from mpirpc.rpc._grad.contexts import Linking, recording
@@ -43,7 +46,7 @@ from mpirpc.rpc._handles.rref import Method, RRef
 from mpirpc.rpc._serialization.captured import Captured
 from mpirpc.rpc._serialization.frozen import frozen
 from mpirpc.rpc._serialization.returned import Returned
-from mpirpc.rpc._threads.thread_state import local, reset_torch_modes
+from mpirpc.rpc._threads.thread_state import GeneratorState, local, reset_torch_modes
 from mpirpc.rpc._torch_private import (
     AnyFuture,
     count_function_modes,
@@ -55,6 +58,7 @@ _FEW_ELEMENTS = 4096  # copying such a tensor takes less time than asking whethe
 
 _now, _Tensor = time.monotonic, torch.Tensor
 _is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled
+_BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 # The types of result that are not simply sent back.
 _UNFINISHED = frozenset(
     (DeferredReply, types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
@@ -86,6 +90,9 @@ class Callee:
         self.unanswered: dict[tuple[int, int], Request] = {}  # users' calls, by caller and call id
         self.awaited: dict[Request, str] = {}  # running `async def` handlers, with their names
         self.coroutines = Coroutines()
+        self.groups = GroupCallee(endpoint, self.queue)
+        # For the generators that RRefs hold, each of whose items is a call of its own.
+        self._generator_states: WeakKeyDictionary[object, GeneratorState] = WeakKeyDictionary()
         endpoint.background_work.add(self.coroutines)
 
     def on_request(self, message: Message) -> None:
@@ -99,7 +106,10 @@ class Callee:
         if message.flags & wire.ADDRESSED:
             anchor: Any = message.rrefs[-1]
             request.anchor, request.mailbox = anchor, anchor._owned.value.mailbox
-            self.queue(request)
+            if message.flags & wire.IN_GROUP or request.mailbox in self.groups.holding:
+                self.groups.on_request(request, message)
+            else:
+                self.queue(request)
         elif message.kind not in wire.NEED_SLOT:
             self._scheduler.urgent.append((self.handle, request))
         elif message.depth:
@@ -174,7 +184,7 @@ class Callee:
                 f"{name_of(function)}. If that is meant, raise max_nesting_depth in Options."
             )
         if type(function) is Method:
-            function = function.resolve()
+            function = self._resolve(function)
         elif request.mailbox is not None:
             function = request.mailbox.resolve(function)
         request.is_async = is_async = getattr(function, "_mpirpc_async", False) is True
@@ -203,6 +213,14 @@ class Callee:
                 "Functions decorated with @rpc.async_function must return a torch.futures.Future "
                 f"object, and {name_of(function)} returned {type(result).__name__}"
             )
+
+    def _resolve(self, method: Method) -> Callable[..., Any]:
+        """Return the method of an RRef's value. That of a generator runs in its own state."""
+        function: Any = method.resolve()
+        if type(function) in _BUILTIN_METHODS and inspect.isgenerator(function.__self__):
+            state = self._generator_states.setdefault(function.__self__, GeneratorState())
+            return functools.partial(state.run, function)
+        return function
 
     def _on_unfinished_result(self, request: Request, result: Any) -> None:
         """Deal with a function that has returned a coroutine, a generator or a `DeferredReply`."""
@@ -423,6 +441,7 @@ class Callee:
 
     def lose(self, rank: int) -> None:
         """Mark the calls of a lost caller as abandoned, and close its streams."""
+        self.groups.lose(rank)
         for request in self.unanswered.copy().values():
             if request.source == rank:
                 request.is_abandoned = True

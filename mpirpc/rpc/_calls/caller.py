@@ -66,7 +66,9 @@ class Caller:
         self.rpc_timeout = options.rpc_timeout
         self.on_unmapped: UnmappedCheck | None = None  # for the tensors of calls
         self._endpoint, self._pending, self._scheduler = endpoint, pending, endpoint.scheduler
-        self._call_ids = itertools.count()
+        self._call_ids = itertools.count(1)
+        # The id of the latest call from a handler or a callback, and not from a stream's generator.
+        self.latest_nested_call = 0
         # A callee has a separate queue for nested calls, so they have a separate window. They must
         # never wait for credit that fresh calls have used up.
         self.window = CreditWindow(options.max_calls_in_flight, self._scheduler)
@@ -279,6 +281,12 @@ class Caller:
         if context is not None and not context.ended:
             call.context = context
         call.depth = local.depth
+        if call.depth:
+            request: Any = local.handler or local.request
+            if request is not None and request.stream_listener is not None:
+                call.is_for_stream = True
+            else:
+                self.latest_nested_call = max(self.latest_nested_call, call.id)
         if call.kind != wire.SERVICE:
             if not _is_grad_enabled():
                 call.flags = wire.CONSTANT
@@ -330,6 +338,7 @@ class Caller:
             None if context is None else context.id,
             call.creates,
             devices,
+            call.label,
         )
         # If another thread has ended the context meanwhile, its CONTEXT_END may have gone before
         # this call, which would then revive the context on the callee for good.

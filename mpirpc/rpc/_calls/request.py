@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
+from mpirpc._protocol.group_order import MemberOrder
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._handles.rref_table import OwnedValue
@@ -26,6 +27,8 @@ class Mailbox(Protocol):
     instance: object  # the user's object
     # Its open plain generators; it calls their `break_off(error)` at its end.
     plain_streams: set[Any]
+    order: MemberOrder[Request] | None  # for `GroupCallee`, once a group has called the actor
+    is_closing: bool  # a call that closes it has arrived, and may still be waiting for its turn
 
     def accept(self, request: Request) -> bool:
         """Queue a request, from a receive callback. Return False if the actor has ended."""
@@ -44,6 +47,13 @@ class Mailbox(Protocol):
         """Whether any call is waiting for its turn."""
 
     @property
+    def has_loop(self) -> bool:
+        """Whether the actor's thread runs an event loop."""
+
+    def closed_error(self) -> Exception:
+        """Return the error for a call or a stream that the actor's closing has cut off."""
+
+    @property
     def has_ended(self) -> bool:
         """Whether the actor runs nothing any more."""
 
@@ -51,8 +61,11 @@ class Mailbox(Protocol):
 class StreamListener(Protocol):
     """A stream's producer, which is told of the consumer's CANCEL and TAKEN messages.
 
-    Its methods are called from receive callbacks, so they must run no users' code.
+    Those two methods are called from receive callbacks, so they must run no users' code.
     """
+
+    def tells_to_stop(self) -> bool:
+        """Return what `mpirpc.cancelled()` is to say in the generator."""
 
     def on_cancel(self) -> None: ...
 
@@ -97,6 +110,7 @@ class Request:
         made.key = made.source, made.call_id = self.key
         made.kind, made.flags, made.depth, made.devices = self.kind, 0, self.depth, None
         made.context = made.owned = None
+        made.stream_listener = self.stream_listener
         made.is_running = made.is_async = False
         made.waits, made.seconds, made.began = 0, 0.0, time.monotonic()
         return made

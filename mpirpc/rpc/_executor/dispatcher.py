@@ -425,6 +425,10 @@ class Dispatcher(BackgroundWork):
     def is_idle(self) -> bool:
         return not self._unfinished
 
+    @property
+    def may_read_streams(self) -> bool:
+        return not self.is_idle
+
     def records(self) -> Iterator[ExecutorStatus]:
         with self._lock:
             queued = len(self._queue)

@@ -17,7 +17,7 @@ import asyncio
 import enum
 import functools
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -95,7 +95,9 @@ class Call(Latch):
         "has_callbacks",
         "id",
         "is_awaited",
+        "is_for_stream",
         "kind",
+        "label",
         "lender",
         "loans",
         "on_settled",
@@ -131,10 +133,12 @@ class Call(Latch):
         self.context: Context | None = None  # the autograd context in which it was made
         self.depth = self.flags = 0  # as in the message's header
         self.creates: int | None = None  # for `remote`, the id of the RRef that gets the result
+        self.label: Hashable = None  # for the envelope
         self.outcome: Message | Failure | None = None
         self.future: Future[Any] | None = None  # until a thread begins to complete it
         self.lender: Handler | None = None  # the handler that made it, whose slot is lent meanwhile
         self.is_awaited = False  # a thread waits for this call, and will complete the future itself
+        self.is_for_stream = False  # a stream's generator has made it
         self.has_callbacks = False  # its future has some, so only the pool may complete that
         self.size = 0  # the bytes of the request
         self.loans: Sequence[Loan] = ()  # the program's own memory that the request is sent from

@@ -36,7 +36,7 @@ from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._streams.producer import StreamOpener
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.lifetime import BackgroundWork
-from mpirpc.rpc._threads.thread_state import run_as_callback
+from mpirpc.rpc._threads.thread_state import current_request, run_as_callback
 from mpirpc.rpc._workers import Worker
 
 AHEAD = 8
@@ -53,6 +53,7 @@ class _StreamReceiver(BackgroundWork):
         self.wake: Callable[[], object] | None = None  # wakes the reader, while it is waiting
         self.waiting_since = 0.0
         self.is_waiting_thread = False  # the reader that waits is a thread, not an asyncio task
+        self.is_read_by_generator = False  # that thread is running another stream's generator
         self.is_closed = False
 
     @uninterruptible
@@ -134,6 +135,10 @@ class _StreamReceiver(BackgroundWork):
     def is_idle(self) -> bool:
         return not self.is_waiting_thread
 
+    @property
+    def may_read_streams(self) -> bool:
+        return self.is_waiting_thread and not self.is_read_by_generator
+
     def records(self) -> Iterator[Waiting]:
         if self.wake is not None:
             to, seconds = self.call.to, time.monotonic() - self.waiting_since
@@ -190,6 +195,8 @@ class Stream:
         call, latch = receiver.call, Latch()
         if call.address is not None:
             refuse_own_turn(call.address, receiver.name)
+        request = current_request()
+        receiver.is_read_by_generator = request is not None and request.stream_listener is not None
         receiver.waiting_since = now = time.monotonic()
         receiver.wake, receiver.is_waiting_thread = latch.set, True
         deadline = now + call.timeout if call.timeout else None

@@ -72,6 +72,22 @@ class BackgroundWork:
         """Whether this has nothing under way that a graceful shutdown must wait for."""
         return True
 
+    @property
+    def may_read_streams(self) -> bool:
+        """Whether this has work under way that is neither a call's nor a generator's.
+
+        A graceful shutdown closes no stream while any such work is left.
+        """
+        return False
+
+    @property
+    def is_open_stream(self) -> bool:
+        """Whether this runs a generator that `close_stream` has yet to close."""
+        return False
+
+    def close_stream(self) -> None:
+        """Close this generator, if it is one, because a graceful shutdown has found no reader."""
+
     def records(self) -> Iterable[Record]:
         """Return what `diagnose` should say about this."""
         return ()

@@ -42,6 +42,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
+from contextvars import Context as _Variables
 from typing import Any, Protocol, TypeVar
 
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
@@ -177,6 +178,12 @@ class Scheduler:
     def is_idle(self) -> bool:
         with self._lock:
             return not (self._active or self.urgent or self.settled or self.nested or self.fresh)
+
+    @property
+    def has_task_without_slot(self) -> bool:
+        """Whether such a task, for example a future's callback, is queued or running."""
+        with self._lock:
+            return bool(self.urgent or self.settled) or self._active > len(self.handlers)
 
     def submit(self, function: Callable[[_T], object], argument: _T) -> None:
         """Queue a task that needs no slot, and see that a thread runs it. Any thread may call
@@ -517,7 +524,7 @@ class Scheduler:
             if self._is_slow and is_request and (self.urgent or self.admission.can_start()):
                 self._wake_thread()
         try:
-            task[0](task[1])
+            _Variables().run(task[0], task[1])  # so that no task sees another's context variables
             if uses_gpu():
                 reset_thread()
         except Exception:

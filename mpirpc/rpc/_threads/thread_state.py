@@ -5,11 +5,16 @@ thread. But handlers share the threads of the pool, and so do coroutines and gen
 even pause inside a `with torch.no_grad()` block. None of them may leave its modes to whatever runs
 next on the thread. So the modes are reset after a handler that has changed them, and each coroutine
 or generator carries its own in a `TorchModes`.
+
+Context variables, such as the precision of `decimal`, are kept apart too. Each task of the pool
+starts with none set, an actor keeps one set of them, and asyncio gives each coroutine its own. A
+plain generator carries its own in a `GeneratorState`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -143,3 +148,19 @@ class TorchModes:
                 self._own = own = _read_settings()
                 if own != outer:
                     _change_settings(own, outer)
+
+
+class GeneratorState:
+    """The torch modes and the context variables of one plain generator.
+
+    They begin as a copy of those of the current thread.
+    """
+
+    __slots__ = ("_modes", "_variables")
+
+    def __init__(self) -> None:
+        self._modes, self._variables = TorchModes(), contextvars.copy_context()
+
+    def run(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Call a function in this state, and keep its changes to the state."""
+        return self._variables.run(self._modes.run, function, *args)

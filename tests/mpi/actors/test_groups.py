@@ -1,11 +1,12 @@
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from mpirpc import Actor, ActorGroup, stats
-from tests.support.peers import barrier, eventually, hold, me, signal, size, token
+from mpirpc import Actor, ActorGroup, RRef, as_completed, rpc_async, rpc_sync, stats
+from tests.support.peers import barrier, eventually, held_on, hold, me, peer, signal, size, token
 
 pytestmark = pytest.mark.mpi
 
@@ -47,6 +48,71 @@ def test_queued_steps_meet_their_own_collectives(process_group, rpc):
             futures = list(threads.map(lambda at: group.rpc_async().step(at), range(200)))
         assert [it.wait() for it in futures] == [[at * size()] * size() for at in range(200)]
     barrier()
+
+
+def drive(group, first):
+    numbers = range(first, first + 100)
+    with ThreadPoolExecutor(2) as threads:
+        futures = list(threads.map(lambda at: group.rpc_async().step(at), numbers[:80]))
+    rrefs = [group.remote().step(at) for at in numbers[80:90]]
+    results = [future.wait() for future in futures] + [[it.to_here() for it in of] for of in rrefs]
+    results += [group.rpc_sync().step(at) for at in numbers[90:]]
+    assert results == [[at * size()] * size() for at in numbers]
+
+
+def test_the_steps_of_several_workers_meet_their_own_collectives(process_group, rpc):
+    if me() == 0:
+        group = ActorGroup(rpc.workers(), Trainer)
+        early = [group.rpc_async().step(at) for at in range(50)]
+        drivers = [rpc.rpc_async(rank, drive, (group, 1000 * rank)) for rank in range(size())]
+        assert [it.wait() for it in early] == [[at * size()] * size() for at in range(50)]
+        torch.futures.wait_all(drivers)
+    barrier()
+
+
+def note_on_parts(group):
+    parts = [group, group[:2], group[1:], group[0], group[::2], group[2]]
+    futures = [parts[at % 6].rpc_async().note((me(), at)) for at in range(60)]
+    torch.futures.wait_all(futures)
+
+
+def test_slices_and_single_members_keep_one_order_and_each_workers_own(rpc):
+    if me() == 0:
+        group = ActorGroup([0, 1, size() - 1], Trainer)
+        rpc.rpc_all(note_on_parts, (group,))
+        noted = group.rpc_sync().noted()
+        assert [len(it) for it in noted] == [40 * size(), 30 * size(), 40 * size()]
+        for one, other in itertools.permutations(noted, 2):
+            assert [it for it in one if it in other] == [it for it in other if it in one]
+            assert sorted(one, key=lambda it: it[0]) == sorted(one)
+
+
+def test_a_busy_member_does_not_hold_up_the_others_of_a_shared_group(rpc):
+    group = rpc.rpc_sync(peer(), ActorGroup, ([me(), peer()], Trainer))
+    with held_on(peer()) as name:
+        group[1].rpc_async().run(hold, name)
+        assert group.remote().note(0)[0].to_here() == me()
+    assert group.rpc_sync().noted() == [[0], [0]]
+
+
+def note_until_closed(group, name):
+    for at in itertools.count():
+        rrefs = group.remote().note(at)
+        rpc_sync(0, signal, (name,))
+        errors = [rpc_async(me(), RRef.to_here, (it,)) for it in rrefs]
+        errors = [future.exception() for future in as_completed(errors)]
+        if any(errors):
+            return ["has been closed" in str(error) for error in errors]
+
+
+def test_another_workers_call_comes_before_the_closing_on_all_members_or_on_none(rpc):
+    if me() == 0:
+        for _ in range(10):
+            group, name = ActorGroup(rpc.workers(), Trainer), token()
+            noting = rpc.rpc_async(1, note_until_closed, (group, name))
+            hold(name)
+            group.close()
+            assert noting.wait() == [True] * size()
 
 
 def test_a_group_is_a_sequence_that_travels(rpc):

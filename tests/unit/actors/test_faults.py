@@ -1,7 +1,6 @@
 """Actors, streams and the executor, when a signal comes at each line, or a worker is lost."""
 
 import itertools
-import threading
 from concurrent.futures import BrokenExecutor
 
 import pytest
@@ -9,7 +8,6 @@ import pytest
 import mpirpc
 from mpirpc import Actor, ActorGroup, Executor, WorkerLostError
 from mpirpc.rpc._agent.agent import Agent
-from mpirpc.rpc._threads import scheduler
 from mpirpc.rpc._tracing import spans
 from tests.support import agents, injection
 from tests.support.faults import Alarm, forget
@@ -22,24 +20,6 @@ OURS = tuple(
     for name in ("_actors", "_streams", "_executor", "_calls/group_caller")
 )
 FUTURES = tuple(injection.SOURCE + "rpc/" + it for it in ("_handles/future", "_handles/waits"))
-
-
-@pytest.fixture(autouse=True)
-def one_owner(monkeypatch):
-    """Here all ranks share a process. A handler is to see its own rank's agent, not rank 0's."""
-    own = threading.local()
-    handle, agent = scheduler.Scheduler._run_task, Agent.current
-
-    def run_task(self, me):
-        own.agent = self._work
-        return handle(self, me)
-
-    def current_agent():
-        return getattr(own, "agent", None) or agent()
-
-    monkeypatch.setattr(scheduler.Scheduler, "_run_task", run_task)
-    monkeypatch.setattr(Agent, "current", staticmethod(current_agent))
-    monkeypatch.setattr("mpirpc.rpc._handles.rref.current_host", lambda: current_agent().caller)
 
 
 def everywhere(scenario, source=OURS):
@@ -58,9 +38,12 @@ def everywhere(scenario, source=OURS):
     )
 
 
-def test_a_group_call_reaches_all_members_or_none():
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_group_call_reaches_all_members_or_none(is_shared):
     with agents.running() as (_, both):
         group, numbers = ActorGroup([0, 1], list), itertools.count()
+        if is_shared:
+            mpirpc.rpc_sync(1, len, (group,))
 
         def scenario(run):
             number = next(numbers)

@@ -128,3 +128,18 @@ def test_totals_that_agree_by_chance_do_not_end_the_job():
     other.receive(verdict)
     assert not (root.done or other.done)
     assert other.due
+
+
+def test_streams_are_closed_once_two_waves_have_found_no_other_work():
+    root, other = Termination(0, 2), Termination(1, 2)
+
+    def wave(is_unfinished, mark):
+        ((_, report),) = other.report(0, 0, is_unfinished, mark)
+        root.receive(report)
+        ((_, verdict),) = root.report(0, 0)
+        other.receive(verdict)
+        closes, other.must_close_streams = other.must_close_streams, False
+        return "close" if closes else "done" if other.done else "next"
+
+    reports = [(True, 1), (True, 2), (True, 2), (False, 2), (False, 2)]
+    assert [wave(*it) for it in reports] == ["next", "next", "close", "next", "done"]
