@@ -113,6 +113,9 @@ class Message:
     missing_bytes = 0  # the size of its buffers, if there was no memory to receive them
     shortage = ""  # which kind of memory was lacking, if the message has tensors for a GPU
     on_gpu: Sequence[Any] = ()  # once it is decoded, a tensor for each block that is on a GPU
+    arrivals: Sequence[Any] = ()  # once it is decoded, its tensors that a call's graph must link
+    aliases: Sequence[Any] = ()  # and the groups of its tensors that share memory
+    graph_end: Any = None  # what `call_graphs.py` has at this end: `Arguments` or an `AnsweredCall`
     code: Sequence[Any] = ()  # once it is decoded, the functions and classes that came by value
     is_intact = True  # false if the sender's memory was resized or changed during the transfer
 

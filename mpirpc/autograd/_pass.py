@@ -123,8 +123,6 @@ class Pass:
             self._inner.append(node)
             if isinstance(node, torch.autograd.function.FunctionCtx):
                 if origin := origin_of(node):
-                    if origin[0] < 0:  # it was sent as `Unlinked.REFUSED`
-                        raise _unmarked()
                     origins.append(origin)
                     self.origins[origin] = upstream_of(node, self.context.id)
                     continue

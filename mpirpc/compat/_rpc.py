@@ -70,6 +70,7 @@ def init_rpc(
         for callee, device_map in given.device_maps.items():
             native.set_device_map(callee, device_map)
         mpirpc.init_rpc(name, rank=rank, rpc_backend_options=native, comm=team.comm)
+    Runtime().unlink_calls()
     Runtime().on_unmapped(_check_unmapped_in_call, _check_unmapped_in_result)
     _session.note_start()
     Runtime().on_handler_error(functools.partial(_print_error, mpirpc.get_worker_info()))

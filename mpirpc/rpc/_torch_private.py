@@ -125,3 +125,44 @@ def argument_defaults(op: Any) -> dict[str, object]:
 
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # the attributes that hold a module's state
+
+
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+# These describe the backward pass that this thread is in.
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+is_full_pass: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # it was given no `inputs`
+
+
+def wants_leaf(node: Any) -> bool:
+    """In a pass that was given `inputs`: whether a leaf's node is that of one of them."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # it is one, and `autograd.grad` takes its gradient without running it
+        return True
+
+
+def accumulates(leaf: Any) -> bool:
+    """In a hook of a leaf: whether the gradient is for its `.grad`, and not for `autograd.grad`."""
+    try:
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        return False
+
+
+def before_partial_passes(callback: Callable[[Any, Any], object]) -> None:
+    """Have `callback(roots, inputs)` run before each backward pass that is given `inputs`."""
+    module: Any = torch.autograd
+    run = module._engine_run_backward
+
+    def checked(roots: Any, *arguments: Any, **options: Any) -> Any:
+        if inputs := arguments[3] if len(arguments) > 3 else options.get("inputs"):
+            callback(roots, inputs)
+        return run(roots, *arguments, **options)
+
+    module._engine_run_backward = checked
+
+
+def own_parameters(module: torch.nn.Module) -> Any:
+    return vars(module).get("_parameters", {}).values()

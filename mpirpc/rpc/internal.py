@@ -138,6 +138,10 @@ class Runtime:
         """Replace the rules for pickling, as in `Codec.use`."""
         self._agent.endpoint.codec.use(table, wrap)
 
+    def unlink_calls(self) -> None:
+        """From now on, outside a context, a tensor that requires grad arrives as a new leaf."""
+        self._agent.endpoint.for_arguments = self._agent.endpoint.for_results = None
+
     def on_handler_error(self, callback: Callable[[BaseException], object]) -> None:
         """Have `callback` given each exception that a handler raises on this rank."""
         self._agent.callee.on_error = callback

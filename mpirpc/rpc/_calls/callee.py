@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import marshal
 import time
 import types
 from collections.abc import Callable, Coroutine
@@ -38,7 +39,8 @@ from mpirpc.rpc._calls.coroutines import Coroutines
 from mpirpc.rpc._calls.endpoint import Endpoint, UnmappedCheck
 from mpirpc.rpc._calls.group_callee import GroupCallee
 from mpirpc.rpc._calls.request import DeferredReply, Request
-from mpirpc.rpc._grad.constants import Detached, Unlinked
+from mpirpc.rpc._grad.call_graphs import CallGraph
+from mpirpc.rpc._grad.constants import Contextless, Detached
 from mpirpc.rpc._grad.contexts import Linking, recording
 from mpirpc.rpc._grad.replay import replay
 from mpirpc.rpc._handles.failure import Failure, error_of
@@ -63,15 +65,6 @@ _BUILTIN_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 _UNFINISHED = frozenset(
     (DeferredReply, types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
 )
-
-
-def _linking(request: Request) -> Linking:
-    """Return what must become of the tensors in a request's result that require grad."""
-    if request.flags & wire.CONSTANT:
-        return Unlinked.CONSTANT
-    if request.flags & wire.REPLAY and request.context is None:
-        return Unlinked.REFUSED
-    return request.context
 
 
 class Callee:
@@ -167,6 +160,7 @@ class Callee:
             return
         function, args, kwargs = self._endpoint.decode(message, "a call")
         size = message.size() if spans.tracer is not None else 0
+        request.arguments = message.graph_end
         if message.code:
             request.captured = Captured(message.code)
         del message  # its buffers need not outlive the arguments
@@ -269,7 +263,9 @@ class Callee:
 
     def send_item(self, request: Request, item: object) -> None:
         """Send one item of a stream. It is copied, since the generator may go on to change it."""
-        linking = _linking(request) if request.flags else None
+        linking = self._endpoint.for_results and Contextless.STRANDED
+        if request.flags & wire.CONSTANT:
+            linking = Contextless.CONSTANT
         what = "a stream's item"
         if type(item) in ATOMS:
             encoded = self._endpoint.encode(item, what)
@@ -315,7 +311,9 @@ class Callee:
             if request.owned is not None:
                 value = self._value_to_keep(request, Returned(value) if is_small else value)
             elif request.kind != wire.NOTICE:
-                linking = _linking(request) if request.flags else request.context
+                linking = request.context or endpoint.for_results
+                if request.flags or request.kind == wire.SERVICE:
+                    linking = self._linking(request)
                 devices, check = request.devices, self.on_unmapped
                 if is_small:
                     encoded = endpoint.encode(value, "the result", linking, devices, True, check)
@@ -326,11 +324,29 @@ class Callee:
         except MpirpcError as error:
             self._fail(request, error)
             return
-        request.anchor = request.captured = None
+        arguments, request.anchor, request.captured = request.arguments, None, None
+        request.arguments = None
         if request.owned is not None:
             self._store(request, value, None)
-        elif request.kind != wire.NOTICE:
+        elif request.kind == wire.NOTICE:
+            pass
+        elif encoded[1] is None or not encoded[1].linked:
             endpoint.send(request.source, wire.RESULT, request.call_id, *encoded)
+        else:
+            graph = CallGraph(endpoint.rank, arguments, encoded[1].linked)
+            encoded = endpoint.codec.carrying(encoded, RRef(graph))
+            label = marshal.dumps((*graph.needs,))
+            endpoint.send(request.source, wire.RESULT, request.call_id, *encoded, label=label)
+
+    def _linking(self, request: Request) -> Linking:
+        """Return what must become of the tensors in a request's result that require grad."""
+        if request.flags & wire.CONSTANT:
+            return Contextless.CONSTANT
+        if request.context is not None or request.kind == wire.SERVICE:
+            return request.context
+        # Under `compat`, a call that a checkpoint repeats would otherwise lose its gradients.
+        is_repeated = request.flags & wire.REPLAY
+        return self._endpoint.for_results or (Contextless.STRANDED if is_repeated else None)
 
     def _check_captured(self, request: Request, result: object) -> None:
         assert request.captured is not None
@@ -342,6 +358,9 @@ class Callee:
         assert request.owned is not None
         if request.captured is not None:
             self._check_captured(request, returned)
+        if request.arguments is not None:
+            is_own_call = request.source == self._endpoint.rank
+            request.owned.is_stranded = request.arguments.keep(returned.value) and is_own_call
         if request.mailbox is None:
             value = returned.value
         else:
@@ -355,7 +374,7 @@ class Callee:
 
     def _fail(self, request: Request, error: BaseException) -> None:
         self.unanswered.pop(request.key, None)
-        request.anchor = request.captured = None
+        request.anchor = request.captured = request.arguments = None
         if self.on_error is not None:
             self.on_error(error)
         failure = Failure.caught(error, self._label, self._endpoint.rank)

@@ -29,7 +29,8 @@ from mpirpc._protocol.credit import Credit
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._calls.endpoint import Endpoint, UnmappedCheck
 from mpirpc.rpc._calls.pending import Pending
-from mpirpc.rpc._grad.contexts import recording
+from mpirpc.rpc._grad.call_graphs import as_they_are_now
+from mpirpc.rpc._grad.contexts import Linking, recording
 from mpirpc.rpc._grad.nodes import running
 from mpirpc.rpc._grad.replay import is_repeated
 from mpirpc.rpc._handles import rref
@@ -194,6 +195,8 @@ class Caller:
                 encoded = self.encode(call, args, kwargs, copy, shared)
         else:
             encoded = self.encode(call, args, kwargs, copy, shared)
+        if call.inputs:
+            call.inputs = as_they_are_now(call.inputs)
         return self.launch(call, encoded)
 
     @atomic_or_fatal
@@ -237,6 +240,7 @@ class Caller:
                 encoded = self.encode(call, args, kwargs, copy, None)
         else:
             encoded = self.encode(call, args, kwargs, copy, None)
+        call.inputs = ()
         made = self.create(call, encoded)
         if made is None:  # it was never sent, so raise now rather than return a useless RRef
             assert isinstance(call.outcome, Failure)
@@ -278,8 +282,9 @@ class Caller:
         With `copy`, later changes to large arguments cannot reach the message.
         """
         context = recording.context
+        linking: Linking = None
         if context is not None and not context.ended:
-            call.context = context
+            call.context = linking = context
         call.depth = local.depth
         if call.depth:
             request: Any = local.handler or local.request
@@ -290,13 +295,15 @@ class Caller:
         if call.kind != wire.SERVICE:
             if not _is_grad_enabled():
                 call.flags = wire.CONSTANT
+            elif linking is None:
+                linking = self._endpoint.for_arguments
             if running.is_replaying or (backward_task() >= 0 and is_repeated()):
                 call.flags |= wire.REPLAY
         devices = self._devices.get(call.to) if self._devices and call.kind == wire.CALL else None
         value = (call.function, args or (), kwargs)
         if shared is None:
             encoded = self._endpoint.encode(
-                value, "the call", call.context, devices, copy, self.on_unmapped
+                value, "the call", linking, devices, copy, self.on_unmapped
             )
         else:
             # In an autograd context nothing is shared. Each callee returns a gradient of its own,
@@ -304,7 +311,7 @@ class Caller:
             key = (None if call.context is None else call.id, str(devices))
             if key not in shared:
                 shared[key] = self._endpoint.encode(
-                    value, "the call", call.context, devices, copy, self.on_unmapped
+                    value, "the call", linking, devices, copy, self.on_unmapped
                 )
             encoded = shared[key]
         if call.address is not None:
@@ -313,7 +320,7 @@ class Caller:
         data, parts = encoded
         call.size = len(data)
         if parts is not None:
-            call.size += parts.size
+            call.size, call.inputs = call.size + parts.size, parts.linked
             call.loans = parts.loans if parts.is_borrowed else ()
         return encoded
 

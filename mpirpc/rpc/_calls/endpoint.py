@@ -29,6 +29,8 @@ from mpirpc._process.interrupts import atomic_or_fatal, came_from_handler
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import DeviceMap, Message
 from mpirpc.errors import LimitError, SerializationError
+from mpirpc.rpc._grad import call_graphs
+from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Context, Contexts, Linking
 from mpirpc.rpc._handles.rref_table import RRefTable
 from mpirpc.rpc._options import Options
@@ -77,6 +79,10 @@ class Endpoint:
         self.pool = StoragePool(options.buffer_pool_bytes)
         self.rrefs = RRefTable(self.rank)
         self.contexts = Contexts(self.rank)
+        # What calls do with no context. torch's own RPC links nothing, so `compat` sets both to
+        # None.
+        self.for_arguments: Linking = Contextless.ARGUMENTS
+        self.for_results: Linking = Contextless.RESULT
         self.background_work: set[BackgroundWork] = set()
         self._max_bytes = options.max_message_bytes
         table = options.pickler.dispatch_table if options.pickler else {}
@@ -213,7 +219,10 @@ class Endpoint:
                 "its sender had stopped waiting"
             )
         try:
-            return codec.decode(message)
+            value = codec.decode(message)
+            if message.arrivals or message.aliases:
+                _link(message)
+            return value
         except Shortage as error:
             raise self._no_memory(message, what, size=0, lack=str(error)) from None
         except Exception as error:
@@ -373,3 +382,19 @@ class Endpoint:
         while self.channel.is_busy and not self.lifetime.is_over and time.monotonic() < end:
             self.scheduler.end_nap()
             time.sleep(0.001)
+
+
+def _link(message: Message) -> None:
+    """Give the tensors of a message that has just been unpickled their places in a graph."""
+    if message.arrivals and message.kind != wire.RESULT:
+        message.graph_end = call_graphs.Arguments(message.arrivals)
+    elif message.arrivals:
+        label: Any = message.envelope.label
+        needs = call_graphs.Dependencies(*marshal.loads(label))
+        call = call_graphs.AnsweredCall(*message.graph_end or ())
+        call_graphs.link_results(message.arrivals, message.rrefs[-1], needs, call)
+        message.graph_end = None
+    for group in message.aliases:
+        if any(tensor.grad_fn is not None for tensor in group):
+            call_graphs.guard_aliases(group)
+    message.arrivals = message.aliases = ()

@@ -99,6 +99,9 @@ class Pending:
         if call.state is OVERDUE:
             self.time_out(call, _WHY_LATE[wire.STARTED])
         else:
+            if message.rrefs:  # the last may be to the call's graph
+                message.graph_end = call.inputs, call.address, call.timeout
+            call.inputs = ()
             self._settle(call, message if call.creates is None else None)
 
     def on_item(self, message: Message) -> None:

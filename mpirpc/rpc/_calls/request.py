@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from mpirpc._protocol.group_order import MemberOrder
 from mpirpc._protocol.wire import Message
+from mpirpc.rpc._grad.call_graphs import Arguments
 from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._handles.rref_table import OwnedValue
 from mpirpc.rpc._serialization.captured import Captured
@@ -77,6 +78,7 @@ class Request:
 
     anchor: object = None  # the actor's RRef, which keeps the actor alive until this is answered
     stream_listener: StreamListener | None = None
+    arguments: Arguments | None = None  # those that require grad, if it has no context
     captured: Captured | None = None  # if code came with it by value
     is_cancelled = False  # its caller has sent CANCEL, which `mpirpc.cancelled()` reports
     is_abandoned = False  # its caller waits no longer

@@ -22,14 +22,16 @@ _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.Fra
 _DEEPEST = 100  # levels of containers that are searched
 
 
-class Unlinked(enum.Enum):
-    """Given to the pickler in place of a context, to say what becomes of tensors that require
-    grad."""
+class Contextless(enum.Enum):
+    """Given to the pickler in place of a context, to say what becomes of tensors that require grad.
+
+    With None in place of all these, they arrive as new leaves.
+    """
 
     CONSTANT = enum.auto()  # they arrive as constants
-    # A backward pass that reaches a computed one raises. This is for a call that is repeated in a
-    # backward pass outside any context, whose gradients would otherwise be lost in silence.
-    REFUSED = enum.auto()
+    ARGUMENTS = enum.auto()  # `call_graphs.py` links them, as the inputs of a call
+    RESULT = enum.auto()  # or as its outputs
+    STRANDED = enum.auto()  # a backward pass that reaches a computed one raises
 
 
 class Detached:

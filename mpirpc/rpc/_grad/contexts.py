@@ -18,7 +18,7 @@ import torch
 
 from mpirpc._protocol.wire import Message
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._grad.constants import Unlinked
+from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.nodes import BackwardPass, Upstream, origins_behind, sent
 from mpirpc.rpc._threads.events import Latch
 
@@ -78,7 +78,7 @@ class Context:
 
 
 # What a message does with tensors that require grad. With None they arrive as new leaves.
-Linking = Context | Unlinked | None
+Linking = Context | Contextless | None
 
 
 class _RecordingState(threading.local):

@@ -120,7 +120,7 @@ def origins_behind(end: torch.Tensor) -> list[Origin] | None:
     """Return the origins of the Recv nodes that a walk back from a Send node reaches.
 
     A node's edges never change, so this is what a later backward pass would find. Return None if
-    the graph is large, or has a tensor that a backward pass must refuse.
+    the graph is large.
     """
     origins, nodes, seen = [], [end.grad_fn], set()
     for node in nodes:
@@ -129,8 +129,6 @@ def origins_behind(end: torch.Tensor) -> list[Origin] | None:
         seen.add(node)
         if (origin := origin_of(node)) is None:
             nodes += [following for following, _ in node.next_functions]
-        elif origin[0] < 0:  # it was sent as `Unlinked.REFUSED`
-            return None
         else:
             origins.append(origin)
         if len(nodes) > _MOST_NODES:

@@ -94,6 +94,7 @@ class Call(Latch):
         "future",
         "has_callbacks",
         "id",
+        "inputs",
         "is_awaited",
         "is_for_stream",
         "kind",
@@ -131,6 +132,7 @@ class Call(Latch):
         self.timeout = timeout
         self.deadline = now + timeout if timeout else None
         self.context: Context | None = None  # the autograd context in which it was made
+        self.inputs: Sequence[torch.Tensor] = ()  # with no context, its arguments that require grad
         self.depth = self.flags = 0  # as in the message's header
         self.creates: int | None = None  # for `remote`, the id of the RRef that gets the result
         self.label: Hashable = None  # for the envelope

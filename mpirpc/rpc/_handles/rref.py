@@ -24,6 +24,7 @@ from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol import wire
 from mpirpc._public import exported_by
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
+from mpirpc.rpc._grad.call_graphs import stranded_copy
 from mpirpc.rpc._grad.constants import Detached
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.finalizers import do_nothing, finalizer_in
@@ -242,6 +243,8 @@ class RRef(Generic[T]):
         if not self._owned.done:
             self._await_value(self._owned, timeout)
         value = self.local_value()
+        if self._owned.is_stranded and torch.is_grad_enabled():
+            return stranded_copy(value)
         # With gradients off the value must be a constant, as a fetched copy would be. But that
         # takes a copy of its containers, and the owner must get a mutable one itself.
         if torch.is_grad_enabled() or not isinstance(value, torch.Tensor | tuple):

@@ -46,6 +46,7 @@ class OwnedValue(Latch):
         "id",
         "is_constant",
         "is_promised",
+        "is_stranded",
         "value",
     )
 
@@ -58,6 +59,7 @@ class OwnedValue(Latch):
         # The value was asked for with gradients off, but holds computed tensors that could not be
         # detached in place. Each fetch must then cut their graphs off.
         self.is_constant = False
+        self.is_stranded = False  # it depends on copies of this rank's tensors that require grad
         self.is_promised = False  # the `remote` call has arrived
         self.callbacks: tuple[Callable[[], object], ...] = ()
         self.fence: Fence | None = None  # if the GPU was in use when the value was made

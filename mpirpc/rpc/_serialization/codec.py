@@ -60,6 +60,7 @@ class Parts:
         "gpu_payload",
         "gpu_tensors",
         "is_borrowed",
+        "linked",
         "loans",
         "rrefs",
         "size",
@@ -70,6 +71,7 @@ class Parts:
         self, rrefs: list[CarriedRRef], gpu_tensors: Sequence[GpuTensor], loans: Sequence[Loan] = ()
     ) -> None:
         self.rrefs = rrefs
+        self.linked: Sequence[torch.Tensor] = ()  # see `Encoder.linked`
         self.gpu_tensors = gpu_tensors  # until the endpoint packs them into `gpu_payload`
         self.gpu_payload: GpuPayload | None = None
         self.tensors: Sequence[TensorRecord] | bytes = ()
@@ -156,6 +158,11 @@ class Codec:
                 if returned is not None:  # with any compact copies that `dense.py` has made
                     returned.tensors += encoder.tensors
                 encoder.tensors, encoder.rrefs, encoder.arrays, encoder.gpu_tensors = [], [], [], []
+            if encoder.linked:
+                encoded = encoded[0], (parts := encoded[1] or Parts([], ()))
+                parts.linked, encoder.linked = encoder.linked, []
+                if returned is not None:
+                    returned.linked = parts.linked
         except BaseException:
             encoder.discard()
             raise
@@ -240,8 +247,10 @@ def decode(message: Message) -> object:
         if type(value := marshal.loads(body)) is list:
             return plain.rebuild_call(value, message.buffers)
         return plain.rebuild_tensor(value, message.buffers) if type(value) is tuple else value
+    arrivals: list[Any] = []
+    message.arrivals = arrivals
     if not (envelope.tensors or envelope.blocks or envelope.gpu_layout):
-        value = load(body, [], (), message.rrefs, ())
+        value = load(body, [], (), message.rrefs, (), arrivals)
         return _without_code(value, message) if type(value) is ValueWithCode else value
     # Blocks were appended to the body, so they are cut off its end, in reverse order.
     view, end, storages = memoryview(body), len(body), [*message.buffers]
@@ -249,6 +258,7 @@ def decode(message: Message) -> object:
     gpu_tensors: Sequence[torch.Tensor] = ()
     if envelope.gpu_layout:
         gpu_tensors, message.on_gpu, end = unpack(envelope.gpu_layout, view, storages)
+        message.aliases = dense.sharing_blocks(envelope.gpu_layout[2], gpu_tensors)
     if isinstance(envelope.tensors, bytes):
         layout = table.read(envelope.tensors)
         end -= layout.small_bytes
@@ -262,7 +272,8 @@ def decode(message: Message) -> object:
                 end -= size
         blocks.reverse()
         tensors = dense.rebuild(envelope.tensors, blocks)
-    value = load(body, tensors, gpu_tensors, message.rrefs, map(_as_array, blocks))
+        message.aliases = [*message.aliases, *dense.sharing_blocks(envelope.tensors, tensors)]
+    value = load(body, tensors, gpu_tensors, message.rrefs, map(_as_array, blocks), arrivals)
     return _without_code(value, message) if type(value) is ValueWithCode else value
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -147,3 +148,13 @@ def rebuild(records: Sequence[TensorRecord], blocks: list[Block]) -> list[torch.
         tensor: Any = empty_on_cpu((0,), (1,), DTYPES[name])
         tensors.append(tensor.set_(blocks[at], offset, shape, strides))
     return tensors
+
+
+def sharing_blocks(
+    records: Sequence[TensorRecord], tensors: Sequence[torch.Tensor]
+) -> list[list[torch.Tensor]]:
+    """Return the groups of tensors that lie in one block."""
+    groups = defaultdict(list)
+    for record, tensor in zip(records, tensors, strict=True):
+        groups[record[0]].append(tensor)
+    return [group for group in groups.values() if len(group) > 1]

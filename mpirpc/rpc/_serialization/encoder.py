@@ -20,6 +20,7 @@ An `Encoder` is used by one thread at a time.
 from __future__ import annotations
 
 import copyreg
+import functools
 import itertools
 import pickle
 import threading
@@ -33,12 +34,15 @@ import torch
 
 from mpirpc._memory.gpu import streams
 from mpirpc._protocol.wire import DeviceMap
+from mpirpc.rpc._grad.call_graphs import Arrival
+from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._serialization import captured, interactive_code, local_classes, reducers
 from mpirpc.rpc._serialization.fingerprint import Fingerprinter
 from mpirpc.rpc._serialization.reducers import is_dense
 from mpirpc.rpc._serialization.returned import Returned
+from mpirpc.rpc._torch_private import own_parameters
 
 Reducer = Callable[[Any], Any]
 GpuTensor = tuple[torch.Tensor, str | None]  # with its device on the receiver, if the map names one
@@ -47,6 +51,7 @@ _REMEMBERED_TYPES = 256
 _LONG = 8  # a container with this many items is checked for tensors
 _SEARCHED = 16  # the most containers of one value that are looked into
 _CONTAINERS = frozenset((tuple, list, dict, OrderedDict))
+_LINKED = (Contextless.ARGUMENTS, Contextless.RESULT)
 _GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
 # Opcodes that take the reader's next "buffer", and either put it in the memo or pass over it.
 _REMEMBER, _SKIP = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP, pickle.NEXT_BUFFER + pickle.POP
@@ -75,6 +80,16 @@ def _tensor(number: int) -> torch.Tensor:
     raise NotImplementedError
 
 
+def _arrival(make: Callable[..., torch.Tensor], arguments: Any, is_leaf: bool) -> torch.Tensor:
+    """Stands in a pickle for a tensor that `call_graphs.py` is to link. See `_tensor`."""
+    raise NotImplementedError
+
+
+def _note_arrival(arrivals: list[Arrival], make: Any, arguments: Any, is_leaf: bool) -> Any:
+    arrivals.append((tensor := make(*arguments), is_leaf))
+    return tensor
+
+
 def _rref(number: int) -> object:
     """Return the RRef of this number in the message that is being unpickled.
 
@@ -85,7 +100,7 @@ def _rref(number: int) -> object:
 
 
 _AS_THEY_ARE = (_rref, linked, OrderedDict)  # these are the same objects in the reader's memo
-_KNOWN = (_tensor, *_AS_THEY_ARE)
+_KNOWN = (_tensor, _arrival, *_AS_THEY_ARE)
 _MEMO = {id(known): (at, known) for at, known in enumerate(_KNOWN)}
 _START = pickle.PROTO + b"\5" + _REMEMBER * len(_KNOWN)
 
@@ -96,11 +111,17 @@ def load(
     gpu_tensors: Sequence[torch.Tensor],
     rrefs: Sequence[object],
     arrays: Iterable[object],
+    arrivals: list[Arrival],
 ) -> object:
-    """Unpickle what an `Encoder` wrote, given the objects that it set aside."""
+    """Unpickle what an `Encoder` wrote, given the objects that it set aside.
+
+    The tensors that were in its `linked` are added to `arrivals`, in the same order.
+    """
     # GPU tensors have negative numbers, so they are counted from the end.
     lookup = ([*tensors, *reversed(gpu_tensors)] if gpu_tensors else tensors).__getitem__
-    buffers = itertools.chain((lookup,), _AS_THEY_ARE, tensors, arrays)
+    buffers = itertools.chain(
+        (lookup, functools.partial(_note_arrival, arrivals)), _AS_THEY_ARE, tensors, arrays
+    )
     if not rrefs:
         return pickle.loads(body, buffers=buffers)
     outer = pickling.rrefs
@@ -173,6 +194,8 @@ class Encoder:
         self.rrefs: list[CarriedRRef] = []
         self.arrays: list[memoryview] = []
         self.gpu_tensors: list[GpuTensor] = []  # dense tensors that are on a GPU at either end
+        self.linked: list[torch.Tensor] = []  # those that require grad, with no context
+        self._of_modules: set[int] = set()  # the ids of the parameters of a result's modules
         self._context: Linking = None
         self._returned: Returned | None = None
         self._devices: DeviceMap | None = None
@@ -214,6 +237,7 @@ class Encoder:
         self._context = self._returned = None
         self._pickler.clear_memo()
         self._chunks.clear()
+        self._of_modules.clear()
         if self._moved:
             self._moved, self._on_host = {}, set()
         return data
@@ -283,9 +307,11 @@ class Encoder:
         if cls is torch.Tensor:
             ours = self._reduce_tensor
         elif issubclass(cls, torch.Tensor):
-            ours = reducers.reduce_subclass
+            ours = self._reduce_subclass
         elif issubclass(cls, torch.jit.ScriptModule):
             ours = reducers.reduce_script_module
+        elif issubclass(cls, torch.nn.Module):
+            ours = self._note_module
         elif cls in _GENERATORS and cls not in copyreg.dispatch_table:
             ours = reducers.refuse_generator
         theirs = self._table.get(cls)
@@ -293,12 +319,31 @@ class Encoder:
             return theirs or ours
         return lambda value: ours(value) if (it := theirs(value)) is NotImplemented else it
 
+    def _note_module(self, module: torch.nn.Module) -> Any:
+        """A module in a result is a copy to keep, so no gradient goes back to its original."""
+        if self._context is Contextless.RESULT:
+            self._of_modules.update(map(id, own_parameters(module)))
+        return NotImplemented
+
+    def _link(self, tensor: torch.Tensor) -> Any:
+        self.linked.append(tensor)
+        return _arrival, (*reducers.reduce_unlinked(tensor), tensor.is_leaf)
+
+    def _reduce_subclass(self, tensor: torch.Tensor) -> Any:
+        if hasattr(type(tensor), "__remote_parameter__"):  # a stand-in pickles itself
+            return NotImplemented
+        if tensor.requires_grad and self._context in _LINKED and id(tensor) not in self._of_modules:
+            return self._link(tensor)
+        return reducers.reduce_subclass(tensor)
+
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         """Peel one property off a tensor, or set the tensor aside once it is dense.
 
         Each reduction holds simpler tensors, which the pickler brings here in turn.
         """
         if tensor.requires_grad:
+            if self._context in _LINKED:
+                return self._link(tensor)
             return reducers.reduce_gradient(tensor, self._context)
         if tensor.__dict__:
             return reducers.reduce_attributes(tensor)

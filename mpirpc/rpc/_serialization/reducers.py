@@ -15,8 +15,9 @@ import torch
 
 from mpirpc._memory.kinds import PLAIN_KEYS, are_plain, dispatch_keys
 from mpirpc._memory.views import is_freed
-from mpirpc.rpc._grad.constants import Unlinked
-from mpirpc.rpc._grad.contexts import Linking
+from mpirpc.rpc._grad.call_graphs import stranded
+from mpirpc.rpc._grad.constants import Contextless
+from mpirpc.rpc._grad.contexts import Context, Linking
 from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._torch_private import coo_parts, is_symbolic_zero
 
@@ -69,14 +70,28 @@ def reduce_gradient(tensor: torch.Tensor, context: Linking) -> Any:
     """Reduce a tensor that requires grad: to a constant, a new leaf or the output of a Recv."""
     data = tensor.data  # `detach` would release the GIL
     data.__dict__.update(tensor.__dict__)
-    if context is Unlinked.CONSTANT:
+    if context is Contextless.CONSTANT:
         return _same, (data,)
-    if context is Unlinked.REFUSED and tensor.grad_fn is not None:
-        return linked, (data, -1, -1, None)  # a rank of -1 makes a backward pass refuse it
-    if context is None or context is Unlinked.REFUSED or context.ended:
+    if context is Contextless.STRANDED and tensor.grad_fn is not None:
+        return stranded, (data,)
+    if not isinstance(context, Context) or context.ended:
         return _requiring_grad, (data,)
     home = None if tensor.is_cpu else str(tensor.device)
     return linked, (data, *context.record_send(tensor), home)
+
+
+def reduce_unlinked(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """Reduce a tensor that requires grad to one that does not, or a Parameter to a new leaf."""
+    if type(tensor) is torch.Tensor:
+        return reduce_gradient(tensor, Contextless.CONSTANT)
+    reduced: Any = reduce_subclass(tensor)
+    if isinstance(tensor, torch.nn.Parameter):
+        reduced = tensor.__reduce_ex__(5)
+        return reduced
+    if reduced is NotImplemented:
+        return _same, (tensor.detach(),)
+    make, (plain, *rest) = reduced
+    return make, (plain.detach(), *rest)
 
 
 def reduce_attributes(tensor: torch.Tensor) -> Any:

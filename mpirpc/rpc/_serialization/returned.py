@@ -50,8 +50,9 @@ class ChangedError(Exception):
 
 
 def _context_switches() -> int:
-    """Return a count that rises whenever this thread has had to wait, as for the GIL."""
-    return resource.getrusage(_THIS_THREAD).ru_nvcsw
+    """Return a count that rises whenever this thread has left its core, as to wait for the GIL."""
+    usage = resource.getrusage(_THIS_THREAD)
+    return usage.ru_nvcsw + usage.ru_nivcsw
 
 
 class Returned:
@@ -72,6 +73,7 @@ class Returned:
         "_switches",
         "_was_switched",
         "arguments",
+        "linked",
         "tensors",
         "value",
     )
@@ -80,6 +82,7 @@ class Returned:
         self._switches = _context_switches()
         self.value, self.arguments, self._is_fetched = value, arguments, is_fetched
         self.tensors: list[torch.Tensor] = []  # all that encoding has met or made
+        self.linked: Sequence[torch.Tensor] = ()  # the message's own list of some of them
         self._counted: list[torch.Tensor] = []  # those that have a count of writes
         self._before: list[int]  # their counts, from before they were read
         self._after: list[int] | None  # and from the end of `copy_shared`, if that has copied any
@@ -129,19 +132,19 @@ class Returned:
 
     def _is_shared(self, pool: StoragePool) -> bool:
         """Whether something else can reach any of the tensors."""
-        reach = Reach([self, *self._loans], pool)
+        reach = Reach([self, self.linked, *self._loans], pool)
         return not reach.are_private_storages([*map(_storage_id, self.tensors)])
 
     def shares_gpu_tensors(self, tensors: Sequence[Any], pool: StoragePool) -> bool:
         """Whether something else can reach any of these pairs' tensors."""
-        return not Reach([self, tensors], pool).are_private_storages(
+        return not Reach([self, self.linked, tensors], pool).are_private_storages(
             [_storage_id(pair[0]) for pair in tensors]
         )
 
     @uninterruptible
     def copy_shared(self, loans: Sequence[Loan], pool: StoragePool) -> list[Loan]:
         """Return the loans, with a copy in place of each that something else could change."""
-        reach = Reach([self, *loans], pool)
+        reach = Reach([self, self.linked, *loans], pool)
         shared = [at for at in range(len(loans)) if not _is_private(loans[at], reach)]
         result = list(loans)
         if not shared:

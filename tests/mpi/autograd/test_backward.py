@@ -47,11 +47,6 @@ def test_gradients_belong_to_the_context_and_not_to_grad(rpc):
     assert x.grad.tolist() == [8, 8]
 
 
-def test_outside_a_context_tensors_arrive_as_leaves(rpc):
-    got = rpc.rpc_sync(peer(), echo, (2 * leaf(),))
-    assert got.requires_grad and got.grad_fn is None
-
-
 def test_hooks_fire_once_with_the_whole_gradient(rpc):
     x, seen = leaf(), []
     hidden = 2 * x
