@@ -40,10 +40,11 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-def _watch_to_empty() -> None:
-    """A program may call `to_empty` long before its first load, which must know of that call."""
+def _watch_torch() -> None:
+    """A load must know of calls of `to_empty` and `state_dict` that may come long before it."""
     from mpirpc._memory import uninitialized  # noqa: F401
+    from mpirpc._state import state_dicts  # noqa: F401
 
 
 _prepare_task()
-_after_import("torch", _watch_to_empty)
+_after_import("torch", _watch_torch)

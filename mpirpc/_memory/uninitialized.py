@@ -7,7 +7,8 @@ wrong results. Nothing about the tensor shows this afterwards.
 So this file wraps `to_empty`, as soon as both mpirpc and torch are imported. The wrapper notes such
 buffers on their module, and writes a marker into the first element of each, which is harmless in
 memory that has no values yet. A buffer that still has the marker has not been initialized.
-Autograd's count of writes would not do: `.data` bypasses it, and `.to(dtype)` starts it again.
+Parameters get the marker too, for a load that leaves some out. Autograd's count of writes would not
+do: `.data` bypasses it, and `.to(dtype)` starts it again.
 """
 
 from __future__ import annotations
@@ -52,6 +53,18 @@ def _first_element(buffer: torch.Tensor) -> tuple[torch.Tensor, float] | None:
     return first.view(torch.int16)[-1:], _BYTE_MARKER << 8
 
 
+def has_no_values(tensor: object) -> bool:
+    """Whether nothing has written this rank's part of a tensor since `to_empty` made it."""
+    return isinstance(tensor, torch.Tensor) and is_marked(_local_part(tensor))
+
+
+def _local_part(tensor: torch.Tensor) -> torch.Tensor:
+    if torch.nn.parameter.is_lazy(tensor):
+        return tensor
+    with torch.no_grad():
+        return getattr(tensor, "to_local", tensor.detach)().detach()
+
+
 def was_emptied(module: torch.nn.Module) -> bool:
     return _NOTE in vars(module)
 
@@ -73,6 +86,9 @@ def _wrap_to_empty() -> None:
     def to_empty(self: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.nn.Module:
         result = original(self, *args, **kwargs)
         for module in self.modules() if kwargs.get("recurse", True) else [self]:
+            for parameter in module.parameters(recurse=False):
+                if not hasattr(type(parameter), "__remote_parameter__"):
+                    mark(_local_part(parameter))
             if buffers := dict(non_persistent_buffers(module)):
                 vars(module)[_NOTE] = tuple(buffers)
                 for buffer in buffers.values():

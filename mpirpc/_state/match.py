@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc._memory import views
+from mpirpc._memory import uninitialized, views
 from mpirpc._memory.views import DTYPES, dtype_name
-from mpirpc._state import gc_pause, in_use, modules, optimizers, tensors, tree
+from mpirpc._state import gc_pause, in_use, modules, optimizers, state_dicts, tensors, tree
 from mpirpc._state.plan import Stored
 from mpirpc._state.source import (
     Read,
@@ -87,6 +87,7 @@ class Match:
         self.warnings: list[str] = []
         # Each object's state dict, by mount and path. A second match uses the first one's.
         self.states: dict[tuple[int, Path], tuple[Stateful, Any, Translation | None]] = {}
+        self.sources: dict[int, Any] = {}  # by a dict's id, the object that it is the state of
         self._mounted = 0  # the number of the mount at hand, since several may have one path
         self._content = Content.TENSORS  # what a tensor at the present path counts as
         self._optional: set[Path] = set()  # keys that may be missing
@@ -102,6 +103,17 @@ class Match:
         tied = {path for path, value in self._absent.items() if self._is_filled(value, path)}
         self.missing = [p for p in self.missing if p not in tied and p not in self._optional]
         in_use.check_targets(self.targets)
+        self._check_left_out()
+
+    def _check_left_out(self) -> None:
+        """Even `strict=False` must not leave a tensor with whatever `to_empty` found in memory."""
+        absent = (path for path in self.missing if path in self._absent)
+        if empty := [quoted(it) for it in absent if uninitialized.has_no_values(self._absent[it])]:
+            raise StateMismatchError(
+                f"{', '.join(empty[:FEW])} is not in {self.source.path}, and to_empty() has left "
+                "no values there, so nothing was loaded. Initialize such layers first, as with "
+                "their reset_parameters(), and then pass strict=False."
+            )
 
     def wanted(self) -> Content:
         """Return the highest kind of content in the state."""
@@ -216,6 +228,10 @@ class Match:
         if (stateful := as_stateful(local)) is not None:
             self._stateful(stateful, saved, path)
             return value
+        if not ours and type(value) is dict and (source := self._source_of(value)) is not None:
+            self._match(source, saved, path, ours)
+            self.actions += [value.clear, lambda: value.update(source.state_dict())]
+            return value
         if isinstance(value, Mapping) and isinstance(saved, dict) and (value or fixed or not path):
             return self._container(value, dict(value), saved, path, ours)
         if is_plain(value, path) and not fixed:
@@ -231,6 +247,12 @@ class Match:
             return self._container(value, dict(enumerate(value)), saved, path, ours)
         why = f"is a {type(value).__qualname__}, but {self._was(_kind(saved))}"
         return self._mismatch(value, saved, path, why)
+
+    def _source_of(self, value: dict[Any, Any]) -> Any:
+        """Remember the answer, since taking the source's state dict again would change it."""
+        if id(value) not in self.sources:
+            self.sources[id(value)] = state_dicts.source_of(value)
+        return self.sources[id(value)]
 
     def _was(self, what: object) -> str:
         return f"{what} was {self.source.verb}"
@@ -283,8 +305,8 @@ class Match:
         if names:
             advice += (
                 f" Its non-persistent buffers {', '.join(map(repr, names[:FEW]))} have no values, "
-                "and no state dict holds them. Compute them as the model's constructor does, after "
-                "to_empty() and before this call."
+                "and no state dict holds them. Unless the model is from transformers, compute "
+                "them as its constructor does, after to_empty() and before this call."
             )
         name = f"the module {quoted(path)}" if path else "the module"
         raise CheckpointError(f"{name} {problem}, so nothing was loaded.{advice}")

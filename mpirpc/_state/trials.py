@@ -107,6 +107,7 @@ class LenientMatch(CarefulMatch):
     def __init__(self, first: Match, wanted: set[int], refused: Collection[Path]) -> None:
         """`wanted` has the ids of the saved leaves that some participant has a place for."""
         super().__init__(first.source, first.local_state)
+        self.sources = first.sources
         self.states = first.states  # `state_dict` may be a collective, so it runs only once
         self.trials: list[TrialLoad] = []
         self._wanted = wanted | first.claimed

@@ -44,7 +44,10 @@ def _lineage_in(notes: Mapping[str, Any]) -> Lineage:
 
 def name_of(step: int) -> str:
     if not hasattr(step, "__index__"):
-        raise TypeError(f"a step is a whole number, not a {type(step).__qualname__}")
+        raise TypeError(
+            f"a step is a whole number, not a {type(step).__qualname__}. A manager's save takes "
+            "the step first, and then the state."
+        )
     step = operator.index(step)
     if step < 0:
         raise ValueError(f"a step cannot be negative, as {step} is")

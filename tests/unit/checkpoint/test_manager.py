@@ -427,3 +427,44 @@ def test_a_reader_follows_a_job_that_deletes_the_step_being_read(path, monkeypat
     monkeypatch.setattr(_load, "direct_load", overtaken)
     assert CheckpointManager(path).restore(state := at(9)) == 2
     assert state["step"] == 2 and trainer.steps() == [0, 2]
+
+
+@pytest.mark.parametrize("schedule", ["StepLR", "ReduceLROnPlateau"])
+def test_restoring_into_state_dicts_reaches_their_optimizer_and_scheduler(path, schedule):
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        options = {"step_size": 1} if schedule == "StepLR" else {"patience": 0}
+        return model, optimizer, getattr(torch.optim.lr_scheduler, schedule)(optimizer, **options)
+
+    def state_of(objects):
+        return dict(
+            zip(("model", "optim", "sched"), (it.state_dict() for it in objects), strict=True)
+        )
+
+    model, optimizer, scheduler = trained = build()
+    for _ in range(3):
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        scheduler.step(*[1.0] * (schedule != "StepLR"))
+    CheckpointManager(path).save(3, state_of(trained))
+    fresh, twin = build(), build()
+    state, untouched = state_of(fresh), state_of(twin)
+    CheckpointManager(path).restore(state)
+    for got in (state, state_of(fresh)):
+        assert_same(got, state_of(trained))
+    assert_same(state_of(twin), untouched)
+
+
+def test_a_new_head_is_not_left_as_to_empty_found_it(path):
+    def build(*more):
+        return torch.nn.Sequential(torch.nn.Linear(2, 2), *more)
+
+    (manager := CheckpointManager(path)).save(1, build())
+    model = build(torch.nn.Linear(2, 1)).to("meta").to_empty(device="cpu")
+    with pytest.raises(StateMismatchError, match="'1.weight', '1.bias' is not in .* to_empty"):
+        manager.restore(model, strict=False)
+    model[1].reset_parameters()
+    with pytest.warns(CheckpointWarning, match="restored in part"):
+        assert manager.restore(model, strict=False) == 1
