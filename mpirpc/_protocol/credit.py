@@ -6,7 +6,8 @@ it with the answer would deadlock a server that collects many calls before it an
 
 A callee starts one caller's calls in order. So the caller asks for a CREDIT message for only one
 call in each quarter of the window, and that message returns the credit of the calls before it too.
-The callee keeps no state at all.
+The callee keeps no state at all. A call that is cancelled before then gives its own credit back at
+once, and is taken out of that sum.
 """
 
 from __future__ import annotations
@@ -14,32 +15,41 @@ from __future__ import annotations
 BYTES_PER_CREDIT = 1 << 16  # a call costs one credit, and one more for each this many bytes
 
 
-class Credit:
-    """One caller's account with one callee."""
+class Batch:
+    """The calls whose credit one CREDIT message returns."""
 
-    __slots__ = ("_asked", "_batch", "_unasked", "available")
+    cost = 0  # what they have spent, and have not got back
+
+
+class Credit:
+    """One caller's account with one queue of a callee."""
+
+    __slots__ = ("_asked", "_full_batch", "available", "batch")
 
     def __init__(self, window: int) -> None:
         self.available = window  # a call may be sent while this is positive, whatever it costs
-        self._batch = max(1, window // 4)
-        self._unasked = 0  # spent since the last call for which a CREDIT was requested
-        self._asked: dict[int, int] = {}  # by call id, the credit that its CREDIT will return
+        self.batch = Batch()  # the next call joins this one
+        self._full_batch = max(1, window // 4)
+        self._asked: dict[int, Batch] = {}  # by the id of the call that has asked for its CREDIT
 
     def spend(self, call_id: int, size: int) -> bool:
         """Pay for a call of `size` bytes. Return True if it must ask its callee for a CREDIT."""
         cost = 1 + size // BYTES_PER_CREDIT
         self.available -= cost
-        self._unasked += cost
-        if self._unasked < self._batch:
+        self.batch.cost += cost
+        if self.batch.cost < self._full_batch:
             return False
-        self._asked[call_id], self._unasked = self._unasked, 0
+        self._asked[call_id], self.batch = self.batch, Batch()
         return True
 
-    def started(self, call_id: int) -> bool:
-        """Take back the credit of this call and of the calls before it.
+    def started(self, call_id: int) -> None:
+        """Take back the credit of a call that has asked for it, and of the calls before it."""
+        batch = self._asked.pop(call_id)
+        self.available += batch.cost
+        batch.cost = 0
 
-        Return False if this account has not asked for a CREDIT for that call.
-        """
-        cost = self._asked.pop(call_id, 0)
+    def refund(self, batch: Batch, size: int) -> None:
+        """Take back the credit of one cancelled call, unless its batch has returned it already."""
+        cost = min(1 + size // BYTES_PER_CREDIT, batch.cost)
         self.available += cost
-        return cost > 0
+        batch.cost -= cost

@@ -28,6 +28,9 @@ class Ownership:
         self._parents: dict[int, int] = {}  # only for values that other ranks own
         self.releases: defaultdict[int, list[int]] = defaultdict(list)  # yet to be sent, by parent
 
+    def __contains__(self, rref_id: int) -> bool:
+        return rref_id in self._counts
+
     @property
     def owned(self) -> int:
         """The number of values that this rank owns."""

@@ -27,9 +27,9 @@ DELIVERY = 9  # a gradient, for the thread that waits for it under the envelope'
 WAVE = 10  # a message of `termination.py`, in a graceful shutdown
 LEAVE = 11  # the sender will answer nothing more
 ASK_CREDIT = 12  # waits in the queue as a call does, and is then answered only with a CREDIT
-CANCEL = 13  # drop this call unless it has started, and reply with STATE
+CANCEL = 13  # drop this call or cancel its coroutine; the reply is a STATE, or else its answer
 OVERDUE = 14  # nobody waits for this call any more; reply with STATE
-STATE = 15  # what has become of a call; the body is one of the three values below
+STATE = 15  # what has become of a call; the body is one of the values below
 ITEM = 16  # one item of a stream; the stream ends with a RESULT or a FAILURE
 TAKEN = 17  # the number of items that a stream's consumer has read so far
 ABANDON = 18  # the graceful shutdown is not to wait for unfinished calls
@@ -37,9 +37,17 @@ VOTE = 19  # a member's vote on a group's call, as in `group_order.py`
 VERDICT = 20  # the outcome of that vote
 ASK_VERDICTS = 21  # this driver is lost; reply with OLD_VERDICTS
 OLD_VERDICTS = 22  # the latest verdicts that the sender has had from that driver
+HOLD = 23  # do not start this call until a CANCEL or a RESUME; reply with STATE
+RESUME = 24  # let this call run after all, but tell its handler that it is cancelled
 
 # The bodies of a STATE.
-WAITING, STARTED, DROPPED = b"w", b"s", b"d"
+WAITING, STARTED = b"w", b"s"
+DROPPED = b"d"  # CANCEL has dropped the call, or has ended its coroutine
+WITHDRAWN = b"q"  # OVERDUE has cancelled a coroutine that was waiting for a queue's item
+HELD, NOT_HELD = b"h", b"n"  # whether a CANCEL would now succeed
+
+# The body of a CANCEL whose sender waits for the reply on the thread of the call's own event loop.
+BLOCKS_LOOP = b"b"
 
 REQUESTS = frozenset((CALL, SERVICE, FETCH, NOTICE, ASK_CREDIT))  # each becomes a task
 NEED_SLOT = frozenset((CALL, ASK_CREDIT))  # these requests wait for a free slot
@@ -53,6 +61,7 @@ REPLAY = 4  # a backward pass is repeating this call, as an activation checkpoin
 ADDRESSED = 8  # the call is for an actor, which the last of the envelope's RRefs names
 IN_GROUP = 16  # the call also goes to the other actors of a group
 CLOSES = 32  # the call closes its actor, whose generators must hear of that before its turn
+FROM_COROUTINE = 64  # on a RESULT: an `async def` function has returned it
 
 # kind, flags, nesting depth, envelope size, call id
 HEADER = struct.Struct("<BBIIQ")

@@ -54,8 +54,8 @@ class SaveFuture(concurrent.futures.Future[None]):
             concurrent.futures.TimeoutError: The timeout ran out. The save goes on.
             Exception: The save's own error, as in `save`.
         """
-        self.exception(timeout)
-        super().result()
+        if (error := self.exception(timeout)) is not None:  # the base class tests its truth
+            raise error
 
     def wait(self) -> None:
         """Wait as `result` does. This is the name that torch's futures use."""

@@ -140,13 +140,15 @@ def cancelled() -> bool:
     """Return whether this handler's caller has cancelled the call or closed the stream.
 
     The handler may then as well stop. In a generator it is also true once the generator's actor is
-    being closed, or `shutdown` closes the stream. Outside a handler this is False.
+    being closed, or `shutdown` closes the stream. Outside a handler this is False. An `async def`
+    call that has used this is left to stop by itself, and is not cancelled at its `await`.
     """
     request = current_request()
     if request is None:
         return False
     if (stream := request.stream_listener) is not None:
         return stream.tells_to_stop()
+    request.has_asked = True
     return request.is_cancelled
 
 

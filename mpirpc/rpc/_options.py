@@ -42,7 +42,7 @@ class Options:
         pickler: Your own rules for chosen types.
         max_message_bytes: The largest call or result that this worker sends; at least 64 KiB.
         max_nesting_depth: How deep calls may wait on calls.
-        max_calls_in_flight: Calls sent to one worker that have yet to start there, before the
+        max_calls_in_flight: Calls to one worker or actor that have yet to start there, before the
             sender waits.
         inline_bytes: A tensor or array up to this size is copied into its message; at most 16 MiB.
             The job uses the least of the workers' values.

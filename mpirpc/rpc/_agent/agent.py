@@ -27,6 +27,7 @@ from mpirpc.rpc._agent.status import Status
 from mpirpc.rpc._calls.callee import Callee
 from mpirpc.rpc._calls.caller import Caller
 from mpirpc.rpc._calls.endpoint import Endpoint, Topology
+from mpirpc.rpc._calls.follow_ups import FollowUps
 from mpirpc.rpc._calls.group_caller import GroupCaller
 from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._handles import rref
@@ -53,6 +54,7 @@ class Agent:
         self.pending = Pending(endpoint, on_timeout=lambda call: self.status.timed_out(call))
         self.caller = Caller(endpoint, self.pending, options)
         self.callee = Callee(endpoint, options.max_nesting_depth)
+        self._follow_ups = FollowUps(endpoint, self.callee)
         self.group_caller = GroupCaller(endpoint, self.caller, self.pending.lost)
         self.status: Status = Status(endpoint, self.pending, self.callee)
         # Messages from each rank, for shutdown.
@@ -72,9 +74,11 @@ class Agent:
             **dict.fromkeys(wire.REQUESTS, self.callee.on_request),
             **dict.fromkeys(wire.ANSWERS, self.pending.on_answer),
             wire.CREDIT: self.caller.on_credit,
-            wire.CANCEL: self.callee.on_cancel,
-            wire.OVERDUE: self.callee.on_overdue,
-            wire.TAKEN: self.callee.on_taken,
+            wire.CANCEL: self._follow_ups.on_cancel,
+            wire.HOLD: self._follow_ups.on_hold,
+            wire.RESUME: self._follow_ups.on_resume,
+            wire.OVERDUE: self._follow_ups.on_overdue,
+            wire.TAKEN: self._follow_ups.on_taken,
             wire.STATE: self.pending.on_state,
             wire.ITEM: self.pending.on_item,
             wire.VOTE: self.group_caller.on_vote,
@@ -181,7 +185,7 @@ class Agent:
             return
         self.endpoint.channel.lose(rank)
         self.pending.lost[rank] = reason
-        self.callee.lose(rank)
+        self._follow_ups.lose(rank)
         self.group_caller.lose(rank)
         for work in self.endpoint.background_work.copy():
             work.lose(rank)

@@ -75,10 +75,8 @@ class Status:
             for request, began in self._endpoint.scheduler.handlers.copy().items()
             if isinstance(request, Request)
         ]
-        awaited = self._callee.awaited.copy()
-        return rows + [
-            self.running(request, awaited[request], request.began) for request in awaited
-        ]
+        awaited = self._callee.awaited.copy().values()
+        return rows + [self.running(it.request, it.name, it.request.began) for it in awaited]
 
     def running(self, request: Request, function: object, began: float) -> Running:
         """Return the record of a handler that has been in `function` since `began`."""

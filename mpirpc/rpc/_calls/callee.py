@@ -6,22 +6,19 @@ actor's mailbox, where a group's call goes by way of `group_callee.py`. A thread
 later if the function is `async def`, returns a future under `async_execution`, or returns a
 `DeferredReply`.
 
-A caller can follow its call with CANCEL, OVERDUE or TAKEN, which the last methods of `Callee`
-receive. These come on the same ordered channel as the call. So if the call is not in `unanswered`,
-it is over, and cannot still be on its way.
-
-There is no lock. The one race that matters, between starting a request and cancelling it, is
-decided by `Request.unread`.
+There is no lock. `follow_ups.py` may drop a request at any time until its function starts, and
+`Request.unread` decides that race.
 """
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import inspect
 import marshal
 import time
 import types
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -35,6 +32,7 @@ from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc._text import log, name_of
 from mpirpc.errors import LimitError, MpirpcError, SerializationError
+from mpirpc.rpc._calls.awaited import AwaitedCall
 from mpirpc.rpc._calls.coroutines import Coroutines
 from mpirpc.rpc._calls.endpoint import Endpoint, UnmappedCheck
 from mpirpc.rpc._calls.group_callee import GroupCallee
@@ -81,7 +79,7 @@ class Callee:
         # Bound once, because the scheduler recognizes a request by the identity of this object.
         self.handle: Callable[..., None] = self._handle
         self.unanswered: dict[tuple[int, int], Request] = {}  # users' calls, by caller and call id
-        self.awaited: dict[Request, str] = {}  # running `async def` handlers, with their names
+        self.awaited: dict[tuple[int, int], AwaitedCall] = {}  # running `async def` handlers
         self.coroutines = Coroutines()
         self.groups = GroupCallee(endpoint, self.queue)
         # For the generators that RRefs hold, each of whose items is a call of its own.
@@ -141,7 +139,7 @@ class Callee:
         except BaseException as error:
             self._fail(request, error)
         finally:
-            local.handler = recording.context = request.function = None
+            local.handler = recording.context = request.function = request.target = None
             local.depth = 0
             if mailbox is not None:  # an actor's torch modes last from one method to the next
                 local.request = None
@@ -155,7 +153,7 @@ class Callee:
 
     def _run(self, request: Request, depth: int) -> None:
         try:
-            message, spans = request.unread.pop(), self._spans
+            message, spans = request.unread[0], self._spans
         except IndexError:  # the request has been cancelled
             return
         function, args, kwargs = self._endpoint.decode(message, "a call")
@@ -181,6 +179,11 @@ class Callee:
             function = self._resolve(function)
         elif request.mailbox is not None:
             function = request.mailbox.resolve(function)
+        request.target = function
+        try:
+            del request.unread[0]
+        except IndexError:  # it has been cancelled while it was being unpickled
+            return
         request.is_async = is_async = getattr(function, "_mpirpc_async", False) is True
         if request.flags & wire.REPLAY:
             function = functools.partial(replay, function)
@@ -226,9 +229,9 @@ class Callee:
                     f"{self._label}: {name} is `async def`, and an autograd context cannot follow "
                     "a coroutine. Call it outside the context, or make it a plain function."
                 )
-            self.awaited[request] = name
+            awaited = self.awaited[request.key] = AwaitedCall(self._endpoint, request, name, result)
             runner = request.mailbox or self.coroutines
-            runner.spawn(self._await(request, result), is_call=True)
+            runner.spawn(self._await(awaited), is_call=True)
         elif type(result) is not DeferredReply:
             if request.owned is None:  # an RRef may hold a generator, which stays on its owner
                 raise SerializationError(
@@ -237,20 +240,27 @@ class Callee:
                 )
             self._succeed(request, result)
 
-    async def _await(self, request: Request, coroutine: Coroutine[Any, Any, Any]) -> None:
-        request.function = name = self.awaited[request]
+    async def _await(self, awaited: AwaitedCall) -> None:
+        request = awaited.request
+        request.function = awaited.name
+        request.flags |= wire.FROM_COROUTINE
         try:
             if self._spans.tracer is None:
-                value = await coroutine
+                value = await awaited
             else:
-                with self._spans.handling(name, request.source):
-                    value = await coroutine
+                with self._spans.handling(awaited.name, request.source):
+                    value = await awaited
             value = Returned(value)
             self.answer(request, value)
         except BaseException as error:
-            self.answer(request, None, error)
+            if awaited.is_cancelled and isinstance(error, asyncio.CancelledError):
+                self.unanswered.pop(request.key, None)
+                request.anchor = request.captured = request.arguments = None
+                self._endpoint.post(request.source, wire.STATE, request.call_id, wire.DROPPED)
+            else:
+                self.answer(request, None, error)
         finally:
-            del self.awaited[request]
+            del self.awaited[request.key]
 
     def answer(self, request: Request, value: object, error: BaseException | None = None) -> None:
         """Answer a request after its function has returned: with the error if any, or the value."""
@@ -325,18 +335,20 @@ class Callee:
             self._fail(request, error)
             return
         arguments, request.anchor, request.captured = request.arguments, None, None
-        request.arguments = None
+        request.arguments, flags = None, request.flags & wire.FROM_COROUTINE
         if request.owned is not None:
             self._store(request, value, None)
         elif request.kind == wire.NOTICE:
             pass
         elif encoded[1] is None or not encoded[1].linked:
-            endpoint.send(request.source, wire.RESULT, request.call_id, *encoded)
+            endpoint.send(request.source, wire.RESULT, request.call_id, *encoded, flags)
         else:
             graph = CallGraph(endpoint.rank, arguments, encoded[1].linked)
             encoded = endpoint.codec.carrying(encoded, RRef(graph))
             label = marshal.dumps((*graph.needs,))
-            endpoint.send(request.source, wire.RESULT, request.call_id, *encoded, label=label)
+            endpoint.send(
+                request.source, wire.RESULT, request.call_id, *encoded, flags, label=label
+            )
 
     def _linking(self, request: Request) -> Linking:
         """Return what must become of the tensors in a request's result that require grad."""
@@ -419,50 +431,3 @@ class Callee:
         except (SerializationError, LimitError):
             return True
         return False
-
-    # What follows acts on a caller's messages about an earlier call, and on its loss. Like any
-    # receive callback, it runs no users' code.
-
-    def on_cancel(self, message: Message) -> None:
-        request = self.unanswered.get((message.source, message.call_id))
-        is_dropped = request is not None and self._cancel(request)
-        state = wire.DROPPED if is_dropped else wire.STARTED
-        self._endpoint.post(message.source, wire.STATE, message.call_id, state)
-
-    def _cancel(self, request: Request) -> bool:
-        """Mark a request as cancelled. Return True if it had not started, and now never will.
-
-        A dropped request stays in its queue, because it may still have to return credit in its
-        turn.
-        """
-        request.is_cancelled = True
-        try:
-            request.unread.pop()
-        except IndexError:
-            if request.stream_listener is not None:
-                request.stream_listener.on_cancel()
-            return False
-        del self.unanswered[request.key]
-        request.anchor = None
-        return True
-
-    def on_overdue(self, message: Message) -> None:
-        request = self.unanswered.get((message.source, message.call_id))
-        if request is not None:
-            request.is_abandoned = True
-        state = wire.WAITING if request is not None and request.unread else wire.STARTED
-        self._endpoint.post(message.source, wire.STATE, message.call_id, state)
-
-    def on_taken(self, message: Message) -> None:
-        request = self.unanswered.get((message.source, message.call_id))
-        if request is not None and request.stream_listener is not None:
-            request.stream_listener.on_taken(int.from_bytes(message.body, "little"))
-
-    def lose(self, rank: int) -> None:
-        """Mark the calls of a lost caller as abandoned, and close its streams."""
-        self.groups.lose(rank)
-        for request in self.unanswered.copy().values():
-            if request.source == rank:
-                request.is_abandoned = True
-                if request.stream_listener is not None:
-                    self._cancel(request)

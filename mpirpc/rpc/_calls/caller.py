@@ -7,17 +7,13 @@ Each form first pickles the call. That runs users' code, and any exception may s
 nothing has been counted or sent yet. All the rest is one critical section, so a signal's handler
 runs only before it, after it, or while it sleeps.
 
-`CreditWindow`, at the end of the file, holds a caller back when it floods a worker. Its lock guards
-the accounts. `Caller` itself has no lock, and any thread may use it.
+`Caller` has no lock, and any thread may use it.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
-import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -25,8 +21,8 @@ import torch
 
 from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
-from mpirpc._protocol.credit import Credit
 from mpirpc._protocol.wire import Message
+from mpirpc.rpc._calls.credit_window import CreditWindow
 from mpirpc.rpc._calls.endpoint import Endpoint, UnmappedCheck
 from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._grad.call_graphs import as_they_are_now
@@ -39,7 +35,6 @@ from mpirpc.rpc._handles.future import SENT, UNSET, Args, Call, Future, Kwargs
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._threads.events import Latch
-from mpirpc.rpc._threads.scheduler import Scheduler
 from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import backward_task, is_profiling
 
@@ -72,8 +67,9 @@ class Caller:
         self.latest_nested_call = 0
         # A callee has a separate queue for nested calls, so they have a separate window. They must
         # never wait for credit that fresh calls have used up.
-        self.window = CreditWindow(options.max_calls_in_flight, self._scheduler)
-        self._nested_window = CreditWindow(options.max_calls_in_flight, self._scheduler)
+        self.window = CreditWindow(options.max_calls_in_flight, endpoint)
+        self._nested_window = CreditWindow(options.max_calls_in_flight, endpoint)
+        pending.on_dropped = self.window.refund
         # The device map for each callee that has one.
         self._devices = {
             self.workers.rank_of(name): {str(here): str(there) for here, there in pairs.items()}
@@ -385,8 +381,8 @@ class Caller:
         )
 
     def on_credit(self, message: Message) -> None:
-        if not self.window.take_back(message.source, message.call_id):
-            self._nested_window.take_back(message.source, message.call_id)
+        if not self.window.take_back(message.call_id):
+            self._nested_window.take_back(message.call_id)
 
     def stop_calling(self, ranks: Iterable[int]) -> None:
         """Wake the calls that wait for credit with these ranks, and let none wait in future.
@@ -396,92 +392,3 @@ class Caller:
         for rank in ranks:
             self.window.waive(rank)
             self._nested_window.waive(rank)
-
-
-class CreditWindow:
-    """Holds a caller back while too many of its calls have yet to start on one worker.
-
-    `_protocol/credit.py` has the accounts. An asynchronous call pays as it is sent. A blocking call
-    normally pays nothing, since a thread can have only one at a time. But a thread that gives up on
-    call after call could still flood the callee. So a blocking call pays when its caller gives up
-    on it, and blocking calls wait only once such payments have used up the credit.
-
-    The methods that wait must be called from a critical section.
-    """
-
-    def __init__(self, size: int, scheduler: Scheduler) -> None:
-        self.size = size
-        self.overdrawn: set[int] = set()  # workers for which even blocking calls must wait
-        self._wait = scheduler.wait_in_critical_section
-        self._lock = threading.RLock()
-        self._accounts: defaultdict[int, Credit] = defaultdict(functools.partial(Credit, size))
-        self._gone: set[int] = set()  # workers to which calls fail at once, so that none waits
-        self._changed = Latch()  # set and replaced whenever a waiting call may be able to go
-
-    def pay(self, call: Call, may_wait: bool = True) -> int | None:
-        """Wait for credit, and pay for a call.
-
-        Return the flags to send the call with, or None if its deadline came first.
-        """
-        while True:
-            with self._lock:
-                credit, changed = self._accounts[call.to], self._changed
-                if credit.available > 0 or not may_wait:
-                    return wire.RETURN_CREDIT if credit.spend(call.id, call.size) else 0
-                if call.to in self._gone:
-                    return 0
-            if not self._wait(changed, call.deadline):
-                return None
-
-    def await_credit(self, call: Call) -> bool:
-        """Wait for credit as `pay` does, but pay nothing. Return False if the deadline came
-        first."""
-        while True:
-            with self._lock:
-                if self._accounts[call.to].available > 0 or call.to in self._gone:
-                    return True
-                changed = self._changed
-            if not self._wait(changed, call.deadline):
-                return False
-
-    def pay_late(self, call: Call) -> bool:
-        """Pay for a blocking call that nobody waits for any more.
-
-        Return True if the callee must be asked for a CREDIT.
-        """
-        with self._lock:
-            credit = self._accounts[call.to]
-            must_ask = credit.spend(call.id, call.size)
-            if credit.available <= 0 and call.to not in self._gone:
-                self.overdrawn.add(call.to)
-            return must_ask
-
-    def await_room(self, call: Call) -> bool:
-        """Wait until a blocking call may be sent. Return False if its deadline came first."""
-        while True:
-            with self._lock:
-                if call.to not in self.overdrawn:
-                    return True
-                changed = self._changed
-            if not self._wait(changed, call.deadline):
-                return False
-
-    def take_back(self, callee: int, call_id: int) -> bool:
-        """Act on a CREDIT. Return False if that call was not paid for in this window."""
-        with self._lock:
-            credit = self._accounts[callee]
-            if not credit.started(call_id):
-                return False
-            if credit.available > 0:
-                self._reopen(callee)
-            return True
-
-    def waive(self, callee: int) -> None:
-        with self._lock:
-            self._gone.add(callee)
-            self._reopen(callee)
-
-    def _reopen(self, callee: int) -> None:
-        self.overdrawn.discard(callee)
-        changed, self._changed = self._changed, Latch()
-        changed.set()

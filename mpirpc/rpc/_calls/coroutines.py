@@ -116,16 +116,17 @@ class Coroutines(BackgroundWork):
             if self._loop is None:
                 loop = new_loop()
                 self._thread = threading.Thread(
-                    target=run_until_stopped,
-                    args=(loop, lambda: self._is_stopped),
-                    name="mpirpc-async",
-                    daemon=True,
+                    target=self._run, args=(loop,), name="mpirpc-async", daemon=True
                 )
                 self._thread.start()
                 self._loop = loop
             if is_call:
                 self._calls.add(isolated)
             self._loop.call_soon_threadsafe(self._begin, isolated)
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        local.runs_shared_loop = True
+        run_until_stopped(loop, lambda: self._is_stopped)
 
     def _begin(self, isolated: IsolatedCoroutine) -> None:
         def forget(task: asyncio.Task[None]) -> None:

@@ -13,8 +13,9 @@ A call is in one of four states, which `Call.state` names:
       +------------------> SETTLED <--------------------------+
 
 `caller.py` takes a call from QUEUED to SENT, and this file makes the other transitions. An OVERDUE
-call has already timed out, and no longer accepts a result. The state exists so that the error can
-say whether the handler had started: the caller sends OVERDUE, and the callee replies with STATE.
+call has already timed out. The state exists so that the error can say whether the handler had
+started: the caller sends OVERDUE, and the callee replies with STATE. Only a coroutine's result is
+still accepted before that reply, since it may be an item that the coroutine has taken from a queue.
 Only users' calls go through it. A fetch or a service goes straight to SETTLED when its time is up.
 
 Several threads may race to settle a call, say one with its answer and one with its deadline. The
@@ -57,15 +58,24 @@ from mpirpc.errors import (
 from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import OVERDUE, SETTLED, Call, Future, PostponedWork
+from mpirpc.rpc._handles.future import (
+    OVERDUE,
+    SECONDS_FOR_REPLY,
+    SETTLED,
+    Call,
+    Future,
+    PostponedWork,
+    Reply,
+)
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
 
-_SECONDS_TO_SAY_WHY = 0.1  # how long an OVERDUE call waits for its callee's STATE
+_SECONDS_TO_SAY_WHY = SECONDS_FOR_REPLY  # how long an OVERDUE call waits for its callee's STATE
 _WHY_LATE = {
     wire.WAITING: ". The call had not started, and will still run.",
     wire.STARTED: ". The call had started.",
+    wire.WITHDRAWN: ". The call was waiting for an item of a queue, and has been cancelled.",
     None: ". The worker did not say whether the call had started.",
 }
 
@@ -83,6 +93,7 @@ class Pending:
         self._endpoint, self._scheduler = endpoint, endpoint.scheduler
         self._lifetime, self._spans = endpoint.lifetime, endpoint.spans
         self._on_timeout = on_timeout
+        self.on_dropped: Callable[[Call], object]  # `Caller` sets this, to get the credit back
         self._lock = threading.RLock()
 
     def watch_deadline(self, call_id: int, deadline: float) -> None:
@@ -96,9 +107,12 @@ class Pending:
             listener(message)
         if (call := self.calls.get(message.call_id)) is None:
             return
-        if call.state is OVERDUE:
+        is_from_coroutine = message.flags & wire.FROM_COROUTINE
+        if call.state is OVERDUE and not is_from_coroutine:
             self.time_out(call, _WHY_LATE[wire.STARTED])
         else:
+            if is_from_coroutine and (future := call.future) is not None:
+                future._is_from_coroutine = True
             if message.rrefs:  # the last may be to the call's graph
                 message.graph_end = call.inputs, call.address, call.timeout
             call.inputs = ()
@@ -109,33 +123,57 @@ class Pending:
             listener(message)
 
     def on_state(self, message: Message) -> None:
-        """Act on the callee's reply to a CANCEL or an OVERDUE."""
+        """Act on the callee's reply to a CANCEL, a HOLD or an OVERDUE."""
+        state = bytes(message.body)
+        if state == wire.DROPPED and (listener := self.listeners.pop(message.call_id, None)):
+            listener(message)
         if (call := self.calls.get(message.call_id)) is None:
             return
-        if message.body == wire.DROPPED:
-            if call.future is not None:
-                call.future._is_cancelled = True
-            self._fail(call, CancelledError, f"{name_of(call.function)} was cancelled")
-        elif call.state is OVERDUE:
-            self.time_out(call, _WHY_LATE[bytes(message.body)])
-        elif call.cancel_reply is not None:
-            call.cancel_reply.set()
+        if state == wire.DROPPED:
+            self._on_cancelled(call)
+        elif call.state is OVERDUE and state in _WHY_LATE:
+            self.time_out(call, _WHY_LATE[state])
+        elif call.replies is not None:
+            kind = wire.HOLD if state in (wire.HELD, wire.NOT_HELD) else wire.CANCEL
+            if (reply := call.replies.get(kind)) is not None:
+                reply.state = state
+                reply.set()
+
+    def _on_cancelled(self, call: Call) -> None:
+        self.on_dropped(call)
+        if (future := call.future) is not None:
+            future._is_cancelled = True
+            problem = f"{name_of(call.function)} was cancelled"
+            if not self._fail(call, CancelledError, problem):  # its deadline has come first
+                future._is_cancelled = False
 
     @atomic_or_fatal
-    def ask_to_cancel(self, call: Call) -> Latch:
-        """Send CANCEL, unless that has been done. Return a latch for the callee's reply.
+    def follow_up(self, call: Call, kind: int, will_block: bool = False) -> Reply:
+        """Send a CANCEL, a HOLD or a RESUME for a call, unless that has been done.
 
-        The latch is also set if the call is settled in any other way.
+        Return a latch for the callee's reply. Say whether this thread `will_block` until then.
         """
         with self._lock:
-            is_first = call.cancel_reply is None
-            cancel_reply = call.cancel_reply = call.cancel_reply or Latch()
+            replies = call.replies or {}
+            is_first = kind not in replies
+            if is_first:  # a new dict, since `_settle` reads the old one without the lock
+                call.replies = replies = {**replies, kind: Reply()}
+        blocks_loop = will_block and kind == wire.CANCEL and self._runs_loop_of(call)
         if call.done:
-            cancel_reply.set()
-        elif is_first:
-            self._endpoint.post(call.to, wire.CANCEL, call.id)
+            replies[kind].set()
+        # A call that is held must be let go even if it has timed out meanwhile.
+        if (is_first or blocks_loop) and (not call.done or wire.HOLD in replies):
+            self._endpoint.post(call.to, kind, call.id, wire.BLOCKS_LOOP if blocks_loop else b"")
             self._scheduler.end_nap()
-        return cancel_reply
+        return replies[kind]
+
+    def _runs_loop_of(self, call: Call) -> bool:
+        """Whether a coroutine of this call would run on the current thread."""
+        if call.to != self._endpoint.rank:
+            return False
+        if (address := call.address) is None:
+            return local.runs_shared_loop
+        return address._owned.value.mailbox is local.mailbox
 
     def wait(self, latch: Latch, deadline: float | None) -> bool:
         return self._scheduler.wait(latch, deadline)
@@ -157,8 +195,9 @@ class Pending:
                     self.deadlines.cancel(call.id)
             call.outcome, call.loans, call.address = outcome, (), None
             call.set()
-            if call.cancel_reply is not None:
-                call.cancel_reply.set()
+            if call.replies is not None:
+                for reply in call.replies.values():
+                    reply.set()
             if call.creates is not None:
                 # Its RRef keeps the call, but need not keep these.
                 call.function = call.context = None

@@ -80,7 +80,12 @@ class Request:
     stream_listener: StreamListener | None = None
     arguments: Arguments | None = None  # those that require grad, if it has no context
     captured: Captured | None = None  # if code came with it by value
-    is_cancelled = False  # its caller has sent CANCEL, which `mpirpc.cancelled()` reports
+    target: object = None  # the callable that `function` stands for, from just before its start
+    held: Message | None = None  # its message, taken out of `unread` by a HOLD
+    is_cancelled = False  # its caller has tried to cancel it, which `mpirpc.cancelled()` reports
+    has_asked = False  # its handler has called `mpirpc.cancelled()`
+    # A CANCEL, or an OVERDUE, has come for its coroutine, and the event loop has yet to act on it.
+    is_cancel_due = is_overdue_due = False
     is_abandoned = False  # its caller waits no longer
     began = 0.0  # when its function was called
 

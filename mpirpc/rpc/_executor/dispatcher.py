@@ -83,6 +83,7 @@ class Task(concurrent.futures.Future[Any]):
     tried: tuple[int, ...] = ()  # the worker of each try so far
     waiters = 0  # threads that wait for it, and are able to process its outcome
     has_callbacks = False
+    is_withdrawn = False  # it is cancelled, or another thread is just marking it so
     finisher = 0  # the id of the thread that completes it, and so runs its callbacks
     on_gpu: Sequence[torch.Tensor] = ()  # its result's GPU memory, which each reader must claim
 
@@ -102,15 +103,19 @@ class Task(concurrent.futures.Future[Any]):
 
     def cancel(self) -> bool:
         self._dispatcher.cancel(self)
-        return self.cancelled()
+        return self.is_withdrawn
 
     def result(self, timeout: float | None = None) -> Any:
         self._dispatcher.await_task(self, timeout)
         if self.on_gpu:
             streams.claim(self.on_gpu)
         try:
+            # The base class tests the exception's truth, and one with a `__len__` may be false.
+            if (error := super().exception(0)) is not None:
+                raise error
             return super().result(0)
         finally:
+            error = None
             del self  # or the exception's traceback would hold this future, in a cycle
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -344,6 +349,7 @@ class Dispatcher(BackgroundWork):
         with self._lock:
             if not self._queue.withdraw(task):
                 return
+            task.is_withdrawn = True
         task.pickled, task.finisher = None, threading.get_ident()
         try:
             concurrent.futures.Future.cancel(task)
@@ -390,7 +396,7 @@ class Dispatcher(BackgroundWork):
     def _broken_error(self, cause: BaseException | None = None) -> BrokenExecutor:
         assert self._broken is not None
         error = BrokenExecutor(f"{self._endpoint.label}: the executor is broken: {self._broken[0]}")
-        error.__cause__ = cause or self._broken[1]
+        error.__cause__ = self._broken[1] if cause is None else cause
         return error
 
     def _fail_all(self, tasks: list[Task], make_error: Callable[[], BaseException]) -> None:

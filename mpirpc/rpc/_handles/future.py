@@ -26,13 +26,16 @@ from mpirpc._memory.gpu.streams import Fence
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._memory.views import Loan
 from mpirpc._process.interrupts import came_from_handler, uninterruptible
+from mpirpc._protocol import wire
 from mpirpc._protocol.admission import Handler
+from mpirpc._protocol.credit import Batch
 from mpirpc._protocol.wire import Message
 from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError, MpirpcError
 from mpirpc.rpc._grad.constants import Detached
 from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._handles.failure import Failure, error_of
+from mpirpc.rpc._handles.task_cancellation import TaskCancellation
 from mpirpc.rpc._threads.events import Latch, Wakeup
 from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
@@ -40,8 +43,17 @@ from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
 T = TypeVar("T")
 Args = Sequence[Any] | None
 Kwargs = Mapping[str, Any] | None
+Queue = tuple[int, int | None]  # where a call waits: its worker, and the id of its actor if any
 
 UNSET = -1.0  # as a timeout, this means `Options.rpc_timeout`
+# How long a caller that gives up on a call waits to hear from the callee what has become of it.
+SECONDS_FOR_REPLY = 0.1
+
+
+class Reply(Latch):
+    """A latch for the callee's reply to a CANCEL or a HOLD. Settling the call sets it too."""
+
+    state: bytes | None = None  # the body of the STATE, if one has come
 
 
 class Completer(Protocol):
@@ -50,8 +62,8 @@ class Completer(Protocol):
     def await_future(self, call: Call, deadline: float | None = None) -> bool:
         """Wait for a call, and see that its future is completed. Return False on the deadline."""
 
-    def ask_to_cancel(self, call: Call) -> Latch:
-        """Return a latch that is set once the call is settled, or is known to have started."""
+    def follow_up(self, call: Call, kind: int, will_block: bool = False) -> Reply:
+        """Send a CANCEL, a HOLD or a RESUME for a call, unless that has been done."""
 
     def wait(self, latch: Latch, deadline: float | None) -> bool: ...
 
@@ -83,7 +95,7 @@ class Call(Latch):
 
     __slots__ = (
         "address",
-        "cancel_reply",
+        "batch",
         "completer",
         "context",
         "creates",
@@ -103,6 +115,8 @@ class Call(Latch):
         "loans",
         "on_settled",
         "outcome",
+        "queue",
+        "replies",
         "size",
         "started",
         "state",
@@ -145,7 +159,9 @@ class Call(Latch):
         self.size = 0  # the bytes of the request
         self.loans: Sequence[Loan] = ()  # the program's own memory that the request is sent from
         self.address = address  # the RRef of the actor that it is for, kept until it is settled
-        self.cancel_reply: Latch | None = None  # made when CANCEL is sent, set at the reply
+        self.queue: Queue = (to, None if address is None else address._id)
+        self.batch: Batch | None = None  # if it has paid credit, the calls with which that returns
+        self.replies: dict[int, Reply] | None = None  # by the kind of message that has followed it
         # For an executor's task, which has no future of ours. It runs as a receive callback does.
         self.on_settled: Callable[[Call], object] | None = None
 
@@ -191,6 +207,7 @@ class Future(torch.futures.Future[T]):
     __slots__ = ("_call",)  # a dict would be one more object for the collector to walk
 
     _is_cancelled = False
+    _is_from_coroutine = False  # an `async def` function has returned its result
     # For a future from `gather`, its parts until it is complete.
     _members: Sequence[Future[Any]] = ()
     # The callbacks that `asyncio.wait` has added, each with the loop on which it must run.
@@ -239,25 +256,31 @@ class Future(torch.futures.Future[T]):
         return [call for future in (self, *self._members) if (call := future._call) is not None]
 
     def cancel(self) -> bool:
-        """Ask the callee to drop the call, and wait for its reply.
+        """Ask the callee to drop the call, or to cancel its coroutine, and wait for its reply.
 
-        A handler that has started is not interrupted, but sees `mpirpc.cancelled()`.
+        A plain handler that has started is not interrupted, but sees `mpirpc.cancelled()`. The
+        calls of `rpc_all_async` are cancelled only if all of them can be.
 
         Returns:
-            Whether the call will never run. `wait` then raises `CancelledError`.
+            Whether the call is cancelled. `wait` then raises `CancelledError`. Otherwise the call's
+            result or error still comes.
         """
         members, calls = self._members, self._calls() if self.may_cancel else []
-        replies = [call.completer.ask_to_cancel(call) for call in calls]
-        for call, reply in zip(calls, replies, strict=True):
-            call.completer.wait(reply, None)  # at the latest, the call's own deadline ends this
-        if members and all(member._is_cancelled for member in members):
+        if len(members) > 1:
+            _cancel_all_or_none(calls, has_all=len(calls) == len(members))
+        elif calls:
+            calls[0].completer.follow_up(calls[0], wire.CANCEL, will_block=True)
+        for call in calls:
+            if call.replies and (reply := call.replies.get(wire.CANCEL)) is not None:
+                call.completer.wait(reply, None)  # at the latest, the call's own deadline ends this
+        if any(member._is_cancelled for member in members):
             self._is_cancelled = True
         if self._is_cancelled:
             wait_until_done([self])
         return self._is_cancelled
 
     def cancelled(self) -> bool:
-        """Return whether `cancel` dropped the call, so that it will never run."""
+        """Return whether the call has been cancelled, so that `wait` raises `CancelledError`."""
         return self._is_cancelled
 
     def exception(self) -> BaseException | None:
@@ -341,17 +364,69 @@ class Future(torch.futures.Future[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
-            loop = asyncio.get_running_loop()
+            loop, cancellation = asyncio.get_running_loop(), TaskCancellation()
             finished = asyncio.Event()
 
             self.add_done_callback(lambda _: call_soon_on(loop, finished.set))
             try:
                 yield from finished.wait().__await__()
             except asyncio.CancelledError:
-                for call in self._calls() if self.may_cancel else ():
-                    call.completer.ask_to_cancel(call)
-                raise
+                calls = self._calls() if self.may_cancel else []
+                replies = [call.completer.follow_up(call, wire.CANCEL) for call in calls]
+                if self._members or not cancellation.can_be_postponed:
+                    raise
+                # A coroutine may have returned just before the CANCEL, and so have taken an item
+                # from a queue for good. In one process that item would reach the awaiting task.
+                if replies:
+                    yield from _await_reply(replies[0]).__await__()
+                if not self._is_from_coroutine:
+                    raise
+                yield from finished.wait().__await__()
+                cancellation.postpone()
         return self.value()
+
+
+async def _await_reply(reply: Reply) -> None:
+    """Wait briefly until a cancelled call is over, or is known to go on."""
+    loop, replied = asyncio.get_running_loop(), asyncio.Event()
+    reply.sleepers += (_LoopWakeup(loop, replied),)
+    timer = loop.call_later(SECONDS_FOR_REPLY, replied.set)
+    try:
+        if not reply.done:
+            await replied.wait()
+    finally:
+        timer.cancel()
+
+
+class _LoopWakeup(Wakeup):
+    """Sets an event of asyncio when it is rung, from any thread."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+        self._loop, self._event = loop, event
+
+    def ring(self) -> None:
+        call_soon_on(self._loop, self._event.set)
+
+
+@uninterruptible
+def _cancel_all_or_none(calls: Sequence[Call], has_all: bool) -> None:
+    """Send CANCEL for these calls if it will succeed for each, and otherwise let all of them run.
+
+    Cancelling each by itself would drop some calls and not others, and the list of results could
+    then never come. So the callees first hold back the calls that have not started.
+    """
+    kind = wire.RESUME
+    try:
+        if has_all and not any(wire.RESUME in (call.replies or ()) for call in calls):
+            replies = [call.completer.follow_up(call, wire.HOLD) for call in calls]
+            if all(
+                call.completer.wait(reply, None) and reply.state == wire.HELD
+                for call, reply in zip(calls, replies, strict=True)
+            ):
+                kind = wire.CANCEL
+    finally:
+        for call in calls:
+            call.completer.follow_up(call, kind, will_block=True)
 
 
 def call_soon_on(
@@ -437,7 +512,7 @@ def gather(
     """Return a future for the list of these futures' values. It is complete once all of them are.
 
     If any fails, it gets the error of the future that `blame()` returns, or else of the first in
-    the list that failed.
+    the list that failed. If any is cancelled, so is this.
     """
     result: Future[list[T]] = Future()
     result._members = futures
@@ -447,7 +522,8 @@ def gather(
         errors = [(future, error_of(future)) for future in futures]
         failed = next((future for future, error in errors if error is not None), None)
         failed = failed and (blame() or failed)
-        result._is_cancelled = bool(futures) and all(it._is_cancelled for it in futures)
+        if (cancelled := next((it for it in futures if it._is_cancelled), None)) is not None:
+            failed, result._is_cancelled = cancelled, True
         result._members = ()
         if failed is None:
             if uses_gpu():  # reading each part lets the reader's streams use its tensors

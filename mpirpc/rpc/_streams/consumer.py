@@ -88,6 +88,10 @@ class _StreamReceiver(BackgroundWork):
         return True
 
     def on_message(self, message: Message | Failure) -> None:
+        if self.is_closed:
+            if type(message) is Message and message.kind == wire.STATE:
+                self._pending.on_dropped(self.call)
+            return
         self.queue.append(message)
         if (wake := self.wake) is not None:
             wake()
@@ -108,7 +112,10 @@ class _StreamReceiver(BackgroundWork):
 
     @atomic_or_fatal
     def _cancel_call(self) -> None:
-        if self._pending.listeners.pop(self.call.id, None) is not None:
+        # The listener stays until the callee has answered, or has dropped the call.
+        if self.call.to in self._pending.lost:
+            self._pending.listeners.pop(self.call.id, None)
+        elif self.call.id in self._pending.listeners:
             self._endpoint.post(self.call.to, wire.CANCEL, self.call.id)
         if self._endpoint.spans.tracer is not None:
             self._endpoint.spans.settled(self.call, None)

@@ -39,6 +39,7 @@ class _RequestState(threading.local):
     handler: Handler | None = None  # the request that this thread runs, if that holds a slot
     request: Any = None  # the same if it holds no slot, as on an actor's thread or in a coroutine
     mailbox: object = None  # on an actor's thread, that actor's mailbox
+    runs_shared_loop = False  # this thread runs the `async def` handlers that belong to no actor
     depth = 0  # the nesting depth of calls made here; 0 outside handlers and callbacks
 
 

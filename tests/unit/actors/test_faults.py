@@ -130,6 +130,23 @@ def test_a_future_is_cancelled_or_gives_its_value():
         agents.shut_down(both)
 
 
+def test_an_interrupted_cancel_of_several_calls_leaves_none_held():
+    with agents.running(num_worker_threads=1) as (_, both):
+
+        def scenario(run):
+            name = token()
+            busy = mpirpc.rpc_async(1, hold, (name,))
+            future = mpirpc.rpc_all_async(signal, ((name,),), workers=[1, 1])
+            run(future.cancel)
+            signal(name)
+            assert len([*mpirpc.as_completed([busy, future], timeout=5)]) == 2
+            assert future.cancelled() == (future.exception() is not None)
+            assert future.cancelled() != event((name,)).is_set()
+
+        everywhere(scenario, FUTURES)
+        agents.shut_down(both)
+
+
 @pytest.mark.parametrize(
     "use",
     [
