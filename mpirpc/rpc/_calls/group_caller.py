@@ -26,6 +26,7 @@ from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError
 from mpirpc.rpc._calls.caller import Caller, SharedEncodings
 from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc._grad.call_graphs import as_they_are_now
 from mpirpc.rpc._handles.future import Args, Call, Kwargs
 from mpirpc.rpc._handles.rref import Address
 from mpirpc.rpc._serialization.codec import Encoded
@@ -85,8 +86,10 @@ class GroupCaller:
         copy, shared = borrowed is None, {} if borrowed is None else borrowed
         calls = [self._caller.new_call(it._owner, function, timeout, it) for it in addresses]
         encodings = [self._caller.encode(call, args, kwargs, copy, shared) for call in calls]
-        if closes:
-            for call in calls:
+        for call in calls:
+            if call.inputs:
+                call.inputs = () if creates else as_they_are_now(call.inputs)
+            if closes:
                 call.flags |= wire.CLOSES
         made = self._send(history if len(calls) > 1 else None, calls, encodings, creates)
         if isinstance(made, Call):

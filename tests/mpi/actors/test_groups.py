@@ -188,3 +188,13 @@ def test_a_failed_constructor_leaves_no_member(rpc):
         with pytest.raises(ZeroDivisionError):
             ActorGroup(rpc.workers(), lambda: 1 / me())
         eventually(lambda: not any(it["actors"] for it in rpc.rpc_all(stats)))
+
+
+def test_a_gradient_reaches_an_argument_as_it_was_when_the_call_was_made(rpc):
+    group, x = ActorGroup([me(), peer()], Trainer), torch.tensor(1.0, requires_grad=True)
+    with held_on(me()) as name:
+        group[0].rpc_async().run(hold, name)
+        future = group.rpc_async().run(torch.mul, doubled := x * 2, 3)
+        doubled.mul_(10)
+    sum(future.wait()).backward()
+    assert x.grad == 2 * 2 * 3
