@@ -211,6 +211,8 @@ def _sleep(seconds: float) -> None:
 
 def latch_to_wait_for(tensors: Sequence[torch.Tensor], step: Step | None) -> Latch | None:
     """Under `update_lock`: return None if the update may go ahead."""
+    if not _holds:
+        return None
     return next((hold._latch[0] for hold in _live_holds() if hold.stops(tensors, step)), None)
 
 

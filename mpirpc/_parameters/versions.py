@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import increment_version
-from torch.nn import Parameter
+from torch.nn import Parameter, functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mpirpc._state.in_use import Target
@@ -59,6 +59,7 @@ _ON_THE_LEAF = frozenset(
 _IN_PLACE_OPERATORS = frozenset(
     ["__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"]
 )
+_LOOKUPS = (functional.embedding, functional.embedding_bag)  # with `max_norm` they write the table
 _VIEW_ATTRIBUTES = frozenset(("data", "T", "mT", "H", "mH", "real", "imag"))
 
 
@@ -101,6 +102,11 @@ class VersionedParameter(Parameter):
         if _finds_node(func, args):
             with _node_lock:
                 return Parameter.__torch_function__(func, types, args, kwargs)
+        if kwargs.get("max_norm") is not None and func in _LOOKUPS:
+            ids, weight = args[:2]
+            if type(weight) is VersionedParameter and weight in _latest:
+                _renormalize(weight, ids, kwargs["max_norm"], kwargs.get("norm_type", 2.0))
+                kwargs = {**kwargs, "max_norm": None}
         if _uses_data(func):
             if targets := _targets(func, args, kwargs):  # a write to an old version would be lost
                 with writing(targets):
@@ -132,7 +138,8 @@ def _uses_data(func: Any) -> bool:
 def _targets(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """Return the versioned parameters that an operation writes."""
     name, written = getattr(func, "__name__", ""), kwargs.get("out")
-    if name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+    is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    if is_in_place or kwargs.get("inplace"):
         written = args[0] if args else kwargs.get("tensor")  # as torch.nn.init passes it
     candidates = written if type(written) in (tuple, list) else [written]
     return [each for each in candidates or () if type(each) is VersionedParameter]
@@ -160,6 +167,24 @@ def _version_of(parameter: torch.Tensor) -> torch.Tensor | None:
             return _latest.get(parameter)
         pins = _pins[context] = {**dict(_latest.items()), **_pins.get(context, {})}
         return pins[parameter]
+
+
+def _renormalize(weight: torch.Tensor, ids: torch.Tensor, max_norm: float, norm: float) -> None:
+    """Do the write of a lookup with `max_norm`, to the latest version and to this context's own.
+
+    torch would write only the version that the lookup is given, which other contexts may share.
+    """
+    ids = ids.values() if ids.is_nested else ids
+    with update_lock:
+        own, context = _version_of(weight), current_context()
+        assert own is not None
+        is_latest = own.data_ptr() == _latest[weight].data_ptr()
+        with writing([weight]):
+            torch.embedding_renorm_(weight.detach(), ids, max_norm, norm)
+        if context is not None and context in _pins:
+            if not is_latest:
+                own = torch.embedding_renorm_(own.clone(), ids, max_norm, norm)
+            _pins[context][weight] = _latest[weight] if is_latest else own
 
 
 def _renew(parameter: torch.Tensor) -> None:
@@ -193,17 +218,19 @@ def keep_versions(parameters: Iterable[torch.Tensor]) -> None:
 def writing(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
     """The block may write these parameters in place. This thread's context then sees the result."""
     with update_lock:
-        versioned = [p for p in parameters if type(p) is VersionedParameter and p in _latest]
+        latest = [(p, _latest.get(p)) for p in parameters if type(p) is VersionedParameter]
+        versioned = [parameter for parameter, version in latest if version is not None]
         outer, _thread.is_writing = _thread.is_writing, True
         try:
             if versioned:
                 _unpin(versioned)
             yield
         finally:
-            for parameter in versioned:
-                if _latest[parameter].data_ptr() == parameter.data_ptr():
-                    increment_version(_latest[parameter])  # graphs that saved it must now fail
-                _renew(parameter)
+            for parameter, version in latest:
+                if version is not None:
+                    if version.data_ptr() == parameter.data_ptr():
+                        increment_version(version)  # graphs that saved it must now fail
+                    _renew(parameter)
             _thread.is_writing = outer
 
 

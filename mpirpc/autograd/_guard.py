@@ -15,7 +15,8 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Iterable
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,11 +29,22 @@ grad_lock = threading.RLock()  # held whenever a `.grad` holds a gradient of a c
 
 _PATIENCE_SECONDS = 1.0  # how long an optimizer's step waits for a local pass
 
+_guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+
+
+def guarded() -> set[int]:
+    """Return the ids of this rank's parameters that a DistributedOptimizer has."""
+    with grad_lock:
+        return set().union(*(guard.ids for guard in _guards))
+
 
 class Guard:
     """Watches these parameters for local backward passes, for as long as this object lives."""
 
-    def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self.ids = set(map(id, parameters))
+        with grad_lock:
+            _guards.add(self)
         self._passes = passes = LocalPasses()
         # A tensor holds its node only weakly, and the hooks would go with the node.
         self._nodes = []

@@ -97,7 +97,7 @@ class _Leaf:
             held = backward_pass.context.gradients
             if not self.is_watched:
                 if gradient is not None:
-                    held[tensor] = _accumulate(tensor, held.get(tensor), gradient, is_unshared)
+                    held[tensor] = accumulate(tensor, held.get(tensor), gradient, is_unshared)
                 return (None,)
             if id(tensor) not in backward_pass.leaves.pinned:
                 grad_lock.acquire()  # until `swap_out`
@@ -116,7 +116,7 @@ class _Leaf:
         self._node = None
 
 
-def _accumulate(
+def accumulate(
     leaf: torch.Tensor, held: torch.Tensor | None, gradient: torch.Tensor, is_unshared: bool
 ) -> torch.Tensor:
     """Return the context's new gradient for a leaf, given the one that it `held`.
@@ -155,6 +155,7 @@ class Leaves:
         self.nodes: list[Any] = []  # those that marking has found, until `borrow` takes them on
         self.swapped: _Leaf | None = None  # the leaf whose gradient is swapped in just now
         self.pinned: dict[int, torch.Tensor] = {}  # by id
+        self.stand_ins: list[torch.Tensor] = []  # see `_stand_ins.py`
         # By id, the inputs of activation checkpoints. They are leaves of the recomputed graph, and
         # the checkpoint reads their `.grad` itself.
         self._inputs: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
@@ -197,6 +198,8 @@ class Leaves:
                     _borrowed[id(tensor)] = leaf
                 leaf.passes += 1
                 self._leaves.append(leaf)
+                if hasattr(type(tensor), "__remote_parameter__"):
+                    self.stand_ins.append(tensor)
                 if id(tensor) in self.pinned and tensor.grad is None:
                     tensor.grad = self._context.gradients.get(tensor)
 

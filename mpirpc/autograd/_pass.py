@@ -30,7 +30,7 @@ from torch.overrides import has_torch_function
 from mpirpc._memory.gpu import streams
 from mpirpc._memory.gpu.streams import Fence
 from mpirpc._process.interrupts import interruptible
-from mpirpc.autograd import _torch_private
+from mpirpc.autograd import _stand_ins, _torch_private
 from mpirpc.autograd._leaves import Leaves
 from mpirpc.errors import DeadlineError, MpirpcError
 from mpirpc.rpc.internal import (
@@ -87,7 +87,7 @@ class Pass:
         self._sends: dict[int, _MarkedSend] = {}
         self._aborted: str | None = None  # the reason, once it has been
         self._timeout = 0.0
-        context.passes[self.id] = self
+        context.passes[self.id], context.has_run_backward = self, True
 
     @property
     def has_sends(self) -> bool:
@@ -175,6 +175,8 @@ class Pass:
         finally:
             running.backward_pass, recording.context = outer
             self.forget()
+        if self.leaves.stand_ins and running.backward_pass is None:  # or the outer pass will
+            _stand_ins.hand_over(self.runtime, self.context, self.leaves.stand_ins)
 
     def _gpu(self) -> int | None:
         """Return a GPU that this pass uses, or None.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -79,3 +80,14 @@ def fewest_holders() -> tuple[int, int] | None:
         node.register_prehook(lambda gradients: found.append(holders(gradients)))
         root.backward()
     return found[0]
+
+
+def wrap_clipping(wrap: Callable[[Any], Any]) -> None:
+    """Wrap torch's functions that clip gradients, each of which takes the parameters first.
+
+    A program may have imported `clip_grad_norm_` by name, so the function that it calls is wrapped.
+    """
+    inner: Any = torch.nn.utils.clip_grad
+    inner._clip_grads_with_norm_ = wrap(inner._clip_grads_with_norm_)
+    for name in ("clip_grad_value_", "clip_grads_with_norm_"):
+        setattr(torch.nn.utils, name, wrap(getattr(torch.nn.utils, name)))

@@ -1,4 +1,8 @@
-"""GradScaler: torch's loss scaling, for gradients that lie in a context on many workers."""
+"""GradScaler: torch's loss scaling, for gradients that lie on many workers.
+
+torch's own GradScaler leaves the work of its `step` to a DistributedOptimizer. But its `unscale_`
+looks for tensors in `param_groups`, and finds RRefs. So that method is wrapped here.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,26 @@ import torch
 
 from mpirpc._public import exported_by
 from mpirpc.autograd.internal import current_context
-from mpirpc.errors import MpirpcError
 from mpirpc.optim import _torch_private
 from mpirpc.optim._optimizer import DistributedOptimizer, unscale_gradients
+
+_unscale_locally = torch.amp.GradScaler.unscale_
+
+
+@functools.wraps(_unscale_locally)
+def _unscale(
+    self: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, context_id: int | None = None
+) -> None:
+    if not (self.is_enabled() and isinstance(optimizer, DistributedOptimizer)):
+        _unscale_locally(self, optimizer)
+        return
+    if context_id is None and (context := current_context()) is not None:
+        context_id = context.id
+    unscale = functools.partial(unscale_gradients, optimizer, context_id)
+    _torch_private.unscale_once(self, optimizer, unscale, context_id)
+
+
+torch.amp.GradScaler.unscale_ = _unscale  # type: ignore[method-assign]
 
 
 @exported_by("mpirpc.optim")
@@ -32,32 +53,22 @@ class GradScaler(torch.amp.GradScaler):
 
         Args:
             optimizer: A DistributedOptimizer or a local one.
-            context_id: The context that holds the gradients. By default this thread's.
+            context_id: The context that holds the gradients. By default this thread's, and
+                outside any context they are in `.grad`.
 
         Raises:
-            MpirpcError: There is no such context.
+            MpirpcError: There is no such context, or the gradients are elsewhere.
             RuntimeError: This or `step` has had that optimizer since the last `update`.
             ValueError: A gradient is in float16.
         """
-        if not (self.is_enabled() and isinstance(optimizer, DistributedOptimizer)):
-            super().unscale_(optimizer)
-            return
-        if context_id is None:
-            if (context := current_context()) is None:
-                raise MpirpcError(
-                    "unscale_ needs the autograd context that holds the gradients: call it inside "
-                    "the `with` block, or as unscale_(optimizer, context_id)"
-                )
-            context_id = context.id
-        unscale = functools.partial(unscale_gradients, optimizer, context_id)
-        _torch_private.unscale_once(self, optimizer, unscale)
+        _unscale(self, optimizer, context_id)
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
         """Unscale if that is still to be done, and step on every owner, or after an overflow none.
 
         Args:
             optimizer: A DistributedOptimizer or a local one.
-            *args: For its `step`: the context's id, if it is a DistributedOptimizer.
+            *args: For its `step`: the id of the context that holds the gradients, if any.
             **kwargs: For its `step`.
 
         Returns:

@@ -10,6 +10,7 @@ from torch.amp.grad_scaler import GradScaler, OptState
 
 # Multiplies the gradients by its argument, and says whether any of them is not finite.
 Unscale = Callable[[float], bool]
+_NOWHERE = -1  # no context has this id
 
 
 def _record(scaler: GradScaler, optimizer: object, action: str) -> dict[str, Any]:
@@ -20,7 +21,9 @@ def _record(scaler: GradScaler, optimizer: object, action: str) -> dict[str, Any
     return record
 
 
-def unscale_once(scaler: GradScaler, optimizer: object, unscale: Unscale) -> None:
+def unscale_once(
+    scaler: GradScaler, optimizer: object, unscale: Unscale, context_id: int | None = None
+) -> None:
     record = _record(scaler, optimizer, "unscale_")
     if record["stage"] is OptState.UNSCALED:
         raise RuntimeError(
@@ -29,13 +32,21 @@ def unscale_once(scaler: GradScaler, optimizer: object, unscale: Unscale) -> Non
     factor = torch.tensor(1 / scaler.get_scale(), dtype=torch.float32, device="cpu")  # as torch's
     found = torch.tensor(float(unscale(factor.item())), dtype=torch.float32, device="cpu")
     record.update(found_inf_per_device={found.device: found}, stage=OptState.UNSCALED)
+    record["mpirpc_context"] = context_id
 
 
-def has_overflowed(scaler: GradScaler, optimizer: object, unscale: Unscale) -> bool:
+def has_overflowed(
+    scaler: GradScaler, optimizer: object, unscale: Unscale, context_id: int | None = None
+) -> bool:
     """Return whether a gradient is not finite. Unscale first, if that is still to be done."""
     record = _record(scaler, optimizer, "step")
     if record["stage"] is OptState.READY:
-        unscale_once(scaler, optimizer, unscale)
+        unscale_once(scaler, optimizer, unscale, context_id)
+    elif record.get("mpirpc_context", _NOWHERE) != context_id:
+        raise RuntimeError(
+            "unscale_() has had other gradients than this step would use. Give both the same "
+            "context id, or call both outside any context."
+        )
     return any(record["found_inf_per_device"].values())
 
 

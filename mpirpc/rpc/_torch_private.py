@@ -16,6 +16,7 @@ AnyFuture = torch._C.Future
 backward_task = torch._C._current_graph_task_id  # the id of this thread's backward pass, or -1
 
 InferenceGuard: Any = torch._C._InferenceMode
+without_subclasses = torch._C.DisableTorchFunctionSubclass  # no `__torch_function__` runs in it
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 count_function_modes = torch._C._len_torch_function_stack
 

@@ -39,6 +39,7 @@ __all__ = [
     "Latch",
     "Method",
     "Origin",
+    "RRef",
     "Runtime",
     "Unmapped",
     "Worker",
@@ -90,6 +91,11 @@ class Runtime:
     @property
     def is_running(self) -> bool:
         return not self._agent.lifetime.is_over
+
+    @property
+    def calls_outside_contexts(self) -> int:
+        """A count that rises whenever this rank makes a call outside any autograd context."""
+        return self._agent.caller.calls_outside_contexts
 
     def at_shutdown(self, close: Callable[[], object]) -> Callable[[], None]:
         """Have `close` called when RPC ends. Return a function that cancels this."""

@@ -60,6 +60,7 @@ class Caller:
         self.lifetime, self.on_broken = endpoint.lifetime, endpoint.on_broken
         self.wait: Callable[[Latch, float | None], bool] = endpoint.scheduler.wait
         self.rpc_timeout = options.rpc_timeout
+        self.calls_outside_contexts = 0  # only such calls can take a backward pass to a `.grad`
         self.on_unmapped: UnmappedCheck | None = None  # for the tensors of calls
         self._endpoint, self._pending, self._scheduler = endpoint, pending, endpoint.scheduler
         self._call_ids = itertools.count(1)
@@ -281,6 +282,10 @@ class Caller:
         linking: Linking = None
         if context is not None and not context.ended:
             call.context = linking = context
+            if context.deferred:
+                context.run_deferred()
+        else:
+            self.calls_outside_contexts += 1
         call.depth = local.depth
         if call.depth:
             request: Any = local.handler or local.request

@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
 
 import torch
 
@@ -21,6 +22,7 @@ from mpirpc.errors import MpirpcError
 from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.nodes import BackwardPass, Upstream, origins_behind, sent
 from mpirpc.rpc._threads.events import Latch
+from mpirpc.rpc._torch_private import without_subclasses
 
 _RANK_SHIFT = 48  # a context's id is the rank that began it, shifted by this, plus a serial number
 
@@ -43,6 +45,10 @@ class Context:
         self.opened_on: int | None = None  # the thread of its `with` block; None on other ranks
         self.called: set[int] = set()  # the ranks that this one has called in it
         self.gradients: dict[torch.Tensor, torch.Tensor] = {}  # by leaf
+        self.stepped: set[int] = set()  # the ids of the leaves that an optimizer has dealt with
+        self.has_run_backward = False  # as far as this rank knows
+        # What must run before this rank's next call in the context, but need not if there is none.
+        self.deferred: dict[Hashable, Callable[[], object]] = {}
         self.passes: dict[Hashable, BackwardPass] = {}
         # By id, the passes that have failed elsewhere, and why.
         self.stopped: dict[Hashable, str] = {}
@@ -55,6 +61,11 @@ class Context:
         """Return the delivery for a label. The message or its waiter makes it, whichever is
         first."""
         return self.deliveries.get(label) or self.deliveries.setdefault(label, Delivery())
+
+    def run_deferred(self) -> None:
+        deferred, self.deferred = self.deferred, {}
+        for function in deferred.values():
+            function()
 
     def record_send(self, tensor: torch.Tensor) -> tuple[int, int, Upstream | None]:
         """Give a tensor that is being sent a Send node, to which its gradient will come back.
@@ -102,10 +113,16 @@ class Contexts:
         self.live: dict[int, Context] = {}
         self.sends: dict[int, torch.Tensor] = {}  # by send id, the output of each Send node
         self.send_ids = itertools.count()
+        self.latest_id: int | None = None  # of the contexts that this rank has begun
+        # The leaves whose gradients ended unused with a context, the latest to have any. Each is
+        # known by its id, and by a weak reference to its storage, in case the id is used again. One
+        # to the tensor itself would make `torch.utils.swap_tensors` refuse it.
+        self.unstepped: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._ids = itertools.count(rank << _RANK_SHIFT)
 
     def new_id(self) -> int:
-        return next(self._ids)
+        self.latest_id = context_id = next(self._ids)
+        return context_id
 
     def join(self, context_id: int) -> Context:
         """Return the context with this id, making it if it is new on this rank."""
@@ -129,7 +146,18 @@ class Contexts:
         context = self.live.pop(context_id, None)
         if context is not None:
             context.ended = True
+            if not context.stepped.issuperset(map(id, leaves := [*context.gradients])):
+                self.unstepped = {
+                    id(leaf): weakref.ref(storage)
+                    for leaf in leaves
+                    if id(leaf) not in context.stepped and (storage := _storage(leaf)) is not None
+                }
         return context
+
+    def ended_unstepped(self, leaf: torch.Tensor) -> bool:
+        """Whether a leaf is among the `unstepped`. It then leaves them."""
+        storage = self.unstepped.pop(id(leaf), None)
+        return storage is not None and storage() is _storage(leaf)
 
     def clear(self, context: Context) -> None:
         """Free an ended context's graphs, which can run users' finalizers."""
@@ -139,7 +167,17 @@ class Contexts:
             backward_pass.abort("its autograd context has ended")
         context.gradients = {}
         context.deliveries.clear()
+        context.deferred.clear()
 
     def begun_by(self, rank: int) -> list[int]:
         """Return the ids of the live contexts whose `with` blocks are on that rank."""
         return [context_id for context_id in list(self.live) if context_id >> _RANK_SHIFT == rank]
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """Return a tensor's storage, if it has one. This runs none of a subclass's code."""
+    with without_subclasses():
+        try:
+            return torch.Tensor.untyped_storage(tensor)
+        except RuntimeError:
+            return None

@@ -284,3 +284,49 @@ def test_a_local_backward_pass_never_leaks_into_a_step(rpc, concurrent):
         finally:
             stop.set()
     assert (weight.item(), weight.grad.item()) == (60, 100 * local.result())
+
+
+def tied_table(kind):
+    model = seeded(nn.Sequential(kind(5, 4, max_norm=0.5), nn.Linear(4, 5)), 0)
+    model[1].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+@driver
+def test_a_lookup_with_max_norm_writes_no_other_contexts_weights(kind):
+    local, local_optimizer, module, optimizer = served(lambda: tied_table(kind), lr=0.1)
+    ids = [torch.tensor([rows]) for rows in ([0, 1], [1, 2], [3, 4])]
+    with Trainer() as slow, Trainer() as quick:
+        losses, copies = [], []
+        for trainer, rows in zip((slow, quick), ids, strict=False):
+            losses.append(trainer(lambda rows: module(rows).square().sum(), rows))
+            copies.append(copy.deepcopy(local))
+            copies[-1](rows).square().sum().backward()
+            local(rows)
+        for trainer, loss, own in zip((quick, slow), losses[::-1], copies[::-1], strict=True):
+            trainer.backward(loss)
+            if trainer is slow:  # its own version is an old one by now
+                torch.testing.assert_close(slow(module, ids[2]), own(ids[2]))
+                local(ids[2])
+            trainer(optimizer.step, trainer.context)
+            apply_gradients(own, local, local_optimizer)
+            assert_same_state(module, local)
+
+
+class ThroughData(optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data -= parameter.grad
+
+
+@pytest.mark.parametrize(("kind", "settings"), [(optim.Adam, {"fused": True}), (ThroughData, {})])
+@driver
+def test_without_the_option_any_optimizers_step_spoils_anothers_graph_loudly(kind, settings):
+    module = RemoteModule("worker1/cpu", two_layers)
+    optimizer = DistributedOptimizer(kind, module.remote_parameters(), **settings)
+    with Trainer() as slow:
+        loss = slow(loss_of, module)
+        step(module, optimizer)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            slow.backward(loss)

@@ -121,7 +121,7 @@ def test_a_group_that_one_owner_refuses_is_added_on_none():
     with pytest.raises(ValueError, match="more than one parameter group"):
         optimizer.add_param_group({"params": rrefs(model[0], model[2], model[3])})
     with pytest.raises(TypeError, match="takes RRefs"):
-        optimizer.add_param_group({"params": model[1].parameters()})
+        optimizer.add_param_group({"params": [model[1]]})
     assert_train_alike(local, (model, optimizer))
     local[1].add_param_group({"params": local_model[2:].parameters()})
     optimizer.add_param_group({"params": rrefs(*model[2:])})
@@ -310,8 +310,12 @@ class Failing(optim.SGD):
 @driver
 def test_errors_name_the_cause():
     _, spread = pair()
-    with pytest.raises(TypeError, match="takes RRefs to parameters, not Parameter"):
-        DistributedOptimizer(optim.SGD, spread.parameters())
+    with pytest.raises(TypeError, match="takes RRefs to parameters, or parameters, not list"):
+        DistributedOptimizer(optim.SGD, [rrefs(layer) for layer in spread])
+    with pytest.raises(TypeError, match="an RRef is to Linear"):
+        DistributedOptimizer(optim.SGD, [spread[0].get_module_rref()])
+    with pytest.raises(TypeError, match="For a closure"):
+        DistributedOptimizer(optim.SGD, rrefs(*spread)).step(lambda: 0)
     with pytest.raises(ValueError, match="empty parameter list"):
         DistributedOptimizer(optim.SGD, [])
     with pytest.raises(TypeError, match="takes a class"):

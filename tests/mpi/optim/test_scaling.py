@@ -1,5 +1,7 @@
 """Loss scaling. torch's GradScaler on the same model in one process gives the answers."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn, optim
@@ -38,11 +40,11 @@ def loss_of(model, step):
 
 
 @pytest.mark.filterwarnings("ignore:GradScaler is going to stop passing itself")
-@pytest.mark.parametrize(
-    ("kind", "clips"), [(GradScaler, False), (GradScaler, True), (torch.amp.GradScaler, False)]
-)
+@pytest.mark.parametrize("kind", [GradScaler, torch.amp.GradScaler])
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("has_context", [False, True])
 @driver
-def test_an_overflow_on_one_owner_skips_the_step_on_all(kind, clips):
+def test_an_overflow_on_one_owner_skips_the_step_on_all(kind, clips, has_context):
     local, spread = pair(Overflowing)
     local_optimizer = optim.SGD(local.parameters(), lr=0.1, momentum=0.9)
     optimizer = DistributedOptimizer(optim.SGD, rrefs(*spread), lr=0.1, momentum=0.9)
@@ -56,8 +58,13 @@ def test_an_overflow_on_one_owner_skips_the_step_on_all(kind, clips):
             nn.utils.clip_grad_norm_(local.parameters(), 0.1)
         local_scaler.step(local_optimizer)
         local_scaler.update()
-        with dist_autograd.context() as context:
-            dist_autograd.backward(context, [scaler.scale(loss_of(spread, step))])
+        optimizer.zero_grad()
+        with dist_autograd.context() if has_context else contextlib.nullcontext() as context:
+            loss = scaler.scale(loss_of(spread, step))
+            if has_context:
+                dist_autograd.backward(context, [loss])
+            else:
+                loss.backward()
             if clips:
                 scaler.unscale_(optimizer)
                 optimizer.clip_grad_norm_(context, 0.1)
@@ -96,9 +103,16 @@ def test_misuse_names_the_cause():
         dist_autograd.backward(context, [scaler.scale(module(INPUT.half()).float().mean())])
         with pytest.raises(ValueError, match="unscale FP16 gradients"):
             scaler.step(optimizer, context)
-    with pytest.raises(RuntimeError, match=r"unscale_\(optimizer, context_id\)"):
-        scaler.unscale_(optimizer)
     with dist_autograd.context() as context:
+        dist_autograd.backward(context, [scaler.scale(module(INPUT.half()).float().mean())])
+    with pytest.raises(RuntimeError, match="went to an autograd context"):
+        scaler.unscale_(optimizer)
+    other = GradScaler()
+    other.scale(torch.ones(()))
+    other.unscale_(optimizer)
+    with dist_autograd.context() as context:
+        with pytest.raises(RuntimeError, match="same context id"):
+            other.step(optimizer, context)
         scaler.unscale_(optimizer, context)
         with pytest.raises(RuntimeError, match="already been called"):
             scaler.unscale_(optimizer)

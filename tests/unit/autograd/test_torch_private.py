@@ -113,3 +113,17 @@ def test_a_gradient_that_something_else_holds_is_told_from_one_that_is_free():
     assert is_free(torch.mul)
     assert not is_free(torch.add)  # both leaves get one tensor
     assert not is_free(kept_by_a_hook)
+
+
+def test_each_of_torchs_ways_to_clip_goes_through_the_wrapper(monkeypatch):
+    utils, seen = torch.nn.utils, []
+    for name in ("clip_grad_value_", "clip_grads_with_norm_"):
+        monkeypatch.setattr(utils, name, getattr(utils, name))
+    inner = utils.clip_grad._clip_grads_with_norm_
+    monkeypatch.setattr(utils.clip_grad, "_clip_grads_with_norm_", inner)
+    clip_grad_norm_, weight = utils.clip_grad_norm_, torch.ones(1)
+    _torch_private.wrap_clipping(lambda _: lambda parameters, *args: seen.extend(parameters))
+    clip_grad_norm_([weight], 1.0)
+    utils.clip_grad_value_([weight], 1.0)
+    utils.clip_grads_with_norm_([weight], 1.0, weight)
+    assert len(seen) == 3

@@ -158,3 +158,14 @@ def test_a_modules_state_is_in_its_tables():
     module = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
     tables = [vars(it)[name] for it in module.modules() for name in _torch_private.MODULE_TABLES]
     assert sum(map(len, tables)) == len(module.state_dict()) + 1
+
+
+def test_no_subclass_sees_what_runs_without_subclasses():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *args, **kwargs):
+            raise AssertionError
+
+    tensor = torch.ones(2).as_subclass(Refusing)
+    with _torch_private.without_subclasses():
+        assert tensor.untyped_storage().nbytes() == 8
