@@ -302,7 +302,7 @@ class Callee:
         owned = rref._owned
         assert owned is not None
         if owned.failure is None:
-            if owned.is_constant:
+            if owned.is_constant or (rref._is_constant and rref._may_have_graph()):
                 request.flags |= wire.CONSTANT
             if uses_gpu():
                 owned.admit()

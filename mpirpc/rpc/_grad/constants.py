@@ -4,6 +4,9 @@ A handler runs in its own grad mode, whatever its caller's is, so its result may
 the result is sent, the graph is cut off as it is pickled. If it stays on its rank, as the value of
 an RRef does, `Detached` cuts it off. A leaf, such as a parameter, is the program's own tensor and
 stays as it is on its owner.
+
+An RRef in such a result is marked, and whatever is later fetched through it is a constant too. The
+mark is on that handle and on its copies, not on the value, which its maker may go on to train with.
 """
 
 from __future__ import annotations
@@ -13,13 +16,16 @@ import dataclasses
 import enum
 import gc
 import types
+from collections import defaultdict
 from typing import Any
 
 import torch
 
+from mpirpc.errors import MpirpcError
+
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType)
-_DEEPEST = 100  # levels of containers that are searched
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer)
 
 
 class Contextless(enum.Enum):
@@ -34,68 +40,110 @@ class Contextless(enum.Enum):
     STRANDED = enum.auto()  # a backward pass that reaches a computed one raises
 
 
+def stays_trainable(value: object) -> bool:
+    """Whether an RRef to this value is the same in any grad mode, as one to a parameter is."""
+    if isinstance(value, torch.Tensor):
+        return value.grad_fn is None
+    return isinstance(value, _TRAINED) or _is_ours(value)
+
+
+def _is_ours(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] == "mpirpc"
+
+
 class Detached:
     """Detaches the computed tensors in a value, without changing the original.
 
-    `value` is the result. Lists, tuples, dicts, dataclasses and namespaces on the way to such a
-    tensor are copied. An object of any other kind may be shared, so it is never copied, and
-    `has_hidden` says whether one of those still holds a computed tensor. Unless it `keeps_leaves`,
-    leaves other than parameters are detached too.
+    `value` is the result. Only what lies on the way to such a tensor is copied, so a value that has
+    none is returned itself.
+
+    Args:
+        value: Any object.
+        copies_objects: Otherwise only lists, tuples, dicts, dataclasses and namespaces are copied,
+            and `has_hidden` says whether some other object holds a computed tensor. Modules and
+            optimizers are never copied.
+        keeps_leaves: Otherwise leaves other than parameters are detached too.
+        marks_rrefs: The RRefs in those five kinds of container are replaced by marked handles.
+
+    Raises:
+        MpirpcError: An object that holds a computed tensor cannot be copied.
     """
 
-    def __init__(self, value: object, keeps_leaves: bool = True) -> None:
-        self._keeps_leaves = keeps_leaves
+    def __init__(
+        self,
+        value: object,
+        copies_objects: bool = False,
+        keeps_leaves: bool = True,
+        marks_rrefs: bool = True,
+    ) -> None:
         self.has_hidden = False
-        self._kept: list[object] = []
-        self._seen: dict[int, Any] = {}
-        self.value = self._detach(value, 0)
+        self._copies_objects, self._keeps_leaves = copies_objects, keeps_leaves
+        self._found: dict[int, Any] = {id(value): value}  # all that the value refers to, by id
+        self._holders: dict[int, list[object]] = defaultdict(list)  # by the id of what they hold
+        tensors, rrefs = self._walk(value)
+        replaced = {id(tensor): tensor.detach() for tensor in tensors}
+        stale = self._behind(tensors, copies_objects)
+        if marks_rrefs and rrefs:
+            replaced.update({id(rref): rref._as_constant() for rref in rrefs})
+            stale |= self._behind(rrefs, False)
+        self.value: Any = replaced.get(id(value), value)
+        if id(value) in stale:
+            # `deepcopy` takes what is in its memo as copied already, and so copies only the rest.
+            memo = {key: each for key, each in self._found.items() if key not in stale}
+            self.value = _deep_copy(value, memo | replaced)
 
-    def _detach(self, value: Any, depth: int) -> Any:
-        if type(value) in _ATOMS or isinstance(value, _CODE) or depth > _DEEPEST:
-            return value
-        if id(value) not in self._seen:
-            self._kept.append(value)  # keep it alive, so that no other object gets its id
-            self._seen[id(value)] = value  # what a cycle back to it will find
-            self._seen[id(value)] = self._rebuild(value, depth + 1)
-        return self._seen[id(value)]
-
-    def _rebuild(self, value: Any, depth: int) -> Any:
-        if isinstance(value, torch.Tensor):
-            is_kept = self._keeps_leaves or isinstance(value, torch.nn.Parameter)
-            return (
-                value.detach() if value.grad_fn or (value.requires_grad and not is_kept) else value
-            )
-        changes = {
-            key: new for key, old in _parts(value) if (new := self._detach(old, depth)) is not old
-        }
-        if not changes:
-            return value
-        if isinstance(value, tuple):
-            items = [changes.get(at, item) for at, item in enumerate(value)]
-            return value._make(items) if hasattr(value, "_make") else type(value)(items)
-        is_record = dataclasses.is_dataclass(value) or type(value) is types.SimpleNamespace
-        if not (is_record or isinstance(value, list | dict)):
-            self.has_hidden = True
-            return value
-        result = copy.copy(value)
-        for key, new in changes.items():
-            if isinstance(result, list | dict):
-                result[key] = new
+    def _walk(self, value: object) -> tuple[list[torch.Tensor], list[Any]]:
+        """Return the tensors to detach, and the RRefs to mark."""
+        tensors, rrefs, queue = [], [], [value]
+        for each in queue:
+            if isinstance(each, torch.Tensor):
+                is_kept = self._keeps_leaves or isinstance(each, torch.nn.Parameter)
+                if each.grad_fn is not None or (each.requires_grad and not is_kept):
+                    tensors.append(each)
+            elif hasattr(type(each), "_as_constant"):
+                if each._may_have_graph():  # type: ignore[attr-defined]
+                    rrefs.append(each)
             else:
-                object.__setattr__(result, key, new)
-        return result
+                for part in self._parts(each):
+                    if type(part) not in _ATOMS:
+                        self._holders[id(part)].append(each)
+                        if id(part) not in self._found:
+                            self._found[id(part)] = part
+                            queue.append(part)
+        return tensors, rrefs
+
+    def _parts(self, value: object) -> list[object]:
+        if isinstance(value, _CODE) or (self._copies_objects and isinstance(value, _TRAINED)):
+            return []
+        if _is_ours(value) and not _is_record(value):  # it may lead to the agent
+            return []
+        parts = gc.get_referents(value)
+        return [] if _ATOMS.issuperset(map(type, parts)) else parts
+
+    def _behind(self, ends: list[Any], through_objects: bool) -> set[int]:
+        """Return the ids of the objects that must be copied for these to be replaced."""
+        stale, queue = set(), [*ends]
+        for each in queue:
+            for holder in self._holders.get(id(each), ()):
+                if not (through_objects or _is_record(holder)):
+                    self.has_hidden |= isinstance(ends[0], torch.Tensor)
+                elif id(holder) not in stale:
+                    stale.add(id(holder))
+                    queue.append(holder)
+        return stale
 
 
-def _parts(value: Any) -> Any:
-    """Return (key, part) for each part of a value that may hold a tensor."""
-    if isinstance(value, dict):
-        return () if _ATOMS.issuperset(map(type, value.values())) else list(value.items())
-    if isinstance(value, list | tuple):
-        return () if _ATOMS.issuperset(map(type, value)) else list(enumerate(value))
-    if dataclasses.is_dataclass(value):
-        return [(it.name, getattr(value, it.name, None)) for it in dataclasses.fields(value)]
-    if type(value).__module__.startswith("mpirpc"):  # such as an RRef, which leads to the agent
-        return ()
-    if type(value) is types.SimpleNamespace:
-        return list(vars(value).items())
-    return list(enumerate(gc.get_referents(value)))
+def _is_record(value: object) -> bool:
+    is_container = isinstance(value, list | tuple | dict | types.SimpleNamespace)
+    return is_container or dataclasses.is_dataclass(value)
+
+
+def _deep_copy(value: object, memo: dict[int, Any]) -> object:
+    try:
+        return copy.deepcopy(value, memo)
+    except Exception as error:
+        raise MpirpcError(
+            f"this {type(value).__name__} was asked for with gradients off, but holds a tensor "
+            f"with a graph, and cannot be copied without it: {error}. detach() that tensor, or "
+            "use local_value() for the object as it is."
+        ) from error

@@ -300,17 +300,17 @@ class Future(torch.futures.Future[T]):
             callback: It is given this future, once that is done.
 
         Returns:
-            A future for the callback's outcome. Under a running event loop it is of this class.
+            A future of this class, for the callback's outcome.
         """
         if (call := self._call) is not None:
             call.completer.expect_callback(call)
-        is_ours = uses_gpu() or _is_loop_running()
-        then = functools.partial(_then_as_ours, self) if is_ours else super().then
         if torch.is_grad_enabled():
-            return then(callback)
-        # The callback runs on another thread, with gradients on. Its result must still be a
-        # constant.
-        return then(lambda future: Detached(callback(future), keeps_leaves=False).value)
+            return _then_as_ours(self, callback)
+
+        def constant(future: Any) -> Any:  # the callback runs on a thread that has gradients on
+            return Detached(callback(future), copies_objects=True, keeps_leaves=False).value
+
+        return _then_as_ours(self, constant)
 
     def add_done_callback(self, callback: Callable[[Any], Any]) -> None:
         """Have a function called once this is done.
@@ -439,18 +439,12 @@ def call_soon_on(
         pass
 
 
-def _is_loop_running() -> bool:
-    try:
-        return bool(asyncio.get_running_loop())
-    except RuntimeError:
-        return False
-
-
 def _then_as_ours(future: Future[Any], callback: Callable[[Any], Any]) -> Future[Any]:
     """Like torch's `then`, but return one of our futures.
 
-    asyncio cannot wait for the future that torch returns. That future also knows of no devices, so
-    its readers would not wait for the work that the callback has queued on a GPU.
+    asyncio cannot wait for the future that torch returns, and a further `then` on it would give no
+    constant under `no_grad`. That future also knows of no devices, so its readers would not wait
+    for the work that the callback has queued on a GPU.
     """
     child: Future[Any] = Future()
 

@@ -25,7 +25,7 @@ from mpirpc._protocol import wire
 from mpirpc._public import exported_by
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 from mpirpc.rpc._grad.call_graphs import stranded_copy
-from mpirpc.rpc._grad.constants import Detached
+from mpirpc.rpc._grad.constants import Detached, stays_trainable
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.finalizers import do_nothing, finalizer_in
 from mpirpc.rpc._handles.future import UNSET, Args, Call, Future, Kwargs, refuse_own_turn
@@ -110,6 +110,8 @@ class RRef(Generic[T]):
     _owned: OwnedValue | None  # None except on the owner
     _creation: Call | None = None  # only on the handle that `remote` returned: that call
     _is_confirmed = False
+    _is_constant = False  # it came in a result that was asked for with gradients off
+    _original: RRef[Any] | None = None  # see `_as_constant`
     _release: Callable[[], object] = do_nothing  # after `_bind`, reports this handle as dropped
     __del__ = finalizer_in("_release")
 
@@ -126,6 +128,17 @@ class RRef(Generic[T]):
     def _bind(self, host: Host, rref_id: int, owner: int, owned: OwnedValue | None) -> None:
         self._host, self._id, self._owner, self._owned = host, rref_id, owner, owned
         self._release = functools.partial(host.rrefs.dropped.append, owned or rref_id)
+
+    def _may_have_graph(self) -> bool:
+        """Return False if this rank can see that marking the handle would change nothing."""
+        owned = self._owned
+        return owned is None or not (owned.done and stays_trainable(owned.value))
+
+    def _as_constant(self) -> RRef[T]:
+        """Return a marked handle. It is not counted, but keeps this one alive."""
+        made: RRef[T] = object.__new__(RRef)
+        vars(made).update(vars(self), _release=do_nothing, _original=self, _is_constant=True)
+        return made
 
     def __reduce__(self) -> Any:
         if pickling.encoder is None:
@@ -213,6 +226,8 @@ class RRef(Generic[T]):
             owned.failure.throw()
         if uses_gpu():
             owned.admit()
+        if self._is_constant and isinstance(owned.value, torch.Tensor | tuple):
+            return Detached(owned.value).value
         return owned.value
 
     def _await_value(self, owned: OwnedValue, timeout: float) -> None:
@@ -230,7 +245,8 @@ class RRef(Generic[T]):
             timeout: Seconds; -1 for `Options.rpc_timeout`, and 0 for no limit.
 
         Returns:
-            A copy of the value; on the owner, the value itself.
+            A copy of the value; on the owner, the value itself. But if that holds tensors with a
+            graph, and must be a constant, the owner gets a copy too.
 
         Raises:
             Exception: The error of the `remote` that was to make the value, or that of the fetch,
@@ -243,13 +259,12 @@ class RRef(Generic[T]):
         if not self._owned.done:
             self._await_value(self._owned, timeout)
         value = self.local_value()
-        if self._owned.is_stranded and torch.is_grad_enabled():
-            return stranded_copy(value)
-        # With gradients off the value must be a constant, as a fetched copy would be. But that
-        # takes a copy of its containers, and the owner must get a mutable one itself.
-        if torch.is_grad_enabled() or not isinstance(value, torch.Tensor | tuple):
-            return value
-        return Detached(value).value
+        is_constant = self._is_constant or self._owned.is_constant
+        if is_constant or not torch.is_grad_enabled():
+            # A list of RRefs that the owner has long had may be one that it wants to append to.
+            marks_rrefs = isinstance(value, RRef | tuple) or self._is_constant
+            return Detached(value, copies_objects=True, marks_rrefs=marks_rrefs).value
+        return stranded_copy(value) if self._owned.is_stranded else value
 
     def __await__(self) -> Generator[Any, None, T]:
         """`to_here`, for asyncio."""

@@ -62,6 +62,9 @@ class CarriedRRef(Protocol):
 
     _id: int
     _owner: int
+    _is_constant: bool
+
+    def _may_have_graph(self) -> bool: ...
 
 
 class _PicklingState(threading.local):
@@ -97,6 +100,13 @@ def _rref(number: int) -> object:
     ours. That one does not share our memo, and refers to this function by name.
     """
     return pickling.rrefs[number]
+
+
+def _constant_rref(number: int) -> object:
+    """Like `_rref`, with the mark that `constants.py` describes."""
+    rref: Any = pickling.rrefs[number]
+    rref._is_constant = True
+    return rref
 
 
 _AS_THEY_ARE = (_rref, linked, OrderedDict)  # these are the same objects in the reader's memo
@@ -271,7 +281,9 @@ class Encoder:
     def carry(self, rref: CarriedRRef) -> Any:
         """Set an RRef aside, and return its reduction. `RRef.__reduce__` calls this."""
         self.rrefs.append(rref)
-        return _rref, (len(self.rrefs) - 1,)
+        is_constant = rref._is_constant or self._context is Contextless.CONSTANT
+        make = _constant_rref if is_constant and rref._may_have_graph() else _rref
+        return make, (len(self.rrefs) - 1,)
 
     def _is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
         """Return True to have a buffer copied into the pickle. A large one is set aside instead."""

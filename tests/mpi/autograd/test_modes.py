@@ -4,7 +4,9 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import functools
 import operator
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -39,6 +41,19 @@ async def awaited(future):
     return await future
 
 
+def own_rref(x):
+    return mpirpc.RRef(weigh(x))
+
+
+def relayed_rref(x):
+    return [mpirpc.remote(peer(), weigh, (x,))]
+
+
+def with_gradients(function, *args):
+    with torch.inference_mode(False), torch.enable_grad():
+        return function(*args)
+
+
 def ready(value):
     return lambda: value
 
@@ -52,6 +67,21 @@ WAYS = {
     ),
     "then": lambda to, x: (
         mpirpc.rpc_async(to, int).then(lambda _: mpirpc.rpc_sync(to, weigh, (x,))).wait
+    ),
+    "second then": lambda to, x: (
+        with_gradients(mpirpc.rpc_async(to, int).then, id)
+        .then(id)
+        .then(lambda _: Opaque(x * WEIGHT))
+        .then(lambda done: done.wait().value)
+        .wait
+    ),
+    "the handler's RRef": lambda to, x: mpirpc.rpc_sync(to, own_rref, (x,)).to_here,
+    "its method": lambda to, x: mpirpc.rpc_sync(to, own_rref, (x,)).rpc_sync().clone,
+    "a third rank's RRef, passed on": lambda to, x: functools.partial(
+        mpirpc.rpc_sync, peer(2), fetched, mpirpc.rpc_sync(to, relayed_rref, (x,))
+    ),
+    "an RRef in an RRef": lambda to, x: (lambda it: lambda: it.to_here()[0].to_here())(
+        mpirpc.remote(to, relayed_rref, (x,))
     ),
     "async_execution": lambda to, x: mpirpc.rpc_async(to, weigh_later, (x,)).wait,
     "rpc_all": lambda to, x: ready(mpirpc.rpc_all(weigh, (x,), workers=[to])[0]),
@@ -125,11 +155,53 @@ def unwrapped(it):
 
 @pytest.mark.parametrize("kind", [dict, Opaque, collections.deque])
 def test_a_constant_may_lie_deep_in_a_value_that_stays_on_its_owner(rpc, kind):
+    for to in (peer(), me()):
+        older = rpc.remote(to, wrapped, (kind,))
+        with torch.no_grad():
+            rref, values = rpc.remote(to, wrapped, (kind,)), [unwrapped(older.to_here())]
+        with autograd.context():
+            values.append(unwrapped(rref.to_here()))
+            assert unwrapped(older.to_here()).requires_grad
+        assert all(it.tolist() == [2, 3] and not it.requires_grad for it in values)
+
+
+class Uncopyable(Opaque):
+    def __reduce__(self):
+        raise TypeError("there is only one")
+
+
+def test_the_owner_gets_a_copy_of_only_what_holds_a_graph(rpc):
+    plain, module, ring = [WEIGHT, threading.Lock()], torch.nn.Identity(), [weigh(torch.ones(2))]
+    module.last = ring[0]
+    ring += [Opaque(ring), plain, module]
     with torch.no_grad():
-        rref = rpc.remote(peer(), wrapped, (kind,))
+        assert rpc.RRef(plain).to_here() is plain and rpc.RRef(module).to_here() is module
+        copy = rpc.RRef(ring).to_here()
+        with pytest.raises(rpc.MpirpcError, match="Uncopyable.*only one.*local_value"):
+            rpc.RRef(Uncopyable(ring[0])).to_here()
+    assert ring[0].requires_grad and not copy[0].requires_grad
+    assert copy[1].value is copy and copy[2] is plain and copy[3] is module
+
+
+KEPT = {}
+
+
+def kept_rrefs(asker):
+    KEPT[asker] = mpirpc.RRef(weigh(torch.ones(2)))
+    return KEPT[asker], mpirpc.remote(peer(), lambda: torch.ones(1, requires_grad=True))
+
+
+def test_a_constant_handle_changes_nothing_for_other_handles_or_for_leaves(rpc):
+    with torch.no_grad():
+        constant, leaf = rpc.rpc_sync(peer(), kept_rrefs, (me(),))
+    other = rpc.rpc_sync(peer(), take_kept, (me(),))
     with autograd.context():
-        value = unwrapped(rref.to_here())
-    assert value.tolist() == [2, 3] and not value.requires_grad
+        assert other == constant and not constant.to_here().requires_grad
+        assert other.to_here().requires_grad and leaf.to_here().requires_grad
+
+
+def take_kept(asker):
+    return KEPT.pop(asker)
 
 
 def test_a_module_made_with_gradients_off_still_trains(rpc):
