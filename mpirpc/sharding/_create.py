@@ -12,7 +12,7 @@ import torch
 
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._process.interrupts import uninterruptible
-from mpirpc.sharding import _moving, _world
+from mpirpc.sharding import _gradients, _moving, _world
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._meeting import meet
 from mpirpc.sharding._metadata import (
@@ -180,7 +180,8 @@ def shard_tensor(
         comm, timeout: As in `ShardedTensor.gather`.
 
     Returns:
-        The sharded tensor, whose shards are copies.
+        The sharded tensor, whose shards are copies. Those of a leaf are new leaves, which can be
+        trained. If `tensor` was computed, a backward pass that reaches them raises.
 
     Raises:
         ValueError, MpirpcError: As in `ShardedTensor.gather`.
@@ -194,7 +195,7 @@ def shard_tensor(
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
             raise ValueError("src_rank must pass a dense tensor")
         _moving.check_memory([tensor])
-        return src_rank, (tensor.shape, tensor.dtype, tensor.requires_grad)
+        return src_rank, (tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_leaf)
 
     def prepare() -> object:
         properties = TensorProperties(dtype, requires_grad=requires_grad)
@@ -207,10 +208,15 @@ def shard_tensor(
         if len(given) > 1 or src_rank not in replies:
             problem = f"{operation}: src_rank must be one rank that takes part, not {given}"
             raise meeting.common(ValueError(problem))
-        size, dtype, requires_grad = replies[src_rank][1]
+        size, dtype, requires_grad, is_leaf = replies[src_rank][1]
         members = meeting.agree(prepare)
         whole, result = Box.whole(size), made[0]
         held = [(whole, tensor)] if rank == src_rank and tensor is not None else []
         sources = [(whole, src_rank)]
         _moving.move(meeting, members, sources, result._cells(), held, result._parts())
+    originals, shards = [original for _, original in held], result._tensors()
+    if is_leaf:
+        result._history = _gradients.follow([_gradients.Copies(operation, originals)], shards)
+    else:
+        _gradients.refuse_backward(operation, shards, originals)
     return result

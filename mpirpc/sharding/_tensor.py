@@ -16,7 +16,7 @@ import torch
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._public import exported_by
-from mpirpc.sharding import _dtensor, _moving, _world
+from mpirpc.sharding import _dtensor, _gradients, _moving, _world
 from mpirpc.sharding._boxes import Box
 from mpirpc.sharding._layout import Cell, Layout, cells_in, chunked
 from mpirpc.sharding._meeting import meet
@@ -44,6 +44,8 @@ class ShardedTensor:
     Make one with the functions of `mpirpc.sharding`, not with the constructor. Methods that take
     `comm` are collective: every rank of it calls them. The others do not communicate.
     """
+
+    _history: Sequence[_gradients.Copies] = ()  # the leaves whose place its shards have taken
 
     def __init__(
         self,
@@ -184,14 +186,19 @@ class ShardedTensor:
             timeout: Seconds for each wait for other ranks; None for no limit.
 
         Returns:
-            The tensor on `dst`, and None elsewhere.
+            The tensor on `dst`, and None elsewhere. A backward pass that reaches it raises.
 
         Raises:
             ValueError: On all ranks: one gave a bad argument, or they made different calls.
             DeadlineError, WorkerLostError: A rank did not take part in time, or has gone.
             MpirpcError: A rank is out of memory, or broke off.
         """
-        return self._collect("gather", dst, out, comm, timeout)
+        whole = self._collect("gather", dst, out, comm, timeout)
+        if whole is None or whole.is_inference() or (whole.is_leaf and whole.requires_grad):
+            return whole  # an `out` that is a parameter has only been given new values
+        if self._needs_gradient():
+            _gradients.refuse_backward("gather", [whole], self._tensors())
+        return whole
 
     @uninterruptible
     def full_tensor(
@@ -203,14 +210,22 @@ class ShardedTensor:
             comm, timeout: As in `gather`.
 
         Returns:
-            A new tensor.
+            A new tensor. A backward pass gives each local shard its slice of this rank's gradient,
+            as for a DTensor. So every rank must compute the same loss from it.
 
         Raises:
             ValueError, MpirpcError: As in `gather`.
         """
         whole = self._collect("full_tensor", None, None, comm, timeout)
         assert whole is not None
+        if self._needs_gradient():
+            _gradients.slice_back(whole, self._parts())
         return whole
+
+    def _needs_gradient(self) -> bool:
+        if not self._local_shards:
+            return self.requires_grad
+        return any(tensor.requires_grad for tensor in self._tensors())
 
     def _collect(
         self,
@@ -263,7 +278,8 @@ class ShardedTensor:
             comm, timeout: As in `gather`.
 
         Returns:
-            This object, with new local tensors.
+            This object, with new local tensors. An optimizer that has the old ones then raises, and
+            so does a backward pass if the old ones were computed.
 
         Raises:
             ValueError, MpirpcError: As in `gather`.
@@ -280,7 +296,11 @@ class ShardedTensor:
             members = meeting.agree(prepare)
             targets, wanted = made[0]._cells(), made[0]._parts()
             _moving.move(meeting, members, sources, targets, self._parts(), wanted)
-        vars(self).update(vars(made[0]))
+        old, new = self._tensors(), made[0]._tensors()
+        if any(tensor.grad_fn is not None for tensor in old):
+            _gradients.refuse_backward("reshard", new, old)
+        history = _gradients.follow([*self._history, _gradients.Copies("reshard", old)], new)
+        vars(self).update(vars(made[0]), _history=history)
         return self
 
     @classmethod
@@ -291,7 +311,7 @@ class ShardedTensor:
             tensor: The DTensor. Of several replicas, the first holds the shards.
 
         Returns:
-            A tensor on the same memory, detached from its graph.
+            A tensor on the same memory. A backward pass that reaches its shards raises.
 
         Raises:
             ValueError: A placement is `Partial`, or the local tensors are not boxes of the whole.
@@ -306,12 +326,15 @@ class ShardedTensor:
         ]
         local = [part.detach() for _, part in _dtensor.local_parts(tensor, cuts)]
         shards = [
-            Shard(local[0].reshape(place.shard_sizes), place)
+            Shard(local[0].reshape(place.shard_sizes).detach(), place)
             for place in places
             if place.placement.rank() == _world.current().rank
         ]
         metadata = ShardedTensorMetadata(places, tensor.shape, TensorProperties(tensor.dtype))
-        return cls._init_from_local_shards_and_global_metadata(shards, metadata)
+        result = cls._init_from_local_shards_and_global_metadata(shards, metadata)
+        if tensor.requires_grad:
+            _gradients.refuse_backward("from_dtensor", result._tensors(), [tensor])
+        return result
 
     def to_dtensor(self, device_mesh: DeviceMesh) -> torch.Tensor:
         """View this tensor as a DTensor.
@@ -337,6 +360,9 @@ class ShardedTensor:
             local.requires_grad_(self.requires_grad)
         stride = torch.empty(self._size, device="meta").stride()
         return DTensor.from_local(local, device_mesh, placements, shape=self._size, stride=stride)
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [shard.tensor for shard in self._local_shards]
 
     def _parts(self) -> list[Part]:
         return [(box_of(shard.metadata), shard.tensor) for shard in self._local_shards]
