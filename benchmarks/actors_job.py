@@ -6,12 +6,12 @@ python benchmarks/actors_job.py ray FILE
 
 import argparse
 import json
-import os
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from local_ray import local_ray
 
 from mpirpc.cli.bench.timing import OURS, sample_for
 
@@ -103,16 +103,8 @@ def on_mpi4py() -> Samples | None:
         return {TASKS: {"mpi4py.futures": timed(summing(lambda n: pool.map(tiny, range(n))))}}
 
 
-def on_ray(home: Path) -> Samples:
-    """On the loopback, and reporting to nobody. Without this file it asks which cloud it is in."""
-    (home / "ray_bootstrap_config.yaml").write_text("cluster_name: benchmark\n")
-    os.environ.update(
-        HOME=str(home), RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
-    )
-    import ray
-
-    ray.init("local", num_cpus=2, include_dashboard=False, _temp_dir=str(home))
-    try:
+def on_ray() -> Samples:
+    with local_ray(num_cpus=2) as ray:
         actor, task, stream = ray.remote(Counter).remote(), ray.remote(tiny), ray.remote(numbers)
         taken = {
             CALL: timed(lambda: ray.get(actor.add.remote())),
@@ -120,8 +112,6 @@ def on_ray(home: Path) -> Samples:
             ITEM: timed(summing(lambda count: map(ray.get, stream.remote(count))), COUNT),
             TASKS: timed(summing(lambda count: ray.get([*map(task.remote, range(count))]))),
         }
-    finally:
-        ray.shutdown()
     return {work: {"Ray": times} for work, times in taken.items()}
 
 
@@ -132,8 +122,7 @@ def main() -> None:
     options = parser.parse_args()
     results = None
     if options.contender == "ray":
-        with tempfile.TemporaryDirectory() as home:
-            results = on_ray(Path(home))
+        results = on_ray()
     elif options.contender == "mpi4py":
         results = on_mpi4py()
     else:
