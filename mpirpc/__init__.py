@@ -42,8 +42,7 @@ def __dir__() -> list[str]:
 
 def _watch_torch() -> None:
     """A load must know of calls of `to_empty` and `state_dict` that may come long before it."""
-    from mpirpc._memory import uninitialized  # noqa: F401
-    from mpirpc._state import state_dicts  # noqa: F401
+    from mpirpc._memory import state_dicts, uninitialized  # noqa: F401
 
 
 _prepare_task()

@@ -224,7 +224,9 @@ def _collect(
         return
     seen.add(id(value))
     inner: Iterable[object] = ()
-    if isinstance(value, torch.Tensor):
+    if remote.is_stand_in(value):
+        rrefs.append(value.__remote_parameter__())  # type: ignore[attr-defined]
+    elif isinstance(value, torch.Tensor):
         tensors.append(value)
     elif isinstance(value, torch.nn.Module):
         tensors += tensors_in(value)
@@ -233,7 +235,7 @@ def _collect(
     elif remote.has_parts(value):
         rrefs += [part.optimizer for part in value.__remote_parts__()]  # type: ignore[attr-defined]
     elif isinstance(value, torch.optim.Optimizer) and hasattr(value, "param_groups"):
-        tensors += _parameters_of(value)
+        inner = _parameters_of(value)
     elif isinstance(value, Mapping | list | tuple):
         inner = value.values() if isinstance(value, Mapping) else value
     elif isinstance(value, PerRank) or hasattr(type(value), "state_dict"):

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc._memory import uninitialized, views
+from mpirpc._memory import state_dicts, uninitialized, views
 from mpirpc._memory.views import DTYPES, dtype_name
-from mpirpc._state import gc_pause, in_use, modules, optimizers, state_dicts, tensors, tree
+from mpirpc._state import gc_pause, in_use, modules, optimizers, tensors, tree
 from mpirpc._state.plan import Stored
 from mpirpc._state.source import (
     Read,

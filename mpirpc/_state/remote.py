@@ -8,7 +8,8 @@ each owner. The owners save those parts themselves, so a module skips them insid
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -69,6 +70,33 @@ def group_sizes(parts: Sequence[OptimizerPart]) -> list[int]:
     """Return how many parameters each group would have in one process."""
     groups = zip(*(part.groups for part in parts), strict=True)
     return [len({number for numbers in group for number in numbers}) for group in groups]
+
+
+def number_group(
+    parts: dict[int, OptimizerPart],
+    members: Sequence[tuple[int, Chunk | None]],
+    new_number: Callable[[], int],
+) -> None:
+    """Number a group's parameters as one process would, where all chunks of a table are one."""
+    present = defaultdict(list)
+    for _, chunk in members:
+        if chunk is not None:
+            present[chunk.table].append(chunk.number)
+    counts = {owner: len(part.numbers) for owner, part in parts.items()}
+    for part in parts.values():
+        part.groups.append([])
+    tables: dict[str, int] = defaultdict(new_number)
+    for owner, chunk in members:
+        part = parts[owner]
+        if chunk is not None and sorted(present[chunk.table]) == [*range(len(chunk.places))]:
+            part.chunks[counts[owner] + len(part.groups[-1])] = chunk
+            part.groups[-1].append(tables[chunk.table])
+        else:
+            part.groups[-1].append(new_number())
+
+
+def is_stand_in(value: object) -> bool:
+    return hasattr(type(value), "__remote_parameter__")
 
 
 def has_parts(value: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -220,6 +221,24 @@ class _GeneratorState:
         self.generator.set_state(state["state"])
 
 
+def has_stand_ins(value: object) -> bool:
+    """Whether this is a plain optimizer, some of whose parameters are on other workers."""
+    groups = getattr(value, "param_groups", ()) if isinstance(value, torch.optim.Optimizer) else ()
+    return any(remote.is_stand_in(each) for group in groups for each in group["params"])
+
+
+class _GatheredOptimizer:
+    """Such an optimizer, with all its state brought to this rank."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.load_state_dict, self._optimizer = optimizer.load_state_dict, optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._optimizer.state_dict()
+        # A deep copy of a stand-in is its value.
+        return state | {"state": copy.deepcopy(state["state"])}
+
+
 def as_stateful(value: Any) -> Stateful | None:
     """Return an object with `state_dict` and `load_state_dict` for this value, or None."""
     if isinstance(value, torch.nn.Module):
@@ -229,6 +248,8 @@ def as_stateful(value: Any) -> Stateful | None:
     if isinstance(value, torch.optim.Optimizer):
         if not hasattr(value, "param_groups"):  # it only wraps optimizers
             return value
+        if has_stand_ins(value) and not remote.has_parts(value):
+            return _GatheredOptimizer(value)
         state = ZeroState(value) if _is_zero(value) else OptimizerState(value)
         return state if all(map(is_tensor, state.parameters.values())) else value
     # A dict that offers its keys as attributes may raise anything for one that it lacks.

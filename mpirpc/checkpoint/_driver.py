@@ -24,7 +24,7 @@ import torch
 import mpirpc
 from mpirpc._state import remote
 from mpirpc._state.participants import P, Participants, Reply, T
-from mpirpc._state.stateful import LocalState, ModuleState, OptimizerState, Stateful
+from mpirpc._state.stateful import LocalState, ModuleState, OptimizerState, Stateful, has_stand_ins
 from mpirpc._state.tensors import Chunks
 from mpirpc._state.values import Path, check_depth
 from mpirpc._text import FEW, name_workers
@@ -67,6 +67,7 @@ class _RemoteParts:
     def __init__(self, timeout: float, is_load: bool) -> None:
         self.stand_ins: dict[Path, Stateful] = {}
         self.mounts: dict[int, list[Mount]] = defaultdict(list)  # by the owner's rank
+        self.after_load: list[Callable[[], object]] = []
         self._timeout, self._is_load = timeout, is_load
 
     def walk(self, value: Any, path: Path) -> None:
@@ -77,8 +78,8 @@ class _RemoteParts:
                 self._mount_modules(
                     children, path, hugging_face.naming_of(value) if self._is_load else None
                 )
-        elif remote.has_parts(value):
-            parts = value.__remote_parts__()
+        elif remote.has_parts(value) or has_stand_ins(value):
+            parts = value.__remote_parts__() if remote.has_parts(value) else self._split(value)
             sizes = remote.group_sizes(parts)
             self.stand_ins[path] = DriversOptimizer(value, sizes)
             for part in parts:
@@ -88,6 +89,13 @@ class _RemoteParts:
             for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
                 if type(child) not in (bool, int, float, str):  # a list may hold millions
                     self.walk(child, (*path, key))
+
+    def _split(self, optimizer: torch.optim.Optimizer) -> list[remote.OptimizerPart]:
+        from mpirpc._stand_ins.checkpoints import SplitOptimizer
+
+        split = SplitOptimizer(optimizer)
+        self.after_load.append(split.take_loaded_state)
+        return split.parts
 
     def _mount_modules(
         self, modules: list[tuple[str, list[RRef[Any]]]], path: Path, naming: object
@@ -144,6 +152,13 @@ class _DriverParticipants(Participants[P]):
         super().__init__(own, operation)
         self._owners = owners  # RRefs to what `_join` made
         self._timeout = timeout
+        self.after_load: Sequence[Callable[[], object]] = ()
+
+    def each(self, phase: str, *arguments: object) -> dict[int, Any]:
+        results = super().each(phase, *arguments)
+        for action in self.after_load if phase == "apply" else ():
+            action()
+        return results
 
     def name(self, ranks: Sequence[int]) -> str:
         workers = [mpirpc.get_worker_info(), *(owner.owner() for owner in self._owners)]
@@ -201,6 +216,7 @@ def assemble(
         except Exception as error:
             errors.append(error)
     participants = _DriverParticipants(own, operation, owners, seconds)
+    participants.after_load = split.after_load
     if errors:
         participants.close()
         raise errors[0]

@@ -67,7 +67,9 @@ _serial_numbers = itertools.count()
 
 class RemoteModule(nn.RemoteModule):
     _interface: Any = None
-    _follows_modes = False  # as in torch, the owner does not take on the caller's modes
+    # As in torch, a parent does not see its parameters, and the owner takes on neither the caller's
+    # modes nor its random state.
+    _has_stand_ins = False
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ from torch.nn import Parameter, functional
 from mpirpc import RRef
 from mpirpc._parameters.updates import updating
 from mpirpc._parameters.versions import update_lock
+from mpirpc._stand_ins import tensor
 from mpirpc._state.remote import Chunk, chunk_of
 
 _BLOCK_ELEMENTS = 1 << 18  # drawn from one seed
@@ -69,3 +70,15 @@ def write(rref: RRef[Parameter], rows: torch.Tensor, takes_dtype: bool) -> None:
             weight.data = rows.to(weight.device)
         else:
             weight.detach().copy_(rows)
+
+
+def convert(rref: RRef[Parameter], dtypes: dict[torch.dtype, torch.dtype]) -> None:
+    weight = rref.local_value()
+    with updating([weight]):
+        weight.data = weight.data.to(dtypes.get(weight.dtype, weight.dtype))
+        if weight.grad is not None:
+            weight.grad = weight.grad.to(weight.dtype)
+
+
+def describe(rref: RRef[Parameter]) -> tensor.Member:
+    return tensor.describe(rref.local_value(), rref)

@@ -18,10 +18,12 @@ from torch.nn import Parameter, functional
 import mpirpc
 from mpirpc import RRef, WorkerInfo
 from mpirpc._public import exported_by
+from mpirpc._stand_ins.tensor import stand_in_for
 from mpirpc._state.remote import Chunk, Place
 from mpirpc.autograd.internal import current_context
 from mpirpc.nn import _chunks
 from mpirpc.nn._proxy import LoadResult, RemoteChild, State, parse_place
+from mpirpc.nn._torch_private import TENSOR_TABLES
 from mpirpc.rpc.internal import call_each
 from mpirpc.sharding.internal import Box, chunk
 
@@ -39,8 +41,6 @@ class _Fetched(NamedTuple):
 
 
 class _RemoteTable(RemoteChild):
-    _instead = "Give its device and dtype when you make it."
-
     def _build(
         self,
         workers: Workers,
@@ -66,6 +66,7 @@ class _RemoteTable(RemoteChild):
             arguments = (Chunk(table, places, number), shape, dtype, devices[number], self._trains)
             calls.append((owner, arguments))
         self._places = places
+        self._stand_ins: torch.nn.Module | None = None
         self._rrefs: list[RRef[Parameter]] = call_each(_chunks.build, calls)
         if weight is None:
             self.reset_parameters()
@@ -112,16 +113,17 @@ class _RemoteTable(RemoteChild):
             )
         ids = ids.astype(np.int64, copy=False)
         ends = [0, *ids.searchsorted([place.stop for place in self._places]).tolist()]
-        has_gradient = self._trains and torch.is_grad_enabled()
+        has_gradient = self._requires_grad() and torch.is_grad_enabled()
         settings = (self.max_norm, self.norm_type, self.sparse, has_gradient)
-        trains = has_gradient and current_context() is not None
+        if has_gradient and current_context() is None and self._stand_ins is None:
+            self._shadow()  # the calls' nodes need edges to the stand-ins
         calls: list[tuple[int, tuple[Any, ...]]] = []
         for place, rref, span in zip(
             self._places, self._rrefs, itertools.pairwise(ends), strict=True
         ):
             # An owner with no row to give still needs a gradient of zeros, since in one process the
             # optimizer would count the step for its rows, and apply momentum and decay to them.
-            if span[0] < span[1] or trains or not (len(ids) or calls):
+            if span[0] < span[1] or has_gradient or not (len(ids) or calls):
                 rows = torch.from_numpy(ids[slice(*span)] - place.start)
                 calls.append((place.owner, (rref, rows, self._padding_row(place), *settings)))
         parts = [part.to(input.device) for part in call_each(_chunks.look_up, calls)]
@@ -162,6 +164,8 @@ class _RemoteTable(RemoteChild):
             )
         else:
             self._write(weight, assign)
+            if assign:
+                self._refresh_stand_ins()
         return result
 
     def _location(self) -> str:
@@ -171,13 +175,47 @@ class _RemoteTable(RemoteChild):
         """Return the table's shape and its owners, for `repr`."""
         return f"{self.num_embeddings}, {self.embedding_dim}, on {self._location()}"
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "weight":
-            raise AttributeError(
-                f"the weight of a {type(self).__name__} is on {self._location()}: use "
-                "remote_parameters() for references to its chunks, or state_dict() for a copy"
+    def _shadow(self) -> torch.nn.Module:
+        if self._stand_ins is None:
+            members = self._on_chunks(_chunks.describe, lambda _: ())
+            names = ["weight"] if len(members) == 1 else [f"weight{n}" for n in range(len(members))]
+            shadow = torch.nn.Module()
+            vars(shadow)[TENSOR_TABLES[0]].update(
+                zip(names, map(stand_in_for, members), strict=True)
             )
-        return super().__getattr__(name)
+            vars(self)["_stand_ins"] = shadow  # as no child, which the state dict would include
+        return vars(self)["_stand_ins"]
+
+    def _requires_grad(self) -> bool:
+        if self._stand_ins is None:
+            return self._trains
+        return any(each.requires_grad for each in vars(self._stand_ins)[TENSOR_TABLES[0]].values())
+
+    def _convert(self, dtypes: dict[torch.dtype, torch.dtype]) -> None:
+        self._on_chunks(_chunks.convert, lambda _: (dtypes,))
+        self._refresh_stand_ins()
+
+    def _refresh_stand_ins(self) -> None:
+        if (old := self._stand_ins) is not None:  # which keeps them alive meanwhile
+            self._stand_ins = None
+            self._shadow()
+            del old
+
+    def _find(self, name: str) -> Any:
+        if name == "weight" and len(vars(self).get("_places", ())) > 1:
+            raise AttributeError(
+                f"the weight of a {type(self).__name__} is on {self._location()}: use parameters() "
+                "or remote_parameters() for its chunks, or state_dict() for a copy"
+            )
+        return super()._find(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and len(self._places) > 1:
+            raise ValueError(
+                f"cannot replace the weight of a {type(self).__name__}, which is on "
+                f"{self._location()}. To give it new values, use load_state_dict."
+            )
+        super().__setattr__(name, value)
 
     def _note_own_attributes(self) -> None:
         self._own_attributes = {*vars(self), "_own_attributes"}
@@ -185,7 +223,11 @@ class _RemoteTable(RemoteChild):
     def __reduce__(self) -> Any:
         self._check_sendable()
         names = self._own_attributes - {*vars(torch.nn.Module()), "_own_attributes"}
-        return _attached, (type(self), {name: vars(self)[name] for name in (*names, "training")})
+        attributes = {name: vars(self)[name] for name in (*names, "training")}
+        return _attached, (
+            type(self),
+            attributes | {"_stand_ins": None, "_trains": self._requires_grad()},
+        )
 
 
 def _attached(cls: type[_T], attributes: dict[str, Any]) -> _T:

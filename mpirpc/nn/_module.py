@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,15 +13,24 @@ import mpirpc
 from mpirpc import RRef
 from mpirpc._parameters import pauses
 from mpirpc._public import exported_by
-from mpirpc.nn import _served
+from mpirpc._stand_ins import optimizers
+from mpirpc._state.modules import modules_in, tensors_in
+from mpirpc.autograd.internal import current_context
+from mpirpc.nn import _arguments, _served
+from mpirpc.nn._arguments import Changed
+from mpirpc.nn._mirror import Mirror
 from mpirpc.nn._proxy import LoadResult, RemoteChild, State, parse_place
+from mpirpc.nn._torch_private import CHILDREN, hook_tables
 
 
 @exported_by("mpirpc.nn")
 class RemoteModule(RemoteChild):
     """A module that is built on a worker and used like a local one. It can be sent over RPC.
 
-    `state_dict`, `load_state_dict`, `train` and `eval` act on the remote module.
+    `parameters()` gives a `RemoteTensor` for each remote parameter, so torch's ordinary training
+    loop works on it and on its parent. `state_dict`, `train`, `to(dtype)` and `apply` reach the
+    remote module too. The module is built with this rank's random state, as it would have been
+    here.
 
     Args:
         remote_device: "worker1/cpu" or "rank:1/cuda:0". Without a device it means the CPU.
@@ -32,9 +43,6 @@ class RemoteModule(RemoteChild):
         Exception: What `module_cls` raised, or any error of `rpc_sync`.
     """
 
-    _instead = "Call it there, in a function that you give to rpc_sync with get_module_rref()."
-    _follows_modes = True
-
     def __init__(
         self,
         remote_device: str,
@@ -45,20 +53,47 @@ class RemoteModule(RemoteChild):
         on, device = parse_place(remote_device)
         arguments = (module_cls, args or (), kwargs or {}, device or "cpu")
         try:
-            rref = mpirpc.rpc_sync(on, _served.build, arguments)
+            rref = _build(on, arguments, is_seeded=self._has_stand_ins)
         except TypeError as error:
             if not isinstance(module_cls, torch.nn.Module):
                 raise
             raise TypeError(
                 "RemoteModule builds its module on the worker: give it "
-                f"{type(module_cls).__name__} and the arguments, not an instance"
+                f"{type(module_cls).__name__} and the arguments, not an instance. "
+                "RemoteModule.from_module sends one that exists."
             ) from error
         self._attach(on, device or "cpu", rref)
 
     def _attach(self, on: str | int, device: str, rref: RRef[torch.nn.Module]) -> None:
         torch.nn.Module.__init__(self)
         self.on, self.device, self.module_rref = on, device, rref
+        call = functools.partial(_forward_layer, on, device, rref)
+        self._mirror = Mirror(rref, call, hook_tables(self))
         self._own_attributes = {*vars(self), "_own_attributes"}
+
+    @classmethod
+    def from_module(cls, remote_device: str, module: torch.nn.Module) -> RemoteModule:
+        """Send a module that exists to a worker. The result keeps none of its data here.
+
+        Args:
+            remote_device: As for the constructor.
+            module: It is copied, with its mode, and itself stays as it is.
+
+        Returns:
+            A RemoteModule for the copy.
+
+        Raises:
+            TypeError: `module` is no `torch.nn.Module`.
+            ValueError: `remote_device` is malformed.
+        """
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"from_module takes a torch.nn.Module, not {type(module).__name__}")
+        on, device = parse_place(remote_device)
+        with torch.no_grad():
+            rref, ids = mpirpc.rpc_sync(on, _served.adopt, (module, device or "cpu"))
+        for tensor, identity in zip(tensors_in(module), ids, strict=False):
+            optimizers.note_copy(tensor, module, (rref.owner().id, identity))
+        return _attached(cls, on, device or "cpu", rref, module.training)
 
     @classmethod
     def init_from_module_rref(
@@ -91,12 +126,13 @@ class RemoteModule(RemoteChild):
             **kwargs: Its keyword arguments, likewise.
 
         Returns:
-            Its result.
+            Its result. Changes that it makes to its arguments are made here too.
 
         Raises:
             Exception: What the module raised, or any error of `rpc_sync`.
         """
-        return mpirpc.rpc_sync(self.on, _served.forward, self._call(args, kwargs))
+        result = mpirpc.rpc_sync(self.on, _served.forward, self._call(args, kwargs, True))
+        return _arguments.apply(result, args, kwargs) if type(result) is Changed else result
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
         """Start `forward`, and do not wait for it.
@@ -106,16 +142,86 @@ class RemoteModule(RemoteChild):
             **kwargs: As for `forward`.
 
         Returns:
-            A future for the module's result or error.
+            A future for the module's result or error. It is an error to change an argument.
 
         Raises:
             SerializationError: An argument cannot be sent.
         """
-        return mpirpc.rpc_async(self.on, _served.forward, self._call(args, kwargs))
+        return mpirpc.rpc_async(self.on, _served.forward, self._call(args, kwargs, False))
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        modes = _served.current_modes(self.device) if self._follows_modes else None
-        return self.module_rref, self.device, modes, args, kwargs
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], waits: bool) -> tuple[Any, ...]:
+        if not self._has_stand_ins:
+            return self.module_rref, "", self.device, None, args, kwargs, None
+        mirror, modes = self._mirror, _served.current_modes(self.device)
+        if mirror.is_shown:
+            mirror.send_changes()
+        elif mirror.root is None and torch.is_grad_enabled() and current_context() is None:
+            # The call's node needs edges to the stand-ins, even if the program lists them only
+            # later.
+            self._make_stand_ins()
+        return self.module_rref, "", self.device, modes, args, kwargs, waits
+
+    def _make_stand_ins(self) -> None:
+        for layer in modules_in(self._mirror.current()):
+            if isinstance(layer, RemoteModule):
+                layer._make_stand_ins()
+            elif isinstance(layer, RemoteChild):
+                layer._shadow()
+
+    def _shadow(self) -> torch.nn.Module:
+        root, self._mirror.is_shown = self._mirror.current(), True
+        return root
+
+    def _set_remote_attribute(self, name: str, value: Any) -> None:
+        setattr(self._shadow(), name, value)
+        self._mirror.send_changes()
+
+    def _convert(self, dtypes: dict[torch.dtype, torch.dtype]) -> None:
+        mpirpc.rpc_sync(self.on, _served.convert_dtypes, (self.module_rref, dtypes))
+        if self._mirror.root is not None:
+            self._make_stand_ins()
+
+    def named_children(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        """Yield the remote module's children, as objects of their own classes with stand-ins.
+
+        Yields:
+            Each name and child.
+        """
+        yield from super().named_children()
+        if self._shows_stand_ins():
+            yield from self._shadow().named_children()
+
+    def named_modules(
+        self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, torch.nn.Module]]:
+        """Yield this object, and then the layers in it, as `named_children` gives them.
+
+        Args:
+            memo, prefix, remove_duplicate: As for any module.
+
+        Yields:
+            Each name and layer.
+        """
+        memo = set() if memo is None else memo
+        is_new = self not in memo
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        if is_new and self._shows_stand_ins():
+            shadow = self._shadow()
+            layers = shadow.named_modules(memo, prefix, remove_duplicate)
+            yield from ((name, layer) for name, layer in layers if layer is not shadow)
+
+    def apply(self, fn: Callable[[torch.nn.Module], None]) -> RemoteModule:
+        """Call a function here on each remote layer, as `named_children` gives it.
+
+        Args:
+            fn: What it does to a layer's weights and simple attributes reaches the owner.
+
+        Returns:
+            This object.
+        """
+        self._shadow().apply(fn)
+        self._mirror.send_changes()
+        return self
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[torch.nn.Parameter]]:
         """Ask the owner for references to the parameters, for a DistributedOptimizer.
@@ -124,7 +230,8 @@ class RemoteModule(RemoteChild):
             recurse: Include those of the module's children.
 
         Returns:
-            An RRef to each parameter. A shared one appears once.
+            An RRef to each parameter on that owner. A shared one appears once. Those of remote
+            modules inside this one are left out, whereas `parameters()` has all.
         """
         return mpirpc.rpc_sync(self.on, _served.parameter_rrefs, (self.module_rref, recurse))
 
@@ -145,8 +252,15 @@ class RemoteModule(RemoteChild):
         Returns:
             This object.
         """
-        super().train(mode)
+        if not isinstance(mode, bool):
+            raise ValueError("training mode is expected to be boolean")
+        self._mirror.send_changes()
+        self.training = mode
+        for child in vars(self)[CHILDREN].values():
+            child.train(mode)
         mpirpc.rpc_sync(self.on, _served.train, (self.module_rref, mode))
+        if self._mirror.is_shown:  # or a shadow's old mode would hide a later change to it
+            self._mirror.current()
         return self
 
     def extra_repr(self) -> str:
@@ -166,7 +280,36 @@ class RemoteModule(RemoteChild):
 
     def __reduce__(self) -> Any:
         self._check_sendable()
+        self._mirror.send_changes()
         return _attached, (type(self), self.on, self.device, self.module_rref, self.training)
+
+
+_lending = threading.Lock()  # held while an owner has this rank's random state
+
+
+def _build(on: str | int, arguments: tuple[Any, ...], is_seeded: bool) -> RRef[torch.nn.Module]:
+    """The owner draws from this rank's generator, which then goes on from where it stopped."""
+    if is_seeded and _lending.acquire(blocking=False):
+        try:
+            rref, state = mpirpc.rpc_sync(on, _served.build, (*arguments, torch.get_rng_state()))
+            torch.set_rng_state(state)
+            return rref
+        finally:
+            _lending.release()
+    state = None
+    if is_seeded:  # another thread is building too, and must not get the same weights
+        state = (
+            torch.Generator().manual_seed(int(torch.randint(1 << 62, (), device="cpu"))).get_state()
+        )
+    return mpirpc.rpc_sync(on, _served.build, (*arguments, state))[0]
+
+
+def _forward_layer(
+    on: str | int, device: str, rref: RRef[Any], path: str, /, *args: Any, **kwargs: Any
+) -> Any:
+    call = rref, path, device, _served.current_modes(device), args, kwargs, True
+    result = mpirpc.rpc_sync(on, _served.forward, call)
+    return _arguments.apply(result, args, kwargs) if type(result) is Changed else result
 
 
 def _attached(

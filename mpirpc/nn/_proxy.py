@@ -1,4 +1,4 @@
-"""What all modules with remote parameters share: state dicts, refusals and pickling.
+"""What all modules with remote parameters share: stand-ins, state dicts and pickling.
 
 torch builds a parent's state dict by visiting its children one by one, and shows each child only
 its own entry of the metadata. Neither suits a remote child: trainers could step between two visits,
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -21,6 +22,7 @@ import torch
 from mpirpc._parameters import pauses
 from mpirpc._state import modules, remote
 from mpirpc.errors import MpirpcError
+from mpirpc.nn._torch_private import CHILDREN, TENSOR_TABLES, convert
 from mpirpc.rpc.internal import is_encoding
 
 State = tuple[dict[str, Any], dict[str, Any]]  # a state dict, and its metadata
@@ -43,35 +45,149 @@ _put_off: ContextVar[list[Callable[[], list[str]]] | None] = ContextVar(
 
 
 def _refused(name: str) -> Any:
-    """Return a replacement for an inherited method that would silently skip the remote module."""
+    """Return a replacement for an inherited method that cannot apply to a remote module."""
 
     def refuse(self: RemoteChild, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refuse, since this would not reach the remote parameters.
+        """Refuse, since a remote module stays on the device that it was given.
 
         Raises:
             ValueError: Always.
         """
-        raise ValueError(
-            f"Method ``{name}`` not supported for {type(self).__name__}: the module is at "
-            f"{self._location()}. {self._instead}"
-        )
+        raise self._cannot_move(name)
 
     return refuse
 
 
-class RemoteChild(torch.nn.Module):
-    to, type, requires_grad_, share_memory = map(
-        _refused, ("to", "type", "requires_grad_", "share_memory")
-    )
-    cpu, cuda, xpu = map(_refused, ("cpu", "cuda", "xpu"))
-    half, bfloat16, float, double = map(_refused, ("half", "bfloat16", "float", "double"))
+# These parts of torch shard, replicate or script what is local, and must not meet a stand-in.
+_BLIND = ("torch.nn.parallel", "torch.distributed", "torch.jit", "torch._jit", "torch._dynamo")
+# And these of mpirpc reach the owners by themselves.
+_BLIND_OF_OURS = (
+    "_state",
+    "_memory",
+    "checkpoint",
+    "weights",
+    "autograd._leaves",
+    "autograd._torch",
+)
+_DTYPES = (torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble)
 
-    _instead: str  # what to do in place of those
+
+def _is_for_the_program() -> bool:
+    """Whether the code that is listing a model's layers or parameters should see the remote ones.
+
+    DDP over a parent must go on leaving them alone, and asks through the same methods as the
+    program.
+    """
+    frame: Any = sys._getframe(1)
+    passing_on = (torch.nn.Module.__module__, str(__package__))
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(passing_on):
+        frame = frame.f_back
+    name = str(frame.f_globals.get("__name__"))
+    if name.startswith("mpirpc."):
+        return not name.removeprefix("mpirpc.").startswith(_BLIND_OF_OURS)
+    return not name.startswith(_BLIND) or name.startswith("torch.distributed.optim")
+
+
+def _table_with_stand_ins(name: str) -> Any:
+    """Return a property for the table of parameters or buffers, which torch reads directly."""
+
+    def get(self: RemoteChild) -> Any:
+        own, reader = vars(self)[name], sys._getframe(1)
+        # In torch's own Module, only a lambda reads the table in order to list it.
+        is_torchs = reader.f_globals.get("__name__") == torch.nn.Module.__module__
+        if (is_torchs and reader.f_code.co_name != "<lambda>") or not self._shows_stand_ins():
+            return own
+        return vars(self._shadow())[name] | own
+
+    return property(get, lambda self, table: vars(self).update({name: table}))
+
+
+class RemoteChild(torch.nn.Module):
+    cpu, cuda, xpu, share_memory = map(_refused, ("cpu", "cuda", "xpu", "share_memory"))
+    _parameters, _buffers = map(_table_with_stand_ins, TENSOR_TABLES)
+
+    _has_stand_ins = True
     _own_attributes: set[str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         _wrap_module_methods()
         return super().__new__(cls)
+
+    def _shadow(self) -> torch.nn.Module:
+        """Return a module that has this one's layers and stand-ins, as the owners now have them."""
+        raise NotImplementedError
+
+    def _convert(self, dtypes: dict[torch.dtype, torch.dtype]) -> None:
+        raise NotImplementedError
+
+    def _shows_stand_ins(self) -> bool:
+        return self._has_stand_ins and _is_for_the_program()
+
+    def _cannot_move(self, method: str) -> ValueError:
+        return ValueError(
+            f"Method ``{method}`` not supported for {type(self).__name__}: the module is at "
+            f"{self._location()}. Give it its device when you make it."
+        )
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Give the remote parameters and buffers another dtype.
+
+        Args:
+            *args: A dtype, as for any module.
+            **kwargs: The same.
+
+        Returns:
+            This object.
+
+        Raises:
+            ValueError: A device is given. Only a parent may be moved, which leaves this one there.
+        """
+        if "device" in kwargs or not all(isinstance(each, torch.dtype | bool) for each in args):
+            raise self._cannot_move("to")
+        return super().to(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """A parent's `to` and its like end here. Find out what `fn` does to each dtype."""
+        super()._apply(fn, recurse=False)
+        for child in vars(self)[CHILDREN].values():
+            convert(child, fn)
+        if self._has_stand_ins:
+            new = {old: fn(torch.empty(0, dtype=old, device="cpu")).dtype for old in _DTYPES}
+            if dtypes := {old: dtype for old, dtype in new.items() if dtype != old}:
+                self._convert(dtypes)
+        return self
+
+    def _find(self, name: str) -> Any:
+        """For `__getattr__`: return an attribute of the remote module, or raise AttributeError."""
+        is_ready = "_own_attributes" in vars(self) and not name.startswith("__")
+        if not (is_ready and self._shows_stand_ins()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._shadow(), name)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return self._find(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_new = "_own_attributes" in vars(self) and name not in vars(self)
+        if not (is_new and self._shows_stand_ins() and hasattr(shadow := self._shadow(), name)):
+            super().__setattr__(name, value)
+        elif isinstance(old := getattr(shadow, name), torch.Tensor | torch.nn.Module) or isinstance(
+            value, torch.Tensor | torch.nn.Module
+        ):
+            if value is not old:  # as it is after `module.weight += 1`
+                raise ValueError(
+                    f"cannot replace {name!r} of a {type(self).__name__}, which is on "
+                    f"{self._location()}. Weights cannot be tied between workers: put the layers "
+                    "that share one into one RemoteModule. To give it new values, use copy_()."
+                )
+        else:
+            self._set_remote_attribute(name, value)
+
+    def _set_remote_attribute(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
 
     def _location(self) -> str:
         raise NotImplementedError
@@ -81,30 +197,6 @@ class RemoteChild(torch.nn.Module):
 
     def _send_state(self, state: State, assign: bool) -> LoadResult:
         raise NotImplementedError
-
-    def named_parameters(
-        self, prefix: str = "", recurse: bool = True, *more: Any, **named: Any
-    ) -> Iterator[tuple[str, torch.nn.Parameter]]:
-        """Refuse to list the remote parameters, which `remote_parameters` refers to.
-
-        Args:
-            prefix: As for any module.
-            recurse: It must be False, as when a parent lists what is local.
-            *more: As for any module.
-            **named: As for any module.
-
-        Returns:
-            The parameters that were added to this object itself, with their names.
-
-        Raises:
-            ValueError: `recurse` is true.
-        """
-        if recurse:  # otherwise a parent, such as DDP, is listing what is local
-            raise ValueError(
-                f"the parameters of a {type(self).__name__} are on {self._location()}: use "
-                "remote_parameters() for references to them, or state_dict() for copies"
-            )
-        return super().named_parameters(prefix, recurse, *more, **named)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if remote.is_left_out():
@@ -150,8 +242,7 @@ class RemoteChild(torch.nn.Module):
                 f"Cannot pickle {kind} in python pickler. {kind} can only be pickled when using "
                 "RPC; to store it, use its state_dict() or mpirpc.checkpoint."
             )
-        tensors = [*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)]
-        registered = [name for name, _ in (*self.named_children(), *tensors)]
+        registered = [name for table in (*TENSOR_TABLES, CHILDREN) for name in vars(self)[table]]
         if added := sorted([*vars(self).keys() - self._own_attributes, *registered]):
             warnings.warn(
                 f"a {kind} is sent without the attributes added to it: {', '.join(added)}",

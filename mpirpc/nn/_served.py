@@ -7,11 +7,13 @@ it holds of the module's own memory is copied first.
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
+import xxhash
 from torch.nn.utils.rnn import PackedSequence
 
 from mpirpc import RRef
@@ -19,9 +21,11 @@ from mpirpc._parameters import pauses
 from mpirpc._parameters.updates import ModuleLock, updating
 from mpirpc._parameters.versions import update_lock
 from mpirpc._state.modules import tensors_in
-from mpirpc.autograd.internal import current_context
+from mpirpc._state.remote import is_stand_in
+from mpirpc.nn._arguments import Watch
 from mpirpc.nn._proxy import LoadResult, State, loads_put_off, states_fetched
-from mpirpc.nn._torch_private import base_of
+from mpirpc.nn._torch_private import base_of, convert
+from mpirpc.rpc.internal import nesting_depth
 
 # Grad mode, inference mode, and each kind of device under autocast with its dtype.
 Modes = tuple[bool, bool, list[tuple[str, torch.dtype]]]
@@ -51,41 +55,88 @@ def _enter(modes: Modes, stack: contextlib.ExitStack) -> None:
         stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
 
 
+_building = threading.Lock()  # held while the default generator has a caller's state
+
+
 def build(
     module_cls: Callable[..., object],
     args: Sequence[object],
     kwargs: Mapping[str, object],
     device: str,
-) -> RRef[torch.nn.Module]:
-    module = module_cls(*args, **kwargs)
+    random_state: torch.Tensor | None,
+) -> tuple[RRef[torch.nn.Module], torch.Tensor | None]:
+    """Build a module with the caller's random state, if given. Also return the new state."""
+    with contextlib.ExitStack() as stack:
+        if random_state is not None:
+            _borrow_generators(random_state, torch.device(device), stack)
+        module = module_cls(*args, **kwargs)
+        random_state = random_state if random_state is None else torch.get_rng_state()
     if not isinstance(module, torch.nn.Module):
         raise ValueError(
             "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, "
             f"and {module_cls!r} gave {type(module)}"
         )
-    return RRef(module.to(device))
+    return RRef(module.to(device)), random_state
+
+
+def _borrow_generators(
+    state: torch.Tensor, device: torch.device, stack: contextlib.ExitStack
+) -> None:
+    if nesting_depth() == 1:  # a build inside a build would wait for itself
+        stack.enter_context(_building)
+    stack.callback(torch.set_rng_state, torch.get_rng_state())
+    torch.set_rng_state(state)
+    kind = torch.get_device_module(device) if device.type not in ("cpu", "meta") else None
+    if kind is not None and hasattr(kind, "default_generators"):
+        stack.callback(kind.set_rng_state, kind.get_rng_state(device), device)
+        seed = xxhash.xxh3_64_intdigest(state.numpy().data)
+        kind.default_generators[device.index or kind.current_device()].manual_seed(seed)
+
+
+def adopt(module: torch.nn.Module, device: str) -> tuple[RRef[torch.nn.Module], list[int]]:
+    """Keep a module that has been sent. Also return the ids of its parameters."""
+    module = module.to(device)
+    return RRef(module), [*map(id, tensors_in(module))]
 
 
 def forward(
     rref: RRef[torch.nn.Module],
+    path: str,
     device: str,
     modes: Modes | None,
     args: tuple[object, ...],
     kwargs: dict[str, object],
+    can_send_back: bool | None,
 ) -> object:
-    module = rref.local_value()
+    """Call a module, or the layer at `path` in it.
+
+    `can_send_back` says whether changes to the arguments can reach the caller. With None they are
+    not looked for.
+    """
+    module = rref.local_value().get_submodule(path) if path else rref.local_value()
     if kwargs or device != "cpu" or not all(map(_is_on_cpu, args)):  # saves a walk over them
         args, kwargs = _moved((args, kwargs), device)
+    watch = None if can_send_back is None else Watch(args, kwargs)
     with ModuleLock(module):
         if modes is None:
-            return _apart_from(module, module(*args, **kwargs))
-        with contextlib.ExitStack() as stack:
-            _enter(modes, stack)
-            return _apart_from(module, module(*args, **kwargs))
+            result = _apart_from(module, module(*args, **kwargs))
+        else:
+            with contextlib.ExitStack() as stack:
+                _enter(modes, stack)
+                result = _apart_from(module, module(*args, **kwargs))
+    if watch is None:
+        return result
+    return watch.reply(result, type(module).__name__, bool(can_send_back))
+
+
+def convert_dtypes(rref: RRef[torch.nn.Module], dtypes: dict[torch.dtype, torch.dtype]) -> None:
+    module = rref.local_value()
+    with ModuleLock(module, is_load=True):
+        convert(module, lambda tensor: tensor.to(dtypes.get(tensor.dtype, tensor.dtype)))
 
 
 def parameter_rrefs(rref: RRef[torch.nn.Module], recurse: bool) -> list[RRef[torch.nn.Parameter]]:
-    return [RRef(parameter) for parameter in rref.local_value().parameters(recurse)]
+    return [RRef(each) for each in rref.local_value().parameters(recurse) if not is_stand_in(each)]
 
 
 def train(rref: RRef[torch.nn.Module], mode: bool) -> None:
@@ -150,14 +201,18 @@ def _apart_from(module: torch.nn.Module, value: Any) -> Any:
 
     def apart(tensor: torch.Tensor) -> torch.Tensor:
         nonlocal own
-        if base_of(tensor).grad_fn is not None or not (memory := _memory_of(tensor)):
+        if (
+            base_of(tensor).grad_fn is not None
+            or is_stand_in(tensor)
+            or not (memory := _memory_of(tensor))
+        ):
             return tensor  # as in training, where this saves a walk over the module
         if own is None:
             own = set(map(_memory_of, tensors_in(module)))
         if memory not in own:
             return tensor
         if isinstance(tensor, torch.nn.Parameter):
-            if tensor.requires_grad and torch.is_grad_enabled() and current_context() is not None:
+            if tensor.requires_grad and torch.is_grad_enabled():
                 return tensor.clone()  # a Parameter would arrive as a new leaf
             return torch.nn.Parameter(tensor.detach().clone(), tensor.requires_grad)
         if tensor.requires_grad or tensor.layout is not torch.strided:

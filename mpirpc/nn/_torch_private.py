@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 
@@ -9,3 +11,19 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor that a view was made from, or the tensor itself if it is no view."""
     base = tensor._base
     return tensor if base is None else base
+
+
+# The attributes in which a module keeps its parameters and its buffers, its children and its hooks.
+TENSOR_TABLES = ("_parameters", "_buffers")
+CHILDREN = "_modules"
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def hook_tables(module: torch.nn.Module) -> dict[str, object]:
+    """Return a module's tables of forward and backward hooks, with those of their options."""
+    names = (name for name in vars(torch.nn.Module()) if name.startswith(HOOKS))
+    return {name: vars(module)[name] for name in names}
+
+
+def convert(module: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    module._apply(function)

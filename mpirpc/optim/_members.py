@@ -12,13 +12,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from mpirpc import RRef
-from mpirpc._state.remote import Chunk, OptimizerPart, chunk_of
+from mpirpc._state.remote import Chunk, OptimizerPart, chunk_of, number_group
 from mpirpc.autograd.internal import remote_parameter_of
 from mpirpc.rpc.internal import call_each
 
@@ -99,25 +99,5 @@ def numbered_parts(optimizers: dict[int, RRef[Any]], groups: Groups) -> list[Opt
     parts = {owner: OptimizerPart(rref, [], {}) for owner, rref in optimizers.items()}
     numbers = itertools.count()
     for group in groups:
-        _number(parts, group, numbers.__next__)
+        number_group(parts, [(each.owner, each.chunk) for each in group], numbers.__next__)
     return list(parts.values())
-
-
-def _number(
-    parts: dict[int, OptimizerPart], group: list[Member], new_number: Callable[[], int]
-) -> None:
-    present = defaultdict(list)
-    for member in group:
-        if member.chunk is not None:
-            present[member.chunk.table].append(member.chunk.number)
-    counts = {owner: len(part.numbers) for owner, part in parts.items()}
-    for part in parts.values():
-        part.groups.append([])
-    tables: dict[str, int] = defaultdict(new_number)
-    for member in group:
-        part, chunk = parts[member.owner], member.chunk
-        if chunk is not None and sorted(present[chunk.table]) == [*range(len(chunk.places))]:
-            part.chunks[counts[member.owner] + len(part.groups[-1])] = chunk
-            part.groups[-1].append(tables[chunk.table])
-        else:
-            part.groups[-1].append(new_number())

@@ -15,13 +15,17 @@ from mpirpc._mpi.transfer.routes import Pair
 from mpirpc._protocol.wire import SERVICE
 from mpirpc.rpc._agent.agent import Agent, is_running
 from mpirpc.rpc._api import rpc_async, rpc_sync
+from mpirpc.rpc._calls.caller import before_calls
 from mpirpc.rpc._calls.endpoint import Unmapped, UnmappedCheck
+from mpirpc.rpc._grad.call_graphs import stand_ins
 from mpirpc.rpc._grad.contexts import Context, Delivery, recording
 from mpirpc.rpc._grad.nodes import Origin, edge_to_node, origin_of, running, upstream_of
 from mpirpc.rpc._handles.failure import Failure, error_of, rank_that_raised
 from mpirpc.rpc._handles.future import UNSET, Future, on_failure, wait_for_all, wait_until_done
 from mpirpc.rpc._handles.rref import Method, RRef
 from mpirpc.rpc._serialization.encoder import Reducer, pickling
+from mpirpc.rpc._serialization.fingerprint import ReadTolerantFingerprinter
+from mpirpc.rpc._serialization.local_classes import is_copy
 from mpirpc.rpc._serialization.returned import update_lock
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import current_request, local
@@ -40,15 +44,19 @@ __all__ = [
     "Method",
     "Origin",
     "RRef",
+    "ReadTolerantFingerprinter",
     "Runtime",
     "Unmapped",
     "Worker",
+    "before_calls",
     "call_each",
     "current_function",
     "default_timeout",
     "edge_to_node",
     "error_of",
     "fail_with",
+    "is_alive",
+    "is_copy",
     "is_encoding",
     "is_running",
     "nesting_depth",
@@ -57,6 +65,7 @@ __all__ = [
     "rank_that_raised",
     "recording",
     "running",
+    "stand_ins",
     "start_trace",
     "update_lock",
     "upstream_of",
@@ -232,3 +241,8 @@ def current_function() -> object:
 def is_encoding() -> bool:
     """Whether this thread is pickling a message."""
     return pickling.encoder is not None
+
+
+def is_alive(rref: RRef[Any]) -> bool:
+    """Whether the RPC that an RRef belongs to is still running."""
+    return not rref._host.lifetime.is_over

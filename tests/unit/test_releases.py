@@ -19,11 +19,17 @@ POSITIONAL = ("positional_only", "positional_or_keyword")
 MAY_GROW = ("attribute", "bases", "choices")
 
 
+def is_inherited_from_torch(name):
+    """The record leaves out the methods that a remote module takes unchanged from torch's."""
+    return name.startswith("mpirpc.nn.Remote") and hasattr(torch.nn.Module, name.split(".")[-1])
+
+
 def breaks(old, new):
     """What a program written for the interface `old` could trip over in `new`."""
     for name, entry in old.items():
         if name not in new:
-            yield f"{name} is gone"
+            if not is_inherited_from_torch(name):
+                yield f"{name} is gone"
             continue
         for key, was in entry.items():
             now = new[name].get(key)

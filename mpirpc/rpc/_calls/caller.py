@@ -41,6 +41,9 @@ from mpirpc.rpc._torch_private import backward_task, is_profiling
 # Lets one call to several workers be pickled once. The key says what an encoding depends on.
 SharedEncodings = dict[Hashable, Encoded]
 
+# Once there are stand-ins, this has the function that sends their queued operations first.
+before_calls: list[Callable[[], object]] = []
+
 _now, _is_grad_enabled = time.monotonic, torch.is_grad_enabled
 
 
@@ -278,6 +281,8 @@ class Caller:
 
         With `copy`, later changes to large arguments cannot reach the message.
         """
+        if before_calls:
+            before_calls[0]()
         context = recording.context
         linking: Linking = None
         if context is not None and not context.ended:

@@ -57,7 +57,7 @@ ParameterId = tuple[int, int]  # its owner's rank, and its `id` there
 Arrival = tuple[torch.Tensor, bool]  # a tensor in a message, and whether the original is a leaf
 Gradient = torch.Tensor | None
 
-# This rank's stand-ins. Each has the attributes `parameter_id` and `has_hooks`.
+# This rank's stand-ins. Each has the attributes `_parameter_id` and `_has_hooks`.
 stand_ins: weakref.WeakValueDictionary[ParameterId, Any] = weakref.WeakValueDictionary()
 
 _ANCHOR = torch.empty(0, requires_grad=True, device="cpu")  # makes a node's outputs require grad
@@ -236,7 +236,7 @@ class CallGraph:
                 if id(leaf := node.variable) in own:
                     continue
                 if leaf is not _ANCHOR:
-                    key = getattr(leaf, "parameter_id", (rank, id(leaf)))
+                    key = getattr(leaf, "_parameter_id", (rank, id(leaf)))
                     known = _leaves.get(key)
                     if known is None or known.node is not node:
                         known = _leaves[key] = _LeafNode(node)
@@ -388,7 +388,7 @@ class CallNode(torch.autograd.Function):
         # The gradients that this rank's own caller wants go straight on to it.
         passed_on = set(ctx.parameter_ids).intersection(_serving.wanted) if _serving.wanted else ()
         if is_full:
-            wanted = [getattr(each, "has_hooks", False) for _, each in ctx.local_forms]
+            wanted = [getattr(each, "_has_hooks", False) for _, each in ctx.local_forms]
         else:
             wanted = [wants_leaf(node) for node, _ in ctx.next_functions[1 + len(ctx.devices) :]]
         forms = [*zip(ctx.local_forms, wanted, strict=True)]

@@ -140,8 +140,9 @@ def test_each_distinct_id_is_sent_once_and_to_all_owners_together(monkeypatch):
         return call_each(function, calls)
 
     monkeypatch.setattr(_embedding, "call_each", recording)
-    table(torch.tensor([[9, 2, 9], [2, 2, 0]]))
-    table(torch.tensor([7, 7]))
+    with torch.no_grad():  # in training, an owner with no row to give is called too
+        table(torch.tensor([[9, 2, 9], [2, 2, 0]]))
+        table(torch.tensor([7, 7]))
     assert batches == [[(1, [0, 2]), (0, [3])], [(0, [1])]]
     monkeypatch.undo()
 

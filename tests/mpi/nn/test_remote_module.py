@@ -122,15 +122,15 @@ def test_remote_parameters_lists_a_shared_one_once():
 
 
 @driver
-def test_methods_that_would_miss_the_remote_module_are_refused():
+def test_dtypes_reach_the_remote_module_and_devices_are_refused():
     module = RemoteModule("worker1/cpu", linear, (0,))
-    with pytest.raises(ValueError, match=r"remote_parameters\(\)"):
-        list(module.parameters())
-    for name in ("to", "cuda", "float", "half", "requires_grad_"):
+    for name, arguments in [("to", ["cpu"]), ("cuda", [])]:
         with pytest.raises(ValueError, match=f"``{name}`` not supported .* worker1/cpu"):
-            getattr(module, name)()
-    parent = nn.Sequential(module, linear(1)).float()
-    assert [p.dtype for p in parent.parameters()] == [torch.float32] * 2
+            getattr(module, name)(*arguments)
+    weight = module.weight
+    parent = nn.Sequential(module, linear(1)).to("cpu", torch.float32)
+    assert [p.dtype for p in parent.parameters()] == [torch.float32] * 4
+    assert module.half().state_dict()["weight"].dtype == weight.dtype == torch.float16
 
 
 @driver

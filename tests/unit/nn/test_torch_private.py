@@ -33,3 +33,13 @@ def test_a_child_saves_its_own_keys_and_is_shown_its_own_metadata():
 def test_a_view_leads_to_its_base():
     base = torch.ones(4)
     assert _torch_private.base_of(base[1:][1:]) is _torch_private.base_of(base) is base
+
+
+def test_a_modules_tables_have_these_names():
+    module = nn.Sequential(nn.BatchNorm1d(1))
+    tables = [vars(module[0])[name] for name in _torch_private.TENSOR_TABLES]
+    assert [*map(len, tables), len(vars(module)[_torch_private.CHILDREN])] == [2, 3, 1]
+    module.register_forward_hook(print, with_kwargs=True), module.register_forward_pre_hook(print)
+    module.register_full_backward_hook(print), module.register_full_backward_pre_hook(print)
+    assert [len(vars(module)[name]) for name in _torch_private.HOOKS] == [1] * 4
+    assert sum(map(len, _torch_private.hook_tables(module).values())) == 5

@@ -169,3 +169,25 @@ def test_no_subclass_sees_what_runs_without_subclasses():
     tensor = torch.ones(2).as_subclass(Refusing)
     with _torch_private.without_subclasses():
         assert tensor.untyped_storage().nbytes() == 8
+
+
+def test_a_node_can_tell_what_its_backward_pass_wants():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *tensors):
+            return sum(tensors)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            wanted = [_torch_private.wants_leaf(node) for node, _ in ctx.next_functions]
+            seen.append((_torch_private.is_full_pass(), _torch_private.keeps_graph(), wanted))
+            return gradient, gradient
+
+    x, y = (torch.ones((), requires_grad=True) for _ in range(2))
+    x.register_hook(lambda _: seen.append(_torch_private.accumulates(x)))
+    loss = Probe.apply(x, y)
+    torch.autograd.grad(loss, x, retain_graph=True)
+    loss.backward()
+    assert seen == [(False, True, [True, False]), False, (True, False, [True, True]), True]

@@ -1,0 +1,132 @@
+"""Keeps a stand-in's `.grad` in line with the real parameter's.
+
+The real `.grad` is the only one. A backward pass fills it on the owner, from whichever rank and by
+whichever call. Asking the owner at every read would cost a loop over parameters a round trip for
+each. So one call brings the changes to all the stand-ins of an owner. Those hold until this rank
+makes some other call, or until a millisecond has passed with no read, which ends such a loop.
+
+A dense gradient is shown as a stand-in. torch's optimizers take a sparse one apart in ways that no
+subclass can follow, so that comes by value, and goes back if it is changed in place.
+
+`_lock` guards the tables.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from mpirpc._stand_ins import batches, operations, owner
+from mpirpc._stand_ins.batches import Handle
+from mpirpc._stand_ins.operations import StandIn
+from mpirpc._state.in_use import count_of_writes
+from mpirpc.rpc.internal import is_alive
+
+_LOOP_SECONDS = 0.001
+
+
+class Gradient:
+    """What this rank last heard of one parameter's `.grad`."""
+
+    def __init__(self) -> None:
+        self.value: torch.Tensor | None = None
+        self.stamp: owner.Stamp | None = None
+        self.writes = 0  # of a sparse `value`, as the owner has it
+        self.kept: object = None  # keeps the real tensor alive, so that its `id` is not used again
+
+
+_lock = threading.RLock()
+_parameters: dict[int, weakref.WeakValueDictionary[int, Any]]  # by owner, and then by key
+_parameters = defaultdict(weakref.WeakValueDictionary)
+_sparse: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_heard: dict[int, tuple[int, float]] = {}  # by owner: `batches.epoch` then, and the latest read
+
+
+def watch(parameter: Any) -> None:
+    with _lock:
+        parameter._gradient = Gradient()
+        _parameters[parameter.handle.owner][parameter.handle.key] = parameter
+        forget(parameter.handle.owner)
+
+
+def forget(rank: int | None = None) -> None:
+    """Have the next read ask this owner again, or any owner."""
+    if rank is None:
+        _heard.clear()
+    else:
+        _heard.pop(rank, None)
+
+
+def prolong() -> None:
+    """An operation has just run. The time that it took is no gap between two reads."""
+    now = time.monotonic()
+    _heard.update({rank: (epoch, now) for rank, (epoch, _) in list(_heard.items())})
+
+
+def end_idle_loops() -> None:
+    now = time.monotonic()
+    for rank, (_, read_at) in list(_heard.items()):
+        if now - read_at > _LOOP_SECONDS and not batches.is_batched():
+            forget(rank)
+
+
+def get(parameter: Any) -> torch.Tensor | None:
+    end_idle_loops()
+    rank, epoch = parameter.handle.owner, batches.epoch
+    if _heard.get(rank, (-1,))[0] != epoch:
+        _ask(rank)
+    _heard[rank] = epoch, 0.0
+    prolong()
+    return parameter._gradient.value
+
+
+def _ask(rank: int) -> None:
+    _send_changed_sparse()
+    batches.send_waiting(rank)
+    with _lock:
+        parameters = [it for it in _parameters[rank].values() if is_alive(it.handle.rref)]
+    arguments = [it.handle.rref for it in parameters], [it._gradient.stamp for it in parameters]
+    [changes] = batches.own_calls(owner.gradients, [(rank, arguments)])
+    for at, change in changes.items():
+        parameter = parameters[at]
+        parameter._gradient = gradient = Gradient()
+        if change is not None:
+            gradient.stamp, gradient.kept, gradient.value = _, kept, sparse = change
+            if sparse is None:
+                gradient.value = type(parameter)._of(Handle(rank, kept.rref), kept.form)
+            else:
+                gradient.writes, _sparse[parameter.handle.key] = count_of_writes(sparse), parameter
+
+
+def put(parameter: Any, value: torch.Tensor | None) -> None:
+    if value is not None and value is parameter._gradient.value and isinstance(value, StandIn):
+        return  # as after `parameter.grad *= 2`
+    operations.assign("grad =", parameter, value)
+    parameter._gradient = Gradient()
+    if value is not None:
+        forget(parameter.handle.owner)
+
+
+def add(parameter: Any, value: torch.Tensor) -> None:
+    _send_changed_sparse()
+    operations.assign("grad +=", parameter, value)
+    forget(parameter.handle.owner)
+
+
+def _send_changed_sparse() -> None:
+    for parameter in list(_sparse.values()) if _sparse else ():
+        gradient = parameter._gradient
+        is_held = gradient.value is not None and not isinstance(gradient.value, StandIn)
+        if not (is_held and is_alive(parameter.handle.rref)):
+            _sparse.pop(parameter.handle.key, None)
+        elif (writes := count_of_writes(gradient.value)) != gradient.writes:
+            gradient.writes = writes
+            operations.assign("grad =", parameter, gradient.value)
+
+
+batches.before_other_calls.append(_send_changed_sparse)

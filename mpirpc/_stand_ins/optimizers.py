@@ -1,0 +1,141 @@
+"""Makes the step of a plain optimizer over stand-ins one batch, and one turn on each owner.
+
+Any optimizer gives the right weights without this file, at a round trip for each operation. torch's
+step hooks would not do for starting a batch, since no hook runs if the step raises. So an
+optimizer's class has its `step` wrapped when the optimizer is given a stand-in. `zero_grad` is
+wrapped too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mpirpc._parameters import pauses
+from mpirpc._stand_ins import batches, gradients
+from mpirpc._stand_ins.operations import StandIn
+
+_COUPLE_ROWS = (torch.optim.Adafactor, torch.optim.Muon)
+
+# For each optimizer that has stand-ins: whether its last step wrote before its end.
+_sends_early: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+# For each local parameter that `RemoteModule.from_module` has sent: the `_parameter_id` of each
+# copy, with the id of the module that it was sent in.
+_copies = WeakIdKeyDictionary()
+
+
+def note_copy(tensor: torch.Tensor, module: torch.nn.Module, copy: tuple[int, int]) -> None:
+    """Remember where a parameter has gone, in case it is tied to one of another module."""
+    if isinstance(tensor, torch.nn.Parameter):
+        _copies.setdefault(tensor, {})[copy] = id(module)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@functools.cache
+def watch() -> None:
+    """Call this before the first stand-in exists."""
+    add_param_group = Optimizer.add_param_group
+
+    @functools.wraps(add_param_group)
+    def add_and_notice(self: Optimizer, param_group: dict[str, Any]) -> None:
+        add_param_group(self, param_group)
+        if any(isinstance(each, StandIn) for each in parameters_of(self)):
+            try:
+                _check(self)
+            except ValueError:
+                self.param_groups.pop()
+                raise
+            if self not in _sends_early:
+                _sends_early[self] = True
+                self.register_load_state_dict_post_hook(_move_state_to_owners)
+            if not hasattr(type(self).step, "is_batched"):
+                type(self).step = _as_one_turn(type(self).step)  # type: ignore[method-assign]
+
+    Optimizer.add_param_group = add_and_notice  # type: ignore[method-assign]
+    for cls in (Optimizer, torch.nn.Module):
+        cls.zero_grad = _batched(cls.zero_grad)  # type: ignore[method-assign]
+
+
+def _check(optimizer: Optimizer) -> None:
+    parameters = parameters_of(optimizer)
+    remote = [each for each in parameters if isinstance(each, StandIn)]
+    chunks = (getattr(each, "_table_chunk", None) for each in remote)
+    if isinstance(optimizer, _COUPLE_ROWS) and any(it and len(it.places) > 1 for it in chunks):
+        raise ValueError(
+            f"{type(optimizer).__name__} updates each row from the whole matrix, and no worker has "
+            "the whole of a RemoteEmbedding. Give the table to another optimizer."
+        )
+    ids = {getattr(each, "_parameter_id", None) for each in remote}
+    local = set(map(id, parameters))
+    for parameter, copies in list(_copies.items()):
+        senders = {sender for copy, sender in copies.items() if copy in ids}
+        if len(senders) + (id(parameter) in local) > 1:
+            raise ValueError(
+                f"a weight of shape {list(parameter.shape)} was tied to one that "
+                "RemoteModule.from_module has sent to a worker, and the two would now drift apart. "
+                "Keep the layers that share a weight together, here or in one RemoteModule."
+            )
+
+
+def _batched(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def batched(*args: Any, **kwargs: Any) -> Any:
+        if batches.is_batched():
+            return method(*args, **kwargs)
+        gradients.forget()
+        try:
+            with batches.batched():
+                return method(*args, **kwargs)
+        finally:
+            gradients.forget()
+
+    return batched
+
+
+def _as_one_turn(step: Callable[..., Any]) -> Any:
+    @functools.wraps(step)
+    def batched(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self not in _sends_early or batches.is_batched():
+            return step(self, *args, **kwargs)
+        local, remote = [], defaultdict(list)
+        for each in parameters_of(self):
+            if isinstance(each, StandIn):
+                remote[each.handle.owner].append(each.handle.made())
+            else:
+                local.append(each)
+        gradients.forget()
+        with contextlib.ExitStack() as stack:
+            stack.callback(gradients.forget)
+            # One message to one owner is a whole step by itself. Any other must keep readers out.
+            if len(remote) + bool(local) > 1 or _sends_early[self]:
+                rrefs = [rref for own in remote.values() for rref in own]
+                stack.enter_context(pauses.at_one_step(local, rrefs, is_load=True))
+            scope = stack.enter_context(batches.batched(remote))
+            result = step(self, *args, **kwargs)
+            _sends_early[self] = scope.has_sent_early
+            return result
+
+    batched.is_batched = True  # type: ignore[attr-defined]
+    return batched
+
+
+def _move_state_to_owners(optimizer: Optimizer) -> None:
+    """After `load_state_dict`. State that stayed here would travel at every step."""
+    with batches.batched(), torch.no_grad():
+        for parameter in parameters_of(optimizer):
+            entry = optimizer.state.get(parameter, {}) if isinstance(parameter, StandIn) else {}
+            for name, value in entry.items():
+                is_local = type(value) is torch.Tensor and value.layout is torch.strided
+                if is_local and value.dim() and value.shape == parameter.shape:
+                    entry[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

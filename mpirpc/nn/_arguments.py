@@ -1,0 +1,168 @@
+"""Carries the changes that a remote forward makes to its arguments back to the caller.
+
+A layer may change an argument in place: `ReLU(inplace=True)` its input, or a transformer's block
+its KV cache. On the owner it has only a copy. So both ranks list the *parts* of the arguments, in
+the same order: tensors, arrays, lists, dicts and the attributes of plain objects. The owner
+compares each before and after the forward, and sends back those that differ, by their numbers.
+"""
+
+from __future__ import annotations
+
+import enum
+import types
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mpirpc._memory.reach import ATOMS
+from mpirpc._state import remote
+from mpirpc._state.in_use import count_of_writes
+from mpirpc.errors import MpirpcError
+from mpirpc.rpc.internal import ReadTolerantFingerprinter
+
+_FIXED = (
+    *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType),
+    *(enum.Enum, frozenset, range, slice, np.generic, torch.dtype, torch.device),
+)
+_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
+
+
+class _Part(NamedTuple):
+    value: Any
+    argument: int | str  # the position or the name of the argument that it is in
+    table: Any  # for an object, its attributes; for a list or a dict, itself
+
+
+class _Same(NamedTuple):
+    """Stands for the caller's own part of this number."""
+
+    number: int
+
+
+class Changed(NamedTuple):
+    """A forward's result, together with the new content of the parts that it has changed."""
+
+    result: Any
+    parts: int  # how many there are in all
+    contents: dict[int, Any]
+
+
+def _table_of(value: Any) -> Any:
+    """Return the list or dict that holds all of a value's state, or None."""
+    if isinstance(value, list | dict):
+        return value
+    kind = type(value)
+    is_plain = all(getattr(kind, it, None) is getattr(object, it, None) for it in _PICKLING)
+    is_plain &= not getattr(kind, "__slots__", ())
+    is_known = is_plain or isinstance(value, torch.nn.Module | types.SimpleNamespace)
+    return getattr(value, "__dict__", None) if is_known else None
+
+
+def parts_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[_Part]:
+    parts, seen = [], set()
+    queue: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
+    for argument, value in queue:
+        if type(value) in ATOMS or remote.is_stand_in(value):
+            continue
+        if isinstance(value, torch.Tensor):
+            parts.append(_Part(value, argument, None))
+        elif isinstance(value, tuple):
+            queue += [(argument, item) for item in value]
+        elif not (isinstance(value, _FIXED) or id(value) in seen or _is_handle(value)):
+            seen.add(id(value))
+            parts.append(_Part(value, argument, table := _table_of(value)))
+            items = table.values() if isinstance(table, dict) else table or ()
+            if not ATOMS.issuperset(map(type, items)):
+                queue += [(argument, item) for item in items]
+    return parts
+
+
+def _is_handle(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] == "mpirpc"
+
+
+def _state_of(part: _Part) -> Hashable | list[Any]:
+    if isinstance(part.value, torch.Tensor):
+        return count_of_writes(part.value)
+    if part.table is None:
+        return ReadTolerantFingerprinter(is_exact=False).digest(part.value)
+    return [*part.table, *part.table.values()] if isinstance(part.table, dict) else [*part.table]
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if type(old) is not list:
+        return bool(old == new)
+    return [*map(id, old)] == [*map(id, new)]
+
+
+def _substituted(value: Any, replace: Any) -> Any:
+    """Apply `replace` to the items of plain containers, at any depth, where it gives a new one."""
+    if (new := replace(value)) is not value or type(value) not in (tuple, list, dict):
+        return new
+    if type(value) is dict:
+        return {key: _substituted(item, replace) for key, item in value.items()}
+    return type(value)(_substituted(item, replace) for item in value)
+
+
+class Watch:
+    """On the owner: a forward's arguments, as they were before it."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._parts = parts_of(args, kwargs)
+        self._before = [*map(_state_of, self._parts)]
+
+    def reply(self, result: Any, layer: str, can_send_back: bool) -> Any:
+        """Return the result, or a `Changed` if the forward has changed an argument."""
+        pairs = enumerate(zip(self._parts, self._before, strict=True))
+        changed = {at: part for at, (part, old) in pairs if not _is_same(old, _state_of(part))}
+        if not changed:
+            return result
+        for part in changed.values():
+            is_known = part.table is not None or isinstance(part.value, torch.Tensor | np.ndarray)
+            if not (is_known and can_send_back):
+                way = f"a {type(part.value).__name__}" if can_send_back else "forward_async"
+                raise MpirpcError(
+                    f"{layer} has changed its argument {part.argument!r}, and with {way} that "
+                    "change cannot reach the caller. Have the module return the new value, or "
+                    "change a copy."
+                )
+        numbers = {id(part.value): at for at, part in enumerate(self._parts)}
+
+        def refer(value: Any) -> Any:
+            return _Same(numbers[id(value)]) if id(value) in numbers else value
+
+        contents = {}
+        for at, (value, _, table) in changed.items():
+            copy = dict(table) if isinstance(table, dict) else table and list(table)
+            contents[at] = value if table is None else _substituted(copy or [], refer)
+        return Changed(_substituted(result, refer), len(self._parts), contents)
+
+
+def apply(changed: Changed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """On the caller: make the changes to its own arguments, and return the forward's result."""
+    parts = parts_of(args, kwargs)
+    if len(parts) != changed.parts:
+        raise MpirpcError(
+            "a RemoteModule's forward has changed its arguments, and the change cannot reach the "
+            "caller, since they do not arrive in the form that they have here"
+        )
+
+    def resolve(value: Any) -> Any:
+        return parts[value.number].value if type(value) is _Same else value
+
+    for at, content in changed.contents.items():
+        value, _, table = parts[at]
+        if isinstance(value, torch.Tensor):
+            is_leaf = value.is_leaf and value.requires_grad  # which only `no_grad` code may write
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
+                value.copy_(content)
+        elif table is None:
+            np.copyto(value, content)
+        else:
+            table.clear()
+            (table.update if isinstance(table, dict) else table.extend)(
+                _substituted(content, resolve)
+            )
+    return _substituted(changed.result, resolve)
