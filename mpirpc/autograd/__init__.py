@@ -13,12 +13,13 @@ import torch
 from mpirpc._memory.gpu import streams
 from mpirpc._memory.gpu.streams import gpu_tensors
 from mpirpc._process.interrupts import uninterruptible
-from mpirpc.autograd import _driver, _unstepped
+from mpirpc.autograd import _driver, _local_passes, _unstepped
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import Runtime, recording
 
 __all__ = ["backward", "context", "get_gradients"]
 
+_local_passes.install()
 _unstepped.install()
 
 

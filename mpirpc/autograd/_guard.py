@@ -32,10 +32,10 @@ _PATIENCE_SECONDS = 1.0  # how long an optimizer's step waits for a local pass
 _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
-def guarded() -> set[int]:
-    """Return the ids of this rank's parameters that a DistributedOptimizer has."""
+def is_guarded(leaf: torch.Tensor) -> bool:
+    """Whether a DistributedOptimizer has this tensor."""
     with grad_lock:
-        return set().union(*(guard.ids for guard in _guards))
+        return any(id(leaf) in guard.ids for guard in _guards)
 
 
 class Guard:

@@ -93,6 +93,9 @@ class _Leaf:
                     "cannot hold both gradients: run the two passes one after the other."
                 )
             return None
+        if id(tensor) in backward_pass.received:
+            backward_pass.post_leaf(tensor, gradient)
+            is_unshared = False  # it may be sent from where it lies
         with grad_lock:
             held = backward_pass.context.gradients
             if not self.is_watched:

@@ -11,7 +11,8 @@ else is ready, and on the latest send first. A send's gradient can depend only o
 the ranks cannot deadlock.
 
 A reentrant activation checkpoint hides its graph until the pass runs its function again. The end of
-this file takes such a graph into the pass.
+this file takes such a graph into the pass. `Pass.run_inner` does the same for any other function
+that runs a backward pass of its own.
 
 There is no lock. One thread at a time marks or runs a part, and others only call `abort`.
 """
@@ -25,19 +26,24 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
 from mpirpc._memory.gpu import streams
 from mpirpc._memory.gpu.streams import Fence
 from mpirpc._process.interrupts import interruptible
 from mpirpc.autograd import _stand_ins, _torch_private
+from mpirpc.autograd._guard import is_guarded
 from mpirpc.autograd._leaves import Leaves
 from mpirpc.errors import DeadlineError, MpirpcError
 from mpirpc.rpc.internal import (
     Context,
     Delivery,
     Origin,
+    ReceivedLeaf,
     Runtime,
+    edge_to_node,
     origin_of,
     recording,
     running,
@@ -81,6 +87,8 @@ class Pass:
         # The origin of each marked Recv node, with the origins behind it if its sender has listed
         # them.
         self.origins: dict[Origin, list[Origin] | None] = {}
+        self.received: dict[int, ReceivedLeaf] = {}  # the marked ones whose gradients are yet to go
+        self._is_starting = False  # the next local backward is this part's own
         self._drive = drive
         self._seen: set[Any] = set()
         self._inner: list[Any] = []  # the marked nodes, other than Sends and leaves
@@ -110,8 +118,8 @@ class Pass:
         return self.mark(starts)
 
     def mark(self, nodes: list[Any]) -> list[Origin]:
-        """Walk the graph back from these nodes. Return the origins of the Recv nodes on the way."""
-        origins, seen = [], self._seen
+        """Walk the graph back from these nodes. Return the origins that it reaches."""
+        origins, seen, received = [], self._seen, self.context.received
         while nodes:
             node = nodes.pop()
             if node is None or node in seen:
@@ -119,6 +127,10 @@ class Pass:
             seen.add(node)
             if type(node) is _torch_private.AccumulateGrad:
                 self.leaves.nodes.append(node)
+                if received and (leaf := received.get(id(node.variable))) is not None:
+                    self.received[id(leaf.tensor)] = leaf
+                    origins.append(leaf.origin)
+                    self.origins[leaf.origin] = None
                 continue
             self._inner.append(node)
             if isinstance(node, torch.autograd.function.FunctionCtx):
@@ -143,11 +155,38 @@ class Pass:
         inner = Pass(self.runtime, self.context, self._drive)
         inner.leaves = self.leaves
         self.leaves.leave_alone(inputs)
-        if origins := inner.mark([torch.autograd.graph.get_gradient_edge(it).node for it in roots]):
+        if origins := inner.mark([get_gradient_edge(it).node for it in roots]):
             return functools.partial(self._drive, inner, origins, roots, False)
         inner.forget()
         self.leaves.borrow()
         return None
+
+    def run_inner(self, run_locally: Callable[[], Any], call: _torch_private.EngineCall) -> Any:
+        """Run a `backward()` that a node or a hook has begun in the middle of this pass.
+
+        A hand-written activation checkpoint does that, and then reads the `.grad` of the inputs
+        that it has detached. Only parameters' gradients are therefore steered into the context.
+        """
+        if self._is_starting:
+            self._is_starting = False
+            return run_locally()
+        inner = Pass(self.runtime, self.context, self._drive)
+        inner.leaves = leaves = self.leaves
+        first = len(leaves.nodes)
+        origins = inner.mark([node for node, _ in map(edge_of, call.roots)])
+        leaves.nodes[first:] = [
+            node
+            for node in leaves.nodes[first:]
+            if isinstance(node.variable, Parameter) or is_guarded(node.variable)
+        ]
+        if origins and not (call.inputs or call.creates_graph):
+            self._drive(inner, origins, call.roots, call.retain_graph, call.gradients)
+            return ()
+        inner.forget()
+        if inner.received:  # a Recv node raises by itself, if it is run
+            raise _unmarked()
+        leaves.borrow()
+        return run_locally()
 
     def run(
         self,
@@ -158,6 +197,7 @@ class Pass:
     ) -> None:
         """Run the local backward, from the marked sends and from `roots`."""
         self._timeout = timeout
+        self.context.has_freed_graph = not retain_graph
         ends = [send.end for send in self._sends.values()]
         if ends and len(ends) + len(roots) > 1:
             self._order_nodes()
@@ -168,7 +208,7 @@ class Pass:
             # requires.
             gpu = torch.accelerator.device_index(self._gpu() if streams.is_started() else None)
             with gpu, self.leaves, torch.autograd.set_multithreading_enabled(False):
-                _run_engine(ends, roots, gradients, retain_graph)
+                self._run_engine(ends, roots, gradients, retain_graph)
             if streams.is_started():
                 # An optimizer's step reads the gradients on the default stream.
                 streams.lead_default()
@@ -177,6 +217,23 @@ class Pass:
             self.forget()
         if self.leaves.stand_ins and running.backward_pass is None:  # or the outer pass will
             _stand_ins.hand_over(self.runtime, self.context, self.leaves.stand_ins)
+
+    @interruptible
+    def _run_engine(
+        self,
+        ends: list[torch.Tensor],
+        roots: Sequence[torch.Tensor],
+        gradients: Gradients,
+        retain_graph: bool,
+    ) -> None:
+        tensors = (*ends, *roots)
+        if gradients or has_torch_function(tensors) or not all(map(_is_plain_loss, roots)):
+            given: Any = gradients and [*[None] * len(ends), *gradients]
+            self._is_starting = True
+            torch.autograd.backward(tensors, given, retain_graph=retain_graph)
+        else:  # skip torch's checks of its arguments, which take as long as a small graph does
+            ones = (*[_ONE] * len(ends), *map(torch.ones_like, roots))
+            _torch_private.run_engine(tensors, ones, retain_graph)
 
     def _gpu(self) -> int | None:
         """Return a GPU that this pass uses, or None.
@@ -238,6 +295,14 @@ class Pass:
             devices = {str(gradient.device): home} if home and gradient is not None else None
             self.runtime.deliver(rank, self.context.id, (self.id, send_id), gradient, copy, devices)
 
+    def post_leaf(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        """Pass on the gradient of one of `received`.
+
+        If a DistributedOptimizer has that copy, it was sent to stay, and its original gets none.
+        """
+        _, (rank, send_id), home = self.received.pop(id(leaf))
+        self.post_gradient(rank, send_id, None if is_guarded(leaf) else gradient, home)
+
     def abort(self, reason: str) -> None:
         """Make this part raise `Aborted` at its next Send node, from any thread."""
         self._aborted = reason
@@ -246,17 +311,13 @@ class Pass:
             send.delivery.set()
 
 
-@interruptible
-def _run_engine(
-    ends: list[torch.Tensor], roots: Sequence[torch.Tensor], gradients: Gradients, retain: bool
-) -> None:
-    tensors = (*ends, *roots)
-    if gradients or has_torch_function(tensors) or not all(map(_is_plain_loss, roots)):
-        given: Any = gradients and [*[None] * len(ends), *gradients]
-        torch.autograd.backward(tensors, given, retain_graph=retain)
-    else:  # skip torch's checks of its arguments, which take as long as a small graph does
-        ones = (*[_ONE] * len(ends), *map(torch.ones_like, roots))
-        _torch_private.run_engine(tensors, ones, retain)
+def edge_of(value: Any) -> tuple[Any, int]:
+    """Return the node that takes a tensor's gradient, and which of that node's tensors it is."""
+    if isinstance(value, GradientEdge):
+        return value.node, value.output_nr
+    if value.grad_fn is not None:
+        return value.grad_fn, value.output_nr
+    return edge_to_node(value).next_functions[0]
 
 
 def _is_plain_loss(root: torch.Tensor) -> bool:

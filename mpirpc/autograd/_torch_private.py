@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -18,6 +18,29 @@ def run_engine(roots: tuple[Any, ...], gradients: tuple[Any, ...], retain_graph:
     torch.autograd.graph._engine_run_backward(
         roots, gradients, retain_graph, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+class EngineCall(NamedTuple):
+    """What `backward()` or `torch.autograd.grad` gives the engine."""
+
+    roots: tuple[Any, ...]
+    gradients: tuple[Any, ...]
+    retain_graph: bool
+    creates_graph: bool
+    inputs: tuple[Any, ...]
+    accumulates: bool  # it is a `backward()`
+
+
+def around_local_passes(wrapper: Callable[[Callable[[], Any], EngineCall], Any]) -> None:
+    """Have `wrapper(run, call)` take the place of each `backward()` and `torch.autograd.grad`."""
+    module: Any = torch.autograd
+    run = module._engine_run_backward
+
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        call = EngineCall._make((*arguments[:5], options["accumulate_grad"]))
+        return wrapper(functools.partial(run, *arguments, **options), call)
+
+    module._engine_run_backward = wrapped
 
 
 def priority(node: Any) -> int:

@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mpirpc.autograd import _torch_private
-from mpirpc.autograd._guard import guarded
+from mpirpc.autograd._guard import is_guarded
 from mpirpc.autograd._stand_ins import remote_parameter_of
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import Context, RRef, Runtime, call_each, is_running, recording
@@ -73,7 +73,7 @@ def would_miss(parameters: Iterable[torch.Tensor], user: User) -> bool:
         if context is not None:
             context.stepped.update(map(id, found))
         return False
-    return bool(set(map(id, found)) - (guarded() if user is User.OPTIMIZER else set()))
+    return not all(map(is_guarded, found)) if user is User.OPTIMIZER else bool(found)
 
 
 def _would_miss_on_owner(rrefs: list[RRef[torch.Tensor]], user: User) -> bool:

@@ -19,7 +19,14 @@ from mpirpc.rpc._calls.caller import before_calls
 from mpirpc.rpc._calls.endpoint import Unmapped, UnmappedCheck
 from mpirpc.rpc._grad.call_graphs import stand_ins
 from mpirpc.rpc._grad.contexts import Context, Delivery, recording
-from mpirpc.rpc._grad.nodes import Origin, edge_to_node, origin_of, running, upstream_of
+from mpirpc.rpc._grad.nodes import (
+    Origin,
+    ReceivedLeaf,
+    edge_to_node,
+    origin_of,
+    running,
+    upstream_of,
+)
 from mpirpc.rpc._handles.failure import Failure, error_of, rank_that_raised
 from mpirpc.rpc._handles.future import UNSET, Future, on_failure, wait_for_all, wait_until_done
 from mpirpc.rpc._handles.rref import Method, RRef
@@ -45,6 +52,7 @@ __all__ = [
     "Origin",
     "RRef",
     "ReadTolerantFingerprinter",
+    "ReceivedLeaf",
     "Runtime",
     "Unmapped",
     "Worker",

@@ -221,7 +221,7 @@ class Endpoint:
         try:
             value = codec.decode(message)
             if message.arrivals or message.aliases:
-                _link(message)
+                _link(message, self.contexts)
             return value
         except Shortage as error:
             raise self._no_memory(message, what, size=0, lack=str(error)) from None
@@ -384,9 +384,12 @@ class Endpoint:
             time.sleep(0.001)
 
 
-def _link(message: Message) -> None:
+def _link(message: Message, contexts: Contexts) -> None:
     """Give the tensors of a message that has just been unpickled their places in a graph."""
-    if message.arrivals and message.kind != wire.RESULT:
+    if message.arrivals and type(message.arrivals[0][1]) is tuple:  # Parameters, in a context
+        for leaf, link in message.arrivals:
+            contexts.receive_leaf(leaf, link)
+    elif message.arrivals and message.kind != wire.RESULT:
         message.graph_end = call_graphs.Arguments(message.arrivals)
     elif message.arrivals:
         label: Any = message.envelope.label

@@ -14,17 +14,21 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
 from mpirpc._protocol.wire import Message
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._grad.constants import Contextless
-from mpirpc.rpc._grad.nodes import BackwardPass, Upstream, origins_behind, sent
+from mpirpc.rpc._grad.nodes import BackwardPass, ReceivedLeaf, Upstream, origins_behind, sent
+from mpirpc.rpc._grad.partial_passes import nodes_behind
 from mpirpc.rpc._threads.events import Latch
-from mpirpc.rpc._torch_private import without_subclasses
+from mpirpc.rpc._torch_private import AccumulateGrad, without_subclasses
 
 _RANK_SHIFT = 48  # a context's id is the rank that began it, shifted by this, plus a serial number
+# What travels with a Parameter: its context, the rank and id of its send, and its GPU if any.
+LeafLink = tuple[int, int, int, str | None]
 
 
 class Delivery(Latch):
@@ -40,7 +44,7 @@ class Context:
     """One autograd context, as this rank sees it."""
 
     def __init__(self, context_id: int, table: Contexts) -> None:
-        self.id = context_id
+        self.id, table.has_been_used = context_id, True
         self.ended = False
         self.opened_on: int | None = None  # the thread of its `with` block; None on other ranks
         self.called: set[int] = set()  # the ranks that this one has called in it
@@ -54,6 +58,8 @@ class Context:
         self.stopped: dict[Hashable, str] = {}
         self.deliveries: dict[Hashable, Delivery] = {}
         self.send_ids: list[int] = []
+        self.received: dict[int, ReceivedLeaf] = {}  # by the tensor's id
+        self.has_freed_graph = False  # a pass without `retain_graph` has run here
         self._table = table
         self._has_large_graphs = False  # once one was too large to walk, later ones are not tried
 
@@ -66,6 +72,11 @@ class Context:
         deferred, self.deferred = self.deferred, {}
         for function in deferred.values():
             function()
+
+    def record_leaf(self, parameter: torch.Tensor) -> LeafLink:
+        """`record_send`, for a tensor that is to arrive as a leaf."""
+        rank, send_id, _ = self.record_send(parameter)
+        return self.id, rank, send_id, None if parameter.is_cpu else str(parameter.device)
 
     def record_send(self, tensor: torch.Tensor) -> tuple[int, int, Upstream | None]:
         """Give a tensor that is being sent a Send node, to which its gradient will come back.
@@ -83,7 +94,7 @@ class Context:
         # rank that opened the context. So there the list is not worth making.
         if self.opened_on is not None or self._has_large_graphs:
             return table.rank, send_id, None
-        origins = origins_behind(end)
+        origins = origins_behind(end, self.received)
         self._has_large_graphs = origins is None
         return table.rank, send_id, None if origins is None else (self.id, origins)
 
@@ -113,6 +124,8 @@ class Contexts:
         self.live: dict[int, Context] = {}
         self.sends: dict[int, torch.Tensor] = {}  # by send id, the output of each Send node
         self.send_ids = itertools.count()
+        self.has_been_used = False  # a context has reached this rank
+        self._once_sent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # of leaves
         self.latest_id: int | None = None  # of the contexts that this rank has begun
         # The leaves whose gradients ended unused with a context, the latest to have any. Each is
         # known by its id, and by a weak reference to its storage, in case the id is used again. One
@@ -161,13 +174,36 @@ class Contexts:
 
     def clear(self, context: Context) -> None:
         """Free an ended context's graphs, which can run users' finalizers."""
+        if context.send_ids and not context.has_freed_graph:
+            self._remember_sent(context)
         for send_id in context.send_ids:
             self.sends.pop(send_id, None)
+        context.received = {}
         for backward_pass in list(context.passes.values()):
             backward_pass.abort("its autograd context has ended")
         context.gradients = {}
         context.deliveries.clear()
         context.deferred.clear()
+
+    def _remember_sent(self, context: Context) -> None:
+        """Mark what lies behind a context's sends, for a `torch.autograd.grad` after its end."""
+        ends = [self.sends.get(send_id) for send_id in context.send_ids]
+        for node in nodes_behind(end.grad_fn for end in ends if end is not None):
+            if type(node) is not AccumulateGrad:
+                node.metadata[Contexts] = True
+            elif (storage := _storage(node.variable)) is not None:
+                self._once_sent.add(storage)
+
+    def was_behind_a_send(self, node: Any) -> bool:
+        """Whether a node lay behind a send when its context ended with its graph still whole."""
+        if type(node) is not AccumulateGrad:
+            return Contexts in node.metadata
+        return (storage := _storage(node.variable)) is not None and storage in self._once_sent
+
+    def receive_leaf(self, leaf: torch.Tensor, link: LeafLink) -> None:
+        context_id, rank, send_id, home = link
+        if (context := self.live.get(context_id)) is not None:
+            context.received[id(leaf)] = ReceivedLeaf(leaf, (rank, send_id), home)
 
     def begun_by(self, rank: int) -> list[int]:
         """Return the ids of the live contexts whose `with` blocks are on that rank."""

@@ -8,18 +8,21 @@ A tensor that is sent in a context gets a `Send` node on its sender, and arrives
 `Recv` node. In the forward pass the nodes only record each other's whereabouts. In the backward
 pass they turn to the current thread's `running.backward_pass`, which `mpirpc.autograd` provides:
 Recv posts its gradient there, and Send waits there for it.
+
+A Parameter must arrive as a leaf, or no module could be rebuilt from a message. So it gets no Recv
+node. Its context has a `ReceivedLeaf` for it instead, and the pass posts the leaf's gradient.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._torch_private import direct_apply
+from mpirpc.rpc._torch_private import AccumulateGrad, direct_apply, is_full_pass, keeps_graph
 
 Origin = tuple[int, int]  # names a Send node: its rank, and that rank's id for the send
 Upstream = tuple[int, list[Origin]]  # a send's context, and the sends that lie directly behind it
@@ -29,17 +32,28 @@ _CPU = torch.device("cpu")
 _ANCHOR = torch.empty(0, requires_grad=True, device="cpu")  # makes Recv's output require grad
 
 
+class ReceivedLeaf(NamedTuple):
+    """A Parameter that has arrived in a context, with what a Recv node would know of it."""
+
+    tensor: torch.Tensor
+    origin: Origin
+    home: str | None
+
+
 class BackwardPass(Protocol):
     """One rank's part in a backward pass. `mpirpc.autograd` has the implementation."""
 
     context: Any  # its `Context`, whose file imports this one
     leaves: Any
+    received: dict[int, ReceivedLeaf]
 
     def await_gradient(self, send_id: int) -> torch.Tensor | None: ...
 
     def post_gradient(
         self, rank: int, send_id: int, gradient: torch.Tensor | None, home: str | None
     ) -> None: ...
+
+    def post_leaf(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None: ...
 
     def nest(self, roots: Any, inputs: Any) -> Callable[[Any], None] | None: ...
 
@@ -91,12 +105,15 @@ class Recv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         if running.backward_pass is None:
+            if not is_full_pass():  # it has been checked, and asks for nothing behind this node
+                return None, None, None
             raise MpirpcError(
                 "this graph continues on another rank: use mpirpc.autograd.backward(context_id, "
                 "[loss]) in place of loss.backward(). Only if nothing there needs a gradient, "
                 "detach() the tensor that came by RPC."
             )
         rank, send_id = ctx.mpirpc_origin
+        ctx.is_spent = not keeps_graph()
         running.backward_pass.post_gradient(rank, send_id, gradients[0], ctx.home)
         return None, None, None
 
@@ -116,18 +133,22 @@ def upstream_of(node: Any, context_id: int) -> list[Origin] | None:
     return upstream[1] if upstream is not None and upstream[0] == context_id else None
 
 
-def origins_behind(end: torch.Tensor) -> list[Origin] | None:
-    """Return the origins of the Recv nodes that a walk back from a Send node reaches.
+def origins_behind(end: torch.Tensor, received: Mapping[int, ReceivedLeaf]) -> list[Origin] | None:
+    """Return the origins of the Recv nodes and received leaves behind a Send node.
 
     A node's edges never change, so this is what a later backward pass would find. Return None if
     the graph is large.
     """
-    origins, nodes, seen = [], [end.grad_fn], set()
+    nodes: list[Any] = [end.grad_fn]
+    origins, seen = [], set()
     for node in nodes:
         if node is None or node in seen:
             continue
         seen.add(node)
-        if (origin := origin_of(node)) is None:
+        if type(node) is AccumulateGrad:
+            if received and id(node.variable) in received:
+                origins.append(received[id(node.variable)].origin)
+        elif (origin := origin_of(node)) is None:
             nodes += [following for following, _ in node.next_functions]
         else:
             origins.append(origin)

@@ -36,7 +36,7 @@ from mpirpc._memory.gpu import streams
 from mpirpc._protocol.wire import DeviceMap
 from mpirpc.rpc._grad.call_graphs import Arrival
 from mpirpc.rpc._grad.constants import Contextless
-from mpirpc.rpc._grad.contexts import Linking
+from mpirpc.rpc._grad.contexts import Context, Linking
 from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._serialization import captured, interactive_code, local_classes, reducers
 from mpirpc.rpc._serialization.fingerprint import Fingerprinter
@@ -84,7 +84,10 @@ def _tensor(number: int) -> torch.Tensor:
 
 
 def _arrival(make: Callable[..., torch.Tensor], arguments: Any, is_leaf: bool) -> torch.Tensor:
-    """Stands in a pickle for a tensor that `call_graphs.py` is to link. See `_tensor`."""
+    """Stands in a pickle for a tensor that is to be linked on arrival. See `_tensor`.
+
+    In a context, a `LeafLink` takes the place of `is_leaf`.
+    """
     raise NotImplementedError
 
 
@@ -346,7 +349,22 @@ class Encoder:
             return NotImplemented
         if tensor.requires_grad and self._context in _LINKED and id(tensor) not in self._of_modules:
             return self._link(tensor)
-        return reducers.reduce_subclass(tensor)
+        reduced, context = reducers.reduce_subclass(tensor), self._context
+        if reduced is NotImplemented and type(context) is Context and self._follows(tensor):
+            return _arrival, (*reducers.reduce_parameter(tensor), context.record_leaf(tensor))
+        return reduced
+
+    def _follows(self, tensor: torch.Tensor) -> bool:
+        """Whether a context must bring this tensor's gradient back, although it arrives as a leaf.
+
+        A result is pickled in its handler's grad mode, which says nothing of its caller's.
+        """
+        return (
+            isinstance(tensor, torch.nn.Parameter)
+            and not torch.nn.parameter.is_lazy(tensor)
+            and tensor.requires_grad
+            and (self._returned is not None or torch.is_grad_enabled())
+        )
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         """Peel one property off a tensor, or set the tensor aside once it is dense.

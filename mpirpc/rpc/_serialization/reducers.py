@@ -86,12 +86,19 @@ def reduce_unlinked(tensor: torch.Tensor) -> tuple[Any, Any]:
         return reduce_gradient(tensor, Contextless.CONSTANT)
     reduced: Any = reduce_subclass(tensor)
     if isinstance(tensor, torch.nn.Parameter):
-        reduced = tensor.__reduce_ex__(5)
-        return reduced
+        return reduce_parameter(tensor)
     if reduced is NotImplemented:
         return _same, (tensor.detach(),)
     make, (plain, *rest) = reduced
     return make, (plain.detach(), *rest)
+
+
+def reduce_parameter(parameter: torch.Tensor) -> tuple[Any, Any]:
+    """Reduce a Parameter as it reduces itself, but to just a function and its arguments."""
+    reduced: Any = parameter.__reduce_ex__(5)
+    if len(reduced) > 2 and reduced[2] is not None:
+        return _built_with_state, reduced[:3]
+    return reduced[:2]
 
 
 def reduce_attributes(tensor: torch.Tensor) -> Any:
@@ -168,6 +175,11 @@ def on_device(tensor: torch.Tensor, device: str) -> torch.Tensor:
 
 def _with_state(tensor: torch.Tensor, state: dict[str, Any]) -> torch.Tensor:
     tensor.__dict__.update(state)
+    return tensor
+
+
+def _built_with_state(make: Any, arguments: Any, state: Any) -> torch.Tensor:
+    (tensor := make(*arguments)).__setstate__(state)
     return tensor
 
 

@@ -303,3 +303,14 @@ def test_a_plain_optimizer_on_stand_ins_does_not_skip_their_owners_gradients():
             plain.step()
     with pytest.raises(mpirpc.MpirpcError, match="SGD.step"):
         plain.step()
+
+
+@driver
+def test_autograd_grad_raises_only_for_stand_ins_behind_the_call():
+    used, unused = (RemoteModule("worker1", linear, (seed,)) for seed in range(2))
+    behind, beside = stand_ins(used)[0], stand_ins(unused)[0]
+    with dist_autograd.context():
+        loss = loss_of(used) + behind.sum() + beside.sum()
+        assert torch.autograd.grad(loss, beside, retain_graph=True)[0].eq(1).all()
+        with pytest.raises(mpirpc.MpirpcError, match="lies behind one"):
+            torch.autograd.grad(loss, behind)

@@ -127,3 +127,16 @@ def test_each_of_torchs_ways_to_clip_goes_through_the_wrapper(monkeypatch):
     utils.clip_grad_value_([weight], 1.0)
     utils.clip_grads_with_norm_([weight], 1.0, weight)
     assert len(seen) == 3
+
+
+def test_the_wrapper_is_given_each_local_pass(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
+    x, calls = torch.ones((), requires_grad=True), []
+    _torch_private.around_local_passes(lambda run, call: calls.append(call) or run())
+    y = 2 * x
+    assert torch.autograd.grad(y, x, retain_graph=True)[0] == 2
+    y.backward()
+    assert [tuple(call) for call in calls] == [
+        ((y,), (1,), True, False, (x,), False),
+        ((y,), (1,), False, False, (), True),
+    ]
