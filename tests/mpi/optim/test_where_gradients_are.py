@@ -185,23 +185,8 @@ def test_a_plain_optimizer_may_be_given_a_contexts_gradients_or_have_its_own():
     assert_same_state(head, expected)
 
 
-class StandIn(nn.Parameter):
-    """The least that DistributedOptimizer needs of a stand-in. It has a copy of the data."""
-
-    def __remote_parameter__(self):
-        return self.rref
-
-
 def stand_ins(*layers):
-    found = []
-    for layer in layers:
-        if not isinstance(layer, RemoteModule):
-            found += layer.parameters()
-            continue
-        for rref in layer.remote_parameters():
-            found.append(StandIn(rref.to_here().detach().clone()))
-            found[-1].rref = rref
-    return found
+    return [parameter for layer in layers for parameter in layer.parameters()]
 
 
 def to_stand_ins(*layers):
