@@ -1,8 +1,9 @@
-"""Finds the optimizer or the scheduler that a state dict came from.
+"""Finds the object that a state dict came from.
 
 Programs often load into `{"optim": optimizer.state_dict()}`. A module's state dict shares the
-module's memory, so that works for a model. An optimizer's or a scheduler's is a copy. Filling it
-would report success, and training would go on with no momentum and the first learning rate.
+module's memory, so that works for a local model. But an optimizer's or a scheduler's is a copy, as
+is that of a remote layer. Filling it would report success, and training would go on with no
+momentum, the first learning rate, or untrained layers.
 
 So importing this file wraps `Optimizer.state_dict`, to remember each optimizer's latest. That
 happens as soon as both mpirpc and torch are imported.
@@ -13,16 +14,27 @@ from __future__ import annotations
 import functools
 import gc
 import weakref
+from collections import OrderedDict
 from typing import Any
 
 import torch
 
 # The list under "param_groups", since a dict can have no weak reference, and may be large.
 _latest: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+# By a state dict's id: the model with remote parts that gave it, and the keys that it had then.
+_models: dict[int, tuple[weakref.ref[torch.nn.Module], list[str]]] = {}
+
+
+def note_module(module: torch.nn.Module, state: dict[str, Any]) -> None:
+    if type(state) is OrderedDict:
+        _models[id(state)] = weakref.ref(module), [*state]
+        weakref.finalize(state, _models.pop, id(state), None)
 
 
 def source_of(state: dict[Any, Any]) -> Any:
-    """Return the live optimizer or scheduler whose `state_dict()` gave this dict, or None."""
+    """Return the live object whose `state_dict()` gave this dict, if the dict is a copy."""
+    if (noted := _models.get(id(state))) is not None:
+        return noted[0]() if noted[1] == [*state] else None
     if (groups := state.get("param_groups")) is not None:
         return next((each for each, own in list(_latest.items()) if own is groups), None)
     if "last_epoch" not in state:

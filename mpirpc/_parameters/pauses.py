@@ -1,18 +1,21 @@
 """Pauses a DistributedOptimizer's steps on all its owners, at a point where they agree.
 
-A checkpoint or a `state_dict` of a model on several owners must be of one step, and a load must
-reach all owners between the same two steps. So such an *operation* first puts a `Hold` on every
-owner, which keeps new steps waiting. Each hold reports the owner's step logs, and an owner that
-lags is then let through just the steps that it lacks. `_protocol/step_log.py` has those rules, and
-the reason for this design.
+A model may be spread over several workers, its *owners*. A *reader* of it, such as a save or a
+`state_dict`, must get the weights of one step from all of them. A load must reach them all between
+the same two steps. So each such *operation* first puts a `Hold` on every owner, which keeps new
+steps waiting. Each hold reports which steps its owner has taken. An owner that lags then *catches
+up*: it is let through just the steps that others have taken. `_protocol/step_log.py` has those
+rules, and the reason for this design.
 
 Holds also keep operations apart. If their tensors overlap on an owner:
 
     the hold that is there     a new reader     a new load
-    a reader's                 goes ahead       stays, and waits for the reader
+    a reader's                 goes ahead       gets its hold, and then waits for the reader to end
     a load's                   is refused       is refused
 
 An operation that is refused anywhere lets go everywhere, and `in_use.start_pauses` tries again.
+
+Importing this file sets `in_use.trainers`, through which checkpoints start their pauses.
 
 `update_lock` guards `_holds`, `_logs`, and the contents of both.
 """
@@ -33,7 +36,7 @@ import torch
 
 import mpirpc
 from mpirpc import RRef
-from mpirpc._parameters import versions
+from mpirpc._parameters import snapshots, versions
 from mpirpc._parameters.versions import update_lock
 from mpirpc._protocol.step_log import Step, StepLog, Trainer
 from mpirpc._state import in_use, remote
@@ -80,15 +83,10 @@ def note_sent(optimizer: torch.optim.Optimizer) -> None:
 def forget_failures(loaded: Iterable[torch.Tensor]) -> None:
     """A load has replaced these tensors, so it no longer matters that they missed a step."""
     if failed := [(optimizer, log) for optimizer, log in _logs.items() if log.failures]:
-        addresses = set(map(_address_of, loaded))
+        addresses = set(map(snapshots.address_of, loaded))
         for optimizer, log in failed:
-            if not addresses.isdisjoint(map(_address_of, _parameters_of(optimizer))):
+            if not addresses.isdisjoint(map(snapshots.address_of, _parameters_of(optimizer))):
                 log.failures.clear()
-
-
-def _address_of(tensor: torch.Tensor) -> int | None:
-    is_dense = tensor.layout is torch.strided and not torch.nn.parameter.is_lazy(tensor)
-    return tensor.data_ptr() if is_dense else None
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -98,8 +96,8 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 class Hold:
     """Keeps updates of some tensors on this rank waiting, until `release` or until it is dropped.
 
-    Unlike a lock it belongs to no thread, so it can last over several calls. The hold of a load
-    stops only optimizer steps. That of a reader stops other updates too.
+    Unlike a lock it belongs to no thread, so it can last over several calls. A reader's hold
+    stops every update. A load's stops only optimizer steps, since the load is itself an update.
     """
 
     def __init__(self, tensors: Iterable[torch.Tensor], operation: str, is_load: bool) -> None:
@@ -128,7 +126,11 @@ class Hold:
         return [it for it in _live_holds() if it._operation == self._operation and it is not self]
 
     def _rivals(self) -> list[Hold]:
-        """Return other operations' holds on these tensors, but no load that waits for this one."""
+        """Return other operations' holds on these tensors.
+
+        A load that waits for a read of this operation is left out, or each would wait for the
+        other.
+        """
         reads = [each for each in self._siblings() if not each._is_load]
         return [
             hold
@@ -286,7 +288,10 @@ def current_operation() -> str:
 
 @contextlib.contextmanager
 def continuing(operation: str) -> Iterator[None]:
-    """In a handler: the block is part of its caller's operation, if that is not ""."""
+    """In a handler: run the block inside its caller's pause, so that it does not wait for that.
+
+    `operation` is the caller's `current_operation()`.
+    """
     _operations[threading.get_ident()] = operation
     try:
         yield
@@ -385,6 +390,8 @@ def at_one_step(
     """In the block, these tensors and remote parts are all of one step, and no other load runs."""
     seconds = Runtime().timeout
     with in_use.paused(pause := StepPause(tensors, rrefs, seconds, is_load), seconds):
+        if is_load:
+            snapshots.before_writing(tensors)
         yield pause
 
 
@@ -396,6 +403,7 @@ class _RpcTrainers(in_use.Trainers):
 
     @contextlib.contextmanager
     def writing(self, targets: Sequence[in_use.Target]) -> Iterator[None]:
+        snapshots.before_writing(it for target in targets for it in (target.into, target.part))
         with versions.writing_through(targets) as plain, super().writing(plain):
             yield
             forget_failures(target.into for target in targets)

@@ -228,7 +228,7 @@ class Match:
         if (stateful := as_stateful(local)) is not None:
             self._stateful(stateful, saved, path)
             return value
-        if not ours and type(value) is dict and (source := self._source_of(value)) is not None:
+        if not ours and isinstance(value, dict) and (source := self._source_of(value)) is not None:
             self._match(source, saved, path, ours)
             self.actions += [value.clear, lambda: value.update(source.state_dict())]
             return value

@@ -1,8 +1,9 @@
 """Runs the phases of an operation on all its participants, so that all go on or all raise.
 
-The leader's code is the same whether the participants are one process, a team of ranks, or a driver
-and the owners of its remote modules. It calls `each(phase)`, which runs the method of that name on
-every participant. That returns their results, or raises one error that names the ranks that failed.
+An *operation* is a save, a load, a publish or a fetch. The leader's code is the same whether the
+participants are one process, a team of ranks, or a driver and the owners of its remote modules. It
+calls `each(phase)`, which runs the method of that name on every participant. That returns their
+results, or raises one error that names the ranks that failed.
 
 Over MPI, the other ranks only serve:
 
@@ -34,7 +35,7 @@ T = TypeVar("T")
 Reply = tuple[int, object]  # a rank, and the result of its phase or a PhaseFailure
 
 # The classes that an error keeps on its way to other ranks, subclasses first. Any other error
-# becomes one of the last class.
+# is raised there as the last class in the list.
 ErrorClasses = Sequence[type[Exception]]
 _CHECKPOINT_ERRORS = (DamagedCheckpointError, StateMismatchError, CheckpointError)
 
@@ -58,7 +59,10 @@ class PhaseFailure(NamedTuple):
 
 
 class Participants(Generic[P]):
-    """This process alone, with its participant `own`. Subclasses reach others in `_everyone`."""
+    """The participants of one operation. `own` is the one that does this process's share.
+
+    This base class has no other. Subclasses reach those of other ranks in `_everyone`.
+    """
 
     def __init__(self, own: P, operation: str, errors: ErrorClasses = _CHECKPOINT_ERRORS) -> None:
         self.own = own
@@ -117,7 +121,10 @@ class Participants(Generic[P]):
         raise failure.kind(failure.message) from cause
 
     def run(self, direct: Callable[[Participants[P]], T]) -> T:
-        """Have the leader run `direct`. Every rank that calls this gets its result or its error."""
+        """Have the leader run `direct`, the function that calls `each` for phase after phase.
+
+        Every rank that calls this gets that function's result or its error.
+        """
         try:
             return direct(self)
         except OSError as error:

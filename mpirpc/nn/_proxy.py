@@ -19,7 +19,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from mpirpc._parameters import pauses
+from mpirpc._memory import state_dicts
+from mpirpc._parameters import pauses, snapshots
 from mpirpc._state import modules, remote
 from mpirpc.errors import MpirpcError
 from mpirpc.nn._torch_private import CHILDREN, TENSOR_TABLES, convert
@@ -260,8 +261,10 @@ def _wrap_module_methods() -> None:
             return state_dict(self, *args, **kwargs)
         with states_fetched(self) as changing:
             state = state_dict(self, *args, **kwargs)
-            if changing and not kwargs.get("keep_vars"):
-                _replace_by_copies(state, changing)
+            if _fetched.get():  # so the model has remote parts
+                state_dicts.note_module(self, state)
+                snapshots.watch(state.values(), [*modules.tensors_in(self)])
+                snapshots.before_writing(changing)  # other trainers need not wait for a reader
             return state
 
     @functools.wraps(load_state_dict)
@@ -283,18 +286,6 @@ def _paused_for_load(module: torch.nn.Module) -> contextlib.AbstractContextManag
     if is_outermost and any(isinstance(each, RemoteChild) for each in modules.modules_in(module)):
         return pauses.at_one_step(*pauses.contents_of(module), is_load=True)
     return contextlib.nullcontext()
-
-
-def _replace_by_copies(state: dict[str, Any], parameters: list[torch.Tensor]) -> None:
-    """A state dict shares a local layer's memory, and so would move on while the rest did not."""
-    addresses = {each.data_ptr() for each in parameters if each.layout is torch.strided}
-    copies: dict[int, torch.Tensor] = {}  # so that tied weights stay tied
-    for key, value in state.items():
-        is_dense = type(value) is torch.Tensor and value.layout is torch.strided
-        if is_dense and value.numel() and (address := value.data_ptr()) in addresses:
-            if address not in copies or copies[address].shape != value.shape:
-                copies[address] = value.clone()
-            state[key] = copies[address]
 
 
 # An owner holds `update_lock` while it copies or loads a module, and must then wait for no call.

@@ -347,3 +347,25 @@ def test_an_interrupted_reader_leaves_no_hold_while_its_exception_lives(monkeypa
         state["model"].state_dict()
     train(state)
     assert kept.traceback and counts_in(state["model"].state_dict()) == {1}
+
+
+@pytest.mark.parametrize("change", ["step", "plain step", *LOADERS])
+@driver
+def test_a_state_dict_stays_whole_when_the_model_moves_on(path, change):
+    state = spread()
+    changes = {"step": lambda: train(state), "plain step": Count(state["model"].parameters()).step}
+    make = changes.get(change) or LOADERS[change](state, filled(state, 1), path)
+    best = state["model"].state_dict()
+    make()
+    assert counts_in(best) == {0} and counts_in(state["model"].state_dict()) == {1}
+
+
+@pytest.mark.parametrize("way", ["load", "pull"])
+@driver
+def test_a_load_into_a_state_dict_reaches_the_remote_layers(path, way):
+    model = (state := spread())["model"]
+    save(values := {"model": filled(state, 3)}, path)
+    Publisher(str(path), comm=[0]).publish(1, values)
+    into = {"model": model.state_dict()}
+    load(into, path) if way == "load" else Subscriber(0, str(path), comm=[0]).pull(into)
+    assert counts_in(into) == counts_in(model.state_dict()) == {3}

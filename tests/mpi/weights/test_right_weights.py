@@ -208,7 +208,10 @@ HOLDERS = {
 
 @pytest.mark.parametrize("make", HOLDERS.values(), ids=HOLDERS)
 def test_a_change_is_seen_wherever_the_weights_are_kept(make):
-    (_, subscriber), state = own_pair(stack(1)), make()
+    _, subscriber = own_pair(stack(1))
+    barrier()  # a remote build draws from its owner's generator, which `stack` seeds
+    state = make()
+    barrier()
     assert subscriber.pull(state) == 1 and subscriber.fetch(state) is None
     state.load_state_dict(stack(2).state_dict())
     assert subscriber.pull(state) == 1 and subscriber.fetch(state) is None
