@@ -14,7 +14,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from mpirpc._process import stacks
+from mpirpc._process import children, stacks
 
 # A team's id is the same on every member. It is the parent's id, if the team has a parent, followed
 # by a hash of the members and by a count of the teams that these members have made. So the first
@@ -129,7 +129,7 @@ def report(rank: int, team: TeamId, *, full: bool, exited: bool = False) -> Repo
     ]
     counts = {**_closed.copy(), **{key: each.collectives for key, each in open_teams.items()}}
     data = {key: _ask(reporter) for key, each in open_teams.items() if (reporter := each.reporter)}
-    shown = {} if exited else stacks.of_threads(frames)
+    shown = {} if exited else stacks.of_threads(frames) | children.busy_stacks()
     frames.clear()  # it holds this very frame: a cycle that would keep every thread's locals alive
     return Report(
         rank=rank,

@@ -144,6 +144,11 @@ def skip_finalize() -> None:
     _skip_finalize = True
 
 
+def is_rank() -> bool:
+    """Return whether MPI has been started in this very process."""
+    return _pid == os.getpid()
+
+
 def is_forked() -> bool:
     """Return whether this process is a forked child of a rank."""
     return _pid is not None and _pid != os.getpid()

@@ -48,6 +48,14 @@ RANK_VARIABLES = (
     "ALPS_APP_PE",
 )
 
+# How the variables begin through which a launcher tells a process that it is a rank, or where to
+# find the others.
+_RANK_PREFIXES = (
+    *RANK_VARIABLES,
+    *("PMI_", "PMIX_", "OMPI_", "ORTE_", "PRTE_", "HYDI_", "MPI_LOCAL", "PALS_", "MV2_COMM_WORLD_"),
+    *("FLUX_JOB_SIZE", "FLUX_PMI_", "SLURM_PMI", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
 # The launchers that `find_launch` knows, by their names in messages.
 _SRUN = "srun"
 _OPEN_MPI = "Open MPI's mpiexec"
@@ -115,6 +123,11 @@ class Launch(NamedTuple):
 def is_launched() -> bool:
     """Return whether a launcher started this process."""
     return any(name in os.environ for name in (*RANK_VARIABLES, "SLURM_STEP_NUM_TASKS"))
+
+
+def marks_a_rank(variable: str) -> bool:
+    """Return whether a child that had this variable could take itself for a rank."""
+    return variable.startswith(_RANK_PREFIXES)
 
 
 def find_rank(environment: Mapping[str, str]) -> int | None:

@@ -37,6 +37,7 @@ from mpirpc.rpc._options import Options
 from mpirpc.rpc._serialization import codec
 from mpirpc.rpc._serialization.codec import Codec, Encoded, Parts
 from mpirpc.rpc._serialization.gpu_payload import GpuPayload
+from mpirpc.rpc._serialization.packed import Packed, same_devices
 from mpirpc.rpc._serialization.returned import ChangedError, Returned
 from mpirpc.rpc._threads.lifetime import BackgroundWork, Lifetime
 from mpirpc.rpc._threads.scheduler import Scheduler
@@ -85,8 +86,9 @@ class Endpoint:
         self.for_results: Linking = Contextless.RESULT
         self.background_work: set[BackgroundWork] = set()
         self._max_bytes = options.max_message_bytes
-        table = options.pickler.dispatch_table if options.pickler else {}
-        self.codec = Codec(table, inline_bytes, self.pool)
+        self.reducers = options.pickler.dispatch_table if options.pickler else {}
+        self.inline_bytes = inline_bytes
+        self.codec = Codec(self.reducers, inline_bytes, self.pool)
         # A message up to this size goes as one MPI send, and a larger one as a flow.
         self._small_bytes = 16 * inline_bytes + _HEADROOM
         self._small_gpu_bytes = 2 * inline_bytes + _HEADROOM  # the same, if it has GPU tensors
@@ -178,6 +180,14 @@ class Endpoint:
                 f"{self.label}: another thread wrote to the tensors of {what} before they had been "
                 "copied. Clone them while you still hold the lock that guards them."
             ) from None
+
+    def pack(self, value: object, what: str) -> Packed:
+        """Return a frozen copy of a value. Its tensors keep their devices, but not their graphs."""
+        encoded = self.encode(value, what, Contextless.STRANDED, same_devices())
+        try:
+            return Packed.copy_of(encoded, self.pool.take)
+        except MemoryError:
+            raise LimitError(f"{self.label} has no memory for a copy of {what}") from None
 
     def _pack_gpu_tensors(
         self, value: object, encoded: Encoded, copy: bool, on_unmapped: UnmappedCheck | None

@@ -67,6 +67,10 @@ class CarriedRRef(Protocol):
     def _may_have_graph(self) -> bool: ...
 
 
+class ThroughHost(dict[str, str]):
+    """A device map under which a GPU's tensors go by blocking copies, as tensors of the CPU."""
+
+
 class _PicklingState(threading.local):
     encoder: Encoder | None = None  # the one that is pickling a message on this thread
     rrefs: Sequence[object] = ()  # those of the message that this thread is unpickling
@@ -380,6 +384,7 @@ class Encoder:
         target = (self._devices or {}).get(str(tensor.device))
         ends = {tensor.device.type, (target or "cpu").partition(":")[0]}
         is_for_gpu = ends - {"cpu"} == {streams.KIND} and id(tensor) not in self._on_host
+        is_for_gpu &= type(self._devices) is not ThroughHost
         if is_for_gpu and not (tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn):
             if not reducers.is_dense_on_any_device(tensor):
                 return reducers.reduce_layout(tensor)

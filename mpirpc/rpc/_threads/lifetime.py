@@ -10,9 +10,10 @@ There is no lock: `is_over` and `failure` are set once, and any thread may read 
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 
-from mpirpc._process import ending
+from mpirpc._process import ending, launcher
 from mpirpc._protocol.status import Record
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._threads.events import Wakeup
@@ -50,6 +51,8 @@ def not_running(last: Lifetime | None) -> MpirpcError:
     """Return the error for using RPC while it is not running, given the latest lifetime if any."""
     if ending.is_forked():
         state = "a forked child, such as a DataLoader worker, cannot make calls"
+    elif last is None and not ending.is_rank() and (rank := os.environ.get(launcher.PARENT_RANK)):
+        state = f"this process is a child of rank {rank}, and only ranks can use mpirpc"
     elif last is None:
         state = "call mpirpc.init_rpc() first"
     elif last.failure is None:

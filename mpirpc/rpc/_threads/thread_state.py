@@ -112,13 +112,17 @@ def _change_settings(old: _Settings, new: _Settings) -> None:
 _leaked_guards: list[object] = []
 
 
+def _set_inference_mode(is_on: bool) -> None:
+    guard = InferenceGuard(is_on)
+    guard.__enter__()
+    _leaked_guards.append(guard)  # destroying it would change the mode back
+
+
 def reset_torch_modes() -> None:
     """Give this thread the settings of a new one."""
     old = _read_settings()
     if old.is_inference:
-        guard = InferenceGuard(False)
-        guard.__enter__()
-        _leaked_guards.append(guard)  # destroying it would turn inference mode on again
+        _set_inference_mode(False)
     # `set_default_device` also remembers its mode outside the stack of function modes, so clearing
     # that stack is not enough to undo it.
     with contextlib.suppress(AttributeError):
@@ -149,6 +153,30 @@ class TorchModes:
                 self._own = own = _read_settings()
                 if own != outer:
                     _change_settings(own, outer)
+
+
+class Baseline:
+    """The torch modes and the context variables with which each task of one thread begins."""
+
+    def __init__(self) -> None:
+        self._variables, self._settings = contextvars.Context(), _read_settings()
+
+    def run(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Call a function, such as an initializer, whose changes become part of the baseline."""
+        try:
+            return self._variables.run(function, *args)
+        finally:
+            self._settings = _read_settings()
+
+    def run_and_undo(self, function: Callable[..., _T], *args: Any) -> _T:
+        try:
+            return self._variables.copy().run(function, *args)
+        finally:
+            if _read_settings() != self._settings:
+                reset_torch_modes()
+                if self._settings.is_inference:
+                    _set_inference_mode(True)
+                _change_settings(_read_settings(), self._settings)
 
 
 class GeneratorState:
