@@ -24,6 +24,7 @@ from mpirpc.rpc._actors.handle import Actor as Actor
 from mpirpc.rpc._api import cancelled as cancelled
 from mpirpc.rpc._api import get_worker_info as get_worker_info
 from mpirpc.rpc._api import init_rpc as init_rpc
+from mpirpc.rpc._api import put as put
 from mpirpc.rpc._api import remote as remote
 from mpirpc.rpc._api import rpc_all as rpc_all
 from mpirpc.rpc._api import rpc_all_async as rpc_all_async
@@ -35,6 +36,7 @@ from mpirpc.rpc._api import workers as workers
 from mpirpc.rpc._executor.executor import Executor as Executor
 from mpirpc.rpc._handles.rref import RRef as RRef
 from mpirpc.rpc._handles.waits import as_completed as as_completed
+from mpirpc.rpc._handles.waits import wait as wait
 from mpirpc.rpc._options import Options as Options
 from mpirpc.rpc._options import Pickler as Pickler
 from mpirpc.rpc._options import SharedMemoryPickler as SharedMemoryPickler

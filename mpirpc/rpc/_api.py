@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -27,6 +27,8 @@ from mpirpc.rpc._workers import Worker, WorkerInfo
 
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.members import Members
+
+_T = TypeVar("_T")
 
 
 class _Session:
@@ -243,6 +245,27 @@ def remote(
     return agent.caller.call_remote(agent.workers.rank_of(to), func, args, kwargs, timeout, copy)
 
 
+def put(value: _T) -> RRef[_T]:
+    """Keep a frozen copy of a value, for many readers.
+
+    `to_here` brings the value to each host once, into memory that the host's workers share. Each
+    call of it gives a value of its own, whose large tensors and arrays are copied only where they
+    are written to.
+
+    Args:
+        value: Anything that a call can carry. It is copied now.
+
+    Returns:
+        An RRef that this worker owns.
+
+    Raises:
+        LimitError: The host has no memory for the copy.
+        SerializationError: The value cannot be pickled.
+        MpirpcError: RPC is not running.
+    """
+    return Agent.current().shared.put(value)
+
+
 def rpc_all(
     func: Callable[..., Any],
     args: Args = None,
@@ -343,13 +366,17 @@ def get_worker_info(worker_name: Worker | None = None) -> WorkerInfo:
     return workers.me if worker_name is None else workers.all[workers.rank_of(worker_name)]
 
 
-def workers() -> list[WorkerInfo]:
+def workers(alive: bool = False) -> list[WorkerInfo]:
     """Return every worker's `WorkerInfo`, in the order of their ids.
+
+    Args:
+        alive: Leave out the workers that are known to be lost.
 
     Raises:
         MpirpcError: RPC is not running.
     """
-    return list(Agent.current().workers.all)
+    agent = Agent.current()
+    return [it for it in agent.workers.all if not (alive and it.id in agent.pending.lost)]
 
 
 def stats() -> dict[str, int]:
@@ -379,5 +406,6 @@ def stats() -> dict[str, int]:
         "bytes_sent": endpoint.channel.bytes_sent,
         "bytes_received": endpoint.channel.bytes_received,
         "pooled_bytes": endpoint.pool.size,
+        "shared_bytes": agent.shared.size,
         **of_background,
     }

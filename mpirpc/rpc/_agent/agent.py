@@ -22,6 +22,7 @@ from typing import Any, ClassVar
 
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
+from mpirpc.errors import WorkerLostError
 from mpirpc.rpc._agent.shutdown import Shutdown
 from mpirpc.rpc._agent.status import Status
 from mpirpc.rpc._calls.callee import Callee
@@ -31,7 +32,9 @@ from mpirpc.rpc._calls.follow_ups import FollowUps
 from mpirpc.rpc._calls.group_caller import GroupCaller
 from mpirpc.rpc._calls.pending import Pending
 from mpirpc.rpc._handles import rref
+from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._options import Options
+from mpirpc.rpc._shared import SharedValues
 from mpirpc.rpc._threads.lifetime import Lifetime, not_running
 from mpirpc.rpc._threads.scheduler import Scheduler
 
@@ -54,6 +57,7 @@ class Agent:
         self.pending = Pending(endpoint, on_timeout=lambda call: self.status.timed_out(call))
         self.caller = Caller(endpoint, self.pending, options)
         self.callee = Callee(endpoint, options.max_nesting_depth)
+        self.shared = self.caller.shared = SharedValues(endpoint, self.caller, options)
         self._follow_ups = FollowUps(endpoint, self.callee)
         self.group_caller = GroupCaller(endpoint, self.caller, self.pending.lost)
         self.status: Status = Status(endpoint, self.pending, self.callee)
@@ -187,6 +191,8 @@ class Agent:
         self.pending.lost[rank] = reason
         self._follow_ups.lose(rank)
         self.group_caller.lose(rank)
+        never_made = f"{self.workers.label(rank)} {reason}, so the value of its RRef is never made"
+        self.endpoint.rrefs.lose(rank, Failure.own(WorkerLostError, never_made))
         for work in self.endpoint.background_work.copy():
             work.lose(rank)
         for call in self.pending.calls.copy().values():

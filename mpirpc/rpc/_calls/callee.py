@@ -42,7 +42,7 @@ from mpirpc.rpc._grad.constants import Contextless, Detached
 from mpirpc.rpc._grad.contexts import Linking, recording
 from mpirpc.rpc._grad.replay import replay
 from mpirpc.rpc._handles.failure import Failure, error_of
-from mpirpc.rpc._handles.rref import Method, RRef
+from mpirpc.rpc._handles.rref import AWAIT_VALUE, Method, RRef
 from mpirpc.rpc._serialization.captured import Captured
 from mpirpc.rpc._serialization.frozen import frozen
 from mpirpc.rpc._serialization.returned import Returned
@@ -164,7 +164,8 @@ class Callee:
         del message  # its buffers need not outlive the arguments
         request.function = function
         if request.kind == wire.FETCH:
-            answer = functools.partial(self._answer_fetch, request, args[0])
+            reply = self._answer_made if function == AWAIT_VALUE else self._answer_fetch
+            answer = functools.partial(reply, request, args[0])
             self._endpoint.rrefs.when_filled(args[0]._owned, answer)
             return
         if (
@@ -310,6 +311,10 @@ class Callee:
         else:
             owned.failure.mark_seen()
             self._send_failure(request, owned.failure)
+
+    def _answer_made(self, request: Request, _: RRef[Any]) -> None:
+        """Like `_answer_fetch`, but say only that the value has been made, or has failed."""
+        self._succeed(request, None, is_small=True)
 
     def _succeed(self, request: Request, value: Any, is_small: bool = False) -> None:
         """`value` is the result or a `Returned`. A small one is copied by merely encoding it."""

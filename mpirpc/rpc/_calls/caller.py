@@ -58,6 +58,8 @@ def seal(shared: SharedEncodings) -> None:
 
 
 class Caller:
+    shared: rref.Reader  # the agent sets this
+
     def __init__(self, endpoint: Endpoint, pending: Pending, options: Options) -> None:
         self.rank, self.workers, self.rrefs = endpoint.rank, endpoint.workers, endpoint.rrefs
         self.lifetime, self.on_broken = endpoint.lifetime, endpoint.on_broken

@@ -34,7 +34,9 @@ from mpirpc.rpc._children import frames, program, script
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import Args, Kwargs
 from mpirpc.rpc._handles.rref import RRef
+from mpirpc.rpc._handles.rref_table import FROM_PUT
 from mpirpc.rpc._serialization.packed import Packed
+from mpirpc.rpc._shared import values_of
 
 SECONDS_TO_EXIT = 5.0  # for a child to run its exit handlers and close its files
 
@@ -161,22 +163,11 @@ class Child:
             if question == "name":
                 reply = script.export(*arguments)
             else:
-                rref_id, timeout = arguments
-                reply = Packed(pickle.dumps(self._reader_for(self._rrefs[rref_id], timeout)))
+                reply = _describe_value(self._rrefs[arguments[0]], *arguments[1:])
         except Exception as error:
             kind = type(error) if isinstance(error, MpirpcError) else MpirpcError
             has_failed, reply = True, Packed(pickle.dumps(Failure.own(kind, str(error))))
         self._send(process, frames.REPLY, has_failed, reply)
-
-    def _reader_for(self, rref: RRef[Any], timeout: float) -> tuple[Callable[..., Any], Any]:
-        """Return a function and its arguments, with which the child reads an RRef's value.
-
-        This runs for each `to_here` in the child, and may wait. The rank holds the RRef for as long
-        as the child does.
-        """
-        raise MpirpcError(
-            f"a child process is no rank, and cannot fetch {rref}. Pass the value itself."
-        )
 
     def _end(self, how: str | None, has_asked: bool = False) -> ChildDiedError:
         """Wait for the child's end, and return the error for it. `how` replaces its exit status."""
@@ -190,3 +181,18 @@ class Child:
         error = ChildDiedError(self._death)
         error.has_read_call = has_read
         return error
+
+
+def _describe_value(rref: RRef[Any], timeout: float, needs_bytes: bool) -> Packed:
+    """Get this rank a copy of a value of `put`, and return what a child needs to read that copy."""
+    if not rref._id & FROM_PUT:
+        raise MpirpcError(
+            f"a child process is no rank, and cannot fetch {rref}. Pass the value itself, or an "
+            "RRef from mpirpc.put."
+        )
+    values = values_of(rref)
+    copy = values.fetch(rref, timeout)
+    segment = copy.segment
+    data = segment.read(0, segment.size) if needs_bytes or segment.location is None else None
+    described = segment.location, data, copy.layout, values.devices(rref, copy)
+    return Packed(pickle.dumps(described, 5), rrefs=copy.rrefs)

@@ -23,6 +23,7 @@ import numpy as np
 import torch
 
 from mpirpc._memory.pool import StoragePool
+from mpirpc._memory.segments import Segment
 from mpirpc._process.fork_server import Link
 from mpirpc._text import name_of
 from mpirpc.errors import MpirpcError, SerializationError
@@ -35,7 +36,9 @@ from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._serialization import codec
 from mpirpc.rpc._serialization.captured import Captured
 from mpirpc.rpc._serialization.encoder import ThroughHost, pickling
+from mpirpc.rpc._serialization.flat import FlatValue
 from mpirpc.rpc._serialization.packed import Packed, same_devices
+from mpirpc.rpc._shared import as_asked_for
 from mpirpc.rpc._threads.lifetime import not_running
 from mpirpc.rpc._threads.thread_state import Baseline
 from mpirpc.rpc._workers import Directory
@@ -62,6 +65,8 @@ def use_rules(rules: Any) -> None:
 class ChildRRef(RRef[Any]):
     """An RRef as a child sees it. The rank keeps the real one for as long as this lives."""
 
+    _copy: tuple[FlatValue, Any] | None = None  # once it has been read
+
     def __init__(self, host: Any, rref_id: int, owner: int) -> None:
         self._host, self._id, self._owner, self._owned = host, rref_id, owner, None
 
@@ -74,9 +79,22 @@ class ChildRRef(RRef[Any]):
         raise not_running(None)
 
     def to_here(self, timeout: float = UNSET) -> Any:
-        """Read the value in the way that the rank names; see `Child._reader_for`."""
-        read, arguments = pickle.loads(_program.ask("reader", self._id, timeout).body)
-        return read(*arguments)
+        """Read a value of `put` from the rank's own copy. For any other RRef, the rank refuses."""
+        if self._copy is None:
+            self._copy = self._open(timeout, needs_bytes=False) or self._open(timeout, True)
+        assert self._copy is not None
+        copy, devices = self._copy
+        return as_asked_for(codec.decode(copy.message(self._owner, devices)), self)
+
+    async def _fetch(self) -> Any:
+        return self.to_here()
+
+    def _open(self, timeout: float, needs_bytes: bool) -> tuple[FlatValue, Any] | None:
+        """Return the copy and its device map, or None if the rank's memory cannot be opened."""
+        reply = _program.ask("value", self._id, timeout, needs_bytes)
+        location, data, layout, devices = pickle.loads(reply.body)
+        segment = Segment.open(location, layout.size) if data is None else Segment.of(data.data)
+        return None if segment is None else (FlatValue(segment, layout, reply.rrefs), devices)
 
 
 class _Program:

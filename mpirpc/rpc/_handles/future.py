@@ -251,6 +251,17 @@ class Future(torch.futures.Future[T]):
                 wakeup.sleep(min(left, 1))
         return AnyFuture.wait(self)
 
+    def result(self, timeout: float | None = None) -> T:
+        """The same as `wait`, under the name that the futures of an executor have.
+
+        Args:
+            timeout: As in `wait`.
+
+        Returns:
+            The result.
+        """
+        return self.wait(timeout)
+
     def _calls(self) -> list[Call]:
         """Return the calls that this future still waits for."""
         return [call for future in (self, *self._members) if (call := future._call) is not None]

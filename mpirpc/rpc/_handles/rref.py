@@ -29,7 +29,7 @@ from mpirpc.rpc._grad.constants import Detached, stays_trainable
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.finalizers import do_nothing, finalizer_in
 from mpirpc.rpc._handles.future import UNSET, Args, Call, Future, Kwargs, refuse_own_turn
-from mpirpc.rpc._handles.rref_table import CREATOR_SHIFT, OwnedValue, RRefTable
+from mpirpc.rpc._handles.rref_table import CREATOR_SHIFT, FROM_PUT, OwnedValue, RRefTable
 from mpirpc.rpc._serialization.encoder import pickling
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.lifetime import Lifetime, not_running
@@ -40,6 +40,16 @@ T = TypeVar("T")
 # That package imports this one, so `RRef.backward` imports it only when it is called.
 _AUTOGRAD = "mpirpc.autograd"
 
+AWAIT_VALUE = "wait"  # as the function of a FETCH, this asks for an answer without the value
+
+
+class Reader(Protocol):
+    """Reads the values that `put` has made. `SharedValues` is the implementation."""
+
+    def read(self, rref: RRef[Any], timeout: float) -> Any: ...
+
+    async def read_async(self, rref: RRef[Any]) -> Any: ...
+
 
 class Host(Protocol):
     """What an RRef needs of the RPC that it belongs to. `Caller` is the implementation."""
@@ -48,6 +58,7 @@ class Host(Protocol):
     workers: Directory
     lifetime: Lifetime
     rrefs: RRefTable
+    shared: Reader
     wait: Callable[[Latch, float | None], bool]
 
     def seconds(self, timeout: float | None) -> float: ...
@@ -155,7 +166,7 @@ class RRef(Generic[T]):
         return hash(self._id)
 
     def __repr__(self) -> str:
-        creator, number = divmod(self._id, 1 << CREATOR_SHIFT)
+        creator, number = divmod(self._id & ~FROM_PUT, 1 << CREATOR_SHIFT)
         return f"RRef({creator}.{number}, owner={self.owner_name()})"
 
     def _live_host(self, action: str) -> Host:
@@ -203,6 +214,8 @@ class RRef(Generic[T]):
     def local_value(self) -> T:
         """Return the value itself, once it has been made. Only the owner can call this.
 
+        For an RRef from `put`, this is the same as `to_here`.
+
         Raises:
             MpirpcError: This worker is not the owner.
             DeadlineError: The call that makes the value did not arrive within `rpc_timeout`.
@@ -214,6 +227,8 @@ class RRef(Generic[T]):
                 f"can't call localValue() on user {self._live_host('it').workers.me}: call "
                 f"local_value() on the owner, {self.owner()}, or to_here() for a copy"
             )
+        if self._id & FROM_PUT:
+            return self.to_here()
         while not owned.done:
             try:
                 self._await_value(owned, UNSET)
@@ -246,13 +261,16 @@ class RRef(Generic[T]):
 
         Returns:
             A copy of the value; on the owner, the value itself. But if that holds tensors with a
-            graph, and must be a constant, the owner gets a copy too.
+            graph, and must be a constant, the owner gets a copy too. So it does if the value
+            is from `put`.
 
         Raises:
             Exception: The error of the `remote` that was to make the value, or that of the fetch,
                 as in `rpc_sync`.
         """
         host = self._live_host("to_here() on it")
+        if self._id & FROM_PUT:
+            return host.shared.read(self, timeout)
         self._check_creation()
         if self._owned is None:
             return host.call(self._owner, "to_here", (self,), None, timeout, wire.FETCH)
@@ -272,6 +290,8 @@ class RRef(Generic[T]):
 
     async def _fetch(self) -> T:
         host = self._live_host("to_here() on it")
+        if self._id & FROM_PUT:
+            return await host.shared.read_async(self)
         self._check_creation()
         if self._owned is None:
             future = host.call_async(self._owner, "to_here", (self,), None, UNSET, kind=wire.FETCH)
@@ -378,6 +398,16 @@ def make_handle(host: Host, rref_id: int, owner: int, owned: OwnedValue | None) 
     """Return the RRef object for a handle that the table has counted already."""
     made: RRef[Any] = object.__new__(RRef)
     made._bind(host, rref_id, owner, owned)
+    return made
+
+
+@uninterruptible
+def own(host: Host, value: object, mark: int = 0) -> RRef[Any]:
+    """Like `RRef(value)`, for a value of mpirpc's own. `mark` is added to the RRef's id."""
+    rref_id, owned = host.rrefs.create(host.rank, mark)
+    made = make_handle(host, rref_id, host.rank, owned)
+    assert owned is not None
+    owned.value, owned.done = value, True
     return made
 
 

@@ -27,6 +27,7 @@ from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._threads.events import Latch
 
 CREATOR_SHIFT = 48  # an RRef's id is its creator's rank, shifted by this, plus a serial number
+FROM_PUT = 1 << 47  # this bit of the id is set if `put` has made the value
 _BATCH = 32  # this many releases are worth a message, however soon after the last one
 
 
@@ -89,11 +90,11 @@ class RRefTable:
         self._is_open = True
         self.handles = 0  # the handles made, minus those that `collect` has found dropped
 
-    def create(self, owner: int) -> tuple[int, OwnedValue | None]:
+    def create(self, owner: int, mark: int = 0) -> tuple[int, OwnedValue | None]:
         """Count the first handle of a new RRef. Return its id, and its place if it is owned
-        here."""
+        here. `mark` is added to the id."""
         with self._lock:
-            rref_id = next(self._ids)
+            rref_id = next(self._ids) | mark
             self.counts.create(rref_id, owner)
             self.handles += 1
             return rref_id, self._owned(rref_id) if owner == self._rank else None
@@ -145,6 +146,14 @@ class RRefTable:
                 owned.callbacks += (callback,)
                 return
         callback()
+
+    def lose(self, rank: int, failure: Failure) -> None:
+        """Fail the values that a lost rank's `remote` calls were to make, if those never came."""
+        with self._lock:
+            values = [it() for at, it in self._values.items() if at >> CREATOR_SHIFT == rank]
+        for owned in filter(None, values):
+            if not owned.is_promised:
+                self.fill(owned, None, failure)
 
     def released(self, rref_ids: list[int]) -> None:
         """Note copies that a peer has released, or whose message never left, for `collect`."""

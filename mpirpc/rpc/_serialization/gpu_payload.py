@@ -68,6 +68,11 @@ class GpuPayload:
         # ones.
         return max(self.size, 1) if self.loans else 0, self._buffers, self._records
 
+    def joined(self) -> Iterator[torch.Tensor]:
+        """Yield each buffer as a tensor of bytes, on its own device. This is not for sending."""
+        for blocks in self._contents:
+            yield _joined(blocks, must_copy=False)
+
     def start_inline(self) -> None:
         """Start copying the buffers to host memory, from which they are joined to the body."""
         contents, self._contents = self._contents, []

@@ -31,6 +31,7 @@ PENDING = (
     "held_rrefs",
     "autograd_contexts",
     "pooled_bytes",
+    "shared_bytes",
 )
 
 
