@@ -2,16 +2,17 @@
 
     mpiexec -n 4 python examples/sweep.py
 
-With Open MPI's fault tolerance, it outlives a trial that crashes its worker every time:
+Each trial runs in a child process, so on any MPI the sweep outlives a trial that segfaults and one
+that hangs:
 
-    mpiexec --with-ft ulfm -n 4 python examples/sweep.py --crash
+    mpiexec -n 4 python examples/sweep.py --crash --hang --timeout 10
 """
 
 import argparse
 import concurrent.futures
+import ctypes
 import itertools
-import os
-import signal
+import time
 
 import torch
 from torch import nn
@@ -24,9 +25,11 @@ WIDTHS = (2, 8, 32)
 STEPS = 100
 
 
-def trial(rate, width, crashes):
-    if crashes:
-        os.kill(os.getpid(), signal.SIGKILL)
+def trial(rate, width, fault):
+    if fault == "crash":
+        ctypes.string_at(0)
+    while fault == "hang":
+        time.sleep(1)
     torch.manual_seed(0)
     x = torch.linspace(-3, 3, 64)[:, None]
     model = nn.Sequential(nn.Linear(1, width), nn.Tanh(), nn.Linear(width, 1))
@@ -38,15 +41,15 @@ def trial(rate, width, crashes):
     return loss.nan_to_num(float("inf")).item()
 
 
-def sweep(crash):
+def sweep(options):
     grid, losses = list(itertools.product(RATES, WIDTHS)), {}
-    # One more try tells a worker that happened to die from a trial that kills its worker.
-    with mpirpc.Executor(retries=1) as pool:
-        trials = {pool.submit(trial, *point, crash and point == grid[1]): point for point in grid}
+    faults = {grid[1]: options.crash, grid[2]: options.hang}
+    with mpirpc.Executor(isolate=True, timeout=options.timeout) as pool:
+        trials = {pool.submit(trial, *point, faults.get(point)): point for point in grid}
         for future in tqdm(concurrent.futures.as_completed(trials), total=len(trials)):
             try:
                 losses[trials[future]] = future.result()
-            except mpirpc.WorkerLostError as error:
+            except (mpirpc.WorkerLostError, mpirpc.DeadlineError) as error:
                 tqdm.write(f"gave up on {trials[future]}: {error}")
     (rate, width), loss = min(losses.items(), key=lambda item: item[1])
     print(f"{len(losses)} of {len(grid)} trials; best: rate {rate}, width {width}, loss {loss:.4f}")
@@ -54,11 +57,13 @@ def sweep(crash):
 
 def main():
     parser = argparse.ArgumentParser(description="A sweep on an executor.")
-    parser.add_argument("--crash", action="store_true", help="needs --with-ft ulfm, and 4 ranks")
+    parser.add_argument("--crash", action="store_const", const="crash", help="one trial segfaults")
+    parser.add_argument("--hang", action="store_const", const="hang", help="one trial never ends")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds for each trial")
     options = parser.parse_args()
     with mpirpc.init_rpc() as me:
         if me.id == 0:
-            sweep(options.crash)
+            sweep(options)
 
 
 if __name__ == "__main__":

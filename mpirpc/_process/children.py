@@ -112,8 +112,12 @@ class ChildProcess:
     def _crash_stack(self) -> str:
         tail = self._dumped(max(self._dumped_bytes() - _DUMP_BYTES, 0))
         _, found, dump = tail.rpartition(_CRASH)
-        stack = "".join(stacks.from_dump(dump).values()) if found else ""
+        stack = _brief_stack(dump) if found else ""
         return f", at:\n{stack.rstrip()}" if stack else ""
+
+
+def count() -> int:
+    return len(_running)
 
 
 def busy_stacks() -> dict[str, str]:
@@ -138,11 +142,13 @@ def busy_stacks() -> dict[str, str]:
                 # Nothing marks the end of a dump, so take one that has stopped growing.
                 is_complete &= bool(dump) and dump == dumps.get(child.pid)
                 dumps[child.pid] = dump
-    return {
-        f"child process {pid}": stack
-        for pid, dump in sorted(dumps.items())
-        for stack in stacks.from_dump(dump).values()
-    }
+    shown = {f"child process {pid}": _brief_stack(dump) for pid, dump in sorted(dumps.items())}
+    return {name: stack for name, stack in shown.items() if stack}
+
+
+def _brief_stack(dump: str) -> str:
+    # Leave out the frame of `_PROGRAM`, which would pass for the user's code.
+    return "".join(stacks.from_dump(dump.replace('"<string>", line 1 in <module>', "")).values())
 
 
 def _describe(code: int) -> str:

@@ -21,6 +21,8 @@ CONTEXT_SWITCH = 0.00002  # a yield that takes this long has let another thread 
 SHORTEST_SLEEP = 0.00001
 CROWDED = 0.05  # after a yield has lost a time slice, sleep in place of yielding for this long
 
+SECONDS_TO_STOP = 2.0  # how long an executor's task keeps its slot after it has timed out
+
 _SHORTEST_BATCH = 0.0005
 _SHORTEST_NAP, _NAP, _LONGEST_NAP = 0.0001, 0.0008, 0.008
 

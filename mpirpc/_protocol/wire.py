@@ -39,6 +39,9 @@ ASK_VERDICTS = 21  # this driver is lost; reply with OLD_VERDICTS
 OLD_VERDICTS = 22  # the latest verdicts that the sender has had from that driver
 HOLD = 23  # do not start this call until a CANCEL or a RESUME; reply with STATE
 RESUME = 24  # let this call run after all, but tell its handler that it is cancelled
+TELL_TASK = 25  # this and the next two are for an executor's slots; see `rpc/_slots.py`
+STOP_TASK = 26
+CLOSE_SLOT = 27
 
 # The bodies of a STATE.
 WAITING, STARTED = b"w", b"s"
@@ -62,6 +65,9 @@ ADDRESSED = 8  # the call is for an actor, which the last of the envelope's RRef
 IN_GROUP = 16  # the call also goes to the other actors of a group
 CLOSES = 32  # the call closes its actor, whose generators must hear of that before its turn
 FROM_COROUTINE = 64  # on a RESULT: an `async def` function has returned it
+# Flags of the answers from an executor's slot.
+SLOT_GONE = 1  # the slot has ended, and must be started again
+NEVER_RAN = 2  # the slot's child had died before the task came
 
 # kind, flags, nesting depth, envelope size, call id
 HEADER = struct.Struct("<BBIIQ")
@@ -93,7 +99,8 @@ class Envelope(NamedTuple):
     # tensors are a table, only the blocks that travel beside it are listed.
     blocks: Sequence[int] = ()
     devices: DeviceMap | None = None  # the map that the callee must use for its answer
-    # A DELIVERY's address, a group call's ticket, or a FAILURE as text in case it is unreadable.
+    # A DELIVERY's address, a group call's ticket, a task's slot, or a FAILURE as text in case it is
+    # unreadable.
     label: Hashable = None
     gpu_layout: GpuLayout | None = None
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from mpirpc._mpi import library
-from mpirpc._process import interrupts
+from mpirpc._process import children, interrupts
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._agent.agent import Agent, is_running
 from mpirpc.rpc._agent.startup import make_agent
@@ -394,10 +394,11 @@ def stats() -> dict[str, int]:
     of_background: Counter[str] = Counter(actors=0, queued_actor_calls=0, streams=0, queued_tasks=0)
     for work in endpoint.background_work.copy():
         of_background.update(work.counts())
+    running = admission.computing + admission.waiting + len(agent.callee.awaited)
     return {
         "pending_calls": len(agent.pending.calls),
         "deadlines": len(agent.pending.deadlines),
-        "running_handlers": admission.computing + admission.waiting + len(agent.callee.awaited),
+        "running_handlers": running + of_background.pop("running_handlers", 0),
         "queued_handlers": admission.queued,
         "owned_rrefs": counts.owned,
         "held_rrefs": counts.held,
@@ -407,5 +408,6 @@ def stats() -> dict[str, int]:
         "bytes_received": endpoint.channel.bytes_received,
         "pooled_bytes": endpoint.pool.size,
         "shared_bytes": agent.shared.size,
+        "child_processes": children.count(),
         **of_background,
     }

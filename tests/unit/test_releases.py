@@ -14,7 +14,10 @@ from tests.support.launch import ROOT, run, succeeded
 
 RELEASES = sorted((ROOT / "tests" / "data" / "releases").glob("*.json"))
 # CHANGELOG.md explains each of these.
-CHANGED_ON_PURPOSE = {"mpirpc.Options(): the default of piece_bytes is no longer 1073741824"}
+CHANGED_ON_PURPOSE = {
+    "mpirpc.Executor(): the default of retries is no longer 2",
+    "mpirpc.Options(): the default of piece_bytes is no longer 1073741824",
+}
 POSITIONAL = ("positional_only", "positional_or_keyword")
 MAY_GROW = ("attribute", "bases", "choices")
 

@@ -35,6 +35,7 @@ from mpirpc.rpc._handles import rref
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._options import Options
 from mpirpc.rpc._shared import SharedValues
+from mpirpc.rpc._slots import Slots
 from mpirpc.rpc._threads.lifetime import Lifetime, not_running
 from mpirpc.rpc._threads.scheduler import Scheduler
 
@@ -61,6 +62,7 @@ class Agent:
         self._follow_ups = FollowUps(endpoint, self.callee)
         self.group_caller = GroupCaller(endpoint, self.caller, self.pending.lost)
         self.status: Status = Status(endpoint, self.pending, self.callee)
+        slots = Slots(endpoint, self.callee, self.status.running)
         # Messages from each rank, for shutdown.
         self._received: defaultdict[int, int] = defaultdict(int)
         # Each lost rank and the reason, until handled.
@@ -83,6 +85,9 @@ class Agent:
             wire.RESUME: self._follow_ups.on_resume,
             wire.OVERDUE: self._follow_ups.on_overdue,
             wire.TAKEN: self._follow_ups.on_taken,
+            wire.TELL_TASK: slots.on_tell,
+            wire.STOP_TASK: slots.on_stop,
+            wire.CLOSE_SLOT: slots.on_close,
             wire.STATE: self.pending.on_state,
             wire.ITEM: self.pending.on_item,
             wire.VOTE: self.group_caller.on_vote,

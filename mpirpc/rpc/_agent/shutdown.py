@@ -44,7 +44,7 @@ _CLEARING_SECONDS = 10.0  # for cancelled tasks and closed generators to end
 _FIRST_LOOK, _LONGEST_LOOK = 2.0, 30.0  # the seconds between looks for abandoned handlers
 _ABANDON_COUNT = 1 << 48  # larger than any true count of messages; see `_counts_if_idle`
 
-_HANDLER_THREADS = ("mpirpc-rpc", "mpirpc-actor", "mpirpc-async")
+_HANDLER_THREADS = ("mpirpc-rpc", "mpirpc-actor", "mpirpc-async", "mpirpc-task")
 _UNWIND_SECONDS = 0.5  # do not wait longer, since a thread that never wakes does no harm
 
 

@@ -1,10 +1,10 @@
 """The callee's side of a call: queueing the request, running its function, and answering it.
 
-`on_request` is the receive callback. It puts a request in one of the scheduler's queues, or in an
-actor's mailbox, where a group's call goes by way of `group_callee.py`. A thread later calls
-`handle`, which unpickles the request and runs it. The answer usually follows at once. It comes
-later if the function is `async def`, returns a future under `async_execution`, or returns a
-`DeferredReply`.
+`on_request` is the receive callback. It puts a request in one of the scheduler's queues, in an
+executor's slot, or in an actor's mailbox, where a group's call goes by way of `group_callee.py`. A
+thread later calls `handle`, which unpickles the request and runs it. The answer usually follows at
+once. It comes later if the function is `async def`, returns a future under `async_execution`, or
+returns a `DeferredReply`.
 
 There is no lock. `follow_ups.py` may drop a request at any time until its function starts, and
 `Request.unread` decides that race.
@@ -18,7 +18,7 @@ import inspect
 import marshal
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -80,6 +80,9 @@ class Callee:
         self.handle: Callable[..., None] = self._handle
         self.unanswered: dict[tuple[int, int], Request] = {}  # users' calls, by caller and call id
         self.awaited: dict[tuple[int, int], AwaitedCall] = {}  # running `async def` handlers
+        # `_slots.py` sets these: the receive callback for an executor's task, and the open slots.
+        self.on_task: Callable[[Request, Any], object]
+        self.slots: Sized = ()
         self.coroutines = Coroutines()
         self.groups = GroupCallee(endpoint, self.queue)
         # For the generators that RRefs hold, each of whose items is a call of its own.
@@ -103,6 +106,8 @@ class Callee:
                 self.queue(request)
         elif message.kind not in wire.NEED_SLOT:
             self._scheduler.urgent.append((self.handle, request))
+        elif envelope.label is not None:
+            self.on_task(request, envelope.label)
         elif message.depth:
             self._scheduler.nested.append(request)
         else:
@@ -170,7 +175,7 @@ class Callee:
             return
         if (
             depth >= self._max_depth
-            and self._scheduler.admission.waiting >= self._waiting_when_nested
+            and self._scheduler.admission.waiting + len(self.slots) >= self._waiting_when_nested
         ):
             raise LimitError(
                 f"{self._label}: calls are nested more than {self._max_depth} deep, at "

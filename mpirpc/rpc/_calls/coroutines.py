@@ -12,6 +12,7 @@ An actor has a loop of its own. All other `async def` handlers of a rank share t
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import threading
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
@@ -93,6 +94,32 @@ def run_until_stopped(loop: asyncio.AbstractEventLoop, is_over: Callable[[], boo
         loop.run_until_complete(asyncio.wait(tasks))
     loop.run_until_complete(loop.shutdown_asyncgens())
     loop.close()
+
+
+class OwnLoop:
+    """An event loop that runs one coroutine at a time, as if that were a plain call on this thread.
+
+    It lasts, so what an initializer has bound to the loop still works in the tasks.
+    """
+
+    _loop: asyncio.AbstractEventLoop | None = None
+
+    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Return the coroutine's result, and keep the context variables that it has set."""
+
+        async def run_and_look() -> tuple[Any, contextvars.Context]:
+            return await coroutine, contextvars.copy_context()
+
+        self._loop = self._loop or asyncio.new_event_loop()
+        result, variables = self._loop.run_until_complete(run_and_look())
+        for variable, value in variables.items():
+            variable.set(value)
+        return result
+
+    def close(self) -> None:
+        if self._loop is not None:
+            self._loop.call_soon(self._loop.stop)
+            run_until_stopped(self._loop, lambda: True)
 
 
 class Coroutines(BackgroundWork):

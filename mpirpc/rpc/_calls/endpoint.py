@@ -157,7 +157,17 @@ class Endpoint:
             raise SerializationError(
                 f"{self.label}: cannot pickle {what}: {type(error).__name__}: {error}{hint}"
             ) from error
-        raise LimitError(
+        raise self._too_large(what, size)
+
+    def within_limit(self, encoded: Encoded, what: str) -> Encoded:
+        """Return a value that a child process has encoded, or raise if it is too large to send."""
+        data, parts = encoded
+        if (size := len(data) + (parts.size if parts else 0)) > self._max_bytes:
+            raise self._too_large(what, size)
+        return encoded
+
+    def _too_large(self, what: str, size: int) -> LimitError:
+        return LimitError(
             f"{self.label}: {what} would take {size:,} bytes, and max_message_bytes in Options is "
             f"{self._max_bytes:,}. Send it in parts, or raise the limit."
         )

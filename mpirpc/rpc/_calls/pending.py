@@ -146,6 +146,8 @@ class Pending:
             problem = f"{name_of(call.function)} was cancelled"
             if not self._fail(call, CancelledError, problem):  # its deadline has come first
                 future._is_cancelled = False
+        elif call.on_settled is not None:
+            self._fail(call, CancelledError, f"{name_of(call.function)} was cancelled")
 
     @atomic_or_fatal
     def follow_up(self, call: Call, kind: int, will_block: bool = False) -> Reply:

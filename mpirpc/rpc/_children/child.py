@@ -38,7 +38,7 @@ from mpirpc.rpc._handles.rref_table import FROM_PUT
 from mpirpc.rpc._serialization.packed import Packed
 from mpirpc.rpc._shared import values_of
 
-SECONDS_TO_EXIT = 5.0  # for a child to run its exit handlers and close its files
+SECONDS_TO_EXIT = 10.0  # for a child to run its exit handlers and close its files
 
 
 class ChildDiedError(WorkerLostError):
@@ -106,21 +106,22 @@ class Child:
     def _exchange(self, kind: int, details: object, request: Packed) -> Answer:
         if self._death is not None:
             raise ChildDiedError(self._death)
-        has_asked = False
+        has_read: bool | None = False  # None where only the fork server can tell
         try:
             process = self._process or self._start()
             process.is_busy = True
             self._send(process, kind, details, request)
+            has_read = None
             while True:
                 kind, said, value = frames.receive(
                     process.link, self._endpoint.pool.take, self._rref
                 )
                 if kind == frames.ANSWER:
                     break
-                has_asked = True
+                has_read = True
                 self._reply(process, *said)
         except EOFError:
-            raise self._end(None, has_asked) from None
+            raise self._end(None, has_read) from None
         except (OSError, MemoryError) as error:  # the link may be in the middle of a frame
             self.kill()
             raise self._end(f"has been given up, after {error!r}") from error
@@ -169,17 +170,17 @@ class Child:
             has_failed, reply = True, Packed(pickle.dumps(Failure.own(kind, str(error))))
         self._send(process, frames.REPLY, has_failed, reply)
 
-    def _end(self, how: str | None, has_asked: bool = False) -> ChildDiedError:
+    def _end(self, how: str | None, has_read: bool | None = True) -> ChildDiedError:
         """Wait for the child's end, and return the error for it. `how` replaces its exit status."""
-        has_read, name = True, "its child process"
+        name = "its child process"
         if (process := self._process) is not None:
             ending = process.end(SECONDS_TO_EXIT)
             how = how or ("has been killed" if self._is_killed else ending.how)
-            has_read = ending.has_read_all or has_asked
+            has_read = ending.has_read_all if has_read is None else has_read
             name += f" {process.pid}" if process.pid else ""
         self._rrefs, self._death = {}, f"{self._endpoint.label}: {name} {how}"
         error = ChildDiedError(self._death)
-        error.has_read_call = has_read
+        error.has_read_call = bool(has_read)
         return error
 
 

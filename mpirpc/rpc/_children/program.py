@@ -6,7 +6,6 @@ at all other times, and a question from another thread then waits for the next c
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import inspect
@@ -27,6 +26,7 @@ from mpirpc._memory.segments import Segment
 from mpirpc._process.fork_server import Link
 from mpirpc._text import name_of
 from mpirpc.errors import MpirpcError, SerializationError
+from mpirpc.rpc._calls.coroutines import OwnLoop
 from mpirpc.rpc._children import frames, script
 from mpirpc.rpc._grad.call_graphs import stranded
 from mpirpc.rpc._grad.constants import Contextless
@@ -112,7 +112,7 @@ class _Program:
         self._rrefs: weakref.WeakValueDictionary[int, ChildRRef] = weakref.WeakValueDictionary()
         self._has_had_rref = False
         self._baseline = Baseline()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop = OwnLoop()
         self._link_lock.acquire()
 
     def serve(self) -> None:
@@ -190,10 +190,7 @@ class _Program:
         """Wait for the result of an `async def` function, or of one under `async_execution`."""
         if getattr(function, "_mpirpc_async", False) is True:
             return result.wait()
-        if inspect.iscoroutine(result):
-            self._loop = self._loop or asyncio.new_event_loop()
-            return self._loop.run_until_complete(result)
-        return result
+        return self._loop.run(result) if inspect.iscoroutine(result) else result
 
     def _pack(self, value: object, linking: Any = None, devices: Any = None) -> Packed:
         devices = ThroughHost() if devices is None else devices

@@ -1,49 +1,45 @@
 """The life of an executor's tasks, from `submit` until their futures are done.
 
-    submit()                 on the submitter                          on a worker
-       |
-       | pickle
-       v        a slot is free              CALL
-     queue -------------------> _send --------------------------> an ordinary handler
-       ^                          ^                                        |
-       |                          +----- _on_end <--- RESULT or FAILURE ---+
-       |                             frees the slot         |
-       |                                                    v
-       +-- try again -- _process_outcome <------------ _on_settled <-- timeout, or lost worker
-                           |                  stores the outcome
+    submit() --- has futures ---> waiting          on the submitter        on a worker
+       |         as arguments        |
+       | pickle                      | their results have come
+       v <---------------------------+
+     queue -------------------> _send ----------- CALL --------------> the slot's thread,
+       ^      a slot is free      ^                                       or its child
+       |                          +-- the slot is free <-- the answer ------+
+       |                                                       |
+       |                                                       v
+       +-- try again -- _process_outcome <--------------- _on_settled <-- timeout, or lost worker
+                           |                     stores the outcome
                            v
                     the future is done
 
-The queue is on the submitter, and workers know nothing of executors. If tasks were dealt out in
-advance, a slow one would hold up those behind it, and a lost worker would take its whole share with
-it. `_protocol/tasks.py` decides which task goes where.
+The queue is on the submitter. If tasks were dealt out in advance, a slow one would hold up those
+behind it, and a lost worker would take its whole share with it. `_protocol/tasks.py` decides which
+task goes where, and `slot_keeper.py` draws the life of a slot.
 
-The price is that a worker is idle from the end of one task until its next arrives. To keep that
+The price is that a slot is idle from the end of one task until its next arrives. To keep that
 short, the executor has no thread of its own: the receive callback for one task's answer sends the
-next task, which is pickled already. A task's end and its outcome are separate events, because a
-task that has timed out still occupies its worker.
+next task, which is pickled already.
 
 A receive callback may not unpickle, so processing an outcome is left to another thread. A thread
 that waits in `result` does it for its own task, unless the future has callbacks. The pool does the
 rest: at once for a failure or a future with callbacks, and otherwise when no caller is polling.
 
-`_lock` guards the queue, the set of unfinished tasks, and each task's `outcome`, `waiters` and
-`changed`.
+`_lock` guards the queue, the slots, the unfinished tasks, and each task's fields until it ends.
 """
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
 from typing import Any, NamedTuple
 
 import torch
 
-from mpirpc._memory.gpu import streams
 from mpirpc._process.interrupts import (
     atomic_or_fatal,
     came_from_handler,
@@ -52,75 +48,29 @@ from mpirpc._process.interrupts import (
 )
 from mpirpc._protocol import wire
 from mpirpc._protocol.status import ExecutorStatus
-from mpirpc._protocol.tasks import TaskQueue
 from mpirpc._protocol.wire import Message
 from mpirpc._text import name_of
-from mpirpc.errors import MpirpcError, WorkerLostError
+from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._executor import inputs
+from mpirpc.rpc._executor.slot_keeper import SlotKeeper
+from mpirpc.rpc._executor.task import RUNNING, Input, Outcome, PickledTask, Task
 from mpirpc.rpc._grad.contexts import refuse_context
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import Args, Call, Kwargs, PostponedWork
-from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.lifetime import BackgroundWork
-from mpirpc.rpc._threads.thread_state import run_as_callback
+from mpirpc.rpc._threads.thread_state import local, run_as_callback
 
-Outcome = Message | Failure  # a Failure here arose on this rank: a timeout, or a lost worker
-
-
-class PickledTask(NamedTuple):
-    """A call that has been pickled, and can be sent any number of times."""
-
-    model: Call  # is never sent; each try copies its function, flags, depth and size
-    encodings: dict[str, Encoded]  # by device map
+_MOST_MISSES = 3  # after so many children that were dead on its arrival, a task counts as crashed
 
 
-class Task(concurrent.futures.Future[Any]):
-    """The future that `submit` returns, with the dispatcher's state for that task."""
+class Retries(NamedTuple):
+    """How often a task is tried again."""
 
-    outcome: Outcome | None = None  # of its latest try, until a thread has processed it
-    postponed: PostponedWork | None = None  # its entry in the scheduler's queue, if it has one
-    tried: tuple[int, ...] = ()  # the worker of each try so far
-    waiters = 0  # threads that wait for it, and are able to process its outcome
-    has_callbacks = False
-    is_withdrawn = False  # it is cancelled, or another thread is just marking it so
-    finisher = 0  # the id of the thread that completes it, and so runs its callbacks
-    on_gpu: Sequence[torch.Tensor] = ()  # its result's GPU memory, which each reader must claim
-
-    def __init__(self, dispatcher: Dispatcher, pickled: PickledTask) -> None:
-        super().__init__()
-        self._dispatcher = dispatcher
-        self.pickled: PickledTask | None = pickled
-        self.changed = Latch()  # set and replaced when it gets an outcome, and when it is done
-        # First, so that it runs before the user's.
-        super().add_done_callback(dispatcher.wake_waiters)
-
-    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
-        self.has_callbacks = True
-        super().add_done_callback(fn)
-        if self.outcome is not None:
-            self._dispatcher.hand_to_pool(self)
-
-    def cancel(self) -> bool:
-        self._dispatcher.cancel(self)
-        return self.is_withdrawn
-
-    def result(self, timeout: float | None = None) -> Any:
-        self._dispatcher.await_task(self, timeout)
-        if self.on_gpu:
-            streams.claim(self.on_gpu)
-        try:
-            # The base class tests the exception's truth, and one with a `__len__` may be false.
-            if (error := super().exception(0)) is not None:
-                raise error
-            return super().result(0)
-        finally:
-            error = None
-            del self  # or the exception's traceback would hold this future, in a cycle
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._dispatcher.await_task(self, timeout)
-        return super().exception(0)
+    after_loss: int  # of its worker or its child
+    after_error: int
+    errors: tuple[type[BaseException], ...]
 
 
 class Dispatcher(BackgroundWork):
@@ -130,42 +80,60 @@ class Dispatcher(BackgroundWork):
     alive after the program has dropped the executor.
     """
 
-    def __init__(
-        self,
-        agent: Agent,
-        queue: TaskQueue[Task],
-        retry_on: tuple[type[BaseException], ...],
-        timeout: float,
-    ) -> None:
-        self._queue, self._retry_on, self._timeout = queue, retry_on, timeout
+    def __init__(self, agent: Agent, slots: SlotKeeper, retries: Retries) -> None:
+        self._slots, self._queue, self._lock = slots, slots.queue, slots.lock
+        slots.on_change, slots.on_failed_start = self._send, self._on_failed_start
+        self._agent, self._retries = agent, retries
         self._endpoint, self._caller, self._pending = agent.endpoint, agent.caller, agent.pending
-        self._scheduler, self._lifetime = agent.scheduler, agent.lifetime
+        self.scheduler, self._lifetime = agent.scheduler, agent.lifetime
         self.on_broken = agent.lifetime.on_broken
         # A task is pickled once for each distinct device map. These are one worker for each map.
-        self._pickled_for = {self._caller.device_map(rank): rank for rank in sorted(queue.alive)}
-        self._lock = threading.RLock()
+        self._pickled_for = {self._caller.device_map(it): it for it in sorted(self._queue.alive)}
         self._unfinished: set[Task] = set()
+        self._waiting: dict[Task, inputs.WaitingCall] = {}  # those that need others' results
         self._task_finished = Latch()  # set and replaced when a task ends after `shut_down`
         self._broken: tuple[str, BaseException | None] | None = None  # why, and the cause
         self._is_shut_down = False
 
-    def add(self, function: object, args: Args, kwargs: Kwargs) -> Task:
-        """Pickle a call, queue it as a task, and return its future."""
+    def pickle(self, function: object, args: Args, kwargs: Kwargs) -> PickledTask:
         refuse_context("an executor's task")
         encodings = {}
         for device_map, rank in self._pickled_for.items():
             model = self._caller.new_call(rank, function, timeout=0)
             encodings[device_map] = self._caller.encode(model, args, kwargs, copy=True, shared=None)
-        task = Task(self, PickledTask(model, encodings))
-        if self._add(task):
+        model.inputs = ()
+        return PickledTask(model, encodings)
+
+    @atomic_or_fatal
+    def open(self, initializer: PickledTask | None) -> None:
+        with self._lock:
+            self._slots.initializer = initializer
+            self._slots.start_all()
+
+    def add(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Task:
+        """Copy a call, queue it as a task, and return its future."""
+        task, waiting, needs = Task(self, name_of(function)), None, {}
+        if Task in map(type, (*args, *kwargs.values()) if kwargs else args):
+            needs = inputs.take_futures(listed := [*args], kwargs)
+            args = (*listed,)
+        if needs:
+            refuse_context("an executor's task")
+            waiting = inputs.WaitingCall(
+                self._endpoint, (function, args, kwargs or None), len(needs)
+            )
+        else:
+            task.pickled = self.pickle(function, args, kwargs or None)
+        if self._add(task, waiting, needs):
             return task
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
         raise self._broken_error() if self._broken else self._lifetime.error()
 
     @atomic_or_fatal
-    def _add(self, task: Task) -> bool:
-        """Queue a task. Return False if the executor takes no more."""
+    def _add(
+        self, task: Task, waiting: inputs.WaitingCall | None, needs: Mapping[inputs.Place, Task]
+    ) -> bool:
+        """Queue a task, or have it wait. Return False if the executor takes no more."""
         with self._lock:
             if not self._unfinished:
                 self._endpoint.background_work.add(self)
@@ -177,96 +145,132 @@ class Dispatcher(BackgroundWork):
                     self._endpoint.background_work.discard(self)
                 return False
             self._unfinished.add(task)
-            self._queue.add(task)
-            self._send()
-        self._scheduler.caller_polls()
+            if waiting is None:
+                self._queue.add(task)
+                self._send()
+            else:
+                self._waiting[task] = waiting
+        for place, other in needs.items():
+            if not other.add_dependent(take := functools.partial(self._on_input, task, place)):
+                take(inputs.input_from(other, self._endpoint))
+        self.scheduler.caller_polls()
         if len(self._unfinished) > 1:
             # Otherwise a worker that has finished would be idle until the next batch of polls.
-            self._scheduler.poll()
+            self.scheduler.poll()
         return True
 
-    @atomic_or_fatal
-    def open(self, workers: Sequence[int]) -> None:
-        """Begin to send tasks to these workers."""
+    def _on_input(self, task: Task, place: inputs.Place, given: Input) -> None:
+        """Take what another task gives to this one.
+
+        The pool does the rest, so a failure goes down a long chain of tasks without recursion.
+        """
         with self._lock:
-            self._queue.open(workers)
-            self._send()
+            if (waiting := self._waiting.get(task)) is None:
+                return
+            if isinstance(given, BaseException):
+                del self._waiting[task]
+                self.scheduler.defer(functools.partial(self._finish, task, None), given)
+            elif waiting.give(place, given):
+                self.scheduler.defer(self._release, task)
+        self.scheduler.end_nap()
+
+    def _release(self, task: Task) -> None:
+        """On the pool: pickle and queue a task whose inputs have all come."""
+        if (waiting := self._waiting.get(task)) is None:
+            return
+        pickled, error, local.depth = None, None, waiting.depth
+        try:
+            with torch.set_grad_enabled(waiting.has_grad):
+                pickled = self.pickle(*waiting.complete())
+        except BaseException as caught:
+            error = caught
+        with self._lock:
+            if self._waiting.pop(task, None) is None:
+                return
+            if error is None:
+                task.pickled = pickled
+                self._queue.add(task)
+                self._send()
+                return
+        self._finish(task, None, error)
 
     def _send(self) -> None:
         """Send tasks until none is queued or no slot is free. `_lock` must be held."""
-        while (started := self._queue.start_next()) is not None:
-            task, worker = started
-            if not task.tried:
-                task.set_running_or_notify_cancel()
-            task.tried += (worker,)
-            assert task.pickled is not None
-            model, encodings = task.pickled
-            call = self._caller.new_call(worker, model.function, self._timeout)
-            call.flags, call.depth, call.size = model.flags, model.depth, model.size
-            call.on_settled = functools.partial(self._on_settled, task)
-            self._pending.listeners[call.id] = functools.partial(self._on_end, worker)
-            self._caller.send_now(call, encodings[self._caller.device_map(worker)])
+        queue, slots = self._queue, self._slots
+        if queue.silent and queue.alive <= queue.silent:
+            self._fail_later(queue.take_all(), self._silent_error)
+        if slots.unstarted and len(queue):
+            slots.start_all()
+        while (started := queue.start_next()) is not None:
+            task, slot = started
+            task._state, task.slot, task.tried = RUNNING, slot, (*task.tried, slot.worker)
+            task.call_id = slots.send(slot, task.pickled, functools.partial(self._on_settled, task))
 
-    def _on_end(self, worker: int, _: Message) -> None:
-        """The receive callback for a task's answer, even one that comes after its timeout."""
-        with self._lock:
-            self._queue.free(worker)
-            self._send()
+    def _on_failed_start(self, worker: int, outcome: Outcome) -> None:
+        def break_down(_: None) -> None:
+            error, label = self._read(outcome)[1], self._endpoint.workers.label(worker)
+            if type(outcome) is Message and outcome.flags & wire.SLOT_GONE:
+                self.break_down(str(error), error)
+            else:
+                self.break_down(f"its initializer raised {error!r} on {label}", error)
+
+        if worker in self._pending.lost:
+            self.lose(worker)
+        elif not self._lifetime.is_over:
+            self.scheduler.defer(break_down, None)
 
     def _on_settled(self, task: Task, call: Call) -> None:
         """Store the outcome of a try, and choose the thread that will process it."""
         with self._lock:
-            task.outcome = call.outcome
-            if task.waiters and not task.has_callbacks:
-                self.wake_waiters(task)
-            elif task.has_callbacks or getattr(call.outcome, "kind", None) != wire.RESULT:
+            slot, task.slot, outcome = task.slot, None, call.outcome
+            if slot is None:  # it has been cancelled
+                return
+            if type(outcome) is not Message and not self._lifetime.is_over:
+                self._slots.stop(slot, call.id)
+            task.outcome = outcome
+            if task.has_callbacks:
+                self.hand_to_pool(task)
+            elif task.waiters:
+                if task.changed is not None:
+                    task.changed.set()
+            elif type(outcome) is not Message or outcome.kind != wire.RESULT:
                 self.hand_to_pool(task)
             else:  # waking the pool now would slow a thread that is submitting, or reading results
-                postponed = PostponedWork(
+                task.postponed = PostponedWork(
                     functools.partial(run_as_callback, self._process_outcome, task)
                 )
-                self._scheduler.settled.append(postponed)
-                task.postponed = postponed
+                self.scheduler.settled.append(task.postponed)
 
     def hand_to_pool(self, task: Task) -> None:
-        self._scheduler.defer(self._process_outcome, task)
-
-    def wake_waiters(self, task: Any) -> None:
-        with self._lock:
-            changed, task.changed = task.changed, Latch()
-        changed.set()
-
-    def await_task(self, task: Task, timeout: float | None) -> None:
-        """Return once a task is done, or the timeout has run out."""
-        if not task.done():
-            self._await(task, None if timeout is None else time.monotonic() + timeout)
+        self.scheduler.defer(self._process_outcome, task)
 
     @atomic_or_fatal
-    def _await(self, task: Task, deadline: float | None) -> None:
+    def await_task(self, task: Task, timeout: float | None) -> None:
+        """Return once a task is done, or the timeout has run out."""
+        deadline = None if timeout is None else time.monotonic() + timeout
         # Unpickling in inference mode would mark the result's tensors, so leave that to the pool.
         may_process = not torch.is_inference_mode_enabled()
         with self._lock:
-            if may_process:
-                task.waiters += 1
+            task.waiters += may_process
         try:
             while True:
-                changed = task.changed
-                if may_process and task.outcome is not None and not task.has_callbacks:
-                    self._process_outcome(task)
-                elif task.done() or not self._wait(task, changed, deadline):
+                with self._lock:
+                    if (changed := task.changed) is None or changed.done:
+                        changed = task.changed = Latch()
+                if task.done():
+                    return
+                if task.outcome is not None:
+                    if may_process and not task.has_callbacks:
+                        self._process_outcome(task)
+                        continue
+                    self.hand_to_pool(task)
+                if not self.scheduler.wait_in_critical_section(changed, deadline):
                     return
         finally:
             with self._lock:
-                if may_process:
-                    task.waiters -= 1
+                task.waiters -= may_process
                 if task.outcome is not None:
                     self.hand_to_pool(task)
-
-    def _wait(self, task: Task, changed: Latch, deadline: float | None) -> bool:
-        # The outcome may have been left to this waiter, just before the future got a callback.
-        if task.outcome is not None:
-            self.hand_to_pool(task)
-        return self._scheduler.wait(changed, deadline)
 
     def _process_outcome(self, task: Task) -> None:
         """Unpickle the outcome of a try, and then complete the task's future or queue it again.
@@ -307,72 +311,99 @@ class Dispatcher(BackgroundWork):
         self, task: Task, outcome: Outcome, error: BaseException
     ) -> BaseException | None:
         """Queue a failed task again and return None, or else return the error that it ends with."""
-        is_own = isinstance(outcome, Failure)
-        is_lost = is_own and isinstance(error, WorkerLostError)
-        may_retry = is_lost or (not is_own and isinstance(error, self._retry_on))
-        is_working = not (self._broken or self._lifetime.is_over)
-        if may_retry and is_working and self._queue.retry(task, task.tried):
-            self._send()
-            return None
-        if not may_retry and len(task.tried) == 1:
-            return error
-        assert task.pickled is not None
+        is_own, retries = isinstance(outcome, Failure), self._retries
+        flags = 0 if isinstance(outcome, Failure) else outcome.flags
+        is_lost = isinstance(error, WorkerLostError) and bool(is_own or flags & wire.SLOT_GONE)
+        allowed = retries.after_loss if is_lost else 0
+        if not (is_lost or is_own) and isinstance(error, retries.errors):
+            allowed = retries.after_error
+        if not (self._broken or self._lifetime.is_over or task.is_unwanted):
+            if flags & wire.NEVER_RAN and task.misses < _MOST_MISSES:
+                task.misses, task.tried, allowed = task.misses + 1, task.tried[:-1], len(task.tried)
+            if len(task.tried) <= allowed:
+                self._queue.add(task, task.tried)
+                self._send()
+                return None
         workers = ", ".join(map(self._endpoint.workers.label, task.tried))
-        tried = f"{name_of(task.pickled.model.function)} was tried on {workers}"
-        if not is_lost:
+        tried = f"{task.name} was tried on {workers}"
+        if is_lost and is_own:
+            error = WorkerLostError(f"{error}. {tried}")
+            return self._broken_error(error) if self._broken else error
+        if len(task.tried) > 1:
             vars(error).setdefault("__notes__", []).append(tried)
-            return error
-        error = WorkerLostError(f"{error}. {tried}")
-        return self._broken_error(error) if self._broken else error
+        return error
 
     def _finish(self, task: Task, value: object, error: BaseException | None) -> None:
+        """Complete a task's future, unless that has been done."""
+        if (dependents := task.end(value, error)) is None:
+            return
         task.pickled, task.finisher = None, threading.get_ident()
         try:
-            if error is None:
-                task.set_result(value)
-            else:
-                task.set_exception(error)
+            if dependents:
+                given = inputs.input_from(task, self._endpoint)
+                for take in dependents:
+                    take(given)
+            task.publish()
         finally:
-            self._forget(task)
+            with self._lock:
+                self._unfinished.discard(task)
+                if not self._unfinished:
+                    self._endpoint.background_work.discard(self)
+                if self._is_shut_down:
+                    self._close_if_done()
+                    task_finished, self._task_finished = self._task_finished, Latch()
+                    task_finished.set()
 
-    def _forget(self, task: Task) -> None:
-        with self._lock:
-            self._unfinished.discard(task)
-            if not self._unfinished:
-                self._endpoint.background_work.discard(self)
-            if self._is_shut_down:
-                task_finished, self._task_finished = self._task_finished, Latch()
-                task_finished.set()
+    def _close_if_done(self) -> None:
+        if not self._unfinished:
+            self._slots.close()
 
     @uninterruptible
-    def cancel(self, task: Task) -> None:
+    def cancel(self, task: Task, even_if_running: bool) -> None:
         with self._lock:
-            if not self._queue.withdraw(task):
+            if task not in self._unfinished or (task.tried and not even_if_running):
                 return
-            task.is_withdrawn = True
-        task.pickled, task.finisher = None, threading.get_ident()
-        try:
-            concurrent.futures.Future.cancel(task)
-        finally:
-            task.set_running_or_notify_cancel()  # this is what wakes `concurrent.futures.wait`
-            self._forget(task)
+            was_unwanted, task.is_unwanted = task.is_unwanted, True
+            if (slot := task.slot) is None:
+                if not (self._waiting.pop(task, None) or self._queue.withdraw(task, task.tried)):
+                    return
+            elif self._lifetime.is_over:
+                return
+            elif not (self._slots.is_isolated and self._slots.stop(slot, task.call_id)):
+                if not was_unwanted:
+                    self._slots.tell(slot, task.call_id)
+                return
+            task.slot, task.is_withdrawn = None, True
+        self._finish(task, None, None)
 
     def shut_down(self, wait: bool, cancel: bool) -> None:
-        self._is_shut_down = True
-        if cancel:
-            # From the back, or each task could start just as the one before it is cancelled.
-            for task in reversed(self._fresh()):
-                self.cancel(task)
+        self._refuse_more()
+        # From the back, or each task could start just as the one before it is cancelled.
+        for task in reversed(self._unstarted() if cancel else []):
+            self.cancel(task, even_if_running=False)
         while wait:
             task_finished, is_waiting = self._others_unfinished()
             if not is_waiting:
+                self._slots.wait_until_closed()
                 return
-            self._scheduler.wait(task_finished, None)
+            self.scheduler.wait(task_finished, None)
+
+    def on_dropped(self, _: None) -> None:
+        """On the pool: let the slots end, since the program has dropped the executor."""
+        # A message now would spoil the wave that is about to end the job, and so the slots too.
+        if not self._agent.shutdown.is_confirming:
+            self._refuse_more()
+
+    @atomic_or_fatal
+    def _refuse_more(self) -> None:
+        with self._lock:
+            self._is_shut_down = True
+            self._close_if_done()
 
     @uninterruptible
-    def _fresh(self) -> list[Task]:
+    def _unstarted(self) -> list[Task]:
         with self._lock:
-            return self._queue.fresh()
+            return [*self._queue.fresh(), *self._waiting]
 
     @uninterruptible
     def _others_unfinished(self) -> tuple[Latch, bool]:
@@ -385,13 +416,12 @@ class Dispatcher(BackgroundWork):
             me = threading.get_ident()
             return self._task_finished, any(task.finisher != me for task in self._unfinished)
 
-    @uninterruptible
     def break_down(self, why: str, cause: BaseException | None = None) -> None:
-        """Take no more tasks, and fail the queued ones with BrokenExecutor."""
+        """Take no more tasks, and fail those that have not started with BrokenExecutor."""
         with self._lock:
             self._broken = self._broken or (why, cause)
-            fail = functools.partial(self._fail_all, make_error=self._broken_error)
-            self._scheduler.defer(fail, self._queue.take_all())
+            waiting, self._waiting = self._waiting, {}
+            self._fail_later([*self._queue.take_all(), *waiting], self._broken_error)
 
     def _broken_error(self, cause: BaseException | None = None) -> BrokenExecutor:
         assert self._broken is not None
@@ -399,10 +429,20 @@ class Dispatcher(BackgroundWork):
         error.__cause__ = self._broken[1] if cause is None else cause
         return error
 
+    def _silent_error(self) -> DeadlineError:
+        return DeadlineError(
+            f"{self._endpoint.label}: the task did not run, since none of the executor's workers "
+            "has answered after a task timed out there. A worker is frozen, or that task holds the "
+            "GIL. With isolate=True, such a task is killed."
+        )
+
+    def _fail_later(self, tasks: list[Task], make_error: Callable[[], BaseException]) -> None:
+        if tasks:
+            self.scheduler.defer(functools.partial(self._fail_all, make_error=make_error), tasks)
+
     def _fail_all(self, tasks: list[Task], make_error: Callable[[], BaseException]) -> None:
         for task in tasks:
-            if not task.done():
-                self._finish(task, None, make_error())
+            self._finish(task, None, make_error())
 
     def lose(self, rank: int) -> None:
         with self._lock:
@@ -418,6 +458,7 @@ class Dispatcher(BackgroundWork):
     def stop(self) -> None:
         with self._lock:
             self._queue.take_all()
+            self._waiting.clear()
 
     def join(self, seconds: float) -> None:
         for task in self._unfinished.copy():
@@ -437,11 +478,11 @@ class Dispatcher(BackgroundWork):
 
     def records(self) -> Iterator[ExecutorStatus]:
         with self._lock:
-            queued = len(self._queue)
+            queued = len(self._queue) + len(self._waiting)
             row = ExecutorStatus(queued, len(self._unfinished) - queued)
         yield row
 
     @uninterruptible
     def counts(self) -> Mapping[str, int]:
         with self._lock:
-            return {"queued_tasks": len(self._queue)}
+            return {"queued_tasks": len(self._queue) + len(self._waiting)}

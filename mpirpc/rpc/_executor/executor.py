@@ -1,4 +1,4 @@
-"""`Executor`, the public face of the executor: its arguments, its initializers, and `map`.
+"""`Executor`, the public face of the executor, which checks the arguments.
 
 `dispatcher.py` does the work, and opens with a drawing of a task's life.
 """
@@ -7,21 +7,24 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
-import inspect
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from mpirpc._protocol.tasks import TaskQueue
+from mpirpc._protocol.tasks import Slot
 from mpirpc._public import exported_by
-from mpirpc._text import name_of
 from mpirpc.rpc._agent.agent import Agent
-from mpirpc.rpc._api import check_call, rpc_async
-from mpirpc.rpc._executor.dispatcher import Dispatcher, Task
-from mpirpc.rpc._handles.failure import error_of
-from mpirpc.rpc._handles.waits import FinishedFutures
+from mpirpc.rpc._api import check_call
+from mpirpc.rpc._executor import targets
+from mpirpc.rpc._executor.dispatcher import Dispatcher, Retries
+from mpirpc.rpc._executor.results import Results, Window
+from mpirpc.rpc._executor.slot_keeper import SlotKeeper
+from mpirpc.rpc._handles.finalizers import do_nothing, finalizer_in
 from mpirpc.rpc._workers import Worker
+
+_RETRIES_ON_ERROR = 2  # by default
+_slot_numbers = itertools.count()
 
 Errors = type[BaseException] | Iterable[type[BaseException]]
 
@@ -32,58 +35,59 @@ class Executor(concurrent.futures.Executor):
 
     Args:
         workers: By default all the others, or this one if it is alone.
-        tasks_per_worker: How many tasks a worker has at once.
-        retries: How often a task is tried again if its worker is lost, or it raises one of
-            `retry_on`. So it may run twice.
+        tasks_per_worker: How many slots a worker has. A slot runs one task at a time.
+        max_workers: The most slots in all. They are dealt out to the workers in turn.
+        isolate: Give each slot a child process, in place of a thread. A task may then crash, and
+            a timeout or `cancel` kills it.
+        retries: How often a task is tried again if its child or its worker dies, or it raises one
+            of `retry_on`. So it may run more than once. By default twice for `retry_on`, and never
+            after a death.
         retry_on: A class of exceptions, or several.
-        initializer: It runs on each worker before its first task. If it raises, the executor is
-            broken.
+        initializer: It runs in each slot before the first task, and what it sets there holds for
+            the tasks. If it raises, the executor is broken.
         initargs: Its arguments.
-        timeout: Seconds for each try, from when it goes out; 0 for no limit.
+        timeout: Seconds for each try, from when it goes to a slot that is ready; 0 for no limit.
 
     Raises:
         MpirpcError: RPC is not running, or there is no such worker.
+        SerializationError: The initializer cannot be pickled.
         ValueError: `workers` is empty or names one twice, or a number is out of its range.
         TypeError: `workers`, `retry_on` or `initializer` is of the wrong kind.
     """
+
+    _when_dropped: Callable[[], object] = do_nothing
+    __del__ = finalizer_in("_when_dropped")
 
     def __init__(
         self,
         workers: Iterable[Worker] | None = None,
         *,
         tasks_per_worker: int = 1,
-        retries: int = 2,
+        max_workers: int | None = None,
+        isolate: bool = False,
+        retries: int | None = None,
         retry_on: Errors = (),
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         timeout: float = 0,
     ) -> None:
-        self._agent = agent = Agent.current()
-        ranks = _ranks(workers)
+        agent, ranks = Agent.current(), _ranks(workers)
         _check_count("tasks_per_worker", tasks_per_worker, 1)
-        _check_count("retries", retries, 0)
-        kinds = tuple(retry_on) if isinstance(retry_on, Iterable) else (retry_on,)
-        if not all(isinstance(it, type) and issubclass(it, BaseException) for it in kinds):
-            raise TypeError(f"retry_on must be classes of exceptions, not {retry_on!r}")
-        queue: TaskQueue[Task] = TaskQueue(ranks, tasks_per_worker, retries)
-        self._dispatcher = Dispatcher(agent, queue, kinds, agent.caller.seconds(timeout))
-        if initializer is None:
-            self._dispatcher.open(ranks)
-            return
-        check_call(initializer, initargs)
-        initargs = tuple(initargs)
-        for rank in ranks:
-            started = rpc_async(rank, _initialize, (initializer, initargs), timeout=0)
-            started.add_done_callback(functools.partial(self._on_initialized, rank))
-
-    def _on_initialized(self, rank: int, future: object) -> None:
-        if (error := error_of(future)) is None:
-            self._dispatcher.open([rank])
-        elif rank in self._agent.pending.lost:
-            self._dispatcher.lose(rank)
-        else:
-            why = f"its initializer raised {error!r} on {self._agent.workers.label(rank)}"
-            self._dispatcher.break_down(why, error)
+        if max_workers is not None:
+            _check_count("max_workers", max_workers, 1)
+        if initializer is not None:
+            check_call(initializer, initargs)
+        numbers = [*itertools.islice(_slot_numbers, tasks_per_worker)]
+        slots = [Slot(rank, number) for number in numbers for rank in ranks][:max_workers]
+        self._max_workers = len(slots)  # dask reads this, as the standard executors have it
+        keeper = SlotKeeper(agent, slots, bool(isolate), agent.caller.seconds(timeout))
+        self._dispatcher = dispatcher = Dispatcher(agent, keeper, _retries(retries, retry_on))
+        start = None
+        if initializer is not None or isolate:
+            start = dispatcher.pickle(targets.Initializer(initializer), tuple(initargs), None)
+        work = (dispatcher.on_dropped, None)
+        self._when_dropped = functools.partial(agent.scheduler.urgent.append, work)
+        dispatcher.open(start)
 
     def submit(
         self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -92,7 +96,8 @@ class Executor(concurrent.futures.Executor):
 
         Args:
             fn: Any callable, as for `mpirpc.rpc_sync`.
-            *args, **kwargs: Its arguments, which are copied now.
+            *args, **kwargs: Its arguments, which are copied now. One that is the future of another
+                task is waited for, and replaced by its result. If that task fails, so does this.
 
         Returns:
             A `concurrent.futures.Future`, with the outcome of the task's last try.
@@ -105,7 +110,7 @@ class Executor(concurrent.futures.Executor):
             TypeError: `fn` is not callable.
         """
         check_call(fn, None)
-        return self._dispatcher.add(fn, args, kwargs or None)
+        return self._dispatcher.add(fn, args, kwargs)
 
     def map(
         self,
@@ -143,100 +148,31 @@ class Executor(concurrent.futures.Executor):
         items = zip(*iterables, strict=False)
         if chunksize == 1:
             tasks = (self.submit(fn, *args) for args in items)
-            return _Results(tasks, buffersize, unordered).each(deadline)
-        run = _AsyncChunkCall(fn) if inspect.iscoroutinefunction(fn) else _ChunkCall(fn)
-        chunks = iter(lambda: [*itertools.islice(items, chunksize)], [])
-        tasks = (self.submit(run, chunk) for chunk in chunks)
-        return _flat(_Results(tasks, buffersize, unordered).each(deadline))
+        else:
+            run = targets.Chunk(fn, len(iterables))
+            chunks = iter(lambda: [*itertools.islice(items, chunksize)], [])
+            tasks = (self.submit(run, *itertools.chain(*chunk)) for chunk in chunks)
+        return Results(Window(tasks, buffersize, unordered), deadline, are_chunks=chunksize > 1)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks. RPC goes on.
 
         Args:
-            wait: Wait until every task has ended.
+            wait: Wait until every future is done, and every child process has exited.
             cancel_futures: Cancel those that have not started.
         """
         self._dispatcher.shut_down(wait, cancel_futures)
 
 
-class _Results:
-    """The results of a `map`.
-
-    It submits the first `buffersize` tasks when it is made, and one more whenever a result is read.
-    """
-
-    def __init__(self, tasks: Iterator[Any], buffersize: int | None, unordered: bool) -> None:
-        self._tasks = enumerate(tasks)
-        self._unread: dict[int, Task] = {}
-        self._finished = FinishedFutures() if unordered else None
-        try:
-            self._submit(buffersize)
-        except BaseException:
-            self._cancel()
-            raise
-
-    def _submit(self, count: int | None) -> None:
-        for number, task in itertools.islice(self._tasks, count):
-            self._unread[number] = task
-            if self._finished is not None:
-                self._finished.watch(number, task)
-
-    def _cancel(self) -> None:
-        while self._unread:
-            self._unread.popitem()[1].cancel()
-
-    def each(self, deadline: float | None) -> Iterator[Any]:
-        try:
-            for number in itertools.count():
-                if not self._unread:
-                    return
-                if self._finished is not None:
-                    if not self._finished.wait(deadline):
-                        raise concurrent.futures.TimeoutError
-                    number = self._finished.numbers.popleft()
-                left = None if deadline is None else deadline - time.monotonic()
-                # The result passes through a list, so that this frame does not hold it after the
-                # yield.
-                results = [self._unread[number].result(left)]
-                del self._unread[number]
-                self._submit(1)
-                yield results.pop()
-        finally:
-            self._cancel()
-
-
-def _flat(chunks: Any) -> Iterator[Any]:
-    """Yield the items of each chunk. Closing this closes `chunks`, which cancels the rest."""
-    try:
-        for chunk in chunks:
-            yield from chunk
-    finally:
-        chunks.close()
-
-
-class _ChunkCall:
-    """The target of a task that applies a function to a whole chunk of a `map`'s items."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn, self.__qualname__ = fn, name_of(fn)
-
-    def __call__(self, chunk: list[tuple[Any, ...]]) -> Any:
-        return [self._fn(*args) for args in chunk]
-
-
-class _AsyncChunkCall(_ChunkCall):
-    async def __call__(self, chunk: list[tuple[Any, ...]]) -> Any:
-        return [await self._fn(*args) for args in chunk]
-
-
-def _initialize(initializer: Callable[..., object], args: tuple[Any, ...]) -> object:
-    """Run an initializer on a worker. Its result is dropped, since it may not be picklable."""
-
-    async def finish(coroutine: Any) -> None:
-        await coroutine
-
-    result = initializer(*args)
-    return finish(result) if inspect.iscoroutine(result) else None
+def _retries(retries: int | None, retry_on: Errors) -> Retries:
+    errors = tuple(retry_on) if isinstance(retry_on, Iterable) else (retry_on,)
+    if not all(isinstance(it, type) and issubclass(it, BaseException) for it in errors):
+        raise TypeError(f"retry_on must be classes of exceptions, not {retry_on!r}")
+    if retries is None:
+        # The task itself may be what killed its worker, and a lost rank never comes back.
+        return Retries(after_loss=0, after_error=_RETRIES_ON_ERROR, errors=errors)
+    _check_count("retries", retries, 0)
+    return Retries(after_loss=retries, after_error=retries, errors=errors)
 
 
 def _ranks(workers: Iterable[Worker] | None) -> list[int]:
@@ -244,7 +180,8 @@ def _ranks(workers: Iterable[Worker] | None) -> list[int]:
     if workers is None:
         return [it.id for it in directory.all if it != directory.me] or [directory.me.id]
     if isinstance(workers, str) or not isinstance(workers, Iterable):
-        raise TypeError(f"workers must be a list of workers, such as [{workers!r}]")
+        count = f". For so many slots, pass max_workers={workers}" if type(workers) is int else ""
+        raise TypeError(f"workers must be a list of workers, such as [{workers!r}]{count}")
     ranks = [*map(directory.rank_of, workers)]
     if not ranks or len(set(ranks)) < len(ranks):
         raise ValueError(f"workers must name at least one worker, and none twice; not {ranks}")

@@ -2,23 +2,18 @@ import re
 
 import pytest
 
-from tests.support import ulfm
 from tests.support.launch import ROOT, mpiexec, succeeded
 
 EXAMPLES = ROOT / "examples"
 
 
-@pytest.mark.any_mpi
-def test_the_sweep_finds_a_good_fit():
-    job = mpiexec(2, EXAMPLES / "sweep.py")
-    assert float(re.search(r"12 of 12 trials; .* loss (\S+)", succeeded(job))[1]) < 0.05
+def test_the_sweep_outlives_a_segfault_and_a_hang_and_finds_a_good_fit():
+    job = mpiexec(3, EXAMPLES / "sweep.py", "--crash", "--hang", "--timeout=5")
+    out = succeeded(job)
+    assert re.search(r"gave up on \(0.001, 8\): .* died of SIGSEGV", out)
+    assert re.search(r"gave up on \(0.001, 32\): .* timeout of 5 s", out)
+    assert float(re.search(r"10 of 12 trials; .* loss (\S+)", out)[1]) < 0.05
     assert "12/12" in job.stderr
-
-
-def test_the_sweep_outlives_a_trial_that_kills_two_workers():
-    out = succeeded(ulfm.mpiexec(4, EXAMPLES / "sweep.py", "--crash"))
-    assert re.search(r"gave up on \(0.001, 8\): .* tried on worker\d \(rank \d\), worker\d", out)
-    assert "11 of 12 trials" in out
 
 
 @pytest.mark.any_mpi

@@ -8,7 +8,7 @@ from tests.support.launch import mpiexec, run, succeeded, write_script
 from tests.support.peers import eventually
 
 START = """
-        import os, signal, subprocess, sys, threading, time
+        import os, re, signal, subprocess, sys, threading, time
         import pytest
         import mpirpc
         from mpirpc.rpc._agent.agent import Agent
@@ -114,7 +114,7 @@ def test_a_child_shares_its_ranks_signals_and_dies_with_it_even_after_sigkill(tm
         assert child.call(os.getpid) == pids[0]
 
         threading.Thread(target=child.call, args=(hang, (sys.argv[1],)), daemon=True).start()
-        while "sum(range(10**12))" not in mpirpc.diagnose():
+        while not re.search(r"in hang\\n +sum", mpirpc.diagnose()):
             time.sleep(0.01)
         if not os.fork():  # which keeps the rank's sockets open, until the child is gone
             while Process.current()._replace(pid=pids[0]).state() != "gone":

@@ -249,9 +249,9 @@ def test_only_running_tasks_are_charged_for_a_loss():
         signal(name)
 
 
-def test_a_task_that_kills_workers_is_stopped_by_the_limit():
+def test_by_default_a_task_that_kills_its_worker_is_not_tried_again():
     with agents.running(3) as (_, three):
-        name, pool = token(), Executor(retries=0)
+        name, pool = token(), Executor(retry_on=OSError)
         poison = pool.submit(where, name)
         hold((name, 1))
         lose(three[1])
@@ -259,6 +259,21 @@ def test_a_task_that_kills_workers_is_stopped_by_the_limit():
             poison.result()
         signal(name)
         assert pool.submit(where, name).result() == 2
+
+
+def test_tasks_fail_while_every_worker_is_silent_and_run_once_one_answers(monkeypatch):
+    monkeypatch.setattr("mpirpc.rpc._executor.slot_keeper.SECONDS_TO_STOP", 0)
+    monkeypatch.setattr("mpirpc.rpc._executor.slot_keeper._SECONDS_TO_ANSWER", 0)
+    with agents.running(frozen=[1]) as (_, both):
+        pool = Executor(timeout=0.5)
+        sent, queued = pool.submit(int), pool.submit(int)
+        assert "more than its timeout" in str(sent.exception())
+        for future in queued, pool.submit(int):
+            with pytest.raises(mpirpc.DeadlineError, match="did not run"):
+                future.result()
+        both[1].start()
+        agents.until(lambda: pool.submit(int).exception() is None)
+        agents.shut_down(both)
 
 
 def test_leaving_at_once_fails_the_tasks_that_are_left():
