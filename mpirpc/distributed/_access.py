@@ -18,9 +18,8 @@ from mpirpc._memory.gpu import buffers, streams
 from mpirpc._memory.gpu.buffers import GpuLoan, Shortage
 from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import Loan, bytes_of, host_tensor, is_freed, resized
-from mpirpc._mpi.transfer.failures import is_interruption
+from mpirpc._mpi.transfer.failures import Refusal, is_interruption
 from mpirpc._mpi.transfer.routes import gives_pointers
-from mpirpc.distributed._queue import Refusal
 from mpirpc.errors import LimitError
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may be a wrapper with no memory
@@ -62,7 +61,7 @@ class TensorAccess:
 
     def __init__(self, operation: str, tensors: Sequence[torch.Tensor]) -> None:
         self.device: torch.device | None = None  # the accelerator, if any tensor is on one
-        self.lent: list[Loan] = []  # the program's memory that MPI is using at present
+        self.lent: list[Loan] = []  # the program's memory that the operation needs at present
         self._kept = list(tensors)
         self._as_called: dict[int, tuple[torch.Tensor, Loan]] = {}  # by the tensor's id
         # The tensors that `finish` must fill, each with the memory that holds its result.
@@ -73,7 +72,8 @@ class TensorAccess:
             _check(operation, tensor)
             if type(tensor) in _PLAIN and tensor.layout is torch.strided:
                 # `data` is an alias whose changes autograd does not count, as with gloo.
-                self._as_called[id(tensor)] = tensor.data, Loan.behind(tensor)
+                self._as_called[id(tensor)] = tensor.data, (loan := Loan.behind(tensor))
+                self.lent.append(loan)
             if not tensor.is_cpu:
                 if self.device not in (None, tensor.device):
                     raise ValueError(

@@ -27,13 +27,14 @@ from torch.distributed import distributed_c10d as c10d
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer import collectives, p2p
+from mpirpc._mpi.transfer.agreement import CallSummary, Rider, rider_for
 from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc._mpi.transfer.failures import is_interruption
 from mpirpc._process import interrupts
 from mpirpc.distributed import _operations as operations
 from mpirpc.distributed._access import TensorAccess
-from mpirpc.distributed._operations import Operation, disagreement
-from mpirpc.distributed._queue import GroupState, OperationQueue, QueuedWork, Refusal
+from mpirpc.distributed._operations import Operation
+from mpirpc.distributed._queue import GroupState, OperationQueue, QueuedWork
 from mpirpc.distributed._reductions import NATIVE
 from mpirpc.distributed._torch_private import PythonGroup, is_profiling
 from mpirpc.distributed._transfers import Transfer, Transfers
@@ -103,8 +104,9 @@ class Group(PythonGroup):
         self._state = GroupState(self._transport, self._who)
         self._queue = OperationQueue(self._transport, self._state)
         self._transfers = Transfers(team, self._state, self._transport.notices)
-        self._compares_calls = dist.get_debug_level() == dist.DebugLevel.DETAIL
-        self._shortcut = Shortcut(self._queue, self._transport, enabled=not self._compares_calls)
+        compares_shapes = dist.get_debug_level() == dist.DebugLevel.DETAIL
+        self._describe = operations.by_shape if compares_shapes else operations.by_size
+        self._shortcut = Shortcut(self._queue, self._transport, enabled=not compares_shapes)
         # The handles of the operations since `start_batch`, or None if no batch is open.
         self._batch: list[Work] | None = None
         self._closed = False
@@ -144,7 +146,7 @@ class Group(PythonGroup):
         if type(opts) is c10d.BarrierOptions and self._shortcut.barrier(opts):
             return _DONE
         given = _options(c10d.BarrierOptions, [opts], named)
-        return self._launch(operations.barrier(self._transport), given)
+        return self._launch(operations.barrier(), given)
 
     @_operation
     def monitored_barrier(
@@ -153,7 +155,7 @@ class Group(PythonGroup):
         """A barrier whose timeout names all missing ranks, whatever `wait_all_ranks` says."""
         opts = _options(c10d.BarrierOptions, [timeout], {})
         opts.asyncOp = False
-        self._launch(operations.barrier(self._transport, "monitored_barrier"), opts)
+        self._launch(operations.barrier("monitored_barrier"), opts)
 
     @_operation
     def broadcast(self, tensors: Tensors, *options: object, **named: object) -> Work:
@@ -332,7 +334,8 @@ class Group(PythonGroup):
         name = operation.name
         self._check_open(name)
         access = TensorAccess(name, [*operation.inputs, *operation.outputs])
-        action = functools.partial(self._run, operation, access, seconds_of(opts.timeout))
+        summary = operation.summarize(self._describe)  # now, before the program changes a shape
+        action = functools.partial(self._run, operation, summary, access, seconds_of(opts.timeout))
         blocking, profiling, queue = not opts.asyncOp, is_profiling(), self._queue
         if blocking and not (profiling or queue.entries or queue.is_busy):
             queue.run(name, action)
@@ -346,34 +349,30 @@ class Group(PythonGroup):
             self._batch.append(work)
         return work
 
-    def _run(self, operation: Operation, access: TensorAccess, timeout: float | None) -> None:
+    def _run(
+        self,
+        operation: Operation,
+        summary: CallSummary,
+        access: TensorAccess,
+        timeout: float | None,
+    ) -> None:
         """Carry out the operation. The queue calls this when its turn has come."""
         name, transport = operation.name, self._transport
-        transport.begin(name, timeout, access.lent)
-        if self._compares_calls:
-            self._compare(operation)
+        transport.begin(name, summary, timeout, access.lent)
         if not (operation.inputs or operation.outputs):
-            return operation.run(access)
-        with access.after_stream():
+            return transport.agree()
+        transport.notices.check(name)  # a rank that has given up may never finish its part
+        if not operation.agrees_itself:
+            transport.agree()
+            access.lent.clear()  # `run` lends again what MPI is to use
             # A rank that has given up may still have receives posted, into tensors that its
             # program is using again. Sending now would overwrite them.
             transport.notices.check(name)
+        with access.after_stream():
             operation.run(access)
             transport.notices.check(name)
             transport.end()
             access.finish(f"{self._who}: {name}")
-
-    def _compare(self, operation: Operation) -> None:
-        """For TORCH_DISTRIBUTED_DEBUG=DETAIL: raise on every rank unless all made the same call."""
-        self._transport.barrier()  # first, since only this wait is under the call's own timeout
-        summaries = self._team.allgather(
-            operation.summarize(), operation.name, self._transport.check
-        )
-        if difference := disagreement(summaries):
-            raise Refusal(
-                f"{self._who}: Detected mismatch between collectives on ranks, numbered within "
-                f"the group: {difference}"
-            )
 
     def _transfer(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Work:
         self._check_open(name)
@@ -436,7 +435,7 @@ def _list(tensors: Any) -> Sequence[Tensor]:
 class Shortcut:
     """Runs the blocking barrier and the small blocking sum in the fewest Python calls.
 
-    Such a call takes half the time that it would as an `Operation`. It makes the same call to MPI,
+    Such a call takes half the time that it would as an `Operation`. It makes the same calls to MPI,
     so ranks need not agree on whether they take the shortcut. Each method returns True if it has
     run the collective, and False if it has done nothing because the call does not qualify.
     """
@@ -444,8 +443,7 @@ class Shortcut:
     def __init__(self, queue: OperationQueue, transport: Collectives, enabled: bool) -> None:
         self.enabled = enabled
         self._queue, self._transport = queue, transport
-        mpi = library.start()
-        self._datatypes = {dtype: getattr(mpi, name) for dtype, (name, _) in NATIVE.items()}
+        self._plan_of = functools.lru_cache(maxsize=64)(_plan_of_sum)
 
     def barrier(self, opts: c10d.BarrierOptions) -> bool:
         if opts.asyncOp or not self.enabled or is_profiling() or opts.timeout != _NO_TIMEOUT:
@@ -463,7 +461,7 @@ class Shortcut:
         tensor, queue = tensors[0], self._queue
         if not (
             type(tensor) is torch.Tensor
-            and (datatype := self._datatypes.get(tensor.dtype)) is not None
+            and (dtype := tensor.dtype) in NATIVE
             and tensor.is_cpu
             and tensor.layout is torch.strided
             and tensor.is_contiguous()
@@ -479,5 +477,15 @@ class Shortcut:
             and not (queue.entries or queue.is_busy)
         ):
             return False
-        queue.run("all_reduce", self._transport.sum_small, tensor, address, length, datatype)
+        plan = self._plan_of(dtype, length)
+        queue.run("all_reduce", self._transport.sum_small, tensor, address, length, plan)
         return True
+
+
+def _plan_of_sum(
+    dtype: torch.dtype, length: int
+) -> tuple[CallSummary, Rider | None, library.Datatype]:
+    """Return what `sum_small` needs to know about a sum of `length` bytes."""
+    name, _ = NATIVE[dtype]
+    summary = operations.summary_of_sum(length // dtype.itemsize, dtype)
+    return summary, rider_for(name, length), getattr(library.start(), name)

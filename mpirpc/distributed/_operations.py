@@ -4,17 +4,20 @@ The functions here have the names of the collectives. They run on the caller's t
 argument raises before anything is sent. An operation's `run` may come later and on another thread.
 It gets the tensors' memory from a `TensorAccess`, and hands it to the transport.
 
-Under TORCH_DISTRIBUTED_DEBUG=DETAIL, the ranks first compare a `CallSummary` of their calls.
+The ranks first compare a `CallSummary` of their calls. It has each tensor's dtype and number of
+elements, or under TORCH_DISTRIBUTED_DEBUG=DETAIL its shape. Two forms of a collective that exchange
+the same messages, such as `all_gather` and `all_gather_single`, have the same summary.
 
 This file has no state and no lock.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -22,54 +25,48 @@ from torch import Tensor
 
 from mpirpc._memory.views import bytes_of, pieces
 from mpirpc._mpi.transfer import collectives
+from mpirpc._mpi.transfer.agreement import WORD_BYTES, CallSummary, rider_for
 from mpirpc._mpi.transfer.collectives import Collectives
-from mpirpc._text import name_ranks
 from mpirpc.distributed import _torch_private
 from mpirpc.distributed._access import TensorAccess
 from mpirpc.distributed._reductions import reducer_for
 
-
-@dataclass
-class CallSummary:
-    """One rank's side of a collective, as text that can be compared and shown."""
-
-    call: str  # must be the same on every rank
-    # By peer, for collectives whose blocks may differ: what this rank sends, and what it expects.
-    sends: Mapping[int, str] = field(default_factory=dict)
-    receives: Mapping[int, str] = field(default_factory=dict)
+Describe = Callable[[Tensor], str]  # what the ranks must agree on about a tensor
 
 
-def describe(tensor: torch.Tensor) -> str:
-    layout = "sparse " if tensor.is_sparse else ""
-    return f"{layout}{tensor.dtype} of shape {list(tensor.shape)}"
+def by_size(tensor: Tensor) -> str:
+    return by_shape(tensor) if tensor.is_sparse else _elements(tensor.numel(), tensor.dtype)
 
 
-def disagreement(summaries: Sequence[CallSummary]) -> str | None:
-    """Describe the first difference among the ranks' calls, or return None if there is none."""
-    callers: dict[str, list[int]] = {}
-    for rank, each in enumerate(summaries):
-        callers.setdefault(each.call, []).append(rank)
-    if len(callers) > 1:
-        return "; ".join(f"{name_ranks(ranks)} called {call}" for call, ranks in callers.items())
-    for sender, each in enumerate(summaries):
-        for receiver, sent in each.sends.items():
-            if (expected := summaries[receiver].receives.get(sender)) != sent:
-                return (
-                    f"in {each.call}, rank {sender} sends {sent}, "
-                    f"but rank {receiver} expects {expected}"
-                )
-    return None
+def by_shape(tensor: Tensor) -> str:
+    text = f"{tensor.dtype} of shape {list(tensor.shape)}"
+    return f"{text} with {tensor.sparse_dim()} sparse dimensions" if tensor.is_sparse else text
+
+
+@functools.lru_cache(maxsize=256)
+def _elements(count: int, dtype: torch.dtype) -> str:
+    return f"{count} of {dtype}"
+
+
+def summary_of_sum(count: int, dtype: torch.dtype) -> CallSummary:
+    """Return what `all_reduce` gives as the summary of a SUM of so many elements."""
+    return _summary("all_reduce", ", op=SUM", _elements(count, dtype))
 
 
 @dataclass(slots=True)
 class Operation:
-    """A collective that is ready to run. `summarize` is called only if calls are compared."""
+    """A collective that is ready to run.
+
+    The group has the ranks agree on the call before `run`, unless `run` does that itself, so that
+    its data can ride in the same MPI operation.
+    """
 
     name: str
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     run: Callable[[TensorAccess], None]
-    summarize: Callable[[], CallSummary]
+    summarize: Callable[[Describe], CallSummary]
+    agrees_itself: bool = False
 
 
 def in_sequence(name: str, parts: Sequence[Operation]) -> Operation:
@@ -87,35 +84,55 @@ def in_sequence(name: str, parts: Sequence[Operation]) -> Operation:
         inputs,
         outputs,
         run,
-        lambda: CallSummary(", ".join(part.summarize().call for part in parts)),
+        lambda show: CallSummary(", ".join(part.summarize(show).call for part in parts)),
     )
 
 
-def barrier(transport: Collectives, name: str = "barrier") -> Operation:
-    return Operation(name, [], [], lambda _: transport.barrier(), lambda: CallSummary(f"{name}()"))
+def barrier(name: str = "barrier") -> Operation:
+    """Return an operation that does nothing after the ranks have agreed on it."""
+    return Operation(name, [], [], lambda _: None, lambda _: collectives.BARRIER)
 
 
 def broadcast(transport: Collectives, tensor: Tensor, root: int) -> Operation:
     _check_root(transport, "broadcast", root)
+    rides = tensor.layout is torch.strided and 0 < tensor.nbytes <= WORD_BYTES
 
     def run(access: TensorAccess) -> None:
-        if transport.rank == root:
-            transport.broadcast(access.read(tensor, host=True), root)
+        is_root = transport.rank == root
+        buffer = access.read(tensor, host=True) if is_root else access.write(tensor, host=True)
+        if not rides:
+            transport.broadcast(buffer, root)
+        elif is_root:
+            transport.agree_and_join(buffer, 0, len(buffer))
         else:
-            transport.broadcast(access.write(tensor, host=True), root)
+            buffer[:] = transport.agree_and_join(b"", 0, len(buffer))
 
-    return Operation(
-        "broadcast", [tensor], [tensor], run, _summarizer("broadcast", [tensor], root=root)
-    )
+    summarize = _summarizer("broadcast", [tensor], f", root={root}")
+    return Operation("broadcast", [tensor], [tensor], run, summarize, agrees_itself=rides)
 
 
 def all_reduce(transport: Collectives, tensor: Tensor, op: dist.ReduceOp) -> Operation:
     reducer = reducer_for(op, tensor.dtype)
     if tensor.is_sparse and reducer.op not in ("SUM", "AVG"):
         raise ValueError(f"all_reduce of a sparse tensor takes SUM or AVG, not {reducer.op}")
+    length = tensor.nbytes if tensor.layout is torch.strided else 0
+    rider = None
+    if reducer.native and reducer.op in ("SUM", "AVG"):
+        rider = rider_for(reducer.native[0], length)
+    # Another reduction rides in the tally if the values of all ranks fit in it, side by side.
+    rides_whole = 0 < length * transport.size <= WORD_BYTES and reducer.op != "PREMUL_SUM"
 
     def run(access: TensorAccess) -> None:
-        if tensor.is_sparse:
+        if rider is not None:
+            transport.agree_and_sum(buffer := access.update(tensor, host=True), rider)
+            reducer.finish_native(buffer, transport.size)
+        elif rides_whole:
+            buffer = access.update(tensor, host=True)
+            joined = transport.agree_and_join(
+                buffer, transport.rank * length, transport.size * length
+            )
+            reducer.fold(buffer, pieces(joined, length), transport.size)
+        elif tensor.is_sparse:
             _sum_sparse(transport, access, tensor, average=reducer.op == "AVG")
         else:
             buffer = access.update(tensor, host=True)
@@ -123,8 +140,9 @@ def all_reduce(transport: Collectives, tensor: Tensor, op: dist.ReduceOp) -> Ope
                 buffer[:] = _contribution(access, tensor, op)
             transport.allreduce(buffer, reducer)
 
-    summarize = _summarizer("all_reduce", [tensor], op=reducer.op)
-    return Operation("all_reduce", [tensor], [tensor], run, summarize)
+    summarize = _summarizer("all_reduce", [tensor], f", op={reducer.op}")
+    rides = rider is not None or rides_whole
+    return Operation("all_reduce", [tensor], [tensor], run, summarize, agrees_itself=rides)
 
 
 def _sum_sparse(
@@ -168,7 +186,7 @@ def reduce(transport: Collectives, tensor: Tensor, op: dist.ReduceOp, root: int)
                 buffer[:] = _contribution(access, tensor, op)
         transport.reduce(buffer, reducer, root)
 
-    summarize = _summarizer("reduce", [tensor], op=reducer.op, root=root)
+    summarize = _summarizer("reduce", [tensor], f", op={reducer.op}, root={root}")
     return Operation("reduce", [tensor], [tensor], run, summarize)
 
 
@@ -182,7 +200,7 @@ def reduce_scatter(
         blocks = [_contribution(access, tensor, op) for tensor in inputs]
         transport.reduce_scatter(blocks, access.write(output, host=True), reducer)
 
-    summarize = _summarizer("reduce_scatter", inputs, op=reducer.op)
+    summarize = _summarizer("reduce_scatter", inputs, f", op={reducer.op}")
     return Operation("reduce_scatter", inputs, [output], run, summarize)
 
 
@@ -198,7 +216,7 @@ def reduce_scatter_single(
                 pieces(_contribution(access, joined, op), len(into)), into, reducer
             )
 
-    summarize = _summarizer("reduce_scatter_single", [joined], op=reducer.op)
+    summarize = _summarizer("reduce_scatter", [output], f", op={reducer.op}")
     return Operation("reduce_scatter", [joined], [output], run, summarize)
 
 
@@ -247,9 +265,7 @@ def all_gather_single(transport: Collectives, joined: Tensor, tensor: Tensor) ->
         )
         transport.allgather(mine, into)
 
-    return Operation(
-        "all_gather", [tensor], [joined], run, _summarizer("all_gather_single", [tensor])
-    )
+    return Operation("all_gather", [tensor], [joined], run, _summarizer("all_gather", [tensor]))
 
 
 def gather(
@@ -263,7 +279,7 @@ def gather(
     def move(sources: list[memoryview], targets: list[memoryview]) -> None:
         transport.gather(sources[0], targets, root)
 
-    return _exchange(move, "gather", f"root={root}", {root: tensor}, receives, describe)
+    return _exchange(transport, move, "gather", root, sends={root: tensor}, receives=receives)
 
 
 def scatter(
@@ -277,7 +293,7 @@ def scatter(
     def move(sources: list[memoryview], targets: list[memoryview]) -> None:
         transport.scatter(sources, targets[0], root)
 
-    return _exchange(move, "scatter", f"root={root}", sends, {root: output}, describe)
+    return _exchange(transport, move, "scatter", root, sends=sends, receives={root: output})
 
 
 def all_to_all(
@@ -287,26 +303,21 @@ def all_to_all(
     _check_list(transport, "all_to_all", inputs, outputs[transport.rank])
     sends, receives = dict(enumerate(inputs)), dict(enumerate(outputs))
     return _exchange(
-        transport.all_to_all,
-        "all_to_all",
-        arguments="",
-        sends=sends,
-        receives=receives,
-        show=lambda each: f"{each.numel()} of {each.dtype}",
+        transport, transport.all_to_all, "all_to_all", root=None, sends=sends, receives=receives
     )
 
 
 def _exchange(
+    transport: Collectives,
     move: Callable[[list[memoryview], list[memoryview]], None],
     name: str,
-    arguments: str,
+    root: int | None,
     sends: Mapping[int, Tensor],
     receives: Mapping[int, Tensor],
-    show: Callable[[Tensor], str],
 ) -> Operation:
     """Return an operation that sends tensors to some ranks, and receives tensors from some.
 
-    `move(sources, targets)` moves their bytes. `arguments` and `show` give the text of the summary.
+    `move(sources, targets)` moves their bytes.
     An input that starts where an output does is copied first, or it could be overwritten unsent.
     """
 
@@ -318,11 +329,13 @@ def _exchange(
         ]
         move(sources, [*map(access.write, receives.values())])
 
-    def summarize() -> CallSummary:
+    def summarize(show: Describe) -> CallSummary:
+        show = by_size if root is None else show  # an all-to-all may change its blocks' shapes
         return CallSummary(
-            f"{name}({arguments})",
-            sends={peer: show(tensor) for peer, tensor in sends.items()},
-            receives={peer: show(tensor) for peer, tensor in receives.items()},
+            f"{name}()" if root is None else f"{name}(root={root})",
+            transport.rank,
+            sends={peer: show(each) for peer, each in sends.items() if each.numel()},
+            receives={peer: show(each) for peer, each in receives.items() if each.numel()},
         )
 
     return Operation(name, list(sends.values()), list(receives.values()), run, summarize)
@@ -357,12 +370,11 @@ def all_to_all_single(
         source = _read_without_overlap(access, tensor, output)
         transport.all_to_all(cut(source, sent), cut(access.write(output), received))
 
-    def summarize() -> CallSummary:
-        return CallSummary(
-            "all_to_all_single()",
-            sends={peer: f"{count} of {tensor.dtype}" for peer, count in enumerate(sent)},
-            receives={peer: f"{count} of {tensor.dtype}" for peer, count in enumerate(received)},
-        )
+    def blocks(counts: list[int]) -> dict[int, str]:
+        return {peer: _elements(count, tensor.dtype) for peer, count in enumerate(counts) if count}
+
+    def summarize(_: Describe) -> CallSummary:
+        return CallSummary(f"{name}()", transport.rank, blocks(sent), blocks(received))
 
     return Operation(name, [tensor], [output], run, summarize)
 
@@ -389,15 +401,23 @@ def _read_without_overlap(
 
 
 def _summarizer(
-    name: str, tensors: Sequence[Tensor], **arguments: object
-) -> Callable[[], CallSummary]:
-    """Return the `summarize` of a collective whose tensors must be alike on every rank."""
+    name: str, tensors: Sequence[Tensor], arguments: str = ""
+) -> Callable[[Describe], CallSummary]:
+    """Return the `summarize` of a collective whose tensors must be alike on every rank.
 
-    def summarize() -> CallSummary:
-        words = [*map(describe, tensors), *(f"{key}={each}" for key, each in arguments.items())]
-        return CallSummary(f"{name}({', '.join(words)})")
+    `tensors` is one tensor, or a block for each rank. If all blocks are alike, only one is shown.
+    """
+
+    def summarize(show: Describe) -> CallSummary:
+        return _summary(name, arguments, *map(show, tensors))
 
     return summarize
+
+
+@functools.lru_cache(maxsize=256)
+def _summary(name: str, arguments: str, *tensors: str) -> CallSummary:
+    shown = tensors[0] if len(set(tensors)) == 1 else ", ".join(tensors)
+    return CallSummary(f"{name}({shown}{arguments})")
 
 
 def _check_root(transport: Collectives, name: str, root: int) -> None:

@@ -38,10 +38,6 @@ Entry = tuple[str, Action, Work]  # the first is the collective's name
 _GUARD_SECONDS = 1.0  # between two looks of the guard
 
 
-class Refusal(MpirpcError):
-    """An error after which the ranks' operations still pair up, so that the group lives on."""
-
-
 class GroupState:
     """Whether a group has failed. After that its ranks' operations no longer pair up.
 
@@ -105,7 +101,7 @@ class OperationQueue:
                 self._unfinished = action, arguments
                 action(*arguments)
                 self._unfinished = None
-            except Refusal:
+            except failures.Refusal:
                 self._unfinished = None
                 raise
             except BaseException as error:

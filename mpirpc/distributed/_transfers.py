@@ -40,6 +40,7 @@ _NAP = 0.001
 _SHORT_NAP = 0.00005  # while a flow moves, since each of its pieces takes several polls
 _LINGER = 0.2  # the idle thread stays this long: starting it costs more than a small transfer
 _CANCEL_SECONDS = 1.0
+_BYTES = str(torch.uint8)  # a tensor of this dtype stands for the raw bytes of any other
 
 _log = logging.getLogger("mpirpc.distributed")
 
@@ -80,6 +81,9 @@ class Transfer(Work):
             buffer = access.read(tensor) if sending else access.update(tensor)
             kind: Any = P2pSend if sending else P2pReceive
             self._message, length = kind(owner.port, buffer, peer, tag), len(buffer)
+        self._dtype = str(tensor.dtype)
+        if sending:
+            self._message.label = self._dtype
         self._test_message = in_bursts(self._message.test, length)
 
     def _on_gpu(self, tensor: torch.Tensor, peer: Any, tag: int) -> P2pSend | P2pReceive:
@@ -213,6 +217,12 @@ class Transfer(Work):
         if not self.sending:
             message = self._message
             self._owner.notices.check_received(self._operation, message.source, message.tag)
+            if message.label != self._dtype and _BYTES not in (message.label, self._dtype):
+                sender = self._owner.team.job_ranks[message.source]
+                raise MpirpcError(
+                    f"{self.title} failed: rank {sender} sent {message.label}, and the tensor that "
+                    f"receives it is {self._dtype}"
+                )
         check_intact(self._access.lent)
         if self._access.has_results:
             with self._access.after_stream():
@@ -242,7 +252,7 @@ class Transfers:
     """One group's transfers in progress. Holding them here keeps their tensors alive."""
 
     def __init__(self, team: Team, state: GroupState, notices: Notices) -> None:
-        self.team, self.state, self.notices, self.port = team, state, notices, Port(team)
+        self.team, self.state, self.notices, self.port = team, state, notices, Port(team, notices)
         self.mpi_error: type[Exception] = library.start().Exception
         self.pending: dict[Transfer, None] = {}
         self.clean = True  # no transfer has left a message or a buffer with MPI

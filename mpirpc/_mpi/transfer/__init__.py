@@ -1,8 +1,8 @@
 """Moves bytes between the ranks of a team.
 
     RPC                        channel.py, with outbox.py and inbox.py
-    the backend's collectives  collectives.py and rounds.py
-    its sends and receives     p2p.py
+    the backend's collectives  collectives.py, with agreement.py and rounds.py
+    its sends and receives     p2p.py, with labels.py
     resharding                 exchange.py
 
 Large RPC messages, resharding and the backend's large sends from a GPU travel as flows. `flows.py`

@@ -3,6 +3,7 @@
 This file picks the algorithm. Small collectives are the MPI library's own. Larger ones exchange
 plain messages, either directly or by the rounds and trees of `rounds.py`. The choice depends only
 on what all ranks know, so they all make the same one. docs/distributed.md has it as a table.
+Before any of them, the ranks make sure that they agree on the call, as `agreement.py` describes.
 
 There is no lock: one thread at a time may use an instance. The caller keeps all memory alive. If a
 call fails, the caller must leak that memory and the instance, since MPI cannot cancel a collective.
@@ -10,16 +11,19 @@ call fails, the caller must leak that memory and the instance, since MPI cannot 
 
 from __future__ import annotations
 
+import array
+import ctypes
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from mpirpc._memory.views import Loan, check_intact, pieces, resized
 from mpirpc._mpi import library
+from mpirpc._mpi.transfer.agreement import MODULUS, SLOTS, CallSummary, Rider, difference
 from mpirpc._mpi.transfer.exchange import in_turn
-from mpirpc._mpi.transfer.failures import Notices
+from mpirpc._mpi.transfer.failures import Notices, Refusal
 from mpirpc._mpi.transfer.p2p import highest_tag
 from mpirpc._mpi.transfer.rounds import (
     Copies,
@@ -53,9 +57,11 @@ PIECE_BYTES = 4 << 20
 _COPIED_WITH_GIL = 64 << 10
 _TESTS_BEFORE_YIELDING = range(32)
 
+BARRIER = CallSummary("barrier()")
+
 
 class Collectives:
-    """One team's collectives. Call `begin`, then the methods that make up an operation, and `end`.
+    """One team's collectives. An operation calls `begin`, `agree`, the methods it needs, and `end`.
 
     An instance is also the `Transport` through which `rounds.py` moves its messages.
     """
@@ -79,27 +85,77 @@ class Collectives:
         self.relays = self._rounds.relays  # true in a team too large for direct exchange
         # Holds the copy that MPI reduces in a small all_reduce.
         self._small = memoryview(bytearray(SMALL_BYTES))
+        self._summary = BARRIER  # of the operation in progress
+        tally = bytearray(8 * SLOTS)
+        self._slots: Any = (ctypes.c_double * SLOTS).from_buffer(tally)
+        self._tally = (tally, self._mpi.DOUBLE)
+        self._weight = 1 if self.rank else 1 - self.size  # of this rank's hash in the tally
 
-    def begin(self, operation: str, timeout: float | None, lent: Sequence[Loan] = ()) -> None:
+    def begin(
+        self, operation: str, summary: CallSummary, timeout: float | None, lent: Sequence[Loan]
+    ) -> None:
         """Start an operation. `lent` lists the program's memory that the operation uses.
 
         The caller may change that list meanwhile. A wait raises if a loan in it has been resized.
         """
         self._operation, self._timeout, self._lent = operation, timeout, lent
+        self._summary = summary
         self.team.enter(operation)
 
     def end(self) -> None:
         """Let go of the operation's loans. An operation that had none need not call this."""
         self._lent = ()
 
-    def barrier(self) -> None:
-        self._wait(self._comm.Ibarrier().Test)
+    def agree(self) -> None:
+        """Wait for all ranks, and raise a Refusal on each unless their calls fit together."""
+        summary, slots = self._summary, self._slots
+        slots[0] = summary.digest * self._weight + summary.balance
+        test = self._comm.Iallreduce(self._in_place, self._tally).Test
+        for _ in _TESTS_BEFORE_YIELDING:
+            if test():
+                break
+        else:
+            self._wait(test)
+        if slots[0] % MODULUS:
+            self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        self.end()
+        summaries = self.team.allgather(self._summary, self._operation, self.check)
+        raise Refusal(
+            f"rank {self.team.job_ranks[self.rank]}: Detected mismatch between collectives on "
+            f"ranks, numbered within the group: {difference(summaries)}"
+        )
+
+    def agree_and_sum(self, buffer: memoryview, rider: Rider) -> None:
+        """Do `agree`, and sum `buffer` in place in the same MPI operation."""
+        words, end, to_words = rider
+        target = words.from_address(self._mpi.Get_address(buffer))
+        self._slots[1:end] = target[:]
+        self.agree()
+        check_intact(self._lent)
+        sums = self._slots[1:end]
+        target[:] = sums if to_words is None else to_words(sums)
+
+    def agree_and_join(self, mine: memoryview | bytes, offset: int, length: int) -> memoryview:
+        """Do `agree`, and return `length` bytes, of which each rank gives its own at an offset.
+
+        The ranks' parts must not overlap, and `length` is at most `WORD_BYTES`. Each rank has zeros
+        outside its part, so the sum of the ranks' words has all the parts.
+        """
+        joined = memoryview(bytearray(-(-length // 4) * 4))
+        joined[offset : offset + len(mine)] = mine
+        end = 1 + len(joined) // 4
+        self._slots[1:end] = joined.cast("I").tolist()
+        self.agree()
+        check_intact(self._lent)
+        return memoryview(array.array("I", map(int, self._slots[1:end]))).cast("B")[:length]
 
     def begin_barrier(self) -> None:
-        """Do `begin` and `barrier` in the fewest Python calls."""
-        self._operation, self._timeout = "barrier", None
+        """Do `begin` and `agree` for a barrier, in the fewest Python calls."""
+        self._operation, self._timeout, self._summary = "barrier", None, BARRIER
         self.team.enter("barrier")
-        self._wait(self._comm.Ibarrier().Test)
+        self.agree()
 
     def broadcast(self, buffer: memoryview, root: int) -> None:
         if len(buffer) * 4 <= SMALL_BYTES:  # beyond, MPI's may go round a ring of all ranks
@@ -178,7 +234,7 @@ class Collectives:
         if reducer.native and length <= SMALL_BYTES * min(size, _NATIVE_RANKS):
             datatype, operation = self._native(reducer.native)
             # Reduce a copy, as `sum_small` does. Another rank may be in that method, which looks
-            # for no notices, and so must never be sent the program's own memory.
+            # for no notices at its end, and so must never be sent the program's own memory.
             if length <= SMALL_BYTES:
                 total = self._small[:length]
                 total[:] = buffer
@@ -196,24 +252,38 @@ class Collectives:
         else:
             self._rounds.for_length(self, length).reduce(self, buffer, reducer, None)
 
-    def sum_small(self, tensor: Tensor, address: int, length: int, datatype: Datatype) -> None:
-        """Do `begin` and `allreduce` in the fewest Python calls, for a small sum that MPI can do.
+    def sum_small(
+        self,
+        tensor: Tensor,
+        address: int,
+        length: int,
+        plan: tuple[CallSummary, Rider | None, Datatype],
+    ) -> None:
+        """Do a whole all_reduce in the fewest Python calls, for a small sum that MPI can do.
 
-        MPI gets a copy of the tensor, which is cheaper than a loan and a look for notices.
+        MPI gets a copy of the tensor, which is cheaper than a loan and a last look for notices.
         """
+        self._summary, rider, datatype = plan
         self._operation, self._timeout = "all_reduce", None
         self.team.enter("all_reduce")
-        buffer, total = self._view(address, length), self._small[:length]
-        total[:] = buffer
-        test = self._comm.Iallreduce(self._in_place, (total, datatype)).Test
-        for _ in _TESTS_BEFORE_YIELDING:
-            if test():
-                break
+        total: Any
+        if rider is None:
+            target, total = self._view(address, length), self._small[:length]
+            total[:] = target
+            self.agree()
+            self.notices.check("all_reduce")  # a rank may have given up waiting for this one
+            self._wait(self._comm.Iallreduce(self._in_place, (total, datatype)).Test)
         else:
-            self._wait(test)
+            words, end, to_words = rider
+            target = words.from_address(address)
+            self._slots[1:end] = target[:]
+            self.agree()
+            total = self._slots[1:end]
+            if to_words is not None:
+                total = to_words(total)
         if tensor.data_ptr() != address or tensor.nbytes != length:
             raise resized()
-        buffer[:] = total
+        target[:] = total
 
     def reduce(self, buffer: memoryview, reducer: ReducerProtocol, root: int) -> None:
         """Reduce every rank's `buffer` into that of `root`. The others stay unchanged."""
@@ -249,20 +319,18 @@ class Collectives:
     def swap(self, sends: Messages, receives: Messages, copies: Copies = ()) -> None:
         """Send and receive these messages, make the local copies, and wait for all of them.
 
-        Empty messages are left out. A long one goes in pieces, of which the last is always shorter
-        than `PIECE_BYTES`, even if that makes it empty. So if the ranks disagree on a length, the
-        receive fails, and no piece is left over for the next message's receive to take.
+        Empty messages are left out, and long ones go in pieces.
         """
         comm, tag, at = self._comm, self._tag, 0
         while True:
             requests, length, has_more = [], 0, False
             for start, messages in ((comm.Irecv, receives), (comm.Isend, sends)):
                 for peer, buffer in messages:
-                    if buffer and len(buffer) >= at:
+                    if len(buffer) > at:
                         piece = buffer[at : at + PIECE_BYTES]
                         requests.append(start(piece, peer, tag))
                         length += len(piece)
-                        has_more |= len(piece) == PIECE_BYTES
+                        has_more |= len(buffer) > at + PIECE_BYTES
             if copies and not at:
                 self._copy(copies)
             if requests:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import struct
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from mpirpc._memory import quarantine
@@ -20,12 +20,19 @@ from mpirpc._process.interrupts import came_from_handler
 from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 
 if TYPE_CHECKING:
+    from mpirpc._mpi.library import Request
     from mpirpc._mpi.teams.team import Team
 
 # A notice holds what was given up, and the rank that did so first. The former is one of the two
 # values below, or the tag of a single send.
 _NOTICE = struct.Struct("ii")
 _BROKE_OFF, _WAITED_OUT = -1, -2
+# A label holds the tag of a send, and a name for its dtype. It is longer than a notice.
+_LABEL = struct.Struct("i28s")
+
+
+class Refusal(MpirpcError):
+    """An error after which the ranks' operations still pair up, so that the group lives on."""
 
 
 class _CameTooLate(MpirpcError):
@@ -76,13 +83,18 @@ class Notices:
     notices after it has received and before it uses the data. A notice of breaking off is urgent:
     it also ends the others' waits, which would otherwise last until their deadlines.
 
+    The labels of `labels.py` travel with the same MPI tag as notices, since every other tag is
+    taken. So this class also sends and receives those.
+
     Any thread may use this. `_lock` is held from the receipt of a notice until it is in `_heard`.
     """
 
     def __init__(self, team: Team, tag: int) -> None:
-        self.has_any = False  # set just before the first notice is received
+        self.has_any = False  # whether a notice has come; also set while one may be on its way in
+        self.on_label: Callable[[int, int, str], None] | None = None  # gets source, tag and dtype
         self._team, self._tag, self._mpi = team, tag, library.start()
         self._probe, self._anyone = team.comm.Iprobe, self._mpi.ANY_SOURCE
+        self._data, self._status = bytearray(_LABEL.size), self._mpi.Status()
         self._sent: set[int] = set()
         self._heard: dict[int, list[int]] = {}  # by what was given up: the ranks that did so
         self._lock = threading.RLock()  # a signal's handler may come back in
@@ -102,12 +114,15 @@ class Notices:
         """Tell one rank to trust no more messages from this one with this tag."""
         self._tell([peer], tag, self._team.rank)
 
+    def send_label(self, peer: int, tag: int, dtype: str) -> Request:
+        return self._team.comm.Isend(_LABEL.pack(tag, dtype.encode()), peer, self._tag)
+
     def check(self, operation: str, only_urgent: bool = False) -> None:
         """Raise if another rank has broken off, or, unless `only_urgent`, has waited one out."""
         try:
             # The first probe may only move the notice into the queue.
             if self._probe(self._anyone, self._tag) or self._probe(self._anyone, self._tag):
-                self._receive()
+                self.receive()
         except self._mpi.Exception:
             pass  # a rank has died, which a wait reports by name
         if not self.has_any:
@@ -136,14 +151,20 @@ class Notices:
                 with contextlib.suppress(self._mpi.Exception):
                     quarantine.leak(self._team.comm.Isend(notice, peer, self._tag))
 
-    def _receive(self) -> None:
-        notice = bytearray(_NOTICE.size)
+    def receive(self) -> None:
+        """Take the notices and labels that have arrived."""
         with self._lock:
-            self.has_any = True
-            while message := self._team.comm.Improbe(self._anyone, self._tag):
-                message.Recv(notice)
-                what, rank = _NOTICE.unpack(notice)
-                self._heard.setdefault(what, []).append(rank)
+            self.has_any = True  # so that another thread's `check` waits for the lock
+            data, status = self._data, self._status
+            while message := self._team.comm.Improbe(self._anyone, self._tag, status):
+                message.Recv(data)
+                if status.count == _NOTICE.size:
+                    what, rank = _NOTICE.unpack_from(data)
+                    self._heard.setdefault(what, []).append(rank)
+                elif self.on_label is not None:
+                    tag, dtype = _LABEL.unpack(data)
+                    self.on_label(status.source, tag, dtype.rstrip(b"\0").decode())
+            self.has_any = bool(self._heard)
 
     def _text(self, operation: str, rank: int, what_it_did: str) -> str:
         team = self._team

@@ -1,7 +1,8 @@
 """Single messages of any size between two ranks of a team, for the torch.distributed backend.
 
 A send from the CPU, or a small one from a GPU, is exactly one MPI message with the user's tag. So
-MPI's own rules match sends with receives, whichever device each end uses.
+MPI's own rules match sends with receives, whichever device each end uses. Its dtype travels
+beside it, as `labels.py` describes.
 
 A large send from a GPU has to go in pieces, and MPI would match those with other receives. So its
 one message is only an announcement, which every receive recognizes, and the bytes follow as a flow.
@@ -33,11 +34,13 @@ from mpirpc._mpi.teams.create import FIRST_SPARE_TAG
 from mpirpc._mpi.transfer import bulk, staged
 from mpirpc._mpi.transfer.bulk import post_whole
 from mpirpc._mpi.transfer.flows import Flow, open_inflow, open_outflow
+from mpirpc._mpi.transfer.labels import Key, Labels
 from mpirpc.errors import MpirpcError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
     from mpirpc._mpi.teams.team import Team
+    from mpirpc._mpi.transfer.failures import Notices
 
 
 # An announcement holds `_MAGIC`, which was drawn at random, and the flow's size and tag. Its length
@@ -57,7 +60,7 @@ _flow_numbers = itertools.count()  # shared by all teams, since they may share a
 def highest_tag() -> int:
     """Return the highest tag for sends and receives.
 
-    MPI has two more: the first is for notices, and the second for collectives.
+    MPI has two more: the first is for notices and labels, and the second for collectives.
     """
     mpi = library.start()
     return int(mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)) - 2
@@ -103,6 +106,14 @@ class P2pSend(P2pRequest):
     peer: int
     may_wait = False  # whether `is_ready` can return False
     is_synchronous = False
+    label = ""  # the name of the dtype; the owner sets it before the send is posted
+    _label_request: Request
+
+    def post(self, comm: Comm, notices: Notices) -> None:
+        """Post the label and the message. No other send to this peer may come in between."""
+        self._label_request = notices.send_label(self.peer, self.tag, self.label)
+        start = comm.Issend if self.is_synchronous else comm.Isend
+        self.request = post_whole(start, self.buffer, self.peer, self.tag)
 
     def is_ready(self) -> bool:
         """Return whether the buffer may be posted."""
@@ -112,7 +123,9 @@ class P2pSend(P2pRequest):
         """Post the send if it has been waiting, and return whether it has completed."""
         if self.request is None:
             self._port.release(self)
-        return self.request is not None and (not self.request or self.request.Test())
+        if self.request is None or (self.request and not self.request.Test()):
+            return False
+        return self._label_request.Test()
 
     def abandon(self) -> None:
         self._port.dequeue(self)
@@ -124,9 +137,9 @@ class P2pReceive(P2pRequest):
 
     may_be_posted = False  # set just before posting, since an exception can lose MPI's request
     _withdrawn = _is_too_long = False
-    _short_buffer: memoryview | None = (  # the caller's, if MPI was given a longer one
-        None  # the caller's buffer, if MPI has a longer one in its place
-    )
+    _short_buffer: memoryview | None = None  # the caller's, if MPI was given a longer one
+    label: str | None = None  # the name of the dtype that was sent
+    key: Key = (-1, -1)  # the sender and the tag, once it is posted
 
     def __init__(self, port: Port, buffer: memoryview, peer: int | None, tag: int) -> None:
         # An announcement must always fit. If it were cut off, its sender would wait for ever.
@@ -143,6 +156,8 @@ class P2pReceive(P2pRequest):
             return self._withdrawn
         # A request is false once it has completed, and another test would then clear the status.
         if self.request and not self.request.Test(self._status):
+            return False
+        if self.label is None and not self._take_label():
             return False
         if (count := self._status.count) != _ANNOUNCEMENT_BYTES:
             return self._short_buffer is None or self._fill(self._short_buffer, count)
@@ -180,6 +195,18 @@ class P2pReceive(P2pRequest):
         self._withdrawn = self._port.withdraw(self)
         if self.request:
             self.request.Cancel()
+            self.request.Test(self._status)
+        if self.was_cancelled:
+            self._port.labels.forget(self.key, self)
+
+    def _take_label(self) -> bool:
+        """Return whether the label of the message has arrived too, or none is due."""
+        if self.was_cancelled:
+            self._port.labels.forget(self.key, self)
+            return True
+        self._port.notices.receive()
+        self.label = self._port.labels.take(self.key, self)
+        return self.label is not None
 
     @property
     def was_cancelled(self) -> bool:
@@ -201,15 +228,15 @@ class Port:
     tag queue behind it. `_lock` guards both kinds of queue.
     """
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Team, notices: Notices) -> None:
         self.mpi = library.start()
+        self.notices, self.labels = notices, Labels()
+        notices.on_label = self.labels.add
         self.takes_flows = team.monitor is not None  # a team of one rank has none
         self.moved_at = 0.0  # when a piece of a flow last moved
         self._team, self._comm = team, team.comm
         self._queued_receives: dict[int, collections.deque[P2pReceive]] = {}  # by tag
-        self._queued_sends: dict[
-            tuple[int, int], collections.deque[P2pSend]
-        ] = {}  # by peer and tag
+        self._queued_sends: dict[Key, collections.deque[P2pSend]] = {}  # by peer and tag
         self._lock = threading.Lock()
 
     def flow_address(self, peer: int) -> tuple[Comm, int]:
@@ -219,13 +246,12 @@ class Port:
 
     def send(self, message: P2pSend) -> None:
         """Post a send now, or queue it if it or another send has to wait."""
-        if message.may_wait or self._queued_sends:
-            with self._lock:
+        with self._lock:
+            if message.may_wait or self._queued_sends:
                 key = message.peer, message.tag
                 self._queued_sends.setdefault(key, collections.deque()).append(message)
-        else:
-            start = self._comm.Isend
-            message.request = post_whole(start, message.buffer, message.peer, message.tag)
+            else:
+                message.post(self._comm, self.notices)
 
     def release(self, message: P2pSend) -> None:
         """Post a queued send, if it is the first in its queue and is ready."""
@@ -235,8 +261,7 @@ class Port:
                 or not message.is_ready()
             ):
                 return
-        start = self._comm.Issend if message.is_synchronous else self._comm.Isend
-        message.request = post_whole(start, message.buffer, message.peer, message.tag)
+        message.post(self._comm, self.notices)
         self.dequeue(message)
 
     def dequeue(self, message: P2pSend) -> None:
@@ -266,7 +291,8 @@ class Port:
                     if not self._comm.Iprobe(self.mpi.ANY_SOURCE, tag, status):
                         return
                     peer = status.source
-                first.may_be_posted = True
+                first.may_be_posted, first.key = True, (peer, tag)
+                self.labels.expect(first.key, first)
                 first.request = post_whole(self._comm.Irecv, first.buffer, peer, tag)
                 held.popleft()
             self._queued_receives.pop(tag, None)

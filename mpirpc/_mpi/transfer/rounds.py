@@ -315,12 +315,6 @@ class TreeCollectives:
         for owner, block in given:
             lengths[owner] = len(block)
         move(transport, rounds, cut(room, range(0, 8 * (size + 1), 8)))
-        for owner, block in due:
-            if (length := lengths[owner]) != len(block):
-                raise BufferError(
-                    f"the ranks disagree on a size: for rank {owner} of the group, {length:,} "
-                    f"bytes were sent and {len(block):,} expected"
-                )
         lengths[lengths > RELAYED_BYTES] = 0
         for at in range(0, lengths.max(), width):
             edges = [0, *(lengths - at).clip(0, width).cumsum().tolist()]

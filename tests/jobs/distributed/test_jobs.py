@@ -42,8 +42,6 @@ def test_importing_starts_nothing_and_leaves_a_built_in_backend_alone(tmp_path):
 def test_a_rank_that_exits_finishes_its_work_and_is_then_named(tmp_path):
     source = """
         import atexit
-        import os
-        os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
         import torch
         import torch.distributed as dist
         import mpirpc.distributed
@@ -75,7 +73,7 @@ def test_a_rank_that_exits_finishes_its_work_and_is_then_named(tmp_path):
     """
     job = mpiexec(2, write_script(tmp_path, source))
     mismatch, total, sent, barrier, receive = succeeded(job).splitlines()
-    assert "shape [1]" in mismatch and "shape [2]" in mismatch
+    assert "1 of torch.int64" in mismatch and "2 of torch.int64" in mismatch
     assert (total, sent) == ("[3]", "[2]")
     assert barrier.startswith("WorkerLostError rank 0: barrier") and "rank 1 has exited" in barrier
     assert receive.startswith("WorkerLostError rank 0: recv") and "rank 1 has exited" in receive

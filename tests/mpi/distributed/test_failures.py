@@ -162,34 +162,109 @@ def test_abort_ends_what_is_running(rank):
     dist.barrier()
 
 
-def test_detailed_debugging_shows_both_sides_of_a_mismatch(rank, size):
+def refused(*sides):
+    return pytest.raises(MpirpcError, match=".*".join(["mismatch between collectives", *sides]))
+
+
+@pytest.mark.parametrize("length", [2, 100, 300_000])
+@pytest.mark.parametrize("async_op", [False, True])
+def test_ranks_that_disagree_all_raise_and_the_group_goes_on(rank, size, length, async_op):
+    odd, tensor = rank == 1, torch.ones(length)
+    longer = torch.ones(2 * length) if odd else tensor
+
+    def call(collective, *arguments):
+        if work := collective(*arguments, async_op=async_op):
+            work.wait()
+
+    with refused(f"{length} of", f"rank 1 called all_reduce.{2 * length} of"):
+        call(dist.all_reduce, longer)
+    with refused("rank 1 called all_reduce.0 of"):
+        call(dist.all_reduce, tensor[:0] if odd else tensor)
+    with refused("float32", "rank 1 called.*int32"):
+        call(dist.all_reduce, tensor.int() if odd else tensor)
+    with refused("bfloat16", "rank 1 called.*torch.float16"):
+        call(dist.all_reduce, tensor.half() if odd else tensor.bfloat16())
+    with refused("rank 1 called.*sparse"):
+        call(dist.all_reduce, tensor.to_sparse() if odd else tensor)
+    for other in ("MAX", "AVG"):
+        with refused("op=SUM", f"rank 1 called.*op={other}"):
+            call(dist.all_reduce, tensor, getattr(dist.ReduceOp, other if odd else "SUM"))
+    with refused("called all_reduce", "rank 1 called broadcast"):
+        call(dist.broadcast, tensor, 0) if odd else call(dist.all_reduce, tensor)
+    with refused("called all_reduce", "rank 1 called barrier"):
+        call(dist.barrier) if odd else call(dist.all_reduce, tensor)
+    for rooted in (dist.broadcast, dist.reduce):
+        with refused("root=0", "rank 1 called.*root=1"):
+            call(rooted, tensor, int(odd))
+        with refused(f"rank 1 called.*{2 * length} of"):
+            call(rooted, longer, 0)
+    with refused(f"rank 1 called all_gather.{2 * length} of"):
+        call(dist.all_gather, [longer.clone() for _ in range(size)], longer)
+    with refused(f"rank 1 called reduce_scatter.{2 * length} of"):
+        call(dist.reduce_scatter, longer, [longer.clone() for _ in range(size)])
+    blocks = [tensor.clone() for _ in range(size)] if rank == 0 else None
+    with refused("rank 1 sends nothing", f"rank 0 expects {length} of"):
+        call(dist.gather, tensor[:0] if odd else tensor, blocks, 0)
+    with refused(f"rank 0 sends {length} of", f"rank 1 expects {2 * length} of"):
+        call(dist.scatter, longer, blocks, 0)
+    with refused("rank 0 sends 1 of", "rank 1 expects 2 of"):
+        splits = [1 + odd] + [1] * (size - 1)
+        call(dist.all_to_all_single, torch.ones(sum(splits)), torch.ones(size), splits)
+
+    assert tensor.eq(1).all() and longer.eq(1).all()
+    call(dist.all_reduce, tensor)
+    assert tensor.eq(size).all()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_ranks_may_differ_in_shape_and_in_the_form_of_a_call(rank, size):
+    tensor = torch.arange(6.0).view((2, 3) if rank else (6,))
+    if work := dist.all_reduce(tensor, async_op=rank == 0):
+        work.wait()
+    joined = torch.zeros(size, 6)
+    if rank:
+        dist.all_gather(list(joined), tensor.flatten())
+    else:
+        dist.all_gather_into_tensor(joined, tensor)
+    assert joined.eq(size * torch.arange(6.0)).all()
+
+
+def test_detailed_debugging_compares_shapes_too(rank, size):
     level = dist.get_debug_level()
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     group = dist.new_group()
     dist.set_debug_level(level)
     odd, tensor = rank == 1, torch.ones(2, 3)
-
-    def refused(*sides):
-        return pytest.raises(MpirpcError, match=".*".join(sides))
-
-    with refused("called all_reduce", "rank 1 called broadcast"):
-        dist.broadcast(tensor, 0, group) if odd else dist.all_reduce(tensor, group=group)
     with refused(r"\[2, 3\]", r"rank 1 called.*\[3, 2\]"):
         dist.all_reduce(tensor.T if odd else tensor, group=group)
-    with refused("float32", "rank 1 called.*int32"):
-        dist.all_reduce(tensor.int() if odd else tensor, group=group, async_op=True).wait()
-    with refused("op=SUM", "rank 1 called.*op=MAX"):
-        dist.all_reduce(tensor, dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM, group)
-    with refused("root=0", "rank 1 called.*root=1"):
-        dist.broadcast(tensor, int(odd), group)
-    with refused(r"rank 1 sends.*\[3\]", r"rank 0 expects.*\[2, 3\]"):
+    with refused(r"rank 1 sends.*\[6\]", r"rank 0 expects.*\[2, 3\]"):
         outputs = [tensor.clone() for _ in range(size)] if rank == 0 else None
-        dist.gather(tensor[0] if odd else tensor, outputs, 0, group)
-    with refused("rank 0 sends 1 of", "rank 1 expects 2 of"):
-        splits = [1 + odd] + [1] * (size - 1)
-        dist.all_to_all_single(torch.ones(sum(splits)), torch.ones(size), splits, None, group)
+        dist.gather(tensor.flatten() if odd else tensor, outputs, 0, group)
 
     assert tensor.eq(1).all()
     outputs = [torch.zeros(each) for each in range(size)]
     dist.all_gather(outputs, torch.ones(rank), group)  # uneven by right, and the group still works
     assert torch.cat(outputs).eq(1).all()
+
+
+@pytest.mark.parametrize("length", [2, 100_000])
+def test_a_receive_into_another_dtype_raises_and_shifts_no_later_message(rank, hasty, length):
+    sent = [torch.ones(length, dtype=each) for each in (torch.int32, torch.float32) * 3]
+    if rank == 0:
+        with pytest.raises(DeadlineError):
+            dist.recv(torch.ones(length), 1, hasty)
+    hasty.set_timeout(timedelta(seconds=60))
+    dist.barrier()
+    if rank == 1:
+        for tensor in sent:
+            dist.send(tensor, 0, hasty)
+    elif rank == 0:
+        with pytest.raises(MpirpcError, match="larger than the tensor"):
+            dist.recv(sent[0][1:].clone(), 1, hasty)
+        with pytest.raises(MpirpcError, match="rank 1 sent torch.float32, and .* is torch.int32"):
+            dist.recv(sent[0].clone(), group=hasty)
+        received = [torch.zeros_like(each) for each in sent[2:]]
+        into = [*received[:-1], received[-1].view(torch.uint8)]
+        for work in reversed([dist.irecv(each, 1, hasty) for each in into]):
+            work.wait()
+        torch.testing.assert_close(received, sent[2:])

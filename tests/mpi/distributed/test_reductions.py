@@ -61,6 +61,24 @@ def test_every_reduction_of_every_dtype(rank, size, length, device):
         same(mine, inputs[rank])
 
 
+@pytest.mark.parametrize("async_op", [False, True])
+def test_the_smallest_reductions_and_those_just_too_long_for_the_tally(rank, size, async_op):
+    def all_reduce(tensor, op=ReduceOp.SUM):
+        if work := dist.all_reduce(tensor, op, async_op=async_op):
+            work.wait()
+        return tensor
+
+    for dtype in DTYPES:
+        for length in (1, 3, 15, 16, 31, 32):
+            inputs = [values(each, (length,), dtype) for each in range(size)]
+            for name, op in ops_for(dtype):
+                check(name, all_reduce(inputs[rank].clone(), op), inputs)
+    for dtype in (torch.int32, torch.int64, torch.float32, torch.float64):
+        limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+        extremes = torch.tensor([limits.max, limits.min, -1], dtype=dtype)
+        same(all_reduce(extremes.clone()), extremes * size)
+
+
 def test_results_equal_those_of_gloo(rank, gloo):
     for dtype in (torch.float32, torch.bfloat16, torch.int8, torch.int64, torch.complex64):
         for name, op in ops_for(dtype):

@@ -180,7 +180,7 @@ CASES = [
     ("all_reduce", LARGE, "async"),
     ("all_reduce", SMALL, "future"),
     ("broadcast", LARGE, "blocking"),
-    ("broadcast", SMALL, "compared"),
+    ("broadcast", SMALL, "blocking"),
     ("reduce", SMALL, "blocking"),
     ("reduce", LARGE, "blocking"),
     ("all_gather", SMALL, "blocking"),
@@ -212,7 +212,6 @@ def test_an_exception_at_any_line_gives_no_wrong_value(allocator, done, case, mo
 
     def scenario(run):
         with two_groups(allocator) as (job, mine, theirs):
-            mine._compares_calls = theirs._compares_calls = style == "compared"
             for transport in (mine._transport, theirs._transport):
                 transport.relays = transport._rounds.relays = transport._trees.relays = (
                     style == "relayed"
@@ -342,7 +341,7 @@ def test_a_receive_whose_storage_was_freed_is_withdrawn_before_it_is_posted(allo
             theirs.send([given(1, 0, LARGE)], 0, 7)
         with pytest.raises(MpirpcError, match="rank 0: .*storage was resized or freed"):
             call.work.wait()
-        assert job.unmatched(0) == 1
+        assert mine._team.comm.Iprobe(1, 7)
 
 
 def test_every_rank_blames_the_first_to_break_off():

@@ -159,18 +159,16 @@ def test_a_rank_talks_to_few_others(monkeypatch):
 
 
 @pytest.mark.parametrize("radix", [2, 8])
-@pytest.mark.parametrize("expected", [4, 48])  # 48 fill a piece
-def test_a_block_that_is_longer_than_its_place_is_an_error(radix, expected, monkeypatch):
+def test_blocks_whose_errors_would_cancel_in_a_sum_are_refused_on_all_ranks(radix, monkeypatch):
     set_radix(monkeypatch, radix)
 
     def run(group, rank):
-        outputs = [torch.zeros(expected) for _ in range(3)] if rank == 0 else []
-        return attempt(group.gather([outputs], torch.ones(expected << (rank == 2)), 0).wait)
+        outputs = [torch.zeros(4) for _ in range(3)] if rank == 0 else []
+        return attempt(group.gather([outputs], torch.ones((4, 3, 5)[rank]), 0).wait)
 
     with groups(3) as made:
-        at_root = on_each(made, run)[0]
-    reason = f"{8 * expected} bytes were sent and {4 * expected}" if radix == 2 else "be larger"
-    assert at_root.startswith("MpirpcError: rank 0: gather failed") and reason in at_root
+        for error in on_each(made, run):
+            assert "rank 1 sends 3 of torch.float32, but rank 0 expects 4 of" in error
 
 
 def test_a_relay_passes_on_nothing_from_a_rank_that_has_broken_off(monkeypatch):
