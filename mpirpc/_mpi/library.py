@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi import registry
-from mpirpc._process import ending, inquiry, interrupts, launcher
+from mpirpc._process import ending, inquiry, interrupts, launcher, shared_memory
 from mpirpc._process.ending import abort, at_exit, before_finalize, exit_together, tolerates_faults
 from mpirpc.errors import LaunchError
 
@@ -85,6 +85,7 @@ def start() -> Any:
             _initialize(mpi)
         interrupts.install()
         ending.install(mpi, is_needed=lambda: bool(registry.teams))
+    shared_memory.unname_mpich_segment()
     world = mpi.COMM_WORLD
     _open_to_inquiry(world.rank)
     if launcher.is_launched():

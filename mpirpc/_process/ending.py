@@ -33,22 +33,24 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from mpirpc._process import exit_status, interrupts, launcher, output
+from mpirpc._process import exit_status, interrupts, launcher, output, shared_memory
 
 # Launchers drop the output that they have not forwarded when an abort reaches them.
 _SECONDS_FOR_OUTPUT = 0.5
+_SECONDS_FOR_OTHER_HOSTS = 1.5
 
 exit_now = os._exit  # the real one, which `before_os_exit` wraps
 
 _mpi: Any = None  # the module `mpi4py.MPI`, once MPI runs
 _pid: int | None = None  # of the rank, to tell it from a forked child
-_stderr = 2
+stderr = 2  # a descriptor of the standard error that the process had when MPI started
 _together = False
 _skip_finalize = False
 _at_exit: dict[object, Callable[[], object]] = {}
 _before_finalize: dict[object, Callable[[], object]] = {}
 _final_barrier: dict[object, Callable[[], object]] = {}
 _end_others: Callable[[int], None] | None = None
+clear_other_hosts: Callable[[], None] | None = None  # has them run `remove_leftovers`
 
 
 def abort_on_uncaught() -> None:
@@ -68,6 +70,7 @@ def abort_on_uncaught() -> None:
             _abort_if_failed()
         elif os.environ.get(launcher.ALLOW_SINGLE) != "1":
             _flush()
+            shared_memory.remove_leftovers()
             launcher.abort_before_init(status, _SECONDS_FOR_OUTPUT)
 
     exit_status.observe()
@@ -80,14 +83,14 @@ def install(mpi: Any, is_needed: Callable[[], bool]) -> None:
 
     `is_needed()` tells whether other ranks still count on this one.
     """
-    global _mpi, _pid, _stderr
+    global _mpi, _pid, stderr
     if _mpi is not None:
         return
     _mpi, _pid = mpi, os.getpid()
     with contextlib.suppress(OSError):
         # Our own copy, since a tool that captures output later, as pytest does, would never get to
         # show the message of an abort.
-        _stderr = os.dup(2)
+        stderr = os.dup(2)
     exit_status.observe()
     when_main_returns(_when_main_returns)
 
@@ -166,7 +169,7 @@ def abort(status: int, message: str | None = None) -> NoReturn:
             rank = f" rank {_mpi.COMM_WORLD.rank}:" if _has_peers() else ""
             more = "" if output.log is None else f". Its output is in {output.log}"
             text = f"mpirpc:{rank} {message}; ending the job{more}\n"
-            os.write(_stderr, text.encode(errors="replace"))
+            os.write(stderr, text.encode(errors="replace"))
         # Flush on a new thread, since some other thread may be stuck holding stdout's lock.
         try:
             threading.Thread(target=_flush, name="mpirpc-flush", daemon=True).start()
@@ -175,6 +178,14 @@ def abort(status: int, message: str | None = None) -> NoReturn:
         time.sleep(_SECONDS_FOR_OUTPUT)
         if _end_others is not None and tolerates_faults() and _has_peers():
             _end_others(status)
+        elif clear_other_hosts is not None and _has_peers():
+            # On a thread, since nothing may keep the abort from happening, not even a stuck MPI.
+            with contextlib.suppress(RuntimeError):
+                thread = threading.Thread(target=clear_other_hosts, name="mpirpc-exit", daemon=True)
+                thread.start()
+                thread.join(_SECONDS_FOR_OTHER_HOSTS)
+        if not is_forked():
+            shared_memory.remove_leftovers()
     finally:
         # Under ULFM, Abort ends only its caller, and can make the launcher hang or report success.
         if _has_peers() and not tolerates_faults():

@@ -83,6 +83,8 @@ _DEFAULTS = {
 # waits this long for the others to connect.
 _SECONDS_TO_CONNECT = 2.0
 
+_WARNINGS_UNTIL_FROZEN = 30  # in multiples of MPIRPC_WARN_AFTER
+
 
 class Library(NamedTuple):
     """An MPI library, as it describes itself."""
@@ -273,8 +275,24 @@ def abort_before_init(status: int, delay: float) -> None:
             time.sleep(_SECONDS_TO_CONNECT)
         elif "PMIX_RANK" in os.environ and int(os.environ["SLURM_TASK_PID"]) == os.getpid():
             time.sleep(delay)
-            step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-            subprocess.run(["scancel", "--signal=KILL", step], check=False)
+            subprocess.run(_scancel(), check=False)
+
+
+def command_to_end_step() -> list[str]:
+    """Return the command that ends this job under srun, or an empty list under another launcher.
+
+    Unlike mpiexec, srun lets the other tasks run on when one is killed, unless it was given -K.
+    """
+    launch = find_launch(os.environ)
+    with contextlib.suppress(KeyError):
+        if launch is not None and launch.launcher == _SRUN:
+            return _scancel()
+    return []
+
+
+def _scancel() -> list[str]:
+    step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+    return ["scancel", "--signal=KILL", step]
 
 
 def find_mpiexec() -> str | None:
@@ -325,8 +343,17 @@ def warn_after() -> float:
 
 
 def lost_after() -> float:
-    """Return the seconds of silence after which a rank counts as dead, and the job ends."""
+    """Return the seconds of silence after which even a busy rank counts as dead."""
     return _seconds("MPIRPC_LOST_AFTER", math.inf)
+
+
+def frozen_after() -> float:
+    """Return the seconds after which a rank that is silent and does no work counts as dead.
+
+    A user who sets MPIRPC_LOST_AFTER has chosen another rule.
+    """
+    is_replaced = os.environ.get("MPIRPC_LOST_AFTER", "").strip()
+    return math.inf if is_replaced else _WARNINGS_UNTIL_FROZEN * warn_after()
 
 
 def gpu_route() -> str:

@@ -2,7 +2,7 @@
 
 `Process` tells whether another rank still exists, which its silence alone cannot. The functions
 find a rank's relatives: its launcher, and the other ranks that the same launcher started. They
-serve `mpirpc status`, `mpirpc shell` and `breakpoint()`.
+serve `mpirpc status`, `mpirpc shell`, `breakpoint()` and the clearing of /dev/shm.
 
 This file has no state and no lock. A process may end at any moment, and then reads as absent.
 """
@@ -13,7 +13,7 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,6 +88,30 @@ def starter(pid: int) -> int | None:
     return None
 
 
+def siblings() -> list[int]:
+    """Return the processes that this rank's launcher has started for its job on this host.
+
+    The list is empty under a launcher that we do not know, which may run other jobs too.
+    """
+    parent = starter(os.getpid())
+    if parent is None or not _is_one_of(parent, _LAUNCHERS + _DAEMONS):
+        return []
+    job = _variable(os.getpid(), ["PMIX_NAMESPACE"])  # one prted may serve several jobs
+    children = (pid for pid in own_processes() if next(ancestors(pid), None) == parent)
+    return [pid for pid in children if _variable(pid, ["PMIX_NAMESPACE"]) == job]
+
+
+def with_descendants(pids: set[int]) -> set[int]:
+    """Return these processes, their children, their grandchildren, and so on."""
+    return pids | {pid for pid in own_processes() if not pids.isdisjoint(ancestors(pid))}
+
+
+def mapped_inodes(pid: int, folder: Path) -> set[int]:
+    """Return the inodes of the files in `folder` that the process has mapped."""
+    marker = os.fsencode(f" {folder}/")
+    return {int(line.split()[4]) for line in _read(pid, "maps").splitlines() if marker in line}
+
+
 def first_rank() -> int | None:
     """Return the process that was started as rank 0 of this job, or None if it is not here."""
     parent = starter(os.getpid())
@@ -139,8 +163,13 @@ def _is_one_of(pid: int, programs: tuple[str, ...]) -> bool:
 
 def _rank_variable(pid: int) -> bytes:
     """Return the entry of the process's environment that gives its rank, such as b"PMI_RANK=3"."""
+    return _variable(pid, (*RANK_VARIABLES, "SLURM_PROCID"))
+
+
+def _variable(pid: int, names: Iterable[str]) -> bytes:
+    """Return the process's entry for the first of these variables that it has, or else b""."""
     entries = _read(pid, "environ").split(b"\0")
-    prefixes = [f"{name}=".encode() for name in (*RANK_VARIABLES, "SLURM_PROCID")]
+    prefixes = [f"{name}=".encode() for name in names]
     return next(
         (entry for prefix in prefixes for entry in entries if entry.startswith(prefix)), b""
     )

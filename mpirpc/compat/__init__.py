@@ -17,10 +17,11 @@ def install() -> None:
     Raises:
         LaunchError: MPI cannot start.
     """
-    from mpirpc.compat import _environment, _names, _spawn
+    from mpirpc.compat import _environment, _group_start, _names, _spawn
 
     _names.replace()
     # A DataLoader worker imports the program again, and so comes here too, but is not a rank.
     if _environment.is_rank():
         _environment.fill()
         _spawn.replace()
+        _group_start.replace()

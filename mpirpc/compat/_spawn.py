@@ -34,6 +34,7 @@ from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.waiting import backoff
 from mpirpc.compat import _environment, _session
+from mpirpc.compat._sharing import SharedObjects
 from mpirpc.errors import LaunchError
 from mpirpc.rpc.internal import is_running
 
@@ -115,10 +116,18 @@ def start_processes(
         raise LaunchError(f"{need}, and the job has {team.size}: launch with -n {needed}")
     if _detached is not None and not _detached.join(timeout=1):
         raise LaunchError("the ranks are busy with an earlier spawn(join=False): join() it first")
-    order = _write_order(fn, args, ranks, start_method) if team.rank == 0 else None
+    order: _SpawnOrder | LaunchError | None
+    try:
+        order = _write_order(fn, args, ranks, start_method) if team.rank == 0 else None
+    except LaunchError as error:
+        if _detached is not None:
+            raise
+        order = error  # every rank is in this call, and must raise too
     if _detached is not None:
         SpawnContext(team).join()  # the other ranks wait for this in `_follow`
-    pids = _carry_out(team, team.broadcast(order, _OPERATION), fn, args)
+    if isinstance(received := team.broadcast(order, _OPERATION), LaunchError):
+        raise received
+    pids = _carry_out(team, received, fn, args)
     spawned = SpawnContext(team, pids)
     if _detached is not None or (team.rank == 0 and not join):
         _detached = spawned
@@ -161,17 +170,27 @@ def _follow(team: Team) -> NoReturn:
 def _write_order(fn: Any, args: Any, ranks: list[int], start_method: str) -> _SpawnOrder:
     """On rank 0, pickle what the children need.
 
-    Children on this host share its tensors, queues and locks. Those on other hosts get copies.
+    Children on this host share its tensors, queues and locks. Those on other hosts get copies,
+    unless the program has put a tensor in shared memory itself.
     """
     changed = dict(os.environ.items() - _environment.at_start.items())
     function = None if _detached is None else _pickle_function(fn)
     is_near = [_environment.hosts[rank] == _environment.hosts[0] for rank in ranks]
+    shared = SharedObjects(args)
+    if shared.tensors and not all(is_near):
+        far = ranks[is_near.index(False)]
+        raise LaunchError(
+            f"spawn's args hold {shared.tensors[0]}, which cannot reach rank {far} on another "
+            f"host, {_environment.hosts[far]}. Run on one host, or leave out share_memory() if "
+            "the children may have copies."
+        )
     try:
         copy = b"" if all(is_near) else pickle.dumps(args)
         arguments = [_share(args) if near else copy for near in is_near]
     except Exception as error:
         # A real fork would not have pickled them. Each rank has made its own, so let it use those.
-        if start_method == "fork" and _detached is None:
+        # That would not do for what the children must share.
+        if start_method == "fork" and _detached is None and not (shared.tensors or shared.others):
             return _SpawnOrder(ranks, None, None, changed)
         where = "" if all(is_near) else ", some of which are on other hosts"
         raise LaunchError(f"cannot send spawn's args to the ranks{where}: {error}") from error

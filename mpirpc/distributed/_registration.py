@@ -38,6 +38,7 @@ def register() -> None:
         _torch_private.supply_mpi_backend(_store_for_mpi, functools.partial(_make_group, "mpi"))
         _torch_private.allow_mixing(("mpi", "mpirpc"), f"{_SCHEME}://")
     _torch_private.before_each_batch(hand_batch_over)
+    _torch_private.at_end_of_init(_wait_for_members)
     _extend_monitored_barrier()
     extend_split_group()
 
@@ -155,6 +156,12 @@ def _job_ranks(store: dist.Store, rank: int, size: int) -> list[int]:
             "program with mpirun or srun."
         )
     return ranks
+
+
+def _wait_for_members() -> None:
+    """Wait until all members have set their default group, which a call by RPC may use at once."""
+    if isinstance(world := dist.group.WORLD, Group):
+        world.monitored_barrier()
 
 
 def _extend_monitored_barrier() -> None:

@@ -143,6 +143,23 @@ def before_each_batch(prepare: Callable[[Sequence[dist.P2POp]], object]) -> None
     c10d._check_p2p_op_list = check_and_prepare
 
 
+def at_end_of_init(callback: Callable[[], object]) -> None:
+    """Have `init_process_group` call `callback` once it has set the default group.
+
+    We wrap the question that it ends with, for the reason given in `before_each_batch`.
+    """
+    c10d: Any = distributed_c10d
+    ask, init = c10d._is_barrier_after_init, inspect.unwrap(c10d.init_process_group).__code__
+
+    @functools.wraps(ask)
+    def call_and_ask() -> int:
+        if sys._getframe(1).f_code is init:
+            callback()
+        return int(ask())
+
+    c10d._is_barrier_after_init = call_and_ask
+
+
 def hide_from_compiler(cls: type) -> None:
     """Have torch.compile skip the class's methods and all that they call, as it skips C++ ones.
 

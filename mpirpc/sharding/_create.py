@@ -5,6 +5,7 @@ Most only allocate this rank's shards. `init_from_local_shards` and `shard_tenso
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -99,7 +100,8 @@ def ones(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedT
 def rand(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedTensor:
     """Return a sharded tensor that is uniform on [0, 1). It does not communicate.
 
-    Each rank draws its shards from its own generator.
+    The values follow torch's default generator for the CPU. Shards differ from each other even if
+    every rank has the same seed, and all ranks' generators advance alike, by one draw.
 
     Args:
         sharding_spec, *size, **properties: As in `empty`.
@@ -107,9 +109,15 @@ def rand(sharding_spec: ShardingSpec, *size: Any, **properties: Any) -> ShardedT
     Raises:
         ValueError, TypeError: As in `empty`.
     """
-    return ShardedTensor._filled(
-        sharding_spec, _size(size), _properties(**properties), torch.Tensor.uniform_
-    )
+    rank, ranks = _world.current()
+    # The seeds are consecutive and not hashed, since the CPU's generator keeps only 32 bits of one.
+    seeds = itertools.count(int(torch.randint(2**62, (), device="cpu")) + rank, ranks)
+
+    def fill(shard: torch.Tensor) -> None:
+        if not shard.is_meta:
+            shard.uniform_(generator=torch.Generator(shard.device).manual_seed(next(seeds)))
+
+    return ShardedTensor._filled(sharding_spec, _size(size), _properties(**properties), fill)
 
 
 @uninterruptible

@@ -80,3 +80,10 @@ class Allocator:
             if self.count == self.fails:
                 torch.empty(1 << 60, dtype=torch.uint8)
         return self.job.guard(torch.empty(shape, **options))
+
+
+def slow_to_set_its_group(monkeypatch):
+    """Have `init_process_group` dawdle between making the default group and setting it."""
+    c10d = torch.distributed.distributed_c10d
+    update = c10d._update_default_pg
+    monkeypatch.setattr(c10d, "_update_default_pg", lambda group: (time.sleep(0.1), update(group)))

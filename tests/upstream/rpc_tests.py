@@ -39,8 +39,6 @@ RANK_ENV = {  # defaults; the caller's environment wins
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "TP_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "OMP_NUM_THREADS": "1",
-    # Some tests call a rank that uses its process group as soon as the caller has its own.
-    "TORCH_DIST_INIT_BARRIER": "1",
     "PYTORCH_PRINT_REPRO_ON_FAILURE": "0",
 }
 

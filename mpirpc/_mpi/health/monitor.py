@@ -1,8 +1,9 @@
 """Watches one group of ranks, and answers their roll calls, on a communicator of its own.
 
 A monitor sends and hears heartbeats by the rules of `_protocol/liveness.py`. It warns of a rank
-that is silent, and ends the job if one has died, unless the job runs under ULFM. A roll call is a
-question to some ranks, each of which answers with its `registry.Report`.
+that is silent, and ends the job if one has died, unless the job runs under ULFM. A rank that stays
+silent and does no work counts as dead (see `_process/freezes.py`). A roll call is a question to
+some ranks, each of which answers with its `registry.Report`.
 
 All teams that are opened on the same ranks share one monitor, and so do their subteams. A monitor
 lasts as long as the process, so closing a team needs no agreement, and no late message can go
@@ -12,7 +13,7 @@ Its messages are tuples:
 
     ("beat", beat, counts)               a heartbeat; before a rest, with the counts of collectives
     ("question", number, team, full)     a roll call
-    ("request", number, function, args)  a call to make here, for `breakpoint()` on another host
+    ("request", number, function, args)  a call to make here, for a rank on another host
     ("answer", number, value)            the answer to either of those two
     ("gave up", team, timed_out)         the sender will not open this team
     ("abort", status)                    end the job, where MPI's own abort does not (ULFM)
@@ -31,9 +32,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._mpi import library, registry
+from mpirpc._mpi.health import watchdog
 from mpirpc._mpi.mailbox import RankMailbox
 from mpirpc._mpi.registry import Report, TeamId
-from mpirpc._process import ending, launcher
+from mpirpc._process import ending, launcher, shared_memory
+from mpirpc._process.freezes import FreezeClock
 from mpirpc._process.processes import Process
 from mpirpc._protocol.liveness import Death, Liveness
 from mpirpc._text import log, name_ranks
@@ -71,6 +74,9 @@ class Monitor:
         self.quitters: dict[TeamId, tuple[int, bool]] = {}
         self.liveness = Liveness(comm.rank, comm.size, launcher.warn_after())
         self._lost_after = launcher.lost_after()
+        self._frozen_after = launcher.frozen_after()
+        self._frozen = f"has been silent, and used no processor, for {self._frozen_after:g} s"
+        self._clocks: dict[int, FreezeClock] = {}  # by silent subject on this host
         self._period = min(launcher.warn_after(), self._lost_after, 30.0) / 6
         self._tolerant = library.tolerates_faults()
         self._rank = comm.rank
@@ -78,6 +84,7 @@ class Monitor:
         before_me = [(self._rank - distance) % comm.size for distance in range(1, comm.size)]
         # The other ranks of this host, the nearest one before this rank first.
         self._neighbours = [r for r in before_me if processes[self._rank].can_see(processes[r])]
+        shared_memory.ranks_here.update(processes[rank].pid for rank in self._neighbours)
         self._lock = threading.Lock()
         self._mailbox = RankMailbox(comm)
         # By listener: the version of the news in the last beat to it, and the time of that beat.
@@ -147,12 +154,12 @@ class Monitor:
         self._answer(questions)
         for rank in silent:
             log.warning(
-                "mpirpc: rank %d: %s has been silent for %.0f s: %s. Set MPIRPC_LOST_AFTER to end "
-                "the job after so many seconds.",
+                "mpirpc: rank %d: %s has been silent for %.0f s: %s. %s",
                 self.job_ranks[self._rank],
                 self.name(rank),
                 self.liveness.quiet[rank],
                 self._why_held_up(rank) or "it is frozen, or holds the GIL in a long call",
+                self._fate_of_the_silent(),
             )
         if self._passed_on != self.liveness.version and self._leaving_since is None:
             self._passed_on = self.liveness.version
@@ -160,6 +167,27 @@ class Monitor:
                 team.tell_lost()
         if self._abort_due is not None and now >= self._abort_due[0]:
             library.abort(1, self._abort_due[1])
+
+    def _fate_of_the_silent(self) -> str:
+        if self._frozen_after < math.inf:
+            return f"It is ended after {self._frozen_after:g} s in which it also uses no processor."
+        return f"MPIRPC_LOST_AFTER is {self._lost_after:g}."
+
+    def see_to_watchdog(self) -> None:
+        """Start this rank's watchdog, unless a rank of this host listens to its heartbeats."""
+        watchers = set(self.liveness.listeners).intersection(self._neighbours)
+        others = len(self.job_ranks) - 1 - len(self.liveness.news.died)
+        if others and self._frozen_after < math.inf and watchers <= self.liveness.news.died.keys():
+            text = f"mpirpc: {self.name(self._rank)} {self._frozen}; ending it"
+            watchdog.start(self._frozen_after, text)
+
+    def one_on_each_other_host(self) -> list[int]:
+        """Return, for each other host, one of its ranks that is likely to answer a request."""
+        news, me = self.liveness.news, self._processes[self._rank]
+        candidates = [rank for rank in range(len(self.job_ranks)) if rank not in news.died]
+        candidates.sort(key=lambda rank: rank not in news.warnings)  # the last of a host is taken
+        by_host = {self._processes[rank][:2]: rank for rank in candidates}
+        return [rank for rank in by_host.values() if not me.can_see(self._processes[rank])]
 
     def announce_abort(self, status: int) -> None:
         """Tell every rank to exit. A rank that was itself told to does so only for its own host."""
@@ -400,6 +428,7 @@ class Monitor:
         if now - self._looked_at >= 1:
             self._looked_at = now
             self._look_at_neighbour()
+            self._look_for_the_frozen()
         for rank, seconds in self.liveness.quiet.items():
             if seconds >= self._lost_after:
                 reason = f"has been silent for MPIRPC_LOST_AFTER={self._lost_after:g} s"
@@ -416,6 +445,8 @@ class Monitor:
                 log.warning("mpirpc: rank %d: %s %s", me, self.name(rank), died[rank].reason)
             if not self._tolerant:
                 self._plan_abort(rank, now)
+            elif self._leaving_since is None:
+                self.see_to_watchdog()
 
     def _look_at_neighbour(self) -> None:
         """Check the process of the nearest living rank before this one on the same host.
@@ -428,6 +459,22 @@ class Monitor:
         self._stopped = rank if state == "stopped" else None
         if rank is not None and state == "gone" and not self._tolerant:
             self.liveness.mark_dead(rank, _DIED)
+
+    def _look_for_the_frozen(self) -> None:
+        """Count a subject on this host as dead if it has long been both silent and idle."""
+        for rank, silence in self.liveness.quiet.items():
+            if silence < 2 * self._period or rank not in self._neighbours:
+                self._clocks.pop(rank, None)
+                continue
+            clock = self._clocks.setdefault(rank, FreezeClock(self._processes[rank].pid))
+            if min(silence, clock.look()) < self._frozen_after or self._why_held_up(rank):
+                continue
+            if self._tolerant:  # the job goes on, so the rank must never wake up
+                me = self.job_ranks[self._rank]
+                log.warning("mpirpc: rank %d: %s %s; ending it", me, self.name(rank), self._frozen)
+                self._processes[rank].kill()
+            else:
+                self.liveness.mark_dead(rank, Death(self._frozen))
 
     def _plan_abort(self, rank: int, now: float) -> None:
         if self._abort_due is None:

@@ -20,10 +20,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from mpirpc._mpi import library, registry
+from mpirpc._mpi.health import watchdog
 from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.registry import Report, TeamId
 from mpirpc._mpi.waiting import backoff
-from mpirpc._process import ending, interrupts, launcher, terminal
+from mpirpc._process import ending, interrupts, launcher, shared_memory, terminal
 from mpirpc._text import log, name_ranks
 
 ROLL_CALL_SECONDS = 2.0
@@ -48,6 +49,10 @@ class _BlockingCall:
 
 
 class _MonitorThread(threading.Thread):
+    # At a breakpoint, the debuggers of VS Code and PyCharm suspend every thread but those with
+    # this mark. Without its heartbeats, the rank would be taken for frozen.
+    pydev_do_not_trace = True
+
     def __init__(self) -> None:
         super().__init__(name=registry.MONITOR_THREAD, daemon=True)
         self.alarm = threading.Event()  # ends the thread's sleep early
@@ -60,7 +65,8 @@ class _MonitorThread(threading.Thread):
                 if self.alarm.wait(tick):
                     self.alarm.clear()
                 if not self.is_wanted:
-                    return
+                    return watchdog.rest()
+                watchdog.beat()
                 active = [monitor for monitor in monitors.copy().values() if monitor.teams]
                 for monitor in active:
                     monitor.poll()
@@ -83,10 +89,13 @@ def add(monitor: Monitor, team: registry.Listed) -> None:
     with _lock:
         ending.set_final_barrier(_leave)
         ending.set_way_to_end_others(_end_others)
+        ending.clear_other_hosts = _clear_other_hosts
         terminal.on_rank_zero = _on_rank_zero
         if not monitor.teams:
             monitor.wake()
         monitor.teams[team.id] = team
+        if not has_left:
+            watchdog.beat()  # now, in case the rank freezes before the thread's first turn
         if _thread is None and not has_left:
             thread = _MonitorThread()
             try:
@@ -180,6 +189,19 @@ def _end_others(status: int) -> None:
         monitor.kill_stragglers()
 
 
+def _clear_other_hosts() -> None:
+    """Before an abort, have one rank of each other host remove the job's files from /dev/shm."""
+    asked = [
+        (monitor, monitor.request(rank, shared_memory.remove_leftovers, ()), rank)
+        for monitor in monitors.copy().values()
+        for rank in monitor.one_on_each_other_host()
+    ]
+    while asked := [each for each in asked if each[0].may_yet_answer(*each[1:])]:
+        for monitor in monitors.copy().values():
+            monitor.listen()
+        time.sleep(_POLLING_TICK)
+
+
 def _leave() -> None:
     """Wait until every other rank has reached its end too.
 
@@ -193,7 +215,9 @@ def _leave() -> None:
         thread.stop()
     began, remaining = time.monotonic(), list(monitors.values())
     while remaining := [monitor for monitor in remaining if not monitor.leave()]:
+        watchdog.beat()
         time.sleep(backoff(time.monotonic() - began, _TICK / 2))
+    watchdog.rest()
     has_left = True
 
 

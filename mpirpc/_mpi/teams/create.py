@@ -323,6 +323,7 @@ def _new_monitor(
     greetings = [own.Isend(_NOTHING, rank, _GREETING_TAG) for rank in monitor.liveness.listeners]
     greetings += [own.Irecv(_NOTHING, rank, _GREETING_TAG) for rank in monitor.liveness.subjects]
     yield _all_of(greetings)
+    monitor.see_to_watchdog()
     return monitor, first
 
 

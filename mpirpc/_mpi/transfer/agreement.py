@@ -37,7 +37,7 @@ from mpirpc._text import name_ranks
 SLOTS = 32  # 256 bytes; Open MPI takes a slower path for longer messages
 WORD_BYTES = 4 * (SLOTS - 1)  # how many bytes can ride in the tally, as 32-bit words
 # The largest prime below 2**32. Doubles add numbers below it exactly, for a million ranks.
-MODULUS = 4294967291
+MODULUS = 4294967291.0
 
 
 class CallSummary:
@@ -58,7 +58,7 @@ class CallSummary:
     ) -> None:
         self.call, self.sends, self.receives = call, sends or {}, receives or {}
         self.digest = _hash(call)
-        balance = 0
+        balance = 0.0
         for peer, block in self.sends.items():
             balance += _hash(f"{rank} {peer} {block}")
         for peer, block in self.receives.items():
@@ -66,8 +66,8 @@ class CallSummary:
         self.balance = balance % MODULUS
 
 
-def _hash(text: str) -> int:
-    return xxhash.xxh3_64_intdigest(text.encode()) % MODULUS
+def _hash(text: str) -> float:
+    return float(xxhash.xxh3_64_intdigest(text.encode()) % int(MODULUS))
 
 
 def difference(summaries: Sequence[CallSummary]) -> str:
@@ -106,6 +106,12 @@ def _whole(sums: list[float]) -> list[int]:
     return [*map(int, sums)]
 
 
+def _with_carry(sums: list[float]) -> list[int]:
+    """Do `_with_carries` for a single int64 with its low word first, in less time."""
+    low = int(sums[0])
+    return [low, int(sums[1]) + (low >> 32)]
+
+
 def _with_carries(sums: list[float]) -> list[int]:
     """Add what overflows the low word of each int64 to its high word."""
     words, low = [*map(int, sums)], _LOW_WORD
@@ -130,4 +136,6 @@ def rider_for(datatype: str, length: int) -> Rider | None:
     """Return the rider for a sum of `length` bytes, or None if it is empty or does not fit."""
     word, to_words = _WORDS[datatype]
     count = length // ctypes.sizeof(word)
+    if to_words is _with_carries and count == 2 and _LOW_WORD == 0:
+        to_words = _with_carry
     return Rider(word * count, 1 + count, to_words) if 0 < count < SLOTS else None

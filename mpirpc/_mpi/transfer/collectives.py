@@ -89,7 +89,7 @@ class Collectives:
         tally = bytearray(8 * SLOTS)
         self._slots: Any = (ctypes.c_double * SLOTS).from_buffer(tally)
         self._tally = (tally, self._mpi.DOUBLE)
-        self._weight = 1 if self.rank else 1 - self.size  # of this rank's hash in the tally
+        self._weight = 1.0 if self.rank else 1.0 - self.size  # of this rank's hash in the tally
 
     def begin(
         self, operation: str, summary: CallSummary, timeout: float | None, lent: Sequence[Loan]
@@ -116,7 +116,7 @@ class Collectives:
                 break
         else:
             self._wait(test)
-        if slots[0] % MODULUS:
+        if slots[0] and slots[0] % MODULUS:
             self._refuse()
 
     def _refuse(self) -> NoReturn:

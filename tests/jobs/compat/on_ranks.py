@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd
 import torch.distributed.rpc as rpc
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from torch.multiprocessing import reductions
 
 import mpirpc
 from mpirpc.rpc.internal import default_timeout
+from tests.support.faults import slow_to_set_its_group
 from tests.support.peers import held_on, hold
 
 pytestmark = pytest.mark.mpi
@@ -50,6 +52,15 @@ def test_torchs_names_lead_to_ours_and_no_tensorpipe_agent_starts():
     assert isinstance(RRef(1), torch._C._distributed_rpc.PyRRef)
     with pytest.raises(RuntimeError, match="agent is not set"):
         rpc.internal._get_current_rpc_agent()  # still TensorPipe's
+
+
+def test_a_call_right_after_init_process_group_finds_the_callees_group(monkeypatch):
+    if RANK == 1:
+        slow_to_set_its_group(monkeypatch)
+    dist.init_process_group("gloo")
+    assert rpc.rpc_sync(PEER, dist.get_rank) == 1 - RANK
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 class Guarded:

@@ -128,3 +128,28 @@ def test_the_replaced_modules_on_two_ranks(tmp_path):
     job = launch.mpiexec(2, *RUN, "--trace", trace, *pytest_command, cwd=launch.ROOT, env=LOOPBACK)
     assert " passed" in launch.succeeded(job) and "skipped" not in job.stdout
     assert "add_one" in trace.read_text()
+
+
+def test_spawn_refuses_to_copy_what_the_program_has_shared(tmp_path):
+    script = launch.write_script(
+        tmp_path,
+        """
+        import os, pytest, torch, torch.multiprocessing as mp
+        from mpirpc.compat import _environment
+        from mpirpc.errors import LaunchError
+
+        def child(index, tensor, *_):
+            assert tensor.sum() == 3
+
+        model, plain = torch.nn.Linear(2, 3).share_memory(), torch.ones(3)
+        for shared in (model, mp.Value("i")):
+            with pytest.raises(LaunchError, match="cannot send spawn's args"):
+                mp.start_processes(child, (plain, lambda: 0, shared), 2, start_method="fork")
+        _environment.hosts[1] = "elsewhere"
+        with pytest.raises(LaunchError, match=r"shape .3, 2. in shared .* another host, elsewhere"):
+            mp.spawn(child, args=(plain, {"models": [model]}), nprocs=2)
+        for _ in range(2):  # the first moves it to shared memory, as torch's would
+            mp.spawn(child, args=(plain,), nprocs=2)
+        """,
+    )
+    launch.succeeded(launch.mpiexec(2, *RUN, script))

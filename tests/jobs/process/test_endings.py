@@ -3,6 +3,7 @@
 import re
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -239,3 +240,95 @@ open_subteam(team, [0, 1], "the pair")
     )
     assert result.returncode != 0
     assert "ending the job" not in said[0] and any("ending the job" in each for each in said)
+
+
+ELSEWHERE = """
+import os, socket
+rank = os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK"))
+socket.gethostname = lambda: f"host{rank}"
+"""
+IMPATIENT = """
+from mpirpc._process import launcher
+launcher._WARNINGS_UNTIL_FROZEN = 2
+"""
+hosts = pytest.mark.parametrize("hosts", ["", ELSEWHERE], ids=["one host", "alone on its host"])
+
+
+def impatient_job(folder, hosts, source, ranks):
+    script = write_script(folder, hosts + IMPATIENT + OPENING + textwrap.dedent(source))
+    return mpiexec(ranks, script, env={"MPIRPC_WARN_AFTER": "1"}, timeout=60)
+
+
+@pytest.mark.slow
+@hosts
+def test_a_rank_that_deadlocks_with_the_gil_ends_the_job(tmp_path, hosts):
+    source = """
+        if team.rank == 1:
+            sys.setswitchinterval(0.0001)  # so that the threads that want the GIL wake often
+            ctypes.PyDLL(None).sleep(600)
+    """
+    result = impatient_job(tmp_path, hosts, source, ranks=2)
+    assert result.returncode != 0
+    assert re.search(
+        r"rank 1 \(.*\) has been silent, and used no processor, for 2 s", result.stderr
+    )
+
+
+@pytest.mark.slow
+@hosts
+def test_a_rank_that_computes_or_waits_or_rests_is_never_ended(tmp_path, hosts):
+    source = """
+        if team.rank == 0:
+            signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+            signal.alarm(6)
+            __import__("re").match("(a+)+b", "a" * 99)  # holds the GIL until the signal
+        if team.rank == 1:
+            team.close()
+        time.sleep(6)
+    """
+    result = impatient_job(tmp_path, hosts, source, ranks=3)
+    succeeded(result)
+    assert re.search(r"rank 0 \(.*\) has been silent for 4 s", result.stderr)
+
+
+@pytest.mark.parametrize("fate", ["raise OSError", "os.kill(os.getpid(), signal.SIGKILL)"])
+def test_a_job_that_fails_leaves_nothing_in_shared_memory(tmp_path, fate):
+    source = f"""
+        import multiprocessing
+        if "raise" in {fate!r}:
+            lock = multiprocessing.get_context("spawn").Lock()
+            say("/dev/shm/sem." + lock._semlock.name[1:])
+            say(openmp := f"/dev/shm/__KMP_REGISTERED_LIB_{{os.getpid()}}_{{os.getuid()}}")
+            open(openmp, "w").close()
+        say(*(line.split()[5] for line in open("/proc/self/maps") if " /dev/shm/" in line))
+        team.barrier("ready")
+        if team.rank == 1:
+            time.sleep(0.2)  # for the launcher to forward the names
+            {fate}
+        time.sleep(60)
+    """
+    result = job(tmp_path, source, timeout=40)
+    paths = {Path(word) for word in result.stdout.split() if word.startswith("/dev/shm/")}
+    left = [path for path in paths if path.exists()]
+    for path in left:
+        path.unlink()
+    assert result.returncode != 0 and paths and not left
+
+
+def test_an_abort_clears_the_shared_memory_of_other_hosts_too(tmp_path):
+    source = """
+        from pathlib import Path
+        from mpirpc._process import shared_memory
+
+        folder = shared_memory.FOLDER = Path(f"shm{team.rank}")
+        folder.mkdir()
+        for name in ("__KMP_REGISTERED_LIB_{}_0", "__KMP_REGISTERED_LIB_1_0", "mpich_x"):
+            (folder / name.format(os.getpid())).touch()
+        team.barrier("ready")
+        sys.exit(3) if team.rank == 0 else time.sleep(60)
+    """
+    script = write_script(tmp_path, ELSEWHERE + OPENING + textwrap.dedent(source))
+    assert mpiexec(2, script, cwd=tmp_path, timeout=40).returncode == 3
+    for rank in range(2):
+        left = sorted(path.name for path in (tmp_path / f"shm{rank}").iterdir())
+        assert left == ["__KMP_REGISTERED_LIB_1_0", "mpich_x"]  # those of other jobs

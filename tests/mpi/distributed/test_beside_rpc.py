@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import mpirpc
 import mpirpc.autograd
 from mpirpc._mpi import library
+from tests.support.faults import slow_to_set_its_group
 
 pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("rpc", "no_group")]
 
@@ -43,9 +44,17 @@ def test_calls_and_collectives_interleave():
         assert tensor.eq(step * size).all()
 
 
+def test_a_call_right_after_init_process_group_finds_the_callees_group(world, monkeypatch):
+    if world.rank == 1:
+        slow_to_set_its_group(monkeypatch)
+    dist.init_process_group("mpi", timeout=TIMEOUT)
+    if world.rank == 0:
+        assert mpirpc.rpc_sync(1, dist.get_rank) == 1
+    dist.barrier()
+
+
 def test_a_rank_serves_calls_while_it_waits_in_a_collective():
     dist.init_process_group("mpi", timeout=TIMEOUT)
-    dist.barrier()  # rank 1 must have its group before it is asked for its rank in it
     tensor = torch.zeros(1)
     if dist.get_rank() == 0:
         tensor += mpirpc.rpc_sync(1, dist.get_rank)

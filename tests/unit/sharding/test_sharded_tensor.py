@@ -41,6 +41,21 @@ def test_chunks_are_those_of_torch_chunk(length):
         assert tensor.metadata().shards_metadata[rank] == tensor.local_shards()[0].metadata
 
 
+def test_random_shards_differ_under_one_seed_and_leave_the_ranks_generators_in_step():
+    spec = ChunkShardingSpec(0, cpus([1, 0, 1, 2]))
+
+    def draw(rank):
+        torch.manual_seed(0)
+        with fake_world(rank, 4):
+            tensors = [sharding.rand(spec, 8, 16) for _ in range(2)]
+        return [shard.tensor for each in tensors for shard in each.local_shards()], torch.rand(1)
+
+    shards, after = zip(*map(draw, range(4)), strict=True)
+    assert len(torch.cat([each for own in shards for each in own]).unique(dim=0)) == 16
+    assert len(torch.cat(after).unique()) == 1
+    torch.testing.assert_close(draw(1)[0], shards[1])
+
+
 def test_factories_fill_local_shards_with_the_given_properties():
     spec = ChunkShardingSpec(0, cpus([1, 0, 1]))
     with fake_world(1, 3):
