@@ -35,7 +35,9 @@ __all__ = [
     "before_finalize",
     "describe",
     "exit_together",
+    "failed_ranks",
     "load",
+    "probe_any",
     "start",
     "tolerates_faults",
 ]
@@ -99,6 +101,32 @@ def start() -> Any:
             "needs. Leave mpi4py.rc.thread_level at 'multiple', and use a library built for it."
         )
     return mpi
+
+
+def failed_ranks(comm: Comm) -> list[int]:
+    """Return the ranks of `comm` that MPI knows to have died. Only under ULFM does it know any.
+
+    This also acknowledges their deaths. Until then, every probe for any source on `comm` fails.
+    """
+    if not tolerates_faults():
+        return []
+    comm.Ack_failed()
+    everyone, failed = comm.Get_group(), comm.Get_failed()
+    ranks = failed.Translate_ranks(None, everyone) if failed.size else []
+    failed.Free()
+    everyone.Free()
+    return list(ranks)
+
+
+def probe_any(comm: Comm, tag: int, status: Any) -> Any:
+    """Like `Improbe` for any source, but a rank's death does not hide the others' messages."""
+    mpi = start()
+    try:
+        return comm.Improbe(mpi.ANY_SOURCE, tag, status)
+    except mpi.Exception:
+        if not failed_ranks(comm):
+            raise
+        return None  # the next probe works
 
 
 def _open_to_inquiry(rank: int) -> None:

@@ -70,7 +70,7 @@ _retired: OrderedDict[TeamId, Any] = OrderedDict()  # communicators that are yet
 _missed: set[TeamId] = set()  # teams in which another rank has given up on a collective
 
 
-def retire(team: TeamId, comm: Any) -> None:
+def retire(team: TeamId, comm: Any, second_comm: Any = None) -> None:
     """Queue a closed team's communicator to be freed, and free the oldest one if many are queued.
 
     Freeing it at once would be unsafe. Another rank may have started a collective that this rank
@@ -78,11 +78,13 @@ def retire(team: TeamId, comm: Any) -> None:
     collective's messages. The delay gives that rank time to tell us (see `report`). A communicator
     that may have such messages is never freed.
     """
-    _retired[team] = comm
+    _retired[team] = comm, second_comm
     if len(_retired) > _RETIRED_KEPT:
-        team, comm = _retired.popitem(last=False)
+        team, (comm, second_comm) = _retired.popitem(last=False)
         if team not in _missed and not _has_message(comm):
             comm.Free()
+            if second_comm is not None:
+                second_comm.Free()
 
 
 def _has_message(comm: Any) -> bool:

@@ -263,6 +263,8 @@ def _when_python_exits(key: int) -> None:
         _abort_if_failed()
         _finish()
         _mpi.COMM_SELF.Delete_attr(key)
+        if tolerates_faults() and _mpi.COMM_WORLD.Get_failed().size:
+            skip_finalize()  # also for a rank that no monitor was watching
     if is_forked() or _skip_finalize:
         exit_before_finalize(exit_status.current())
 

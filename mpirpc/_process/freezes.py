@@ -8,7 +8,7 @@ program, its watchdog, which does the same:
     freezes.py PID SECONDS MESSAGE [COMMAND...]
 
 The watchdog reads the rank's heartbeats from its standard input. If the rank has been silent and
-idle for SECONDS, the watchdog prints MESSAGE, kills the rank, and runs COMMAND. So that it starts
+idle for SECONDS, the watchdog prints MESSAGE, runs COMMAND, and kills the rank. So that it starts
 quickly and stays small, this file imports nothing of mpirpc.
 
 "Idle" cannot mean that the processor time stands still. The threads that wait for the GIL wake
@@ -104,9 +104,10 @@ def _watch(pid: str, seconds: str, message: str, *command: str) -> None:
         with contextlib.suppress(OSError):
             os.write(2, os.fsencode(f"{message}\n"))
         time.sleep(0.5)  # for the launcher to forward that
-        os.kill(int(pid), signal.SIGKILL)
-        if command:
-            os.execvp(command[0], command)
+        if command:  # first, since SLURM kills this process once its node has no task left
+            os.spawnvp(os.P_WAIT, command[0], list(command))
+        with contextlib.suppress(OSError):
+            os.kill(int(pid), signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ call to mpirpc. In any other process, `prepare` does nothing.
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 
@@ -17,6 +18,9 @@ def prepare() -> None:
     if launch is None or launch.tasks == 1 or launcher.PARENT_RANK in os.environ:
         return
     ending.abort_on_uncaught()
+    # Output to a launcher's pipe is held in blocks, which would be lost if another rank aborted.
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.closed:
+        sys.stdout.reconfigure(line_buffering=True)
     if (rank := launcher.find_rank(os.environ)) is None:
         return
 

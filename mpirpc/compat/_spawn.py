@@ -68,7 +68,7 @@ class SpawnContext:
     def __init__(self, team: Team, pids: Sequence[int] = ()) -> None:
         self._team, self._pids = team, list(pids)
         team.enter(_OPERATION)
-        self._request = team.comm.Ibarrier()
+        self._request = team.for_collectives.Ibarrier()
 
     def pids(self) -> list[int]:
         return list(self._pids)

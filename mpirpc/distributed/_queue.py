@@ -30,7 +30,7 @@ from mpirpc._mpi.transfer import failures
 from mpirpc._mpi.transfer.collectives import Collectives
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc.distributed._work import Work
-from mpirpc.errors import DeadlineError, MpirpcError
+from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
 
 Action = Callable[..., None]  # runs one collective
 Entry = tuple[str, Action, Work]  # the first is the collective's name
@@ -50,15 +50,17 @@ class GroupState:
         # Whether sends and receives are refused too. They outlive a collective that only timed out,
         # or that lost a rank.
         self.stops_messages = False
+        self._is_for_loss = False  # the first failure was the loss of a rank
         self._transport = transport
 
     @uninterruptible
     def fail(self, name: str, error: BaseException) -> BaseException:
         """Record that an operation has failed, tell the other ranks, and return what to raise."""
         title = f"{self.who}: {name}"
-        ours = failures.explained(error, title)
+        ours = failures.explained(error, self._transport.team, name)
         is_urgent = not failures.is_waited_out(ours)
         if self.failure is None:
+            self._is_for_loss = isinstance(ours, WorkerLostError)
             is_ours = isinstance(ours, MpirpcError)
             self.failure = str(ours) if is_ours else f"{title} was stopped by {ours!r}"
         if is_urgent and not self._transport.aborted:
@@ -69,7 +71,7 @@ class GroupState:
     def refuse(self, name: str) -> NoReturn:
         """Raise the error for an operation on a group that has failed."""
         kind = "operation" if self.stops_messages else "collective"
-        raise MpirpcError(
+        raise (WorkerLostError if self._is_for_loss else MpirpcError)(
             f"{self.who}: cannot run {name}, because an earlier {kind} of this group failed. "
             f"Destroy the group and make a new one. The failure was: {self.failure}"
         )

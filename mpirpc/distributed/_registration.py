@@ -161,7 +161,11 @@ def _job_ranks(store: dist.Store, rank: int, size: int) -> list[int]:
 def _wait_for_members() -> None:
     """Wait until all members have set their default group, which a call by RPC may use at once."""
     if isinstance(world := dist.group.WORLD, Group):
-        world.monitored_barrier()
+        try:
+            world.monitored_barrier()
+        except BaseException:
+            dist.destroy_process_group()  # so that the program can try again
+            raise
 
 
 def _extend_monitored_barrier() -> None:

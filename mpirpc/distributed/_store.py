@@ -9,6 +9,7 @@ not taken for the reply to the next.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import pickle
 import threading
@@ -23,7 +24,6 @@ from mpirpc._memory import quarantine
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
-from mpirpc._mpi.transfer.p2p import has_unreceived
 from mpirpc._mpi.waiting import backoff, wait_until
 from mpirpc._process import interrupts
 from mpirpc.errors import DeadlineError
@@ -50,7 +50,7 @@ class MpiStore(dist.Store):
         self.team = team
         self._asking = threading.Lock()
         self._closed = threading.Event()
-        self._late = False  # a request has timed out
+        self._why_closed: str | None = None  # set if the store cannot be used, even before `close`
         self._numbers = itertools.count()
         self._unanswered: list[bytes] = []  # requests, which MPI may still be reading
         self._quiet = True  # no message of the store is still on its way
@@ -81,8 +81,10 @@ class MpiStore(dist.Store):
         self._closed.set()
         with self._asking:
             if self.team.rank != _SERVER:
-                goodbye = self.team.comm.Isend(_GOODBYE, _SERVER, _REQUEST)
-                self._quiet = wait_until(goodbye.Test, _LINGER_SECONDS)
+                self._quiet = False
+                with contextlib.suppress(library.start().Exception):  # the server has died
+                    goodbye = self.team.comm.Isend(_GOODBYE, _SERVER, _REQUEST)
+                    self._quiet = wait_until(goodbye.Test, _LINGER_SECONDS)
             elif self.team.size > 1:
                 self._server.join()
             if self._unanswered:
@@ -144,12 +146,16 @@ class MpiStore(dist.Store):
         number, replies = next(self._numbers), []
         data = pickle.dumps((number, request), pickle.HIGHEST_PROTOCOL)
         self._unanswered.append(data)
-        sent = comm.Isend(data, _SERVER, _REQUEST)
+        with self.team.blaming(operation, [_SERVER]):
+            sent = comm.Isend(data, _SERVER, _REQUEST)
 
         def answered() -> bool:
             self._check_open()
             while sent.Test() and comm.iprobe(_SERVER, _REPLY):
                 answers, reply = comm.recv(source=_SERVER, tag=_REPLY)
+                if answers is None:
+                    self._why_closed = "by the group's first rank, which has destroyed its group"
+                    self._check_open()
                 if answers == number:
                     replies.append(reply)
                     return True
@@ -158,14 +164,14 @@ class MpiStore(dist.Store):
         try:
             self.team.wait_for(answered, operation, timeout=seconds, peers=[_SERVER], keep=sent)
         except DeadlineError:
-            self._late = True
+            self._why_closed = "after a request timed out"
             raise
         self._unanswered.clear()  # the server has taken all earlier requests too
         return replies[0]
 
     def _check_open(self) -> None:
-        if self._closed.is_set() or self._late:
-            why = "after a request timed out" if self._late else "with its process group"
+        if self._closed.is_set() or self._why_closed:
+            why = self._why_closed or "with its process group"
             raise dist.DistStoreError(f"rank {self.team.rank}: the store was closed {why}")
 
     def _answer(self, method: str, *arguments: Any) -> Any:
@@ -181,25 +187,44 @@ class MpiStore(dist.Store):
 
     def _serve(self) -> None:
         """The server's thread. After `close`, it runs until the clients have left or gone quiet."""
-        comm, status = self.team.comm, library.start().Status()
-        clients = self.team.size - 1
+        mpi, team = library.start(), self.team
+        status, clients = mpi.Status(), set(range(team.size)) - {_SERVER}
         replies: list[library.Request] = []
         last_news, closing = time.monotonic(), False
-        while not closing or (clients and time.monotonic() < last_news + _LINGER_SECONDS):
+        while not closing or (
+            clients - team.dead().keys() and time.monotonic() < last_news + _LINGER_SECONDS
+        ):
             nap = backoff(time.monotonic() - last_news, _LONGEST_NAP)
             if closing:
                 time.sleep(nap / 10)
             elif closing := self._closed.wait(nap):
                 last_news = time.monotonic()
-            while has_unreceived(self.team) and comm.iprobe(tag=_REQUEST, status=status):
-                number, request = comm.recv(source=status.source, tag=_REQUEST)
-                if number is None:  # a goodbye
-                    clients -= 1
-                else:
-                    answer = number, self._answer(*request)
-                    replies.append(comm.isend(answer, status.source, _REPLY))
-                last_news = time.monotonic()
-            replies = [reply for reply in replies if not reply.Test()]
+            # A client that has died fails its own request or reply, and the others are served on.
+            with contextlib.suppress(mpi.Exception):
+                while message := self._probe(status) or self._probe(status):
+                    message.Recv(data := bytearray(status.count))
+                    number, request = pickle.loads(data)
+                    if number is None:  # a goodbye
+                        clients.discard(status.source)
+                    else:
+                        answer = number, self._answer(*request)
+                        replies.append(team.comm.isend(answer, status.source, _REPLY))
+                    last_news = time.monotonic()
+            replies = [reply for reply in replies if not _is_over(reply)]
         self._quiet = not (clients or replies)
+        for client in clients:  # so that its next request fails at once, and not at its timeout
+            with contextlib.suppress(mpi.Exception):
+                replies.append(team.comm.isend((None, None), client, _REPLY))
         if replies:
             quarantine.leak(replies)
+
+    def _probe(self, status: Any) -> Any:
+        """Look for a request. A probe that finds none makes progress, so the next may find one."""
+        return library.probe_any(self.team.comm, _REQUEST, status)
+
+
+def _is_over(reply: library.Request) -> bool:
+    try:
+        return reply.Test()
+    except library.start().Exception:
+        return True

@@ -54,13 +54,20 @@ def supply_mpi_backend(
     @functools.wraps(new_group)
     def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
         given = call.arguments = signature.bind(*args, **kwargs).arguments
-        if given["backend"] == dist.Backend.MPI and not dist.is_initialized():
-            # `init_process_group` passes none of these on, so they are read from its frame.
-            init = _variables_of(c10d.init_process_group)
-            method, rank = init.get("init_method") or "", init.get("rank", -1)
-            given["store"] = open_store(method, rank, init.get("world_size", -1), given["timeout"])
         try:
+            if given["backend"] == dist.Backend.MPI and not dist.is_initialized():
+                # `init_process_group` passes none of these on, so they are read from its frame.
+                init = _variables_of(c10d.init_process_group)
+                method, rank = init.get("init_method") or "", init.get("rank", -1)
+                size = init.get("world_size", -1)
+                given["store"] = open_store(method, rank, size, given["timeout"])
             return new_group(**given)
+        except BaseException:
+            # torch names groups by counting them. Ranks on which this start succeeds count from 0
+            # again when they destroy the group, so this rank must too.
+            if not dist.is_initialized():
+                c10d._world.group_count = 0
+            raise
         finally:
             del call.arguments
 

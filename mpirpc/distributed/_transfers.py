@@ -117,6 +117,8 @@ class Transfer(Work):
         if not self._is_posted:
             if self.sending:  # or the send could overwrite a tensor of a rank that has given up
                 owner.notices.check(self._operation, only_urgent=True)
+                if owner.may_outlive_peers:  # MPI lets a small send to a dead rank succeed
+                    owner.team.check_alive(self._operation, self._peer)
             self._is_posted = True
             (owner.port.send if self.sending else owner.port.receive)(self._message)
         if self._test_message():
@@ -146,7 +148,8 @@ class Transfer(Work):
             self._owner.state.fail(self._operation, error)
         if self._settled:
             return
-        outcome = explained(error, self.title)
+        peers = None if self._peer is None else [self._peer]
+        outcome = explained(error, self._owner.team, self._operation, peers)
         if outcome is error and is_interruption(error):
             outcome = MpirpcError(f"{self.title} was stopped by {error!r}")
         self._outcome, self._settled = outcome, True
@@ -254,6 +257,7 @@ class Transfers:
     def __init__(self, team: Team, state: GroupState, notices: Notices) -> None:
         self.team, self.state, self.notices, self.port = team, state, notices, Port(team, notices)
         self.mpi_error: type[Exception] = library.start().Exception
+        self.may_outlive_peers = library.tolerates_faults()
         self.pending: dict[Transfer, None] = {}
         self.clean = True  # no transfer has left a message or a buffer with MPI
         self._lock = threading.Lock()

@@ -45,8 +45,9 @@ class RankMeeting:
         return error
 
     def check(self) -> None:
-        """Raise if another rank has broken off."""
-        if self.notices is not None:
+        """Raise if another rank has broken off or died. After a death, the living leave too."""
+        if self.team is not None and self.notices is not None:
+            self.team.check_alive(self.operation)
             self.notices.check(self.operation, only_urgent=True)
 
     def share(self, function: Callable[[], T]) -> dict[int, T]:
@@ -108,9 +109,9 @@ def meet(operation: str, comm: Members | None, timeout: float | None) -> Iterato
         is_clean = True
     except BaseException as error:
         is_clean = error is meeting.common_error
-        if not (is_clean or failures.is_waited_out(error)):
+        ours = failures.explained(error, team, operation)
+        if not (is_clean or failures.is_waited_out(ours)):
             notices.send(is_urgent=True)
-        ours = failures.explained(error, f"rank {meeting.rank}: {operation}")
         raise ours from ours.__cause__
     finally:
         meeting.common_error = None  # or a cycle through its frames would keep the tensors alive

@@ -17,6 +17,7 @@ from mpirpc._mpi import registry
 from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 from mpirpc._process.interrupts import uninterruptible
+from mpirpc.errors import WorkerLostError
 
 if TYPE_CHECKING:
     from mpirpc._mpi.health.monitor import Monitor
@@ -139,12 +140,18 @@ class Membership:
         """
         if self.monitor is None or monitor_thread.has_left:
             return False
-        return bool(self.monitor.liveness.news.exited or self.monitor.liveness.news.died)
+        news = self.monitor.liveness.news
+        return bool(news.exited or news.died or self.monitor.leavers)
 
     def tell_gave_up(self, timed_out: bool) -> None:
         """Tell the members, also those yet to come, that this rank will not open the team."""
         if self.is_monitored and self.monitor is not None:
             self.monitor.tell_gave_up(self.monitored_ranks, self.id, timed_out)
+
+    def tell_left(self) -> None:
+        """Have the members count this rank as lost, since it cannot start what the team is for."""
+        if self.is_monitored and self.monitor is not None:
+            self.monitor.tell_left(self.monitored_ranks, self.id)
 
     def quitter(self) -> tuple[int, bool] | None:
         """Return a member that has given up on opening this team, or None if none has said so.
@@ -159,12 +166,19 @@ class Membership:
         )
 
     def dead(self) -> dict[int, str]:
-        """Return the members that have died, each with the reason."""
-        died = {} if self.monitor is None else self.monitor.liveness.news.died
-        if not died:
+        """Return the members that have died, or that `tell_left`, each with the reason."""
+        monitor = self.monitor
+        if monitor is None or not (monitor.liveness.news.died or monitor.leavers):
             return {}
-        members = enumerate(self.monitored_ranks)
-        return {rank: died[monitored].reason for rank, monitored in members if monitored in died}
+        why = {rank: death.reason for rank, death in monitor.liveness.news.died.items()}
+        places = {monitored: rank for rank, monitored in enumerate(self.monitored_ranks)}
+        left = sorted(monitor.leavers.get(self.id, set()) - why.keys())
+        dead = {rank: why[monitored] for monitored, rank in places.items() if monitored in why}
+        return dead | {places[monitored]: "could not start" for monitored in left}
+
+    def lost_error(self, operation: str, rank: int, reason: str) -> WorkerLostError:
+        me, other = self.job_ranks[self.rank], self.job_ranks[rank]
+        return WorkerLostError(f"rank {me}: {operation} cannot finish: rank {other} {reason}")
 
     def is_resting(self, rank: int) -> bool:
         """Return whether a member has closed all teams of this monitor, and so answers nothing."""

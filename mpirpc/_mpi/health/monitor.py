@@ -16,6 +16,7 @@ Its messages are tuples:
     ("request", number, function, args)  a call to make here, for a rank on another host
     ("answer", number, value)            the answer to either of those two
     ("gave up", team, timed_out)         the sender will not open this team
+    ("left", team)                       the sender opened this team, but could not start to use it
     ("abort", status)                    end the job, where MPI's own abort does not (ULFM)
 
 `_lock` guards the mailbox and the liveness. Reporters and callbacks run outside it.
@@ -72,6 +73,7 @@ class Monitor:
         self.unclean: deque[int] = deque(maxlen=16)  # root teams that were closed with work undone
         # By team: a rank that gave up on opening it, and whether that was for a timeout.
         self.quitters: dict[TeamId, tuple[int, bool]] = {}
+        self.leavers: dict[TeamId, set[int]] = {}  # by team: the ranks that have said "left"
         self.liveness = Liveness(comm.rank, comm.size, launcher.warn_after())
         self._lost_after = launcher.lost_after()
         self._frozen_after = launcher.frozen_after()
@@ -123,6 +125,12 @@ class Monitor:
         with self._lock:
             for rank in set(ranks) - {self._rank}:
                 self._send(rank, ("gave up", team, timed_out), limit=math.inf)
+
+    def tell_left(self, ranks: Iterable[int], team: TeamId) -> None:
+        """Have these ranks count this one as lost to `team`."""
+        with self._lock:
+            for rank in set(ranks) - {self._rank}:
+                self._send(rank, ("left", team), limit=math.inf)
 
     def rest(self) -> None:
         """Tell the listeners that no beats will come, and how far this rank got."""
@@ -365,6 +373,9 @@ class Monitor:
                 self.quitters.setdefault(content[0], (self.job_ranks[rank], content[1]))
                 if len(self.quitters) > _QUITTERS_KEPT:
                     del self.quitters[next(iter(self.quitters))]
+            elif kind == "left":
+                self.leavers.setdefault(content[0], set()).add(rank)
+                self._passed_on = -1
             elif kind == "request":
                 self._serve(rank, *content)
             elif kind == "question":
@@ -410,14 +421,8 @@ class Monitor:
             self._mailbox.flush()  # which is also how an error on an earlier send shows
 
     def _ask_mpi_for_the_dead(self) -> None:
-        """Under ULFM, MPI itself keeps a list of the ranks that have failed."""
-        if self._tolerant:
-            self.comm.Ack_failed()
-            everyone, failed = self.comm.Get_group(), self.comm.Get_failed()
-            for rank in failed.Translate_ranks(None, everyone) if failed.size else ():
-                self.liveness.mark_dead(rank, _DIED)
-            failed.Free()
-            everyone.Free()
+        for rank in library.failed_ranks(self.comm):
+            self.liveness.mark_dead(rank, _DIED)
 
     def _find_the_dead(self, now: float) -> None:
         """Look for deaths in every way that there is, and warn of each new one or plan an abort."""

@@ -19,7 +19,6 @@ There is no lock: the members open their teams one at a time, and in the same or
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import itertools
 import pickle
@@ -37,6 +36,7 @@ from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.teams import opening
 from mpirpc._mpi.teams.opening import Waits
+from mpirpc._mpi.teams.subsets import can_create_in_steps, create_in_steps, create_subset
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._process import ending
 from mpirpc._process.processes import Process
@@ -51,12 +51,9 @@ if TYPE_CHECKING:
 _GREETING_TAG = 1
 _TAGS = 16000
 FIRST_SPARE_TAG = 2 * _TAGS + 2
-# For `create_subset`. It lies between ANY_TAG and the tags of Open MPI's collectives, whose
-# messages would fail after any rank's death.
-_HIDDEN_TAG = -5
 
-_ROLL, _HERE, _GO = range(3)  # the three messages of the handshake in `_from_monitor`
-_HANDSHAKE = struct.Struct("qB")  # a hash of the team's id, and one of those three
+_ROLL, _HERE, _GO, _MADE, _USE = range(5)  # the messages of the handshake in `_from_monitor`
+_HANDSHAKE = struct.Struct("qB")  # a hash of the team's id, and one of those
 _NOTHING = bytearray()
 _PROCESS_BYTES = 256  # room for a pickled `Process`
 
@@ -153,8 +150,11 @@ def _from_all(team: Team, comm: Comm) -> Waits:
         monitor_thread.monitors[key] = monitor
     monitor.opens += 1
     team.id = (hash(key), monitor.opens)
-    team.join(monitor, range(team.size))
-    team.comm = (yield from _duplicate(comm)) if first is None else first
+    if can_create_in_steps():  # `Idup` is not safe there: see `subsets.py`
+        yield from _from_monitor(team, monitor, range(team.size))
+    else:
+        team.join(monitor, range(team.size))
+        team.comm = (yield from _duplicate(comm)) if first is None else first
     monitor.liveness.opened = team.id[1]
 
 
@@ -182,6 +182,11 @@ def _from_some_without_monitor(team: Team, comm: Comm, ranks: Sequence[int]) -> 
     MPI has only a blocking call to make a communicator of some ranks. So a thread makes that call,
     while this one waits with a deadline.
     """
+    if can_create_in_steps():
+        subset = yield from create_in_steps(comm, ranks, None)
+        yield from _from_all(team, subset)
+        subset.Free()
+        return
     made: Future[Comm] = Future()
 
     def create() -> None:
@@ -212,6 +217,8 @@ def _from_monitor(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> 
 
     It is the leader that begins. If the members did, it could take the message of a rank that has
     come and given up for that of one that is waiting.
+
+    Under ULFM the communicator is made in steps, after which MADE and USE form a barrier.
     """
     if monitor is None or team.size == 1:
         yield from _alone(team, library.start().COMM_SELF)
@@ -221,17 +228,31 @@ def _from_monitor(team: Team, monitor: Monitor | None, ranks: Sequence[int]) -> 
     leader, *others = ranks
     is_leader = team.rank == 0
     peers = others if is_leader else [leader]
-    for kind in (_ROLL, _HERE, _GO):
+
+    def exchange(kind: int) -> Callable[[], object]:
+        """Send or await one message of the handshake, and return the test for that."""
         message = _HANDSHAKE.pack(hash(team.id), kind)
-        if is_leader and kind == _GO:  # a member may have answered, and given up since
-            monitor.take_news()
-            yield lambda: team.quitter() is None
-        is_from_leader = kind != _HERE
-        if is_leader == is_from_leader:
-            yield _all_of([comm.Isend(message, peer, tag) for peer in peers])
-        else:
-            has_heard = _listen(comm, list(peers), tag, message)
-            yield opening.GoSignal(has_heard) if kind == _GO else has_heard
+        if is_leader == (kind not in (_HERE, _MADE)):
+            return _all_of([comm.Isend(message, peer, tag) for peer in peers])
+        has_heard = _listen(comm, list(peers), tag, message)
+        return opening.GoSignal(has_heard) if kind == _GO else has_heard
+
+    yield exchange(_ROLL)
+    yield exchange(_HERE)
+    if is_leader:  # a member may have answered, and given up since
+        monitor.take_news()
+        yield lambda: team.quitter() is None
+    yield exchange(_GO)
+    if can_create_in_steps():
+        # The tag of a failed attempt stays in use, so draw it from the upper half of all tags.
+        mpi = library.start()
+        highest = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
+        own_tag = highest - hash(team.id) % (highest // 2)
+        team.comm = yield from create_in_steps(comm, ranks, own_tag)
+        team.second_comm = yield from create_in_steps(comm, ranks, own_tag - 1)
+        yield exchange(_MADE)
+        yield exchange(_USE)
+        return
     # Not on the parent's communicator: Open MPI would send messages there that receives can match.
     wait = registry.Wait(team.id, team.purpose, "Create_group", 0, team.job_ranks)
     with monitor_thread.watch_blocking_call(wait, team.timeout):
@@ -301,8 +322,10 @@ def _duplicate(comm: Comm) -> Generator[Callable[[], object], None, Comm]:
 
 def _new_monitor(
     team: Team, comm: Comm
-) -> Generator[Callable[[], object], None, tuple[Monitor, Comm]]:
+) -> Generator[Callable[[], object], None, tuple[Monitor, Comm | None]]:
     """Make the monitor of these ranks. The generator returns it, and the team's communicator.
+
+    The latter is None where communicators are made in steps.
 
     Only the first duplication uses `comm`. The program may go on to use `comm` if it gives up
     waiting, while a thread continues with the rest of this.
@@ -311,7 +334,7 @@ def _new_monitor(
     mine = pickle.dumps(tuple(Process.current())).ljust(_PROCESS_BYTES)
     joined = np.zeros((team.size, _PROCESS_BYTES), np.uint8)
     yield own.Iallgather(np.frombuffer(mine, np.uint8), joined).Test
-    first = yield from _duplicate(own)
+    first = None if can_create_in_steps() else (yield from _duplicate(own))
     # In Open MPI, a collective that fails holds up all later messages on its communicator.
     for_barriers = (yield from _duplicate(own)) if library.tolerates_faults() else own
     monitor = Monitor(
@@ -325,47 +348,3 @@ def _new_monitor(
     yield _all_of(greetings)
     monitor.see_to_watchdog()
     return monitor, first
-
-
-if TYPE_CHECKING:
-    from mpirpc._mpi.library import Comm
-
-
-def create_subset(comm: Comm, ranks: Sequence[int], tag: int | None) -> Comm:
-    """Return a communicator of these ranks of `comm`. Only they call this, and it blocks.
-
-    `tag` is a free tag on `comm`, or None if `comm` is the program's own, where no tag is free.
-
-    Open MPI's two public calls for this both fall short. `Create_from_group` is missing under UCX,
-    and hangs if another thread polls meanwhile. `Create_group` sends on the parent, where a receive
-    with ANY_TAG takes its messages, and it refuses a parent that has a dead rank. So in those two
-    cases we call the private function behind it. That function accepts the negative tags that no
-    receive matches, and asks nothing of the ranks that stay out.
-    """
-    mpi, everyone = library.start(), comm.Get_group()
-    members = everyone.Incl(list(ranks))
-    try:
-        inner = open_mpi_create_group() if tag is None or library.tolerates_faults() else None
-        if inner is None:
-            return comm.Create_group(members, tag or 0)
-        made = ctypes.c_void_p()
-        tag = _HIDDEN_TAG if tag is None else tag
-        if status := inner(comm.handle, members.handle, tag, ctypes.byref(made)):
-            raise mpi.Exception(status if status > 0 else mpi.ERR_INTERN)
-        return mpi.Intracomm.fromhandle(made.value)
-    finally:
-        members.Free()
-        everyone.Free()
-
-
-@functools.cache
-def open_mpi_create_group() -> Callable[..., int] | None:
-    """Return `ompi_comm_create_group`, or None unless this is an Open MPI whose ABI we know."""
-    mpi = library.start()
-    vendor, version = mpi.get_vendor()
-    if vendor != "Open MPI" or version[0] not in (4, 5):
-        return None
-    function = getattr(ctypes.CDLL(mpi.__file__), "ompi_comm_create_group", None)
-    if function is not None:
-        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p]
-    return function

@@ -22,6 +22,7 @@ from typing import Any
 
 from mpirpc._memory import quarantine
 from mpirpc._mpi import library
+from mpirpc._mpi.teams.subsets import release_turn, releasing_turn
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.waiting import LONGEST_NAP, wait_until
 from mpirpc._process import ending, interrupts
@@ -105,7 +106,7 @@ def run(team: Team, waits: Waits, on_quitter: Callable[[Team], object] | None = 
         if members in _abandoned:
             team.wait_for(lambda: members not in _abandoned, operation)
         for done in waits:
-            team.wait_for(done, operation)
+            team.wait_for(releasing_turn(done), operation)
         if team.monitor is not None:
             team.monitor.note_running(team.monitored_ranks)
         interrupts.deliver()  # if a held signal raised any later, nobody would close the team
@@ -128,9 +129,12 @@ def run(team: Team, waits: Waits, on_quitter: Callable[[Team], object] | None = 
                 on_quitter(team)
         finally:
             team.leave(clean=False)
+            release_turn()  # also for the communicators that the program makes itself
         if not is_mpi_error:
             _left_behind.append(done)
             ending.before_finalize(_stop)
+        if lost := team.blame(error, operation):
+            raise lost from error
         if is_mpi_error and _has_no_communicator(error):
             raise _limit_error(team) from error
         raise
@@ -234,7 +238,7 @@ def _confirmed(team: Team, waits: Waits) -> Waits:
     """
     yield from waits
     yield lambda: True  # an abandoned opening stops here at the latest, before the barrier
-    yield team.comm.Ibarrier().Test
+    yield team.for_collectives.Ibarrier().Test
 
 
 def _is_back(team: Team) -> bool:

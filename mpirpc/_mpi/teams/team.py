@@ -13,13 +13,14 @@ only while one naps, and if the handler raises, the buffers that MPI still holds
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import pickle
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -55,6 +56,7 @@ class Team(Membership):
     """
 
     comm: Comm
+    second_comm: Comm | None = None  # see `for_collectives`
 
     def __init__(
         self, job_ranks: Sequence[int], purpose: str, timeout: float | None, identity: TeamId
@@ -65,6 +67,15 @@ class Team(Membership):
         self._clean = True
         self.subteams_made: Counter[int] = Counter()  # by a hash of their members
         self._test_all = mpi.Request.Testall
+
+    @property
+    def for_collectives(self) -> Comm:
+        """The communicator for MPI's own collectives. It is `comm`, except under ULFM.
+
+        In Open MPI, a collective that fails for a rank's death holds up all later messages on its
+        communicator, also those between the survivors.
+        """
+        return self.comm if self.second_comm is None else self.second_comm
 
     @uninterruptible
     def close(self, clean: bool = True) -> None:
@@ -78,11 +89,58 @@ class Team(Membership):
             return
         clean, self._clean = clean and self._clean, False
         if self.leave(clean) and clean:
-            registry.retire(self.id, self.comm)
+            registry.retire(self.id, self.comm, self.second_comm)
 
     def enter(self, operation: str) -> None:
         """Note that this rank starts a collective, so that a timeout can name who did not."""
         self.collectives += 1
+
+    def blame(
+        self, error: BaseException, operation: str, peers: Sequence[int] | None = None
+    ) -> WorkerLostError | None:
+        """Return the error to raise in place of MPI's if a member's death caused it, or else None.
+
+        After a death, any MPI call on the team may fail, with one of several classes of error.
+        `peers` are the ranks to blame first.
+        """
+        mpi = library.start()
+        if not isinstance(error, mpi.Exception) or not library.tolerates_faults():
+            return None
+        if error.Get_error_class() == mpi.ERR_TRUNCATE:
+            return None
+        # A transport may fail on a dead rank's memory before MPI has heard of the death.
+        deadline = time.monotonic() + _SECONDS_IN_FLIGHT
+        while not (dead := self.known_dead()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if not dead:
+            return None
+        self._clean = False
+        rank = next((each for each in dead if each in (peers or ())), min(dead))
+        lost = self.lost_error(operation, rank, dead[rank])
+        lost.__cause__ = error
+        return lost
+
+    @contextlib.contextmanager
+    def blaming(self, operation: str, peers: Sequence[int] | None = None) -> Iterator[None]:
+        """Have a block of MPI calls raise WorkerLostError if it fails for a member's death."""
+        try:
+            yield
+        except Exception as error:
+            if lost := self.blame(error, operation, peers):
+                raise lost from error
+            raise
+
+    def known_dead(self) -> dict[int, str]:
+        """Like `dead`, but also ask MPI: the monitor lags behind it, and may not exist yet."""
+        failed = library.failed_ranks(library.start().COMM_WORLD)
+        members = enumerate(self.job_ranks if failed else ())
+        return {rank: "has died" for rank, name in members if name in failed} | self.dead()
+
+    def check_alive(self, operation: str, peer: int | None = None) -> None:
+        """Raise a WorkerLostError if this member, or by default any, is known to have died."""
+        for rank, reason in self.known_dead().items():
+            if peer in (None, rank):
+                raise self.lost_error(operation, rank, reason)
 
     def wait(
         self,
@@ -146,7 +204,7 @@ class Team(Membership):
         except BaseException as error:
             self._clean = False
             quarantine.leak((done, keep))
-            if lost := SlowWait(self, operation, peers, requests).blame(error):
+            if lost := self.blame(error, operation, peers):
                 raise lost from error
             # The others must not free a communicator that holds this collective's messages. Asking
             # for their counts tells them so. A timeout has asked already, and they learn of a loss
@@ -160,7 +218,7 @@ class Team(Membership):
     @uninterruptible
     def barrier(self, operation: str) -> None:
         self.enter(operation)
-        self.wait([self.comm.Ibarrier()], operation)
+        self.wait([self.for_collectives.Ibarrier()], operation)
 
     @uninterruptible
     def all_come_within(self, seconds: float) -> bool:
@@ -168,11 +226,10 @@ class Team(Membership):
 
         True means that every rank has entered it. The team is of no further use either way.
         """
-        # Under ULFM, a barrier that fails would hold up all later messages on the communicator.
-        if library.tolerates_faults():
+        if library.tolerates_faults():  # a barrier could then fail on only some of the ranks
             return False
         self._clean = False
-        request = self.comm.Ibarrier()
+        request = self.for_collectives.Ibarrier()
         quarantine.leak(request)
         return wait_until(request.Test, seconds)
 
@@ -190,9 +247,13 @@ class Team(Membership):
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         mine, sizes = np.array([len(data)], np.int64), np.zeros(self.size, np.int64)
         self.enter(operation)
-        wait(self.comm.Iallgather(mine, sizes), sizes.nbytes, (mine, sizes))
+        wait(self.for_collectives.Iallgather(mine, sizes), sizes.nbytes, (mine, sizes))
         joined = bytearray(int(sizes.sum()))
-        wait(self.comm.Iallgatherv(data, [joined, sizes.tolist()]), len(joined), (data, joined))
+        wait(
+            self.for_collectives.Iallgatherv(data, [joined, sizes.tolist()]),
+            len(joined),
+            (data, joined),
+        )
         return _unpickle_each(joined, sizes.tolist())
 
     @uninterruptible
@@ -202,10 +263,10 @@ class Team(Membership):
         mine = np.array([len(data)], np.int64)
         sizes = np.zeros(self.size if self.rank == root else 0, np.int64)
         self.enter(operation)
-        self.wait([self.comm.Igather(mine, sizes, root)], operation, keep=(mine, sizes))
+        self.wait([self.for_collectives.Igather(mine, sizes, root)], operation, keep=(mine, sizes))
         joined = bytearray(int(sizes.sum()))
         into = [joined, sizes.tolist()] if self.rank == root else None
-        done = in_bursts(self.comm.Igatherv(data, into, root).Test, len(joined or data))
+        done = in_bursts(self.for_collectives.Igatherv(data, into, root).Test, len(joined or data))
         self.wait_for(done, operation, keep=(data, joined))
         return _unpickle_each(joined, sizes.tolist()) if self.rank == root else None
 
@@ -215,10 +276,12 @@ class Team(Membership):
         data = bytearray(pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.rank == root else b"")
         size = np.array([len(data)], np.int64)
         self.enter(operation)
-        self.wait([self.comm.Ibcast(size, root)], operation, keep=size)
+        self.wait([self.for_collectives.Ibcast(size, root)], operation, keep=size)
         if self.rank != root:
             data = bytearray(int(size[0]))
-        self.wait_for(in_bursts(self.comm.Ibcast(data, root).Test, len(data)), operation, keep=data)
+        self.wait_for(
+            in_bursts(self.for_collectives.Ibcast(data, root).Test, len(data)), operation, keep=data
+        )
         return value if self.rank == root else pickle.loads(data)
 
 
@@ -226,11 +289,6 @@ def _unpickle_each(joined: bytearray, sizes: list[int]) -> list[Any]:
     view = memoryview(joined)
     ends = itertools.accumulate(sizes)
     return [pickle.loads(view[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
-
-
-if TYPE_CHECKING:
-    from mpirpc._mpi.health.membership import Membership
-    from mpirpc._mpi.library import Request
 
 
 class SlowWait:
@@ -291,23 +349,6 @@ class SlowWait:
         finally:
             registry.waits.pop(thread, None)
 
-    def blame(self, error: BaseException) -> WorkerLostError | None:
-        """Return the error to raise in place of MPI's if a rank's death caused it, or else None."""
-        mpi = library.start()
-        if not isinstance(error, mpi.Exception) or not library.tolerates_faults():
-            return None
-        failures = (mpi.ERR_PROC_FAILED, mpi.ERR_PROC_FAILED_PENDING, mpi.ERR_IN_STATUS)
-        if error.Get_error_class() not in failures:
-            return None
-        deadline = time.monotonic() + _SECONDS_IN_FLIGHT  # the monitor finds out at its next poll
-        while not (dead := self._team.dead()) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        concerned = [rank for rank in dead if self._peers is None or rank in self._peers]
-        if not dead:
-            return None
-        rank = (concerned or list(dead))[0]
-        return self._lost(rank, dead[rank])
-
     def _awaited(self) -> list[int]:
         """Return the other ranks that this wait may still depend on."""
         team = self._team
@@ -336,7 +377,7 @@ class SlowWait:
         awaited, dead = self._awaited(), team.dead()
         for rank in awaited:
             if rank in dead:
-                raise self._lost(rank, dead[rank])
+                raise team.lost_error(self._operation, rank, dead[rank])
         exited = [
             rank for rank in awaited if team.has_exited(rank) and rank not in self._did_their_part
         ]
@@ -344,13 +385,13 @@ class SlowWait:
             counts = team.counts(exited[:_RANKS_ASKED_AT_ONCE])
             for rank, count in counts.items():
                 if self._is_behind(count):
-                    raise self._lost(rank, "has exited without entering it")
+                    raise team.lost_error(self._operation, rank, "has exited without entering it")
             self._did_their_part.update(counts)
         elif exited and (self._is_paired or exited == awaited):
             if self._deserted_since is None:
                 self._deserted_since = now
             elif now - self._deserted_since >= _SECONDS_IN_FLIGHT:
-                raise self._lost(exited[0], "has exited")
+                raise team.lost_error(self._operation, exited[0], "has exited")
         else:
             self._deserted_since = None
 
@@ -364,10 +405,6 @@ class SlowWait:
         """Return whether a rank that has entered `count` collectives has yet to enter this one."""
         # A rank that does not know the team has not arrived to make it, or closed it long ago.
         return self._collective == 0 if count is None else count < (self._collective or 0)
-
-    def _lost(self, rank: int, reason: str) -> WorkerLostError:
-        name = f"rank {self._team.job_ranks[rank]}"
-        return WorkerLostError(f"{self._me}: {self._operation} cannot finish: {name} {reason}")
 
     def _explain(self, timeout: float) -> str:
         """Return the message of a timeout. If the team is monitored, this holds a roll call."""

@@ -71,7 +71,7 @@ class Collectives:
         self.rank, self.size = team.rank, team.size
         self.aborted = False  # any thread may set this, to end the wait in progress
         self._mpi = library.start()
-        self._comm = team.comm
+        self._comm, self._native_comm = team.comm, team.for_collectives
         self._test_all = self._mpi.Request.Testall
         self._view, self._in_place = self._mpi.buffer.fromaddress, self._mpi.IN_PLACE
         self.notices = Notices(team, highest_tag() + 1)
@@ -110,7 +110,7 @@ class Collectives:
         """Wait for all ranks, and raise a Refusal on each unless their calls fit together."""
         summary, slots = self._summary, self._slots
         slots[0] = summary.digest * self._weight + summary.balance
-        test = self._comm.Iallreduce(self._in_place, self._tally).Test
+        test = self._native_comm.Iallreduce(self._in_place, self._tally).Test
         for _ in _TESTS_BEFORE_YIELDING:
             if test():
                 break
@@ -160,7 +160,7 @@ class Collectives:
     def broadcast(self, buffer: memoryview, root: int) -> None:
         if len(buffer) * 4 <= SMALL_BYTES:  # beyond, MPI's may go round a ring of all ranks
             if buffer:
-                self._wait(self._comm.Ibcast(buffer, root).Test)
+                self._wait(self._native_comm.Ibcast(buffer, root).Test)
         elif len(buffer) <= TREE_BYTES or self.size <= _TREE_RANKS:
             self._trees.broadcast(self, buffer, root)
         else:
@@ -191,7 +191,7 @@ class Collectives:
         packed, places = self._scratch.split("packed", sent)
         received, rows = self._scratch.split("received", due)
         self._copy(list(zip(places, sends, strict=True)))
-        request = self._comm.Ialltoallv([packed, sent], [received, due])
+        request = self._native_comm.Ialltoallv([packed, sent], [received, due])
         self._wait(request.Test, len(packed) + len(received))
         self._copy(list(zip(receives, rows, strict=True)))
 
@@ -225,7 +225,7 @@ class Collectives:
             self.allgather_blocks(mine, pieces(joined, len(mine)))
         else:
             in_place = self._same(mine, joined[self.rank * len(mine) :])
-            request = self._comm.Iallgather(self._in_place if in_place else mine, joined)
+            request = self._native_comm.Iallgather(self._in_place if in_place else mine, joined)
             self._wait(request.Test, len(joined))
 
     def allreduce(self, buffer: memoryview, reducer: ReducerProtocol) -> None:
@@ -238,10 +238,14 @@ class Collectives:
             if length <= SMALL_BYTES:
                 total = self._small[:length]
                 total[:] = buffer
-                self._wait(self._comm.Iallreduce(self._in_place, (total, datatype), operation).Test)
+                self._wait(
+                    self._native_comm.Iallreduce(self._in_place, (total, datatype), operation).Test
+                )
                 buffer[:] = total
             else:
-                request = self._comm.Iallreduce(self._in_place, (buffer, datatype), operation)
+                request = self._native_comm.Iallreduce(
+                    self._in_place, (buffer, datatype), operation
+                )
                 self._wait(request.Test, length)
             reducer.finish_native(buffer, size)
         elif 0 < length * size <= SMALL_BYTES * 4 and not self.relays:
@@ -272,7 +276,7 @@ class Collectives:
             total[:] = target
             self.agree()
             self.notices.check("all_reduce")  # a rank may have given up waiting for this one
-            self._wait(self._comm.Iallreduce(self._in_place, (total, datatype)).Test)
+            self._wait(self._native_comm.Iallreduce(self._in_place, (total, datatype)).Test)
         else:
             words, end, to_words = rider
             target = words.from_address(address)
@@ -292,7 +296,7 @@ class Collectives:
         datatype, operation = self._native(reducer.native)
         total = self._scratch.take("received", len(buffer))
         into = (total, datatype) if self.rank == root else None
-        request = self._comm.Ireduce((buffer, datatype), into, operation, root)
+        request = self._native_comm.Ireduce((buffer, datatype), into, operation, root)
         self._wait(request.Test, len(buffer))
         if self.rank == root:
             buffer[:] = total

@@ -106,6 +106,6 @@ def greatest(team: Team, number: int, operation: str) -> int:
     """Return the greatest of the ranks' numbers, on every rank."""
     mine, result = np.array([number], np.int64), np.zeros(1, np.int64)
     team.enter(operation)
-    request = team.comm.Iallreduce(mine, result, library.start().MAX)
+    request = team.for_collectives.Iallreduce(mine, result, library.start().MAX)
     team.wait([request], operation, keep=(mine, result))
     return int(result[0])

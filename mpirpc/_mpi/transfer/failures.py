@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import struct
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from mpirpc._memory import quarantine
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from mpirpc._mpi.library import Request
     from mpirpc._mpi.teams.team import Team
 
-# A notice holds what was given up, and the rank that did so first. The former is one of the two
-# values below, or the tag of a single send.
+# A notice holds what was given up, and the rank that did so first. The former is one of the values
+# below, or the tag of a single send. With `_SAW_DEATH`, the rank is the one that has died.
 _NOTICE = struct.Struct("ii")
-_BROKE_OFF, _WAITED_OUT = -1, -2
+_BROKE_OFF, _WAITED_OUT, _SAW_DEATH = -1, -2, -3
 # A label holds the tag of a send, and a name for its dtype. It is longer than a notice.
 _LABEL = struct.Struct("i28s")
 
@@ -49,14 +49,18 @@ def is_interruption(error: BaseException) -> bool:
     )
 
 
-def explained(error: BaseException, title: str) -> BaseException:
-    """Turn an error about MPI or memory into an MpirpcError that begins with `title`.
+def explained(
+    error: BaseException, team: Team, operation: str, peers: Sequence[int] | None = None
+) -> BaseException:
+    """Turn an error about MPI or memory into an MpirpcError that names the rank and the operation.
 
-    Any other error is returned as it is.
+    Any other error is returned as it is. `peers` is as in `Team.blame`.
     """
     mpi, reason = library.start(), str(error)
     if came_from_handler(error):
         return error
+    if lost := team.blame(error, operation, peers):
+        return lost
     if isinstance(error, mpi.Exception):
         if error.Get_error_class() in (mpi.ERR_TRUNCATE, mpi.ERR_IN_STATUS):
             reason = f"a message may be larger than the tensor that receives it ({error})"
@@ -64,7 +68,7 @@ def explained(error: BaseException, title: str) -> BaseException:
         reason = f"this rank is out of memory ({reason or 'MemoryError'})"
     elif not isinstance(error, BufferError):
         return error
-    ours = MpirpcError(f"{title} failed: {reason}")
+    ours = MpirpcError(f"rank {team.job_ranks[team.rank]}: {operation} failed: {reason}")
     ours.__cause__ = error
     return ours
 
@@ -105,8 +109,10 @@ class Notices:
         This is needed even after another rank's notice, which may not have reached the rest yet.
         """
         team, what = self._team, _BROKE_OFF if is_urgent else _WAITED_OUT
+        dead = [] if is_urgent else [*self._heard.get(_SAW_DEATH, ()), *team.known_dead()]
+        what = _SAW_DEATH if dead else what
         if what not in self._sent:
-            first, *_ = self._heard.get(what) or [team.rank]
+            first, *_ = dead or self._heard.get(what) or [team.rank]
             self._tell(set(range(team.size)) - {team.rank}, what, first)
             self._sent.add(what)
 
@@ -124,15 +130,19 @@ class Notices:
             if self._probe(self._anyone, self._tag) or self._probe(self._anyone, self._tag):
                 self.receive()
         except self._mpi.Exception:
-            pass  # a rank has died, which a wait reports by name
+            library.failed_ranks(self._team.comm)  # which mends the probe; a wait names the rank
         if not self.has_any:
             return
         with self._lock:
-            broke_off, waited_out = self._heard.get(_BROKE_OFF), self._heard.get(_WAITED_OUT)
+            broke_off, waited_out, dead = map(
+                self._heard.get, (_BROKE_OFF, _WAITED_OUT, _SAW_DEATH)
+            )
         where = f"in an operation of {self._team.purpose}"
         if broke_off:
             how = f"was interrupted, or had an error {where}"
             raise MpirpcError(self._text(operation, broke_off[0], how))
+        if dead and not only_urgent:
+            raise self._team.lost_error(operation, dead[0], "has died")
         if waited_out and not only_urgent:
             raise _CameTooLate(self._text(operation, waited_out[0], f"gave up waiting {where}"))
 
@@ -156,7 +166,7 @@ class Notices:
         with self._lock:
             self.has_any = True  # so that another thread's `check` waits for the lock
             data, status = self._data, self._status
-            while message := self._team.comm.Improbe(self._anyone, self._tag, status):
+            while message := library.probe_any(self._team.comm, self._tag, status):
                 message.Recv(data)
                 if status.count == _NOTICE.size:
                     what, rank = _NOTICE.unpack_from(data)

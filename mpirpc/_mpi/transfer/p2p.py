@@ -67,8 +67,11 @@ def highest_tag() -> int:
 
 
 def has_unreceived(team: Team) -> bool:
-    """Return whether a message has arrived that nobody has asked for."""
-    return any(team.comm.Iprobe() for _ in range(2))  # the first may only move it into the queue
+    """Return whether a message has arrived that nobody has asked for, or that may be so."""
+    try:
+        return any(team.comm.Iprobe() for _ in range(2))  # the first may only queue the message
+    except library.start().Exception:  # a member has died
+        return True
 
 
 def announce(size: int) -> tuple[memoryview, int]:

@@ -21,7 +21,7 @@ from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer import routes
 from mpirpc._mpi.transfer.routes import Pair, Routes
 from mpirpc._text import name_ranks
-from mpirpc.errors import LaunchError, MpirpcError
+from mpirpc.errors import LaunchError, MpirpcError, WorkerLostError
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._calls.endpoint import Topology
 from mpirpc.rpc._options import Options
@@ -86,8 +86,15 @@ def make_agent(
         agent = Agent(Topology(team, workers, order, epoch, inline_bytes), options)
         _connect_devices(agent.endpoint.channel.routes, team, maps)
         return agent
-    except BaseException:
+    except BaseException as error:
+        # A death in the last rounds may fail them on only some ranks. The others go on, and must
+        # not wait for these.
+        ours = team.blame(error, "init_rpc") or error
+        if isinstance(ours, WorkerLostError):
+            team.tell_left()
         team.close()
+        if ours is not error:
+            raise ours from error
         raise
 
 

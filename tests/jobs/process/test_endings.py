@@ -24,6 +24,15 @@ def test_an_uncaught_exception_shows_its_traceback_and_ends_the_job():
     assert "rank 1 was here" in result.stdout
 
 
+def test_what_another_rank_has_printed_outlasts_an_abort(tmp_path):
+    source = """
+        print("rank", team.rank, "was here")
+        team.barrier("ready")
+        sys.exit(3) if team.rank else time.sleep(60)
+    """
+    assert "rank 0 was here" in job(tmp_path, source, env={"PYTHONUNBUFFERED": ""}).stdout
+
+
 @pytest.mark.parametrize(
     ("ending", "status", "text"),
     [

@@ -118,6 +118,16 @@ def test_the_default_store(rank, size):
     dist.barrier()
 
 
+def test_a_store_whose_server_has_gone_says_so_at_once(world, rank, monkeypatch):
+    monkeypatch.setattr("mpirpc.distributed._store._LINGER_SECONDS", 0.01)
+    if rank == 0:
+        dist.destroy_process_group()
+    world.Barrier()
+    if rank > 0:
+        with pytest.raises(RuntimeError, match="closed by the group's first rank"):
+            dist.distributed_c10d._get_default_store().add("count", 1)
+
+
 def test_destroying_finishes_what_was_started(rank, size):
     group, tensor, sent = dist.new_group(), torch.ones(100_000), torch.full((100_000,), rank)
     dist.all_reduce(tensor, group=group, async_op=True)

@@ -12,7 +12,7 @@ import pytest
 
 from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import diagnosis, monitor_thread
-from mpirpc._mpi.teams import create, opening
+from mpirpc._mpi.teams import create, opening, subsets
 from mpirpc._mpi.teams.create import open_subteam, open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.waiting import wait_until
@@ -401,7 +401,7 @@ def test_strangers_meet_while_another_thread_polls(world):
 
 
 def test_open_mpi_has_the_function_that_hides_a_subsets_messages():
-    assert (create.open_mpi_create_group() is not None) == library.describe().is_open_mpi
+    assert (subsets.open_mpi_create_group() is not None) == library.describe().is_open_mpi
 
 
 def test_a_rank_that_gives_up_as_the_leader_says_go_leaves_nobody_inside_mpi(

@@ -61,7 +61,7 @@ def test_torch_makes_a_mixed_group_and_starts_a_batch_as_we_expect():
     init = inspect.unwrap(c10d.init_process_group).__code__
     assert "rendezvous" in init.co_names and "backend" in init.co_varnames
     assert "_check_p2p_op_list" in inspect.unwrap(c10d.batch_isend_irecv).__code__.co_names
-    assert isinstance(c10d._world.pg_map, dict)
+    assert isinstance(c10d._world.pg_map, dict) and isinstance(c10d._world.group_count, int)
 
 
 def test_init_process_group_ends_with_the_question_that_we_wrap():

@@ -40,7 +40,7 @@ def test_a_process_that_is_stopped_is_idle_unless_a_debugger_has_stopped_it(star
     assert [clocks[1].look() for _ in range(3)] == [0, 0, 0]
 
 
-def test_the_watchdog_kills_a_silent_rank_and_then_runs_its_command(start):
+def test_the_watchdog_kills_a_silent_rank_and_runs_its_command(start):
     rank = start("import time; time.sleep(600)")
     command = [
         sys.executable,
