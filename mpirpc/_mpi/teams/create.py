@@ -27,7 +27,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -36,7 +36,12 @@ from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor import Monitor
 from mpirpc._mpi.teams import opening
 from mpirpc._mpi.teams.opening import Waits
-from mpirpc._mpi.teams.subsets import can_create_in_steps, create_in_steps, create_subset
+from mpirpc._mpi.teams.subsets import (
+    can_create_in_steps,
+    create_in_steps,
+    create_subset,
+    releasing_turn,
+)
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT, Team
 from mpirpc._process import ending
 from mpirpc._process.processes import Process
@@ -105,6 +110,22 @@ def open_subteam(parent: Team, ranks: Sequence[int], purpose: str) -> Team:
     team = Team(job_ranks, purpose, parent.timeout, identity)
     monitored = [parent.monitored_ranks[rank] for rank in ranks] if parent.monitor else []
     return opening.run(team, _from_monitor(team, parent.monitor, monitored))
+
+
+def copy_comm(team: Team, operation: str) -> Comm:
+    """Return another communicator of the team's ranks. All call this, before any of them sends."""
+    team.enter(operation)
+    if not can_create_in_steps():
+        copy, request = team.comm.Idup()
+        team.wait([request], operation)
+        return copy
+    steps = create_in_steps(team.comm, range(team.size), tag=0)
+    try:
+        while True:
+            team.wait_for(releasing_turn(next(steps)), operation, keep=steps)
+    except StopIteration as end:
+        team.barrier(operation)
+        return cast("Comm", end.value)
 
 
 def _local_id() -> TeamId:

@@ -31,6 +31,7 @@ from mpirpc._memory import quarantine
 from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import Loan
 from mpirpc._mpi import library
+from mpirpc._mpi.teams.create import copy_comm
 from mpirpc._mpi.transfer import bulk, staged
 from mpirpc._mpi.transfer.inbox import Attachments, Inbox
 from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Delayed, Outbox, Tags
@@ -77,9 +78,7 @@ class Channel:
     ) -> None:
         self._mpi = mpi = library.start()
         self._comm = team.comm
-        self._bulk_comm, made = team.comm.Idup()
-        team.enter("init_rpc")
-        team.wait([made], "init_rpc")
+        self._bulk_comm = copy_comm(team, "init_rpc")
         self._order = order
         self.routes = Routes(team.rank)
         self._sources = sorted(range(len(order)), key=order.__getitem__)  # the inverse of `order`
