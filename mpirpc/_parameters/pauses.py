@@ -403,7 +403,7 @@ class _RpcTrainers(in_use.Trainers):
 
     @contextlib.contextmanager
     def writing(self, targets: Sequence[in_use.Target]) -> Iterator[None]:
-        snapshots.before_writing(it for target in targets for it in (target.into, target.part))
+        snapshots.before_writing(it for target in targets for it in (target.value, target.part))
         with versions.writing_through(targets) as plain, super().writing(plain):
             yield
             forget_failures(target.into for target in targets)

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from mpirpc._state import remote
+
 _entries: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 _models: dict[int, frozenset[int]] = {}  # for each entry: the addresses of its model's tensors
 
@@ -23,7 +25,8 @@ _models: dict[int, frozenset[int]] = {}  # for each entry: the addresses of its 
 def address_of(value: Any) -> int:
     """Return where a dense tensor's data starts, and 0 for anything else."""
     is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
-    return value.data_ptr() if is_dense and not torch.nn.parameter.is_lazy(value) else 0
+    has_data = is_dense and not (torch.nn.parameter.is_lazy(value) or remote.is_stand_in(value))
+    return value.data_ptr() if has_data else 0
 
 
 def watch(entries: Iterable[Any], model_tensors: list[torch.Tensor]) -> None:
@@ -36,7 +39,7 @@ def watch(entries: Iterable[Any], model_tensors: list[torch.Tensor]) -> None:
             weakref.finalize(entry, _models.pop, id(entry), None)
 
 
-def before_writing(tensors: Iterable[torch.Tensor]) -> None:
+def before_writing(tensors: Iterable[object]) -> None:
     """Give their own memory to the entries of each model that has one of these tensors.
 
     An entry that is itself among them goes on sharing, so that the write reaches the model.

@@ -67,7 +67,7 @@ class _Scope:
         self.parameters = parameters
         self.turns: dict[int, RRef[Any]] = {}  # by owner
         self.is_ending = False
-        self.has_sent_early = False
+        self.before_turns: Callable[[], object] = lambda: None
 
     def send(self, owners: Iterable[int], question: Question | None = None) -> Any:
         """Send these owners' queues, and wait. Return the first one's answer to the question."""
@@ -94,9 +94,11 @@ class _Scope:
         """A step that writes before its end keeps forward passes out until then."""
         if not self.is_ending:
             new = [rank for rank in owners if rank in self.parameters and rank not in self.turns]
+            if new:
+                with _own_calls():
+                    self.before_turns()
             calls = [(rank, (self.parameters[rank],)) for rank in new]
             self.turns.update(zip(new, own_calls(owner.begin_turn, calls), strict=True))
-            self.has_sent_early |= bool(new)
 
     @uninterruptible
     def finish(self) -> None:
@@ -121,16 +123,22 @@ epoch = 0  # rises whenever something that this package did not see may have cha
 before_other_calls: list[Callable[[], object]] = []
 
 
-def own_calls(function: Callable[..., Any], calls: Sequence[tuple[int, Any]]) -> list[Any]:
-    """Make calls that send no queue first, and leave `epoch` as it is."""
-    if not calls:
-        return []
+@contextlib.contextmanager
+def _own_calls() -> Iterator[None]:
+    """Calls in the block send no queue first, and leave `epoch` as it is."""
     outer, _thread.is_own_call = _thread.is_own_call, True
     try:
         with torch.no_grad():
-            return call_each(function, calls)
+            yield
     finally:
         _thread.is_own_call = outer
+
+
+def own_calls(function: Callable[..., Any], calls: Sequence[tuple[int, Any]]) -> list[Any]:
+    if not calls:
+        return []
+    with _own_calls():
+        return call_each(function, calls)
 
 
 def _before_call() -> None:

@@ -34,6 +34,8 @@ from mpirpc.errors import MpirpcError
 _LIST_OPERATORS = ("_foreach_", "_fused_", "_amp_foreach_")
 _MOST_REMEMBERED = 8192
 _aten = torch.ops.aten
+# Local indices do not bring these results here. A KV cache is reordered by them, at every token.
+_SELECTIONS = (_aten.index_select.default, _aten.index.Tensor)
 
 _forms: dict[Hashable, Form | list[Form]] = {}  # of the results, by the operator and its arguments
 
@@ -115,6 +117,7 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     others = [each for each in remote if each.handle.owner != home]
     values = dict(zip(map(id, others), fetch(others), strict=True)) if others else {}
     is_mixed = bool(others) or any(it.dim() for it in tensors if not isinstance(it, StandIn))
+    is_mixed &= not (op in _SELECTIONS and tensors[0] is remote[0])
     return _run_on_owner(operator, args, kwargs, values, written, is_mixed and not targets)
 
 

@@ -25,8 +25,7 @@ from mpirpc._stand_ins.operations import StandIn
 
 _COUPLE_ROWS = (torch.optim.Adafactor, torch.optim.Muon)
 
-# For each optimizer that has stand-ins: whether its last step wrote before its end.
-_sends_early: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+_with_stand_ins: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 # For each local parameter that `RemoteModule.from_module` has sent: the `_parameter_id` of each
 # copy, with the id of the module that it was sent in.
 _copies = WeakIdKeyDictionary()
@@ -56,8 +55,8 @@ def watch() -> None:
             except ValueError:
                 self.param_groups.pop()
                 raise
-            if self not in _sends_early:
-                _sends_early[self] = True
+            if self not in _with_stand_ins:
+                _with_stand_ins.add(self)
                 self.register_load_state_dict_post_hook(_move_state_to_owners)
             if not hasattr(type(self).step, "is_batched"):
                 type(self).step = _as_one_turn(type(self).step)  # type: ignore[method-assign]
@@ -106,7 +105,7 @@ def _batched(method: Callable[..., Any]) -> Any:
 def _as_one_turn(step: Callable[..., Any]) -> Any:
     @functools.wraps(step)
     def batched(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if self not in _sends_early or batches.is_batched():
+        if self not in _with_stand_ins or batches.is_batched():
             return step(self, *args, **kwargs)
         local, remote = [], defaultdict(list)
         for each in parameters_of(self):
@@ -117,14 +116,18 @@ def _as_one_turn(step: Callable[..., Any]) -> Any:
         gradients.forget()
         with contextlib.ExitStack() as stack:
             stack.callback(gradients.forget)
-            # One message to one owner is a whole step by itself. Any other must keep readers out.
-            if len(remote) + bool(local) > 1 or _sends_early[self]:
-                rrefs = [rref for own in remote.values() for rref in own]
+            rrefs = [rref for own in remote.values() for rref in own]
+
+            @functools.cache
+            def keep_readers_out() -> None:
                 stack.enter_context(pauses.at_one_step(local, rrefs, is_load=True))
-            scope = stack.enter_context(batches.batched(remote))
-            result = step(self, *args, **kwargs)
-            _sends_early[self] = scope.has_sent_early
-            return result
+
+            # One message to one owner is a whole step by itself, and needs no pause.
+            if len(remote) + bool(local) > 1:
+                keep_readers_out()
+            with batches.batched(remote) as scope:
+                scope.before_turns = keep_readers_out
+                return step(self, *args, **kwargs)
 
     batched.is_batched = True  # type: ignore[attr-defined]
     return batched

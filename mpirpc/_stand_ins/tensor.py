@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from mpirpc._stand_ins.batches import Handle
 from mpirpc._stand_ins.operations import StandIn
 from mpirpc._stand_ins.owner import Form, form_of
 from mpirpc._state.remote import Chunk, chunk_of
+from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import is_alive, is_encoding, running, stand_ins
 
 _lock = threading.RLock()  # guards `stand_ins`
@@ -41,10 +42,11 @@ def describe(tensor: torch.Tensor, rref: RRef[Any] | None = None) -> Member:
     )
 
 
-def stand_in_for(member: Member, is_current: bool = True) -> RemoteTensor:
+def stand_in_for(member: Member, is_current: bool = True, becoming: Any = None) -> RemoteTensor:
     """Return this rank's one stand-in for a parameter or a buffer.
 
-    If there is one already, it takes over the description only if that `is_current`.
+    If there is one already, it takes over the description only if that `is_current`. If there is
+    none, the local tensor `becoming` is turned into it.
     """
     key = member.rref.owner().id, member.identity
     with _lock, torch.inference_mode(False):
@@ -53,6 +55,9 @@ def stand_in_for(member: Member, is_current: bool = True) -> RemoteTensor:
             batches.watch_calls()
             optimizers.watch()
             known = RemoteTensor._of(Handle(key[0], member.rref, member.rref), member.form)
+            if becoming is not None:
+                torch.utils.swap_tensors(becoming, known)
+                known = becoming
             known._parameter_id, known._table_chunk = key, member.chunk
             if member.is_parameter:
                 _torch_private.mark_as_parameter(known)
@@ -176,6 +181,19 @@ class RemoteTensor(StandIn):
         """
         # A call whose used results do not depend on this parameter gives it None.
         return super().register_hook(lambda it: None if it is None else hook(it))
+
+    def data_ptr(self) -> NoReturn:
+        """Refuse, since code that reads raw memory would find none.
+
+        Raises:
+            MpirpcError: Always.
+        """
+        raise MpirpcError(
+            "a RemoteTensor has no memory on this rank. For its value, use copy.deepcopy, or the "
+            "module's state_dict()."
+        )
+
+    untyped_storage = data_ptr
 
     def tolist(self) -> Any:
         """Return the values as nested lists."""

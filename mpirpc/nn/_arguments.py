@@ -10,11 +10,13 @@ from __future__ import annotations
 
 import enum
 import types
-from collections.abc import Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from mpirpc._memory.reach import ATOMS
 from mpirpc._state import remote
@@ -97,13 +99,31 @@ def _is_same(old: Any, new: Any) -> bool:
     return [*map(id, old)] == [*map(id, new)]
 
 
-def _substituted(value: Any, replace: Any) -> Any:
+def mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Apply a function to the tensors in tuples, lists and dicts, and rebuild those that change."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (dict, OrderedDict):
+        items = mapped(function, old := list(value.values()))
+        return value if items is old else type(value)(zip(value, items, strict=True))
+    if isinstance(value, PackedSequence):  # its batch sizes stay on the CPU
+        data, sizes, *indices = value
+        return PackedSequence(function(data), sizes, *mapped(function, indices))
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items = [mapped(function, item) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(value, "_make", type(value))(items)
+    return value
+
+
+def substituted(value: Any, replace: Any) -> Any:
     """Apply `replace` to the items of plain containers, at any depth, where it gives a new one."""
-    if (new := replace(value)) is not value or type(value) not in (tuple, list, dict):
+    new, is_named = replace(value), isinstance(value, tuple) and hasattr(value, "_make")
+    if new is not value or not (is_named or type(value) in (tuple, list, dict)):
         return new
     if type(value) is dict:
-        return {key: _substituted(item, replace) for key, item in value.items()}
-    return type(value)(_substituted(item, replace) for item in value)
+        return {key: substituted(item, replace) for key, item in value.items()}
+    return getattr(value, "_make", type(value))(substituted(item, replace) for item in value)
 
 
 class Watch:
@@ -136,8 +156,8 @@ class Watch:
         contents = {}
         for at, (value, _, table) in changed.items():
             copy = dict(table) if isinstance(table, dict) else table and list(table)
-            contents[at] = value if table is None else _substituted(copy or [], refer)
-        return Changed(_substituted(result, refer), len(self._parts), contents)
+            contents[at] = value if table is None else substituted(copy or [], refer)
+        return Changed(substituted(result, refer), len(self._parts), contents)
 
 
 def apply(changed: Changed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -163,6 +183,6 @@ def apply(changed: Changed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         else:
             table.clear()
             (table.update if isinstance(table, dict) else table.extend)(
-                _substituted(content, resolve)
+                substituted(content, resolve)
             )
-    return _substituted(changed.result, resolve)
+    return substituted(changed.result, resolve)

@@ -5,8 +5,8 @@ layer has a *shadow*: an object of the layer's own class, made without its const
 layer's simple attributes, its children's shadows, and stand-ins.
 
 A `Mirror` asks the owner for changes whenever this rank has made a call since it last asked.
-Nothing tells it when the program sets an attribute on a shadow. So it compares each shadow with a
-copy, before each use of the module, and then sends the change or raises.
+Nothing tells it when the program gives a shadow another attribute, child or hook. So before each
+use of the module, it compares each shadow with what that held, and sends the change or raises.
 """
 
 from __future__ import annotations
@@ -14,8 +14,12 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
+import itertools
+import operator
 import threading
-from collections.abc import Callable, Hashable
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -26,26 +30,35 @@ from mpirpc._stand_ins import batches
 from mpirpc._stand_ins.tensor import Member, describe, stand_in_for
 from mpirpc._state import remote
 from mpirpc.errors import MpirpcError
-from mpirpc.nn._torch_private import CHILDREN, HOOKS, TENSOR_TABLES
+from mpirpc.nn._new_layers import Parcel, install
+from mpirpc.nn._torch_private import CHILDREN, FORWARD_HOOKS, HOOKS, TENSOR_TABLES
 from mpirpc.rpc.internal import is_alive, is_copy
 
 _SIMPLE = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
 _STANDARD = vars(Module()).keys() - {"training"}
 _TABLES = (*TENSOR_TABLES, CHILDREN)
-_LONGEST = 64  # items in a list that counts as simple
+_REFUSED_HOOKS = [name for name in HOOKS if name != FORWARD_HOOKS]
+_LONGEST = 64  # items in a container that counts as simple
 
 
 class _Layer(NamedTuple):
     identity: int
+    rref: RRef[Module]
     classes: list[Any]  # its class and their bases, each by name or, if it came by value, itself
     attributes: dict[str, Any]
     tensors: list[dict[str, Member | None]]  # its parameters, and its buffers
     children: dict[str, Any]  # each is a `_Layer`, a remote module, or None
 
 
-def _is_simple(value: object) -> bool:
-    if type(value) is tuple or type(value) is list:
-        return len(value) <= _LONGEST and _SIMPLE.issuperset(map(type, value))
+def _views_of(container: Any) -> list[Iterable[Any]]:
+    """Return iterables that show what the container holds whenever they are read."""
+    return [container, container.values()] if isinstance(container, dict) else [container]
+
+
+def _is_simple(value: Any) -> bool:
+    if type(value) in (tuple, list, set, dict):
+        items = itertools.chain(*_views_of(value))
+        return len(value) <= _LONGEST and _SIMPLE.issuperset(map(type, items))
     return type(value) in _SIMPLE
 
 
@@ -77,6 +90,7 @@ def _described(module: Any, seen: dict[int, _Layer]) -> Any:
         classes = type(module).__mro__
         seen[id(module)] = _Layer(
             identity=id(module),
+            rref=RRef(module),
             classes=[it if is_copy(it) else (it.__module__, it.__qualname__) for it in classes],
             attributes=_attributes_of(module),
             tensors=[
@@ -98,9 +112,9 @@ def look_at(rref: RRef[Module], known: int | None) -> tuple[int, Any] | None:
     return None if digest == known else (digest, _described(rref.local_value(), {}))
 
 
-def set_attributes(rref: RRef[Module], changes: list[tuple[str, str, Any]]) -> None:
-    for path, name, value in changes:
-        setattr(rref.local_value().get_submodule(path), name, value)
+def set_attributes(changes: list[tuple[RRef[Module], str, Any]]) -> None:
+    for rref, name, value in changes:
+        setattr(rref.local_value(), name, value)
 
 
 @functools.cache
@@ -121,68 +135,114 @@ def _class_of(layer: _Layer) -> type[Module]:
 _SPECIAL = ("torch.jit", "torch._dynamo", "torch.fx", "torch.distributed")
 
 
-class _Shadow:
-    """One layer's shadow, and a copy of what that held when it last agreed with the owner."""
+class _Forward(NamedTuple):
+    """A shadow's `forward`. It holds the mirror weakly, so that no cycle keeps the module alive."""
 
-    def __init__(self, cls: type[Module], path: str) -> None:
-        self.module, self.path = object.__new__(cls), path
-        vars(self.module).update(vars(Module()))
+    call: Callable[..., Any]
+    mirror: weakref.ref[Mirror]
+    rref: RRef[Module]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.mirror(), self.rref, args, kwargs)
+
+
+def _rref_behind(layer: Module) -> RRef[Module] | None:
+    forward = vars(layer).get("forward")
+    return forward.rref if type(forward) is _Forward else None
+
+
+class _Shadow:
+    """One layer's shadow, and what that held when it last agreed with the owner."""
+
+    rref: RRef[Module]
+    path: str
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        vars(module).update(vars(Module()))
         self.shown: set[str] = set()  # the names of the simple attributes
 
     def remember(self) -> None:
         own = vars(self.module)
         self._attributes = {name: own[name] for name in own.keys() - _STANDARD}
-        self._values = [copy.copy(own[name]) for name in self.shown if type(own[name]) is list]
-        self._structure = self._ids()
-        self._kept = [dict(own[table]) for table in _TABLES]  # so that no id is used again
+        kinds = (list, set, dict)
+        self._copies = {k: copy.copy(own[k]) for k in self.shown if type(own[k]) in kinds}
+        self._fixed, self.children = self._fixed_parts(), dict(own[CHILDREN])
+        names = (*_TABLES, *(HOOKS if self.path else ()), *self._copies)
+        self._views = [view for it in (own, *map(own.get, names)) for view in _views_of(it)]
+        self._held = [*itertools.chain(*self._views)]
 
-    def _ids(self) -> list[object]:
+    def has_changed(self) -> bool:
+        now = [*itertools.chain(*self._views)]
+        return len(now) != len(self._held) or not all(map(operator.is_, now, self._held))
+
+    def _fixed_parts(self) -> list[object]:
+        """Return what must not change here. The root has the RemoteModule's own hooks."""
         own = vars(self.module)
-        hooks = [sum(len(own[name]) for name in HOOKS)] if self.path else []
-        return [*(id(it) for table in _TABLES for it in own[table].values()), *hooks]
+        hooks = _REFUSED_HOOKS if self.path else []
+        return [
+            own["forward"],
+            *(it for name in (*TENSOR_TABLES, *hooks) for it in own[name].values()),
+        ]
 
-    def changes(self) -> list[tuple[str, str, Any]]:
-        """Return the attributes that the program has set. Raise for any other change."""
+    def new_attributes(self) -> list[tuple[RRef[Module], str, Any]]:
+        """Return the attributes that the program has set. Raise for changes that cannot go."""
         own, old = vars(self.module), self._attributes
-        if self._ids() != self._structure or not old.keys() <= own.keys():
+        is_whole = old.keys() <= own.keys()
+        if not is_whole or [*map(id, self._fixed_parts())] != [*map(id, self._fixed)]:
             raise MpirpcError(
                 f"the layer {self.path or type(self.module).__name__!r} of a RemoteModule has been "
-                "given another weight, child or hook here, which would have no effect. Make that "
-                "change before the module is sent, or on its owner, through get_module_rref()."
+                "given another weight, forward, pre-hook or backward hook here, or has lost an "
+                "attribute. That cannot reach the owner. Make the change before the module is "
+                "sent, or on its owner, through get_module_rref()."
             )
-        lists = [name for name in self.shown if type(old[name]) is list]
-        changed = {name for name, was in zip(lists, self._values, strict=True) if old[name] != was}
+        changed = {name for name, was in self._copies.items() if old[name] != was}
         changed.update(k for k in own.keys() - _STANDARD if own[k] is not old.get(k, _Shadow))
-        return [(self.path, name, own[name]) for name in changed]
+        return [(self.rref, name, own[name]) for name in changed]
 
 
 class Mirror:
-    """The shadows of one remote module. `forward(path, *args, **kwargs)` calls a layer."""
+    """The shadows of one remote module. `call(mirror, rref, args, kwargs)` calls a layer."""
 
-    def __init__(self, rref: RRef[Module], forward: Callable[..., Any], hooks: dict[str, Any]):
-        self._rref, self._forward, self._hooks = rref, forward, hooks
+    def __init__(
+        self, rref: RRef[Module], device: str, call: Callable[..., Any], hooks: dict[str, Any]
+    ) -> None:
+        self._rref, self._device, self._call, self._hooks = rref, device, call, hooks
         self._lock = threading.RLock()
-        self._shadows: dict[int, _Shadow] = {}
+        self._shadows: dict[int, _Shadow] = {}  # by the `id` of the layer on the owner
         self._digest: int | None = None
         self._epoch = -1
         self.root: Module | None = None  # None until the first `current`
         self.is_shown = False  # whether the program has had a shadow, which it may then change
+        self.hooked: list[tuple[RRef[Module], Module]] = []  # the layers with forward hooks
 
     def current(self) -> Module:
         """Return the shadow of the whole module, as the owner now has it."""
         with self._lock:
-            if is_alive(self._rref) and self._epoch != batches.epoch:
-                batches.watch_calls()
+            if is_alive(self._rref):
                 self.send_changes()
-                batches.send_waiting(rank := self._rref.owner().id)
-                epoch = batches.epoch
-                [reply] = batches.own_calls(look_at, [(rank, (self._rref, self._digest))])
-                if reply is not None:
-                    old, self._shadows = self._shadows, {}
-                    self.root = self._show(reply[1], "", old)
-                    self._digest = reply[0]
-                self._epoch = epoch
+                if self._epoch != batches.epoch:
+                    self._look()
             return Module() if self.root is None else self.root
+
+    def take_over(self, layers: Iterable[Module], identities: Iterable[int]) -> None:
+        """Make these objects the shadows of their copies on the owner. They keep all attributes."""
+        with self._lock:
+            self._shadows.update(zip(identities, map(_Shadow, layers), strict=True))
+            self._digest, self.is_shown = None, True
+            self._look()
+
+    def _look(self) -> None:
+        batches.watch_calls()
+        batches.send_waiting(rank := self._rref.owner().id)
+        epoch = batches.epoch
+        [reply] = batches.own_calls(look_at, [(rank, (self._rref, self._digest))])
+        if reply is not None:
+            old, self._shadows = self._shadows, {}
+            self.root = self._show(reply[1], "", old)
+            self._digest = reply[0]
+            self._find_hooks()
+        self._epoch = epoch
 
     def _show(self, layer: Any, path: str, old: dict[int, _Shadow]) -> Any:
         if type(layer) is not _Layer:
@@ -190,13 +250,16 @@ class Mirror:
         if layer.identity in self._shadows:
             return self._shadows[layer.identity].module
         cls, shadow = _class_of(layer), old.get(layer.identity)
-        if shadow is None or type(shadow.module) is not cls:
-            shadow = _Shadow(cls, path)
-        self._shadows[layer.identity], shadow.path, own = shadow, path, vars(shadow.module)
+        if shadow is None or type(shadow.module).__qualname__ != cls.__qualname__:
+            shadow = _Shadow(object.__new__(cls))
+        self._shadows[layer.identity], own = shadow, vars(shadow.module)
+        shadow.rref, shadow.path = layer.rref if path else self._rref, path
         for name in shadow.shown:
             own.pop(name, None)
-        own.update(layer.attributes if path else layer.attributes | self._hooks)
-        own["forward"], shadow.shown = functools.partial(self._forward, path), {*layer.attributes}
+        own.update(layer.attributes)
+        own.update({name: OrderedDict() for name in _REFUSED_HOOKS} if path else self._hooks)
+        own["forward"] = _Forward(self._call, weakref.ref(self), shadow.rref)
+        shadow.shown = {*layer.attributes}
         for table, members in zip(TENSOR_TABLES, layer.tensors, strict=True):
             own[table] = {
                 k: stand_in_for(it) if type(it) is Member else it for k, it in members.items()
@@ -206,13 +269,38 @@ class Mirror:
         shadow.remember()
         return shadow.module
 
+    def _find_hooks(self) -> None:
+        inner = (it for it in self._shadows.values() if it.path)
+        self.hooked = [(it.rref, it.module) for it in inner if vars(it.module)[FORWARD_HOOKS]]
+
     def send_changes(self) -> None:
+        """If the changes cannot be sent, undo them and raise."""
         if not self.is_shown:
             return
         with self._lock:
-            changes = [change for each in self._shadows.values() for change in each.changes()]
-            if changes:
-                call = self._rref.owner().id, (self._rref, changes)
-                batches.own_calls(set_attributes, [call])
-                for shadow in self._shadows.values():
-                    shadow.remember()
+            if changed := [*filter(_Shadow.has_changed, self._shadows.values())]:
+                try:
+                    self._send(changed)
+                except Exception:
+                    self.take_over((), ())
+                    raise
+
+    def _send(self, changed: list[_Shadow]) -> None:
+        rank = self._rref.owner().id
+        attributes = [change for each in changed for change in each.new_attributes()]
+        parcel = Parcel(rank, _rref_behind)
+        children = [
+            (each.rref, parcel.pack(now))
+            for each in changed
+            if [*(now := vars(each.module)[CHILDREN]).items()] != [*each.children.items()]
+        ]
+        batches.own_calls(set_attributes, [(rank, (attributes,))] if attributes else [])
+        if children:
+            call = rank, (children, *parcel.contents(), self._device)
+            [(identities, members)] = batches.own_calls(install, [call])
+            parcel.delivered(members)
+            self.take_over(parcel.layers, identities)
+        else:
+            for shadow in changed:
+                shadow.remember()
+            self._find_hooks()

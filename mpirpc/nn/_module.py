@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,8 +14,8 @@ from mpirpc._public import exported_by
 from mpirpc._stand_ins import optimizers
 from mpirpc._state.modules import modules_in, tensors_in
 from mpirpc.autograd.internal import current_context
-from mpirpc.nn import _arguments, _served
-from mpirpc.nn._arguments import Changed
+from mpirpc.nn import _random, _served
+from mpirpc.nn._calling import Route
 from mpirpc.nn._mirror import Mirror
 from mpirpc.nn._proxy import LoadResult, RemoteChild, State, parse_place
 from mpirpc.nn._torch_private import CHILDREN, hook_tables
@@ -43,6 +41,8 @@ class RemoteModule(RemoteChild):
         Exception: What `module_cls` raised, or any error of `rpc_sync`.
     """
 
+    _route_class = Route
+
     def __init__(
         self,
         remote_device: str,
@@ -67,8 +67,8 @@ class RemoteModule(RemoteChild):
     def _attach(self, on: str | int, device: str, rref: RRef[torch.nn.Module]) -> None:
         torch.nn.Module.__init__(self)
         self.on, self.device, self.module_rref = on, device, rref
-        call = functools.partial(_forward_layer, on, device, rref)
-        self._mirror = Mirror(rref, call, hook_tables(self))
+        self._route = self._route_class(on, device)
+        self._mirror = Mirror(rref, device, self._route, hook_tables(self))
         self._own_attributes = {*vars(self), "_own_attributes"}
 
     @classmethod
@@ -131,8 +131,12 @@ class RemoteModule(RemoteChild):
         Raises:
             Exception: What the module raised, or any error of `rpc_sync`.
         """
-        result = mpirpc.rpc_sync(self.on, _served.forward, self._call(args, kwargs, True))
-        return _arguments.apply(result, args, kwargs) if type(result) is Changed else result
+        if not self._has_stand_ins:
+            call = self.module_rref, self.device, None, args, kwargs, None
+            return mpirpc.rpc_sync(self.on, _served.forward, call)
+        if self._mirror.root is None and torch.is_grad_enabled() and current_context() is None:
+            self._make_stand_ins()
+        return self._route(self._mirror, self.module_rref, args, kwargs)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
         """Start `forward`, and do not wait for it.
@@ -146,22 +150,20 @@ class RemoteModule(RemoteChild):
 
         Raises:
             SerializationError: An argument cannot be sent.
+            ValueError: A layer inside the module has been given a hook here.
         """
-        return mpirpc.rpc_async(self.on, _served.forward, self._call(args, kwargs, False))
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], waits: bool) -> tuple[Any, ...]:
-        if not self._has_stand_ins:
-            return self.module_rref, "", self.device, None, args, kwargs, None
-        mirror, modes = self._mirror, _served.current_modes(self.device)
-        if mirror.is_shown:
-            mirror.send_changes()
-        elif mirror.root is None and torch.is_grad_enabled() and current_context() is None:
-            # The call's node needs edges to the stand-ins, even if the program lists them only
-            # later.
-            self._make_stand_ins()
-        return self.module_rref, "", self.device, modes, args, kwargs, waits
+        call: Any = self.module_rref, self.device, None, args, kwargs, None
+        if self._has_stand_ins:
+            if self._mirror.root is None and torch.is_grad_enabled() and current_context() is None:
+                self._make_stand_ins()
+            self._mirror.send_changes()
+            if self._mirror.hooked:
+                raise ValueError("forward_async cannot run the hooks of layers inside the module")
+            call = *call[:2], _served.current_modes(self.device), args, kwargs, False
+        return mpirpc.rpc_async(self.on, _served.forward, call)
 
     def _make_stand_ins(self) -> None:
+        """A call's node needs edges to these, even if the program lists them only later."""
         for layer in modules_in(self._mirror.current()):
             if isinstance(layer, RemoteModule):
                 layer._make_stand_ins()
@@ -284,32 +286,12 @@ class RemoteModule(RemoteChild):
         return _attached, (type(self), self.on, self.device, self.module_rref, self.training)
 
 
-_lending = threading.Lock()  # held while an owner has this rank's random state
-
-
 def _build(on: str | int, arguments: tuple[Any, ...], is_seeded: bool) -> RRef[torch.nn.Module]:
-    """The owner draws from this rank's generator, which then goes on from where it stopped."""
-    if is_seeded and _lending.acquire(blocking=False):
-        try:
-            rref, state = mpirpc.rpc_sync(on, _served.build, (*arguments, torch.get_rng_state()))
-            torch.set_rng_state(state)
-            return rref
-        finally:
-            _lending.release()
-    state = None
-    if is_seeded:  # another thread is building too, and must not get the same weights
-        state = (
-            torch.Generator().manual_seed(int(torch.randint(1 << 62, (), device="cpu"))).get_state()
-        )
-    return mpirpc.rpc_sync(on, _served.build, (*arguments, state))[0]
-
-
-def _forward_layer(
-    on: str | int, device: str, rref: RRef[Any], path: str, /, *args: Any, **kwargs: Any
-) -> Any:
-    call = rref, path, device, _served.current_modes(device), args, kwargs, True
-    result = mpirpc.rpc_sync(on, _served.forward, call)
-    return _arguments.apply(result, args, kwargs) if type(result) is Changed else result
+    if not is_seeded:
+        return mpirpc.rpc_sync(on, _served.build, (*arguments, None))[0]
+    with _random.lent() as loan:
+        rref, loan.state = mpirpc.rpc_sync(on, _served.build, (*arguments, loan.state))
+    return rref
 
 
 def _attached(

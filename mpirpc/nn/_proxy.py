@@ -73,17 +73,22 @@ _BLIND_OF_OURS = (
 _DTYPES = (torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble)
 
 
+def _reader() -> str:
+    """Return the name of the nearest module on the stack that is neither ours nor `nn.Module`'s."""
+    frame: Any = sys._getframe(1)
+    passing_on = (torch.nn.Module.__module__, str(__package__))
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(passing_on):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__"))
+
+
 def _is_for_the_program() -> bool:
     """Whether the code that is listing a model's layers or parameters should see the remote ones.
 
     DDP over a parent must go on leaving them alone, and asks through the same methods as the
     program.
     """
-    frame: Any = sys._getframe(1)
-    passing_on = (torch.nn.Module.__module__, str(__package__))
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(passing_on):
-        frame = frame.f_back
-    name = str(frame.f_globals.get("__name__"))
+    name = _reader()
     if name.startswith("mpirpc."):
         return not name.removeprefix("mpirpc.").startswith(_BLIND_OF_OURS)
     return not name.startswith(_BLIND) or name.startswith("torch.distributed.optim")
@@ -173,10 +178,10 @@ class RemoteChild(torch.nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_new = "_own_attributes" in vars(self) and name not in vars(self)
-        if not (is_new and self._shows_stand_ins() and hasattr(shadow := self._shadow(), name)):
+        if not (is_new and self._shows_stand_ins() and self._is_remote_attribute(name)):
             super().__setattr__(name, value)
-        elif isinstance(old := getattr(shadow, name), torch.Tensor | torch.nn.Module) or isinstance(
-            value, torch.Tensor | torch.nn.Module
+        elif isinstance(old := getattr(self._shadow(), name, None), torch.Tensor) or isinstance(
+            value, torch.Tensor
         ):
             if value is not old:  # as it is after `module.weight += 1`
                 raise ValueError(
@@ -186,6 +191,9 @@ class RemoteChild(torch.nn.Module):
                 )
         else:
             self._set_remote_attribute(name, value)
+
+    def _is_remote_attribute(self, name: str) -> bool:
+        return hasattr(self._shadow(), name)
 
     def _set_remote_attribute(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -261,7 +269,8 @@ def _wrap_module_methods() -> None:
             return state_dict(self, *args, **kwargs)
         with states_fetched(self) as changing:
             state = state_dict(self, *args, **kwargs)
-            if _fetched.get():  # so the model has remote parts
+            # A load reads into the entries of a state dict of its own, which must go on sharing.
+            if _fetched.get() and not _reader().startswith("mpirpc._state"):
                 state_dicts.note_module(self, state)
                 snapshots.watch(state.values(), [*modules.tensors_in(self)])
                 snapshots.before_writing(changing)  # other trainers need not wait for a reader

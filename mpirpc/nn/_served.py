@@ -7,14 +7,12 @@ it holds of the module's own memory is copied first.
 from __future__ import annotations
 
 import contextlib
-import threading
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-import xxhash
-from torch.nn.utils.rnn import PackedSequence
 
 from mpirpc import RRef
 from mpirpc._parameters import pauses
@@ -22,10 +20,11 @@ from mpirpc._parameters.updates import ModuleLock, updating
 from mpirpc._parameters.versions import update_lock
 from mpirpc._state.modules import tensors_in
 from mpirpc._state.remote import is_stand_in
-from mpirpc.nn._arguments import Watch
+from mpirpc.nn._arguments import Watch, mapped
+from mpirpc.nn._hooks import Hooked, observe
 from mpirpc.nn._proxy import LoadResult, State, loads_put_off, states_fetched
+from mpirpc.nn._random import drawing_from
 from mpirpc.nn._torch_private import base_of, convert
-from mpirpc.rpc.internal import nesting_depth
 
 # Grad mode, inference mode, and each kind of device under autocast with its dtype.
 Modes = tuple[bool, bool, list[tuple[str, torch.dtype]]]
@@ -55,9 +54,6 @@ def _enter(modes: Modes, stack: contextlib.ExitStack) -> None:
         stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
 
 
-_building = threading.Lock()  # held while the default generator has a caller's state
-
-
 def build(
     module_cls: Callable[..., object],
     args: Sequence[object],
@@ -66,31 +62,14 @@ def build(
     random_state: torch.Tensor | None,
 ) -> tuple[RRef[torch.nn.Module], torch.Tensor | None]:
     """Build a module with the caller's random state, if given. Also return the new state."""
-    with contextlib.ExitStack() as stack:
-        if random_state is not None:
-            _borrow_generators(random_state, torch.device(device), stack)
+    with drawing_from(random_state, device) as after:
         module = module_cls(*args, **kwargs)
-        random_state = random_state if random_state is None else torch.get_rng_state()
     if not isinstance(module, torch.nn.Module):
         raise ValueError(
             "Expect `module_cls(*args, **kwargs)` returns an instance of <class nn.Module>, "
             f"and {module_cls!r} gave {type(module)}"
         )
-    return RRef(module.to(device)), random_state
-
-
-def _borrow_generators(
-    state: torch.Tensor, device: torch.device, stack: contextlib.ExitStack
-) -> None:
-    if nesting_depth() == 1:  # a build inside a build would wait for itself
-        stack.enter_context(_building)
-    stack.callback(torch.set_rng_state, torch.get_rng_state())
-    torch.set_rng_state(state)
-    kind = torch.get_device_module(device) if device.type not in ("cpu", "meta") else None
-    if kind is not None and hasattr(kind, "default_generators"):
-        stack.callback(kind.set_rng_state, kind.get_rng_state(device), device)
-        seed = xxhash.xxh3_64_intdigest(state.numpy().data)
-        kind.default_generators[device.index or kind.current_device()].manual_seed(seed)
+    return RRef(module.to(device)), after.state
 
 
 def adopt(module: torch.nn.Module, device: str) -> tuple[RRef[torch.nn.Module], list[int]]:
@@ -101,29 +80,33 @@ def adopt(module: torch.nn.Module, device: str) -> tuple[RRef[torch.nn.Module], 
 
 def forward(
     rref: RRef[torch.nn.Module],
-    path: str,
     device: str,
     modes: Modes | None,
     args: tuple[object, ...],
     kwargs: dict[str, object],
     can_send_back: bool | None,
+    hooked: Hooked = (),
+    around: Callable[..., object] | None = None,
 ) -> object:
-    """Call a module, or the layer at `path` in it.
+    """Call a module.
 
     `can_send_back` says whether changes to the arguments can reach the caller. With None they are
-    not looked for.
+    not looked for. If `around` is given, it is called with the module and the arguments instead.
     """
-    module = rref.local_value().get_submodule(path) if path else rref.local_value()
+    module = rref.local_value()
+    run: Any = functools.partial(observe, hooked, module) if hooked else module
+    if around is not None:
+        run = functools.partial(around, run)
     if kwargs or device != "cpu" or not all(map(_is_on_cpu, args)):  # saves a walk over them
         args, kwargs = _moved((args, kwargs), device)
     watch = None if can_send_back is None else Watch(args, kwargs)
     with ModuleLock(module):
         if modes is None:
-            result = _apart_from(module, module(*args, **kwargs))
+            result = _apart_from(module, run(*args, **kwargs))
         else:
             with contextlib.ExitStack() as stack:
                 _enter(modes, stack)
-                result = _apart_from(module, module(*args, **kwargs))
+                result = _apart_from(module, run(*args, **kwargs))
     if watch is None:
         return result
     return watch.reply(result, type(module).__name__, bool(can_send_back))
@@ -169,29 +152,12 @@ def load(
     return result
 
 
-def _mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """Apply a function to the tensors in tuples, lists and dicts, and rebuild those that change."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (dict, OrderedDict):
-        items = _mapped(function, old := list(value.values()))
-        return value if items is old else type(value)(zip(value, items, strict=True))
-    if isinstance(value, PackedSequence):  # its batch sizes stay on the CPU
-        data, sizes, *indices = value
-        return PackedSequence(function(data), sizes, *_mapped(function, indices))
-    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        items = [_mapped(function, item) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return getattr(value, "_make", type(value))(items)
-    return value
-
-
 def _is_on_cpu(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu
 
 
 def _moved(value: Any, device: str) -> Any:
-    return _mapped(lambda t: t if t.is_cpu and device == "cpu" else t.to(device), value)
+    return mapped(lambda t: t if t.is_cpu and device == "cpu" else t.to(device), value)
 
 
 def _apart_from(module: torch.nn.Module, value: Any) -> Any:
@@ -222,7 +188,7 @@ def _apart_from(module: torch.nn.Module, value: Any) -> Any:
             copies[view] = tensor.clone()
         return copies[view]
 
-    return _mapped(apart, value)
+    return mapped(apart, value)
 
 
 def _memory_of(tensor: torch.Tensor) -> int:

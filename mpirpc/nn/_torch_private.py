@@ -17,6 +17,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 TENSOR_TABLES = ("_parameters", "_buffers")
 CHILDREN = "_modules"
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+FORWARD_HOOKS = HOOKS[0]
 
 
 def hook_tables(module: torch.nn.Module) -> dict[str, object]:
@@ -27,3 +28,13 @@ def hook_tables(module: torch.nn.Module) -> dict[str, object]:
 
 def convert(module: torch.nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
     module._apply(function)
+
+
+def forward_hooks(module: torch.nn.Module) -> list[tuple[Callable[..., object], bool]]:
+    """Return each forward hook, and whether it takes the call's keyword arguments."""
+    with_kwargs = module._forward_hooks_with_kwargs
+    return [(hook, key in with_kwargs) for key, hook in module._forward_hooks.items()]
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad

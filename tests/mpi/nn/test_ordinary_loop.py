@@ -6,6 +6,7 @@ import io
 import threading
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn, optim
@@ -17,7 +18,16 @@ from mpirpc import checkpoint
 from mpirpc.nn import RemoteEmbedding, RemoteModule, RemoteTensor
 from tests.support import peers
 from tests.support.levels import in_threads
-from tests.support.models import INPUT, assert_same_state, driver, loss_of, normed, pair, rrefs
+from tests.support.models import (
+    INPUT,
+    assert_same_state,
+    driver,
+    linear,
+    loss_of,
+    normed,
+    pair,
+    rrefs,
+)
 
 pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("rpc")]
 
@@ -211,7 +221,7 @@ def test_layers_inside_remote_modules_show_their_classes_and_take_attributes():
     torch.testing.assert_close(spread[0].norm(INPUT), local[0].norm(INPUT))
     assert_same_state(spread, local)
     assert_same_gradients(spread, local)
-    spread[0].norm.register_forward_hook(print)
+    spread[0].norm.register_forward_pre_hook(print)
     with pytest.raises(mpirpc.MpirpcError, match="'norm' of a RemoteModule has been given another"):
         spread(INPUT)
 
@@ -449,3 +459,79 @@ def test_ddp_over_a_parent_leaves_remote_parameters_alone():
         train(each, optim.SGD(each.parameters(), lr=0.1))
     assert_same_state(model.module, local)
     torch.distributed.destroy_process_group()
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.extra, self.scales = base, linear(7), {"extra": 0.5}
+
+    def forward(self, x):
+        return self.base(x) + self.extra(x) * self.scales["extra"]
+
+
+@pytest.mark.parametrize("is_optimizer_first", [False, True])
+@driver
+def test_a_layer_that_is_put_inside_a_remote_module_moves_to_its_owner(is_optimizer_first):
+    models, outputs = pair(normed), []
+    for model in models:
+        layer = Adapted(base := model[0].get_submodule("0"))
+        optimizer = optim.Adam(layer.extra.parameters()) if is_optimizer_first else None
+        setattr(model[0], "0", layer)
+        train(model, optimizer or optim.Adam(model.parameters()))
+        layer.scales["extra"] = 2.0
+        outputs.append([model(INPUT), layer(INPUT), base(INPUT), layer.extra.weight + 0])
+        assert layer.base is base is model[0].get_submodule("0.base")
+    torch.testing.assert_close(*outputs)
+    assert type(layer.extra.weight) is RemoteTensor
+    assert_same_state(*models)
+    for model in models:
+        setattr(model[0], "0", model[0].get_submodule("0.base"))
+    assert_same_state(*models)
+
+
+@driver
+def test_a_layer_that_cannot_move_changes_nothing():
+    local, spread = pair(normed)
+    old, layer = spread[0].get_submodule("0"), linear(1)
+    graph = layer(INPUT.clone().requires_grad_())
+    for new, cause in [(layer, "while a graph"), (spread[3].get_submodule("0"), "another worker")]:
+        with pytest.raises(mpirpc.MpirpcError, match=cause):
+            setattr(spread[0], "0", new)
+        assert spread[0].get_submodule("0") is old
+    graph.sum().backward()
+    torch.testing.assert_close(spread(INPUT), local(INPUT))
+
+
+def with_relu(seed):
+    return nn.Sequential(linear(seed), nn.ReLU(inplace=True))
+
+
+@driver
+def test_hooks_inside_a_remote_module_see_activations_that_have_gradients():
+    models, seen = pair(with_relu), []
+    for model in models:
+        seen.append(own := [])
+        layer = model[0].get_submodule("0")
+        handle = layer.register_forward_hook(lambda _, x, y, own=own: own.append(x[0] + y))
+        (loss_of(model) + own[0].square().sum()).backward()
+        layer(INPUT)
+        handle.remove()
+        model(INPUT)
+    torch.testing.assert_close(*seen)
+    assert_same_gradients(*models)
+    for hook in (lambda *a: a[2] + 1, lambda *a: a[2].add_(1), lambda *a: a[2].retain_grad()):
+        with (
+            layer.register_forward_hook(hook),
+            pytest.raises(mpirpc.MpirpcError, match="only read"),
+        ):
+            model(INPUT)
+
+
+@driver
+def test_safetensors_saves_a_stand_ins_value_or_raises(tmp_path):
+    local, spread = pair()
+    with pytest.raises(mpirpc.MpirpcError, match="has no memory on this rank"):
+        safetensors.torch.save_file(dict(spread.named_parameters()), tmp_path / "file")
+    safetensors.torch.save_file(spread.state_dict(), tmp_path / "file")
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "file"), local.state_dict())

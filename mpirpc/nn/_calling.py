@@ -1,0 +1,48 @@
+"""The caller's side of a forward pass of a RemoteModule, or of a layer inside one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+import mpirpc
+from mpirpc import RRef
+from mpirpc.nn import _arguments, _hooks, _served
+from mpirpc.nn._mirror import Mirror
+from mpirpc.nn._torch_private import forward_hooks
+
+
+class Route:
+    """Where the calls of one RemoteModule go. A subclass may change how their values travel."""
+
+    def __init__(self, on: str | int, device: str) -> None:
+        self.on, self.device = on, device
+
+    def __call__(
+        self, mirror: Mirror | None, rref: RRef[torch.nn.Module], args: Any, kwargs: Any
+    ) -> Any:
+        """Call the layer behind `rref`, and then the hooks of the layers inside it."""
+        if mirror is None or not mirror.is_shown:
+            return self.send(rref, args, kwargs, ())
+        mirror.send_changes()
+        # torch itself calls the hooks of the layer that the program has called.
+        if not (hooked := [pair for pair in mirror.hooked if pair[0] is not rref]):
+            return self.send(rref, args, kwargs, ())
+        wanted = [(it, any(has for _, has in forward_hooks(layer))) for it, layer in hooked]
+        return _hooks.replay(self.send(rref, args, kwargs, wanted), [it for _, it in hooked])
+
+    def send(
+        self,
+        rref: RRef[torch.nn.Module],
+        args: Any,
+        kwargs: Any,
+        hooked: _hooks.Hooked,
+        around: Any = None,
+    ) -> Any:
+        """Run `_served.forward` on the owner, and make its changes to the arguments here."""
+        call: Any = rref, self.device, _served.current_modes(self.device), args, kwargs, True
+        call += (hooked, around) if hooked or around else ()
+        result = mpirpc.rpc_sync(self.on, _served.forward, call)
+        is_changed = type(result) is _arguments.Changed
+        return _arguments.apply(result, args, kwargs) if is_changed else result
