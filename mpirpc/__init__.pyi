@@ -6,6 +6,7 @@ from mpirpc import checkpoint as checkpoint
 from mpirpc import compat as compat
 from mpirpc import errors as errors
 from mpirpc import functions as functions
+from mpirpc import huggingface as huggingface
 from mpirpc import nn as nn
 from mpirpc import optim as optim
 from mpirpc import sharding as sharding

@@ -19,6 +19,7 @@ from mpirpc._memory import uninitialized
 from mpirpc._state import _torch_private
 from mpirpc._state._torch_private import metadata_of as metadata_of
 from mpirpc._state._torch_private import modules_in as modules_in
+from mpirpc._state._torch_private import named_modules_in as named_modules_in
 from mpirpc._state._torch_private import own_buffers as own_buffers
 from mpirpc._state._torch_private import tensors_in as tensors_in
 

@@ -270,7 +270,7 @@ def _wrap_module_methods() -> None:
         with states_fetched(self) as changing:
             state = state_dict(self, *args, **kwargs)
             # A load reads into the entries of a state dict of its own, which must go on sharing.
-            if _fetched.get() and not _reader().startswith("mpirpc._state"):
+            if _fetched.get() and not _reader().startswith(str(modules.__package__)):
                 state_dicts.note_module(self, state)
                 snapshots.watch(state.values(), [*modules.tensors_in(self)])
                 snapshots.before_writing(changing)  # other trainers need not wait for a reader

@@ -1,0 +1,20 @@
+"""All that `mpirpc.huggingface` may use of nn, beside its public names."""
+
+from mpirpc.nn._arguments import mapped, substituted
+from mpirpc.nn._calling import Route
+from mpirpc.nn._hooks import Hooked
+from mpirpc.nn._proxy import State, parse_place
+from mpirpc.nn._random import drawing_from, lent
+from mpirpc.nn._torch_private import CHILDREN
+
+__all__ = [
+    "CHILDREN",
+    "Hooked",
+    "Route",
+    "State",
+    "drawing_from",
+    "lent",
+    "mapped",
+    "parse_place",
+    "substituted",
+]
