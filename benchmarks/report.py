@@ -186,6 +186,8 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "clients": clients,
     "own-compute": lambda: job(2, HERE / "own_compute.py"),
     "example": example,
+    "ordinary-loop": lambda: job(3, HERE / "ordinary_loop.py"),
+    "huggingface": lambda: job(3, HERE / "huggingface_job.py"),
     "embedding": embedding,
     "actors": actors,
     "actors-growth": actors_growth,

@@ -1,12 +1,15 @@
 """Checks that `checkpoint.load` gives the weights of `from_pretrained`, for every architecture.
 
-    mpiexec -n 2 python scripts/check_architectures.py [--hub NAME ...] [MODEL_TYPE ...]
+    mpiexec -n 2 python scripts/check_architectures.py [--split] [--hub NAME ...] [MODEL_TYPE ...]
 
 For each architecture of transformers, it shrinks the default config, saves a random model with
 `save_pretrained`, and loads that folder in two ways: into a plain model, and into one that was
 built on the meta device, sharded by FSDP2 and given memory by `to_empty`. It then exports
 the model again, and checks what `from_pretrained` makes of that. An architecture is skipped if its
 shrunken config gives no small model, or if transformers cannot load its own folder.
+
+With --split it checks `mpirpc.huggingface.from_pretrained` instead: the weights, and for a model
+that takes tokens, its logits, gradients and generated tokens, and then `save_pretrained`.
 """
 
 import argparse
@@ -27,7 +30,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.models.auto import modeling_auto
 
-import mpirpc.distributed  # noqa: F401
+import mpirpc.distributed
+import mpirpc.huggingface
 from mpirpc import checkpoint, cli
 
 WORLD = MPI.COMM_WORLD
@@ -120,7 +124,50 @@ def check(cls, folder, expected, mesh):
     return "both"
 
 
-def outcome_of(cls, folder, mesh, is_hubs):
+def loss_and_gradients(model, tokens):
+    (loss := model(input_ids=tokens, labels=tokens).loss).backward()
+    return loss, {name: each.grad for name, each in model.named_parameters()}
+
+
+USES = {
+    "forward": lambda model, tokens: model(input_ids=tokens)[0],
+    "backward": loss_and_gradients,
+    "generate": lambda model, tokens: model.generate(tokens, max_new_tokens=4),
+    "beams": lambda model, tokens: model.generate(tokens, max_new_tokens=4, num_beams=2),
+}
+
+
+def check_split(cls, folder, expected, mesh):
+    if WORLD.rank:
+        return "served"
+    torch.manual_seed(0)
+    expected = cls.from_pretrained(folder)
+    torch.manual_seed(0)
+    try:
+        model = mpirpc.huggingface.from_pretrained(cls, folder, ["rank:1", "rank:0"])
+    except ValueError as error:
+        if "names no block" not in str(error):
+            raise
+        return "names no blocks"
+    assert_same(model, expected, list)
+    tokens, done = torch.arange(5, 15).view(2, 5), ["load"]
+    for name, use in USES.items():
+        try:
+            torch.manual_seed(0)
+            wanted = use(expected, tokens)
+        except Exception:  # it takes other inputs, or has no such head
+            continue
+        torch.manual_seed(0)
+        torch.testing.assert_close(use(model, tokens), wanted, equal_nan=True, rtol=1e-3, atol=1e-3)
+        done.append(name)
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save_pretrained(f"{scratch}/split"), expected.save_pretrained(f"{scratch}/whole")
+        loaded = (cls.from_pretrained(f"{scratch}/{name}") for name in ("split", "whole"))
+        assert_same(*loaded, lambda _: expected.state_dict())
+    return " ".join(done)
+
+
+def outcome_of(check, cls, folder, mesh, is_hubs):
     try:
         problem = None
         if WORLD.rank == 0 and not is_hubs:
@@ -154,11 +201,18 @@ def classes(model_types):
                 yield cls
 
 
+def wait_for_all_ranks():
+    torch.distributed.barrier()  # MPI's own would spin, and slow the rank's handlers
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model_types", nargs="*", help="such as llama; by default all")
     parser.add_argument("--hub", nargs="+", default=[], help="check these models instead")
+    parser.add_argument("--split", action="store_true", help="put the blocks on other workers")
     options = parser.parse_args()
+    checker = check_split if options.split else check
+    mpirpc.init_rpc()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
@@ -176,14 +230,15 @@ def main():
         config = transformers.AutoConfig.from_pretrained(folder)
         base = transformers.MODEL_MAPPING[type(config)]
         for cls in dict.fromkeys([base, getattr(transformers, config.architectures[0])]):
-            note(f"{name} as {cls.__name__}", outcome_of(cls, folder, mesh, is_hubs=True))
+            note(f"{name} as {cls.__name__}", outcome_of(checker, cls, folder, mesh, is_hubs=True))
     for cls in [] if options.hub else classes(options.model_types):
         folder = WORLD.bcast(None if WORLD.rank else tempfile.mkdtemp())
-        note(cls.__name__, outcome_of(cls, folder, mesh, is_hubs=False))
-        WORLD.barrier()
+        note(cls.__name__, outcome_of(checker, cls, folder, mesh, is_hubs=False))
+        wait_for_all_ranks()
         if WORLD.rank == 0:
             shutil.rmtree(folder)
     torch.distributed.destroy_process_group()
+    mpirpc.shutdown()
     if WORLD.rank == 0:
         print(f"transformers {transformers.__version__}: {dict(outcomes)}")
     sys.exit(1 if outcomes["FAILED"] else 0)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -95,22 +96,30 @@ def test_the_bytes_for_a_token_do_not_grow_with_the_length(beams, tmp_path):
     assert marks[-1] - marks[-11] < 1.1 * (marks[15] - marks[5])
 
 
-def owned(rank):
-    return mpirpc.rpc_sync(rank, mpirpc.stats)["owned_rrefs"]
+_watched = {}
+
+
+def watch(name, rref):
+    _watched[name] = weakref.ref(rref.local_value())
+
+
+def still_there():
+    return {name for name, reference in _watched.items() if reference() is not None}
 
 
 @driver
-def test_nothing_stays_on_the_owners(tmp_path):
-    before = owned(1)
-    _, model = both("t5", tmp_path)
-    loaded = owned(1)
+def test_a_cache_and_a_model_leave_their_owners_when_they_are_dropped(tmp_path):
+    _, model = both("llama", tmp_path)
     result = model.generate(**BATCH, max_new_tokens=4, return_dict_in_generate=True)
-    assert owned(1) > loaded > before
-    del result
-    until(lambda: owned(1) <= loaded)
+    keys = result.past_key_values.layers[0].keys
+    mpirpc.rpc_sync(1, watch, ("cache", keys.__remote_parameter__()))
+    mpirpc.rpc_sync(1, watch, ("block", model.model.layers[0].get_module_rref()))
+    assert mpirpc.rpc_sync(1, still_there) == {"cache", "block"}
+    del result, keys
+    until(lambda: mpirpc.rpc_sync(1, still_there) == {"block"})
     del model
     gc.collect()
-    until(lambda: owned(1) <= before)
+    until(lambda: not mpirpc.rpc_sync(1, still_there))
 
 
 def generated_by(model):
