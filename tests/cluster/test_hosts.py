@@ -102,3 +102,25 @@ def test_status_asks_the_other_host_over_mpi(hosts, tmp_path):
         finally:
             job.terminate()
     assert "rank 0 holds the GIL" in report and "\nranks 2, 3, MainThread:" in report
+
+
+def test_a_hugging_face_model_over_two_hosts(hosts, tmp_path):
+    source = """
+        import pathlib, sys
+        import pytest
+        import mpirpc
+        from tests.support.tiny_models import BATCH, TOKENS, assert_same_results, both
+
+        def used(model):
+            model(**BATCH, labels=TOKENS).loss.backward()
+            tokens = model.generate(**BATCH, max_new_tokens=5, num_beams=2)
+            return tokens, [each.grad for each in model.parameters()]
+
+        with mpirpc.init_rpc() as me:
+            if me.id == 0:
+                assert_same_results(both("llama", pathlib.Path.cwd()), used)
+                with pytest.raises(mpirpc.CheckpointError, match=r"rank 1., on h2, cannot see"):
+                    both("llama", pathlib.Path(sys.argv[1]))
+    """
+    script, options = write_script(tmp_path, source), {"env": {"PYTHONPATH": str(ROOT)}}
+    succeeded(hosts.mpiexec(1, script, hosts.folder / "local", cwd=tmp_path, **options))
