@@ -30,7 +30,7 @@ from mpirpc.errors import CheckpointError, StateMismatchError
 from mpirpc.huggingface import _placement
 from mpirpc.huggingface._block import Configs, RemoteBlock, configs_in
 from mpirpc.huggingface._placement import Place, bytes_in
-from mpirpc.nn.internal import CHILDREN
+from mpirpc.nn.internal import CHILDREN, FORWARD_HOOKS, forward_hooks
 from mpirpc.rpc.internal import wait_for_all
 
 _LOADED = "_is_hf_initialized"  # transformers' mark on a tensor or a layer that needs no values
@@ -152,15 +152,22 @@ def _spread(model: Module, plan: dict[str, Place], folder: str, undo: contextlib
     _allocate(
         here, [it for it in model.modules() if it not in leaving], needs[socket.gethostname()]
     )
+    # Some models collect activations by forward hooks, which must go on running here.
+    hooks = {layer: forward_hooks(layer) for layer in leaving}
+    for layer in leaving:
+        vars(layer)[FORWARD_HOOKS].clear()
     configs = {place: configs_in(own) for place, own in blocks.items()}
     calls = [_start(_receive, it, blocks[it], configs[it], needs[hosts[it]]) for it in blocks]
     for call in calls:
         undo.callback(_discard, call)
-    replacements = {}
+    replacements: dict[Module, Any] = {}
     for place, (copies, replies) in zip(blocks, wait_for_all(calls), strict=True):
         shared = Configs(configs[place], copies)
         for block, (rref, ids) in zip(blocks[place], replies, strict=True):
             replacements[block] = RemoteBlock.replacing(block, place.device, rref, ids, shared)
+    for layer, own_hooks in hooks.items():
+        for hook, takes_kwargs in own_hooks:
+            replacements.get(layer, layer).register_forward_hook(hook, with_kwargs=takes_kwargs)
     for parent in set(model.modules()) - leaving:
         for name, child in [*vars(parent)[CHILDREN].items()]:
             if child in replacements:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
+from torch.nn.utils.parametrize import is_parametrized
 
 import mpirpc
 from mpirpc._state.modules import tensors_in
@@ -92,10 +93,11 @@ def _groups(model: Module, names: list[str]) -> tuple[list[list[str]], dict[str,
     return [*groups.values()], tied
 
 
-def _holds_embeddings(model: Any, name: str) -> bool:
-    """transformers resizes, ties and hooks the table of tokens, so that stays with the caller."""
+def _must_stay(model: Any, name: str) -> bool:
+    """torch cannot pickle a parametrized layer. transformers resizes and ties the token table."""
+    layers = [*model.get_submodule(name).modules()]
     try:
-        return model.get_input_embeddings() in model.get_submodule(name).modules()
+        return any(map(is_parametrized, layers)) or model.get_input_embeddings() in layers
     except (AttributeError, NotImplementedError):
         return False
 
@@ -105,7 +107,7 @@ def plan(model: Any, places: list[Place] | dict[str, Place]) -> dict[str, Place]
     classes = {
         name for each in model.modules() for name in getattr(each, "_no_split_modules", None) or ()
     }
-    blocks = [name for name in _blocks_in(model, "", classes) if not _holds_embeddings(model, name)]
+    blocks = [name for name in _blocks_in(model, "", classes) if not _must_stay(model, name)]
     if isinstance(places, dict):
         return _as_asked(model, blocks, places)
     groups, _ = _groups(model, blocks)

@@ -145,3 +145,19 @@ def test_an_owner_that_fails_is_named_and_nothing_stays(fault, tmp_path):
     finally:
         mpirpc.rpc_sync(1, set_fault, (None,))
     assert kept.tb and all(mpirpc.rpc_sync(rank, weights_here) <= before[rank] for rank in (0, 1))
+
+
+class Hooked(hf.GPT2LMHeadModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.seen = seen = []
+        for layer in (self.transformer.h[0], self.transformer.h[1].mlp):
+            layer.register_forward_hook(lambda _, args, output: seen.append(output))
+        torch.nn.utils.parametrizations.weight_norm(self.transformer.h[2].ln_1)
+
+
+@driver
+def test_a_models_own_hooks_run_here_and_a_parametrized_block_stays(tmp_path):
+    _, spread = models = both("gpt2", tmp_path, Hooked)
+    assert len(assert_same_results(models, lambda model: (model(**BATCH), model.seen)[1])) == 2
+    assert [name[-1] for name in owners_in(spread)] == ["0", "1", "3"]
