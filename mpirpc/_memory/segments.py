@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 import resource
@@ -25,6 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpirpc._memory.memfd import create_memfd
 from mpirpc._memory.room import check_room
 
 _SMALLEST = 1 << 20  # fewer bytes are not worth a descriptor
@@ -63,7 +63,7 @@ class Segment:
     def __init__(self, size: int) -> None:
         self.size = size
         if _may_hold_descriptor(size):
-            # This fails, for instance, under a limit on the size of files.
+            # This fails, for instance, with no memfd, or under a limit on the size of files.
             with contextlib.suppress(OSError):
                 self._allocate_shared()
                 return
@@ -73,11 +73,9 @@ class Segment:
 
     def _allocate_shared(self) -> None:
         name, size = f"mpirpc-{secrets.token_hex(8)}", self.size
-        descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = create_memfd(name, size)
         try:
-            os.ftruncate(descriptor, size)
             # With a fixed size and every page allocated, no access to a mapping can end in SIGBUS.
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
             for start in range(0, size, _STEP):
                 check_room(size - start)  # again and again, since other ranks allocate too
                 _allocate(descriptor, start, min(_STEP, size - start))
@@ -146,7 +144,7 @@ class Segment:
 
 def _may_hold_descriptor(size: int) -> bool:
     """Segments take at most half of the descriptors, and keep half of those for large ones."""
-    if size < _SMALLEST or not hasattr(os, "memfd_create"):
+    if size < _SMALLEST:
         return False
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return len(_descriptors) < limit // (2 if size >= _LARGE else 4)
