@@ -1,7 +1,5 @@
 """Every Python block of the README and the docs is a program that runs on two ranks.
 
-A block that needs the Hugging Face Hub is fenced as `py`, and is left out.
-
 Importing torch costs more than any block, so one job runs them all, each in a namespace and an
 empty folder of its own. A block that fails there has failed, and ends that job. The blocks after it
 have not run yet, and get a new job.
