@@ -97,7 +97,7 @@ class Segment:
             return None
         path = f"/proc/{location.pid}/fd/{location.descriptor}"
         try:
-            if not (_may_hold_descriptor(size) and location.name in os.readlink(path)):
+            if not (_may_hold_descriptor(size) and _has_name(path, location.name)):
                 return None
             descriptor = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
         except OSError:
@@ -106,7 +106,7 @@ class Segment:
         segment.size = size
         segment._hold(descriptor, location.name)
         # The other process may have ended, and its id have been reused, since the first look.
-        return segment if location.name in os.readlink(f"/proc/self/fd/{descriptor}") else None
+        return segment if _has_name(f"/proc/self/fd/{descriptor}", location.name) else None
 
     def _hold(self, descriptor: int, name: str) -> None:
         weakref.finalize(self, _close, descriptor).atexit = False
@@ -148,6 +148,10 @@ def _may_hold_descriptor(size: int) -> bool:
         return False
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return len(_descriptors) < limit // (2 if size >= _LARGE else 4)
+
+
+def _has_name(path: str, name: str) -> bool:
+    return os.readlink(path).removesuffix(" (deleted)").endswith(f"memfd:{name}")
 
 
 def _close(descriptor: int) -> None:

@@ -43,6 +43,7 @@ def test_only_the_right_file_on_the_right_host_is_opened():
     for change in (
         {"host": "another"},
         {"name": "mpirpc-0"},
+        {"name": segment.location.name[:-1]},
         {"descriptor": 1},
         {"pid": ended.pid},
     ):
@@ -51,6 +52,7 @@ def test_only_the_right_file_on_the_right_host_is_opened():
 
 def test_past_their_share_of_descriptors_segments_are_private_but_for_large_ones(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (16, 16))
+    monkeypatch.setattr(segments, "_descriptors", set())
     made = [Segment.of(DATA[:MIB].data) for _ in range(6)]
     assert [each.location is not None for each in made] == [True] * 4 + [False] * 2
     np.asarray(made[-1].view())[:] = 0
