@@ -10,7 +10,7 @@
 #   --mpi=N      the same tests on N ranks only
 #   --gpu        tests/gpu on 2 ranks: on a GPU if torch has one, or else on a simulated one
 #   --jobs       tests/jobs, which start whole jobs
-#   --upstream   torch's own test suites for backends and for RPC
+#   --upstream   torch's own test suites for backends and for RPC, and CPython's for executors
 #   --cluster    tests/cluster, on a real SLURM and on two hosts; needs root (see CONTRIBUTING.md)
 #
 # With no stage, it runs --unit --mpi --gpu --jobs. Every stage runs even if an earlier one has failed.
@@ -69,6 +69,7 @@ run_stage() {
     upstream)
         local status=0
         "$MPIEXEC" -n 3 "$PYTHON" tests/upstream/c10d_tests.py </dev/null || status=$?
+        "$MPIEXEC" -n 2 "$PYTHON" tests/upstream/executor_tests.py </dev/null || status=$?
         "$PYTHON" tests/upstream/rpc_tests.py </dev/null || status=$?
         return $status
         ;;

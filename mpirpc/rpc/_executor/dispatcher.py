@@ -50,7 +50,7 @@ from mpirpc._protocol import wire
 from mpirpc._protocol.status import ExecutorStatus
 from mpirpc._protocol.wire import Message
 from mpirpc._text import name_of
-from mpirpc.errors import DeadlineError, MpirpcError, WorkerLostError
+from mpirpc.errors import DeadlineError, MpirpcError, SerializationError, WorkerLostError
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._executor import inputs
 from mpirpc.rpc._executor.slot_keeper import SlotKeeper
@@ -304,6 +304,8 @@ class Dispatcher(BackgroundWork):
         except BaseException as error:
             if came_from_handler(error):
                 raise
+            if not isinstance(error, Exception):  # a SystemExit would end the reader in silence
+                return None, SerializationError(f"unpickling a task's result raised {error!r}")
             return None, error.with_traceback(None)
         return value, None
 

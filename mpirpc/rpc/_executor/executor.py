@@ -190,4 +190,6 @@ def _ranks(workers: Iterable[Worker] | None) -> list[int]:
 
 def _check_count(name: str, value: object, least: int) -> None:
     if not (isinstance(value, int) and value >= least):
-        raise ValueError(f"{name} must be a whole number, at least {least}; not {value!r}")
+        raise ValueError(
+            f"{name} must be greater than {least - 1}, and a whole number; not {value!r}"
+        )
