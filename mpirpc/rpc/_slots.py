@@ -194,8 +194,11 @@ class _Slot(BackgroundWork):
         endpoint, message, name = self._endpoint, request.unread.pop(), request.function
         kind, request.began = frames.CALL if is_initializer else frames.TASK, time.monotonic()
         try:
-            with contextlib.ExitStack() if endpoint.spans.tracer is None else self._span(message):
+            if endpoint.spans.tracer is None:
                 value, summary = child.forward(message, kind)
+            else:
+                with endpoint.spans.handling(name, *request.key, message.size()):
+                    value, summary = child.forward(message, kind)
             encoded = endpoint.within_limit(value.encoded(), "the result")
         except ChildDiedError as error:
             self.close()
@@ -205,10 +208,6 @@ class _Slot(BackgroundWork):
             self._fail(request, type(error), str(error), 0)
         else:
             self._answer(request, encoded, summary, 0)
-
-    def _span(self, message: Message) -> Any:
-        name = self.queue[0][0].function
-        return self._endpoint.spans.handling(name, message.source, message.call_id, message.size())
 
     def _fail(self, request: Request, kind: type[Exception], problem: str, flags: int) -> None:
         encoded = self._endpoint.encode(Failure.own(kind, problem), "the exception")

@@ -57,7 +57,7 @@ from mpirpc.rpc._executor.slot_keeper import SlotKeeper
 from mpirpc.rpc._executor.task import RUNNING, Input, Outcome, PickledTask, Task
 from mpirpc.rpc._grad.contexts import refuse_context
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Args, Call, Kwargs, PostponedWork
+from mpirpc.rpc._handles.future import Call, PostponedWork
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.lifetime import BackgroundWork
 from mpirpc.rpc._threads.thread_state import local, run_as_callback
@@ -84,25 +84,14 @@ class Dispatcher(BackgroundWork):
         self._slots, self._queue, self._lock = slots, slots.queue, slots.lock
         slots.on_change, slots.on_failed_start = self._send, self._on_failed_start
         self._agent, self._retries = agent, retries
-        self._endpoint, self._caller, self._pending = agent.endpoint, agent.caller, agent.pending
+        self._endpoint, self._pending = agent.endpoint, agent.pending
         self.scheduler, self._lifetime = agent.scheduler, agent.lifetime
         self.on_broken = agent.lifetime.on_broken
-        # A task is pickled once for each distinct device map. These are one worker for each map.
-        self._pickled_for = {self._caller.device_map(it): it for it in sorted(self._queue.alive)}
         self._unfinished: set[Task] = set()
         self._waiting: dict[Task, inputs.WaitingCall] = {}  # those that need others' results
         self._task_finished = Latch()  # set and replaced when a task ends after `shut_down`
         self._broken: tuple[str, BaseException | None] | None = None  # why, and the cause
         self._is_shut_down = False
-
-    def pickle(self, function: object, args: Args, kwargs: Kwargs) -> PickledTask:
-        refuse_context("an executor's task")
-        encodings = {}
-        for device_map, rank in self._pickled_for.items():
-            model = self._caller.new_call(rank, function, timeout=0)
-            encodings[device_map] = self._caller.encode(model, args, kwargs, copy=True, shared=None)
-        model.inputs = ()
-        return PickledTask(model, encodings)
 
     @atomic_or_fatal
     def open(self, initializer: PickledTask | None) -> None:
@@ -112,17 +101,17 @@ class Dispatcher(BackgroundWork):
 
     def add(self, function: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Task:
         """Copy a call, queue it as a task, and return its future."""
+        refuse_context("an executor's task")
         task, waiting, needs = Task(self, name_of(function)), None, {}
         if Task in map(type, (*args, *kwargs.values()) if kwargs else args):
             needs = inputs.take_futures(listed := [*args], kwargs)
             args = (*listed,)
         if needs:
-            refuse_context("an executor's task")
             waiting = inputs.WaitingCall(
                 self._endpoint, (function, args, kwargs or None), len(needs)
             )
         else:
-            task.pickled = self.pickle(function, args, kwargs or None)
+            task.pickled = self._slots.pickle(task.name, function, args, kwargs or None)
         if self._add(task, waiting, needs):
             return task
         if self._is_shut_down:
@@ -181,7 +170,7 @@ class Dispatcher(BackgroundWork):
         pickled, error, local.depth = None, None, waiting.depth
         try:
             with torch.set_grad_enabled(waiting.has_grad):
-                pickled = self.pickle(*waiting.complete())
+                pickled = self._slots.pickle(task.name, *waiting.complete())
         except BaseException as caught:
             error = caught
         with self._lock:

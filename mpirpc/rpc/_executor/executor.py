@@ -14,12 +14,14 @@ from typing import Any
 
 from mpirpc._protocol.tasks import Slot
 from mpirpc._public import exported_by
+from mpirpc._text import name_of
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._api import check_call
 from mpirpc.rpc._executor import targets
 from mpirpc.rpc._executor.dispatcher import Dispatcher, Retries
 from mpirpc.rpc._executor.results import Results, Window
 from mpirpc.rpc._executor.slot_keeper import SlotKeeper
+from mpirpc.rpc._grad.contexts import refuse_context
 from mpirpc.rpc._handles.finalizers import do_nothing, finalizer_in
 from mpirpc.rpc._workers import Worker
 
@@ -84,7 +86,9 @@ class Executor(concurrent.futures.Executor):
         self._dispatcher = dispatcher = Dispatcher(agent, keeper, _retries(retries, retry_on))
         start = None
         if initializer is not None or isolate:
-            start = dispatcher.pickle(targets.Initializer(initializer), tuple(initargs), None)
+            refuse_context("an executor's initializer")
+            target = targets.Initializer(initializer)
+            start = keeper.pickle(name_of(target), target, tuple(initargs), None)
         work = (dispatcher.on_dropped, None)
         self._when_dropped = functools.partial(agent.scheduler.urgent.append, work)
         dispatcher.open(start)

@@ -15,8 +15,8 @@ A slot with no initializer and no child needs no start. A task's timeout begins 
 free slot, so the time to start one never counts. A worker that does not answer STOP_TASK is
 *silent*: it is frozen, or its task holds the GIL.
 
-All methods but `wait_until_closed` are called with the dispatcher's lock held, from a critical
-section or a receive callback.
+`lock` is the dispatcher's too. All methods but `pickle` and `wait_until_closed` are called with it
+held, from a critical section or a receive callback.
 """
 
 from __future__ import annotations
@@ -30,10 +30,9 @@ from mpirpc._protocol import wire
 from mpirpc._protocol.pacing import SECONDS_TO_STOP
 from mpirpc._protocol.tasks import Slot, TaskQueue
 from mpirpc._protocol.wire import Message
-from mpirpc._text import name_of
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._executor.task import Outcome, PickledTask
-from mpirpc.rpc._handles.future import Call
+from mpirpc.rpc._handles.future import Args, Call, Kwargs
 
 _SECONDS_TO_ANSWER = 5.0  # a worker is silent after this long, or after the timeout if that is more
 _SECONDS_TO_CLOSE = 30.0  # the longest that `shutdown` waits for a child to exit
@@ -54,6 +53,19 @@ class SlotKeeper:
         self._endpoint, self._caller, self._pending = agent.endpoint, agent.caller, agent.pending
         self._used: set[Slot] = set()  # those that may exist on their workers
         self._closings: list[Call] = []
+        # A task is pickled once for each distinct device map. These are one worker for each map,
+        # and the position of each worker's map among them.
+        maps = {worker: self._caller.device_map(worker) for worker in self.queue.alive}
+        examples = {device_map: worker for worker, device_map in maps.items()}
+        self._examples = [*examples.values()]
+        self._positions = {worker: [*examples].index(it) for worker, it in maps.items()}
+
+    def pickle(self, name: str, function: object, args: Args, kwargs: Kwargs) -> PickledTask:
+        encodings = []
+        for worker in self._examples:
+            call = self._caller.new_call(worker, function, timeout=0)
+            encodings.append(self._caller.encode(call, args, kwargs, copy=True, shared=None))
+        return name, call.flags, call.depth, call.size, (*encodings,)
 
     def start_all(self) -> None:
         slots, self.unstarted = self.unstarted, []
@@ -79,15 +91,15 @@ class SlotKeeper:
         is_initializer: bool = False,
     ) -> int:
         """Send a task to a slot, or its initializer. Return the id of the call."""
-        (model, encodings), (worker, number) = pickled, slot
-        call = self._caller.new_call(worker, model.function, 0 if is_initializer else self.timeout)
-        call.flags, call.depth, call.size = model.flags, model.depth, model.size
-        call.label = number, is_initializer, name_of(model.function) if self.is_isolated else None
+        (name, flags, depth, size, encodings), (worker, number) = pickled, slot
+        call = self._caller.new_call(worker, name, 0 if is_initializer else self.timeout)
+        call.flags, call.depth, call.size = flags, depth, size
+        call.label = number, is_initializer, name if self.is_isolated else None
         call.on_settled = on_settled
         if not is_initializer:
             self._pending.listeners[call.id] = functools.partial(self._on_answer, slot)
         self._used.add(slot)
-        self._caller.send_now(call, encodings[self._caller.device_map(worker)])
+        self._caller.send_now(call, encodings[self._positions[worker]])
         return call.id
 
     def _on_answer(self, slot: Slot, message: Message) -> None:

@@ -14,7 +14,7 @@ import concurrent.futures
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 
@@ -23,7 +23,7 @@ from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol.tasks import Slot
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import Call, PostponedWork
+from mpirpc.rpc._handles.future import PostponedWork
 from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._serialization.packed import Packed
 from mpirpc.rpc._threads.events import Latch
@@ -32,18 +32,14 @@ from mpirpc.rpc._threads.thread_state import local
 
 Outcome = Message | Failure  # a Failure here arose on this rank: a timeout, or a lost worker
 Input = Packed | BaseException  # what a task gives to its dependents: its result, or their error
+# A call that can be sent any number of times: its function's name, its flags, depth and size, and
+# its encoding for each device map. The garbage collector stops tracking a plain tuple of atoms.
+PickledTask = tuple[str, int, int, int, tuple[Encoded, ...]]
 
 # The standard library's states.
 _PENDING, RUNNING = "PENDING", "RUNNING"
 _CANCELLED, _FINISHED = "CANCELLED_AND_NOTIFIED", "FINISHED"
 _DONE = (_CANCELLED, _FINISHED)
-
-
-class PickledTask(NamedTuple):
-    """A call that has been pickled, and can be sent any number of times."""
-
-    model: Call  # is never sent; each try copies its function, flags, depth and size
-    encodings: dict[str, Encoded]  # by device map
 
 
 class Owner(Protocol):
@@ -64,17 +60,17 @@ class _Waiters(dict[Any, Any]):
     Those sleep where we cannot see it. So a handler lends its slot for as long as it is listed.
     """
 
-    __slots__ = ("scheduler",)
-    scheduler: Scheduler
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
 
     def append(self, waiter: object) -> None:
         self[waiter] = handler = local.handler
         if handler is not None:
-            self.scheduler.lend_slot(handler)
+            self._scheduler.lend_slot(handler)
 
     def remove(self, waiter: object) -> None:
         if (handler := self.pop(waiter)) is not None:
-            self.scheduler.reclaim_slot(handler)
+            self._scheduler.reclaim_slot(handler)
 
 
 class Task(concurrent.futures.Future[Any]):
@@ -97,13 +93,19 @@ class Task(concurrent.futures.Future[Any]):
     _result: Any = None
     _exception: BaseException | None = None
     _done_callbacks: Any = ()
+    _watching: _Waiters | None = None
     _dependents: list[Callable[[Input], object]] | tuple[()] | None = ()  # None once it has ended
 
     def __init__(self, owner: Owner, name: str) -> None:
         self._owner, self.name = owner, name
         self._condition: Any = threading.RLock()
-        self._waiters: Any = _Waiters()
-        self._waiters.scheduler = owner.scheduler
+
+    @property
+    def _waiters(self) -> _Waiters:  # type: ignore[override]
+        """Made on demand, since most tasks have none, and each object costs the collector time."""
+        if self._watching is None:
+            self._watching = _Waiters(self._owner.scheduler)
+        return self._watching
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -191,7 +193,7 @@ class Task(concurrent.futures.Future[Any]):
         """After `end`, make the future done, and run its callbacks."""
         with self._condition:
             self._state = _CANCELLED if self.is_withdrawn else _FINISHED
-            for waiter in self._waiters:
+            for waiter in self._watching or ():
                 if self.is_withdrawn:
                     waiter.add_cancelled(self)
                 elif self._exception is None:
