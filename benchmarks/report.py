@@ -154,24 +154,30 @@ def embedding() -> str:
     return table([medians(work, times) for work, times in taken.items()])
 
 
-def actors() -> str:
-    starts = {"mpirpc": launcher.command(2), "mpi4py": launcher.command(2)}
+def in_turns(script: str, starts: dict[str, Any]) -> list[Row]:
     if importlib.util.find_spec("ray") is not None:
         starts["ray"] = [sys.executable]
     taken: Samples = defaultdict(lambda: defaultdict(list))
     for _ in range(3):
         for contender, start in starts.items():
-            for work, samples in turn(start, contender, script="actors_job.py").items():
+            for work, samples in turn(start, contender, script=script).items():
                 for name, times in samples.items():
                     taken[work][name] += times
-    return table([medians(work, times) for work, times in taken.items()])
+    return [medians(work, times) for work, times in taken.items()]
+
+
+def actors() -> str:
+    ranks = launcher.command(2)
+    rows = in_turns("actors_job.py", {"mpirpc": ranks, "mpi4py": ranks})
+    return table(rows + in_turns("tasks_job.py", {"mpirpc": ranks, "processes": [sys.executable]}))
 
 
 def actors_growth() -> str:
     rows = [["queued at once", "10,000", "100,000", "ratio"]]
-    for work, times in turn(launcher.command(2), "growth", script="actors_job.py").items():
-        few, many = map(statistics.median, times.values())
-        rows.append([work, duration(few), duration(many), f"{many / few:.1f}"])
+    for script in ("actors_job.py", "tasks_job.py"):
+        for work, times in turn(launcher.command(2), "growth", script=script).items():
+            few, many = map(statistics.median, times.values())
+            rows.append([work, duration(few), duration(many), f"{many / few:.1f}"])
     return markdown(rows)
 
 
