@@ -93,7 +93,11 @@ class ChildProcess:
             self._lifeline.setblocking(True)
             self.kill()
             if not (report := self._read_lifeline(END.size)):
-                return Ending("was lost with the process that starts the children", True)
+                if self.pid:
+                    return Ending("has died with the fork server that started it", True)
+                return Ending(
+                    "could not be started: the fork server has failed, or cannot fork", False
+                )
             code, has_unread = END.unpack(report)
             return Ending(_describe(code) + self._crash_stack(), not has_unread)
 

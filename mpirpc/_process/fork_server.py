@@ -140,7 +140,10 @@ def _fork_on_request(
                 _kill(key.data)
             elif not (descriptors := socket.recv_fds(control, 1, 5)[1]):
                 end()
-            elif pid := os.fork():
+            elif (pid := _fork()) is None:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+            elif pid:
                 link, lifeline, *others = descriptors
                 child = children[pid] = _Child(
                     socket.socket(fileno=link), socket.socket(fileno=lifeline)
@@ -164,6 +167,14 @@ def _fork_on_request(
                 with contextlib.suppress(KeyError):
                     selector.unregister(reaped.lifeline)
                 _report(reaped, code)
+
+
+def _fork() -> int | None:
+    """Return None if there is no room for a process. The other children must live on."""
+    try:
+        return os.fork()
+    except OSError:
+        return None
 
 
 def _kill(pid: int) -> None:
@@ -214,13 +225,17 @@ def _share_signals_with(rank_pid: int) -> None:
     The rank may set its handlers long after the child has started, so the child looks when a
     signal comes. To ignore these signals would pass that on to every program that the child runs.
     """
-    pid = os.getpid()
 
     def on_signal(number: int, _: object) -> None:
-        if os.getpid() != pid or not _outlives(rank_pid, number):
+        if not _outlives(rank_pid, number):
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
+    def let_terminate_work() -> None:
+        if signal.getsignal(signal.SIGTERM) is on_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=let_terminate_work)  # as in a pool of `multiprocessing`
     for number in JOB_SIGNALS:
         signal.signal(number, on_signal)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -28,6 +28,8 @@ from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._serialization import interactive_code
 from mpirpc.rpc._serialization.packed import Packed
 
+_METHODS = (types.MethodType, types.BuiltinMethodType)
+
 
 def _globals() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
@@ -56,6 +58,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:
             return interactive_code.reduce_code(value)
+        if type(value) in _METHODS and (module := _module_with(value)) is not None:
+            return getattr, (module, value.__name__)
         if not isinstance(value, interactive_code.KINDS):
             return super().reducer_override(value)
         if value.__module__ == "__main__" and interactive_code.has_name(value):
@@ -65,6 +69,9 @@ class _Pickler(cloudpickle.Pickler):
             if isinstance(value, interactive_code.CACHED):
                 return interactive_code.reduce_cached(value)
         reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
+            # cloudpickle drops this, and a nested class could then not go back by its name.
+            reduced[2][0]["__qualname__"] = value.__qualname__
         if reduced is NotImplemented or getattr(value, "__globals__", None) is not _globals():
             return reduced
         make, (code, _, *arguments), (attributes, members), *rest = reduced
@@ -72,6 +79,19 @@ class _Pickler(cloudpickle.Pickler):
         self.names += used
         state = attributes, {**members, "__globals__": used}
         return make, (code, _Globals(), *arguments), state, *rest
+
+
+def _module_with(method: Any) -> types.ModuleType | None:
+    """Return the module that offers a bound method as a function, as `random` does `choice`.
+
+    Pickle would copy the object behind it. Every child would then draw the same random numbers.
+    """
+    owner = method.__self__
+    if owner is None or isinstance(owner, type | types.ModuleType):
+        return None
+    module = sys.modules.get(type(owner).__module__)
+    is_offered = getattr(module, "__dict__", {}).get(method.__name__) is method
+    return module if is_offered and module is not sys.modules["__main__"] else None
 
 
 def export(name: str, known: Collection[str]) -> Packed:
@@ -89,10 +109,11 @@ def export(name: str, known: Collection[str]) -> Packed:
                 pickler.dump((each, script[each]))
     except Exception as error:
         culprit = next((it for it in pickler.names if not _can_be_pickled(script[it])), name)
+        user = "" if culprit == name else f", which {name!r} uses,"
         raise SerializationError(
-            f"{name!r} needs the script's global {culprit!r}, which cannot be pickled for a child "
-            f"process ({type(error).__name__}: {error}). Make that object in the child itself, as "
-            "in an initializer, or move the code into a module."
+            f"the script's global {culprit!r}{user} cannot be pickled for a child process "
+            f"({type(error).__name__}: {error}). Move the code into a module, or make that object "
+            "in the child itself, as in an initializer."
         ) from error
     return Packed(file.getvalue(), rrefs=pickler.rrefs)
 

@@ -22,7 +22,9 @@ START = """
 def test_a_child_has_the_scripts_names_and_output_but_does_not_run_it(tmp_path):
     source = """
         import collections, dataclasses, enum, functools, typing
+        from random import random, uniform
         import numpy, torch
+        from numpy.random import rand
 
         print("the script runs", flush=True)
         torch.set_default_dtype(torch.float64)
@@ -39,6 +41,12 @@ def test_a_child_has_the_scripts_names_and_output_but_does_not_run_it(tmp_path):
             color: Color = Color.RED
 
         class Net(torch.nn.Linear):
+            class Error(Exception):
+                pass
+
+            def fail(self):
+                raise Net.Error
+
             def __init__(self):
                 super().__init__(2, 2)
 
@@ -63,7 +71,7 @@ def test_a_child_has_the_scripts_names_and_output_but_does_not_run_it(tmp_path):
                 pass
 
         def draw():
-            return numpy.random.rand(), torch.rand(1).item()
+            return random(), uniform(0, 1), rand(), numpy.random.rand(), torch.rand(1).item()
 
         def inherited():
             names = [name for name in os.environ if name.startswith(("PMI", "OMPI"))]
@@ -75,6 +83,8 @@ def test_a_child_has_the_scripts_names_and_output_but_does_not_run_it(tmp_path):
                 child.call(load)
                 assert child.call(use, (Pair(30), CONFIG)) == (Pair(832040), CONFIG, torch.float64)
                 assert model is None
+                with pytest.raises(Net.Error):
+                    child.call(Net().fail)
                 with pytest.raises(mpirpc.SerializationError, match="global 'lock'"):
                     child.call(locked)
                 assert not {*child.call(draw)} & {*other.call(draw)}
