@@ -10,9 +10,10 @@ Python code: Ctrl-C between two of their lines leaves the lock held, and every l
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NoReturn, Protocol
 
@@ -142,6 +143,10 @@ class Task(concurrent.futures.Future[Any]):
         finally:
             error = None
             del self  # or the exception's traceback would hold this future, in a cycle
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        yield from asyncio.wrap_future(self).__await__()
+        return self.value()
 
     def value(self) -> Any:
         """Return the result of a task that `has_result`, for use on this thread."""

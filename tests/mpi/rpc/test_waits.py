@@ -65,7 +65,6 @@ def test_each_kind_can_be_awaited():
 
     with held_on(peer()) as name:
         handles = [make(name, at) for at, make in enumerate(KINDS)]
-    handles[1] = mpirpc.put(1)
     assert asyncio.run(await_all([*handles, mpirpc.put(5)])) == [0, 1, 2, 3, 4, 5]
 
 
