@@ -1,5 +1,5 @@
 # The one list of the public names: type checkers read it, and so does `__init__.py`.
-# `distributed` is left out, since importing it registers a backend with torch.
+# `distributed` and `joblib` are left out, since importing them registers a backend.
 
 from mpirpc import autograd as autograd
 from mpirpc import checkpoint as checkpoint
@@ -22,6 +22,7 @@ from mpirpc.errors import SerializationError as SerializationError
 from mpirpc.errors import WorkerLostError as WorkerLostError
 from mpirpc.rpc._actors.group import ActorGroup as ActorGroup
 from mpirpc.rpc._actors.handle import Actor as Actor
+from mpirpc.rpc._actors.handle import get_actor as get_actor
 from mpirpc.rpc._api import cancelled as cancelled
 from mpirpc.rpc._api import get_worker_info as get_worker_info
 from mpirpc.rpc._api import init_rpc as init_rpc

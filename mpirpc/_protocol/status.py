@@ -25,6 +25,17 @@ class Waiting:
 
 
 @dataclass(frozen=True)
+class WaitingForActor:
+    """A call of `get_actor`."""
+
+    name: str
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"waits for an actor named {self.name!r} for {self.seconds:.1f} s"
+
+
+@dataclass(frozen=True)
 class Running:
     """A handler that has started and not ended."""
 
@@ -79,4 +90,4 @@ class InShutdown:
         return "is in shutdown"
 
 
-Record = Waiting | Running | ActorStatus | ExecutorStatus | Queued | InShutdown
+Record = Waiting | WaitingForActor | Running | ActorStatus | ExecutorStatus | Queued | InShutdown

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 from mpirpc._public import exported_by
+from mpirpc._text import name_of
 from mpirpc.rpc._actors.handle import (
     Actor,
     ActorProxy,
+    Isolation,
     Members,
     build,
     call_group,
@@ -18,7 +21,9 @@ from mpirpc.rpc._actors.handle import (
     close_all,
     make_handle,
 )
-from mpirpc.rpc._handles.future import UNSET, Args, Kwargs
+from mpirpc.rpc._actors.mailbox import Constructor
+from mpirpc.rpc._actors.pool import PoolMap
+from mpirpc.rpc._handles.future import UNSET, Args, Kwargs, refuse_own_turn
 from mpirpc.rpc._workers import Worker
 
 
@@ -31,7 +36,8 @@ class ActorGroup(Sequence[Actor]):
 
     Args:
         workers: Their names, ids or `WorkerInfo`s.
-        cls, args, kwargs, timeout: As for an `Actor`.
+        cls, args, kwargs, timeout, isolate, max_restarts: As for an `Actor`. Isolated members are
+            no ranks, and cannot meet in collectives.
 
     Raises:
         TypeError: `workers` is one name, and not a list.
@@ -45,10 +51,17 @@ class ActorGroup(Sequence[Actor]):
         args: Args = None,
         kwargs: Kwargs = None,
         timeout: float = UNSET,
+        *,
+        isolate: bool = False,
+        max_restarts: int = 0,
     ) -> None:
         if isinstance(workers, str):
             raise TypeError(f"workers must be a list of workers, such as [{workers!r}]")
-        self._name, (addresses, self._history) = build(workers, cls, args, kwargs, timeout)
+        constructor, isolation = Constructor(cls, None), Isolation(isolate, max_restarts)
+        addresses, self._history = build(
+            workers, constructor, args, kwargs, timeout, isolation=isolation
+        )
+        self._name = name_of(cls)
         self._members = tuple(make_handle(address, self._name) for address in addresses)
 
     def _of(self, members: Iterable[Actor]) -> ActorGroup:
@@ -110,6 +123,44 @@ class ActorGroup(Sequence[Actor]):
             A proxy whose methods return a list of RRefs.
         """
         return self._proxy(call_group_remote, timeout)
+
+    def map(
+        self,
+        method_name: str,
+        *iterables: Iterable[Any],
+        unordered: bool = False,
+        buffersize: int | None = None,
+    ) -> Iterator[Any]:
+        """Call a method once for each item, on whichever member is free. Calls have no timeout.
+
+        Each member gets its first item now. Further items are read while the results are.
+
+        Args:
+            method_name: The method.
+            *iterables: One for each of its arguments.
+            unordered: Give the results as they come.
+            buffersize: The most items whose results are unread. By default there is no limit.
+
+        Returns:
+            An iterator of the results. It raises an item's error in place of that item's result,
+            and then ends.
+
+        Raises:
+            TypeError: `method_name` is not a string, or there is no iterable.
+            ValueError: The group is empty, or `buffersize` is less than 1.
+        """
+        if not (isinstance(method_name, str) and iterables):
+            raise TypeError('map takes the name of a method and its items, as in map("f", items)')
+        if not (buffersize is None or (isinstance(buffersize, int) and buffersize >= 1)):
+            raise ValueError(f"buffersize must be a whole number, at least 1; not {buffersize!r}")
+        if not self._members:
+            raise ValueError("map needs a group with at least one member")
+        method = f"{self._name}.{method_name}"
+        for actor in self:
+            refuse_own_turn(actor._address, method)
+        members = [functools.partial(it._call_async, method, kwargs=None, timeout=0) for it in self]
+        items = zip(*iterables, strict=False)
+        return PoolMap(members, items, buffersize or math.inf).results(unordered)
 
     def alive(self) -> ActorGroup:
         """Return a group without the members whose workers are known to be lost."""

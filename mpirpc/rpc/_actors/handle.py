@@ -25,6 +25,8 @@ from mpirpc._public import exported_by
 from mpirpc._text import log, name_of
 from mpirpc.errors import MpirpcError, WorkerLostError
 from mpirpc.rpc._actors import mailbox
+from mpirpc.rpc._actors.isolated import IsolatedMailbox
+from mpirpc.rpc._actors.names import Names
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._api import check_call
 from mpirpc.rpc._calls.caller import SharedEncodings, seal
@@ -71,15 +73,22 @@ class Actor:
     """Builds `cls(*args, **kwargs)` on a worker, on a thread of its own, and waits for that.
 
     The thread runs the object's methods one at a time, and each worker's calls in the order sent. A
-    handle can be passed in calls. The object lives until `close`, or until no handle is left.
+    handle can be passed in calls. The object lives until `close` or `kill`, or, if it has no name,
+    until no handle is left.
 
     Args:
         to: The worker's name, id or `WorkerInfo`.
         cls: A class, or any callable that returns the object.
         args, kwargs: Its arguments.
         timeout: Seconds to wait for it; -1 for `Options.rpc_timeout`, and 0 for no limit.
+        name: A name by which `get_actor` finds it, on any worker.
+        isolate: Keep the object in a child process of the worker, so that a crash ends only the
+            actor. That process cannot use mpirpc, except to read values of `put`.
+        max_restarts: How often to build an isolated object again after a crash; -1 for no limit.
 
     Raises:
+        ValueError: Another actor has the name, or `max_restarts` is given without `isolate`.
+        WorkerLostError: The child process died while it built the object.
         Exception: Whatever `cls` raised, or an error of the call, as in `mpirpc.rpc_sync`.
     """
 
@@ -90,9 +99,17 @@ class Actor:
         args: Args = None,
         kwargs: Kwargs = None,
         timeout: float = UNSET,
+        *,
+        name: str | None = None,
+        isolate: bool = False,
+        max_restarts: int = 0,
     ) -> None:
-        name, ((address,), _) = build([to], cls, args, kwargs, timeout)
-        self._bind(address, name)
+        if name is not None:
+            _check_name(name)
+        constructor = mailbox.Constructor(cls, name)
+        isolation = Isolation(isolate, max_restarts)
+        (address,), _ = build([to], constructor, args, kwargs, timeout, isolation=isolation)
+        self._bind(address, name_of(cls))
 
     def _bind(self, address: Address, name: str) -> None:
         self._address, self._name, self._agent = address, name, Agent.current()
@@ -175,6 +192,21 @@ class Actor:
         """
         close_all(Members([self._address], None))
 
+    def kill(self) -> None:
+        """End the actor now. Its running, waiting and later calls raise `MpirpcError`.
+
+        An isolated actor's process is killed, is gone when this returns, and does not restart. In
+        any other actor, a plain method that is running goes on, and sees `mpirpc.cancelled()`.
+
+        Raises:
+            DeadlineError: The actor's worker did not answer within `Options.rpc_timeout`.
+        """
+        address, caller = self._address, self._agent.caller
+        if not address._host.lifetime.is_over:
+            with contextlib.suppress(WorkerLostError):
+                caller.call(address._owner, mailbox.kill, (address,), None, UNSET, wire.SERVICE)
+            self.close()
+
     def _call(self, method: str, args: Args, kwargs: Kwargs, timeout: float) -> Any:
         address, caller = self._address, self._agent.caller
         address._live_host("an actor")
@@ -201,6 +233,47 @@ def make_handle(address: Address, name: str) -> Actor:
     return made
 
 
+def get_actor(name: str, timeout: float = UNSET) -> Actor:
+    """Wait until an actor of this name has been built, on any worker.
+
+    Args:
+        name: What was given to `Actor` as its `name`.
+        timeout: Seconds; -1 for `Options.rpc_timeout`, and 0 for no limit.
+
+    Returns:
+        A handle. This worker need not have the actor's class.
+
+    Raises:
+        DeadlineError: No actor had the name within the timeout.
+        MpirpcError: RPC is not running.
+        TypeError, ValueError: The name is not a string, or is empty.
+    """
+    _check_name(name)
+    return make_handle(*Names.of(Agent.current()).find(name, timeout))
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"an actor's name is a string, not {name!r}")
+    if not name:
+        raise ValueError("an actor's name must not be empty")
+
+
+class Isolation(NamedTuple):
+    isolate: bool
+    max_restarts: int
+
+    def check(self) -> None:
+        if not (isinstance(self.max_restarts, int) and self.max_restarts >= -1):
+            raise ValueError(
+                f"max_restarts must be a whole number, -1 for no limit; not {self.max_restarts!r}"
+            )
+        if self.max_restarts and not self.isolate:
+            raise ValueError(
+                "max_restarts needs isolate=True: any other actor can crash only with its worker"
+            )
+
+
 class Members(NamedTuple):
     """The actors that one call goes to."""
 
@@ -210,24 +283,32 @@ class Members(NamedTuple):
 
 def build(
     workers: Iterable[Worker],
-    cls: Callable[..., object],
+    constructor: mailbox.Constructor,
     args: Args,
     kwargs: Kwargs,
     timeout: float,
-) -> tuple[str, Members]:
-    """Make an actor on each worker. Return the name of their class, and the actors.
+    *,
+    isolation: Isolation,
+) -> Members:
+    """Make an actor on each worker.
 
     The constructors may meet in a collective, so they must reach all workers or none. So all
     mailboxes are opened first, and the constructor then goes to them as one group call.
     """
     agent = Agent.current()
-    check_call(cls, args)
-    ranks, name = [*map(agent.workers.rank_of, workers)], name_of(cls)
+    check_call(cls := constructor.cls, args)
+    isolation.check()
+    ranks = [*map(agent.workers.rank_of, workers)]
     # A SERVICE needs no free slot on its callee.
     open_on = functools.partial(
         agent.caller.call_async,
-        function=mailbox.open_mailbox,
-        args=(name, _has_async_methods(cls)),
+        function=open_mailbox,
+        args=(
+            name_of(cls),
+            _has_async_methods(cls),
+            bool(isolation.isolate),
+            isolation.max_restarts,
+        ),
         kwargs=None,
         timeout=timeout,
         kind=wire.SERVICE,
@@ -235,11 +316,18 @@ def build(
     addresses = wait_for_all([open_on(rank) for rank in ranks])
     members = Members(addresses, agent.group_caller.new_history())
     try:
-        call_group(members, mailbox.Constructor(cls, name), args, kwargs, timeout, is_first=True)
+        call_group(members, constructor, args, kwargs, timeout, is_first=True)
     except BaseException:
         addresses.clear()  # or the traceback would keep the actors alive
         raise
-    return name, members
+    return members
+
+
+def open_mailbox(name: str, is_async: bool, isolate: bool, max_restarts: int) -> Address:
+    """On the owner: start an actor's thread, as yet without an object, and return its address."""
+    if isolate:
+        return RRef(mailbox.Anchor(IsolatedMailbox(name, is_async, max_restarts)))
+    return RRef(mailbox.Anchor(mailbox.ActorMailbox(name, is_async)))
 
 
 def _has_async_methods(cls: object) -> bool:

@@ -8,6 +8,9 @@ The thread runs in one of two ways. For a class without `async def` methods it i
 an event loop, on which each turn is a callback, `_take_turn`. It also changes from the first way to
 the second if a method returns a coroutine or an async generator after all.
 
+An actor that is killed, or whose child process has died for good, is *cut off*: all its calls fail
+at once. A thread cannot be stopped, so a method that is running goes on, and nothing waits for it.
+
 `_lock` guards the turns, the requests to close, and how the thread is to be woken.
 """
 
@@ -22,17 +25,21 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
 from mpirpc._mpi import library
+from mpirpc._process import ending
 from mpirpc._protocol import wire
 from mpirpc._protocol.group_order import MemberOrder
 from mpirpc._protocol.pacing import SPIN
 from mpirpc._protocol.status import ActorStatus
 from mpirpc._protocol.turns import Turns
+from mpirpc._text import name_of
 from mpirpc.errors import MpirpcError
+from mpirpc.rpc._actors.names import Claim, Holder, Names
 from mpirpc.rpc._agent.agent import Agent
+from mpirpc.rpc._agent.shutdown import unwind_abandoned_threads
 from mpirpc.rpc._calls.coroutines import new_loop, run_until_stopped
 from mpirpc.rpc._calls.request import DeferredReply, Request
 from mpirpc.rpc._handles.future import call_soon_on
-from mpirpc.rpc._handles.rref import Address, RRef
+from mpirpc.rpc._handles.rref import Address
 from mpirpc.rpc._threads.events import Latch, Wakeup
 from mpirpc.rpc._threads.lifetime import BackgroundWork
 from mpirpc.rpc._threads.thread_state import current_request, local
@@ -41,6 +48,8 @@ _now = time.monotonic
 
 
 class ActorMailbox(BackgroundWork):
+    can_be_stopped = False  # whether `_interrupt` ends the method that is running
+
     def __init__(self, name: str, is_async: bool) -> None:
         self.name = name
         self.instance: object = None  # the user's object, once its constructor has run
@@ -57,6 +66,9 @@ class ActorMailbox(BackgroundWork):
         self._asleep: Latch | None = None  # not None while the thread waits for a call
         # The calls of `close` to answer; None once it has ended.
         self._closers: list[Request] | None = []
+        self._fate: tuple[type[MpirpcError], str] = MpirpcError, "has been closed"
+        self._is_left_behind = False  # it is cut off, and its thread may run on
+        self._claim: Claim | None = None  # to its name
         self._thread = threading.Thread(target=self._run, name=f"mpirpc-actor-{name}", daemon=True)
         self._thread.start()
         self._agent.endpoint.background_work.add(self)
@@ -89,7 +101,35 @@ class ActorMailbox(BackgroundWork):
         return function
 
     def closed_error(self) -> MpirpcError:
-        return MpirpcError(f"the actor {self.name} on {self._agent.endpoint.label} has been closed")
+        kind, fate = self._fate
+        return kind(f"the actor {self.name} on {self._agent.endpoint.label} {fate}")
+
+    def build(self, cls: Callable[..., object], args: Any, kwargs: Any, name: str | None) -> None:
+        """Build the object. With a name, claim that first, and let `get_actor` find it last."""
+        if name is None:
+            self._construct(cls, args, kwargs)
+            return
+        names, address = Names.of(self._agent), current_request().anchor
+        self._claim = claim = names.claim(name)
+        try:
+            self._construct(cls, args, kwargs)
+        except BaseException:
+            self._free_name()
+            raise
+        names.update(claim, Holder(is_granted=True, actor=(address, self.name)))
+
+    def _construct(self, cls: Callable[..., object], args: Any, kwargs: Any) -> None:
+        self.instance = cls(*args, **kwargs)
+
+    def _drop_instance(self) -> None:
+        self.instance = None
+
+    def _interrupt(self) -> None:
+        """End the method that is running, if that can be done. Any thread may call this."""
+
+    def _free_name(self) -> None:
+        if self._claim is not None and not self._agent.lifetime.is_over:
+            Names.of(self._agent).release(self._claim)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None], is_call: bool) -> None:
         def forget(task: asyncio.Task[None]) -> None:
@@ -121,6 +161,27 @@ class ActorMailbox(BackgroundWork):
             self._turns.is_closed = True
             self._wake()
             return True
+
+    def cut_off(self, kind: type[MpirpcError], fate: str) -> None:
+        """Fail every call, and end. `fate` is the rest of the errors' sentence about the actor."""
+        callee = self._agent.callee
+        with self._lock:
+            if self._turns.has_ended:
+                return
+            queued, self._fate, self.is_closing = [*self._turns.queue], (kind, fate), True
+            self._is_left_behind = not self.can_be_stopped
+            self._turns.abort()
+        self._free_name()
+        for request in callee.unanswered.copy().values():
+            if request.mailbox is self and not request.flags & wire.CLOSES:
+                callee.cut_off(request, self.closed_error())
+        self._interrupt()
+        with self._lock:
+            self._wake()
+        for request in queued:  # each may have credit to return, or be a call of `close`
+            self._agent.scheduler.submit(callee.handle, request)
+        if self._is_left_behind:
+            self._answer_closers()
 
     def _run(self) -> None:
         try:
@@ -186,12 +247,16 @@ class ActorMailbox(BackgroundWork):
 
     def _end(self) -> None:
         self._break_off_streams()
-        self.instance = None
+        self._drop_instance()
+        self._free_name()
+        self._answer_closers()
+        self._agent.scheduler.defer(self._retire, None)
+
+    def _answer_closers(self) -> None:
         with self._lock:
             closers, self._closers = self._closers or [], None
         for request in closers:
             self._agent.callee.answer(request, None)
-        self._agent.scheduler.defer(self._retire, None)
 
     def _retire(self, _: None) -> None:
         """On a thread of the pool: wait for the actor's thread to end, and forget the actor."""
@@ -213,13 +278,13 @@ class ActorMailbox(BackgroundWork):
     @property
     def is_idle(self) -> bool:
         with self._lock:
-            return self._turns.is_idle
+            return self._turns.is_idle or self._is_left_behind
 
     def records(self) -> Iterator[ActorStatus]:
         request, running = self._turns.current, None
         if request is not None and (function := request.function) is not None:
             running = self._agent.status.running(request, function, request.began or _now())
-        if running or self._turns.queue:
+        if (running or self._turns.queue) and not self._is_left_behind:
             yield ActorStatus(self.name, running, len(self._turns.queue))
 
     def counts(self) -> Mapping[str, int]:
@@ -228,15 +293,19 @@ class ActorMailbox(BackgroundWork):
 
     def stop(self) -> None:
         with self._lock:
+            if not self._turns.is_idle:
+                self._interrupt()
             self._turns.abort()
             self._wake()
 
     def join(self, seconds: float) -> None:
-        if self._thread is not threading.current_thread():
+        if self._is_left_behind and self._turns.current is not None:
+            ending.before_finalize(unwind_abandoned_threads)
+        elif self._thread is not threading.current_thread():
             self._thread.join(seconds)
 
 
-class _Anchor:
+class Anchor:
     """The value of an actor's RRef. It closes the actor when no handle and no call is left.
 
     The mailbox cannot be that value itself, since its own thread keeps it alive.
@@ -249,19 +318,19 @@ class _Anchor:
         self.mailbox.close()
 
 
-def open_mailbox(name: str, is_async: bool) -> Address:
-    """On the owner: start an actor's thread, as yet without an object, and return its address."""
-    return RRef(_Anchor(ActorMailbox(name, is_async)))
-
-
 class Constructor:
     """The target of an actor's first call, which builds the object on the actor's own thread."""
 
-    def __init__(self, cls: Callable[..., object], name: str) -> None:
-        self._cls, self.__qualname__ = cls, name
+    def __init__(self, cls: Callable[..., object], name: str | None) -> None:
+        self.cls, self._name, self.__qualname__ = cls, name, name_of(cls)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        _own_mailbox().instance = self._cls(*args, **kwargs)
+        _own_mailbox().build(self.cls, args, kwargs, self._name)
+
+
+def kill(address: Address) -> None:
+    """On the owner, beside the actor's queue."""
+    address.local_value().mailbox.cut_off(MpirpcError, "has been killed")
 
 
 def close() -> DeferredReply | None:

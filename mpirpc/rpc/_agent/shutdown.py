@@ -289,7 +289,7 @@ class Shutdown:
             work.stop()
         is_idle = is_quiet and not self._is_abandoning
         if self._is_abandoning:
-            ending.before_finalize(_unwind_abandoned_threads)
+            ending.before_finalize(unwind_abandoned_threads)
         endpoint.scheduler.stop(_FLUSH_SECONDS if is_idle else 0)
         is_clean = is_idle and not self._pending.lost and lifetime.failure is None
         if not self._is_channel_closed:
@@ -341,7 +341,7 @@ class Shutdown:
         self._endpoint.channel.send_last(self._peers, head + marshal.dumps(reason[:500]))
 
 
-def _unwind_abandoned_threads() -> None:
+def unwind_abandoned_threads() -> None:
     """Raise SystemExit in the handlers that are still running, just before the process exits.
 
     Left alone, such a daemon thread is ended by Python when it next asks for the GIL. If that

@@ -27,7 +27,7 @@ from typing import Any
 
 from mpirpc._protocol import wire
 from mpirpc.rpc._calls.endpoint import Endpoint
-from mpirpc.rpc._calls.request import Mailbox, Request
+from mpirpc.rpc._calls.request import Request
 from mpirpc.rpc._handles.future import call_soon_on
 
 
@@ -88,25 +88,31 @@ class AwaitedCall:
                 self.is_cancelled = True
                 return True
             self._reply(wire.STARTED)
-        if not request.is_abandoned or self._is_withdrawn or not self._would_lose_item():
+        if self._is_withdrawn or not may_withdraw(request):
+            return False
+        if not would_take_item(self._coroutine, request.mailbox and request.mailbox.instance):
             return False
         self._is_withdrawn, request.is_overdue_due = True, False
         self._reply(wire.WITHDRAWN)
         return True
 
-    def _would_lose_item(self) -> bool:
-        # The RRef of a `remote` call would keep the item, and a group's members must stay in step.
-        if self.request.owned is not None or self.request.flags & wire.IN_GROUP:
-            return False
-        coroutine = self._coroutine
-        if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
-            takes_item = _will_get_from_queue(coroutine, self.request.mailbox)
-        else:
-            takes_item = _waits_for_queue(coroutine)
-        return takes_item and _returns_value(coroutine.cr_code)
-
     def _reply(self, state: bytes) -> None:
         self._endpoint.post(self.request.source, wire.STATE, self.request.call_id, state)
+
+
+def may_withdraw(request: Request) -> bool:
+    """Whether nobody will get a call's result, so that it must not take a queue's item."""
+    # The RRef of a `remote` call would keep the item, and a group's members must stay in step.
+    return request.is_abandoned and request.owned is None and not request.flags & wire.IN_GROUP
+
+
+def would_take_item(coroutine: Any, actor: object) -> bool:
+    """Whether a coroutine waits, or is going to wait, for a queue's item that it may return."""
+    if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+        takes_item = _will_get_from_queue(coroutine, actor)
+    else:
+        takes_item = _waits_for_queue(coroutine)
+    return takes_item and _returns_value(coroutine.cr_code)
 
 
 def _waits_for_queue(coroutine: Any) -> bool:
@@ -118,9 +124,9 @@ def _waits_for_queue(coroutine: Any) -> bool:
     return False
 
 
-def _will_get_from_queue(coroutine: Any, mailbox: Mailbox | None) -> bool:
+def _will_get_from_queue(coroutine: Any, actor: object) -> bool:
     """Whether a coroutine's own code has `name.get`, for a queue of its actor or its module."""
-    attributes = {} if mailbox is None else getattr(mailbox.instance, "__dict__", {})
+    attributes = getattr(actor, "__dict__", {})
     scopes = {"LOAD_ATTR": attributes, "LOAD_GLOBAL": coroutine.cr_frame.f_globals}
     return any(
         instruction.argval == "get"

@@ -277,6 +277,15 @@ class Callee:
         else:
             self._fail(request, error)
 
+    def cut_off(self, request: Request, error: BaseException) -> None:
+        """Fail a request now, from any thread, even if its function is still running.
+
+        If the function returns at that moment, both answers may leave. The caller takes the first.
+        """
+        request.unread.clear()
+        self.answer(request, None, error)
+        request.is_cut_off = request.is_cancelled = True
+
     def send_item(self, request: Request, item: object) -> None:
         """Send one item of a stream. It is copied, since the generator may go on to change it."""
         linking = self._endpoint.for_results and Contextless.STRANDED
@@ -323,6 +332,8 @@ class Callee:
 
     def _succeed(self, request: Request, value: Any, is_small: bool = False) -> None:
         """`value` is the result or a `Returned`. A small one is copied by merely encoding it."""
+        if request.is_cut_off:
+            return
         endpoint = self._endpoint
         self.unanswered.pop(request.key, None)
         if not is_small and type(value) is not Returned:
@@ -395,6 +406,8 @@ class Callee:
         return value
 
     def _fail(self, request: Request, error: BaseException) -> None:
+        if request.is_cut_off:
+            return
         self.unanswered.pop(request.key, None)
         request.anchor = request.captured = request.arguments = None
         if self.on_error is not None:
@@ -417,7 +430,8 @@ class Callee:
     def _store(self, request: Request, value: object, failure: Failure | None) -> None:
         """Put the outcome of a `remote` call in its RRef, and send the caller an empty RESULT."""
         owned, request.owned = request.owned, None
-        assert owned is not None
+        if owned is None:  # `cut_off` has raced with the function's return
+            return
         self._endpoint.post(request.source, wire.RESULT, request.call_id)
         self._endpoint.rrefs.fill(owned, value, failure)
 

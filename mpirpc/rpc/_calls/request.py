@@ -87,6 +87,7 @@ class Request:
     # A CANCEL, or an OVERDUE, has come for its coroutine, and the event loop has yet to act on it.
     is_cancel_due = is_overdue_due = False
     is_abandoned = False  # its caller waits no longer
+    is_cut_off = False  # it has been failed from outside, so its own outcome is dropped
     began = 0.0  # when its function was called
 
     def __init__(self, message: Message) -> None:
