@@ -7,17 +7,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mpirpc._memory.gpu import streams
 from mpirpc._mpi.transfer.routes import Pair
+from mpirpc._process.interrupts import came_from_handler
 from mpirpc._protocol.wire import SERVICE
+from mpirpc.errors import MpirpcError, SerializationError
 from mpirpc.rpc._agent.agent import Agent, is_running
 from mpirpc.rpc._api import rpc_async, rpc_sync
 from mpirpc.rpc._calls.caller import before_calls
 from mpirpc.rpc._calls.endpoint import Unmapped, UnmappedCheck
 from mpirpc.rpc._grad.call_graphs import stand_ins
+from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Context, Delivery, recording
 from mpirpc.rpc._grad.nodes import (
     Origin,
@@ -30,9 +34,11 @@ from mpirpc.rpc._grad.nodes import (
 from mpirpc.rpc._handles.failure import Failure, error_of, rank_that_raised
 from mpirpc.rpc._handles.future import UNSET, Future, on_failure, wait_for_all, wait_until_done
 from mpirpc.rpc._handles.rref import Method, RRef
+from mpirpc.rpc._serialization import codec
 from mpirpc.rpc._serialization.encoder import Reducer, pickling
 from mpirpc.rpc._serialization.fingerprint import ReadTolerantFingerprinter
 from mpirpc.rpc._serialization.local_classes import is_copy
+from mpirpc.rpc._serialization.packed import Packed, same_devices
 from mpirpc.rpc._serialization.returned import update_lock
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import current_request, local
@@ -50,6 +56,7 @@ __all__ = [
     "Latch",
     "Method",
     "Origin",
+    "Prepickled",
     "RRef",
     "ReadTolerantFingerprinter",
     "ReceivedLeaf",
@@ -195,6 +202,28 @@ class Runtime:
     def pending_creations(self) -> int:
         """Return how many `remote` calls of this rank have not been answered yet."""
         return sum(call.creates is not None for call in self._agent.pending.calls.copy().values())
+
+
+class Prepickled:
+    """A value that is pickled now, with some rules beside the usual ones, to be sent in a call.
+
+    Its tensors keep their devices, but not their graphs. All its bytes are copied, however many.
+    """
+
+    def __init__(self, value: object, rules: Mapping[type, Reducer]) -> None:
+        endpoint = Agent.current().endpoint
+        own = codec.Codec({**rules, **endpoint.reducers}, sys.maxsize, endpoint.pool)
+        try:
+            encoded = own.encode(value, Contextless.STRANDED, same_devices())
+        except Exception as error:
+            if came_from_handler(error) or isinstance(error, MpirpcError):
+                raise
+            problem = f"cannot pickle the call: {type(error).__name__}: {error}"
+            raise SerializationError(f"{endpoint.label}: {problem}") from error
+        self._packed = Packed.copy_of(encoded, endpoint.pool.take)
+
+    def load(self) -> Any:
+        return codec.decode(self._packed.message(0))
 
 
 def call_each(
