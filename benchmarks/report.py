@@ -181,6 +181,29 @@ def actors_growth() -> str:
     return markdown(rows)
 
 
+def shared_values() -> str:
+    starts = {"mpirpc": launcher.command(4)}
+    if importlib.util.find_spec("ray") is not None:
+        starts["ray"] = [sys.executable]
+    taken: Samples = defaultdict(lambda: defaultdict(list))
+    for _ in range(3):
+        for contender, start in starts.items():
+            for work, samples in turn(start, contender, script="shared_job.py").items():
+                for name, times in samples.items():
+                    taken[work][name] += times
+    copies = (f"{name} {statistics.median(it):.2f}" for name, it in taken.pop("copies").items())
+    rows = [medians(work, times) for work, times in taken.items()]
+    return f"{table(rows)}\n\nThe host's peak memory, in copies of the value: {', '.join(copies)}."
+
+
+def shared_growth() -> str:
+    rows = [["work", "count", "time", "ten times as many", "ratio"]]
+    for work, times in turn(launcher.command(2), "growth", script="shared_job.py").items():
+        few, many = map(statistics.median, times.values())
+        rows.append([work, next(iter(times)), duration(few), duration(many), f"{many / few:.1f}"])
+    return markdown(rows)
+
+
 def bench(suite: str) -> str:
     return job(2, "-m", "mpirpc", "bench", suite).partition("\n\n")[2]
 
@@ -197,6 +220,8 @@ SECTIONS: dict[str, Callable[[], str]] = {
     "embedding": embedding,
     "actors": actors,
     "actors-growth": actors_growth,
+    "shared-values": shared_values,
+    "shared-growth": shared_growth,
     "collectives": lambda: bench("collectives"),
     "collectives-growth": lambda: job(32, HERE / "collectives_growth.py"),
     "collectives-two-hosts": collectives_on_two_hosts,
