@@ -26,8 +26,12 @@ from mpirpc._process import fork_server, launcher, stacks
 from mpirpc._process.fork_server import END, JOB_SIGNALS, PID, Link
 from mpirpc._process.inquiry import DUMP_SIGNAL
 
+PREFIX = "child process "  # of the names in `busy_stacks`
+
 _PROGRAM = "import sys; sys.path[:] = {!r}; from {} import main; main({}, {}, {!r}, {!r})"
-_SECONDS_FOR_DUMPS, _SECONDS_BETWEEN_LOOKS = 0.1, 0.005
+_SECONDS_FOR_DUMPS, _SECONDS_BETWEEN_LOOKS = 1.0, 0.005
+_OUTERMOST = '"<string>", line 1 in <module>'  # the frame of `_PROGRAM`, as a dump shows it
+_ENDS_OF_DUMP = (f"{_OUTERMOST}\n", "  ...\n")  # the second is that of a very deep stack
 _DUMP_BYTES = 1 << 16
 _CRASH = "Fatal Python error: "
 
@@ -142,17 +146,15 @@ def busy_stacks() -> dict[str, str]:
         is_complete = True
         for child, start in starts.items():
             with contextlib.suppress(OSError, ValueError):
-                dump = child._dumped(start)
-                # Nothing marks the end of a dump, so take one that has stopped growing.
-                is_complete &= bool(dump) and dump == dumps.get(child.pid)
-                dumps[child.pid] = dump
-    shown = {f"child process {pid}": _brief_stack(dump) for pid, dump in sorted(dumps.items())}
+                dump = dumps[child.pid] = child._dumped(start)
+                is_complete &= dump.endswith(_ENDS_OF_DUMP)
+    shown = {f"{PREFIX}{pid}": _brief_stack(dump) for pid, dump in sorted(dumps.items())}
     return {name: stack for name, stack in shown.items() if stack}
 
 
 def _brief_stack(dump: str) -> str:
     # Leave out the frame of `_PROGRAM`, which would pass for the user's code.
-    return "".join(stacks.from_dump(dump.replace('"<string>", line 1 in <module>', "")).values())
+    return "".join(stacks.from_dump(dump.replace(_OUTERMOST, "")).values())
 
 
 def _describe(code: int) -> str:

@@ -14,7 +14,7 @@ from mpirpc._mpi import library, registry
 from mpirpc._mpi.health import monitor_thread
 from mpirpc._mpi.health.monitor_thread import ROLL_CALL_SECONDS
 from mpirpc._mpi.registry import Report, Wait
-from mpirpc._process import inquiry
+from mpirpc._process import children, inquiry
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._text import name_ranks
 
@@ -132,15 +132,19 @@ def _seconds_of(record: object) -> float:
 
 
 def _stack_lines(reports: Mapping[int, Report]) -> list[str]:
-    """Each distinct stack is shown once, since in a large job most threads are in a few places."""
+    """Each distinct stack is shown once, since in a large job most threads are in a few places.
+
+    Child processes are listed apart from threads, even where their stacks are equal.
+    """
     lines: list[str] = []
-    places: dict[str, dict[int, list[str]]] = {}
+    places: dict[tuple[str, str], dict[int, list[str]]] = {}
     for rank in sorted(reports):
         for thread, stack in reports[rank].stacks.items():
-            places.setdefault(stack, {}).setdefault(rank, []).append(thread)
-    for stack, threads in places.items():
+            kind = "children" if thread.startswith(children.PREFIX) else "threads"
+            places.setdefault((kind, stack), {}).setdefault(rank, []).append(thread)
+    for (kind, stack), threads in places.items():
         first, *more = dict.fromkeys(name for names in threads.values() for name in names)
-        title = f"{first} and {len(more)} more threads" if more else first
+        title = f"{first} and {len(more)} more {kind}" if more else first
         lines += ["", f"{name_ranks(threads)}, {title}:", textwrap.indent(stack.rstrip(), "  ")]
     return lines
 
