@@ -179,7 +179,7 @@ class Hold:
             if not (lacking or readers):
                 break
             if time.monotonic() > deadline:
-                what = "a save or a state_dict of the parameters that it is to load"
+                what = "a save or a state_dict to end, before loading the same parameters"
                 if not readers:
                     source = lacking[0].trainer.rank
                     what = f"an optimizer step from rank {source}, which other owners have taken"

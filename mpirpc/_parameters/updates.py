@@ -179,8 +179,9 @@ class ModuleLock:
             what = "a forward or state_dict waited for a load_state_dict or a step"
             if isinstance(self._module, list | tuple) and self._written is not None:
                 what = (
-                    "a step waited for the forwards of its parameters. If those wait for this "
-                    "trainer, as to fill a batch, give the DistributedOptimizer concurrent=True"
+                    "a step waited for the forwards of its parameters. If those forwards wait "
+                    "for this trainer, for example to fill a batch, give the "
+                    "DistributedOptimizer concurrent=True"
                 )
             elif self._written is not None:
                 what = (

@@ -1,7 +1,7 @@
 """Records of what a rank's RPC is doing, which it sends in answer to a roll call.
 
 `diagnose` and `mpirpc status` print each record after the rank's name, so the text of a record is
-the rest of a sentence, such as "is in shutdown".
+the rest of a sentence, such as "has 3 calls waiting for a thread".
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ class Queued:
 @dataclass(frozen=True)
 class InShutdown:
     def __str__(self) -> str:
-        return "is in shutdown"
+        return "is serving calls until every worker has called shutdown"
 
 
 Record = Waiting | WaitingForActor | Running | ActorStatus | ExecutorStatus | Queued | InShutdown

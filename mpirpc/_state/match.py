@@ -178,7 +178,11 @@ class Match:
         """Return the error for a value of which no saved copy is known to be this rank's."""
         key = quoted(next(path for path, leaf in leaves(self.source.tree) if leaf is saved))
         then, now = self.source.callers, self.local_state.callers
-        problem = f"{now} cannot tell whose to load" if then != now else "this rank saved none"
+        problem = (
+            (f"{now} ranks cannot tell whose copy to load")
+            if then != now
+            else "this rank saved none"
+        )
         return StateMismatchError(
             f"{key} was not the same on the {then} ranks that saved it, and {problem}. Nothing was "
             "loaded. Load it on the ranks that saved it, or put it in a PerRank whose on_resize "
@@ -449,7 +453,10 @@ class Match:
             values = self._every_rank(saved)
             self.actions.append(lambda: setattr(mark, "value", choose(values)))
         elif then != now and mark.on_resize == "error":
-            why = f"is PerRank, and {then} ranks saved it for {now} to load; set its on_resize"
+            why = (
+                f"is PerRank, and was saved by {then} ranks but is being loaded by {now}; set its "
+                "on_resize"
+            )
             self._mismatch(mark, saved, path, why)
         elif then != now and mark.on_resize == "keep":
             self.loaded = max(self.loaded, Content.VALUES)

@@ -324,9 +324,9 @@ class Planner:
                 holders = (len(self._cohorts[n].ranks) for n in self._holders[path])
                 if note.sharers > 1 and (count := sum(holders)) < note.sharers:
                     raise CheckpointError(
-                        f"{quoted(path)} is shared by {note.sharers} ranks, and only {count} saved "
-                        "it under that key. Have all save it, or consolidate it and save its "
-                        "state_dict()."
+                        f"{quoted(path)} is shared by {note.sharers} ranks, and only {count} "
+                        "saved it under that key. Save it on all of those ranks, or consolidate "
+                        "it and save its state_dict()."
                     )
         return kinds
 

@@ -102,7 +102,9 @@ class Snapshot:
 
     def _add_tensor(self, value: object, path: Path) -> None:
         if type(value) is tensors.Region:
-            raise CheckpointError(f"cannot store {quoted(path)}: a Region can only be filled")
+            raise CheckpointError(
+                f"cannot store {quoted(path)}: a Region can only be filled, not saved or published"
+            )
         if tree.is_sparse(value):
             self._add_data(tree.sparse_as_dict(value), path)
             return

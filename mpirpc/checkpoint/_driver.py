@@ -237,9 +237,9 @@ def any_worker_signalled(timeout: float | None) -> bool:
             answers[worker] = call.wait()
     if unaware := [worker for worker, answer in answers.items() if answer is None]:
         raise CheckpointError(
-            f"{_named(unaware)}: not watching for signals, and would die of one. Build the "
-            "CheckpointManager on every rank, or call checkpoint.watch_signals() on the workers, "
-            "before init_rpc."
+            f"{_named(unaware)}: not watching for signals, so a preemption signal would kill the "
+            "process before it saves. Build the CheckpointManager on every rank, or call "
+            "checkpoint.watch_signals() on the workers, before init_rpc."
         )
     return any(answers.values())
 

@@ -205,8 +205,9 @@ def check_suits_loader(folder: str, tree: Saved) -> None:
         )
     if differing := [path for path, leaf in leaves(tree) if _differs_by_rank(leaf)]:
         raise CheckpointError(
-            f"{dotted(differing[0])!r} was not the same on all ranks, so the checkpoint holds more "
-            "than one model under those keys. A .pt or .safetensors file of another name takes all."
+            f"{dotted(differing[0])!r} was not the same on all ranks, so the checkpoint holds "
+            "more than one model under those keys. To export every rank's copy, write a .pt "
+            "file, or a .safetensors file with a name of your own."
         )
 
 

@@ -351,8 +351,8 @@ class CheckpointManager:
         if (path := self._folder.other_state(after=step)) is not None:
             outcome = "start afresh" if step is None else f"go back to step {step}"
             raise CheckpointError(
-                f"{path} is not a step that a CheckpointManager saved, and restore would {outcome} "
-                "beside it. To go on from it, use checkpoint.load. Otherwise move it out of "
+                f"{path} is not a step that a CheckpointManager saved, so restore would {outcome} "
+                "and ignore it. To go on from it, use checkpoint.load. Otherwise move it out of "
                 f"{self._folder.folder}, or name a step in restore(step=...)."
             )
 

@@ -77,8 +77,8 @@ def from_pretrained(
         model, report = model_class.from_pretrained(name_or_path, **options)
     if getattr(model, "hf_quantizer", None) or getattr(model, "peft_config", None):
         raise ValueError(
-            f"{name_or_path} is quantized, or holds an adapter. Load a model that is neither, and "
-            "add any adapter to that, as by peft.PeftModel.from_pretrained."
+            f"{name_or_path} is quantized, or holds an adapter. Load the unquantized base model, "
+            "and then add any adapter with peft.PeftModel.from_pretrained."
         )
     vars(model).pop("hf_device_map", None)
     plan, folder = _placement.plan(model, places), _folder_of(name_or_path, kwargs)

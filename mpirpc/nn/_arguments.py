@@ -166,7 +166,8 @@ def apply(changed: Changed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if len(parts) != changed.parts:
         raise MpirpcError(
             "a RemoteModule's forward has changed its arguments, and the change cannot reach the "
-            "caller, since they do not arrive in the form that they have here"
+            "caller, since pickling gave the arguments another structure on the owner. Have the "
+            "module return the new values, or change a copy."
         )
 
     def resolve(value: Any) -> Any:

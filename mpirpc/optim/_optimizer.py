@@ -370,8 +370,8 @@ def clip_grad_norm_(
         context_id, optimizers = None, context_id
     if optimizers is None or max_norm is None:
         raise TypeError(
-            "clip_grad_norm_ needs max_norm, and the function needs optimizers too. With no "
-            "context id, give it by name: max_norm=1.0"
+            "clip_grad_norm_ needs max_norm, and mpirpc.optim.clip_grad_norm_ also needs a list "
+            "of optimizers. With no context id, give max_norm by name: max_norm=1.0"
         )
     owned, context = defaultdict(list), None
     for optimizer in [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else optimizers:

@@ -97,10 +97,11 @@ class Part:
         if any(other.used_at <= max(self._built_at, other._built_at) for other in self._others()):
             if trainer in self._unmatched:
                 raise MpirpcError(
-                    "this DistributedOptimizer has a remote layer's parameters as RRefs to their "
-                    "stand-ins. It leaves them to another that has their remote_parameters(), but "
-                    "that one is not stepping. To train them with this one, give it "
-                    "model.parameters() as they are. Otherwise leave them out."
+                    "this DistributedOptimizer was given RRefs to the stand-ins of a remote "
+                    "layer. It skips that layer because another optimizer has the layer's "
+                    "remote_parameters(), but that one is not stepping. To train the layer with "
+                    "this optimizer, give it model.parameters() as they are, without RRefs. "
+                    "Otherwise leave the layer's parameters out."
                 )
             self._unmatched.add(trainer)
 

@@ -44,8 +44,8 @@ def has_overflowed(
         unscale_once(scaler, optimizer, unscale, context_id)
     elif record.get("mpirpc_context", _NOWHERE) != context_id:
         raise RuntimeError(
-            "unscale_() has had other gradients than this step would use. Give both the same "
-            "context id, or call both outside any context."
+            "unscale_() was applied to other gradients than this step would use. Give both the "
+            "same context id, or call both outside any context."
         )
     return any(record["found_inf_per_device"].values())
 

@@ -124,7 +124,10 @@ def shutdown(graceful: bool = True, timeout: float = 0, *, abandon: bool = False
         ValueError: `abandon` is given without `graceful`, or the timeout is invalid.
     """
     if abandon and not graceful:
-        raise ValueError("abandon=True waits for every rank to arrive, and graceful=False for none")
+        raise ValueError(
+            "abandon=True cannot be combined with graceful=False: the first waits for every "
+            "worker to call shutdown, and the second waits for none"
+        )
     last = Agent.last
     if last is not None and last.shutdown.may_be_repeated:
         last.shutdown.may_be_repeated = False

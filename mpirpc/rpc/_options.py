@@ -70,7 +70,10 @@ class Options:
 
     def __post_init__(self) -> None:
         if not (isinstance(self.rpc_timeout, int | float) and self.rpc_timeout >= 0):
-            raise ValueError(f"rpc_timeout is in seconds, 0 for none; not {self.rpc_timeout!r}")
+            raise ValueError(
+                "rpc_timeout must be a number of seconds, or 0 for no limit; got "
+                f"{self.rpc_timeout!r}"
+            )
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             if not isinstance(value, int) or value < least or (most is not None and value > most):

@@ -115,6 +115,6 @@ class Side:
             if not state.is_in_step:
                 raise errors.MpirpcError(
                     f"the ranks of {self._purpose} are out of step, since an earlier call stopped "
-                    "halfway on this one. Make a new one."
+                    "halfway on this rank. Make it again, on all of its ranks."
                 )
             yield

@@ -143,8 +143,8 @@ class VersionStore:
         held = sorted({pin.version for pin in pins.values()})
         return DeadlineError(
             f"the publisher {self.name!r} {problem} after {seconds:g} s: the replicas that begin "
-            f"with {name_workers(names, FEW)} are still fetching the versions {held}. Raise its "
-            "`keep` or its `timeout`, or lower theirs."
+            f"with {name_workers(names, FEW)} are still fetching the versions {held}. Raise the "
+            "publisher's `keep` or `timeout`, or lower the subscribers' `timeout`."
         )
 
 

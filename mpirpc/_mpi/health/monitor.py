@@ -178,7 +178,10 @@ class Monitor:
 
     def _fate_of_the_silent(self) -> str:
         if self._frozen_after < math.inf:
-            return f"It is ended after {self._frozen_after:g} s in which it also uses no processor."
+            return (
+                "It will be ended if it stays silent and uses no processor for "
+                f"{self._frozen_after:g} s."
+            )
         return f"MPIRPC_LOST_AFTER is {self._lost_after:g}."
 
     def see_to_watchdog(self) -> None:

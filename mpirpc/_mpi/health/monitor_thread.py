@@ -141,7 +141,10 @@ def _on_rank_zero(function: Callable[..., object], *args: object) -> Any:
             if isinstance(answer := answers[rank], OSError):
                 raise answer
             return answer
-    raise OSError("it has nothing open with rank 0, through which it would read")
+    raise OSError(
+        "the keyboard's input comes through rank 0, and this rank has neither RPC nor a process "
+        "group open with rank 0"
+    )
 
 
 def _collect(
@@ -251,7 +254,7 @@ def _check_blocking_calls() -> None:
             f"with {name_ranks(call.wait.ranks)}"
         )
         if waited >= patience + call.timeout:
-            library.abort(1, f"{text}, in a call that cannot be left")
+            library.abort(1, f"{text}, in an MPI call that cannot be interrupted")
         if waited >= patience * 2**call.warnings:
             call.warnings += 1
             log.warning("mpirpc: rank %d: %s", library.start().COMM_WORLD.rank, text)

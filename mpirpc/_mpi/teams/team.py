@@ -432,7 +432,12 @@ class SlowWait:
         if self._collective == 0 and (resting := [*filter(team.is_resting, mute)]):
             findings.append(f"{names(resting)} never entered it")
         if not findings:
-            findings = ["every rank entered it, so one is held up in it, or it needs more time"]
+            findings = [
+                (
+                    "every rank entered it, so either a rank is stuck inside it or the timeout is "
+                    "too short"
+                )
+            ]
         details = [f"rank {team.job_ranks[rank]} {team.why_silent(rank)}" for rank in mute[:4]]
         if absent or not mute:
             details.append(diagnosis.describe(team, absent or awaited))

@@ -191,7 +191,11 @@ class Shutdown:
                 raise DeadlineError(f"shutdown timed out after {timeout:g} s: {holdup()}")
             if now >= warn_at:
                 warn_at = float("inf")
-                log.warning("the program ended without shutdown and serves on: %s", holdup())
+                log.warning(
+                    "the program ended without calling shutdown, so this rank serves calls until "
+                    "the others end: %s",
+                    holdup(),
+                )
             if now >= look_at:
                 look_at = now + min(_FIRST_LOOK + (now - began) / 8, _LONGEST_LOOK)
                 if warning := self._status.only_abandoned():

@@ -27,8 +27,9 @@ _SECONDS_BETWEEN_REPORTS = 60.0
 _ROLL_CALL_SECONDS = 0.3  # short, since an uncaught timeout ends the job half a second later
 _RANKS_FOLLOWED = 4  # along a chain of calls that wait for each other
 _ONLY_ABANDONED = (
-    "shutdown waits only for handlers whose callers have gone. To end the job without them, give "
-    "abandon=True to any worker's shutdown: from the start, since one that has timed out is over."
+    "shutdown waits only for handlers whose callers have gone. To end the job without waiting "
+    "for them, have one worker call shutdown(abandon=True) in place of shutdown(). That must be "
+    "its first call, since a shutdown that has timed out cannot be repeated."
 )
 
 

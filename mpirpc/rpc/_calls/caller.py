@@ -88,7 +88,9 @@ class Caller:
         if timeout is None or timeout == UNSET:
             return self.rpc_timeout
         if not timeout >= 0:
-            raise ValueError(f"a timeout is in seconds, 0 for none; not {timeout!r}")
+            raise ValueError(
+                f"timeout must be a number of seconds, or 0 for no limit; got {timeout!r}"
+            )
         return timeout
 
     def device_map(self, to: int) -> str:

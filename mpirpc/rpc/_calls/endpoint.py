@@ -145,7 +145,7 @@ class Endpoint:
                 raise
             # The size is known only after pickling, so it was the copy that failed.
             if size and isinstance(error, MemoryError):
-                hint = " With copy=False it is sent from where it lies." if copy else ""
+                hint = (" Pass copy=False to send it without a copy.") if copy else ""
                 raise LimitError(
                     f"{self.label} has no memory for a copy of {what}, of {size:,} bytes.{hint}"
                 ) from None

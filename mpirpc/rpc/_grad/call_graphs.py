@@ -91,10 +91,11 @@ _serving = _CalleesPass()
 
 def _refuse_stranded(*_: object) -> NoReturn:
     raise MpirpcError(
-        "this graph has left the shape of its calls: a tensor that requires grad has outlived the "
-        "call that brought it, or has come by an RRef, a stream or a task. Make the forward pass "
-        "inside `with mpirpc.autograd.context()`, and use mpirpc.autograd.backward. Only if "
-        "nothing behind that tensor needs a gradient, detach() it."
+        "backward() cannot follow this graph without an autograd context: a tensor that requires "
+        "grad has outlived the call that brought it, or has come by an RRef, a stream or a task. "
+        "Make the forward pass inside `with mpirpc.autograd.context()`, and use "
+        "mpirpc.autograd.backward. Only if nothing behind that tensor needs a gradient, detach() "
+        "it."
     )
 
 

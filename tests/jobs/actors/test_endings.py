@@ -60,7 +60,7 @@ def test_a_shutdown_names_hung_handlers_and_a_driver_can_end_the_job_without_the
         """,
     )
     out = succeeded(mpiexec(2, script))
-    assert "abandon=True to any worker" in out
+    assert "have one worker call shutdown(abandon=True)" in out
     for name in ("until_told", "Runner.run"):
         assert f"worker1 (rank 1) has run {name} for worker0 (rank 0), which waits for it no" in out
 

@@ -132,7 +132,7 @@ def test_shutdown_waits_for_calls_that_are_still_hopping():
 def test_a_rank_in_shutdown_serves_the_others():
     mpirpc.init_rpc()
     if me() == 1:
-        eventually(lambda: "rank 0 is in shutdown" in mpirpc.diagnose())
+        eventually(lambda: "rank 0 is serving calls until" in mpirpc.diagnose())
         assert mpirpc.remote(0, job_rank).to_here() == 0
     mpirpc.shutdown()
 

@@ -168,7 +168,7 @@ def test_per_rank_values_return_to_their_own_rank(path):
 def test_per_rank_values_on_another_number_of_ranks_need_a_rule(path, on_resize, expected):
     save_together(on_ranks(2, lambda rank: [PerRank(own(rank + 1))]), path)
     with pytest.raises(
-        StateMismatchError, match="2 ranks saved it for 3 to load; set its on_resize"
+        StateMismatchError, match="saved by 2 ranks but is being loaded by 3; set its on_resize"
     ):
         load_together(on_ranks(3, lambda _: [PerRank(own(9))]), path)
     states = on_ranks(3, lambda _: [PerRank(own(9), on_resize)])
