@@ -247,12 +247,46 @@ def load(
 ) -> LoadReport:
     """Load a checkpoint into a state, in place, whatever ranks and sharding it was saved from.
 
+    The state is matched against the checkpoint before anything changes:
+
+    - A key is missing if the checkpoint lacks it, unless it is tied to a tensor that loads. A key
+      is unexpected if no rank's state has it. Keys that the state ties must have equal values.
+    - Shapes must be equal. Dtypes are converted, except from complex to real, from floating point
+      to integer, and from numbers to `bool`.
+    - Optimizer state follows the parameters' names if both optimizers were built from
+      `named_parameters()`, and otherwise their positions. An optimizer that could not step with
+      what was saved is a mismatch. State of another shape than its sharded parameter, such as
+      Adafactor's, loads whole into a new optimizer.
+    - `None`, an empty dict and a list without tensors take whatever was saved in their place. A
+      named tuple comes back as a plain tuple, unless the state has one in the same place.
+    - The `state_dict()` of a module, an optimizer or a scheduler stands for that object. Any other
+      object's state dict is only a copy, which you then pass to its `load_state_dict`.
+
+    An object with its own loading code, such as a replay buffer or a module with extra state, need
+    not match. Its `load_state_dict` gets what was saved, as new tensors of the saved dtype. Only
+    sharded tensors, tensors that require grad, and the tensors of its modules and optimizers are
+    filled in place. If such an object differs from the checkpoint, it is loaded first. Should it
+    raise, it gets its old state back and nothing else is loaded, so its tensors may be in memory
+    three times. An object that holds sharded tensors, a `PerRank` or another object cannot be
+    tried first, and its error comes after other keys have loaded.
+
+    A model on the meta device needs `to_empty` first, called after `import mpirpc`. The load raises
+    if that would leave any tensor without values. So fill non-persistent buffers yourself, unless
+    the model is from transformers. For a layer that the checkpoint lacks, call its
+    `reset_parameters()` and pass `strict=False`.
+
+    A load drops autocast's cached weights, and reshards an FSDP2 model that a forward pass has left
+    gathered. It reads in blocks of 1 MiB, so loading columns from saved rows reads whole rows. On
+    several hosts, a tensor that all ranks want is read once, and passed on over MPI. Beyond the
+    state, it needs a few blocks of memory, and 32 MiB more where reads are shared. A chunk of a
+    torch.distributed.checkpoint folder is read whole.
+
     Args:
         state: What `save` takes.
         path: A checkpoint of ours, a folder from Hugging Face or torch.distributed.checkpoint, or a
             safetensors or `torch.save` file.
         strict: If False, keys and shapes that do not match are skipped and reported. Some weights
-            must still match.
+            must still match, and quantized weights must not be left without their scales.
         collective, comm, timeout: As in `save`.
 
     Returns:

@@ -45,6 +45,20 @@ class CheckpointManager:
     Building one neither communicates nor touches the folder. As a context manager, it closes itself
     at the end.
 
+    A save abandons every step that is not of this manager's run: the later steps after
+    `restore(step=...)`, the damaged steps that `restore` skipped, all old steps if there was no
+    `restore`, and all earlier saves if the new step's number is lower. The last two cases warn. So
+    continue a run with `restore`, and not with `checkpoint.load`. From then on, `restore`,
+    `latest_step`, `best_step` and `keep` ignore those steps, also after a restart. They stay on
+    disk and in `steps()` until you `delete` them.
+
+    A save overwrites only the step that the same manager saved last. Any other step with the same
+    number is renamed to `step-N.abandoned-...`. Only `checkpoint.load` reads such a folder, and you
+    remove it yourself.
+
+    Workers of a DataLoader or a `multiprocessing` pool that start while signals are watched have
+    those signals blocked. So do the programs that they start: end those with `kill()`.
+
     Args:
         folder: The run's folder, which all ranks see.
         keep: How many of the latest steps to keep; None for all.

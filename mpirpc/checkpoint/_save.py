@@ -338,6 +338,9 @@ def async_save(
 ) -> SaveFuture:
     """Copy a state, and then save it in the background.
 
+    The copy has all that this rank holds, replicated tensors too, and its memory is kept for the
+    next call. Saves, loads, `read` and a manager's queries first wait for a background save.
+
     Args:
         state, path, collective, comm, timeout: As in `save`.
 

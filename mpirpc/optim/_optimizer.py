@@ -28,12 +28,22 @@ class DistributedOptimizer(torch.optim.Optimizer):
     """One torch optimizer on each worker that owns some of the parameters.
 
     torch's learning-rate schedulers work on this as on any optimizer. It can be sent over RPC, and
-    all its copies then share its state and its `param_groups`.
+    all its copies then share its state and its `param_groups`. If you fill a tensor in
+    `param_groups` in place, other copies see that once this copy steps or reads `param_groups`.
+
+    During a step in a context, `.grad` holds the context's gradient, so other threads must not read
+    or write it then. Their backward passes wait by themselves.
+
+    `concurrent=True` turns each parameter into a subclass of `Parameter` for good. A TorchScript
+    module or a custom `autograd.Function` that saves a parameter bypasses the option, and torch
+    then refuses the backward pass. To write such a parameter yourself, write the parameter itself
+    under `no_grad`: a write through `.data` or a view reaches only one context's version.
 
     Args:
         optimizer_class: What builds each owner's optimizer, such as `torch.optim.SGD`.
         params_rref: Parameters, stand-ins or RRefs to either, or groups of them as torch's
-            optimizers take them. A parameter that comes twice counts once.
+            optimizers take them. A parameter that comes twice counts once. An RRef to a stand-in is
+            skipped if any DistributedOptimizer has that parameter in one of the other forms.
         *args: For `optimizer_class`, after the parameters.
         concurrent: Let several trainers use and step these parameters at once. Each autograd
             context keeps the weights that it first saw, until its own step.

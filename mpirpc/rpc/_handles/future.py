@@ -270,7 +270,13 @@ class Future(torch.futures.Future[T]):
         """Ask the callee to drop the call, or to cancel its coroutine, and wait for its reply.
 
         A plain handler that has started is not interrupted, but sees `mpirpc.cancelled()`. The
-        calls of `rpc_all_async` are cancelled only if all of them can be.
+        calls of `rpc_all_async` are cancelled only if all of them can be. An actor group's call
+        cannot be cancelled, since its members must stay in step. If the callee is frozen, this
+        waits until the call's timeout.
+
+        Cancelling an asyncio task that awaits this future does the same, but waits at most 0.1 s
+        for the reply. If the coroutine had already returned, the `await` gives its result, and the
+        cancellation takes effect at the task's next wait.
 
         Returns:
             Whether the call is cancelled. `wait` then raises `CancelledError`. Otherwise the call's
