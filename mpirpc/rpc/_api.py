@@ -253,7 +253,13 @@ def put(value: _T) -> RRef[_T]:
 
     `to_here` brings the value to each host once, into memory that the host's workers share. Each
     call of it gives a value of its own, whose large tensors and arrays are copied only where they
-    are written to.
+    are written to. Memory for those writes is not checked beforehand, and such a tensor cannot grow
+    by `resize_`. A method that is called through the RRef runs on a fresh copy.
+
+    A value under 1 MiB is copied to each worker, and one of up to 16 KiB is fetched at each read.
+    Each shared value keeps a file open. Once those take a quarter of `ulimit -n`, or half for
+    values of 64 MiB or more, further values are copied at each read. So are all values on a system
+    other than Linux.
 
     Args:
         value: Anything that a call can carry. It is copied now.
