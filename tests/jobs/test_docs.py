@@ -31,6 +31,7 @@ RUN_ALL = """
             # Into a file, since a launcher drops the last output of a job that aborts.
             (script.parent / f"error-{MPI.COMM_WORLD.rank}").write_text(traceback.format_exc())
             MPI.COMM_WORLD.Abort(1)
+            os._exit(1)  # in MPICH, Abort can return
         MPI.COMM_WORLD.Barrier()
         (script.parent / "passed").touch()
 """
