@@ -1,8 +1,9 @@
 """How long RPC's threads spin, nap and leave the polling to others. All figures are seconds.
 
-MPI cannot wake a thread when a message arrives, so some thread has to poll. Polling without a pause
-gives the lowest latency, but takes a core and the GIL from the program. These figures strike that
-balance for `rpc/_threads/scheduler.py`, which describes the poller and the supervisor.
+MPI cannot wake a thread when a message arrives, and a doorbell works only within a host, so some
+thread has to poll. Polling without a pause gives the lowest latency, but takes a core and the GIL
+from the program. These figures strike that balance for `rpc/_threads/scheduler.py`, which describes
+the poller and the supervisor.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ BEFORE_YIELDING = 0.0001
 CONTEXT_SWITCH = 0.00002  # a yield that takes this long has let another thread or process run
 SHORTEST_SLEEP = 0.00001
 CROWDED = 0.05  # after a yield has lost a time slice, sleep in place of yielding for this long
+UNTIL_RUNG = 0.02  # the poller's longest sleep, when every rank can ring its bell
+AFTER_RING = 0.0002  # how long it polls for a message whose ring has come first
 
 SECONDS_TO_STOP = 2.0  # how long an executor's task keeps its slot after it has timed out
 
@@ -35,12 +38,14 @@ def spin(packing: float) -> float:
     return SPIN + min(3 * packing, 2 * SPIN)
 
 
-def nap(quiet: float) -> float:
-    """Return how long the poller naps, when no message has come for `quiet`.
+def nap(quiet: float, is_waiting: bool) -> float:
+    """Return how long the poller naps, when no message has come for `quiet`, and no bell may ring.
 
     Naps grow with the quiet, so a nap adds only a small share to the time between two messages.
+    They are shorter while the program `is_waiting`, since waking then takes no time from it.
     """
-    return min(max(min(quiet / 2, _NAP), quiet / 64, _SHORTEST_NAP), _LONGEST_NAP)
+    share = quiet / 256 if is_waiting else max(min(quiet / 2, _NAP), quiet / 64)
+    return min(max(share, _SHORTEST_NAP), _LONGEST_NAP)
 
 
 def stand_back(caller_busy: float) -> float:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mpirpc
 from mpirpc._process import interrupts
+from mpirpc._process.doorbell import Bells
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._calls.endpoint import Topology
 from mpirpc.rpc._handles import rref
@@ -23,7 +24,10 @@ def running(size=2, frozen=(), **options):
 
     def make(team):
         workers = Directory(names, team.rank)
-        return Agent(Topology(team, workers, list(range(size)), 0, options.inline_bytes), options)
+        bells = Bells([None] * size, rank)
+        return Agent(
+            Topology(team, workers, [*range(size)], 0, options.inline_bytes, bells), options
+        )
 
     interrupts.install()
     before = Agent.last, rref.last_host

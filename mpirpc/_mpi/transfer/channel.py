@@ -36,6 +36,7 @@ from mpirpc._mpi.transfer import bulk, staged
 from mpirpc._mpi.transfer.inbox import Attachments, Inbox
 from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Delayed, Outbox, Tags
 from mpirpc._mpi.transfer.routes import Routes
+from mpirpc._process.doorbell import ARMED, Bells
 
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
@@ -57,6 +58,7 @@ class Channel:
         order: `order[r]` is the team's rank for the rank that callers know as `r`.
         epoch: The number of the `init_rpc`. It picks the tags, so that a late message of an
             earlier one is dropped.
+        bells: A send rings its receiver's bell, if that is armed.
         message_bytes: A longer body goes in the flow, not in the announcement.
         piece_bytes: The most that one piece of a flow carries.
         pool: Where the memory for arriving flows comes from.
@@ -70,6 +72,7 @@ class Channel:
         order: Sequence[int],
         epoch: int,
         *,
+        bells: Bells,
         message_bytes: int,
         piece_bytes: int,
         pool: StoragePool,
@@ -79,7 +82,7 @@ class Channel:
         self._mpi = mpi = library.start()
         self._comm = team.comm
         self._bulk_comm = copy_comm(team, "init_rpc")
-        self._order = order
+        self._order, self._bells = order, bells
         self.routes = Routes(team.rank)
         self._sources = sorted(range(len(order)), key=order.__getitem__)  # the inverse of `order`
         first_tag = len(Tags._fields) * (epoch % _EPOCHS)
@@ -125,6 +128,8 @@ class Channel:
                 outbox.room -= 1 + len(message) // BUFFER_BYTES
                 self.bytes_sent += len(message)
                 request = self._comm.Isend(message, outbox.rank, self._whole)
+                if outbox.bell.words[ARMED]:
+                    outbox.bell.ring()
                 if request.Test():
                     return True
                 outbox.unfinished.append(request)
@@ -183,7 +188,8 @@ class Channel:
                 self._fail(to, error)
 
     def _add_outbox(self, to: int) -> Outbox:
-        outbox = Outbox(self._comm, self._bulk_comm, self._order[to], self._tags, self.routes)
+        rank, bell = self._order[to], self._bells.of(to)
+        outbox = Outbox(self._comm, self._bulk_comm, rank, self._tags, self.routes, bell)
         return self._outboxes.setdefault(to, outbox)
 
     def _admit(self, outbox: Outbox, size: int, token: object, is_counted: bool) -> bool:

@@ -19,6 +19,7 @@ from mpirpc._memory import quarantine
 from mpirpc._memory.views import Loan
 from mpirpc._mpi.transfer import bulk, flows, staged
 from mpirpc._mpi.transfer.routes import Pair, Routes, SharedArea
+from mpirpc._process.doorbell import ARMED, Bell
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request
@@ -63,8 +64,10 @@ class Delayed(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, comm: Comm, bulk_comm: Comm, rank: int, tags: Tags, routes: Routes) -> None:
-        self.rank = rank
+    def __init__(
+        self, comm: Comm, bulk_comm: Comm, rank: int, tags: Tags, routes: Routes, bell: Bell
+    ) -> None:
+        self.rank, self.bell = rank, bell
         self.counted = 0  # the messages that `Channel.counts` reports
         # How many more of MPI's buffers may be used before a receipt is due. It is 0 once closed.
         self.room = _BUFFERS_PER_RECEIPT - 1
@@ -115,15 +118,19 @@ class Outbox:
 
     def advance(self) -> int:
         """Send what may go now. Return about how many bytes are in flight, or 0 if none moved."""
-        moving = 0
+        moving, has_sent = 0, False
         while self.backlog:
             if isinstance(first := self.backlog[0][0], Delayed) and not first.is_ready():
                 break
             if self.room <= 0 and not (self._receipt is None or self._receipt.Test()):
                 break
             moving += self._send_batch(is_receipt=self.room <= 0)
+            has_sent = True
         while self.unfinished and self.unfinished[0].Test():
             self.unfinished.popleft()
+            has_sent = True  # MPI may have had no buffer for it until now
+        if has_sent and self.bell.words[ARMED]:
+            self.bell.ring()
         if not (self.backlog or self.unfinished):
             moving = 0
         return moving + self._advance_flows() if self.flows else moving
@@ -185,6 +192,7 @@ class Outbox:
             self._send_batch(is_receipt=False)
         tag = self._tags.whole if is_sound and not self.flows else self._tags.urgent
         self.unfinished.append(self._comm.Isend(message, self.rank, tag))
+        self.bell.ring()
 
     def close(self) -> list[object]:
         """Send nothing more, and return the tokens of the messages that never left."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -48,6 +50,13 @@ def nothing() -> None:
 
 def echo(value: Any) -> Any:
     return value
+
+
+def _compute(seconds: float) -> None:
+    """Take a little longer at random, so that calls fall anywhere in the callee's naps."""
+    matrix, end = torch.ones(64, 64), time.perf_counter() + seconds * random.uniform(1, 1.2)
+    while time.perf_counter() < end:
+        matrix @ matrix
 
 
 def _start_busy_python() -> None:
@@ -104,8 +113,9 @@ def measure(
     for name, prepare in workloads.items():
         if only in name:
             yield name, sample_for(prepare(), seconds)
-    if only in (name := "first call after 50 ms of quiet"):
-        yield name, sample_for(empty, 2 * seconds, before=lambda: time.sleep(0.05))
+    for pause, words in ((0.005, "5 ms"), (0.05, "50 ms"), (1.0, "1 s")):
+        if only in (name := f"empty rpc_sync after {words} of computing") and only != EMPTY:
+            yield name, sample_for(empty, seconds, before=functools.partial(_compute, pause))
     if only in (name := "call to a rank busy in pure Python"):
         rpc.rpc_sync(to, _start_busy_python)
         # With a pause, so that each call finds the busy thread holding the GIL.

@@ -50,6 +50,7 @@ class Agent:
         self.lifetime = Lifetime()
         self.scheduler = Scheduler(
             self.lifetime,
+            topology.bells,
             slots=options.num_worker_threads,
             max_waiting=options.max_waiting_handlers,
             label=workers.label(workers.me.id),
@@ -167,6 +168,12 @@ class Agent:
 
     def _on_leave(self, message: Message) -> None:
         self._losses.append((message.source, marshal.loads(message.body)))
+
+    def quiet_until(self) -> float:
+        if self.endpoint.channel.is_busy:
+            return 0.0
+        deadline = self.pending.deadlines.next()
+        return min(deadline, self._collect_at) if self.endpoint.rrefs.has_garbage else deadline
 
     def needs_housekeeping(self, now: float) -> bool:
         rrefs = self.endpoint.rrefs

@@ -8,6 +8,7 @@ all names and maps are known. Last, the GPUs that the maps pair up are connected
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ from mpirpc._mpi.teams.members import open_team_of
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer import routes
 from mpirpc._mpi.transfer.routes import Pair, Routes
+from mpirpc._process import doorbell
 from mpirpc._text import name_ranks
 from mpirpc.errors import LaunchError, MpirpcError, WorkerLostError
 from mpirpc.rpc._agent.agent import Agent
@@ -47,6 +49,7 @@ class _Registration(NamedTuple):
     inline_bytes: int
     maps: Maps
     trace: str | None  # the file that MPIRPC_TRACE names, or ""; None if this rank traces already
+    bells: doorbell.Offer | None
 
 
 def make_agent(
@@ -55,6 +58,7 @@ def make_agent(
     """Agree with the other ranks, and return an agent that has not started polling yet."""
     global _next_epoch
     team = open_team_of("rpc", comm)
+    offering = contextlib.ExitStack()
     try:
         rank = team.rank if rank is None or rank == -1 else rank
         name = f"worker{rank}" if name is None else name
@@ -65,6 +69,7 @@ def make_agent(
             inline_bytes=options.inline_bytes,
             maps=_device_maps(options),
             trace=timeline.asked_for(),
+            bells=offering.enter_context(doorbell.offered(team.size)),
         )
         registrations = team.allgather(mine, "init_rpc")
         _refuse([each for each in registrations if isinstance(each, str)])
@@ -78,12 +83,17 @@ def make_agent(
             problem = f"{name} has a device map for {sorted(unknown)}: no such worker"
         else:
             problem = _device_problem(name, maps)
-        _refuse([each for each in team.allgather(problem, "init_rpc") if each])
+        bells = doorbell.Bells([registrations[at].bells for at in order], rank)
+        problems, memories = zip(
+            *team.allgather((problem, bells.memory_name), "init_rpc"), strict=True
+        )
+        _refuse([*filter(None, problems)])
+        bells.reach_all = bells.own.can_wake and len(set(memories)) == 1
         timeline.start_if_asked([registration.trace for registration in registrations], comm)
         epoch = max(registration.epoch for registration in registrations)
         _next_epoch = epoch + 1
         inline_bytes = min(registration.inline_bytes for registration in registrations)
-        agent = Agent(Topology(team, workers, order, epoch, inline_bytes), options)
+        agent = Agent(Topology(team, workers, order, epoch, inline_bytes, bells), options)
         _connect_devices(agent.endpoint.channel.routes, team, maps)
         return agent
     except BaseException as error:
@@ -96,6 +106,8 @@ def make_agent(
         if ours is not error:
             raise ours from error
         raise
+    finally:
+        offering.close()
 
 
 def _own_problem(team: Team, name: Any, rank: Any, world_size: Any) -> str | None:

@@ -25,6 +25,7 @@ from mpirpc._memory.views import is_out_of_memory
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.channel import Channel
 from mpirpc._mpi.transfer.outbox import Delayed
+from mpirpc._process.doorbell import Bells
 from mpirpc._process.interrupts import atomic_or_fatal, came_from_handler
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import DeviceMap, Message
@@ -61,6 +62,7 @@ class Topology(NamedTuple):
     order: list[int]  # each worker's rank in the team
     epoch: int  # the number of this `init_rpc`
     inline_bytes: int
+    bells: Bells
 
 
 class Unmapped(SerializationError):
@@ -72,7 +74,7 @@ class Endpoint:
     def __init__(
         self, topology: Topology, options: Options, lifetime: Lifetime, scheduler: Scheduler
     ) -> None:
-        self.team, self.workers, self.order, epoch, inline_bytes = topology
+        self.team, self.workers, self.order, epoch, inline_bytes, bells = topology
         self.rank = self.workers.me.id
         self.label = self.workers.label(self.rank)
         self.lifetime, self.scheduler, self.on_broken = lifetime, scheduler, lifetime.on_broken
@@ -96,6 +98,7 @@ class Endpoint:
             self.team,
             self.order,
             epoch,
+            bells=bells,
             message_bytes=self._small_bytes,
             piece_bytes=options.piece_bytes,
             pool=self.pool,

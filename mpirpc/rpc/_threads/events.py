@@ -30,6 +30,10 @@ class Wakeup:
         except RuntimeError:  # it has been rung already
             pass
 
+    def take_ring(self) -> bool:
+        """Return whether a sleep would have ended at once, and forget that ring."""
+        return self._silent.acquire(False)
+
     @interruptible
     def sleep(self, seconds: float | None) -> None:
         """Sleep until a ring, or for at most `seconds`. A signal's handler may raise here."""

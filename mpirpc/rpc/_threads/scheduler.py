@@ -48,6 +48,7 @@ from typing import Any, Protocol, TypeVar
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._memory.gpu.streams import reset_thread
 from mpirpc._mpi import library
+from mpirpc._process.doorbell import ARMED, RINGS, Bells
 from mpirpc._process.interrupts import atomic_or_fatal, held, is_due
 from mpirpc._protocol import pacing
 from mpirpc._protocol.admission import Admission, Handler
@@ -63,6 +64,7 @@ _DRAINED = 256  # the most polls in one `drain`
 # How often one poll probes for a message. The larger number is for spinning on a core that no other
 # thread wants.
 _LOOKS, _EAGER_LOOKS = 2, 32
+_LAST_LOOKS = 4  # before a nap, when other traffic must not hide a message
 # The supervisor wakes by itself this often, since a thread that is out of stack cannot wake it.
 _LONGEST_SLEEP = 1.0
 
@@ -94,6 +96,9 @@ class Pollable(Protocol):
         Return True if one arrived.
         """
 
+    def quiet_until(self) -> float:
+        """Return when there is next something to do, for which no bell will ring."""
+
     def needs_housekeeping(self, now: float) -> bool:
         """Return whether `keep_house` should be queued as a task now."""
 
@@ -107,9 +112,12 @@ class Pollable(Protocol):
 class Scheduler:
     _work: Pollable
 
-    def __init__(self, lifetime: Lifetime, slots: int, max_waiting: int, label: str) -> None:
+    def __init__(
+        self, lifetime: Lifetime, bells: Bells, slots: int, max_waiting: int, label: str
+    ) -> None:
         self.on_broken = lifetime.on_broken
         self._lifetime, self._label = lifetime, label
+        self._bells, self._bell, self._words = bells, bells.own, bells.own.words
         self._lock = threading.RLock()
         self._poll_lock = threading.Lock()
         self.admission = Admission(slots, max_waiting)
@@ -130,7 +138,7 @@ class Scheduler:
         self._poller: Wakeup | None = None
         self._poller_task: object = None  # the task that the poller is running, if any
         self._poller_began = 0.0  # when that task began
-        self._is_napping = False  # the poller is in a nap that is long enough to be worth ending
+        self._is_napping = False  # the poller is in a nap, or about to be
         self._supervisor_sleeps = False  # it must be woken when the poller begins a task
         self._spinner: Latch | None = None  # what the one waiter that is polling waits for
         self._sleeping_waiters: set[Wakeup] = set()  # the waiters that have stopped polling
@@ -168,6 +176,7 @@ class Scheduler:
             self._poll_lock.release()
         for wakeup in [*threads, *self._sleeping_waiters.copy()]:
             wakeup.ring()
+        self._bell.ring()
         end = _now() + wait
         for thread in threads.values():
             if thread is not threading.current_thread() and thread.is_alive():
@@ -201,6 +210,7 @@ class Scheduler:
         if self._is_napping and (poller := self._poller) is not None:
             self._is_napping = False
             poller.ring()
+            self._bell.ring()
 
     def caller_polls(self) -> None:
         """Let this thread poll in place of the poller, since it is starting or reading many calls.
@@ -231,6 +241,9 @@ class Scheduler:
                 self._replace_poller()
             elif self._poller is not None:
                 self._poller.ring()
+                if self._is_napping:
+                    self._is_napping = False
+                    self._bell.ring()
 
     def lend_slot(self, handler: Handler) -> None:
         """Free a handler's slot while it waits for something, until `reclaim_slot`."""
@@ -447,19 +460,14 @@ class Scheduler:
             if self.settled and self._complete_next(me):
                 continue
             if self.poll(_EAGER_LOOKS if self._shared_until < now < self._spin_until else _LOOKS):
-                # Spinning takes the GIL from the rank's own work, so spin only if this message has
-                # come soon after the previous one.
-                self._spin_until = now + SPIN if now < self._next_is_soon_until else 0.0
-                self._active_at, self._next_is_soon_until = now, now + SPIN
-                if self._is_slow:
-                    self.drain()
+                self._on_arrival(now)
                 self._run_task(me)
             elif work.wants_polling(now):
                 _yield_core()
             elif now < self._spin_until:
                 self._pause(now, self._active_at)
             else:
-                self._nap(me, pacing.nap(now - self._active_at))
+                self._nap(me)
 
     def _tick(self, now: float) -> None:
         """Do the poller's periodic work, even when it never runs out of tasks."""
@@ -495,13 +503,41 @@ class Scheduler:
             self.settled.popleft()
         return self._run_task(me)
 
-    def _nap(self, me: Wakeup, seconds: float) -> None:
-        _restore_switch_interval()
-        self._is_napping, due = seconds > NEXT_CALL, _now() + seconds
-        me.sleep(seconds)
-        self._is_napping = False
-        if _now() - due > TICK:  # the nap ended late, so another thread is keeping the GIL
-            _shorten_switch_interval()
+    def _nap(self, me: Wakeup) -> None:
+        """Sleep until a message may have come, or a thread of this rank wakes the poller."""
+        bell, words = self._bell, self._words
+        rings, words[ARMED], self._is_napping = words[RINGS], 1, True
+        if self.poll(_LAST_LOOKS):
+            self._on_arrival(_now())
+        elif not me.take_ring():
+            due = self._work.quiet_until()
+            now = _now()
+            if self._bells.reach_all and due:
+                due = min(max(due, now + TICK), now + pacing.UNTIL_RUNG)
+            else:
+                due = now + pacing.nap(now - self._active_at, bool(self._sleeping_waiters))
+            _restore_switch_interval()
+            if bell.can_wake:
+                bell.sleep(rings, due - now)
+            else:
+                me.sleep(due - now)
+            now = _now()
+            if words[RINGS] != rings:
+                due = bell.rung_at[0]
+                if self._is_napping:  # so it was another rank that rang
+                    self._spin_until = now + pacing.AFTER_RING
+            if now - due > TICK:  # the nap ended late, so another thread is keeping the GIL
+                _shorten_switch_interval()
+        if self._poller is me:
+            words[ARMED], self._is_napping = 0, False
+
+    def _on_arrival(self, now: float) -> None:
+        # Spinning takes the GIL from the rank's own work, so spin only if this message has come
+        # soon after the previous one.
+        self._spin_until = now + SPIN if now < self._next_is_soon_until else 0.0
+        self._active_at, self._next_is_soon_until = now, now + SPIN
+        if self._is_slow:
+            self.drain()
 
     def _run_task(self, me: Wakeup) -> bool:
         """Run the next task on this thread. Return False if none may start."""
