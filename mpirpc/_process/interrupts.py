@@ -13,6 +13,8 @@ handler, and when a signal comes, the wrapper looks up the stack for the innermo
     @uninterruptible, @atomic_or_fatal    the signal is held
     @interruptible, or no mark at all     the handler runs at once
 
+Anywhere inside an `@indivisible` function the signal is held, whatever marks lie further in.
+
 A held signal is handled when the outermost critical section returns, or when a wait inside it calls
 `deliver`. A second Ctrl-C, a second or more after one that is still held, always gets through.
 
@@ -42,6 +44,7 @@ _NO_SIGNAL = 0  # the key in `held` for work that is no signal's handler
 
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _holds_signals: dict[CodeType, bool] = {}  # the marks: True for a critical section
+_indivisible: set[CodeType] = set()
 held: dict[int, tuple[Handler, float]] = {}  # by signal: its handler, and when it came
 
 
@@ -70,6 +73,16 @@ def uninterruptible(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     _holds_signals[critical_section.__code__] = True
     return functools.wraps(function)(critical_section)
+
+
+def indivisible(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Like `uninterruptible`, but signals are held even while the function waits for a call."""
+
+    def marked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return function(*args, **kwargs)
+
+    _indivisible.add(marked.__code__)
+    return uninterruptible(functools.wraps(function)(marked))
 
 
 def atomic_or_fatal(method: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -109,7 +122,9 @@ def deliver() -> None:
 
 def is_due() -> bool:
     """Return whether `deliver` has anything to do on this thread."""
-    return bool(held) and threading.current_thread() is threading.main_thread()
+    if not held or threading.current_thread() is not threading.main_thread():
+        return False
+    return not _is_indivisible(sys._getframe())
 
 
 def came_from_handler(error: BaseException) -> bool:
@@ -152,7 +167,7 @@ class _Wrapper:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _is_in_critical_section(frame):
+        if _is_in_critical_section(frame) or _is_indivisible(frame):
             now = time.monotonic()
             _, since = held.setdefault(number, (self.handler, now))
             if number != signal.SIGINT or now - since < _INSISTENCE_SECONDS:
@@ -175,6 +190,12 @@ def _is_in_critical_section(frame: FrameType | None) -> bool:
             return _holds_signals[frame.f_code]
         frame = frame.f_back
     return False
+
+
+def _is_indivisible(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code not in _indivisible:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _deliver_if_outermost() -> None:

@@ -79,7 +79,8 @@ def get(parameter: Any) -> torch.Tensor | None:
     end_idle_loops()
     rank, epoch = parameter.handle.owner, batches.epoch
     if _heard.get(rank, (-1,))[0] != epoch:
-        _ask(rank)
+        with torch.inference_mode(False):  # the stand-ins are kept, and may be written later
+            _ask(rank)
     _heard[rank] = epoch, 0.0
     prolong()
     return parameter._gradient.value

@@ -3,7 +3,8 @@
 Any optimizer gives the right weights without this file, at a round trip for each operation. torch's
 step hooks would not do for starting a batch, since no hook runs if the step raises. So an
 optimizer's class has its `step` wrapped when the optimizer is given a stand-in. `zero_grad` is
-wrapped too.
+wrapped too. Signals are held during such a step, so a handler that saves the model, or the code
+that catches a Ctrl-C, finds a whole step.
 """
 
 from __future__ import annotations
@@ -13,28 +14,65 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mpirpc._parameters import pauses
+from mpirpc._process.interrupts import indivisible
 from mpirpc._stand_ins import batches, gradients
 from mpirpc._stand_ins.operations import StandIn
+from mpirpc.errors import MpirpcError
+from mpirpc.rpc.internal import is_alive, stand_ins
 
 _COUPLE_ROWS = (torch.optim.Adafactor, torch.optim.Muon)
 
 _with_stand_ins: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-# For each local parameter that `RemoteModule.from_module` has sent: the `_parameter_id` of each
-# copy, with the id of the module that it was sent in.
+# For each local parameter that `RemoteModule.from_module` has sent: a list of `_Copy`.
 _copies = WeakIdKeyDictionary()
 
 
-def note_copy(tensor: torch.Tensor, module: torch.nn.Module, copy: tuple[int, int]) -> None:
-    """Remember where a parameter has gone, in case it is tied to one of another module."""
+class _Copy(NamedTuple):
+    parameter_id: tuple[int, int]
+    sent_in: int  # the id of the local module
+    keeper: weakref.ref[Any]  # of the remote module's RRef; `parameter_id` may be reused after it
+
+
+def note_copy(tensor: torch.Tensor, module: torch.nn.Module, rref: Any, identity: int) -> None:
+    """Remember where a parameter has gone. An optimizer may have it, or a weight tied to it."""
     if isinstance(tensor, torch.nn.Parameter):
-        _copies.setdefault(tensor, {})[copy] = id(module)
+        _check_steps()
+        copy = _Copy((rref.owner().id, identity), id(module), weakref.ref(rref))
+        _copies[tensor] = [*_live_copies(tensor), copy]
+
+
+def _live_copies(parameter: torch.Tensor) -> list[_Copy]:
+    copies = _copies.get(parameter, ())
+    return [it for it in copies if (rref := it.keeper()) is not None and is_alive(rref)]
+
+
+@functools.cache
+def _check_steps() -> None:
+    register_optimizer_step_pre_hook(_refuse_left_behind)
+
+
+def _refuse_left_behind(optimizer: Optimizer, *_: Any) -> None:
+    """Raise if the optimizer has the original of a parameter, and the copy gets the gradients."""
+    unused = [it for it in parameters_of(optimizer) if it in _copies and it.grad is None]
+    found = [stand_ins.get(copy.parameter_id) for it in unused for copy in _live_copies(it)]
+    if not found:
+        return
+    stepped = {id(it) for other in _with_stand_ins for it in parameters_of(other)}
+    for copy in found:
+        if copy is not None and id(copy) not in stepped and copy.grad is not None:
+            raise MpirpcError(
+                f"this optimizer has a weight of shape {list(copy.shape)} that "
+                "RemoteModule.from_module has since sent to a worker. The worker's copy gets the "
+                "gradients, so it would never be trained. Make the optimizer after from_module."
+            )
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
@@ -77,8 +115,8 @@ def _check(optimizer: Optimizer) -> None:
         )
     ids = {getattr(each, "_parameter_id", None) for each in remote}
     local = set(map(id, parameters))
-    for parameter, copies in list(_copies.items()):
-        senders = {sender for copy, sender in copies.items() if copy in ids}
+    for parameter in list(_copies):
+        senders = {it.sent_in for it in _live_copies(parameter) if it.parameter_id in ids}
         if len(senders) + (id(parameter) in local) > 1:
             raise ValueError(
                 f"a weight of shape {list(parameter.shape)} was tied to one that "
@@ -107,6 +145,10 @@ def _as_one_turn(step: Callable[..., Any]) -> Any:
     def batched(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if self not in _with_stand_ins or batches.is_batched():
             return step(self, *args, **kwargs)
+        return whole_step(self, *args, **kwargs)
+
+    @indivisible
+    def whole_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         local, remote = [], defaultdict(list)
         for each in parameters_of(self):
             if isinstance(each, StandIn):

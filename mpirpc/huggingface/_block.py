@@ -14,7 +14,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.nn import Module
@@ -23,9 +23,10 @@ from transformers import Cache, PreTrainedConfig
 import mpirpc
 from mpirpc import RRef
 from mpirpc._state.modules import modules_in
+from mpirpc.errors import MpirpcError
 from mpirpc.huggingface import _cache
 from mpirpc.nn import RemoteModule
-from mpirpc.nn.internal import Hooked, Route, State, drawing_from, lent, mapped, substituted
+from mpirpc.nn.internal import Hooked, Mirror, Route, State, drawing_from, lent, mapped, substituted
 
 _adapters: ContextVar[Collection[str]] = ContextVar("mpirpc.adapters", default=())
 
@@ -100,7 +101,13 @@ class _BlockRoute(Route):
     is_training = False
 
     def send(
-        self, rref: RRef[Module], args: Any, kwargs: Any, hooked: Hooked, around: Any = None
+        self,
+        mirror: Mirror,
+        rref: RRef[Module],
+        args: Any,
+        kwargs: Any,
+        hooked: Hooked,
+        around: Any = None,
     ) -> Any:
         self.configs.send_changes()
         given = (*args, *kwargs.values())
@@ -113,7 +120,7 @@ class _BlockRoute(Route):
         sent = [_cache.pack(cache, self.cache_layers) for cache in caches]
         with lent() if self.is_training else contextlib.nullcontext() as loan:
             visit = _Visit(sent, self.device, getattr(loan, "state", None), home.type == "cpu")
-            result, changes, state = super().send(rref, args, kwargs, hooked, visit)
+            result, changes, state = super().send(mirror, rref, args, kwargs, hooked, visit)
             if loan is not None:
                 loan.state = state
         for cache, own in zip(caches, changes, strict=True):
@@ -126,6 +133,7 @@ class _BlockRoute(Route):
 class RemoteBlock(RemoteModule):
     _route_class = _BlockRoute
     _route: _BlockRoute
+    _replaces_local = True
 
     @classmethod
     def replacing(
@@ -157,6 +165,12 @@ class RemoteBlock(RemoteModule):
             return super()._fetch_state()
         self._mirror.send_changes()
         return mpirpc.rpc_sync(self.on, _adapters_state, (self.module_rref, [*adapters]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise MpirpcError(
+            "a model whose blocks are on other workers cannot be copied. Call "
+            "mpirpc.huggingface.from_pretrained again, and then load_state_dict."
+        )
 
     def __reduce__(self) -> Any:
         super().__reduce__()

@@ -22,7 +22,7 @@ from mpirpc._memory.reach import ATOMS
 from mpirpc._state import remote
 from mpirpc._state.in_use import count_of_writes
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc.internal import ReadTolerantFingerprinter
+from mpirpc.rpc.internal import ReadTolerantFingerprinter, content_of
 
 _FIXED = (
     *(type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType),
@@ -85,9 +85,19 @@ def _is_handle(value: object) -> bool:
     return type(value).__module__.partition(".")[0] == "mpirpc"
 
 
+def stamp_of(tensor: torch.Tensor) -> Hashable:
+    """Return a value that changes when the tensor is written.
+
+    torch counts no write through `.data`, nor a batch norm's to its statistics, so the values are
+    digested too. On a GPU that would wait for the device, so there only vectors are.
+    """
+    is_digested = tensor.is_cpu or (tensor.dim() == 1 and tensor.is_floating_point())
+    return count_of_writes(tensor), is_digested and content_of(tensor)
+
+
 def _state_of(part: _Part) -> Hashable | list[Any]:
     if isinstance(part.value, torch.Tensor):
-        return count_of_writes(part.value)
+        return stamp_of(part.value)
     if part.table is None:
         return ReadTolerantFingerprinter(is_exact=False).digest(part.value)
     return [*part.table, *part.table.values()] if isinstance(part.table, dict) else [*part.table]

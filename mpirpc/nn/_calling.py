@@ -19,21 +19,22 @@ class Route:
     def __init__(self, on: str | int, device: str) -> None:
         self.on, self.device = on, device
 
-    def __call__(
-        self, mirror: Mirror | None, rref: RRef[torch.nn.Module], args: Any, kwargs: Any
-    ) -> Any:
+    def __call__(self, mirror: Mirror, rref: RRef[torch.nn.Module], args: Any, kwargs: Any) -> Any:
         """Call the layer behind `rref`, and then the hooks of the layers inside it."""
-        if mirror is None or not mirror.is_shown:
-            return self.send(rref, args, kwargs, ())
+        if not mirror.is_shown:
+            return self.send(mirror, rref, args, kwargs, ())
         mirror.send_changes()
         # torch itself calls the hooks of the layer that the program has called.
         if not (hooked := [pair for pair in mirror.hooked if pair[0] is not rref]):
-            return self.send(rref, args, kwargs, ())
+            return self.send(mirror, rref, args, kwargs, ())
         wanted = [(it, any(has for _, has in forward_hooks(layer))) for it, layer in hooked]
-        return _hooks.replay(self.send(rref, args, kwargs, wanted), [it for _, it in hooked])
+        return _hooks.replay(
+            self.send(mirror, rref, args, kwargs, wanted), [it for _, it in hooked]
+        )
 
     def send(
         self,
+        mirror: Mirror,
         rref: RRef[torch.nn.Module],
         args: Any,
         kwargs: Any,
@@ -42,7 +43,9 @@ class Route:
     ) -> Any:
         """Run `_served.forward` on the owner, and make its changes to the arguments here."""
         call: Any = rref, self.device, _served.current_modes(self.device), args, kwargs, True
-        call += (hooked, around) if hooked or around else ()
-        result = mpirpc.rpc_sync(self.on, _served.forward, call)
+        result = mpirpc.rpc_sync(self.on, _served.forward, (*call, mirror.is_shown, hooked, around))
+        if type(result) is _served.WithNewAttributes:
+            mirror.current()
+            result = result.reply
         is_changed = type(result) is _arguments.Changed
         return _arguments.apply(result, args, kwargs) if is_changed else result

@@ -18,9 +18,8 @@ import torch
 from torch.nn import Module
 
 from mpirpc import RRef
-from mpirpc._state.in_use import count_of_writes
 from mpirpc.errors import MpirpcError
-from mpirpc.nn._arguments import mapped
+from mpirpc.nn._arguments import mapped, stamp_of
 from mpirpc.nn._torch_private import forward_hooks, has_gradient_hooks
 
 Hooked = Sequence[tuple[RRef[Module], bool]]  # each layer, and whether a hook takes its kwargs
@@ -35,8 +34,10 @@ def observe(hooked: Hooked, module: Callable[..., Any], /, *args: Any, **kwargs:
     """On the owner: call the module, and record the calls that it makes of those layers."""
     thread, calls = threading.get_ident(), []
 
-    def record(at: int, layer: Module, args: Any, kwargs: Any, output: Any) -> None:
-        if threading.get_ident() == thread:  # a later layer may change these tensors in place
+    def record(at: int, layer: Module, *given: Any) -> None:
+        # Another thread's forward may meet the hook half registered, and pass it no kwargs.
+        if threading.get_ident() == thread:
+            args, kwargs, output = given  # a later layer may change these tensors in place
             calls.append(mapped(torch.clone, (at, args, kwargs if hooked[at][1] else {}, output)))
 
     with contextlib.ExitStack() as stack:
@@ -65,7 +66,7 @@ def _state_of(output: Any) -> list[object]:
     state: list[object] = []
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        state.extend((count_of_writes(tensor), has_gradient_hooks(tensor)))
+        state.extend((stamp_of(tensor), has_gradient_hooks(tensor)))
         return tensor
 
     mapped(note, output)

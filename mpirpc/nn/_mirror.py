@@ -4,7 +4,8 @@ Training code picks parameters by their layer, as in `isinstance(layer, nn.Layer
 layer has a *shadow*: an object of the layer's own class, made without its constructor, that has the
 layer's simple attributes, its children's shadows, and stand-ins.
 
-A `Mirror` asks the owner for changes whenever this rank has made a call since it last asked.
+A `Mirror` asks the owner for changes whenever the program begins to read its layers, and after a
+forward that has set an attribute.
 Nothing tells it when the program gives a shadow another attribute, child or hook. So before each
 use of the module, it compares each shadow with what that held, and sends the change or raises.
 """
@@ -17,6 +18,7 @@ import importlib
 import itertools
 import operator
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
@@ -30,15 +32,14 @@ from mpirpc._stand_ins import batches
 from mpirpc._stand_ins.tensor import Member, describe, stand_in_for
 from mpirpc._state import remote
 from mpirpc.errors import MpirpcError
+from mpirpc.nn._attributes import STANDARD, OnOwner, attributes_of, views_of
 from mpirpc.nn._new_layers import Parcel, install
 from mpirpc.nn._torch_private import CHILDREN, FORWARD_HOOKS, HOOKS, TENSOR_TABLES
 from mpirpc.rpc.internal import is_alive, is_copy
 
-_SIMPLE = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
-_STANDARD = vars(Module()).keys() - {"training"}
 _TABLES = (*TENSOR_TABLES, CHILDREN)
 _REFUSED_HOOKS = [name for name in HOOKS if name != FORWARD_HOOKS]
-_LONGEST = 64  # items in a container that counts as simple
+_LOOP_SECONDS = 0.001  # reads that follow each other this closely are one loop, and ask once
 
 
 class _Layer(NamedTuple):
@@ -50,28 +51,11 @@ class _Layer(NamedTuple):
     children: dict[str, Any]  # each is a `_Layer`, a remote module, or None
 
 
-def _views_of(container: Any) -> list[Iterable[Any]]:
-    """Return iterables that show what the container holds whenever they are read."""
-    return [container, container.values()] if isinstance(container, dict) else [container]
-
-
-def _is_simple(value: Any) -> bool:
-    if type(value) in (tuple, list, set, dict):
-        items = itertools.chain(*_views_of(value))
-        return len(value) <= _LONGEST and _SIMPLE.issuperset(map(type, items))
-    return type(value) in _SIMPLE
-
-
-def _attributes_of(module: Module) -> dict[str, Any]:
-    own = vars(module)
-    return {name: own[name] for name in own.keys() - _STANDARD if _is_simple(own[name])}
-
-
 def _outline(module: Any, facts: list[Hashable]) -> list[Hashable]:
     """Add to `facts` all that a description would show."""
     facts.append(id(module))
     if isinstance(module, Module) and not remote.has_parts(module):
-        facts.append(repr(_attributes_of(module)))
+        facts.append(repr(attributes_of(module)))
         for table in TENSOR_TABLES:
             for name, it in getattr(module, table).items():
                 facts += name, it is None or (id(it), it.requires_grad, it.dtype, it.size())
@@ -92,7 +76,7 @@ def _described(module: Any, seen: dict[int, _Layer]) -> Any:
             identity=id(module),
             rref=RRef(module),
             classes=[it if is_copy(it) else (it.__module__, it.__qualname__) for it in classes],
-            attributes=_attributes_of(module),
+            attributes=attributes_of(module),
             tensors=[
                 {name: _member(it) for name, it in getattr(module, table).items()}
                 for table in TENSOR_TABLES
@@ -143,7 +127,12 @@ class _Forward(NamedTuple):
     rref: RRef[Module]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.call(self.mirror(), self.rref, args, kwargs)
+        if (mirror := self.mirror()) is None:
+            raise MpirpcError(
+                "this layer belongs to a RemoteModule that no longer exists, so changes to the "
+                "layer could not reach its owner. Keep the RemoteModule while you use its layers."
+            )
+        return self.call(mirror, self.rref, args, kwargs)
 
 
 def _rref_behind(layer: Module) -> RRef[Module] | None:
@@ -164,12 +153,12 @@ class _Shadow:
 
     def remember(self) -> None:
         own = vars(self.module)
-        self._attributes = {name: own[name] for name in own.keys() - _STANDARD}
+        self._attributes = {name: own[name] for name in own.keys() - STANDARD}
         kinds = (list, set, dict)
         self._copies = {k: copy.copy(own[k]) for k in self.shown if type(own[k]) in kinds}
         self._fixed, self.children = self._fixed_parts(), dict(own[CHILDREN])
         names = (*_TABLES, *(HOOKS if self.path else ()), *self._copies)
-        self._views = [view for it in (own, *map(own.get, names)) for view in _views_of(it)]
+        self._views = [view for it in (own, *map(own.get, names)) for view in views_of(it)]
         self._held = [*itertools.chain(*self._views)]
 
     def has_changed(self) -> bool:
@@ -197,7 +186,7 @@ class _Shadow:
                 "sent, or on its owner, through get_module_rref()."
             )
         changed = {name for name, was in self._copies.items() if old[name] != was}
-        changed.update(k for k in own.keys() - _STANDARD if own[k] is not old.get(k, _Shadow))
+        changed.update(k for k in own.keys() - STANDARD if own[k] is not old.get(k, _Shadow))
         return [(self.rref, name, own[name]) for name in changed]
 
 
@@ -211,7 +200,9 @@ class Mirror:
         self._lock = threading.RLock()
         self._shadows: dict[int, _Shadow] = {}  # by the `id` of the layer on the owner
         self._digest: int | None = None
-        self._epoch = -1
+        self._epoch, self._read_at = -1, 0.0
+        self._nested: list[Any] = []  # the RemoteModules inside this one
+        self._known: dict[RRef[Module], Any] = {}  # the same by RRef, so that each stays one object
         self.root: Module | None = None  # None until the first `current`
         self.is_shown = False  # whether the program has had a shadow, which it may then change
         self.hooked: list[tuple[RRef[Module], Module]] = []  # the layers with forward hooks
@@ -221,8 +212,10 @@ class Mirror:
         with self._lock:
             if is_alive(self._rref):
                 self.send_changes()
-                if self._epoch != batches.epoch:
+                is_idle = time.monotonic() > self._read_at + _LOOP_SECONDS
+                if self._epoch != batches.epoch or (is_idle and not batches.is_batched()):
                     self._look()
+                self._read_at = time.monotonic()
             return Module() if self.root is None else self.root
 
     def take_over(self, layers: Iterable[Module], identities: Iterable[int]) -> None:
@@ -239,6 +232,7 @@ class Mirror:
         [reply] = batches.own_calls(look_at, [(rank, (self._rref, self._digest))])
         if reply is not None:
             old, self._shadows = self._shadows, {}
+            self._known, self._nested = {it.module_rref: it for it in self._nested}, []
             self.root = self._show(reply[1], "", old)
             self._digest = reply[0]
             self._find_hooks()
@@ -246,6 +240,9 @@ class Mirror:
 
     def _show(self, layer: Any, path: str, old: dict[int, _Shadow]) -> Any:
         if type(layer) is not _Layer:
+            if isinstance(getattr(layer, "__dict__", {}).get("_mirror"), Mirror):
+                layer = self._known.setdefault(layer.module_rref, layer)
+                self._nested.append(layer)
             return layer
         if layer.identity in self._shadows:
             return self._shadows[layer.identity].module
@@ -256,10 +253,13 @@ class Mirror:
         shadow.rref, shadow.path = layer.rref if path else self._rref, path
         for name in shadow.shown:
             own.pop(name, None)
-        own.update(layer.attributes)
+        # A layer that has been taken over has its own values where others get an `OnOwner`.
+        items = layer.attributes.items()
+        attributes = {k: it for k, it in items if not (type(it) is OnOwner and k in own)}
+        own.update(attributes)
         own.update({name: OrderedDict() for name in _REFUSED_HOOKS} if path else self._hooks)
         own["forward"] = _Forward(self._call, weakref.ref(self), shadow.rref)
-        shadow.shown = {*layer.attributes}
+        shadow.shown = {*attributes}
         for table, members in zip(TENSOR_TABLES, layer.tensors, strict=True):
             own[table] = {
                 k: stand_in_for(it) if type(it) is Member else it for k, it in members.items()
@@ -284,6 +284,13 @@ class Mirror:
                 except Exception:
                     self.take_over((), ())
                     raise
+            for module in self._nested:
+                module._mirror.send_changes()
+                if module._mirror.hooked or any(vars(module)[name] for name in HOOKS):
+                    raise MpirpcError(
+                        "a RemoteModule that lies inside another cannot run hooks that were "
+                        "registered here. Remove the hook, or register it on the outer one's owner."
+                    )
 
     def _send(self, changed: list[_Shadow]) -> None:
         rank = self._rref.owner().id
@@ -301,6 +308,7 @@ class Mirror:
             parcel.delivered(members)
             self.take_over(parcel.layers, identities)
         else:
+            self._digest = None  # a forward may bring the owner back to the state that it names
             for shadow in changed:
                 shadow.remember()
             self._find_hooks()

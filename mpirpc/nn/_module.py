@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from mpirpc.autograd.internal import current_context
 from mpirpc.nn import _random, _served
 from mpirpc.nn._calling import Route
 from mpirpc.nn._mirror import Mirror
-from mpirpc.nn._proxy import LoadResult, RemoteChild, State, parse_place
+from mpirpc.nn._proxy import LoadResult, RemoteChild, State, is_read_by_program, parse_place
 from mpirpc.nn._torch_private import CHILDREN, hook_tables
 
 
@@ -42,6 +43,7 @@ class RemoteModule(RemoteChild):
     """
 
     _route_class = Route
+    _layer_class: type | None = None
 
     def __init__(
         self,
@@ -63,13 +65,37 @@ class RemoteModule(RemoteChild):
                 "RemoteModule.from_module sends one that exists."
             ) from error
         self._attach(on, device or "cpu", rref)
+        if isinstance(module_cls, type) and self._has_stand_ins:
+            self._layer_class = module_cls
 
     def _attach(self, on: str | int, device: str, rref: RRef[torch.nn.Module]) -> None:
         torch.nn.Module.__init__(self)
         self.on, self.device, self.module_rref = on, device, rref
-        self._route = self._route_class(on, device)
-        self._mirror = Mirror(rref, device, self._route, hook_tables(self))
+        if self._has_stand_ins:
+            self._route = self._route_class(on, device)
+            self._mirror = Mirror(rref, device, self._route, hook_tables(self))
+            self._layer_class, self._replaces_local = None, type(self)._replaces_local
         self._own_attributes = {*vars(self), "_own_attributes"}
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Make `isinstance(layer, nn.BatchNorm2d)` true of a remote one, in the program's code.
+
+        Training code picks layers so, and would otherwise pass over a remote one in silence.
+        """
+        own = vars(self)
+        root = own["_mirror"].root if "_mirror" in own else None
+        kind = own.get("_layer_class") if root is None else type(root)
+        if kind is None or sys._getframe(1).f_globals.get("__package__") == __package__:
+            return type(self)
+        return kind if is_read_by_program() else type(self)
+
+    def _get_name(self) -> str:
+        return type(self).__name__
+
+    def _send_changes(self) -> None:
+        if self._has_stand_ins:
+            self._mirror.send_changes()
 
     @classmethod
     def from_module(cls, remote_device: str, module: torch.nn.Module) -> RemoteModule:
@@ -80,7 +106,8 @@ class RemoteModule(RemoteChild):
             module: It is copied, with its mode, and itself stays as it is.
 
         Returns:
-            A RemoteModule for the copy.
+            A RemoteModule for the copy. It takes the module's place in a program, so a write to an
+            entry of its `state_dict()` changes it, as in torch.
 
         Raises:
             TypeError: `module` is no `torch.nn.Module`.
@@ -92,8 +119,11 @@ class RemoteModule(RemoteChild):
         with torch.no_grad():
             rref, ids = mpirpc.rpc_sync(on, _served.adopt, (module, device or "cpu"))
         for tensor, identity in zip(tensors_in(module), ids, strict=False):
-            optimizers.note_copy(tensor, module, (rref.owner().id, identity))
-        return _attached(cls, on, device or "cpu", rref, module.training)
+            optimizers.note_copy(tensor, module, rref, identity)
+        made = _attached(cls, on, device or "cpu", rref, module.training, True)
+        if made._has_stand_ins:
+            made._layer_class = type(module)
+        return made
 
     @classmethod
     def init_from_module_rref(
@@ -134,6 +164,8 @@ class RemoteModule(RemoteChild):
         if not self._has_stand_ins:
             call = self.module_rref, self.device, None, args, kwargs, None
             return mpirpc.rpc_sync(self.on, _served.forward, call)
+        if torch.compiler.is_compiling():  # the compiler must not trace the making of a call
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
         if self._mirror.root is None and torch.is_grad_enabled() and current_context() is None:
             self._make_stand_ins()
         return self._route(self._mirror, self.module_rref, args, kwargs)
@@ -179,6 +211,7 @@ class RemoteModule(RemoteChild):
         self._mirror.send_changes()
 
     def _convert(self, dtypes: dict[torch.dtype, torch.dtype]) -> None:
+        self._send_changes()
         mpirpc.rpc_sync(self.on, _served.convert_dtypes, (self.module_rref, dtypes))
         if self._mirror.root is not None:
             self._make_stand_ins()
@@ -206,9 +239,9 @@ class RemoteModule(RemoteChild):
         """
         memo = set() if memo is None else memo
         is_new = self not in memo
+        shadow = self._shadow() if is_new and self._shows_stand_ins() else None
         yield from super().named_modules(memo, prefix, remove_duplicate)
-        if is_new and self._shows_stand_ins():
-            shadow = self._shadow()
+        if shadow is not None:
             layers = shadow.named_modules(memo, prefix, remove_duplicate)
             yield from ((name, layer) for name, layer in layers if layer is not shadow)
 
@@ -235,10 +268,12 @@ class RemoteModule(RemoteChild):
             An RRef to each parameter on that owner. A shared one appears once. Those of remote
             modules inside this one are left out, whereas `parameters()` has all.
         """
+        self._send_changes()
         return mpirpc.rpc_sync(self.on, _served.parameter_rrefs, (self.module_rref, recurse))
 
     def get_module_rref(self) -> RRef[torch.nn.Module]:
         """Return an RRef to the module itself, through which its other methods can be called."""
+        self._send_changes()
         return self.module_rref
 
     def __remote_parts__(self) -> list[RRef[torch.nn.Module]]:
@@ -256,7 +291,7 @@ class RemoteModule(RemoteChild):
         """
         if not isinstance(mode, bool):
             raise ValueError("training mode is expected to be boolean")
-        self._mirror.send_changes()
+        self._send_changes()
         self.training = mode
         for child in vars(self)[CHILDREN].values():
             child.train(mode)
@@ -273,17 +308,28 @@ class RemoteModule(RemoteChild):
         return f"{self.module_rref.owner_name()}/{self.device}"
 
     def _fetch_state(self) -> State:
+        self._send_changes()
         arguments = (self.module_rref, pauses.current_operation())
         return mpirpc.rpc_sync(self.on, _served.state_of, arguments)
 
     def _send_state(self, state: State, assign: bool) -> LoadResult:
+        self._send_changes()
         arguments = (self.module_rref, *state, self.device if assign else None)
         return mpirpc.rpc_sync(self.on, _served.load, arguments)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> RemoteModule:
+        """Copy the module on its owner."""
+        if not self._has_stand_ins:
+            self._check_sendable()  # which refuses, as torch does
+        rref = mpirpc.rpc_sync(self.on, _served.duplicate, (self.get_module_rref(),))
+        made = _attached(type(self), self.on, self.device, rref, self.training, True)
+        made._layer_class = self._layer_class
+        return made
+
     def __reduce__(self) -> Any:
         self._check_sendable()
-        self._mirror.send_changes()
-        return _attached, (type(self), self.on, self.device, self.module_rref, self.training)
+        facts = self.on, self.device, self.get_module_rref(), self.training, self._replaces_local
+        return _attached, (type(self), *facts)
 
 
 def _build(on: str | int, arguments: tuple[Any, ...], is_seeded: bool) -> RRef[torch.nn.Module]:
@@ -295,9 +341,16 @@ def _build(on: str | int, arguments: tuple[Any, ...], is_seeded: bool) -> RRef[t
 
 
 def _attached(
-    cls: type[RemoteModule], on: str | int, device: str, rref: RRef[torch.nn.Module], training: bool
+    cls: type[RemoteModule],
+    on: str | int,
+    device: str,
+    rref: RRef[torch.nn.Module],
+    training: bool,
+    replaces_local: bool = False,
 ) -> RemoteModule:
     module = cls.__new__(cls)
     module._attach(on, device, rref)
     module.training = training
+    if replaces_local and module._has_stand_ins:
+        module._replaces_local = True
     return module

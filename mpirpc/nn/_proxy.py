@@ -23,6 +23,7 @@ from mpirpc._memory import state_dicts
 from mpirpc._parameters import pauses, snapshots
 from mpirpc._state import modules, remote
 from mpirpc.errors import MpirpcError
+from mpirpc.nn import _entries
 from mpirpc.nn._torch_private import CHILDREN, TENSOR_TABLES, convert
 from mpirpc.rpc.internal import is_encoding
 
@@ -94,6 +95,11 @@ def _is_for_the_program() -> bool:
     return not name.startswith(_BLIND) or name.startswith("torch.distributed.optim")
 
 
+def is_read_by_program() -> bool:
+    """Like `_is_for_the_program`, but false for every part of mpirpc."""
+    return not _reader().startswith(("mpirpc.", *_BLIND))
+
+
 def _table_with_stand_ins(name: str) -> Any:
     """Return a property for the table of parameters or buffers, which torch reads directly."""
 
@@ -113,6 +119,7 @@ class RemoteChild(torch.nn.Module):
     _parameters, _buffers = map(_table_with_stand_ins, TENSOR_TABLES)
 
     _has_stand_ins = True
+    _replaces_local = False  # if so, writes to the entries of its state dict reach the owner
     _own_attributes: set[str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -211,6 +218,8 @@ class RemoteChild(torch.nn.Module):
         if remote.is_left_out():
             return
         state, metadata = (_fetched.get() or {}).get(id(self)) or self._fetch_state()
+        if self._replaces_local and is_read_by_program():
+            state = _entries.linked(state, self)
         destination.update((prefix + key, value) for key, value in state.items())
         if (whole := modules.metadata_of(destination)) is not None:
             whole.update(((prefix + name).removesuffix("."), it) for name, it in metadata.items())

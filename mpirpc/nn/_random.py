@@ -17,7 +17,9 @@ import xxhash
 from mpirpc.rpc.internal import nesting_depth
 
 _lending = threading.Lock()  # held while an owner has this rank's state
-_borrowing = threading.Lock()  # held while this rank's generator has a caller's state
+# Held while this rank's generator has a caller's state. There is one for each depth of nesting,
+# since with a single lock a call inside a call would wait for itself.
+_borrowing: dict[int, threading.Lock] = {}
 
 
 @contextlib.contextmanager
@@ -43,8 +45,7 @@ def drawing_from(state: torch.Tensor | None, device: str) -> Iterator[SimpleName
         yield after
         return
     with contextlib.ExitStack() as stack:
-        if nesting_depth() == 1:  # a call inside a call would wait for itself
-            stack.enter_context(_borrowing)
+        stack.enter_context(_borrowing.setdefault(nesting_depth(), threading.Lock()))
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         torch.set_rng_state(state)
         if (gpu := _generator_of(torch.device(device))) is not None:

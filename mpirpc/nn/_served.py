@@ -7,10 +7,11 @@ it holds of the module's own memory is copied first.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +22,7 @@ from mpirpc._parameters.versions import update_lock
 from mpirpc._state.modules import tensors_in
 from mpirpc._state.remote import is_stand_in
 from mpirpc.nn._arguments import Watch, mapped
+from mpirpc.nn._attributes import AttributeWatch
 from mpirpc.nn._hooks import Hooked, observe
 from mpirpc.nn._proxy import LoadResult, State, loads_put_off, states_fetched
 from mpirpc.nn._random import drawing_from
@@ -78,6 +80,17 @@ def adopt(module: torch.nn.Module, device: str) -> tuple[RRef[torch.nn.Module], 
     return RRef(module), [*map(id, tensors_in(module))]
 
 
+def duplicate(rref: RRef[torch.nn.Module]) -> RRef[torch.nn.Module]:
+    with ModuleLock(module := rref.local_value()):
+        return RRef(copy.deepcopy(module))
+
+
+class WithNewAttributes(NamedTuple):
+    """The reply to a forward that has set an attribute of some layer."""
+
+    reply: object
+
+
 def forward(
     rref: RRef[torch.nn.Module],
     device: str,
@@ -85,13 +98,15 @@ def forward(
     args: tuple[object, ...],
     kwargs: dict[str, object],
     can_send_back: bool | None,
+    is_shown: bool = False,
     hooked: Hooked = (),
     around: Callable[..., object] | None = None,
 ) -> object:
     """Call a module.
 
     `can_send_back` says whether changes to the arguments can reach the caller. With None they are
-    not looked for. If `around` is given, it is called with the module and the arguments instead.
+    not looked for. If the caller `is_shown` the layers, it is told of changes to their attributes.
+    If `around` is given, it is called with the module and the arguments instead.
     """
     module = rref.local_value()
     run: Any = functools.partial(observe, hooked, module) if hooked else module
@@ -100,6 +115,9 @@ def forward(
     if kwargs or device != "cpu" or not all(map(_is_on_cpu, args)):  # saves a walk over them
         args, kwargs = _moved((args, kwargs), device)
     watch = None if can_send_back is None else Watch(args, kwargs)
+    attributes = (
+        AttributeWatch(module) if is_shown and isinstance(module, torch.nn.Module) else None
+    )
     with ModuleLock(module):
         if modes is None:
             result = _apart_from(module, run(*args, **kwargs))
@@ -107,9 +125,9 @@ def forward(
             with contextlib.ExitStack() as stack:
                 _enter(modes, stack)
                 result = _apart_from(module, run(*args, **kwargs))
-    if watch is None:
-        return result
-    return watch.reply(result, type(module).__name__, bool(can_send_back))
+    if watch is not None:
+        result = watch.reply(result, type(module).__name__, bool(can_send_back))
+    return WithNewAttributes(result) if attributes and attributes.has_changed() else result
 
 
 def convert_dtypes(rref: RRef[torch.nn.Module], dtypes: dict[torch.dtype, torch.dtype]) -> None:

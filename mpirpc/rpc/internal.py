@@ -36,13 +36,13 @@ from mpirpc.rpc._handles.future import UNSET, Future, on_failure, wait_for_all, 
 from mpirpc.rpc._handles.rref import Method, RRef
 from mpirpc.rpc._serialization import codec
 from mpirpc.rpc._serialization.encoder import Reducer, pickling
-from mpirpc.rpc._serialization.fingerprint import ReadTolerantFingerprinter
+from mpirpc.rpc._serialization.fingerprint import ReadTolerantFingerprinter, content_of
 from mpirpc.rpc._serialization.local_classes import is_copy
 from mpirpc.rpc._serialization.packed import Packed, same_devices
 from mpirpc.rpc._serialization.returned import update_lock
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import current_request, local
-from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling
+from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling, without_subclasses
 from mpirpc.rpc._tracing.timeline import start as start_trace
 from mpirpc.rpc._workers import Worker
 
@@ -65,6 +65,7 @@ __all__ = [
     "Worker",
     "before_calls",
     "call_each",
+    "content_of",
     "current_function",
     "default_timeout",
     "edge_to_node",
@@ -87,6 +88,7 @@ __all__ = [
     "wait",
     "wait_for_all",
     "wait_until_done",
+    "without_subclasses",
 ]
 
 

@@ -205,6 +205,7 @@ class Dependencies(NamedTuple):
     inputs: list[int]  # the positions of the arguments that the results depend on
     parameters: list[ParameterId]  # those that they depend on, on any rank
     is_stranded: bool
+    hiding: list[int]  # the ranks on which a reentrant checkpoint may hide further parameters
 
 
 class CallGraph:
@@ -230,6 +231,7 @@ class CallGraph:
         own, inputs, nested = set(map(id, leaves.values())), set(leaves), set()
         edges: list[Any] = [root[:2] for root in self._roots]
         inner: set[Any] = set()
+        hiding: set[int] = set()
         for node, number in edges:
             if node is None or node in inner:
                 continue
@@ -252,9 +254,11 @@ class CallGraph:
                     continue
                 is_stranded |= facts.get("is_stranded", False) or origin_of(node) is not None
                 nested.update(facts.get("parameter_ids", ()))
+                hiding.update([rank] if "run_function" in facts else facts.get("hiding", ()))
             inner.add(node)
             edges += node.next_functions
-        return inner, Dependencies(sorted(inputs), [*nested.union(self._parameters)], is_stranded)
+        parameters = [*nested.union(self._parameters)]
+        return inner, Dependencies(sorted(inputs), parameters, is_stranded, [*hiding])
 
     def _leave(self) -> bool:
         """This graph needs its nodes no more. Return whether another call's graph does."""
@@ -423,6 +427,11 @@ def _check_can_run(ctx: Any) -> None:
             "create_graph=True cannot follow a call: there are no higher-order gradients across "
             "workers. Compute that gradient inside one call."
         )
+    if ctx.hiding and any(key[0] in ctx.hiding and it._has_hooks for key, it in stand_ins.items()):
+        raise MpirpcError(
+            "a remote parameter has a gradient hook, and its owner has used a checkpoint with "
+            "use_reentrant=True, inside which that hook cannot run. Pass use_reentrant=False."
+        )
 
 
 def _local_forms(key: ParameterId) -> list[torch.Tensor]:
@@ -447,6 +456,7 @@ def link_results(
         "local_forms": own,
         "parameter_ids": needs.parameters,
         "is_stranded": is_stranded,
+        "hiding": needs.hiding,
     }
     outputs = [it.detach() if isinstance(it, Parameter) else it for it, _ in arrivals]
     with torch.inference_mode(False), torch.enable_grad():

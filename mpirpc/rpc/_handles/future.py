@@ -319,6 +319,8 @@ class Future(torch.futures.Future[T]):
         Returns:
             A future of this class, for the callback's outcome.
         """
+        if not callable(callback):
+            raise TypeError(f"then(): incompatible function arguments. {callback!r} is no function")
         if (call := self._call) is not None:
             call.completer.expect_callback(call)
         if torch.is_grad_enabled():

@@ -22,13 +22,13 @@ def _tagged(*facts: object) -> tuple[Any, ...]:
     return tuple, (facts,)
 
 
-def _content_of(tensor: torch.Tensor) -> object:
+def content_of(tensor: torch.Tensor) -> object:
     """Return a digest of the values, since autograd counts no write through `.data`."""
     if torch.nn.parameter.is_lazy(tensor):
         return None
     if tensor.layout is not torch.strided and not tensor.is_mkldnn:
         tensor = tensor.detach().to_sparse_coo().coalesce()
-        return _content_of(tensor.indices()), _content_of(tensor.values())
+        return content_of(tensor.indices()), content_of(tensor.values())
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if not is_plain or tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or is_freed(tensor):
         return id(tensor)
@@ -56,7 +56,7 @@ class Fingerprinter(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return _tagged(_content_of(value), value.requires_grad, str(value.device))
+            return _tagged(content_of(value), value.requires_grad, str(value.device))
         if value is tuple or not isinstance(value, interactive_code.KINDS):
             return NotImplemented
         if not interactive_code.goes_by_value(value):
@@ -83,7 +83,7 @@ class ReadTolerantFingerprinter(Fingerprinter):
         if value is tuple:
             return NotImplemented
         if isinstance(value, torch.Tensor):
-            return _tagged(_content_of(value), self._is_exact and self._training_state(value))
+            return _tagged(content_of(value), self._is_exact and self._training_state(value))
         kind = type(value)
         # Code is checked by itself, and a change to one of our handles reaches its owner.
         if isinstance(value, interactive_code.KINDS) or kind.__module__.startswith("mpirpc"):
