@@ -47,6 +47,15 @@ _sparse: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _heard: dict[int, tuple[int, float]] = {}  # by owner: `batches.epoch` then, and the latest read
 
 
+class _Clearing(threading.local):
+    """Inside torch's own `zero_grad(set_to_none=True)`, which drops each gradient that it finds."""
+
+    is_on = False
+
+
+clearing = _Clearing()
+
+
 def watch(parameter: Any) -> None:
     with _lock:
         parameter._gradient = Gradient()
@@ -76,6 +85,8 @@ def end_idle_loops() -> None:
 
 
 def get(parameter: Any) -> torch.Tensor | None:
+    if clearing.is_on:  # claim that there is one, which saves asking the owner
+        return parameter
     end_idle_loops()
     rank, epoch = parameter.handle.owner, batches.epoch
     if _heard.get(rank, (-1,))[0] != epoch:

@@ -125,16 +125,17 @@ def _check(optimizer: Optimizer) -> None:
             )
 
 
-def _batched(method: Callable[..., Any]) -> Any:
-    @functools.wraps(method)
-    def batched(*args: Any, **kwargs: Any) -> Any:
-        if batches.is_batched():
-            return method(*args, **kwargs)
+def _batched(zero_grad: Callable[..., None]) -> Any:
+    @functools.wraps(zero_grad)
+    def batched(self: Any, set_to_none: bool = True) -> None:
         gradients.forget()
         try:
             with batches.batched():
-                return method(*args, **kwargs)
+                gradients.clearing.is_on = bool(set_to_none)
+                zero_grad(self, set_to_none)
+                gradients.clearing.is_on = False
         finally:
+            gradients.clearing.is_on = False
             gradients.forget()
 
     return batched

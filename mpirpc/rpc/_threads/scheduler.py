@@ -15,10 +15,18 @@ cost of a small call. So here the thread that receives a message also acts on it
 
     the supervisor ---> appoints a new poller, when a task has held the old one for a tick
 
+A *task* is anything that the pool runs. A user's call also needs a *slot*, of which there are
+`num_worker_threads`. Calls that a handler has made are *nested*, and start before all others, which
+are *fresh*. `_protocol/admission.py` has those rules.
+
 One thread of the pool at a time is the *poller*. It polls, and runs each task that arrives on its
 own stack. If the task takes long, another thread must take over the polling. That happens at once
 if the task waits in one of our calls. If it computes, or blocks elsewhere, the *supervisor* thread
 notices after a millisecond.
+
+With nothing to do, the poller *naps* on this rank's bell, which a sender on the same host rings
+(`_process/doorbell.py`). A sender on another host cannot, so in a job on several hosts the naps are
+short, and grow longer only while no message comes.
 
 A thread that waits for an answer polls for it for a short while, and so does a thread that is
 making call after call. Meanwhile the poller sleeps, because two threads that both use MPI fight for
@@ -28,8 +36,8 @@ leaves the task in its queue, and wakes the poller.
 `_lock` guards admission, the pool's threads, and which of them is the poller. `_poll_lock` is held
 while a thread polls, and never while users' code runs. The queues are deques, to which any thread
 may append without a lock. The times that steer spinning and napping are only hints, and are not
-guarded either; `_protocol/pacing.py` has their figures. The user's own threads enter this file only
-inside a critical section, which holds signals back. `wait` is one.
+guarded either; `_protocol/pacing.py` has their figures. The program's own threads enter this file
+only inside a critical section, which holds signals back. `Scheduler.wait` opens one by itself.
 """
 
 from __future__ import annotations
@@ -65,7 +73,8 @@ _DRAINED = 256  # the most polls in one `drain`
 # thread wants.
 _LOOKS, _EAGER_LOOKS = 2, 32
 _LAST_LOOKS = 4  # before a nap, when other traffic must not hide a message
-# The supervisor wakes by itself this often, since a thread that is out of stack cannot wake it.
+# The supervisor also wakes by itself, since a RecursionError can keep another thread from waking
+# it.
 _LONGEST_SLEEP = 1.0
 
 _now = time.monotonic
@@ -97,7 +106,7 @@ class Pollable(Protocol):
         """
 
     def quiet_until(self) -> float:
-        """Return when there is next something to do, for which no bell will ring."""
+        """Return when there is next something to do for which no bell will ring, or 0 for now."""
 
     def needs_housekeeping(self, now: float) -> bool:
         """Return whether `keep_house` should be queued as a task now."""
@@ -271,11 +280,14 @@ class Scheduler:
         try:
             if self._spinner is None:
                 self._spinner = latch
+                self._words[ARMED] = 0  # this thread polls, so the answer need not wake the poller
                 self._spin(latch, deadline, began)
             return latch.done or self._sleep_on(latch, deadline)
         finally:
             if self._spinner is latch:
                 self._spinner = None
+                if self._is_napping:
+                    self._let_poller_nap_on()
             if handler is not None:
                 self.reclaim_slot(handler)
             elif not local.depth:
@@ -284,6 +296,15 @@ class Scheduler:
                 self.wake_poller()
 
     wait = atomic_or_fatal(wait_in_critical_section)
+
+    def _let_poller_nap_on(self) -> None:
+        """A waiter has polled during a nap. Arm the bell again, or wake the poller if it has work.
+
+        A message that came after the waiter's last poll has not rung the bell, so look once more.
+        """
+        self._words[ARMED] = 1
+        if self.poll(_LAST_LOOKS) or self.settled or not self._work.quiet_until():
+            self.end_nap()
 
     def _spin(self, latch: Latch, deadline: float | None, packed_from: float | None) -> None:
         """Poll until the latch is set, or until the waiter had better sleep.
@@ -505,31 +526,32 @@ class Scheduler:
 
     def _nap(self, me: Wakeup) -> None:
         """Sleep until a message may have come, or a thread of this rank wakes the poller."""
-        bell, words = self._bell, self._words
+        words = self._words
         rings, words[ARMED], self._is_napping = words[RINGS], 1, True
         if self.poll(_LAST_LOOKS):
             self._on_arrival(_now())
         elif not me.take_ring():
-            due = self._work.quiet_until()
-            now = _now()
-            if self._bells.reach_all and due:
-                due = min(max(due, now + TICK), now + pacing.UNTIL_RUNG)
-            else:
-                due = now + pacing.nap(now - self._active_at, bool(self._sleeping_waiters))
             _restore_switch_interval()
-            if bell.can_wake:
-                bell.sleep(rings, due - now)
+            due = _now() + (seconds := self._nap_seconds())
+            if self._bell.can_wake:
+                self._bell.sleep(rings, seconds)
             else:
-                me.sleep(due - now)
+                me.sleep(seconds)
             now = _now()
             if words[RINGS] != rings:
-                due = bell.rung_at[0]
+                due = self._bell.rung_at[0]
                 if self._is_napping:  # so it was another rank that rang
                     self._spin_until = now + pacing.AFTER_RING
             if now - due > TICK:  # the nap ended late, so another thread is keeping the GIL
                 _shorten_switch_interval()
         if self._poller is me:
             words[ARMED], self._is_napping = 0, False
+
+    def _nap_seconds(self) -> float:
+        now, due = _now(), self._work.quiet_until()
+        if self._bells.reach_all and due:
+            return min(max(due - now, TICK), pacing.UNTIL_RUNG)
+        return pacing.nap(now - self._active_at, bool(self._sleeping_waiters))
 
     def _on_arrival(self, now: float) -> None:
         # Spinning takes the GIL from the rank's own work, so spin only if this message has come
