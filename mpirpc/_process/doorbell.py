@@ -63,8 +63,8 @@ class Bell:
             _call_with_gil.syscall(_FUTEX, self._futex, _WAKE, _ALL, None, None, 0)
 
     def sleep(self, rings: int, seconds: float) -> None:
-        """Sleep for under a second, unless the count of rings is or becomes another than this."""
-        limit = _Timespec(0, int(seconds * 1e9))
+        """Sleep for so long, or until the count of rings differs from `rings`."""
+        limit = _Timespec(*divmod(int(seconds * 1e9), 1_000_000_000))
         _call_without_gil.syscall(_FUTEX, self._futex, _WAIT, rings, limit, None, 0)
 
 

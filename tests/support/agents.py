@@ -24,7 +24,7 @@ def running(size=2, frozen=(), **options):
 
     def make(team):
         workers = Directory(names, team.rank)
-        bells = Bells([None] * size, rank)
+        bells = Bells([None] * size, team.rank)
         return Agent(
             Topology(team, workers, [*range(size)], 0, options.inline_bytes, bells), options
         )
