@@ -152,7 +152,7 @@ def _numbered(handles: Iterable[Any], function: str) -> dict[int, Any]:
 
 def _refuse_own_turns(handles: Iterable[Any]) -> None:
     """Raise if this thread is an actor's, and each of these handles waits for that same actor."""
-    refusal = None
+    refusal = ""  # not the exception, which would be in a cycle with this frame and its handles
     for handle in handles if local.mailbox is not None else ():
         calls = handle._calls() if isinstance(handle, Future) else []
         if isinstance(handle, RRef) and handle._creation is not None:
@@ -162,9 +162,9 @@ def _refuse_own_turns(handles: Iterable[Any]) -> None:
                 refuse_own_turn(call.address, call.function)
             return
         except MpirpcError as error:
-            refusal = error
-    if refusal is not None:
-        raise refusal
+            refusal = str(error)
+    if refusal:
+        raise MpirpcError(refusal)
 
 
 def wait(
