@@ -5,8 +5,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import mpirpc
+from mpirpc._mpi.transfer.doorbell import Bells
 from mpirpc._process import interrupts
-from mpirpc._process.doorbell import Bells
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._calls.endpoint import Topology
 from mpirpc.rpc._handles import rref

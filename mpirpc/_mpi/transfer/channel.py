@@ -33,10 +33,10 @@ from mpirpc._memory.views import Loan
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import copy_comm
 from mpirpc._mpi.transfer import bulk, staged
+from mpirpc._mpi.transfer.doorbell import ARMED, Bells
 from mpirpc._mpi.transfer.inbox import Attachments, Inbox
 from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Delayed, Outbox, Tags
 from mpirpc._mpi.transfer.routes import Routes
-from mpirpc._process.doorbell import ARMED, Bells
 
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from mpirpc._memory import quarantine
 from mpirpc._memory.views import Loan
 from mpirpc._mpi.transfer import bulk, flows, staged
+from mpirpc._mpi.transfer.doorbell import ARMED, Bell
 from mpirpc._mpi.transfer.routes import Pair, Routes, SharedArea
-from mpirpc._process.doorbell import ARMED, Bell
 
 if TYPE_CHECKING:
     from mpirpc._mpi.library import Comm, Request

@@ -19,9 +19,8 @@ import torch
 from mpirpc._memory.gpu import streams
 from mpirpc._mpi.teams.members import open_team_of
 from mpirpc._mpi.teams.team import Team
-from mpirpc._mpi.transfer import routes
+from mpirpc._mpi.transfer import doorbell, routes
 from mpirpc._mpi.transfer.routes import Pair, Routes
-from mpirpc._process import doorbell
 from mpirpc._text import name_ranks
 from mpirpc.errors import LaunchError, MpirpcError, WorkerLostError
 from mpirpc.rpc._agent.agent import Agent

@@ -24,8 +24,8 @@ from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import is_out_of_memory
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.channel import Channel
+from mpirpc._mpi.transfer.doorbell import Bells
 from mpirpc._mpi.transfer.outbox import Delayed
-from mpirpc._process.doorbell import Bells
 from mpirpc._process.interrupts import atomic_or_fatal, came_from_handler
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import DeviceMap, Message

@@ -25,8 +25,8 @@ if the task waits in one of our calls. If it computes, or blocks elsewhere, the 
 notices after a millisecond.
 
 With nothing to do, the poller *naps* on this rank's bell, which a sender on the same host rings
-(`_process/doorbell.py`). A sender on another host cannot, so in a job on several hosts the naps are
-short, and grow longer only while no message comes.
+(`_mpi/transfer/doorbell.py`). A sender on another host cannot, so in a job on several hosts the
+naps are short, and grow longer only while no message comes.
 
 A thread that waits for an answer polls for it for a short while, and so does a thread that is
 making call after call. Meanwhile the poller sleeps, because two threads that both use MPI fight for
@@ -56,7 +56,7 @@ from typing import Any, Protocol, TypeVar
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._memory.gpu.streams import reset_thread
 from mpirpc._mpi import library
-from mpirpc._process.doorbell import ARMED, RINGS, Bells
+from mpirpc._mpi.transfer.doorbell import ARMED, RINGS, Bells
 from mpirpc._process.interrupts import atomic_or_fatal, held, is_due
 from mpirpc._protocol import pacing
 from mpirpc._protocol.admission import Admission, Handler

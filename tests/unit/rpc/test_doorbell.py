@@ -1,8 +1,8 @@
 import os
 import threading
 
-from mpirpc._process import doorbell
-from mpirpc._process.doorbell import ARMED, RINGS, Bells
+from mpirpc._mpi.transfer import doorbell
+from mpirpc._mpi.transfer.doorbell import ARMED, RINGS, Bells
 
 
 def open_files():
