@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import os
+import re
 import resource
 
 import numpy as np
@@ -42,10 +43,10 @@ def check_and_spoil(rref, count):
 
 
 def segments():
-    """The names of the memfds that this process holds or maps."""
+    """The names of the segments that this process holds or maps."""
     links = [os.path.realpath(f"/proc/self/fd/{it}") for it in os.listdir("/proc/self/fd")]
     with open("/proc/self/maps") as maps:
-        return {it.partition("memfd:")[2][:23] for it in [*links, *maps] if "memfd:mpirpc" in it}
+        return set(re.findall(r"memfd:(mpirpc-[0-9a-f]{16})", " ".join([*links, *maps])))
 
 
 def total(rref):
