@@ -43,7 +43,7 @@ from mpirpc.rpc._grad.contexts import Linking, recording
 from mpirpc.rpc._grad.replay import replay
 from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._handles.rref import AWAIT_VALUE, Method, RRef
-from mpirpc.rpc._serialization.captured import Captured
+from mpirpc.rpc._serialization.captured import METHODS, captured_by
 from mpirpc.rpc._serialization.frozen import frozen
 from mpirpc.rpc._serialization.returned import Returned
 from mpirpc.rpc._threads.thread_state import GeneratorState, local, reset_torch_modes
@@ -164,8 +164,8 @@ class Callee:
         function, args, kwargs = self._endpoint.decode(message, "a call")
         size = message.size() if spans.tracer is not None else 0
         request.arguments = message.graph_end
-        if message.code:
-            request.captured = Captured(message.code)
+        if message.code or type(function) in METHODS:
+            request.captured = captured_by(message.code, function)
         del message  # its buffers need not outlive the arguments
         request.function = function
         if request.kind == wire.FETCH:

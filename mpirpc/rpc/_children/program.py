@@ -34,7 +34,7 @@ from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import UNSET
 from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._serialization import codec
-from mpirpc.rpc._serialization.captured import Captured
+from mpirpc.rpc._serialization.captured import Captured, captured_by
 from mpirpc.rpc._serialization.encoder import ThroughHost, pickling
 from mpirpc.rpc._serialization.flat import FlatValue
 from mpirpc.rpc._serialization.packed import Packed, same_devices
@@ -184,7 +184,7 @@ class _Program:
                 tensor.requires_grad_()
             else:
                 stranded(tensor)  # in place
-        return call[0], call[1], call[2], Captured(message.code) if message.code else None
+        return call[0], call[1], call[2], captured_by(message.code, call[0])
 
     def _finish(self, function: Callable[..., Any], result: Any) -> Any:
         """Wait for the result of an `async def` function, or of one under `async_execution`."""

@@ -7,6 +7,10 @@ callee takes a digest of each before the call, and compares it afterwards.
 A change is not lost if the result holds the changed object, as in `model.fit(x); return model`.
 That is no excuse where the callee has a global of the same name, since the code was then likely
 meant for that one.
+
+A bound method also runs on a copy of its object. A program's own method may well do its work and
+change that copy on the way. But if a method of Python's, NumPy's or torch's has changed the copy
+and gives nothing back, as `list.append` and `load_state_dict` do, then the change was all its work.
 """
 
 from __future__ import annotations
@@ -22,6 +26,8 @@ from mpirpc._memory.reach import ATOMS
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._serialization import local_classes
 from mpirpc.rpc._serialization.fingerprint import ReadTolerantFingerprinter
+
+METHODS = frozenset((types.MethodType, types.BuiltinMethodType, types.MethodWrapperType))
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _GLOBAL_WRITES = frozenset(("STORE_GLOBAL", "DELETE_GLOBAL"))
@@ -95,11 +101,20 @@ def _functions_in(code: Sequence[Any]) -> Iterator[types.FunctionType]:
             yield from (it for it in members if isinstance(it, types.FunctionType))
 
 
+def _is_frameworks_method(target: Any) -> bool:
+    if type(target) not in METHODS or target.__self__ is None or isinstance(target.__self__, _CODE):
+        return False
+    module = getattr(target, "__module__", None) or type(target.__self__).__module__
+    return module.partition(".")[0] in _FRAMEWORKS - {"mpirpc"}
+
+
 class Captured:
     """The variables of the code in one request, as they were before the call."""
 
-    def __init__(self, code: Sequence[Any]) -> None:
+    def __init__(self, code: Sequence[Any], target: Any) -> None:
         self._variables: dict[object, _Variable] = {}
+        self._method = target if _is_frameworks_method(target) else None
+        self._object_digest = self._method and _digest(target.__self__, is_exact=True)
         for function in filter(is_programs, _functions_in(code)):
             cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
             for name, cell in cells:
@@ -119,6 +134,15 @@ class Captured:
 
     def check(self, result: object, worker: str) -> None:
         """Raise if a variable has changed, and the change does not leave with the result."""
+        method: Any = self._method
+        gives_nothing = method and (result is None or method.__name__ == "load_state_dict")
+        if gives_nothing and _digest(method.__self__, is_exact=True) != self._object_digest:
+            raise MpirpcError(
+                f"{worker}: {method.__qualname__} has changed its object, and that change is "
+                "lost: a bound method is sent with a copy of its object. To change this worker's "
+                "own object, call a function from the top level of a module or of the script, or "
+                "call the method through an RRef or an actor."
+            )
         for function, name, is_also_here, read, value, digest in self._variables.values():
             if (now := read()) is value and _digest(value, is_also_here) == digest:
                 continue
@@ -130,6 +154,11 @@ class Captured:
                 "change this worker's own global, call a function from the top level of a module "
                 "or of the script. To work on a copy, pass it as an argument."
             )
+
+
+def captured_by(code: Sequence[Any], target: Any) -> Captured | None:
+    """`code` has come by value in a call of `target`. Return None if there is nothing to check."""
+    return Captured(code, target) if code or _is_frameworks_method(target) else None
 
 
 def _holds(result: object, wanted: object) -> bool:

@@ -194,3 +194,18 @@ def test_code_that_only_reads_or_that_returns_what_it_changed_goes_on_working():
     assert torch.equal(call(lambda: box.rpc_sync().append(1) or remote.eval()(X)), X)
     assert box.local_value() == [1]
     mpirpc.Actor(1, Owner).close()
+
+
+def test_a_bound_method_that_only_changes_its_copy_raises(rpc):
+    model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    for method, argument in [
+        (model.load_state_dict, other.state_dict()),
+        ([].append, 1),
+        ({}.update, {1: 2}),
+        (random.seed, 1),
+    ]:
+        with pytest.raises(mpirpc.MpirpcError, match="has changed its object, and that change is"):
+            rpc.rpc_sync(1, method, (argument,))
+    assert rpc.rpc_sync(1, {1: 2}.get, (3,)) is None
+    assert rpc.rpc_sync(1, torch.ones(1).add_, (1,)).tolist() == [2]
+    assert not rpc.rpc_sync(1, model.eval).training
