@@ -183,7 +183,7 @@ def test_nor_while_that_of_a_futures_waiter_does(way):
     assert is_safe_from_the_next_result(WAYS_TO_A_RESULT[way], SMALL)
 
 
-@needs("dispatcher.result:claim")
+@needs("task.value:claim")
 @leads
 def test_nor_while_that_of_an_executors_waiter_does():
     assert is_safe_from_the_next_result(from_an_executor, SMALL)
