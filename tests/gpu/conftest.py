@@ -49,6 +49,10 @@ def no_other_context():
         others = gpus.controls.contexts & ~(1 << gpus.GPU.index)
         gpus.controls.contexts ^= others
         assert not others, "a context was opened on a GPU that is not in use"
+    elif gpus.IS_STAND_IN:
+        others = gpus.stand_in.stand_in_contexts() & 1
+        gpus.stand_in.stand_in_forget_context(0)
+        assert not others, "a context was opened on a GPU that is not in use"
 
 
 @pytest.fixture

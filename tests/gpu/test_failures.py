@@ -98,7 +98,7 @@ def set_control(name, value):
 def short_on(rpc):
     """`short_on(rank, name)` lets that rank allocate only a few bytes of some kind."""
     yield lambda rank, name: mpirpc.rpc_sync(rank, set_control, (name, 64))
-    if world().rank == 0:
+    if world().rank == 0 and gpus.IS_SIMULATED:
         restore_memory()
 
 

@@ -1,10 +1,12 @@
-"""The GPU of tests/gpu: a real one if torch has one, or else the simulated one.
+"""The GPU of tests/gpu: CUDA's, which may be `cuda_stand_in`, or else the simulated one.
 
 It is a pytest plugin only so that `-p tests.support.gpus` loads it before anything of mpirpc.
 """
 
 import contextlib
+import ctypes
 import functools
+import os
 import sys
 from pathlib import Path
 
@@ -14,7 +16,12 @@ import torch
 from tests.support import simulated_gpu
 
 IS_SIMULATED = not torch.cuda.is_available()
-if IS_SIMULATED:
+IS_STAND_IN = "CUDA_STAND_IN" in os.environ
+if IS_STAND_IN:
+    stand_in = ctypes.CDLL("libcuda.so.1")
+    stand_in.stand_in_pinned_bytes.restype = ctypes.c_long
+    GPU = torch.device("cuda", 1)
+elif IS_SIMULATED:
     library = simulated_gpu.install()
     controls = library.controls
     GPU = torch.device(simulated_gpu.NAME, 1)  # so that a context on device 0 shows
@@ -25,12 +32,16 @@ MAPS = {name: {GPU: GPU} for name in ("worker0", "worker1")}
 SMALL, LARGE = 100, 1_200_000  # elements: inside the message, and over two slots of the ring
 SIZES = pytest.mark.parametrize("size", [SMALL, LARGE], ids=["small", "large"])
 
-_DELAY_CYCLES = 100_000_000
+_DELAY_CYCLES = 10_000_000 if IS_STAND_IN else 100_000_000
 _STALL_CYCLES = 2_000_000_000
 
 
 def simulated_only(test):
     return pytest.mark.skipif(not IS_SIMULATED, reason="it steers the simulated GPU")(test)
+
+
+def stand_in_only(test):
+    return pytest.mark.skipif(not IS_STAND_IN, reason="it needs the stand-in for CUDA")(test)
 
 
 @contextlib.contextmanager
@@ -63,11 +74,13 @@ def holds(tensor, size, first=0):
 
 
 @contextlib.contextmanager
-def stalled():
+def stalled(stream=None):
     """A stream that runs nothing during the block, which fails if anything has waited for it."""
-    with on() as stream:
+    with on(stream) as stream:
         if IS_SIMULATED:
             library.simulated_stall()
+        elif IS_STAND_IN:
+            stand_in.stand_in_stall(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
         else:
             torch.cuda._sleep(_STALL_CYCLES)
         end = stream.record_event()
@@ -77,6 +90,8 @@ def stalled():
     finally:
         if IS_SIMULATED:
             controls.is_stalled = False
+        elif IS_STAND_IN:
+            stand_in.stand_in_end_stalls()
 
 
 @contextlib.contextmanager
