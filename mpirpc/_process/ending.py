@@ -24,6 +24,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import functools
 import importlib
 import os
 import sys
@@ -159,7 +160,20 @@ def is_forked() -> bool:
 
 def tolerates_faults() -> bool:
     """Return whether the job can outlive a rank, as under Open MPI's `--with-ft ulfm`."""
-    return os.environ.get("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true")  # noqa: SIM112
+    if _mpi is not None and _has_ulfm_on():
+        return True
+    word = os.environ.get("OMPI_MCA_mpi_ft_enable", "").strip().lower()  # noqa: SIM112
+    is_number = word.lstrip("+-").isdecimal()
+    return bool(word.strip("+-0")) if is_number else word in ("true", "t", "yes", "y", "enabled")
+
+
+@functools.cache
+def _has_ulfm_on() -> bool:
+    """Ask the running library, since one of Open MPI's files of parameters can turn ULFM on too."""
+    try:
+        return ctypes.c_bool.in_dll(ctypes.CDLL(_mpi.__file__), "ompi_ftmpi_enabled").value
+    except (AttributeError, OSError, ValueError):
+        return False
 
 
 def abort(status: int, message: str | None = None) -> NoReturn:

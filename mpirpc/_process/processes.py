@@ -69,6 +69,14 @@ def own_processes() -> Iterator[int]:
                 yield int(folder.name)
 
 
+def pid_as_it_sees_it(pid: int) -> int:
+    """Return what `os.getpid()` gives in a process. That differs if it is in a container."""
+    for line in _read(pid, "status").splitlines():
+        if line.startswith(b"NSpid:"):
+            return int(line.split()[-1])
+    return pid
+
+
 def ancestors(pid: int) -> Iterator[int]:
     """Yield the ids of the process's parent, its grandparent, and so on."""
     while (fields := _status(pid)) and (pid := int(fields[1])):

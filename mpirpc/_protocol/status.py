@@ -85,9 +85,34 @@ class Queued:
 
 
 @dataclass(frozen=True)
+class HeldForGpu:
+    """The messages to one worker that cannot leave until a GPU has finished their tensors."""
+
+    receiver: str
+    messages: int
+    seconds: float  # the age of the oldest
+
+    def __str__(self) -> str:
+        what = "a message" if self.messages == 1 else f"{self.messages} messages"
+        return (
+            f"has held {what} to {self.receiver} for {self.seconds:.1f} s, waiting for its GPU: "
+            "the tensors are behind a long kernel, or an NCCL operation that a rank has not joined"
+        )
+
+
+@dataclass(frozen=True)
 class InShutdown:
     def __str__(self) -> str:
         return "is serving calls until every worker has called shutdown"
 
 
-Record = Waiting | WaitingForActor | Running | ActorStatus | ExecutorStatus | Queued | InShutdown
+Record = (
+    Waiting
+    | WaitingForActor
+    | Running
+    | ActorStatus
+    | ExecutorStatus
+    | Queued
+    | HeldForGpu
+    | InShutdown
+)

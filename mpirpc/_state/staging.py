@@ -33,24 +33,31 @@ class Staging:
         self, part_lists: Iterable[list[Part]], idle: _Buffers, dtypes: Sequence[torch.dtype] | None
     ) -> None:
         slots = [(parts, at) for parts in part_lists for at in range(len(parts))]
-        tensors = (parts[at][1] for parts, at in slots)
+        tensors = [parts[at][1] for parts, at in slots]
         keys = [(t.shape, t.dtype, t.device.type == streams.KIND) for t in tensors]
         if dtypes is not None:
             keys = [(key[0], dtype, key[2]) for key, dtype in zip(keys, dtypes, strict=True)]
         reused = [idle[key].pop() if idle.get(key) else None for key in keys]
         idle.clear()  # frees what no longer fits before more is allocated
-        devices = set()
+        devices = {tensor.device for tensor in tensors if tensor.device.type == streams.KIND}
+        for device in devices:
+            new = [
+                at for at, it in enumerate(reused) if it is None and tensors[at].device == device
+            ]
+            made = buffers.pinned_together([keys[at][:2] for at in new], device)
+            for at, each in zip(new, made, strict=True):
+                reused[at] = each
+        del tensors  # so that each temporary one is freed once it has been copied
         with torch.inference_mode():
             for (parts, at), key, buffer in zip(slots, keys, reused, strict=True):
                 (box, tensor), (shape, dtype, pinned) = parts[at], key
-                if buffer is None and pinned:
-                    buffer = buffers.pinned(shape, dtype, tensor.device)
-                elif buffer is None:
+                if buffer is None:
                     buffer = torch.empty(shape, dtype=dtype, device="cpu")
-                parts[at] = box, buffer.copy_(tensor, non_blocking=pinned)
+                # torch applies a conjugate or negative bit to the buffer as soon as `copy_` has
+                # queued the copy. Unless that call blocks, the bytes then land on top.
+                may_overlap = pinned and not (tensor.is_conj() or tensor.is_neg())
+                parts[at] = box, buffer.copy_(tensor, non_blocking=may_overlap)
                 self._used.setdefault(key, []).append(buffer)
-                if pinned:
-                    devices.add(tensor.device)
         for device in devices:
             streams.mark(device).hold_host()
 

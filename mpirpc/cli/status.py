@@ -228,8 +228,9 @@ def _rank_behind(link: Path, pid: int) -> LocalRank | None:
         if os.path.basename(os.readlink(link)).startswith(inquiry.FILE_PREFIX) and link.is_file():
             with link.open("rb") as file:
                 line = file.readline()
-            if (info := RankInfo(*json.loads(line))).pid == pid:  # else a child that inherited it
-                return LocalRank(info, link, len(line))
+            info = RankInfo(*json.loads(line))
+            if info.pid == processes.pid_as_it_sees_it(pid):  # else a child that inherited the file
+                return LocalRank(info._replace(pid=pid), link, len(line))
     return None
 
 

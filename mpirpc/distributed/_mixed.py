@@ -16,17 +16,27 @@ import torch
 import torch.distributed as dist
 
 from mpirpc.distributed._group import Group
-from mpirpc.distributed._torch_private import SharesDevices, hide_from_compiler
+from mpirpc.distributed._torch_private import (
+    NOT_IN_SPLIT,
+    SharesDevices,
+    hide_from_compiler,
+    naming_groups,
+)
 
 
 class MixedGroup(SharesDevices, Group):
-    """`others` is torch's own group of the same ranks. It serves the devices in `other_types`."""
+    """`others` is torch's own group of the same ranks. It serves the devices in `other_types`.
+
+    `bound_device_id` stays None, even if `others` has one. With a device there, `DeviceMesh` would
+    call torch's own `split_group`, which makes groups without MPI.
+    """
 
     def __init__(
         self, others: dist.ProcessGroup, other_types: set[str], *args: Any, **kwargs: Any
     ) -> None:
         Group.__init__(self, *args, **kwargs)
         self.others, self.other_types = others, other_types
+        self.splits = 0  # how often `split_group` has been called on it
 
     def barrier(self, opts: Any = None, **named: object) -> Any:  # type: ignore[override]
         if isinstance(opts, dist.BarrierOptions) and opts.device.type in self.other_types:
@@ -122,16 +132,20 @@ def _split(
             f"split_group needs lists of distinct ranks from 0 to {parent.size() - 1}, none of "
             f"them empty, not {split_ranks}"
         )
-    for ranks in split_ranks:
+    parent.splits += 1
+    for number, ranks in enumerate(split_ranks):
         if parent.rank() in ranks:
             members = [dist.get_global_rank(parent, rank) for rank in ranks]
-            # Only the parent's members are here, so the others cannot take part.
-            return dist.new_group(
-                members,
-                timeout=timeout,
-                backend=backend or dist.get_backend(parent),
-                pg_options=pg_options,
-                use_local_synchronization=True,
-                group_desc=group_desc,
-            )
-    return None
+            # gloo and NCCL meet under the group's name. torch's names count the groups that a rank
+            # has made, so they would differ between ranks once a split has left one out.
+            with naming_groups(f"{parent.group_name}:split{parent.splits}:{number}"):
+                # Only the parent's members are here, so the others cannot take part.
+                return dist.new_group(
+                    members,
+                    timeout=timeout,
+                    backend=backend or dist.get_backend(parent),
+                    pg_options=pg_options,
+                    use_local_synchronization=True,
+                    group_desc=group_desc,
+                )
+    return NOT_IN_SPLIT

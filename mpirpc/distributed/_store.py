@@ -21,12 +21,13 @@ from typing import Any, ClassVar
 import torch.distributed as dist
 
 from mpirpc._memory import quarantine
+from mpirpc._memory.gpu import streams
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import open_team
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.waiting import backoff, wait_until
 from mpirpc._process import interrupts
-from mpirpc.errors import DeadlineError
+from mpirpc.errors import DeadlineError, WorkerLostError
 
 _SERVER = 0
 _REQUEST, _REPLY = 1, 2  # tags
@@ -91,6 +92,8 @@ class MpiStore(dist.Store):
                 quarantine.leak(self._unanswered)
             self.team.close(clean=self._quiet and not self._unanswered)
         self._open.remove(self)
+        if streams.KIND:  # an NCCL group that was never destroyed goes on calling `check`
+            quarantine.leak(self)
 
     def set(self, key: str, value: str | bytes) -> None:
         self._ask("set", key, value)
@@ -118,11 +121,18 @@ class MpiStore(dist.Store):
         return self._ask("num_keys")
 
     def check(self, keys: list[str]) -> bool:
-        return self._ask("check", keys)
+        """Return False, and do not raise, once the store is closed or its server is gone.
+
+        NCCL asks once a second until its process ends, and prints a stack trace for an error.
+        """
+        try:
+            return self._ask("check", keys)
+        except (dist.DistStoreError, WorkerLostError):
+            return False
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         seconds = (self.timeout if timeout is None else timeout).total_seconds()
-        if not wait_until(lambda: self.check(keys), seconds or None):
+        if not wait_until(lambda: self._ask("check", keys), seconds or None):
             raise dist.DistStoreError(
                 f"rank {self.team.rank}: nobody set {keys} in the store within {seconds:g} s"
             )

@@ -5,12 +5,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +20,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+# What `split_group` gives a rank that is in none of its groups.
+NOT_IN_SPLIT: Any = dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.14" else None
 
 
 def start_profiler_range(name: str, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
@@ -118,6 +121,17 @@ def allow_mixing(ours: Sequence[str], url: str) -> None:
         return rendezvous(url if is_mixed else given, *args, **kwargs)
 
     c10d._new_process_group_helper, c10d.rendezvous = new_process_group_helper, meet
+
+
+@contextlib.contextmanager
+def naming_groups(name: str) -> Iterator[None]:
+    """Give this name to the group that the block makes, and leave torch's count of groups alone."""
+    c10d: Any = distributed_c10d
+    original, c10d._process_group_name = c10d._process_group_name, lambda *_, **__: name
+    try:
+        yield
+    finally:
+        c10d._process_group_name = original
 
 
 def group_being_made() -> tuple[dist.ProcessGroup, set[str]]:

@@ -20,6 +20,7 @@ import torch
 from torch.optim import Optimizer
 
 from mpirpc import RRef
+from mpirpc._memory.gpu import streams
 from mpirpc._parameters import pauses, versions
 from mpirpc._parameters.updates import outside_pauses, stepping
 from mpirpc._protocol.step_log import Step, Trainer
@@ -254,7 +255,12 @@ def step(
         try:
             for parameter in every:
                 parameter.grad = given.get(id(parameter))
-            optimizer.step()
+            if streams.is_started():
+                # A step asks CUDA about the current device, and so opens a context on that.
+                with streams.device_of(every):
+                    optimizer.step()
+            else:
+                optimizer.step()
         finally:
             for parameter, grad in zip(every, own, strict=True):
                 if has_context or given.get(id(parameter)) is not grad:

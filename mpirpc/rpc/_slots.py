@@ -23,6 +23,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, cast
 
+from mpirpc._memory.gpu import streams
 from mpirpc._mpi import library
 from mpirpc._protocol import wire
 from mpirpc._protocol.pacing import SECONDS_TO_STOP
@@ -151,6 +152,7 @@ class _Slot(BackgroundWork):
             self._answer_closers()
 
     def _run(self) -> None:
+        streams.begin_thread()
         queue, scheduler, baseline = self.queue, self._endpoint.scheduler, Baseline()
         try:
             while not self._endpoint.lifetime.is_over and (queue or not self._is_closed):

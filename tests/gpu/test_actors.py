@@ -87,3 +87,43 @@ def test_a_queued_task_keeps_its_argument(size):
             futures.append(pool.submit(torch.add, tensor, 10))
             tensor += 1
         assert all(holds(future.result(), size, 10 + at) for at, future in enumerate(futures))
+
+
+def current_device():
+    return torch.accelerator.current_device_index()
+
+
+async def current_device_later():
+    return current_device()
+
+
+def current_devices():
+    yield current_device()
+
+
+class Asker:
+    def ask(self):
+        return current_device()
+
+
+@leads
+def test_every_kind_of_handler_begins_on_the_device_that_was_current_at_init_rpc():
+    found = [mpirpc.rpc_sync(1, each) for each in (current_device, current_device_later)]
+    found += [*mpirpc.rpc_stream(1, current_devices), mpirpc.Actor(1, Asker).rpc_sync().ask()]
+    with mpirpc.Executor([1]) as pool:
+        found.append(pool.submit(current_device).result())
+    assert found == [GPU.index] * 5
+
+
+def doubled_in_a_child(tensor):
+    contexts = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+    return tensor * 2, torch.ones(1, device="cuda"), [*contexts]
+
+
+@pytest.mark.skipif(gpus.IS_SIMULATED, reason="a child process has no simulated GPU")
+@leads
+def test_an_isolated_child_uses_its_ranks_gpu_and_no_other():
+    with mpirpc.Executor([1], isolate=True) as pool:
+        for size in (gpus.SMALL, gpus.LARGE):
+            doubled, made, contexts = pool.submit(doubled_in_a_child, late(size)).result()
+            assert holds(doubled / 2, size) and made.device == GPU and contexts == [GPU.index]

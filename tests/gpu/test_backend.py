@@ -185,11 +185,14 @@ def test_a_mixed_group_splits_into_mixed_groups(mixed):
     assert torch.equal(on_cpu, numbers(4, 1)) and holds(on_gpu, SMALL, 1)
     assert both.collectives_entered() == entered + 1
     alone = dist.split_group(both, [[1]])
-    assert dist.get_process_group_ranks(alone) == [1] if mixed else alone is None
+    nothing = dist.GroupMember.NON_GROUP_MEMBER if torch.__version__ >= "2.14" else None
+    assert dist.get_process_group_ranks(alone) == [1] if mixed else alone == nothing
     if mixed:  # the other rank is not there for this one
         assert dist.get_process_group_ranks(dist.split_group(alone, [[0]])) == [1]
-    dist.all_reduce(on_cpu := numbers(4), group=dist.new_group())
-    assert torch.equal(on_cpu, 2 * numbers(4))
+    dist.split_group(split_ranks=[[1]])
+    for later in (dist.new_group(), dist.split_group(split_ranks=[[0, 1]])):
+        dist.all_reduce(on_cpu := numbers(4), group=later)
+        assert torch.equal(on_cpu, 2 * numbers(4))
     for wrong in (None, [[]], [[0], [0, 1]], [[2]]):
         with pytest.raises(ValueError, match="needs lists of distinct ranks from 0 to 1"):
             dist.split_group(split_ranks=wrong)
@@ -278,3 +281,38 @@ def test_async_save_with_no_pinned_memory_says_so(tmp_path):
     problem = f"31,108 bytes of pinned memory for {GPU}"
     with gpus.steered(largest_pinned=64), pytest.raises(MpirpcError, match=problem):
         checkpoint.async_save(state, tmp_path / "saved", collective=False).result()
+
+
+@pytest.mark.skipif(gpus.IS_SIMULATED, reason="the simulated GPU cannot copy a conjugate view")
+def test_async_save_resolves_conjugate_and_negative_views(tmp_path):
+    values = torch.complex(numbers(4), numbers(4, 1))
+    for name in ("warm", "late"):
+        on_gpu = values.to(GPU)
+        gpus.delay()
+        state = [on_gpu.conj(), on_gpu[:1].conj().imag]
+        checkpoint.async_save(state, tmp_path / name, collective=False).result()
+        checkpoint.load(found := [values * 0, torch.zeros(1)], tmp_path / name, collective=False)
+        assert torch.equal(found[0], values.conj()) and found[1].tolist() == [-1]
+
+
+def test_async_save_pins_little_more_than_the_state(tmp_path, monkeypatch):
+    sizes, pinned = [], buffers.pinned
+    monkeypatch.setattr(buffers, "pinned", lambda *terms: sizes.append(*terms[0]) or pinned(*terms))
+    state = [late(size, at) for at, size in enumerate([1152, 4304, 1, 0, 33] * 20)]
+    checkpoint.async_save(state, tmp_path / "saved", collective=False).result()
+    rounded_up = sum(1 << (size - 1).bit_length() for size in sizes)
+    assert 1 <= rounded_up / sum(tensor.nbytes for tensor in state) < 1.15
+    found = [torch.zeros(len(tensor)) for tensor in state]
+    checkpoint.load(found, tmp_path / "saved", collective=False)
+    assert all(torch.equal(tensor, numbers(len(tensor), at)) for at, tensor in enumerate(found))
+
+
+def test_a_closed_store_says_that_it_has_no_key_and_raises_otherwise():
+    dist.init_process_group("mpi")
+    store = dist.distributed_c10d._get_default_store()
+    store.set(key := f"key {dist.get_rank()}", "value")
+    assert store.check([key])
+    dist.destroy_process_group()
+    assert not store.check([key])  # NCCL's heartbeat goes on asking
+    with pytest.raises(dist.DistStoreError, match="the store was closed"):
+        store.wait([key])

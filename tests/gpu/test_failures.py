@@ -157,13 +157,23 @@ def test_so_does_either_end_of_a_result(size, short_on):
 
 
 @simulated_only
+@pytest.mark.parametrize("route", ["host", "ipc"], indirect=True)
+@pytest.mark.parametrize("copy", [False, True])
 @leads
-def test_with_no_room_for_a_copy_only_a_call_that_needs_none_goes(short_on):
-    tensor = late(LARGE)
+def test_with_no_room_for_a_copy_on_the_gpu_it_goes_to_the_host(route, copy, short_on):
+    tensors = [late(LARGE), late(9000, 1), late(9000, 2)]
     short_on(0, "largest_on_device")
-    with pytest.raises(LimitError, match=re.escape(f"no room for {LARGE * 4:,} bytes on {GPU}")):
-        mpirpc.rpc_async(1, holds, (tensor, LARGE))
-    assert mpirpc.rpc_async(1, holds, (tensor, LARGE), copy=False).wait()
+    future = mpirpc.rpc_async(1, all_hold, (tensors,), copy=copy)
+    for tensor in tensors:
+        tensor.zero_()
+    assert future.wait()
+    short_on(0, "largest_pinned")
+    with pytest.raises(LimitError, match=re.escape(f"{LARGE * 4:,} bytes of pinned memory")):
+        mpirpc.rpc_async(1, all_hold, (tensors,), copy=copy)
+
+
+def all_hold(tensors):
+    return all(holds(tensor, len(tensor), first) for first, tensor in enumerate(tensors))
 
 
 arrived = []
@@ -179,18 +189,18 @@ def take_arrivals():
 
 
 @pytest.mark.rpc_options(device_maps=gpus.MAPS, num_worker_threads=1)
-@pytest.mark.parametrize("is_lent", [False, True][: 1 + gpus.IS_SIMULATED])
+@pytest.mark.parametrize("is_short", [False, True][: 1 + gpus.IS_SIMULATED])
 @leads
-def test_a_write_after_a_timeout_does_not_reach_the_handler(is_lent, short_on):
+def test_a_write_after_a_timeout_does_not_reach_the_handler(is_short, short_on):
     mpirpc.rpc_sync(1, echo, (tensor := late(LARGE),))
-    if is_lent:
+    if is_short:
         short_on(0, "largest_on_device")
     with gpus.stalled() as stream, on(stream):
         with pytest.raises(DeadlineError):
             mpirpc.rpc_sync(1, keep, (tensor,), timeout=0.05)
         tensor.zero_()
     found = mpirpc.rpc_sync(1, take_arrivals)
-    assert len(found) == (not is_lent) and all(torch.equal(it, gpus.numbers(LARGE)) for it in found)
+    assert len(found) == 1 and torch.equal(found[0], gpus.numbers(LARGE))
 
 
 @pytest.mark.skipif(gpus.IS_SIMULATED, reason="it needs torch's CUDA allocator")
@@ -269,3 +279,13 @@ def test_a_callee_that_leaves_in_the_middle_of_a_transfer_costs_no_slots(route, 
     with mpirpc.init_rpc(rpc_backend_options=options) as me:
         assert holds(mpirpc.rpc_sync(1 - me.id, echo, (late(LARGE),)), LARGE)
     assert len(buffers.ring._free) == buffers._SLOTS
+
+
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_cray_mpich_gets_pointers_only_with_its_gpu_support_on(setting, monkeypatch):
+    monkeypatch.setattr(routes, "ctypes", SimpleNamespace(CDLL=lambda path: None))
+    monkeypatch.setattr("mpi4py.MPI.Get_library_version", lambda: "MPI VERSION : CRAY MPICH 8.1")
+    monkeypatch.setattr("mpi4py.MPI.get_vendor", lambda: ("MPICH", (3, 4, 0)))
+    monkeypatch.setenv("MPICH_GPU_SUPPORT_ENABLED", setting)
+    found = routes._objection.__wrapped__("CUDA")
+    assert found is None if setting == "1" else "MPICH_GPU_SUPPORT_ENABLED" in found

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
 import weakref
 
@@ -10,6 +11,7 @@ import torch
 
 import mpirpc
 from mpirpc.functions import async_execution
+from mpirpc.rpc._agent.agent import Agent
 from tests.support import gpus
 from tests.support.gpus import GPU, LARGE, SIZES, SMALL, holds, late, leads, needs, numbers, on
 from tests.support.peers import echo, eventually, held_on, hold
@@ -20,6 +22,7 @@ pytestmark = [
     pytest.mark.usefixtures("rpc"),
 ]
 ROUTES = pytest.mark.parametrize("route", ["host", "ipc"], indirect=True)
+BOTH_WAITS = "gpu_payload.is_ready:has_passed staged.is_ready:has_passed"  # either one is enough
 
 
 @needs("gpu_payload.is_ready:has_passed", "gpu_payload.unpack:hold_host")
@@ -30,7 +33,7 @@ def test_a_small_argument_from_a_side_stream():
 
 
 @ROUTES
-@needs("staged.is_ready:has_passed", "staged._copy_out:has_passed", "staged._copy_in:has_passed")
+@needs(BOTH_WAITS, "staged._copy_out:has_passed", "staged._copy_in:has_passed")
 @leads
 def test_a_large_argument_from_a_side_stream(route):
     with on():
@@ -38,7 +41,7 @@ def test_a_large_argument_from_a_side_stream(route):
 
 
 @pytest.mark.parametrize("route", ["mpi"], indirect=True)
-@needs("staged.is_ready:has_passed")
+@needs(BOTH_WAITS)
 @leads
 def test_a_large_argument_that_mpi_reads_where_it_lies(route):
     with on():
@@ -126,7 +129,7 @@ def stream_and_device():
 def test_a_result_is_read_on_the_handlers_stream_which_the_next_does_not_inherit(size):
     with on():
         assert holds(mpirpc.rpc_sync(1, leave_a_side_stream, (size,)), size)
-    assert {mpirpc.rpc_sync(1, stream_and_device) for _ in range(5)} == {(0, 0)}
+    assert {mpirpc.rpc_sync(1, stream_and_device) for _ in range(5)} == {(0, GPU.index)}
 
 
 async def awaited(future):
@@ -332,3 +335,67 @@ def test_an_actor_on_a_stream_of_its_own_gives_each_state_as_it_was(size):
 def test_rpc_all_copies_once_for_all_workers(size):
     with on():
         assert all(holds(each, size) for each in mpirpc.rpc_all(echo, (late(size),)))
+
+
+@SIZES
+@leads
+def test_a_call_with_no_gpu_tensor_passes_one_that_waits_for_its_stream(size):
+    assert holds(mpirpc.rpc_sync(1, echo, (late(size),)), size)
+    with gpus.stalled() as stream:
+        with on(stream):
+            future = mpirpc.rpc_async(1, holds, (late(size), size))
+        assert mpirpc.rpc_sync(1, echo, (numbers(size),)).equal(numbers(size))
+        assert not future.done()
+    assert future.wait()
+
+
+@SIZES
+@leads
+def test_but_not_if_both_are_for_one_rref_or_actor(size):
+    assert holds(mpirpc.rpc_sync(1, echo, (late(size),)), size)
+    actor, made = mpirpc.Actor(1, list), mpirpc.remote(1, list)
+    made.to_here()
+    with gpus.stalled() as stream:
+        with on(stream):
+            futures = [each.rpc_async().append(late(size)) for each in (actor, made)]
+            rref = mpirpc.remote(1, echo, (late(size),))
+        futures += [each.rpc_async().append(7) for each in (actor, made)]
+        futures.append(rref.rpc_async().add(1))
+        mpirpc.rpc_sync(1, int)
+        assert not any(future.done() for future in futures)
+    assert holds(torch.futures.wait_all(futures)[-1], size, 1)
+    first, second = actor.rpc_sync().copy()
+    assert holds(first, size) and second == 7
+
+
+stalls = contextlib.ExitStack()
+
+
+def stalled_result(size):
+    torch.accelerator.set_stream(stalls.enter_context(gpus.stalled()))
+    return late(size)
+
+
+def end_stalls():
+    stalls.close()
+
+
+@pytest.mark.skipif(not gpus.CAN_STALL, reason="a real GPU's stall may end before the report")
+@SIZES
+@leads
+def test_so_does_an_answer_and_the_report_of_a_timeout_names_the_wait(size, caplog):
+    assert holds(mpirpc.rpc_sync(1, echo, (late(size),)), size)
+    future = mpirpc.rpc_async(1, stalled_result, (size,))
+    try:
+        eventually(lambda: "has held a message to worker0" in mpirpc.rpc_sync(1, own_records))
+        with pytest.raises(mpirpc.DeadlineError), held_on(1) as name:
+            mpirpc.rpc_sync(1, hold, (name,), timeout=0.01)
+        eventually(lambda: "waiting for its GPU" in caplog.text)
+        assert not future.done()
+    finally:
+        mpirpc.rpc_sync(1, end_stalls)
+    assert holds(future.wait(), size)
+
+
+def own_records():
+    return " ".join(map(str, Agent.current().status.records()))

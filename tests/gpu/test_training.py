@@ -9,6 +9,7 @@ import torch
 
 import mpirpc
 from mpirpc import autograd
+from mpirpc._memory.gpu import streams
 from mpirpc.autograd.internal import Guard
 from mpirpc.nn import RemoteModule
 from mpirpc.optim import DistributedOptimizer
@@ -192,3 +193,47 @@ def test_training_across_two_ranks_matches_the_cpu():
             plain.step()
         for rref, expected in zip(rrefs, reference.parameters(), strict=True):
             torch.testing.assert_close(rref.to_here().detach().cpu(), expected.detach())
+
+
+@pytest.mark.rpc_options()
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+@leads
+def test_the_ordinary_loop_with_the_model_on_a_gpu_and_its_data_on_the_cpu(kind):
+    batches = torch.randn(3, 5, 8, generator=torch.Generator().manual_seed(0))
+    models = [
+        torch.nn.Sequential(layer(1), layer(2)),
+        torch.nn.Sequential(*(RemoteModule(f"worker1/{GPU}", layer, (seed,)) for seed in (1, 2))),
+    ]
+    for model in models:
+        optimizer = kind(model.parameters(), lr=0.1)
+        for batch in batches:
+            optimizer.zero_grad()
+            model(batch).square().sum().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(batches[0]) for model in models))
+
+
+def leave_the_handlers_device():
+    streams.handler_device = 0
+
+
+def ones():
+    return torch.ones(4, device=GPU, requires_grad=True)
+
+
+def total(rref):
+    return rref.local_value().sum()
+
+
+@pytest.mark.skipif(GPU.index == 0, reason="it needs two GPUs")
+@leads
+def test_adam_steps_on_its_parameters_gpu_whichever_device_is_current():
+    mpirpc.rpc_sync(1, leave_the_handlers_device)
+    rref = mpirpc.remote(1, ones)
+    optimizer = DistributedOptimizer(torch.optim.Adam, [rref], lr=0.5)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [mpirpc.rpc_sync(1, total, (rref,))])
+        optimizer.step(context_id)
+    assert rref.to_here().tolist() == pytest.approx([0.5] * 4)

@@ -70,7 +70,7 @@ def test_tensors_that_are_all_empty():
         ]
 
 
-@pytest.mark.skipif(gpus.IS_SIMULATED, reason="the simulated GPU has no sparse tensors")
+@pytest.mark.skipif(gpus.IS_SIMULATED or gpus.IS_STAND_IN, reason="sparse tensors need a real GPU")
 @leads
 def test_a_sparse_tensor():
     dense = torch.eye(5)

@@ -17,6 +17,7 @@ from tests.support import simulated_gpu
 
 IS_SIMULATED = not torch.cuda.is_available()
 IS_STAND_IN = "CUDA_STAND_IN" in os.environ
+CAN_STALL = IS_SIMULATED or IS_STAND_IN  # for as long as a test likes
 if IS_STAND_IN:
     stand_in = ctypes.CDLL("libcuda.so.1")
     stand_in.stand_in_pinned_bytes.restype = ctypes.c_long

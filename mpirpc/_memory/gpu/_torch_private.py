@@ -22,6 +22,11 @@ def starts_on_demand(module: object) -> bool:
     return hasattr(module, "_initialized")
 
 
+def on_start(module: Any, function: Callable[[], object]) -> None:
+    """Have the thread that starts a device's module call a function, or call it now if one has."""
+    module._lazy_call(function)
+
+
 def has_context(kind: str, index: int) -> bool:
     """Return whether this process has a context on the device, or True if torch cannot tell."""
     ask = getattr(torch._C, f"_{kind}_hasPrimaryContext", None)

@@ -18,6 +18,8 @@ from mpirpc._memory.views import Loan, bytes_of, host_tensor, is_out_of_memory
 
 SLOT_BYTES = 2 << 20
 _SLOTS = 32
+_SLAB_BYTES = 256 << 20  # the most in one slab of `pinned_together`, unless one tensor needs more
+_ALIGNMENT = 256
 
 
 class Shortage(MemoryError):
@@ -49,6 +51,37 @@ def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> to
             raise
         size = math.prod(shape) * dtype.itemsize
         raise Shortage(f"no room for {size:,} bytes of pinned memory for {device}") from error
+
+
+def pinned_together(
+    kinds: Sequence[tuple[Sequence[int], torch.dtype]], device: torch.device
+) -> list[torch.Tensor]:
+    """Return a pinned tensor for each shape and dtype.
+
+    torch rounds each pinned allocation up to a power of two, so a state could take nearly twice its
+    size. These tensors are cut from slabs whose sizes are powers of two, the largest tensor first.
+    """
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in kinds]
+    left = sum(size + -size % _ALIGNMENT for size in sizes)
+    rests: list[tuple[torch.UntypedStorage, int]] = []  # slabs with room, and where it begins
+    made = {}
+    with torch.inference_mode(False):
+        for at in sorted(range(len(kinds)), key=sizes.__getitem__, reverse=True):
+            (shape, dtype), size = kinds[at], sizes[at]
+            padded = size + -size % _ALIGNMENT
+            rest = next((it for it in rests if it[1] + size <= it[0].nbytes()), None)
+            if rest is None:
+                fills = min(1 << max(left.bit_length() - 1, 0), _SLAB_BYTES)
+                whole = size if left == padded else max(1 << (size - 1).bit_length(), fills)
+                slab, start = pinned((whole,), torch.uint8, device).untyped_storage(), 0
+            else:
+                rests.remove(rest)
+                slab, start = rest
+            if start + padded < slab.nbytes():
+                rests.append((slab, start + padded))
+            made[at] = bytes_on(slab, start, size).view(dtype).view(tuple(shape))
+            left -= padded
+    return [made[at] for at in range(len(kinds))]
 
 
 def _is_shortage(error: RuntimeError) -> bool:
@@ -92,15 +125,14 @@ def download(into: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 class GpuLoan(Loan):
     """Bytes on a GPU, which may be touched only once the mark `ready` has passed.
 
-    The view holds the GPU's addresses, so the host must never read it. `is_copy` says that the
-    tensor is mpirpc's own copy, which the program cannot change.
+    The view holds the GPU's addresses, so the host must never read it.
     """
 
-    __slots__ = ("_is_copy", "ready", "tensor")
+    __slots__ = ("ready", "tensor")
 
-    def __init__(self, tensor: torch.Tensor, ready: Mark, is_copy: bool = False) -> None:
+    def __init__(self, tensor: torch.Tensor, ready: Mark) -> None:
         super().__init__(bytes_of(tensor), [tensor.untyped_storage()])
-        self.tensor, self.ready, self._is_copy = tensor, ready, is_copy
+        self.tensor, self.ready = tensor, ready
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> GpuLoan:
@@ -109,8 +141,7 @@ class GpuLoan(Loan):
         return cls(bytes_on(tensor.untyped_storage(), start, tensor.nbytes), mark(tensor.device))
 
     def seal(self) -> None:
-        """Count the program's own memory as changed, since the host cannot hash it to find out."""
-        self._is_intact &= self._is_copy
+        """Do nothing. Only RPC seals its loans, and on a GPU it lends only copies of its own."""
 
 
 class Ring:

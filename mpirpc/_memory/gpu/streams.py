@@ -15,11 +15,13 @@ There is no lock. Streams are per thread, and the shared lists change by single 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import accelerator
@@ -27,16 +29,38 @@ from torch import accelerator
 from mpirpc._memory.gpu import _torch_private
 
 _built_for = accelerator.current_accelerator()
-_module = torch.get_device_module(_built_for) if _built_for else None
+_module: Any = torch.get_device_module(_built_for) if _built_for else None
 
 # The type of device that has streams, such as "cuda", or None. Tensors on any other device are
 # copied with blocking calls.
 KIND = _built_for.type if _built_for and _torch_private.starts_on_demand(_module) else None
 is_started = _torch_private.test_of_start(_module)
 
-_spare_events: defaultdict[int, list[torch.Event]] = defaultdict(list)
+_spare_events: defaultdict[int, list[Any]] = defaultdict(list)
 _defaults: list[torch.Stream] = []  # by device; see `default_streams`
 _DO_NOTHING = [].clear  # unlike a lambda, it runs no Python code
+
+handler_device = 0  # the current device with which each handler begins
+
+
+def _new_event() -> Any:
+    """Return an event that is never freed, not even when Python clears this module at its exit.
+
+    It is of the device's own class, since `torch.Event` keeps the GIL while the driver blocks.
+    """
+    event = _module.Event()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(event))
+    return event
+
+
+@functools.cache
+def _for_events(stream: torch.Stream) -> Any:
+    """Return the same stream in the device's own class, which is the one that its events take."""
+    return _module.Stream(
+        stream_id=stream.stream_id,
+        device_index=stream.device_index,
+        device_type=stream.device_type,
+    )
 
 
 class Mark:
@@ -46,13 +70,13 @@ class Mark:
 
     def __init__(self, stream: torch.Stream) -> None:
         self.stream, spare = stream, _spare_events[stream.device_index]
-        try:
-            self._event = spare.pop()
-        except IndexError:
-            self._event = torch.Event(stream.device)
-        self._release = functools.partial(spare.append, self._event)
         with accelerator.device_index(stream.device_index):
-            self._event.record(stream)
+            try:
+                self._event = spare.pop()
+            except IndexError:
+                self._event = _new_event()
+            self._release = functools.partial(spare.append, self._event)
+            self._event.record(_for_events(stream))
 
     # Gives the event back to `_spare_events`. An ordinary `__del__` would run Python code, in which
     # a signal's handler could raise, and Python would drop that exception. Here both the lookup of
@@ -72,7 +96,7 @@ class Mark:
         """Have later work in `stream` wait for this mark. The host does not wait."""
         if stream != self.stream:
             with accelerator.device_index(stream.device_index):
-                self._event.wait(stream)
+                self._event.wait(_for_events(stream))
 
 
 def mark(device: torch.device) -> Mark:
@@ -148,12 +172,35 @@ def lead_default() -> None:
         Mark(stream).hold_stream(default_streams()[stream.device_index])
 
 
+def keep_device_for_handlers() -> None:
+    """Have handlers begin on this thread's current device.
+
+    A new thread is on device 0, where even an optimizer's step would open a context.
+    """
+    global handler_device
+    handler_device = accelerator.current_device_index() if is_started() else 0
+
+
+def choose_on_start(index: int) -> None:
+    """In a rank's child: make a device the current one, if and when the accelerator starts."""
+    global handler_device
+    if index:
+        _torch_private.on_start(_module, functools.partial(_torch_private.go_back_to_device, index))
+        handler_device = index
+
+
+def begin_thread() -> None:
+    """Put a new thread that will run handlers on their device."""
+    if handler_device:
+        _torch_private.go_back_to_device(handler_device)
+
+
 def reset_thread() -> None:
     """Undo a handler's `set_stream` or `set_device`, which the next handler must not inherit."""
     for stream in side_streams():
         with accelerator.device_index(stream.device_index):
             accelerator.set_stream(default_streams()[stream.device_index])
-    _torch_private.go_back_to_device(0)
+    _torch_private.go_back_to_device(handler_device)
 
 
 def thread_state() -> tuple[int, tuple[torch.Stream, ...]]:
@@ -172,7 +219,9 @@ def restore_thread(device: int, side: Iterable[torch.Stream]) -> None:
 def claim(tensors: Iterable[torch.Tensor]) -> None:
     """Keep the allocator from reusing this memory while this thread's streams may still use it."""
     for tensor in tensors:
-        tensor.record_stream(accelerator.current_stream(tensor.device))
+        # Memory that torch does not own cannot be resized, and `cudaMallocAsync` asserts on it.
+        if tensor.untyped_storage().resizable():
+            tensor.record_stream(accelerator.current_stream(tensor.device))
 
 
 class Fence:
@@ -204,6 +253,12 @@ class Fence:
         if mine not in self._claimed:
             claim(gpu_tensors(value))
             self._claimed.add(mine)
+
+
+def device_of(tensors: Iterable[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
+    """Return a block in which the current device is the first GPU that has any of these tensors."""
+    indices = (tensor.device.index for tensor in tensors if tensor.device.type == KIND)
+    return accelerator.device_index(next(indices, None))
 
 
 def gpu_tensors(value: object) -> Iterator[torch.Tensor]:

@@ -24,7 +24,7 @@ import functools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 from mpirpc._memory import quarantine
@@ -35,7 +35,7 @@ from mpirpc._mpi.teams.create import copy_comm
 from mpirpc._mpi.transfer import bulk, staged
 from mpirpc._mpi.transfer.doorbell import ARMED, Bells
 from mpirpc._mpi.transfer.inbox import Attachments, Inbox
-from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Delayed, Outbox, Tags
+from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Outbox, Tags
 from mpirpc._mpi.transfer.routes import Routes
 
 if TYPE_CHECKING:
@@ -108,6 +108,7 @@ class Channel:
             self._comm.Improbe, mpi.ANY_SOURCE, mpi.ANY_TAG, self._status
         )
         self._poll_until = 0.0
+        self.to_come: Sized = ()  # not empty while the owner holds messages that it has yet to send
         self.bytes_sent = self.bytes_received = 0
 
     def send(self, to: int, message: bytes, token: object = None, is_counted: bool = True) -> bool:
@@ -170,19 +171,7 @@ class Channel:
                         head, has_body, loans, sizes, self._piece_bytes, is_guarded, ends, token
                     )
                     if ends:
-                        self._expect(size)
-                    self._advance(to, outbox)
-            except BaseException as error:
-                self._fail(to, error)
-
-    def send_later(self, to: int, message: Delayed, size: int, token: object) -> None:
-        """Queue a small message whose content a GPU has yet to finish."""
-        with self._lock:
-            try:
-                outbox = self._outboxes.get(to) or self._add_outbox(to)
-                if self._admit(outbox, size, token, True):
-                    outbox.backlog.append((message, size, token))
-                    self._expect(size)
+                        self.expect(size)
                     self._advance(to, outbox)
             except BaseException as error:
                 self._fail(to, error)
@@ -211,7 +200,7 @@ class Channel:
         moving = outbox.advance()
         self._is_advancing = False
         if moving:
-            self._expect(moving)
+            self.expect(moving)
         if outbox.is_busy:
             return False
         del self._sending[to]
@@ -240,7 +229,7 @@ class Channel:
             return True
         return False
 
-    def _expect(self, size: int) -> None:
+    def expect(self, size: int) -> None:
         """Keep `wants_polling` true for as long as `size` bytes may need to move."""
         until = time.monotonic() + _PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
         self._poll_until = max(self._poll_until, until)
@@ -251,7 +240,7 @@ class Channel:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._sending or self._inboxes)
+        return bool(self._sending or self._inboxes or self.to_come)
 
     def is_lending(self, to: int) -> bool:
         """Return whether MPI has yet to read some loans that were sent to this peer."""
@@ -305,7 +294,7 @@ class Channel:
             )
         self._inboxes[source].add(request, data, tag == self._tags.batch)
         if not is_here:
-            self._expect(len(data))
+            self.expect(len(data))
         return self._take()
 
     def _advance_outboxes(self) -> None:
@@ -340,7 +329,7 @@ class Channel:
             if source in self._lost:
                 self._inboxes.pop(source).abandon()
             elif inbox.moving:
-                self._expect(inbox.moving)
+                self.expect(inbox.moving)
         return None
 
     def lose(self, rank: int) -> None:

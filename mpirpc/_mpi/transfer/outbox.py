@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 import marshal
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpirpc._memory import quarantine
@@ -56,13 +56,6 @@ class Announcement(NamedTuple):
 Item = bytes | tuple[object, ...]  # a message, or an announcement's fields
 
 
-class Delayed(NamedTuple):
-    """An item that waits for a GPU. All items behind it wait too, since messages keep order."""
-
-    is_ready: Callable[[], bool]  # once it has returned True, it always does
-    make: Callable[[], Item]
-
-
 class Outbox:
     def __init__(
         self, comm: Comm, bulk_comm: Comm, rank: int, tags: Tags, routes: Routes, bell: Bell
@@ -73,7 +66,7 @@ class Outbox:
         self.room = _BUFFERS_PER_RECEIPT - 1
         self.is_closed = False
         # What has not been given to MPI yet: each item with its size and its token.
-        self.backlog: deque[tuple[Item | Delayed, int, object]] = deque()
+        self.backlog: deque[tuple[Item, int, object]] = deque()
         self.unfinished: deque[Request] = deque()  # sends that still need polling
         self.flows: deque[flows.Outflow] = deque()
         self._comm, self._bulk_comm, self._tags, self._routes = comm, bulk_comm, tags, routes
@@ -112,16 +105,13 @@ class Outbox:
             self._bulk_comm, self.rank, tag, loans, piece_bytes, is_guarded, links
         )
         fields = (head, has_body, sizes, tag, piece_bytes, is_guarded, places)
-        item = Delayed(flow.is_ready, lambda: fields) if ends else fields
-        self.backlog.append((item, len(head), token))
+        self.backlog.append((fields, len(head), token))
         self.flows.append(flow)
 
     def advance(self) -> int:
         """Send what may go now. Return about how many bytes are in flight, or 0 if none moved."""
         moving, has_sent = 0, False
         while self.backlog:
-            if isinstance(first := self.backlog[0][0], Delayed) and not first.is_ready():
-                break
             if self.room <= 0 and not (self._receipt is None or self._receipt.Test()):
                 break
             moving += self._send_batch(is_receipt=self.room <= 0)
@@ -143,10 +133,6 @@ class Outbox:
             item, length, _ = self.backlog[len(items)]
             if items and size + length > _BATCH_BYTES:
                 break
-            if isinstance(item, Delayed):
-                if not item.is_ready():
-                    break
-                item = item.make()
             items.append(item)
             size += length
         if len(items) == 1 and isinstance(items[0], bytes):
@@ -187,8 +173,6 @@ class Outbox:
         a flow is under way. In those cases the message is urgent, and overtakes the others.
         """
         while is_sound and self.backlog and not self.flows:
-            if isinstance(first := self.backlog[0][0], Delayed) and not first.is_ready():
-                break
             self._send_batch(is_receipt=False)
         tag = self._tags.whole if is_sound and not self.flows else self._tags.urgent
         self.unfinished.append(self._comm.Isend(message, self.rank, tag))

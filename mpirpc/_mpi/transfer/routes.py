@@ -75,6 +75,9 @@ def _objection(platform: str | None) -> str | None:
     queries = [getattr(loaded, f"MPIX_Query_{each}_support", None) for each in _QUERIES[platform]]
     if (query := next(filter(None, queries), None)) is not None and not query():
         return f"{name} says that it takes no {platform} pointers"
+    is_cray = "CRAY MPICH" in mpi.Get_library_version().upper()
+    if is_cray and os.environ.get("MPICH_GPU_SUPPORT_ENABLED") != "1":
+        return "Cray MPICH has its GPU support off (MPICH_GPU_SUPPORT_ENABLED is not 1)"
     vendor, version = mpi.get_vendor()
     if vendor == "Open MPI" and version < (5,) and platform == "CUDA":
         # The query above only tells how this version was built, not whether the support is on.

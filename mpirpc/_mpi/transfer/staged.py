@@ -300,10 +300,17 @@ def prepare(device: torch.device) -> None:
 
 @functools.cache
 def open_streams(device: torch.device) -> None:
-    """Make our streams now. They take memory on the device, and so does its context."""
+    """Make our streams now. They take memory on the device, and so does its context.
+
+    Also run the kernels that join and split small tensors. CUDA loads a kernel at its first launch,
+    and may then wait for everything that runs on the device, such as a collective.
+    """
     with buffers.room_on(device):
         for purpose in ("in", "out"):
             streams.Mark(streams.own_stream(device, purpose))
+        with streams.on(streams.own_stream(device, "out")):
+            parts = [buffers.new_bytes(size, device) for size in (16, 3)]
+            torch.split_with_sizes_copy(torch.cat(parts), [16, 3], out=parts)
 
 
 def _copy_out(slot: torch.Tensor, piece: torch.Tensor) -> Progress:

@@ -24,6 +24,7 @@ import traceback
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
+from mpirpc._memory.gpu import streams
 from mpirpc._mpi import library
 from mpirpc._process import ending
 from mpirpc._protocol import wire
@@ -185,6 +186,7 @@ class ActorMailbox(BackgroundWork):
 
     def _run(self) -> None:
         try:
+            streams.begin_thread()
             local.mailbox = self
             self._variables.run(self._serve)
             if self._loop is not None:

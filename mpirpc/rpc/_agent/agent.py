@@ -104,6 +104,7 @@ class Agent:
         }
         # Bound once, since these are used for every message or poll.
         self._poll_channel, self._following = endpoint.channel.poll, endpoint.channel.following
+        self._held = endpoint.held
         self.handle: Callable[..., None] = self.callee.handle
         self.complete: Callable[..., None] = self.pending.complete
         self.wants_polling: Callable[[float], bool] = endpoint.channel.wants_polling
@@ -130,6 +131,8 @@ class Agent:
 
         Return False if none has arrived.
         """
+        if self._held:
+            self.endpoint.gpu_queue.advance()
         arrival = self._poll_channel(looks)
         while arrival is not None:
             source, data, attachments = arrival

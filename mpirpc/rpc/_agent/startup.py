@@ -46,6 +46,7 @@ class _Registration(NamedTuple):
     rank: int
     epoch: int
     inline_bytes: int
+    has_one_thread: bool
     maps: Maps
     trace: str | None  # the file that MPIRPC_TRACE names, or ""; None if this rank traces already
     bells: doorbell.Offer | None
@@ -66,6 +67,7 @@ def make_agent(
             rank=rank,
             epoch=_next_epoch,
             inline_bytes=options.inline_bytes,
+            has_one_thread=options.num_worker_threads == 1,
             maps=_device_maps(options),
             trace=timeline.asked_for(),
             bells=offering.enter_context(doorbell.offered(team.size)),
@@ -92,7 +94,9 @@ def make_agent(
         epoch = max(registration.epoch for registration in registrations)
         _next_epoch = epoch + 1
         inline_bytes = min(registration.inline_bytes for registration in registrations)
-        agent = Agent(Topology(team, workers, order, epoch, inline_bytes, bells), options)
+        serial = frozenset(each.rank for each in registrations if each.has_one_thread)
+        streams.keep_device_for_handlers()
+        agent = Agent(Topology(team, workers, order, epoch, inline_bytes, bells, serial), options)
         _connect_devices(agent.endpoint.channel.routes, team, maps)
         return agent
     except BaseException as error:

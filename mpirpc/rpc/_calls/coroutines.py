@@ -17,6 +17,7 @@ import threading
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
+from mpirpc._memory.gpu import streams
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.future import call_soon_on
 from mpirpc.rpc._threads.lifetime import BackgroundWork
@@ -152,6 +153,7 @@ class Coroutines(BackgroundWork):
             self._loop.call_soon_threadsafe(self._begin, isolated)
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        streams.begin_thread()
         local.runs_shared_loop = True
         run_until_stopped(loop, lambda: self._is_stopped)
 

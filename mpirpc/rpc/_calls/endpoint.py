@@ -12,6 +12,7 @@ lock: each of its parts guards itself.
 
 from __future__ import annotations
 
+import functools
 import marshal
 import time
 from collections.abc import Callable, Hashable
@@ -25,11 +26,11 @@ from mpirpc._memory.views import is_out_of_memory
 from mpirpc._mpi.teams.team import Team
 from mpirpc._mpi.transfer.channel import Channel
 from mpirpc._mpi.transfer.doorbell import Bells
-from mpirpc._mpi.transfer.outbox import Delayed
 from mpirpc._process.interrupts import atomic_or_fatal, came_from_handler
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import DeviceMap, Message
 from mpirpc.errors import LimitError, SerializationError
+from mpirpc.rpc._calls.gpu_queue import GpuQueue, Outgoing
 from mpirpc.rpc._grad import call_graphs
 from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Context, Contexts, Linking
@@ -63,6 +64,7 @@ class Topology(NamedTuple):
     epoch: int  # the number of this `init_rpc`
     inline_bytes: int
     bells: Bells
+    serial: frozenset[int] = frozenset()  # the workers that have one thread for handlers
 
 
 class Unmapped(SerializationError):
@@ -74,7 +76,7 @@ class Endpoint:
     def __init__(
         self, topology: Topology, options: Options, lifetime: Lifetime, scheduler: Scheduler
     ) -> None:
-        self.team, self.workers, self.order, epoch, inline_bytes, bells = topology
+        self.team, self.workers, self.order, epoch, inline_bytes, bells, serial = topology
         self.rank = self.workers.me.id
         self.label = self.workers.label(self.rank)
         self.lifetime, self.scheduler, self.on_broken = lifetime, scheduler, lifetime.on_broken
@@ -86,7 +88,9 @@ class Endpoint:
         # None.
         self.for_arguments: Linking = Contextless.ARGUMENTS
         self.for_results: Linking = Contextless.RESULT
-        self.background_work: set[BackgroundWork] = set()
+        self.gpu_queue = GpuQueue(self.workers, serial, self.rrefs.released)
+        self.held = self.gpu_queue.held
+        self.background_work: set[BackgroundWork] = {self.gpu_queue}
         self._max_bytes = options.max_message_bytes
         self.reducers = options.pickler.dispatch_table if options.pickler else {}
         self.inline_bytes = inline_bytes
@@ -105,6 +109,7 @@ class Endpoint:
             on_unsent=self.rrefs.released,
             on_broken=lifetime.on_broken,
         )
+        self.channel.to_come = self.held
 
     def encode(
         self,
@@ -304,8 +309,8 @@ class Endpoint:
                 gpu_layout,
             )
             head = wire.pack(kind, flags, depth, call_id, envelope)
-            if gpu_payload is not None:
-                self._send_with_gpu_payload(to, head, data, parts, lent)
+            if gpu_payload is not None or self.held:
+                self._send_in_turn(to, head, data, parts, lent)
                 return
             if parts.loans:
                 self.channel.send_large(to, head, data, parts.loans, parts.is_borrowed, lent)
@@ -316,27 +321,38 @@ class Endpoint:
         else:
             bare = (context, creates, (), (), (), devices, label, None)
             head = wire.pack(kind, flags, depth, call_id, bare)
-        if len(data) > self._small_bytes:
+        if self.held:
+            self._send_in_turn(to, head, data, None, lent)
+        elif len(data) > self._small_bytes:
             self.channel.send_large(to, head, data, (), False, lent)
         elif self.channel.send(to, head + data, lent):
             return
         self.scheduler.end_nap()
 
-    def _send_with_gpu_payload(
-        self, to: int, head: bytes, data: bytes, parts: Parts, lent: object
+    def _send_in_turn(
+        self, to: int, head: bytes, data: bytes, parts: Parts | None, lent: list[int] | None
     ) -> None:
-        gpu_payload = parts.gpu_payload
-        assert gpu_payload is not None
-        if parts.loans:
-            self.channel.send_large(
-                to, head, data, parts.loans, parts.is_borrowed, lent, gpu_payload.ends
-            )
-        else:  # the tensors go inside the message, which must wait for their copies from the GPU
-            message = Delayed(
-                gpu_payload.is_ready, lambda: b"".join((head, data, *gpu_payload.inline))
-            )
-            self.channel.send_later(to, message, len(head) + len(data) + gpu_payload.size, lent)
+        """Send a message that may have to wait for a GPU, or behind another message that does."""
+        payload = parts.gpu_payload if parts else None
+        if parts and payload:
+            self.channel.expect(parts.size)
+        send = functools.partial(self._hand_to_channel, to, head, data, parts, lent)
+        self.gpu_queue.add(to, Outgoing(head, bool(data), payload, lent, send))
         self.scheduler.end_nap()
+
+    def _hand_to_channel(
+        self, to: int, head: bytes, data: bytes, parts: Parts | None, lent: object
+    ) -> None:
+        payload = parts.gpu_payload if parts else None
+        if parts and parts.loans:
+            ends = payload.ends if payload else ()
+            self.channel.send_large(to, head, data, parts.loans, parts.is_borrowed, lent, ends)
+        elif len(data) > self._small_bytes and not payload:
+            self.channel.send_large(to, head, data, (), False, lent)
+        else:
+            self.channel.send(
+                to, b"".join((head, data, *(payload.inline if payload else ()))), lent
+            )
 
     def post(self, to: int, kind: int, number: int = 0, body: bytes = b"") -> None:
         """Send a control message, which has no envelope and no pickle.
@@ -344,7 +360,11 @@ class Endpoint:
         `number` goes where a call's id would, and is the id of a call or of a context.
         """
         message = _pack_header(kind, 0, 0, 0, number) + body
-        if not self.channel.send(to, message, None, kind not in wire.UNCOUNTED):
+        if self.held and kind not in wire.UNCOUNTED:
+            send = functools.partial(self.channel.send, to, message)
+            self.gpu_queue.add(to, Outgoing(message, True, None, None, send))
+            self.scheduler.end_nap()
+        elif not self.channel.send(to, message, None, kind not in wire.UNCOUNTED):
             self.scheduler.end_nap()
 
     def deliver(

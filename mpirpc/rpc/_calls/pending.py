@@ -238,7 +238,8 @@ class Pending:
         once the last byte has gone, the call fails on its callee, and the handler never sees the
         mixture.
         """
-        if call.loans and self._endpoint.channel.is_lending(call.to):
+        endpoint = self._endpoint
+        if call.loans and (call.to in endpoint.held or endpoint.channel.is_lending(call.to)):
             for loan in call.loans:
                 loan.seal()
 

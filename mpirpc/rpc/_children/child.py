@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mpirpc._memory.gpu import streams
 from mpirpc._process.children import ChildProcess
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
@@ -140,9 +141,8 @@ class Child:
         names = [worker.name for worker in endpoint.workers.all]
         file = getattr(sys.modules["__main__"], "__file__", None)
         dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-        process.link.send(
-            (names, endpoint.rank, endpoint.inline_bytes, file, dtype, torch.get_num_threads())
-        )
+        settings = dtype, torch.get_num_threads(), streams.handler_device
+        process.link.send((names, endpoint.rank, endpoint.inline_bytes, file, settings))
         if endpoint.reducers:
             try:
                 self.call(program.use_rules, (endpoint.reducers,))

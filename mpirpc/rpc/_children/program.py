@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from mpirpc._memory.gpu import streams
 from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.segments import Segment
 from mpirpc._process.fork_server import Link
@@ -99,7 +100,8 @@ class ChildRRef(RRef[Any]):
 
 class _Program:
     def __init__(self, link: Link) -> None:
-        (names, self._rank, inline_bytes, file, dtype, threads), _ = link.receive()
+        (names, self._rank, inline_bytes, file, (dtype, threads, gpu)), _ = link.receive()
+        streams.choose_on_start(gpu)
         torch.set_default_dtype(getattr(torch, dtype))
         torch.set_num_threads(threads)
         script.install(file, functools.partial(self.ask, "name"))

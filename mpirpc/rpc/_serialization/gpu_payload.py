@@ -4,8 +4,8 @@ Tensors are grouped into blocks as on the CPU (`dense.py`), so tied views stay t
 are then joined into one buffer, since each copy to or from a GPU has a high fixed cost.
 
 The sender reads the tensors on its current stream: after the work that it has queued, and before
-any that it queues later. The host does not wait for that; the message does, in its outbox. On
-arrival the tensors are complete, so any stream may read them.
+any that it queues later. The host does not wait for that; the message does, in
+`_calls/gpu_queue.py`. On arrival the tensors are complete, so any stream may read them.
 """
 
 from __future__ import annotations
@@ -94,24 +94,25 @@ class GpuPayload:
         """Fill `loans`. Return True if any is the program's own memory, which `copy` forbids.
 
         A tensor on a GPU is copied even without `copy`. The copy costs little there, and later work
-        on the stream could change the original during the send. So its own memory is lent only if
-        the GPU has no room for a copy.
+        on the stream could change the original during the send. If the GPU has no room for the
+        copy, it goes to pinned memory.
         """
         contents, self._contents, is_borrowed = self._contents, [], False
-        for blocks in contents:
-            device, is_on_host = blocks[0].device, blocks[0].is_cpu
-            try:
-                joined = _joined(blocks, must_copy=copy or not is_on_host)
-            except Shortage:
-                if copy or len(blocks) > 1:
-                    raise
-                joined = blocks[0]
-            is_borrowed |= joined is blocks[0]
-            if is_on_host:
+        for at, blocks in enumerate(contents):
+            device = blocks[0].device
+            if blocks[0].is_cpu:
+                joined = _joined(blocks, must_copy=copy)
+                is_borrowed |= joined is blocks[0]
                 self.loans.append(Loan.of(joined))
-            else:
-                staged.prepare(device)
-                self.loans.append(GpuLoan(joined, streams.mark(device), joined is not blocks[0]))
+                continue
+            staged.prepare(device)
+            try:
+                joined = _joined(blocks, must_copy=True)
+            except Shortage:
+                joined = _joined_on_host(blocks)
+                self.ends[at] = "cpu", self.ends[at][1]
+            self._marks.append(mark := streams.mark(device))
+            self.loans.append(Loan.of(joined) if joined.is_cpu else GpuLoan(joined, mark))
         return is_borrowed
 
 
@@ -164,6 +165,15 @@ def _joined(blocks: list[torch.Tensor], must_copy: bool) -> torch.Tensor:
         return blocks[0]
     with room_on(blocks[0].device, sum(map(torch.Tensor.numel, blocks))):
         return blocks[0].clone() if len(blocks) == 1 else torch.cat(blocks)
+
+
+def _joined_on_host(blocks: list[torch.Tensor]) -> torch.Tensor:
+    """Start to copy a GPU's blocks into one pinned buffer. This needs no memory on the GPU."""
+    sizes = [*map(torch.Tensor.numel, blocks)]
+    joined = pinned((sum(sizes),), torch.uint8, blocks[0].device)
+    for part, block in zip(joined.split(sizes), blocks, strict=True):
+        part.copy_(block, non_blocking=True)
+    return joined
 
 
 def unpack(

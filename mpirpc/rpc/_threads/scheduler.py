@@ -53,8 +53,8 @@ from collections.abc import Callable
 from contextvars import Context as _Variables
 from typing import Any, Protocol, TypeVar
 
+from mpirpc._memory.gpu.streams import begin_thread, reset_thread
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
-from mpirpc._memory.gpu.streams import reset_thread
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer.doorbell import ARMED, RINGS, Bells
 from mpirpc._process.interrupts import atomic_or_fatal, held, is_due
@@ -420,6 +420,7 @@ class Scheduler:
     def _run(self, me: Wakeup) -> None:
         """The main loop of a thread of the pool."""
         try:
+            begin_thread()
             # The thread that started this one holds the lock until it has set `_poller`.
             with self._lock:
                 pass

@@ -84,7 +84,7 @@ def _read_settings() -> _Settings:
         enabled = filter(torch.is_autocast_enabled, _DEVICES)
         autocast = tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
     has_grad, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    gpu = streams.thread_state() if streams.is_started() else (0, ())
+    gpu = streams.thread_state() if streams.is_started() else (streams.handler_device, ())
     return _Settings(has_grad, is_inference, autocast, depth, function_modes(), gpu)
 
 
@@ -128,7 +128,7 @@ def reset_torch_modes() -> None:
     with contextlib.suppress(AttributeError):
         if old.function_modes:
             torch.set_default_device(None)
-    _change_settings(_read_settings(), _Settings())
+    _change_settings(_read_settings(), _Settings(gpu=(streams.handler_device, ())))
 
 
 class TorchModes:

@@ -1,8 +1,11 @@
 """`mpirpc status` on a job that is stuck in several ways at once, and the report of a crash."""
 
 import re
+import shutil
 import subprocess
 import sys
+
+import pytest
 
 from mpirpc._process import launcher, processes
 from mpirpc.cli import status
@@ -63,3 +66,16 @@ def test_with_no_argument_one_job_is_shown_and_several_are_listed(monkeypatch, c
         assert status.main([]) == 0
         assert capsys.readouterr().out.startswith("rank 0 is not waiting in mpirpc")
         first.communicate(b"\n")
+
+
+def test_a_rank_in_a_container_is_found_by_its_pid_outside():
+    unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if not shutil.which("unshare") or run([*unshare, "true"]).returncode:
+        pytest.skip("this host lets us make no PID namespace")
+    program = "import mpirpc\nwith mpirpc.init_rpc():\n print(flush=True)\n input()"
+    command = [*unshare, sys.executable, "-c", program]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as container:
+        container.stdout.readline()
+        result = run([sys.executable, "-m", "mpirpc", "status", container.pid])
+        container.communicate(b"\n")
+    assert "rank 0" in succeeded(result)

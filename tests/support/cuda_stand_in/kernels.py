@@ -7,6 +7,7 @@ An operator computes its values at once, however busy its stream is.
 import ctypes
 import warnings
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
@@ -38,9 +39,20 @@ def _on_host(tensor):
     return alias
 
 
+def _with_numbers_as_tensors(operator, args):
+    """torch gives a kernel some tensors as Python numbers, and few operators take those back."""
+    if torch._C._should_allow_numbers_as_tensors(operator._opname):
+        return args
+    kinds = [str(argument.type) for argument in operator._schema.arguments]
+    return [
+        torch.from_numpy(np.array(value)) if kind == "Tensor" and np.isscalar(value) else value
+        for value, kind in zip(args, kinds, strict=False)
+    ]
+
+
 def _kernel_for(operator):
     def kernel(*args, **kwargs):
-        given, devices = {}, []
+        args, given, devices = _with_numbers_as_tensors(operator, args), {}, []
 
         def to_host(value):
             if isinstance(value, torch.device) and value.type == "cuda":

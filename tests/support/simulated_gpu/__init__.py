@@ -85,6 +85,7 @@ def _device_module():
     vars(module).update(
         _initialized=False,
         _lazy_init=lambda: setattr(module, "_initialized", True),
+        _lazy_call=lambda function: function(),
         _is_in_bad_fork=lambda: False,
         is_initialized=lambda: module._initialized,
         is_available=lambda: True,

@@ -67,3 +67,11 @@ def test_torch_makes_a_mixed_group_and_starts_a_batch_as_we_expect():
 def test_init_process_group_ends_with_the_question_that_we_wrap():
     names = inspect.unwrap(c10d.init_process_group).__code__.co_names
     assert names.index("_is_barrier_after_init") > names.index("_update_default_pg")
+
+
+def test_a_new_group_takes_its_name_from_the_function_that_we_replace():
+    assert "_process_group_name" in c10d._new_group_with_tag.__code__.co_names
+    count = c10d._world.group_count
+    with _torch_private.naming_groups("ours"):
+        assert c10d._process_group_name([0], use_hashed_name=True) == "ours"
+    assert c10d._world.group_count == count

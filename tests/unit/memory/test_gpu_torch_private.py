@@ -33,3 +33,14 @@ def test_the_question_whether_a_device_has_a_context():
     assert hasattr(torch._C, "_cuda_hasPrimaryContext") or not torch.backends.cuda.is_built()
     names = Path(torch.__file__).parent / "_dynamo" / "trace_rules.py"  # also of other builds
     assert "torch._C._cuda_hasPrimaryContext" in names.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("module", [torch.cuda, torch.xpu])
+def test_a_function_waits_for_the_accelerators_start(module, monkeypatch):
+    calls, queued = [], []
+    monkeypatch.setattr(module, "_initialized", False)
+    monkeypatch.setattr(module, "_queued_calls", queued)
+    _torch_private.on_start(module, lambda: calls.append(1))
+    assert not calls
+    queued[0][0]()
+    assert calls == [1]
