@@ -83,6 +83,8 @@ class RRefTable:
         self._ids = itertools.count(rank << CREATOR_SHIFT)
         self._values: dict[int, weakref.ref[OwnedValue]] = {}
         self._lent: dict[int, OwnedValue] = {}  # those that have `copies`
+        # Those with callbacks. Such a callback may hold the only handle, in a collectable cycle.
+        self._awaited: dict[int, OwnedValue] = {}
         self._released: deque[int] = deque()  # from other ranks, until `collect`
         self.counts = Ownership(rank)
         # For each handle that has died here, until `collect`: its id or, on the owner, its value.
@@ -136,6 +138,8 @@ class RRefTable:
         with self._lock:
             owned.value, owned.failure = value, failure
             callbacks, owned.callbacks = owned.callbacks, ()
+            if callbacks:
+                self._awaited.pop(owned.id, None)
             owned.set()
         for callback in callbacks:
             callback()
@@ -144,6 +148,7 @@ class RRefTable:
         with self._lock:
             if not owned.done:
                 owned.callbacks += (callback,)
+                self._awaited[owned.id] = owned
                 return
         callback()
 

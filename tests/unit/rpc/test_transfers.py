@@ -172,6 +172,7 @@ def test_a_fetch_that_overtakes_the_call_that_makes_its_value_is_answered(monkey
             rref = mpirpc.remote(1, abs, (-7,))
             future = mpirpc.rpc_async(2, mpirpc.RRef.to_here, (rref,))
             agents.until(lambda: held and three[1]._received[2] and three[1].scheduler.is_idle)
+            gc.collect()  # the waiting fetch and the value's place refer only to each other
             three[1].endpoint.release_rrefs()
         three[1].callee.on_request(held.pop())
         assert future.wait() == 7
