@@ -2,11 +2,10 @@
 
 sharing.py [FOLDER]
 
-With a folder, it writes its first rank's process id to FOLDER/busy, and waits for the signal.
+With a folder, it makes two actors busy, prints a line, and waits for the signal.
 """
 
 import ctypes
-import os
 import signal
 import socket
 import sys
@@ -35,8 +34,8 @@ class Reader:
     def crash(self):
         ctypes.string_at(0)
 
-    def spin(self, file, text):
-        file.write_text(text)
+    def spin(self, file):
+        file.touch()
         while True:
             torch.ones(64, 64).mm(torch.ones(64, 64))
             time.sleep(0.001)
@@ -54,13 +53,14 @@ def drive(folder):
     assert mpirpc.rpc_all(total_by_name, (rref,)) == [BYTES // 4] * len(readers)
     if folder is not None:
         spinners = readers[-1], mpirpc.get_actor("reader")
-        calls = [spinners[1].rpc_async(0).spin(folder / "also busy", "")]
-        while not (folder / "also busy").exists():
-            time.sleep(0.01)
-        calls.append(spinners[0].rpc_async(0).spin(folder / "busy", str(os.getpid())))
+        files = folder / "child", folder / "thread"
+        calls = [it.rpc_async(0).spin(file) for it, file in zip(spinners, files, strict=True)]
+        while not all(map(Path.exists, files)):
+            assert not mpirpc.wait(calls, timeout=0.01)[0]
+        print("both spin", flush=True)
         assert preempted.wait(100)
         assert readers[0].rpc_sync().total(rref) == BYTES // 4
-        for spinner, call in zip(spinners, reversed(calls), strict=True):
+        for spinner, call in zip(spinners, calls, strict=True):
             spinner.kill()
             assert mpirpc.wait([call])[0] and "has been killed" in str(call.exception())
     print(f"one copy on each of {len(places)} hosts")

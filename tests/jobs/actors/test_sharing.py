@@ -8,7 +8,6 @@ import sys
 from mpirpc._process import launcher
 from tests.support import ulfm
 from tests.support.launch import ROOT, run, succeeded, write_script
-from tests.support.peers import eventually
 
 
 def test_a_traced_job_shows_in_status_and_ends_well_on_a_signal_though_a_killed_thread_runs(
@@ -19,8 +18,7 @@ def test_a_traced_job_shows_in_status_and_ends_well_on_a_signal_though_a_killed_
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=env, **pipes) as job:
         try:
-            eventually(lambda: (tmp_path / "also busy").exists() or job.poll() is not None)
-            eventually((tmp_path / "busy").exists)
+            assert job.stdout.readline() == "both spin\n"
             report = succeeded(run([sys.executable, "-m", "mpirpc", "status", job.pid]))
             job.send_signal(signal.SIGUSR1)
             out, _ = job.communicate(timeout=60)

@@ -78,6 +78,8 @@ def test_a_bare_value(value):
 
 
 def test_a_host_has_one_copy_which_lasts_until_its_last_rref_and_last_reader():
+    gc.collect()  # an earlier test's traceback may hold a value that it has read
+    barrier()
     if me() == 0:
         rref, sent = mpirpc.put(torch.ones(4 * MIB)), stat(0, "bytes_sent")
         for _ in range(3):
