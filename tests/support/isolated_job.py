@@ -48,7 +48,8 @@ def hang(path):
 def preempt(path):
     if "SLURM_STEP_NUM_TASKS" in os.environ:
         step = "{SLURM_JOB_ID}.{SLURM_STEP_ID}".format_map(os.environ)
-        subprocess.run(["scancel", "--signal=USR1", step], check=True)
+        # `scancel` is itself a process of the step, so it has to ignore the signal.
+        subprocess.run(f"trap '' USR1; scancel --signal=USR1 {step}", shell=True, check=True)
     else:
         for pid in (*path.read_text().split(), os.getpid()):
             os.kill(int(pid), signal.SIGUSR1)
@@ -67,10 +68,13 @@ if __name__ == "__main__":
             with mpirpc.Executor([1], isolate=True) as pool:
                 assert "died of SIGSEGV" in str(pool.submit(segfault).exception())
                 hung = pool.submit(hang, path)
-                until(lambda: path.exists() or hung.done())
-                mpirpc.rpc_sync(1, preempt, (path,))
-                report = status()
-                assert hung.cancel(), hung.exception()
+                try:
+                    until(lambda: path.exists() or hung.done())
+                    mpirpc.rpc_sync(1, preempt, (path,))
+                    report = status()
+                finally:
+                    was_running = hung.cancel()  # or the pool would wait for it after a failure
+                assert was_running, hung.exception()
                 assert re.search(r"rank 1, child process \d+:\n.* in hang\n", report), report
                 assert pool.submit(abs, -1).result() == 1
             print("all is well")
