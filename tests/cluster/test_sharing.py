@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.support.launch import ROOT, succeeded
 from tests.support.sharing import BYTES
 
@@ -14,6 +16,7 @@ def test_a_value_crosses_to_the_other_host_once(hosts):
     assert BYTES < hosts.bytes_received() - before < 1.1 * BYTES
 
 
+@pytest.mark.any_mpi
 def test_under_slurm(two_nodes):
     job = two_nodes.run(
         "srun", f"--mpi={two_nodes.plugin}", "-N", 2, "-n", 3, sys.executable, PROGRAM

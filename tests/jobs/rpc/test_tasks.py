@@ -20,6 +20,7 @@ def test_isolated_tasks_under_mpirpc_run_with_a_trace_and_labels(tmp_path):
     assert names.count("segfault") == 2  # on the submitter, and on the worker
 
 
+@pytest.mark.any_mpi
 @pytest.mark.parametrize("ending", ["without shutdown", "at once", "by an error"])
 def test_no_child_is_left_after_a_job(tmp_path, ending):
     source = """

@@ -19,7 +19,7 @@ from mpirpc.functions import async_execution
 from tests.support import peers
 from tests.support.peers import eventually, me, peer, stat, token
 
-pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("rpc")]
+pytestmark = [pytest.mark.mpi, pytest.mark.any_mpi, pytest.mark.usefixtures("rpc")]
 
 BOTH = pytest.mark.parametrize("isolate", [False, True], ids=["thread", "child"])
 

@@ -12,7 +12,7 @@ from tests.support.ranks import assert_same
 joblib = pytest.importorskip("joblib")
 import mpirpc.joblib  # noqa: E402  (registers the backend)
 
-pytestmark = [pytest.mark.mpi, pytest.mark.usefixtures("rpc")]
+pytestmark = [pytest.mark.mpi, pytest.mark.any_mpi, pytest.mark.usefixtures("rpc")]
 
 MIB = 1 << 20
 
