@@ -7,13 +7,16 @@ frees the memory when the last descriptor and the last mapping are gone.
 A segment is ordinary private memory instead if it is small, if the system has no memfd, or if
 segments hold their share of this process's descriptors already. Reading it is then a copy.
 
-There is no lock. Threads may write different parts of a segment at once.
+Threads may write different parts of a segment at once, with no lock. A process that writes its
+segment again and again can ask whether a reader *holds* it. A hold is a shared `flock`, so the
+kernel ends it when the reader drops the segment and its views, or dies.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
 import resource
@@ -82,7 +85,7 @@ class Segment:
         except BaseException:
             os.close(descriptor)
             raise
-        self._hold(descriptor, name)
+        self._adopt(descriptor, name)
 
     @classmethod
     def of(cls, data: memoryview) -> Segment:
@@ -104,11 +107,11 @@ class Segment:
             return None
         segment = object.__new__(cls)
         segment.size = size
-        segment._hold(descriptor, location.name)
+        segment._adopt(descriptor, location.name)
         # The other process may have ended, and its id have been reused, since the first look.
         return segment if _has_name(f"/proc/self/fd/{descriptor}", location.name) else None
 
-    def _hold(self, descriptor: int, name: str) -> None:
+    def _adopt(self, descriptor: int, name: str) -> None:
         weakref.finalize(self, _close, descriptor).atexit = False
         _descriptors.add(descriptor)
         self.location = Location(socket.gethostname(), os.getpid(), descriptor, name)
@@ -140,6 +143,32 @@ class Segment:
         if self.size >= _SMALLEST:
             check_room(self.size)
         return self.read(0, self.size).data
+
+    def writable_view(self) -> memoryview:
+        """Return all the bytes of a segment that this process made. Readers see writes to them."""
+        if self.location is None:
+            return self._private.data
+        return _map(self.location.descriptor, 0, self.size, mmap.MAP_SHARED)
+
+    def hold(self) -> bool:
+        """Hold a segment that this process has opened. Return False if that failed."""
+        return self._lock(fcntl.LOCK_SH)
+
+    def is_held(self) -> bool:
+        """Return whether a reader holds this segment, which this process made."""
+        try:
+            return self.location is not None and not self._lock(fcntl.LOCK_EX)
+        finally:
+            self._lock(fcntl.LOCK_UN)
+
+    def _lock(self, operation: int) -> bool:
+        if self.location is None:
+            return False
+        try:
+            fcntl.flock(self.location.descriptor, operation | fcntl.LOCK_NB)
+        except OSError:
+            return False
+        return True
 
 
 def _may_hold_descriptor(size: int) -> bool:

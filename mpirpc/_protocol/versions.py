@@ -37,12 +37,16 @@ class Versions:
         self._keep = keep
         self._routes: dict[int, dict[Hashable, list[Reader]]] = defaultdict(dict)
 
-    def reserve(self) -> int | None:
-        """Return a slot to write the next version in, or None while all are in use."""
+    def free_slots(self) -> list[int]:
+        """Return the slots that may be written."""
         used = {pin.slot for pin in self.pins.values()}
         if self.newest is not None and self._keep > 1:
             used.add(self._slot)
-        slot = next((slot for slot in range(self._keep) if slot not in used), None)
+        return [slot for slot in range(self._keep) if slot not in used]
+
+    def reserve(self) -> int | None:
+        """Return a slot to write the next version in, or None while all are in use."""
+        slot = min(self.free_slots(), default=None)
         if slot == self._slot:
             self.newest = None
         return slot

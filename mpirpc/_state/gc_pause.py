@@ -33,8 +33,8 @@ def paused() -> Iterator[None]:
     if not (is_main and _is_allowed.get() and gc.isenabled()):
         yield
         return
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         gc.enable()

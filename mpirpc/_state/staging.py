@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 
 import torch
 
@@ -23,24 +23,13 @@ class Staging:
 
     def copy(self, part_lists: Iterable[list[Part]]) -> None:
         """Replace each part's tensor by a copy on the host."""
-        self._copy(part_lists, _idle_buffers.pop(self._user, {}), None)
-
-    def refill(self, parts: list[Part], dtypes: Sequence[torch.dtype]) -> None:
-        """Like `copy`, but cast to these dtypes, and overwrite this object's own earlier copies."""
-        self._copy([parts], self._take_used(), dtypes)
-
-    def _copy(
-        self, part_lists: Iterable[list[Part]], idle: _Buffers, dtypes: Sequence[torch.dtype] | None
-    ) -> None:
+        idle = _idle_buffers.pop(self._user, {})
         slots = [(parts, at) for parts in part_lists for at in range(len(parts))]
         tensors = [parts[at][1] for parts, at in slots]
         keys = [(t.shape, t.dtype, t.device.type == streams.KIND) for t in tensors]
-        if dtypes is not None:
-            keys = [(key[0], dtype, key[2]) for key, dtype in zip(keys, dtypes, strict=True)]
         reused = [idle[key].pop() if idle.get(key) else None for key in keys]
         idle.clear()  # frees what no longer fits before more is allocated
-        devices = {tensor.device for tensor in tensors if tensor.device.type == streams.KIND}
-        for device in devices:
+        for device in {tensor.device for tensor in tensors if tensor.device.type == streams.KIND}:
             new = [
                 at for at, it in enumerate(reused) if it is None and tensors[at].device == device
             ]
@@ -48,23 +37,37 @@ class Staging:
             for at, each in zip(new, made, strict=True):
                 reused[at] = each
         del tensors  # so that each temporary one is freed once it has been copied
-        with torch.inference_mode():
+
+        def pairs() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
             for (parts, at), key, buffer in zip(slots, keys, reused, strict=True):
-                (box, tensor), (shape, dtype, pinned) = parts[at], key
+                (box, tensor), (shape, dtype, _) = parts[at], key
                 if buffer is None:
                     buffer = torch.empty(shape, dtype=dtype, device="cpu")
-                # torch applies a conjugate or negative bit to the buffer as soon as `copy_` has
-                # queued the copy. Unless that call blocks, the bytes then land on top.
-                may_overlap = pinned and not (tensor.is_conj() or tensor.is_neg())
-                parts[at] = box, buffer.copy_(tensor, non_blocking=may_overlap)
+                yield buffer, tensor
+                parts[at] = box, buffer
                 self._used.setdefault(key, []).append(buffer)
-        for device in devices:
-            streams.mark(device).hold_host()
+
+        copy_to_host(pairs())
 
     def give_back(self) -> None:
         if self._used:
-            _idle_buffers[self._user] = self._take_used()
+            used, self._used = self._used, {}
+            _idle_buffers[self._user] = {key: each[::-1] for key, each in used.items()}
 
-    def _take_used(self) -> _Buffers:
-        used, self._used = self._used, {}
-        return {key: each[::-1] for key, each in used.items()}
+
+def copy_to_host(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Do `buffer.copy_(tensor)` for each pair, and wait for each GPU only once.
+
+    The buffer for a GPU's tensor must be pinned.
+    """
+    devices = set()
+    with torch.inference_mode():
+        for buffer, tensor in pairs:
+            if is_on_gpu := tensor.device.type == streams.KIND:
+                devices.add(tensor.device)
+            # torch applies a conjugate or negative bit to the buffer as soon as `copy_` has queued
+            # the copy. Unless that call blocks, the bytes then land on top.
+            may_overlap = is_on_gpu and not (tensor.is_conj() or tensor.is_neg())
+            buffer.copy_(tensor, non_blocking=may_overlap)
+    for device in devices:
+        streams.mark(device).hold_host()

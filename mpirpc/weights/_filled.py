@@ -23,7 +23,7 @@ import xxhash
 import mpirpc
 from mpirpc import RRef
 from mpirpc._memory import views
-from mpirpc._state import modules, remote, tensors
+from mpirpc._state import gc_pause, modules, remote, tensors
 from mpirpc._state.in_use import count_of_writes, gathered_parameters
 from mpirpc._state.stateful import as_stateful
 from mpirpc._state.values import Path, check_depth, encode, to_json
@@ -39,7 +39,8 @@ _SAMPLED = 16  # bytes of each tensor on the CPU, or elements of one on a GPU
 def imprint(state: object, timeout: float, refer: _Refer = weakref.ref) -> list[Hashable]:
     """Return a list that is equal to an earlier one if the state has the same, unchanged memory."""
     imprinter = _Imprinter(refer)
-    found = list(imprinter.describe(state, (), is_stable=True))
+    with gc_pause.paused():
+        found = list(imprinter.describe(state, (), is_stable=True))
     calls = [
         mpirpc.rpc_async(rref.owner(), _digest, (rref, timeout), timeout=timeout)
         for rref in imprinter.remote_parts

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import operator
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 import mpirpc
+from mpirpc._memory.gpu import streams
 from mpirpc._memory.views import DTYPES, dtype_name
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._public import exported_by
-from mpirpc._state import planning
+from mpirpc._state import gc_pause, planning
 from mpirpc._state.participants import Participants, agreed
 from mpirpc._state.plan import Item, Plan, Planner
 from mpirpc._state.planning import PlanMemory
 from mpirpc._state.snapshot import Share
-from mpirpc._state.staging import Staging
-from mpirpc._state.tensors import fits
+from mpirpc._state.staging import copy_to_host
 from mpirpc._state.values import SPARSE_MARK, Path, quoted
 from mpirpc._text import FEW, name_ranks
 from mpirpc.errors import CheckpointError, WorkerLostError
 from mpirpc.weights import _store
 from mpirpc.weights._side import Side
+from mpirpc.weights._slot import CellForm, SlotAddress, check_cast
 from mpirpc.weights._store import Outline, VersionInfo, VersionStore
 
 _SECONDS_TO_ANSWER = 5.0  # for the first worker, after its own wait has timed out
@@ -66,25 +67,25 @@ class _PublishingShare(Share):
             for path, item in items.items()
         }
 
-    def copy(self, plan: Plan | None, slot: int) -> int:
-        """Copy this rank's cells into a slot, and return how many elements they have.
+    def copy(self, plan: Plan | None, free: Sequence[int]) -> tuple[int, SlotAddress | None]:
+        """Copy this rank's cells into the first free slot.
 
-        Without a plan, it follows the one that it remembers.
+        Return how many elements they have, and the slot's address. Without a plan, it follows the
+        one that it remembers.
         """
         publisher = self._publisher
         publisher._memory.plan = plan = plan or publisher._memory.plan
         assert plan is not None
-        keys, parts, dtypes = [], [], []
-        for _, stored, cell, _, tensor in self.cells_to_supply(plan):
-            if not fits(tensor, dtype := DTYPES[stored.dtype]):
-                raise _store.overflow(stored.name, dtype)
-            keys.append((stored.name, cell.offsets))
-            parts.append((cell, tensor))
-            dtypes.append(dtype)
-        publisher._store.slots.pop(slot, None)
-        publisher._stagings[slot].refill(parts, dtypes)
-        publisher._store.slots[slot] = {key: it for key, (_, it) in zip(keys, parts, strict=True)}
-        return self.supplied().total()
+        forms, tensors = [], []
+        with gc_pause.paused():
+            for _, stored, cell, _, tensor in self.cells_to_supply(plan):
+                check_cast(stored.name, tensor, stored.dtype)
+                gpu = tensor.device if tensor.device.type == streams.KIND else None
+                forms.append(CellForm((stored.name, cell.offsets), cell.sizes, stored.dtype, gpu))
+                tensors.append(tensor)
+        slot = publisher._store.writable_slot(free, forms)
+        copy_to_host((slot.cells[form.key], it) for form, it in zip(forms, tensors, strict=True))
+        return self.supplied().total(), slot.address
 
 
 @exported_by("mpirpc.weights")
@@ -124,7 +125,7 @@ class Publisher:
         self._published: tuple[Plan, str, Outline] | None = None  # with its token; on the leader
         self._side = side = Side(f"the publisher {name!r}", comm, timeout)
         self._store = VersionStore(name, keep, side.workers[0])
-        self._stagings = [Staging(None) for _ in range(keep)]
+        self._is_closed = False
         try:
             other = _store.stores.get(name)
             claims = side.allgather(
@@ -184,11 +185,14 @@ class Publisher:
             news: Plan | None = plan
         else:
             (_, token, outline), news = known, None
-        slot = self._store.reserve(self._side.timeout)
-        planning.check_complete(participants, plan, participants.each("copy", news, slot).values())
+        free = self._store.reserve(self._side.timeout)
+        copied = participants.each("copy", news, free)
+        planning.check_complete(participants, plan, (count for count, _ in copied.values()))
         self._published = plan, token, outline
         values = {path: it.value for path, it in planner.items().items() if it.kind == "value"}
-        self._store.commit(VersionInfo(self._store.origin, version, slot, token, outline, values))
+        addresses = {outline.workers[rank]: address for rank, (_, address) in copied.items()}
+        origin = self._store.origin
+        self._store.commit(VersionInfo(origin, version, free[0], token, outline, values, addresses))
 
     def close(self) -> None:
         """Withdraw all versions, once the fetches under way have ended, and free the copies.
@@ -198,14 +202,14 @@ class Publisher:
         """
         store = self._store
         try:
-            if store.runtime.is_running and self._stagings:
+            if store.runtime.is_running and not self._is_closed:
                 arguments = (store.name, VersionStore.close, self._side.timeout)
                 limit = self._side.rpc_timeout and self._side.rpc_timeout + _SECONDS_TO_ANSWER
                 mpirpc.rpc_sync(store.first_worker, _store.on_store, arguments, timeout=limit)
         except WorkerLostError:
             pass  # the pins were on that worker, so there is none left to wait for
         finally:
-            store.is_closed, store.slots, self._stagings = True, {}, []
+            self._is_closed, store.is_closed, store.slots = True, True, {}
             self._side.close()
 
 

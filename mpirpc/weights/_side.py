@@ -18,6 +18,7 @@ import mpirpc
 from mpirpc import errors
 from mpirpc._mpi.teams.members import open_team_of
 from mpirpc._mpi.teams.team import Team
+from mpirpc._state import gc_pause
 from mpirpc._state.participants import P, Participants, T, TeamParticipants
 from mpirpc._state.stateful import LocalState
 from mpirpc.rpc.internal import Runtime
@@ -99,7 +100,7 @@ class Side:
                     own, self._purpose, team, self._open.release, _ERRORS
                 )
                 self._open.is_in_step = False
-            with contextlib.closing(participants):
+            with contextlib.closing(participants), gc_pause.allowed():
                 return participants.run(direct)
 
     @contextlib.contextmanager

@@ -1,10 +1,13 @@
 """A version as a saved state whose files are the publishing ranks, and how its pieces travel.
 
-A rank asks for the boxes that it wants in *batches*, one call each. It keeps the batches that it
-last received, so that it can be a *relay*: the rank at the same position in a later replica, which
-wants the same batches, may be sent here for them. That replica has pinned the version itself, so
-whatever the relay read before then is sound. If the relay is slow, lost, or has other batches by
-now, the publishers are asked instead.
+A rank gets the boxes that it wants in *batches*, each from one publishing rank. It takes a batch
+from shared memory if it can map that rank's slot, and asks for it in a call otherwise.
+
+A rank keeps the batches that it last received, so that it can be a *relay*: the rank at the same
+position in a later replica, which wants the same batches, may be sent here for them. That replica
+has pinned the version itself, so whatever the relay read before then is sound, and so is what it
+reads from shared memory meanwhile. If the relay is slow, lost, or has other batches by now, the
+publishers are asked instead.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +31,8 @@ from mpirpc.errors import DeadlineError, WorkerLostError
 from mpirpc.rpc.internal import Future, Latch, error_of, wait
 from mpirpc.sharding.internal import Box, boxes_between, cells_in
 from mpirpc.weights import _store
-from mpirpc.weights._store import Outline, VersionInfo, Wanted
+from mpirpc.weights._slot import MappedSlot, SlotAddress, Wanted, check_cast, packed
+from mpirpc.weights._store import Outline, VersionInfo
 
 BATCH_BYTES = 16 << 20
 BATCH_PIECES = 1024
@@ -134,6 +138,33 @@ def _cut(box: Box | None, most: int) -> Iterator[Box]:
             yield Box(tuple(map(sum, zip(corner, box.offsets, strict=True))), sizes)
 
 
+class HostSlots:
+    """The slots of one version that this rank can map. It holds each from its first use on."""
+
+    def __init__(self, addresses: Mapping[int, SlotAddress | None]) -> None:
+        self._addresses = addresses
+        self._opened: dict[int, MappedSlot | None] = {}
+
+    def views(self, batch: PieceBatch) -> list[torch.Tensor] | None:
+        """Return a batch's pieces with no copy and no cast, or None if a call must bring them."""
+        if batch.worker not in self._opened:
+            self._opened[batch.worker] = MappedSlot.open(self._addresses[batch.worker])
+        slot, pieces = self._opened[batch.worker], []
+        for name, corner, offsets, sizes, dtype in batch.wanted:
+            if slot is None or (name, corner) not in slot.table:
+                return None
+            pieces.append(slot.view((name, corner), offsets, sizes))
+            check_cast(name, pieces[-1], dtype)
+        return pieces
+
+    def copies(self, batch: PieceBatch) -> list[torch.Tensor] | None:
+        """Return a batch's pieces as a call would bring them, or None if a call must."""
+        if (views := self.views(batch)) is None:
+            return None
+        pairs = zip(views, batch.wanted, strict=True)
+        return [packed(view, dtype, must_copy=True) for view, (*_, dtype) in pairs]
+
+
 _IN_FLIGHT = 4
 _PATIENCE_SECONDS = 2.0  # how long a relay may keep a reader waiting for each batch
 
@@ -146,10 +177,16 @@ class Relay(NamedTuple):
 class Received:
     """The batches of one fetch. `contents` names the version, and the pieces that were wanted."""
 
-    def __init__(self, contents: Hashable, count: int) -> None:
-        self.contents = contents
-        self.pieces: list[Sequence[torch.Tensor] | None] = [None] * count
-        self.arrivals = [Latch() for _ in range(count)]
+    def __init__(
+        self,
+        contents: Hashable,
+        batches: Sequence[PieceBatch],
+        addresses: Mapping[int, SlotAddress | None],
+    ) -> None:
+        self.contents, self.batches, self.addresses = contents, batches, addresses
+        # None for a batch that has not arrived, or that a pull takes straight from shared memory.
+        self.pieces: list[Sequence[torch.Tensor] | None] = [None] * len(batches)
+        self.arrivals = [Latch() for _ in batches]
 
     def finish(self) -> None:
         """Wake the readers that wait for batches which will now never come."""
@@ -166,7 +203,9 @@ def hand_on(reader: Reader, contents: Hashable, number: int) -> Sequence[torch.T
     if (received := kept.get(reader)) is None or received.contents != contents:
         return None
     wait(received.arrivals[number], time.monotonic() + _PATIENCE_SECONDS)
-    return received.pieces[number]
+    if (pieces := received.pieces[number]) is not None:
+        return pieces
+    return HostSlots(received.addresses).copies(received.batches[number])
 
 
 def receive(
@@ -177,9 +216,9 @@ def receive(
     relay: Relay | None,
     deadline: float,
 ) -> None:
-    """Fill `received`, with a few calls in flight."""
+    """Ask for the batches that have not arrived, with a few calls in flight."""
     asked: deque[tuple[int, bool, Future[Any]]] = deque()
-    waiting = deque(range(len(batches)))
+    waiting = deque(at for at, arrival in enumerate(received.arrivals) if not arrival.done)
     try:
         while waiting or asked:
             while waiting and len(asked) < _IN_FLIGHT:

@@ -16,20 +16,14 @@ from typing import Any, NamedTuple
 import torch
 
 import mpirpc
-from mpirpc._memory.views import DTYPES, dtype_name
 from mpirpc._protocol.versions import Reader, Versions
 from mpirpc._state.plan import Stored
-from mpirpc._state.tensors import convert
 from mpirpc._state.values import Path
 from mpirpc._text import FEW, name_workers
 from mpirpc.errors import DeadlineError
 from mpirpc.rpc.internal import Latch, Runtime
-from mpirpc.sharding.internal import Box, Shape
-
-Cells = dict[tuple[str, Shape], torch.Tensor]  # by a tensor's name, and the cell's corner
-# A piece to send: a tensor's name, a cell's corner, the piece's offsets in the cell, its sizes, and
-# the dtype to send it in.
-Wanted = tuple[str, Shape, Shape, Shape, str]
+from mpirpc.sharding.internal import Box
+from mpirpc.weights._slot import CellForm, Slot, SlotAddress, Wanted, check_cast, packed
 
 _LOOK_SECONDS = 0.05  # between looks for pins that have expired, or whose readers are lost
 
@@ -52,30 +46,47 @@ class VersionInfo(NamedTuple):
     token: str  # names the outline
     outline: Outline | None  # None if the reader has it
     values: Mapping[Path, Any]  # the plain ones, encoded
+    addresses: Mapping[int, SlotAddress | None]  # of the slot, by worker
 
 
 class VersionStore:
     def __init__(self, name: str, keep: int, first_worker: int) -> None:
         self.name, self.first_worker = name, first_worker
         self.runtime, self.origin = Runtime(), uuid.uuid4().hex
-        self.slots: dict[int, Cells] = {}
+        self.slots: dict[int, Slot] = {}
         self.versions = Versions(keep)
         self.is_closed = False
         self._newest: VersionInfo | None = None
         self._lock = threading.RLock()
         self._changed = Latch()
 
-    def reserve(self, seconds: float) -> int:
-        """Return a slot for the next version, waiting until readers leave one free."""
-        slot: int | None = None
+    def reserve(self, seconds: float) -> list[int]:
+        """Wait until readers leave a slot free. Return the free ones, the next version's first."""
+        free: list[int] = []
 
         def has_room() -> bool:
-            nonlocal slot
-            return (slot := self.versions.reserve()) is not None
+            free[:] = self.versions.free_slots()
+            return self.versions.reserve() is not None
 
         if not self._await(has_room, seconds):
             raise self._held_up("has no room for another version", seconds)
-        assert slot is not None
+        return free
+
+    def writable_slot(self, free: Sequence[int], forms: Sequence[CellForm]) -> Slot:
+        """Return this rank's memory for the first of the free slots.
+
+        A reader may still hold that memory after its pin has ended. Then the memory of another free
+        slot changes places with it. If all are held, the readers are left with the old memory.
+        """
+        slots, number = self.slots, free[0]
+        other = next((at for at in free if at not in slots or not slots[at].is_held()), None)
+        slot = slots.pop(number if other is None else other, None)
+        if other is not None and number in slots:
+            slots[other] = slots.pop(number)
+        if slot is None or other is None or slot.forms != forms:
+            del slot  # frees the old memory before more is allocated
+            slot = Slot(forms)
+        slots[number] = slot
         return slot
 
     def commit(self, info: VersionInfo) -> None:
@@ -209,20 +220,13 @@ def on_store(name: str, method: Callable[..., Any], *args: object) -> Any:
     return None if store is None else method(store, *args)
 
 
-def read(name: str, slot: int, wanted: Sequence[Wanted]) -> list[torch.Tensor]:
+def read(name: str, number: int, wanted: Sequence[Wanted]) -> list[torch.Tensor]:
     store, pieces = stores.get(name), []
-    cells = store.slots.get(slot, {}) if store else {}
+    slot = store.slots.get(number) if store else None
     for key, corner, offsets, sizes, dtype in wanted:
-        if (cell := cells.get((key, corner))) is None:
+        if slot is None or (cell := slot.cells.get((key, corner))) is None:
             raise DeadlineError(f"the publisher {name!r} has withdrawn the version being fetched")
         piece = Box(offsets, sizes).view(cell, Box.whole(cell.shape))
-        if DTYPES[dtype] != piece.dtype:
-            source, piece = piece, torch.empty(sizes, dtype=DTYPES[dtype], device="cpu")
-            if not convert(piece, source):
-                raise overflow(key, piece.dtype)
-        pieces.append(piece.contiguous())
+        check_cast(key, piece, dtype)
+        pieces.append(packed(piece, dtype))
     return pieces
-
-
-def overflow(key: str, dtype: torch.dtype) -> ValueError:
-    return ValueError(f"{key!r} has values that overflow {dtype_name(dtype)}")

@@ -8,7 +8,7 @@ import math
 import operator
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol.versions import Reader
 from mpirpc._public import exported_by
-from mpirpc._state import in_use
+from mpirpc._state import gc_pause, in_use
 from mpirpc._state.match import Match
 from mpirpc._state.mismatch import Findings, Mismatches
 from mpirpc._state.participants import Participants, agreed
@@ -30,7 +30,7 @@ from mpirpc.rpc.internal import Worker, error_of
 from mpirpc.weights import _source, _store
 from mpirpc.weights._filled import imprint
 from mpirpc.weights._side import Side
-from mpirpc.weights._source import PieceBatch, Received, Relay, Version, Wants
+from mpirpc.weights._source import HostSlots, PieceBatch, Received, Relay, Version, Wants
 from mpirpc.weights._store import Absent, Held, Outline, VersionInfo, VersionStore
 
 _POLL_SECONDS = 1.0  # how long a publisher's handler waits for a version
@@ -54,29 +54,48 @@ class _LeftOut(NamedTuple):
     sentence: str
 
 
+class _Shortcut(NamedTuple):
+    """What a pull passes from its fetch to its apply."""
+
+    match: Match
+    slots: HostSlots  # which keep the publishers from writing to the views
+    views: dict[int, Sequence[torch.Tensor]]  # by the number of their batch
+
+
 class _Fetch:
-    """One rank's part in one `fetch`. Its public methods are the phases."""
+    """One rank's part in one `fetch`. Its public methods are the phases.
+
+    A pull applies the version at once, so it can use this object's match again, and can leave in
+    shared memory the batches that lie there. An `Update` may wait for any length of time, while its
+    state changes and its publisher closes. So it gets copies, and matches again.
+    """
 
     version: Version
     batches: _Batches
     received: Received | None = None
+    shortcut: _Shortcut | None = None  # only in a pull
 
-    def __init__(self, subscriber: Subscriber, state: Any, at_least: int | None) -> None:
+    def __init__(
+        self, subscriber: Subscriber, state: Any, at_least: int | None, is_pull: bool
+    ) -> None:
         self.local_state = subscriber._side.local_state(state)
         self.held: Held | None = None  # the version that the state holds
-        self._subscriber, self._state, self._at_least = subscriber, state, at_least
+        self._subscriber, self.state = subscriber, state
+        self._at_least, self._is_pull = at_least, is_pull
 
     def ask(self) -> tuple[int | None, Held | None, str]:
         """Return the least version to wait for, the one held, and the known outline's token."""
         subscriber = self._subscriber
-        with subscriber._applying:
-            if subscriber._held is not None and subscriber._imprint == imprint(
-                self._state, subscriber._side.rpc_timeout
-            ):
-                self.held = subscriber._held
         at_least = None if self._at_least is None else operator.index(self._at_least)
+        with subscriber._applying:
+            held, timeout = subscriber._held, subscriber._side.rpc_timeout
+            # A version that is too old is of no use, whether or not the state still holds it.
+            will_do = held is not None and (at_least is None or held.version >= at_least)
+            if will_do and subscriber._imprint == imprint(self.state, timeout):
+                self.held = held
         return at_least, self.held, subscriber._outline[0] if subscriber._outline else ""
 
+    @gc_pause.paused()
     def match(self, info: VersionInfo) -> tuple[Findings, bytes]:
         """Match the state against a version. Also return a digest of the pieces that it wants."""
         subscriber, side = self._subscriber, self._subscriber._side
@@ -94,18 +113,32 @@ class _Fetch:
             subscriber._batches = known = _Batches(info.token, wants, batches, digest)
         self.batches = known
         contents = info.token, info.version, known.digest
-        self.received = subscriber._received = Received(contents, len(known.batches))
+        self.received = subscriber._received = Received(contents, known.batches, info.addresses)
         _source.kept[subscriber._reader] = self.received
+        if self._is_pull:
+            self.shortcut = _Shortcut(match, HostSlots(info.addresses), {})
         findings = Findings.of(match)
         findings.mismatched.extend(_overlaps(match.reads))
         return findings, known.digest
 
     def receive(self, relay: Reader | None) -> None:
         assert self.received is not None
+        self._take_from_host(self.received)
         via = relay and Relay(relay, relay.workers[self.local_state.position])
         name, slot = self.version.path, self.version.info.slot
         _source.receive(self.received, name, slot, self.batches.batches, via, self._deadline)
         self.version.is_fetched = True
+
+    @gc_pause.paused()
+    def _take_from_host(self, received: Received) -> None:
+        slots = self.shortcut.slots if self.shortcut else HostSlots(received.addresses)
+        for number, batch in enumerate(received.batches):
+            if self.shortcut is None:
+                pieces = received.pieces[number] = slots.copies(batch)
+            elif pieces := slots.views(batch):
+                self.shortcut.views[number] = pieces
+            if pieces:
+                received.arrivals[number].set()
 
     def close(self) -> None:
         if self.received is not None:
@@ -174,11 +207,14 @@ class Subscriber:
         Raises:
             Exception: As in `fetch` and `Update.apply`.
         """
-        update, held = self._fetch(state, at_least)
-        if update is None:
-            return held.version if held else None
-        update.apply()
-        return update.version
+        own = _Fetch(self, state, at_least, is_pull=True)
+        try:
+            if (update := self._fetch(own)) is None:
+                return own.held.version if own.held else None
+            update._apply(own.shortcut)
+            return update.version
+        finally:
+            own.shortcut = None  # or an error's traceback would hold the publishers' memory
 
     def fetch(self, state: Any, at_least: int | None = None) -> Update | None:
         """Bring this rank's part of the newest version into spare memory, and change nothing.
@@ -200,17 +236,16 @@ class Subscriber:
             MpirpcError: The publisher was closed before `at_least`, or an earlier call was cut
                 short.
         """
-        return self._fetch(state, at_least)[0]
+        return self._fetch(_Fetch(self, state, at_least, is_pull=False))
 
-    def _fetch(self, state: Any, at_least: int | None) -> tuple[Update | None, Held | None]:
-        own = _Fetch(self, state, at_least)
+    def _fetch(self, own: _Fetch) -> Update | None:
         left_out = self._side.run(Subscriber.fetch, own, self._direct)
         if left_out is None:
-            return None, own.held
+            return None
         if left_out.sentence not in ("", self._left_out) and self._side.position == 0:
             log.warning("a subscriber to %r leaves keys out: %s", self._name, left_out.sentence)
         self._left_out = left_out.sentence
-        return Update(self, state, own, left_out), own.held
+        return Update(self, own, left_out)
 
     def _direct(self, participants: Participants[_Fetch]) -> _LeftOut | None:
         """Lead a fetch. Return None if there is nothing to fetch."""
@@ -288,10 +323,8 @@ class Subscriber:
 class Update:
     """One rank's part of a version, in spare memory. `Subscriber.fetch` makes it."""
 
-    def __init__(
-        self, subscriber: Subscriber, state: Any, fetch: _Fetch, left_out: _LeftOut
-    ) -> None:
-        self._subscriber, self._state, self._left_out = subscriber, state, left_out
+    def __init__(self, subscriber: Subscriber, fetch: _Fetch, left_out: _LeftOut) -> None:
+        self._subscriber, self._state, self._left_out = subscriber, fetch.state, left_out
         self._source, self._batches, self._received = fetch.version, fetch.batches, fetch.received
         self._number = next(subscriber._fetches)
 
@@ -310,7 +343,6 @@ class Update:
         """With `strict=False`: the published keys that no rank's state has."""
         return list(self._left_out.unexpected)
 
-    @uninterruptible
     def apply(self) -> None:
         """Copy the version into the state that was fetched for, in place and with no communication.
 
@@ -319,8 +351,12 @@ class Update:
             StateMismatchError: The state's keys or shapes have changed since the fetch. Nothing
                 changes.
         """
+        self._apply(None)
+
+    @uninterruptible
+    def _apply(self, shortcut: _Shortcut | None) -> None:
         subscriber = self._subscriber
-        with subscriber._applying:
+        with subscriber._applying, gc_pause.allowed():
             mine = Held(self._source.info.origin, self.version)
             if self._number < subscriber._applied and subscriber._held not in (mine, None):
                 raise ValueError(
@@ -329,21 +365,25 @@ class Update:
                 )
             if self._received is None:  # it has been applied already
                 return
-            match = Match(self._source, subscriber._side.local_state(self._state))
-            match.run()
-            if match.mismatched or _source.wants_of(match.reads) != self._batches.wants:
-                raise StateMismatchError(
-                    f"{_heading(self._source)}\n  it has changed since the fetch; fetch again"
-                )
+            match = shortcut.match if shortcut else self._match_again()
             local_state = match.local_state
             with in_use.paused(local_state.new_pause(is_load=True), local_state.timeout):
                 subscriber._held = None  # if this fails, the state is of no version
                 with in_use.writing(match.targets):
-                    _fill(match.reads, self._batches.batches, self._received)
+                    _fill(match.reads, self._received, shortcut.views if shortcut else {})
                 in_use.finish(match.actions)
             subscriber._imprint = imprint(self._state, subscriber._side.rpc_timeout)
             subscriber._held, subscriber._applied = mine, max(self._number, subscriber._applied)
             self._received = self._state = None
+
+    def _match_again(self) -> Match:
+        match = Match(self._source, self._subscriber._side.local_state(self._state))
+        match.run()
+        if match.mismatched or _source.wants_of(match.reads) != self._batches.wants:
+            raise StateMismatchError(
+                f"{_heading(self._source)}\n  it has changed since the fetch; fetch again"
+            )
+        return match
 
 
 def _overlaps(reads: Sequence[Read]) -> Iterator[tuple[str, str]]:
@@ -358,9 +398,13 @@ def _overlaps(reads: Sequence[Read]) -> Iterator[tuple[str, str]]:
             yield name, f"and {other!r} overlap in the state's memory"
 
 
-def _fill(reads: Sequence[Read], batches: Sequence[PieceBatch], received: Received) -> None:
+@gc_pause.paused()
+def _fill(
+    reads: Sequence[Read], received: Received, views: Mapping[int, Sequence[torch.Tensor]]
+) -> None:
     with torch.inference_mode():  # in which any tensor may be written to
-        for batch, pieces in zip(batches, received.pieces, strict=True):
+        for at, batch in enumerate(received.batches):
+            pieces = views.get(at) or received.pieces[at]
             for (number, place), piece in zip(batch.places, pieces or (), strict=True):
                 _, box, into = reads[number]
                 place.view(into, box).copy_(piece)

@@ -255,7 +255,7 @@ def test_resharding_with_no_memory_fails_the_one_call_on_every_rank(control):
     assert torch.equal(columns.cpu(), whole.chunk(2, 1)[world().rank])
 
 
-@needs("staging._copy:hold_host")
+@needs("staging.copy_to_host:hold_host")
 def test_async_save_takes_the_state_as_the_stream_has_it_at_the_call(tmp_path, removed_wait):
     first = 7 * bool(removed_wait)  # or the pinned buffers of the last run would be right already
     with on():

@@ -13,6 +13,7 @@ from torch import nn
 
 import mpirpc
 from mpirpc import checkpoint
+from mpirpc._memory import segments
 from mpirpc._mpi.teams.team import Team
 from mpirpc.sharding import ChunkShardingSpec
 from mpirpc.weights import (
@@ -45,6 +46,13 @@ def alone():
     return MPI.COMM_SELF
 
 
+@pytest.fixture(params=["by messages", "by shared memory"])
+def either_way(request, monkeypatch):
+    """The states here are too small to be shared, unless this says otherwise."""
+    if request.param == "by shared memory":
+        monkeypatch.setattr(segments, "_SMALLEST", 0)
+
+
 def is_trainer():
     return me() < size() // 2
 
@@ -58,7 +66,7 @@ def columns(comm, height, width):
     return Region(torch.zeros(height, len(mine)), (0, int(mine[0])), (height, width))
 
 
-def test_any_cut_arrives_in_any_other(rpc, world, monkeypatch):
+def test_any_cut_arrives_in_any_other(rpc, world, monkeypatch, either_way):
     """Every rank has both roles."""
     monkeypatch.setattr(_source, "BATCH_BYTES", 40)
     publisher, subscriber = Publisher(comm=world), Subscriber(0, comm=world)
@@ -86,7 +94,7 @@ def test_any_cut_arrives_in_any_other(rpc, world, monkeypatch):
     publisher.close()
 
 
-def test_a_trainer_that_never_pauses_gives_no_torn_version(half, monkeypatch):
+def test_a_trainer_that_never_pauses_gives_no_torn_version(half, monkeypatch, either_way):
     monkeypatch.setattr(_source, "BATCH_BYTES", 20_000)
     if is_trainer():
         publisher = Publisher(comm=half, keep=2)
@@ -435,7 +443,7 @@ def test_an_actor_serves_whole_versions_while_it_fetches(rpc):
         engine.close()
 
 
-def test_a_signal_anywhere_leaves_one_whole_version_and_both_sides_working(rpc, alone):
+def test_a_signal_anywhere_leaves_one_whole_version_and_both_sides_working(rpc, alone, either_way):
     if me():
         return
     publisher, subscriber = Publisher(comm=alone, timeout=5), Subscriber(0, comm=alone)
