@@ -14,15 +14,15 @@ def test_a_killed_reader_stops_no_trainer_and_a_killed_trainer_changes_no_model(
             os.kill(os.getpid(), signal.SIGKILL)
 
         with mpirpc.init_rpc() as me:
-            state = {"w": torch.zeros(100_000)}
+            state = {"w": torch.zeros(300_000)}
             if me.id == 1:
                 publisher = Publisher(comm=MPI.COMM_SELF, keep=1, timeout=60)
-                publisher.publish(1, {"w": torch.ones(100_000)})
+                publisher.publish(1, {"w": torch.ones(300_000)})
                 with pytest.raises(mpirpc.WorkerLostError):
                     mpirpc.rpc_sync(2, signal.pause)
-                publisher.publish(2, {"w": torch.full((100_000,), 2.0)})
+                publisher.publish(2, {"w": torch.full((300_000,), 2.0)})
             elif me.id == 2:
-                _source.receive = die  # with its pin
+                _source.receive = die  # with its pin, and its hold on the slot
                 Subscriber(1, comm=MPI.COMM_SELF).pull(state, at_least=1)
             else:
                 subscriber = Subscriber(1, comm=MPI.COMM_SELF)

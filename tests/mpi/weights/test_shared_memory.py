@@ -162,7 +162,8 @@ def test_a_relay_that_kept_no_copy_serves_a_replica_on_another_host(monkeypatch,
     if me() == 1:
         monkeypatch.setattr(_source, "_PATIENCE_SECONDS", 30)
         monkeypatch.setattr(Segment, "open", lambda *_: None)
-        assert Subscriber(0, comm=[1]).pull(state := valued(0)) == 1
+        state = valued(0)
+        assert Subscriber(0, comm=[1]).pull(state) == 1
         assert_holds(state, 1)
     barrier()
     assert not reads

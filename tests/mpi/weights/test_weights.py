@@ -443,9 +443,18 @@ def test_an_actor_serves_whole_versions_while_it_fetches(rpc):
         engine.close()
 
 
-def test_a_signal_anywhere_leaves_one_whole_version_and_both_sides_working(rpc, alone, either_way):
+def test_a_signal_anywhere_leaves_one_whole_version_and_both_sides_working(rpc, alone, monkeypatch):
+    """One tensor comes through shared memory, and the other in a message."""
     if me():
         return
+    views = _source.HostSlots.views
+    monkeypatch.setattr(segments, "_SMALLEST", 0)
+    monkeypatch.setattr(_source, "BATCH_BYTES", 8)
+    monkeypatch.setattr(
+        _source.HostSlots,
+        "views",
+        lambda slots, batch: views(slots, batch) if batch.wanted[0][0] == "a" else None,
+    )
     publisher, subscriber = Publisher(comm=alone, timeout=5), Subscriber(0, comm=alone)
     state, numbers = {key: torch.zeros(2) for key in "ab"}, itertools.count(1)
 
