@@ -3,6 +3,9 @@
 A version appears only once every publishing rank holds it. Its slot is not written again while a
 reader has it pinned, nor while it is the newest and there is another slot. A pin ends at its
 deadline, so a reader learns from `release` whether all that it read was sound.
+
+A reader numbers its *attempts* to fetch. It does not wait for the last calls of one that has
+failed, so those may arrive after the first calls of the next, and must leave the new pin alone.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ class Pin(NamedTuple):
     version: int
     slot: int
     deadline: float
+    attempt: int
 
 
 class Versions:
@@ -57,17 +61,19 @@ class Versions:
         for old in self._routes.keys() - {pin.version for pin in self.pins.values()}:
             del self._routes[old]
 
-    def pin(self, reader: Reader, least: int | None, deadline: float) -> Pin | None:
+    def pin(self, reader: Reader, attempt: int, least: int | None, deadline: float) -> Pin | None:
         """Pin the newest version, unless it is below `least`. It ends the reader's earlier pin."""
+        if reader in self.pins and self.pins[reader].attempt > attempt:
+            return None
         self.pins.pop(reader, None)
         if self.newest is None or (least is not None and self.newest < least):
             return None
-        self.pins[reader] = pin = Pin(self.newest, self._slot, deadline)
+        self.pins[reader] = pin = Pin(self.newest, self._slot, deadline, attempt)
         return pin
 
-    def release(self, reader: Reader, version: int) -> bool:
+    def release(self, reader: Reader, attempt: int) -> bool:
         """End a pin. Return False if it had already ended, so that what was read may be mixed."""
-        if reader not in self.pins or self.pins[reader].version != version:
+        if reader not in self.pins or self.pins[reader].attempt != attempt:
             return False
         del self.pins[reader]
         return True

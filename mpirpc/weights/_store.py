@@ -103,10 +103,11 @@ class VersionStore:
         self._await(is_here, seconds)
 
     def pin(
-        self, reader: Reader, least: int | None, seconds: float, token: str
+        self, reader: Reader, attempt: int, least: int | None, seconds: float, token: str
     ) -> VersionInfo | None:
         with self._lock:
-            if self.is_closed or not self.versions.pin(reader, least, time.monotonic() + seconds):
+            deadline = time.monotonic() + seconds
+            if self.is_closed or not self.versions.pin(reader, attempt, least, deadline):
                 return None
             assert self._newest is not None
             info = self._newest
@@ -116,10 +117,10 @@ class VersionStore:
         with self._lock:
             return self.versions.route(reader, version, wants)
 
-    def release(self, reader: Reader, version: int) -> bool:
+    def release(self, reader: Reader, attempt: int) -> bool:
         with self._lock:
             self._announce()
-            return self.versions.release(reader, version)
+            return self.versions.release(reader, attempt)
 
     def close(self, seconds: float) -> None:
         """Let no reader begin, and wait for those that have."""
@@ -188,7 +189,13 @@ class Absent(NamedTuple):
 
 
 def offer(
-    name: str, reader: Reader, least: int | None, held: Held | None, seconds: float, token: str
+    name: str,
+    reader: Reader,
+    attempt: int,
+    least: int | None,
+    held: Held | None,
+    seconds: float,
+    token: str,
 ) -> Any:
     """Pin the newest version for so many seconds, and return its `VersionInfo`; or an `Absent`.
 
@@ -211,7 +218,7 @@ def offer(
         )
     if held is not None and not is_replaced:
         least = held.version + 1 if least is None else max(least, held.version + 1)
-    return store.pin(reader, least, seconds, token) or Absent(why, is_replaced=is_replaced)
+    return store.pin(reader, attempt, least, seconds, token) or Absent(why, is_replaced=is_replaced)
 
 
 def on_store(name: str, method: Callable[..., Any], *args: object) -> Any:

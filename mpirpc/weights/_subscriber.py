@@ -180,6 +180,7 @@ class Subscriber:
         self._imprint: object = None  # of the state that got that version, just afterwards
         self._applied = -1  # the number of the fetch that brought it
         self._fetches = itertools.count()
+        self._attempt = 0  # counts the fetches that this rank has led, with those that failed
         self._outline: tuple[str, Outline] | None = None  # with its token
         self._batches: _Batches | None = None
         self._received: Received | None = None  # kept for later replicas
@@ -253,6 +254,7 @@ class Subscriber:
         at_least = agreed("at_least", {rank: reply[0] for rank, reply in replies.items()})
         _, held, tokens = zip(*replies.values(), strict=True)
         oldest = None if None in held or len({it.origin for it in held}) > 1 else min(held)
+        self._attempt += 1
         info = self._pin(at_least, oldest, tokens[0] if len(set(tokens)) == 1 else "")
         if info is None:
             return None
@@ -260,12 +262,12 @@ class Subscriber:
             left_out = self._match_and_receive(participants, info)
         except BaseException:
             with contextlib.suppress(MpirpcError):
-                arguments = (self._name, VersionStore.release, self._reader, info.version)
+                arguments = (self._name, VersionStore.release, self._reader, self._attempt)
                 mpirpc.rpc_async(self._source, _store.on_store, arguments).add_done_callback(
                     error_of
                 )
             raise
-        if not self._on_store(VersionStore.release, self._reader, info.version):
+        if not self._on_store(VersionStore.release, self._reader, self._attempt):
             raise DeadlineError(
                 f"version {info.version} of {self._name!r} was withdrawn while it was being "
                 "fetched: that took longer than the subscriber's timeout, or the publisher was "
@@ -290,7 +292,7 @@ class Subscriber:
         seconds, limit = self._side.timeout, self._side.rpc_timeout
         deadline, source = time.monotonic() + seconds, self._source.name
         while True:
-            arguments = (self._name, self._reader, at_least, held, seconds, token)
+            arguments = (self._name, self._reader, self._attempt, at_least, held, seconds, token)
             found = mpirpc.rpc_sync(self._source, _store.offer, arguments, timeout=limit)
             if not isinstance(found, Absent):
                 return found

@@ -31,14 +31,14 @@ def test_a_reader_whose_release_succeeds_has_read_one_whole_version(seed, keep):
                 if rng.random() < 0.8:  # or else this publish has failed
                     versions.commit(version, slot)
         elif step == 2 and reader not in reading:
-            pin = versions.pin(reader, None, now + rng.choice([5, 200]))
+            pin = versions.pin(reader, now, None, now + rng.choice([5, 200]))
             assert keep == 1 or (pin and pin.version) == versions.highest
             reading |= {reader: (pin, [])} if pin else {}
         elif step in (3, 4) and reader in reading:
             pin, seen = reading[reader]
             if len(seen) < 2:
                 seen.append(memory[pin.slot, len(seen)])
-            elif versions.release(reader, reading.pop(reader)[0].version):
+            elif versions.release(reader, reading.pop(reader)[0].attempt):
                 assert seen == [pin.version] * 2
                 sound += 1
         elif step == 5 and rng.random() < 0.01:
@@ -49,12 +49,21 @@ def test_a_reader_whose_release_succeeds_has_read_one_whole_version(seed, keep):
 def test_a_lost_member_ends_its_replicas_pin():
     versions = Versions(1)
     versions.commit(1, versions.reserve())
-    assert versions.pin(Reader((3, 4), 0), 2, 100) is None
-    versions.pin(Reader((3, 4), 0), 1, 100)
+    assert versions.pin(Reader((3, 4), 0), 1, 2, 100) is None
+    versions.pin(Reader((3, 4), 0), 1, 1, 100)
     versions.expire(0, frozenset([5]))
     assert versions.reserve() is None
     versions.expire(0, frozenset([4]))
     assert versions.reserve() == 0
+
+
+def test_the_late_calls_of_a_failed_attempt_leave_the_next_attempts_pin_alone():
+    versions, reader = Versions(3), Reader((3,), 0)
+    versions.commit(1, versions.reserve())
+    pin = versions.pin(reader, 2, None, 100)
+    versions.commit(2, versions.reserve())
+    assert versions.pin(reader, 1, None, 100) is None and not versions.release(reader, 1)
+    assert versions.pins == {reader: pin} and versions.release(reader, 2)
 
 
 def test_few_replicas_ask_the_publishers_and_each_other_asks_an_earlier_one_that_is_like_it():
