@@ -110,7 +110,8 @@ class SharedValues:
         return make(argument)
 
     def no_memory(self, action: str, error: BaseException) -> LimitError:
-        return LimitError(f"{self.endpoint.label} has no memory to {action}: {error}")
+        why = str(error) or "an allocation has failed"
+        return LimitError(f"{self.endpoint.label} has no memory to {action}: {why}")
 
     def fail(self, answer: Future[Any], error: BaseException) -> None:
         failure = Failure.caught(error, self.endpoint.label, self.endpoint.rank)

@@ -25,7 +25,6 @@ from mpirpc._memory.gpu import streams
 from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.segments import Segment
 from mpirpc._process.fork_server import Link
-from mpirpc._text import name_of
 from mpirpc.errors import MpirpcError, SerializationError
 from mpirpc.rpc._calls.coroutines import OwnLoop
 from mpirpc.rpc._children import frames, script
@@ -166,8 +165,7 @@ class _Program:
             try:
                 return self._pack(result, linking, devices), None
             except Exception as error:
-                problem = f"cannot pickle the result of {name_of(function)}"
-                raise self._error(problem, error) from error
+                raise self._error("cannot pickle the result", error) from error
         except BaseException as error:
             failure = Failure.caught(error, self._label, self._rank)
         sent = failure.without(self._cannot_pack) if self._cannot_pack(failure) else failure
