@@ -48,7 +48,9 @@ def _measure(comm: Any, quick: bool) -> list[Row]:
         }
         if bare is not None:
             contenders[_BARE] = bare
-        rounds, repeats = (1, min(repeats, 3)) if quick else (8, repeats)
+        # After any other work, a small collective takes about ten calls to regain its speed. So
+        # even a quick run makes dozens of the cheap calls, or their median would time cold code.
+        rounds, repeats = (1, max(repeats // 5, 3)) if quick else (8, repeats)
         rows.append(medians(work, samples(contenders, rounds, repeats, dist.barrier)))
 
     measure("barrier", 200, dist.barrier, comm.Barrier)
