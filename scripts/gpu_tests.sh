@@ -3,6 +3,10 @@
 # of its stages add up to less than eight minutes.
 #
 #   gpu_tests.sh [STAGE...]    doctor, tests, others, upstream, example, bench; by default all
+#   gpu_tests.sh --stand-in [STAGE...]
+#                              with no GPU, on tests/support/cuda_stand_in; by default the first
+#                              three stages and the example. Without PYTHON, it installs torch's
+#                              CUDA build in .venv-mpich-cuda. It needs a C++ compiler.
 #   gpu_tests.sh --fetch       where there is a network: put the wheels that it may need in .whl
 #
 # PYTHON (default: python3) must have a torch that sees a GPU, mpirpc's other requirements, pytest,
@@ -10,8 +14,9 @@
 # they bring MPICH, mpi4py, pytest-mpi and expecttest.
 # --fetch takes those for Python 3.12 on x86-64, or for FETCH_PYTHON and FETCH_MACHINE.
 set -euo pipefail
+[ "${1:-}" != --stand-in ] || CUDA_TORCH=1 CONDA_PYTHON=
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
-PYTHON=${PYTHON:-python3}
+[ -n "${CUDA_TORCH:-}" ] || PYTHON=${PYTHON:-python3}
 wheels=$ROOT/.whl
 declare -A seconds=([doctor]=30 [tests]=120 [others]=40 [upstream]=130 [example]=30 [bench]=90)
 
@@ -28,6 +33,13 @@ fetch() {
 
 case ${1:-} in
 --fetch) fetch && exit ;;
+--stand-in)
+    shift
+    (($#)) || set -- doctor tests others example
+    set_up gpu-test
+    cd "$ROOT"
+    PYTHON=$PYTHON exec "$PYTHON" -m tests.support.cuda_stand_in scripts/gpu_tests.sh "$@"
+    ;;
 -h | --help) sed -n '2,/^set /s/^# \{0,1\}//p' "${BASH_SOURCE[0]}" && exit ;;
 esac
 (($#)) || set -- doctor tests others upstream example bench
@@ -37,7 +49,7 @@ done
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-if compgen -G "$wheels/*.whl" >/dev/null; then
+if [ -z "${CUDA_STAND_IN:-}" ] && compgen -G "$wheels/*.whl" >/dev/null; then
     # Not --target, which leaves out the MPI library.
     "$PYTHON" -m pip install --quiet --no-index --no-deps --no-compile --ignore-installed \
         --no-warn-script-location --prefix "$scratch" "$wheels"/*.whl
@@ -68,21 +80,26 @@ fast_folder() {
 }
 
 run_stage() {
-    local limited=(timeout --kill-after 3 "${seconds[$1]}")
+    # The stand-in computes on the CPU, through Python, and other jobs may share that CPU.
+    local slower=1 steps=30 sample=40
+    [ -z "${CUDA_STAND_IN:-}" ] || slower=5 steps=2 sample=2
+    local limited=(timeout --kill-after 3 $((slower * seconds[$1])))
     local files ranks=("${limited[@]}" "$MPIEXEC" -n 2 "$PYTHON")
-    local options=(-p mpirpc.testing -p pytest_mpi -q --tb=short --with-mpi --mpi-timeout 40)
+    local options=(-p mpirpc.testing -p pytest_mpi -q --tb=short --with-mpi --mpi-timeout $((slower * 40)))
     case $1 in
     doctor) "${ranks[@]}" -m mpirpc doctor ;;
     tests) "${ranks[@]}" -m pytest -p tests.support.gpus "${options[@]}" tests/gpu ;;
     others) # only these files, since the rest take long to import and need more packages
         mapfile -t files < <(grep -rlE --include='test_*.py' 'cuda\.is_available|on_devices' tests/mpi)
-        "${ranks[@]}" -m pytest "${options[@]}" "${files[@]}" -k "a_gpu or gpus or cuda or nccl"
+        local chosen="a_gpu or gpus or cuda or nccl"
+        [ -z "${CUDA_STAND_IN:-}" ] || chosen="($chosen) and not sparse" # it has no sparse kernels
+        "${ranks[@]}" -m pytest "${options[@]}" "${files[@]}" -k "$chosen"
         ;;
     upstream)
         "${limited[@]}" "$PYTHON" tests/upstream/rpc_tests.py --timeout 30 \
             --list tests/upstream/one_gpu.txt
         ;;
-    example) "${ranks[@]}" examples/transformer.py --device "$device" --steps 30 --sample 40 ;;
+    example) "${ranks[@]}" examples/transformer.py --device "$device" --steps $steps --sample $sample ;;
     bench) (cd "$(fast_folder)" && "${ranks[@]}" "$ROOT/benchmarks/gpu.py") ;;
     esac </dev/null
 }

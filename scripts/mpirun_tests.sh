@@ -9,6 +9,7 @@
 #   --mpi        tests/mpi under mpiexec on 2 and 4 ranks, and the backend's tests on 3
 #   --mpi=N      the same tests on N ranks only
 #   --gpu        tests/gpu on 2 ranks: on a GPU if torch has one, or else on a simulated one
+#   --cuda       gpu_tests.sh with torch's CUDA build, on a stand-in for CUDA; it needs no GPU
 #   --jobs       tests/jobs, which start whole jobs
 #   --upstream   torch's own test suites for backends and for RPC, and CPython's for executors
 #   --cluster    tests/cluster, on a real SLURM and on two hosts; needs root (see CONTRIBUTING.md)
@@ -20,7 +21,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"
 stages=()
 while (($#)); do
     case $1 in
-    --unit | --gpu | --jobs | --upstream | --cluster) stages+=("${1#--}") ;;
+    --unit | --gpu | --cuda | --jobs | --upstream | --cluster) stages+=("${1#--}") ;;
     --quick) stages+=(quick-unit quick-mpi) ;;
     --mpi) stages+=(mpi=2 backend=3 mpi=4) ;;
     --mpi=*)
@@ -36,14 +37,16 @@ done
 ((${#stages[@]})) || stages=(unit mpi=2 backend=3 mpi=4 gpu jobs)
 pytest_options=("$@")
 
-set_up test pytest pytest_mpi hypothesis
+given_python=${PYTHON:-} given_mpiexec=${MPIEXEC:-}
+# --cuda has an environment of its own.
+[ "${stages[*]}" = cuda ] || set_up test pytest pytest_mpi hypothesis
 cd "$ROOT"
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 # A killed Open MPI launcher leaves `ompi.PID` behind, which stops the next with that id.
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 # Where mpirpc is only on PYTHONPATH, pytest cannot find the plugin by its entry point.
-pytest=("$PYTHON" -m pytest -p mpirpc.testing -q)
+pytest=("${PYTHON:-}" -m pytest -p mpirpc.testing -q)
 
 # on_ranks N PYTEST_ARGUMENT...
 on_ranks() {
@@ -65,6 +68,9 @@ run_stage() {
     gpu)
         local pytest=("$PYTHON" -m pytest -p tests.support.gpus -p mpirpc.testing -q)
         on_ranks 2 tests/gpu
+        ;;
+    cuda)
+        PYTHON=$given_python MPIEXEC=$given_mpiexec scripts/gpu_tests.sh --stand-in
         ;;
     upstream)
         local status=0

@@ -42,6 +42,7 @@ RESUME = 24  # let this call run after all, but tell its handler that it is canc
 TELL_TASK = 25  # this and the next two are for an executor's slots; see `rpc/_slots.py`
 STOP_TASK = 26
 CLOSE_SLOT = 27
+JOINED = 28  # how many NCCL collectives the sender has joined; see `_calls/nccl_order.py`
 
 # The bodies of a STATE.
 WAITING, STARTED = b"w", b"s"

@@ -8,13 +8,15 @@ and passes it every call whose first tensor is on one of their devices.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from mpirpc._memory.gpu import collectives, streams
+from mpirpc._mpi.transfer import staged
 from mpirpc.distributed._group import Group
 from mpirpc.distributed._torch_private import (
     NOT_IN_SPLIT,
@@ -37,10 +39,26 @@ class MixedGroup(SharesDevices, Group):
         Group.__init__(self, *args, **kwargs)
         self.others, self.other_types = others, other_types
         self.splits = 0  # how often `split_group` has been called on it
+        self._job_ranks = tuple(self._team.job_ranks)
+        self._is_counted = streams.KIND in other_types and len(self._job_ranks) > 1
+        if self._is_counted:
+            collectives.fellows.update(self._job_ranks)
+
+    def launch(self, device: torch.device, outputs: Any, start: Callable[[], Any]) -> Any:
+        """Return `start()`, which queues a collective of another backend on this device."""
+        if not (self._is_counted and device.type == streams.KIND):
+            return start()
+        if device.index is None:
+            device = torch.device(device.type, torch.accelerator.current_device_index())
+        if not streams.is_capturing(device):
+            staged.open_streams(device)  # which could not be done while the collective waits
+        key = self.group_name, self._job_ranks
+        return collectives.launch(key, device, [*_tensors_in(outputs)], start)
 
     def barrier(self, opts: Any = None, **named: object) -> Any:  # type: ignore[override]
         if isinstance(opts, dist.BarrierOptions) and opts.device.type in self.other_types:
-            return self.others.barrier(opts)
+            device = torch.device(opts.device.type, next(iter(opts.device_ids), opts.device.index))
+            return self.launch(device, (), functools.partial(self.others.barrier, opts))
         return Group.barrier(self, opts, **named)
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -62,21 +80,25 @@ def _by_device(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(ours)
     def method(group: MixedGroup, /, *args: Any, **kwargs: Any) -> Any:
-        if _type_of_first([*args, *kwargs.values()]) in group.other_types:
-            return getattr(group.others, name)(*args, **kwargs)
-        return ours(group, *args, **kwargs)
+        given = [*args, *kwargs.values()]
+        first = next(_tensors_in(given), None)
+        if first is None or first.device.type not in group.other_types:
+            return ours(group, *args, **kwargs)
+        start = functools.partial(getattr(group.others, name), *args, **kwargs)
+        if name.startswith(("send", "recv")):
+            return start()
+        # The first argument is what a collective writes, unless arguments are given by name.
+        return group.launch(first.device, args[:1] or given, start)
 
     return method
 
 
-def _type_of_first(values: Iterable[object]) -> str | None:
-    """Return the device type of the first tensor among these arguments, or None."""
+def _tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
-            return value.device.type
-        if isinstance(value, list | tuple) and (found := _type_of_first(value)):
-            return found
-    return None
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
 
 
 # Every operation is wrapped, under each of the names by which torch's versions call it.

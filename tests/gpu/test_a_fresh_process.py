@@ -5,6 +5,7 @@ import torch
 
 import mpirpc
 from mpirpc._memory.gpu import streams
+from mpirpc.nn import RemoteModule
 from tests.support import gpus
 from tests.support.peers import echo
 
@@ -37,3 +38,15 @@ def test_nothing_starts_the_gpu_but_a_map_and_a_map_opens_no_context():
     with mpirpc.init_rpc(rpc_backend_options=mpirpc.Options(device_maps=gpus.MAPS)):
         use_the_cpu()
     assert contexts() == []
+    check_that_a_driver_needs_no_gpu()
+
+
+def check_that_a_driver_needs_no_gpu():
+    with mpirpc.init_rpc() as me:
+        if me.id == 0:
+            layer = RemoteModule(f"worker1/{gpus.GPU}", torch.nn.Linear, (1, 1, False))
+            optimizer = torch.optim.SGD(layer.parameters(), lr=0.5)
+            (layer(torch.ones(1)) - 3).square().sum().backward()
+            optimizer.step()
+            assert layer(torch.ones(1)).item() == pytest.approx(3)
+    assert contexts() == ([gpus.GPU.index] if me.id else [])

@@ -165,3 +165,24 @@ def test_beside_an_rref_and_a_long_pickle():
     back = mpirpc.rpc_sync(1, echo, ((rref, text, late(SMALL, 1), numbers(LARGE).numpy()),))
     assert back[:2] == (rref, text) and holds(back[2], SMALL, 1)
     assert (back[3] == numbers(LARGE).numpy()).all()
+
+
+weights = {}
+
+
+def shared_weights(size):
+    weights["w"] = late(size)
+    return weights["w"]
+
+
+def step():
+    weights.pop("w").add_(1)
+
+
+@gpus.SIZES
+@pytest.mark.rpc_options(device_maps=gpus.MAPS, num_worker_threads=1)
+@leads
+def test_a_result_is_copied_at_its_return(size):
+    result = mpirpc.rpc_async(1, shared_weights, (size,))
+    mpirpc.rpc_sync(1, step)
+    assert holds(result.wait(), size)

@@ -160,8 +160,71 @@ def side_streams() -> list[torch.Stream]:
     return [] if current == defaults else [it for it in current if it not in defaults]
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Return whether this thread is recording a CUDA graph, in which events cannot be tested."""
+    ask = getattr(_module, "is_current_stream_capturing", None)
+    with accelerator.device_index(device.index):
+        return ask is not None and ask()
+
+
+class Detour:
+    """Has this thread use `stream` in place of a default stream, which a collective holds.
+
+    `may_read` tells whether a value is complete without the work behind that collective, and
+    `may_send` tells the same of a message's tensors. If not, the thread goes back to the default
+    stream, and calls `on_cut_short`.
+    """
+
+    def __init__(
+        self,
+        stream: torch.Stream,
+        may_read: Callable[[object], bool],
+        may_send: Callable[[list[torch.Tensor]], bool],
+        on_cut_short: Callable[[], None],
+    ) -> None:
+        self.stream, self.may_read, self.on_cut_short = stream, may_read, on_cut_short
+        self.may_send, self.has_ended = may_send, False
+        self.made: list[object] = []  # the values that have got a `Fence` on the way
+        self.arguments: Iterable[torch.Tensor] = ()  # the GPU memory that came with the call
+        _set_stream(stream)
+        this_thread.detour = self
+
+    def lead_default(self) -> None:
+        """Have later work in the default stream wait for what the detour has queued so far."""
+        Mark(self.stream).hold_stream(default_streams()[self.stream.device_index])
+
+    def end(self) -> None:
+        """Go back to the default stream, unless the handler has chosen yet another."""
+        this_thread.detour, self.has_ended = None, True
+        self.lead_default()
+        if accelerator.current_stream(self.stream.device_index) == self.stream:
+            _set_stream(default_streams()[self.stream.device_index])
+            claim(self.arguments)
+
+
+class _ThreadState(threading.local):
+    detour: Detour | None = None
+
+
+this_thread = _ThreadState()
+
+
+def end_detour() -> None:
+    """Cut this thread's detour short, if it is on one."""
+    if (detour := this_thread.detour) is not None:
+        detour.end()
+        detour.on_cut_short()
+
+
+def _set_stream(stream: torch.Stream) -> None:
+    """Make a stream its device's current one, and keep the thread's current device."""
+    with accelerator.device_index(stream.device_index):
+        accelerator.set_stream(stream)
+
+
 def follow_default() -> None:
     """Have this thread's later work wait for what is now in the default streams."""
+    end_detour()
     for stream in side_streams() if is_started() else ():
         Mark(default_streams()[stream.device_index]).hold_stream(stream)
 
@@ -198,21 +261,23 @@ def begin_thread() -> None:
 def reset_thread() -> None:
     """Undo a handler's `set_stream` or `set_device`, which the next handler must not inherit."""
     for stream in side_streams():
-        with accelerator.device_index(stream.device_index):
-            accelerator.set_stream(default_streams()[stream.device_index])
+        _set_stream(default_streams()[stream.device_index])
     _torch_private.go_back_to_device(handler_device)
 
 
 def thread_state() -> tuple[int, tuple[torch.Stream, ...]]:
-    """Return this thread's device and side streams, for `restore_thread`."""
-    return accelerator.current_device_index(), tuple(side_streams())
+    """Return this thread's device and side streams, for `restore_thread`. A detour is left out."""
+    side, detour = side_streams(), this_thread.detour
+    if detour is not None and detour.stream in side:
+        side.remove(detour.stream)
+    return accelerator.current_device_index(), tuple(side)
 
 
 def restore_thread(device: int, side: Iterable[torch.Stream]) -> None:
+    end_detour()
     reset_thread()
     for stream in side:
-        with accelerator.device_index(stream.device_index):
-            accelerator.set_stream(stream)
+        _set_stream(stream)
     _torch_private.go_back_to_device(device)
 
 
@@ -237,8 +302,11 @@ class Fence:
 
     __slots__ = ("_claimed", "_marks")
 
-    def __init__(self, is_fresh: bool = True) -> None:
+    def __init__(self, value: object = None, is_fresh: bool = True) -> None:
         """Pass `is_fresh=False` if the value is older than all that this thread has queued."""
+        if is_fresh and (detour := this_thread.detour) is not None:
+            detour.made.append(value)
+            detour.lead_default()
         self._marks = [*map(Mark, side_streams())] if is_fresh else []
         # The sets of side streams that the allocator already knows to use the value. The empty
         # tuple stands for the default streams.
@@ -246,9 +314,12 @@ class Fence:
 
     def admit(self, value: object) -> None:
         """Let this thread's current streams use the value. The host does not wait."""
+        if (detour := this_thread.detour) is not None and not detour.may_read(value):
+            end_detour()
         for mark in self._marks:
             mark.hold_stream(torch.accelerator.current_stream(mark.stream.device_index))
-        if mine := tuple(side_streams()):
+        mine = tuple(side_streams())
+        if mine and not (detour is not None and mine == (detour.stream,)):
             follow_default()
         if mine not in self._claimed:
             claim(gpu_tensors(value))

@@ -89,6 +89,7 @@ class Agent:
             wire.TELL_TASK: slots.on_tell,
             wire.STOP_TASK: slots.on_stop,
             wire.CLOSE_SLOT: slots.on_close,
+            wire.JOINED: self.callee.nccl.on_joined,
             wire.STATE: self.pending.on_state,
             wire.ITEM: self.pending.on_item,
             wire.VOTE: self.group_caller.on_vote,
@@ -104,7 +105,7 @@ class Agent:
         }
         # Bound once, since these are used for every message or poll.
         self._poll_channel, self._following = endpoint.channel.poll, endpoint.channel.following
-        self._held = endpoint.held
+        self._held, self._collectives = endpoint.held, self.callee.nccl.holds
         self.handle: Callable[..., None] = self.callee.handle
         self.complete: Callable[..., None] = self.pending.complete
         self.wants_polling: Callable[[float], bool] = endpoint.channel.wants_polling
@@ -183,6 +184,8 @@ class Agent:
         if rrefs.has_garbage and (now > self._collect_at or rrefs.has_much_garbage):
             self._collect_at = now + _COLLECTION_SECONDS
             return True
+        if self._collectives and self.callee.nccl.is_pruning_due(now):
+            return True
         return bool(self._losses) or self.pending.deadlines.next() <= now
 
     def keep_house(self, _: None) -> None:
@@ -191,6 +194,8 @@ class Agent:
         while self._losses:
             self._lose(*self._losses.popleft())
         self.pending.expire()
+        if self._collectives:
+            self.callee.nccl.prune()
         self._release_rrefs(None)
 
     def _release_rrefs(self, _: None) -> None:

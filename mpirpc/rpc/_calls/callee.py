@@ -24,7 +24,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from mpirpc._memory.gpu.streams import Fence
+from mpirpc._memory.gpu.collectives import fellows
+from mpirpc._memory.gpu.streams import Fence, this_thread
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._memory.reach import ATOMS
 from mpirpc._process.interrupts import atomic_or_fatal
@@ -36,6 +37,7 @@ from mpirpc.rpc._calls.awaited import AwaitedCall
 from mpirpc.rpc._calls.coroutines import Coroutines
 from mpirpc.rpc._calls.endpoint import Endpoint, UnmappedCheck
 from mpirpc.rpc._calls.group_callee import GroupCallee
+from mpirpc.rpc._calls.nccl_order import NcclOrder
 from mpirpc.rpc._calls.request import DeferredReply, Request
 from mpirpc.rpc._grad.call_graphs import CallGraph
 from mpirpc.rpc._grad.constants import Contextless, Detached
@@ -84,6 +86,7 @@ class Callee:
         self.on_task: Callable[[Request, Any], object]
         self.slots: Sized = ()
         self.coroutines = Coroutines()
+        self.nccl = NcclOrder(endpoint, self.unanswered)
         self.groups = GroupCallee(endpoint, self.queue)
         # For the generators that RRefs hold, each of whose items is a call of its own.
         self._generator_states: WeakKeyDictionary[object, GeneratorState] = WeakKeyDictionary()
@@ -136,7 +139,10 @@ class Callee:
         local.depth = depth + 1 if depth < wire.MAX_DEPTH else depth
         if context is not None:
             recording.context = context
+        visit = None
         try:
+            if fellows:
+                visit = self.nccl.begin(request)
             if request.resume is None:
                 self._run(request, depth)
             else:
@@ -144,6 +150,8 @@ class Callee:
         except BaseException as error:
             self._fail(request, error)
         finally:
+            if visit is not None:
+                self.nccl.end(visit)
             local.handler = recording.context = request.function = request.target = None
             local.depth = 0
             if mailbox is not None:  # an actor's torch modes last from one method to the next
@@ -164,6 +172,8 @@ class Callee:
         function, args, kwargs = self._endpoint.decode(message, "a call")
         size = message.size() if spans.tracer is not None else 0
         request.arguments = message.graph_end
+        if fellows and this_thread.detour is not None:
+            this_thread.detour.arguments = message.on_gpu
         if message.code or type(function) in METHODS:
             request.captured = captured_by(message.code, function)
         del message  # its buffers need not outlive the arguments
@@ -365,6 +375,8 @@ class Callee:
             endpoint.send(request.source, wire.RESULT, request.call_id, *encoded, flags)
         else:
             graph = CallGraph(endpoint.rank, arguments, encoded[1].linked)
+            if fellows:
+                self.nccl.note_graph(graph, request)
             encoded = endpoint.codec.carrying(encoded, RRef(graph))
             label = marshal.dumps((*graph.needs,))
             endpoint.send(
@@ -402,7 +414,7 @@ class Callee:
             detached = Detached(value)
             value, request.owned.is_constant = detached.value, detached.has_hidden
         if uses_gpu():
-            request.owned.fence = Fence()
+            request.owned.fence = Fence(value)
         return value
 
     def _fail(self, request: Request, error: BaseException) -> None:

@@ -20,7 +20,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mpirpc._memory.gpu import streams
 from mpirpc._memory.gpu.buffers import Shortage
+from mpirpc._memory.gpu.collectives import fellows
 from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import is_out_of_memory
 from mpirpc._mpi.teams.team import Team
@@ -91,6 +93,7 @@ class Endpoint:
         self.gpu_queue = GpuQueue(self.workers, serial, self.rrefs.released)
         self.held = self.gpu_queue.held
         self.background_work: set[BackgroundWork] = {self.gpu_queue}
+        self.before_send: Callable[[int, int], None]  # `NcclOrder` sets this
         self._max_bytes = options.max_message_bytes
         self.reducers = options.pickler.dispatch_table if options.pickler else {}
         self.inline_bytes = inline_bytes
@@ -217,6 +220,9 @@ class Endpoint:
         data, parts = encoded
         assert parts is not None
         gpu_tensors, parts.gpu_tensors = parts.gpu_tensors, ()
+        detour = streams.this_thread.detour
+        if detour is not None and not detour.may_send([tensor for tensor, _ in gpu_tensors]):
+            streams.end_detour()
         returned = value if type(value) is Returned else None
         if returned is not None:
             copy = returned.shares_gpu_tensors(gpu_tensors, self.pool)
@@ -290,6 +296,8 @@ class Endpoint:
         label: Hashable = None,
     ) -> None:
         """Start to send an encoded value. This never waits, and the poller finishes the send."""
+        if fellows:
+            self.before_send(to, kind)
         lent = None  # the ids of its RRefs; the channel releases them if the message never leaves
         if parts is not None:
             rrefs = []

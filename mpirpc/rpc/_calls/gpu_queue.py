@@ -31,7 +31,7 @@ from mpirpc.rpc._workers import Directory
 _FOLLOW_UPS = frozenset((wire.CANCEL, wire.HOLD, wire.RESUME, wire.OVERDUE, wire.TAKEN))
 _REPLIES = wire.ANSWERS | {wire.ITEM, wire.STATE}
 _OF_CONTEXT = frozenset((wire.DELIVERY, wire.CONTEXT_END))
-_UNORDERED = frozenset((wire.CREDIT,))
+_UNORDERED = frozenset((wire.CREDIT, wire.JOINED))
 _AFTER_ALL = frozenset((wire.RELEASE, wire.ASK_CREDIT))
 
 

@@ -21,6 +21,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
+from mpirpc._memory.gpu.collectives import Census
 from mpirpc._memory.gpu.streams import Fence
 from mpirpc._protocol.ownership import Ownership
 from mpirpc.rpc._handles.failure import Failure
@@ -41,6 +44,7 @@ class OwnedValue(Latch):
     __slots__ = (
         "__weakref__",
         "callbacks",
+        "census",
         "copies",
         "failure",
         "fence",
@@ -64,6 +68,7 @@ class OwnedValue(Latch):
         self.is_promised = False  # the `remote` call has arrived
         self.callbacks: tuple[Callable[[], object], ...] = ()
         self.fence: Fence | None = None  # if the GPU was in use when the value was made
+        self.census: Census | None = None  # from this rank's next NCCL collective on
 
     def admit(self) -> None:
         """Make this thread's GPU streams wait for the work that made the value.
@@ -73,6 +78,8 @@ class OwnedValue(Latch):
         """
         if self.fence is None:
             self.fence = Fence(is_fresh=False)
+        if self.census is not None:
+            self.census.is_stale = True
         self.fence.admit(self.value)
 
 
@@ -151,6 +158,15 @@ class RRefTable:
                 self._awaited[owned.id] = owned
                 return
         callback()
+
+    def gpu_tensors(self) -> list[torch.Tensor]:
+        """Return the GPU tensors that are known to be in this rank's values."""
+        tensors = []
+        for reference in self._values.copy().values():
+            if (owned := reference()) is not None and owned.done:
+                owned.census = owned.census or Census()
+                tensors += owned.census.tensors(owned.value)
+        return tensors
 
     def lose(self, rank: int, failure: Failure) -> None:
         """Fail the values that a lost rank's `remote` calls were to make, if those never came."""

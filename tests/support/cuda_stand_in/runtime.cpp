@@ -135,7 +135,11 @@ int stand_in_contexts() { return contexts; }
 long stand_in_pinned_bytes() { return pinned_bytes; }
 
 // Devices.
-cudaError_t cudaGetDeviceCount(int* count) { *count = DEVICES; OK; }
+cudaError_t cudaGetDeviceCount(int* count) {
+  const char* visible = getenv("CUDA_VISIBLE_DEVICES");  // only an empty list counts
+  *count = visible && !*visible ? 0 : DEVICES;
+  OK;
+}
 cudaError_t cudaGetDevice(int* device) { *device = current; OK; }
 cudaError_t cudaSetDevice(int device) {
   if (device >= DEVICES) return cudaErrorInvalidDevice;
