@@ -55,11 +55,12 @@ class _SharedArrays:
         self._known.clear()
 
     def _array(self, array: np.ndarray) -> Any:
-        if array.nbytes < _LARGE_BYTES or array.dtype.hasobject:
+        is_in_file = _is_in_file(array)
+        if (array.nbytes < _LARGE_BYTES and not is_in_file) or array.dtype.hasobject:
             return NotImplemented
         order: Any = "F" if np.isfortran(array) else "C"
         data = self._share(np.asarray(array).ravel(order).view(np.uint8))
-        return _read_array, (data, array.dtype, array.shape, order)
+        return _read_array, (data, array.dtype, array.shape, order, is_in_file)
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         is_plain = are_plain([tensor]) and not (tensor.requires_grad or vars(tensor))
@@ -76,8 +77,22 @@ class _SharedArrays:
         return rref
 
 
-def _read_array(data: RRef[np.ndarray], dtype: Any, shape: Any, order: Any) -> np.ndarray:
-    return data.to_here(timeout=0).view(dtype).reshape(shape, order=order)
+def _is_in_file(array: Any) -> bool:
+    """Whether a write to this array would reach a file, as joblib's own backends let it."""
+    while isinstance(array, np.ndarray):
+        if getattr(array, "mode", None) in ("r+", "w+"):
+            return True
+        array = array.base
+    return False
+
+
+def _read_array(
+    data: RRef[np.ndarray], dtype: Any, shape: Any, order: Any, is_in_file: bool
+) -> np.ndarray:
+    array = data.to_here(timeout=0).view(dtype).reshape(shape, order=order)
+    if is_in_file:  # a write to this copy would be lost
+        array.flags.writeable = False
+    return array
 
 
 def _read_tensor(data: RRef[np.ndarray], dtype: torch.dtype, shape: Any) -> torch.Tensor:
@@ -112,6 +127,10 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         # Told 1, joblib runs the jobs itself. So say 2 for one slot, unless the program asks for 1.
         return 1 if n_jobs == 1 else max(self._count_slots(n_jobs), 2)
+
+    def compute_batch_size(self) -> int:
+        # The executor's timeout covers a batch, and the program means it for one job.
+        return 1 if self._options.get("timeout") else super().compute_batch_size()
 
     def configure(self, n_jobs: int | None = 1, parallel: object = None, **_: Any) -> int:
         self.parallel, self._slots = parallel, self._count_slots(n_jobs)

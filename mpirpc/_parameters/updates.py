@@ -40,7 +40,14 @@ from mpirpc._protocol.step_log import Step, Trainer
 from mpirpc._state.modules import modules_in, tensors_in
 from mpirpc.autograd.internal import grad_lock
 from mpirpc.errors import DeadlineError
-from mpirpc.rpc.internal import Latch, default_timeout, nesting_depth, recording, wait
+from mpirpc.rpc.internal import (
+    Latch,
+    default_timeout,
+    nesting_depth,
+    recording,
+    updates_begun,
+    wait,
+)
 
 
 @contextlib.contextmanager
@@ -68,6 +75,7 @@ def stepping(tensors: Sequence[torch.Tensor], step: Step | None = None) -> Itera
                 # Fused optimizers, and those that write through `.data`, leave the versions as they
                 # are. Another trainer's backward pass would then use the new weights unawares.
                 increment_version(tensors)
+                updates_begun[0] += 1
                 if VersionedParameter in map(type, tensors):
                     with writing(tensors):
                         yield

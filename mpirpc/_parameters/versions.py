@@ -26,6 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mpirpc._state.in_use import Target
 from mpirpc.autograd.internal import Context, current_context
 from mpirpc.rpc.internal import update_lock as update_lock
+from mpirpc.rpc.internal import updates_begun
 
 # To find a leaf's autograd node, torch locks the leaf, and from 2.13 it may then take the GIL. A
 # thread that holds the GIL and waits for the leaf, as in `Function.apply`, would deadlock with
@@ -218,6 +219,7 @@ def keep_versions(parameters: Iterable[torch.Tensor]) -> None:
 def writing(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
     """The block may write these parameters in place. This thread's context then sees the result."""
     with update_lock:
+        updates_begun[0] += 1
         latest = [(p, _latest.get(p)) for p in parameters if type(p) is VersionedParameter]
         versioned = [parameter for parameter, version in latest if version is not None]
         outer, _thread.is_writing = _thread.is_writing, True

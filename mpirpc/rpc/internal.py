@@ -39,7 +39,7 @@ from mpirpc.rpc._serialization.encoder import Reducer, pickling
 from mpirpc.rpc._serialization.fingerprint import ReadTolerantFingerprinter, content_of
 from mpirpc.rpc._serialization.local_classes import is_copy
 from mpirpc.rpc._serialization.packed import Packed, same_devices
-from mpirpc.rpc._serialization.returned import update_lock
+from mpirpc.rpc._serialization.returned import update_lock, updates_begun
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import current_request, local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling, without_subclasses
@@ -84,6 +84,7 @@ __all__ = [
     "stand_ins",
     "start_trace",
     "update_lock",
+    "updates_begun",
     "upstream_of",
     "wait",
     "wait_for_all",

@@ -17,7 +17,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from mpirpc._process.interrupts import came_from_handler, uninterruptible
 from mpirpc._protocol import wire
@@ -118,6 +118,12 @@ class Actor:
         if pickling.encoder is None:
             raise MpirpcError(f"{self} can be pickled only as part of a call or a result")
         return make_handle, (self._address, self._name)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"an Actor has no attribute {name!r}. To call a method of its object, write "
+            f"actor.rpc_sync().{name}(...), or use rpc_async() for a future."
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Actor) and self._address == other._address

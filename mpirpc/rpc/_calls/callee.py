@@ -396,7 +396,7 @@ class Callee:
     def _check_captured(self, request: Request, result: object) -> None:
         assert request.captured is not None
         value = result.value if type(result) is Returned else result
-        request.captured.check([value, request.mailbox and request.mailbox.instance], self._label)
+        request.captured.check(value, self._label, request.mailbox and request.mailbox.instance)
 
     def _value_to_keep(self, request: Request, returned: Returned) -> object:
         """Return what the RRef of a `remote` call is to hold."""

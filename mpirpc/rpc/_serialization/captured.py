@@ -132,8 +132,8 @@ class Captured:
             digest = _digest(value := read(), is_also_here)
             self._variables[key] = _Variable(function, name, is_also_here, read, value, digest)
 
-    def check(self, result: object, worker: str) -> None:
-        """Raise if a variable has changed, and the change does not leave with the result."""
+    def check(self, result: object, worker: str, actor: object = None) -> None:
+        """Raise if a variable has changed, and neither the result nor the actor holds it."""
         method: Any = self._method
         gives_nothing = method and (result is None or method.__name__ == "load_state_dict")
         if gives_nothing and _digest(method.__self__, is_exact=True) != self._object_digest:
@@ -146,7 +146,7 @@ class Captured:
         for function, name, is_also_here, read, value, digest in self._variables.values():
             if (now := read()) is value and _digest(value, is_also_here) == digest:
                 continue
-            if not is_also_here and now is value and _holds(result, value):
+            if not is_also_here and now is value and _holds([result, actor], value):
                 continue
             raise MpirpcError(
                 f"{worker}: the call has changed {name!r}, and that change is lost: "

@@ -4,15 +4,16 @@ A parameter server returns its own weights, and steps them again as soon as the 
 of its lock. So the result must be copied before another thread can write it. We cannot take that
 lock, but we have the GIL, without which no thread can start a write:
 
-- Encoding plain tensors and containers never releases the GIL.
+- Encoding plain tensors and containers never releases the GIL, and meanwhile other threads wait
+  longer than usual before they take it by force (`_process/gil.py`).
 - Small tensors are copied into the message as they are encoded. Large ones are then copied all in
   one call from C, which Python cannot interrupt. Those that nothing else can reach, as a fresh
   result or the call's own arguments, are not copied at all (`_memory/reach.py`).
 
-Python may still hand the GIL over in the middle of a long pickle, and a write may have been running
-already. So autograd's count of each tensor's writes is compared before and after. If one differs,
-the result is encoded again. But if it has several tensors and another thread has run meanwhile,
-that thread may now be halfway through updating them, and the call fails instead.
+Python may still hand the GIL over in the middle of a very long pickle, and a write may have been
+running already. So autograd's count of each tensor's writes is compared before and after. If one
+differs, the result is encoded again. But if it has several tensors and another thread has run
+meanwhile, that thread may now be halfway through updating them, and the call fails instead.
 """
 
 from __future__ import annotations
@@ -32,12 +33,14 @@ from mpirpc._memory.kinds import count_of_writes, counting_writes
 from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.reach import Reach
 from mpirpc._memory.views import Loan
+from mpirpc._process import gil
 from mpirpc._process.interrupts import uninterruptible
 
 _T = TypeVar("_T")
 
 # mpirpc's own optimizer steps and loads hold this while they write. See `_parameters/versions.py`.
 update_lock = threading.RLock()
+updates_begun = [0]  # each adds one, once it has the lock and before it writes
 
 _ATTEMPTS = 5
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
@@ -91,13 +94,23 @@ class Returned:
 
     def encode(self, attempt: Callable[[Returned], _T], pool: StoragePool) -> _T:
         """Return `attempt(self)`, once nothing has written the value's tensors during it."""
+        try:
+            gil.hold(id(self))
+            return self._encode(attempt, pool)
+        finally:
+            gil.let_go(id(self))
+
+    def _encode(self, attempt: Callable[[Returned], _T], pool: StoragePool) -> _T:
         for self._attempt in range(_ATTEMPTS):
+            begun = updates_begun[0]
             was_updating = not self._attempt and _is_updating()
             with update_lock if self._attempt else contextlib.nullcontext():
                 self.tensors, self._counted, self._before, self._after = [], [], [], None
                 self._is_settled, self._loans = False, ()
                 encoded = attempt(self)
                 is_unchanged = self._before == (self._after or self._counts())
+            # An update may also have begun before the counts were first read, and then paused.
+            was_updating |= is_unchanged and not self._attempt and begun != updates_begun[0]
             if was_updating and (self._after is not None or self._is_shared(pool)):
                 continue
             if is_unchanged:

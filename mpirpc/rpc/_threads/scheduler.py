@@ -44,7 +44,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 import threading
 import time
 import traceback
@@ -57,6 +56,7 @@ from mpirpc._memory.gpu.streams import begin_thread, reset_thread
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._mpi import library
 from mpirpc._mpi.transfer.doorbell import ARMED, RINGS, Bells
+from mpirpc._process import gil
 from mpirpc._process.interrupts import atomic_or_fatal, held, is_due
 from mpirpc._protocol import pacing
 from mpirpc._protocol.admission import Admission, Handler
@@ -79,9 +79,6 @@ _LONGEST_SLEEP = 1.0
 
 _now = time.monotonic
 _yield_core = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, always gives up the GIL too
-
-_SHORT_INTERVAL = 0.0001  # the interpreter's switch interval while the poller is starved of the GIL
-_usual_interval: list[float] = []  # the interval to restore; empty unless it has been shortened
 
 
 class Settled(Protocol):
@@ -190,7 +187,7 @@ class Scheduler:
         for thread in threads.values():
             if thread is not threading.current_thread() and thread.is_alive():
                 thread.join(max(end - _now(), 0.01 if len(threads) < 100 else 0))
-        _restore_switch_interval()
+        gil.hurry(False)
 
     @property
     def is_idle(self) -> bool:
@@ -473,7 +470,7 @@ class Scheduler:
                     continue
                 if not self.settled:
                     free_at = now
-                _restore_switch_interval()
+                gil.hurry(False)
                 me.sleep(pacing.stand_back(now - busy_since))
                 continue
             free_at = now
@@ -532,7 +529,7 @@ class Scheduler:
         if self.poll(_LAST_LOOKS):
             self._on_arrival(_now())
         elif not me.take_ring():
-            _restore_switch_interval()
+            gil.hurry(False)
             due = _now() + (seconds := self._nap_seconds())
             if self._bell.can_wake:
                 self._bell.sleep(rings, seconds)
@@ -543,8 +540,8 @@ class Scheduler:
                 due = self._bell.rung_at[0]
                 if self._is_napping:  # so it was another rank that rang
                     self._spin_until = now + pacing.AFTER_RING
-            if now - due > TICK:  # the nap ended late, so another thread is keeping the GIL
-                _shorten_switch_interval()
+            if now - due > TICK and len(self.handlers) < 2:  # another thread is keeping the GIL
+                gil.hurry(True)
         if self._poller is me:
             words[ARMED], self._is_napping = 0, False
 
@@ -571,6 +568,10 @@ class Scheduler:
             elif (handler := self.admission.start_next()) is not None:
                 self.handlers[handler] = began
                 task = (handle, handler)
+                if (
+                    len(self.handlers) > 1
+                ):  # one could take the GIL while another's result is copied
+                    gil.hurry(False)
             else:
                 return False
             self._active += 1
@@ -630,22 +631,3 @@ class Scheduler:
             time.sleep(pacing.tick(_now() - quick_since))
         if lifetime.failure is not None:
             self._work.on_failure()
-
-
-def _shorten_switch_interval() -> None:
-    """Get the poller its turns at the GIL, while another thread is busy in pure Python.
-
-    Each MPI call gives up the GIL, and winning it back from such a thread takes a whole switch
-    interval, 5 ms by default. One message needs several MPI calls. So the interval is shortened
-    while the poller is awake, and restored before it naps.
-    """
-    interval = sys.getswitchinterval()
-    if interval > 2 * _SHORT_INTERVAL:
-        _usual_interval[:] = [interval]
-        sys.setswitchinterval(_SHORT_INTERVAL)
-
-
-def _restore_switch_interval() -> None:
-    usual, _usual_interval[:] = _usual_interval[:], []
-    if usual and sys.getswitchinterval() <= _SHORT_INTERVAL:  # unless the user has set another
-        sys.setswitchinterval(usual[0] + 1e-9)  # Python rounds it down to whole microseconds

@@ -15,6 +15,7 @@ from torch import nn
 import mpirpc
 import mpirpc.autograd as dist_autograd
 from mpirpc._memory.pool import StoragePool
+from mpirpc._parameters.updates import stepping
 from mpirpc.optim import DistributedOptimizer
 from tests.support import peers
 from tests.support.levels import in_threads
@@ -182,6 +183,37 @@ def test_a_fetch_never_sees_half_of_a_distributed_optimizers_step():
     with in_threads(step):
         seen = [numbers_in(model.to_here()) for _ in range(30)]
     assert {*map(len, seen)} == {1} and seen[0] != seen[-1]
+
+
+class Stepping:
+    """While it is being pickled, a step begins on another thread, and stops halfway."""
+
+    def __init__(self, tensors):
+        self.tensors, self.is_first = tensors, True
+
+    def step(self, halfway):
+        with stepping(self.tensors):
+            self.tensors[0] += 1
+            halfway.set()
+            time.sleep(0.1)
+            self.tensors[1] += 1
+
+    def __reduce__(self):
+        if self.is_first:
+            self.is_first, halfway = False, threading.Event()
+            threading.Thread(target=self.step, args=(halfway,)).start()
+            halfway.wait()
+        return tuple, ()
+
+
+def stepped_meanwhile():
+    tensors = [torch.zeros(4), torch.zeros(4)]
+    return [Stepping(tensors), *tensors]
+
+
+@driver
+def test_nor_half_of_a_step_that_begins_before_the_first_tensor_is_read():
+    assert numbers_in(mpirpc.remote(1, stepped_meanwhile).to_here()) == {1}
 
 
 FRESH = {

@@ -109,3 +109,20 @@ def test_a_grid_search_equals_that_of_one_process():
         for key in ("mean_test_score", "rank_test_score", "split3_test_score"):
             assert_same(spread.cv_results_[key], alone.cv_results_[key])
         assert_same(spread.best_estimator_.coef_, alone.best_estimator_.coef_)
+
+
+def test_a_memmap_can_be_read_and_a_write_to_it_raises(tmp_path):
+    shared = np.memmap(tmp_path / "array", dtype="d", shape=(4,), mode="w+")
+    shared[:] = 2
+    assert run(np.sum, [shared, np.asarray(shared)[1:]]) == [8, 6]
+    for array in (shared, np.asarray(shared)[1:]):
+        with pytest.raises(ValueError, match="read-only"):
+            run(lambda it: it.fill(1), [array])
+
+
+def test_a_timeout_covers_one_job():
+    with joblib.parallel_config("mpirpc", timeout=60):
+        backend, _ = joblib.parallel.get_active_backend()
+        backend.batch_completed(1, 1e-4)  # so quick that joblib would now make batches larger
+        backend.parallel = joblib.Parallel()
+        assert backend.compute_batch_size() == 1
