@@ -55,10 +55,15 @@ def test_a_group_call_reaches_all_members_or_none(is_shared):
         agents.shut_down(both)
 
 
+def has_no_actor_or_stream(agent):
+    lasting = {agent.callee.coroutines, agent.callee.nccl, agent.endpoint.gpu_queue}
+    return agent.endpoint.background_work == lasting
+
+
 def test_an_actor_that_was_half_made_or_half_closed_is_freed():
     with agents.running() as (_, both):
         everywhere(lambda run: run(lambda: Actor(1, list).close()))
-        agents.until(lambda: len(both[1].endpoint.background_work) == 1)
+        agents.until(lambda: has_no_actor_or_stream(both[1]))
         agents.shut_down(both)
 
 
@@ -81,7 +86,7 @@ def test_a_stream_gives_each_item_once():
                 assert items == list(range(5))
 
         everywhere(scenario)
-        agents.until(lambda: all(len(it.endpoint.background_work) == 1 for it in both))
+        agents.until(lambda: all(map(has_no_actor_or_stream, both)))
         agents.shut_down(both)
 
 
