@@ -112,7 +112,7 @@ def test_the_object_lives_on_the_main_thread_of_a_child_until_it_is_closed(tmp_p
         actor.rpc_sync().missing()
     with pytest.raises(MpirpcError, match="child of rank"):
         actor.rpc_sync().run(mpirpc.rpc_sync, 0, int)
-    with pytest.raises(MpirpcError, match="has left the shape"):
+    with pytest.raises(MpirpcError, match="has outlived the call that brought it"):
         actor.rpc_sync().run(torch.neg, torch.ones((), requires_grad=True)).backward()
     actor.close()
     assert is_gone(pid) and (tmp_path / "log.dropped").exists()
