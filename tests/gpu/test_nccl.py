@@ -155,6 +155,33 @@ def test_a_value_that_depends_on_the_collective_waits_and_holds_up_no_other(rank
         assert all(holds(future.wait(), SMALL, at % 3) for at, future in enumerate(futures))
 
 
+def doubled(name):
+    return state[name] * 2
+
+
+def increment_global(name):
+    return state[name].add_(1)
+
+
+def test_so_does_a_global_that_was_made_or_written_behind_it(rank):
+    state.update({name: late(SMALL) for name in ("reduced", "written", "untouched")})
+
+    def afterwards():
+        state["written"].add_(1)
+        state["made"] = late(SMALL, 2)
+
+    with before_rank_1_joins(lambda: all_reduce(state["reduced"]), afterwards):
+        if rank == 1:
+            for count in (1, 2):
+                assert holds(mpirpc.rpc_sync(0, increment_global, ("untouched",)), SMALL, count)
+            futures = [mpirpc.rpc_async(0, doubled, (it,)) for it in ("reduced", "written", "made")]
+            futures.append(mpirpc.rpc_async(0, get, ("made",)))
+            check_is_held(*futures)
+    if rank == 1:
+        assert all(holds(future.wait() / 2, SMALL, at) for at, future in enumerate(futures[:3]))
+        assert holds(futures[3].wait(), SMALL, 2)
+
+
 def is_on_default_stream():
     return torch.cuda.current_stream(GPU) == torch.cuda.default_stream(GPU)
 

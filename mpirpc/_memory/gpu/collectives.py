@@ -73,7 +73,7 @@ class Queued:
     ) -> None:
         self.group, self.number, self.device = group, number, device
         self.has_ended: Callable[[], bool] = lambda: False
-        self._outputs = {_memory_of(tensor) for tensor in outputs}
+        self._outputs = {memory_of(tensor) for tensor in outputs}
         self._writes: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # by the tensor's id
 
     def note_state(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -92,10 +92,10 @@ class Queued:
 
     def writes(self, tensor: torch.Tensor) -> bool:
         """Whether the collective itself may write a tensor. torch counts no such write."""
-        return _memory_of(tensor) in self._outputs
+        return memory_of(tensor) in self._outputs
 
 
-def _memory_of(tensor: torch.Tensor) -> int:
+def memory_of(tensor: torch.Tensor) -> int:
     with contextlib.suppress(RuntimeError):  # it is sparse, or wraps other tensors
         return tensor.untyped_storage().data_ptr()
     return id(tensor)

@@ -17,8 +17,8 @@ that collective, in one of two ways:
                                  one only up to the collective. The default one then waits for it.
 
 A detour ends if the handler reads an RRef's value that was made or written behind the collective,
-or sends a tensor that the collective writes. An actor takes none once it has run a call behind the
-collective. Such calls really do depend on it.
+or sends a tensor that the collective writes. `nccl_globals.py` does the same for globals. An actor
+takes none once it has run a call behind the collective. Such calls really do depend on it.
 
 None of this runs on a rank with no NCCL group. `_lock` guards `holds` and the visits.
 """
@@ -32,17 +32,18 @@ import threading
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 import torch
 
 from mpirpc._memory.gpu import collectives, streams
-from mpirpc._memory.gpu.collectives import GroupKey, Queued
+from mpirpc._memory.gpu.collectives import GroupKey, Queued, memory_of
 from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc._text import log
 from mpirpc.rpc._calls.endpoint import Endpoint
+from mpirpc.rpc._calls.nccl_globals import GlobalTensors, LateTensors
 from mpirpc.rpc._calls.request import Request
 from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._threads.events import Latch
@@ -76,6 +77,7 @@ class _Visit:
         self.hold: _Hold | None = None  # the collective that it goes round, if any
         self.detour: streams.Detour | None = None
         self.read: list[object] = []  # the values that it has read on its detour
+        self.late = LateTensors(())  # in force during the visit, if there are any
         self.is_excused = False  # a collective has waited for it in vain, and no other will
 
 
@@ -95,6 +97,7 @@ class NcclOrder(BackgroundWork):
         self._news = Latch()  # set when a JOINED arrives or a visit ends
         self._prune_at = 0.0
         self._lost: set[int] = set()
+        self._globals = GlobalTensors()
         endpoint.before_send = self._before_send
         endpoint.background_work.add(self)
         collectives.before_launch = self._before_launch
@@ -156,7 +159,7 @@ class NcclOrder(BackgroundWork):
                 if not callers or time.monotonic() > deadline:
                     self._excuse(callers)
                     self.prune()
-                    queued.note_state(self._endpoint.rrefs.gpu_tensors())
+                    queued.note_state(self._endpoint.rrefs.gpu_tensors() + self._globals.lately())
                     running = [it.request for it in self._visits if not self._is_on_detour(it)]
                     self.holds.append(_Hold(queued, running))
                     return
@@ -244,13 +247,26 @@ class NcclOrder(BackgroundWork):
         for earlier in self._used_streams - later - {hold.stream}:
             if earlier.device == device:
                 streams.Mark(earlier).hold_stream(hold.stream)
-        visit.hold = hold
+        visit.hold, visit.late = hold, LateTensors(self._late_globals(hold))
         visit.detour = streams.Detour(
             hold.stream,
             may_read=functools.partial(self._may_read, visit),
-            may_send=functools.partial(self._may_send, hold),
+            may_send=lambda it: self._may_send(hold, it) and not visit.late.are_among(it),
             on_cut_short=functools.partial(self._on_cut_short, visit),
         )
+        if visit.late.addresses:
+            visit.late.__enter__()
+
+    def _late_globals(self, hold: _Hold) -> Collection[int]:
+        for other in self._visits:  # its own writes are in order, and must not count as late
+            if other.hold is hold and self._is_on_detour(other):
+                return other.late.addresses
+        tensors = (it for it in self._globals.now() if it.device == hold.queued.device)
+        return {
+            memory_of(each)
+            for each in tensors
+            if not (hold.queued.is_complete(each) and self._may_send(hold, [each]))
+        }
 
     def _on_cut_short(self, visit: _Visit) -> None:
         with self._lock:
@@ -295,11 +311,14 @@ class NcclOrder(BackgroundWork):
                     hold.actors.add(mailbox)
 
     def end(self, visit: _Visit) -> None:
+        if visit.late.addresses:
+            visit.late.__exit__()
         with self._lock:
             if (detour := visit.detour) is not None and not detour.has_ended:
                 detour.end()
                 values = (*visit.read, *detour.made)
                 tensors = [each for value in values for each in streams.gpu_tensors(value)]
+                tensors += [it for it in self._globals.now() if not visit.late.are_among(it)]
                 for hold in self._from(visit.hold):
                     hold.queued.note_complete(tensors)
             visit.detour = None  # it refers back to the visit

@@ -114,11 +114,11 @@ class ReadTolerantFingerprinter(Fingerprinter):
         is_cached = isinstance(getattr(type(owner), name, None), functools.cached_property)
         if is_cached or "cache" in name.lower() or name.lower().strip("_") in ("memo", "memos"):
             return False
-        return not (name.startswith("_") and _is_of_library(type(owner).__module__))
+        return not (name.startswith("_") and is_of_library(type(owner).__module__))
 
 
 @functools.cache
-def _is_of_library(module: str) -> bool:
+def is_of_library(module: str) -> bool:
     path = getattr(sys.modules.get(module), "__file__", None) or ""
     is_installed = "site-packages" in path or "dist-packages" in path
     is_standard = module.partition(".")[0] in sys.stdlib_module_names
