@@ -24,6 +24,7 @@ from mpirpc._memory._torch_private import base_of, storage_users, tensor_users
 from mpirpc._memory.pool import Exported, StoragePool
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
+_ENDS = (torch.Tensor, torch.UntypedStorage, type)  # the walk does not look into these
 _MOST_OBJECTS = 100_000  # beyond this, a copy is likely to cost less than the search
 
 
@@ -50,22 +51,28 @@ class Reach:
 
     Any variable that refers to an object makes it shared, the caller's own too. So the methods take
     the ids of objects, and not the objects.
+
+    `held` saves walking an object whose references the caller can list. It has one item for each
+    such reference, and is emptied.
     """
 
-    def __init__(self, known: list[Any], pool: StoragePool) -> None:
+    def __init__(self, known: list[Any], pool: StoragePool, held: list[Any] | None = None) -> None:
         self._pool = pool
-        self._objects: dict[int, Any] = {
-            id(each): each for each in known
-        }  # all that have been met, by id
+        self._objects = dict(zip(map(id, known), known, strict=True))  # all that have been met
         self._counts: dict[int, int] = defaultdict(int)  # the references from private objects
         queue = list(self._objects)
+        if held:
+            met = self._meet(held)
+            held.clear()
+            queue += filter(self._leads_on, met)
         for key in queue:
-            for child in self._meet(gc.get_referents(self._objects[key])):
-                if self.is_private(child) and not isinstance(self._objects[child], torch.Tensor):
-                    queue.append(child)
+            queue += filter(self._leads_on, self._meet(gc.get_referents(self._objects[key])))
             if len(self._objects) > _MOST_OBJECTS:
                 break
         self._on_storage = self._tensors_by_storage()
+
+    def _leads_on(self, key: int) -> bool:
+        return not issubclass(type(self._objects[key]), _ENDS) and self.is_private(key)
 
     def _meet(self, children: list[Any]) -> set[int]:
         """Count one reference to each of these objects. Return their ids."""

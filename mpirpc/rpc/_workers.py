@@ -53,6 +53,8 @@ class Directory:
         self._ranks = {name: at for at, name in enumerate(names)}
 
     def rank_of(self, worker: Worker) -> int:
+        if type(worker) is int and 0 <= worker < len(self.all):
+            return worker
         if isinstance(worker, str):
             rank = self._ranks.get(worker)
         elif isinstance(worker, WorkerInfo):

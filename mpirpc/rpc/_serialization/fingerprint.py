@@ -14,6 +14,7 @@ import xxhash
 
 from mpirpc._memory.views import bytes_of, is_freed
 from mpirpc.rpc._serialization import interactive_code
+from mpirpc.rpc._serialization.reducers import is_dense
 from mpirpc.rpc._torch_private import MODULE_TABLES
 
 
@@ -24,6 +25,8 @@ def _tagged(*facts: object) -> tuple[Any, ...]:
 
 def content_of(tensor: torch.Tensor) -> object:
     """Return a digest of the values, since autograd counts no write through `.data`."""
+    if type(tensor) is torch.Tensor and is_dense(tensor) and tensor.is_contiguous():
+        return _digest_of_bytes(tensor)
     if torch.nn.parameter.is_lazy(tensor):
         return None
     if tensor.layout is not torch.strided and not tensor.is_mkldnn:
@@ -33,8 +36,11 @@ def content_of(tensor: torch.Tensor) -> object:
     if not is_plain or tensor.is_meta or tensor.is_nested or tensor.is_mkldnn or is_freed(tensor):
         return id(tensor)
     tensor = tensor.int_repr() if tensor.is_quantized else tensor.detach()
-    on_host = tensor.cpu().resolve_conj().resolve_neg().contiguous()
-    return str(tensor.dtype), (*tensor.shape,), xxhash.xxh3_128_digest(bytes_of(on_host))
+    return _digest_of_bytes(tensor.cpu().resolve_conj().resolve_neg().contiguous())
+
+
+def _digest_of_bytes(tensor: torch.Tensor) -> object:
+    return str(tensor.dtype), (*tensor.shape,), xxhash.xxh3_128_digest(bytes_of(tensor))
 
 
 class Fingerprinter(cloudpickle.Pickler):

@@ -143,9 +143,14 @@ class Returned:
             self._before += map(count_of_writes, tensors := counting_writes(tensors))
         self._counted += tensors
 
+    def _reach(self, loans: Sequence[Loan], pool: StoragePool) -> Reach:
+        held = [self.value, self.arguments, *self.tensors, *self._counted, *self.linked]
+        held += itertools.chain.from_iterable(loan.storages for loan in loans)
+        return Reach([loan for loan in loans if not loan.storages], pool, held)
+
     def _is_shared(self, pool: StoragePool) -> bool:
         """Whether something else can reach any of the tensors."""
-        reach = Reach([self, self.linked, *self._loans], pool)
+        reach = self._reach(self._loans, pool)
         return not reach.are_private_storages([*map(_storage_id, self.tensors)])
 
     def shares_gpu_tensors(self, tensors: Sequence[Any], pool: StoragePool) -> bool:
@@ -157,7 +162,7 @@ class Returned:
     @uninterruptible
     def copy_shared(self, loans: Sequence[Loan], pool: StoragePool) -> list[Loan]:
         """Return the loans, with a copy in place of each that something else could change."""
-        reach = Reach([self, self.linked, *loans], pool)
+        reach = self._reach(loans, pool)
         shared = [at for at in range(len(loans)) if not _is_private(loans[at], reach)]
         result = list(loans)
         if not shared:
