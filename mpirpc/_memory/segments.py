@@ -139,7 +139,7 @@ class Segment:
         This copies nothing, unless the memory is private or the process has too many mappings.
         """
         if self.location is not None and len(_mappings) < _MOST_MAPPINGS:
-            return _map(self.location.descriptor, 0, self.size, mmap.MAP_PRIVATE)
+            return map_file(self.location.descriptor, 0, self.size, mmap.MAP_PRIVATE)
         if self.size >= _SMALLEST:
             check_room(self.size)
         return self.read(0, self.size).data
@@ -148,7 +148,7 @@ class Segment:
         """Return all the bytes of a segment that this process made. Readers see writes to them."""
         if self.location is None:
             return self._private.data
-        return _map(self.location.descriptor, 0, self.size, mmap.MAP_SHARED)
+        return map_file(self.location.descriptor, 0, self.size, mmap.MAP_SHARED)
 
     def hold(self) -> bool:
         """Hold a segment that this process has opened. Return False if that failed."""
@@ -198,12 +198,12 @@ def _allocate(descriptor: int, start: int, size: int) -> None:
     if whole := size - size % _HUGE_PAGE:
         for at in range(start, start + whole, _HUGE_PAGE):
             os.posix_fallocate(descriptor, at, 1)
-        mapped = _map(descriptor, start, whole, mmap.MAP_SHARED)
+        mapped = map_file(descriptor, start, whole, mmap.MAP_SHARED)
         _madvise(_address_of(mapped), whole, _MADV_COLLAPSE)  # a failure only costs time
     os.posix_fallocate(descriptor, start, size)
 
 
-def _map(descriptor: int, start: int, size: int, flags: int) -> memoryview:
+def map_file(descriptor: int, start: int, size: int, flags: int) -> memoryview:
     """Map a file. The mapping lasts until the last view of it is dropped.
 
     Python's `mmap` would hold a descriptor for each mapping, and cannot choose the address, which

@@ -39,7 +39,7 @@ from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Context, Linking
 from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._serialization import captured, interactive_code, local_classes, reducers
-from mpirpc.rpc._serialization.fingerprint import Fingerprinter
+from mpirpc.rpc._serialization.fingerprint import Fingerprinter, clear_memo
 from mpirpc.rpc._serialization.reducers import is_dense
 from mpirpc.rpc._serialization.returned import Returned
 from mpirpc.rpc._torch_private import own_parameters
@@ -252,7 +252,7 @@ class Encoder:
         start = _START + _REMEMBER * known + _SKIP * (len(self.tensors) - known)
         data = b"".join((start, *self._chunks))
         self._context = self._returned = None
-        self._pickler.clear_memo()
+        clear_memo(self._pickler)
         self._chunks.clear()
         self._of_modules.clear()
         if self._moved:
@@ -266,7 +266,7 @@ class Encoder:
         alive until the next garbage collection.
         """
         if vars(self):
-            self._pickler.clear_memo()
+            clear_memo(self._pickler)
             vars(self).clear()
 
     def _search(self, value: Any) -> dict[int, torch.Tensor]:

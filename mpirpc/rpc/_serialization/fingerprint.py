@@ -18,6 +18,17 @@ from mpirpc.rpc._serialization.reducers import is_dense
 from mpirpc.rpc._torch_private import MODULE_TABLES
 
 
+def clear_memo(pickler: pickle.Pickler) -> None:
+    """Like the pickler's own method, which can crash the interpreter.
+
+    That method frees the memo's objects one by one, and only then empties the table. If a garbage
+    collection runs meanwhile, it follows the table to freed objects. Freeing a tensor releases the
+    GIL, so any other thread can start one.
+    """
+    _kept = pickler.memo.copy()  # until this function returns
+    pickler.clear_memo()
+
+
 def _tagged(*facts: object) -> tuple[Any, ...]:
     """Return a reduction that only stands for these facts. No such pickle is ever loaded."""
     return tuple, (facts,)
@@ -53,7 +64,7 @@ class Fingerprinter(cloudpickle.Pickler):
 
     def digest(self, value: object) -> bytes:
         self.dump(value)
-        self.clear_memo()
+        clear_memo(self)
         return self._hash.digest()
 
     def carry(self, rref: object) -> Any:

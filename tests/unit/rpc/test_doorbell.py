@@ -42,5 +42,4 @@ def test_a_rank_that_cannot_open_the_hosts_memory_uses_its_own_and_leaves_no_fil
         # In another container, the same path leads to some other file.
         bells = Bells([first._replace(path=second.path), second], 1)
     assert bells.memory_name == second.name and bells.own.can_wake
-    del bells
     assert open_files() <= before
