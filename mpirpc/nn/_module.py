@@ -94,7 +94,7 @@ class RemoteModule(RemoteChild):
         return type(self).__name__
 
     def _send_changes(self) -> None:
-        if self._has_stand_ins:
+        if "_mirror" in vars(self):  # a module without stand-ins has none
             self._mirror.send_changes()
 
     @classmethod
