@@ -17,6 +17,7 @@ import threading
 import time
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -56,6 +57,26 @@ class _Clearing(threading.local):
 clearing = _Clearing()
 
 
+class _Stepping(threading.local):
+    """During an optimizer's step, which must not pay for its owners' other parameters."""
+
+    def __init__(self) -> None:
+        self.parameters: dict[int, dict[int, Any]] = {}  # by owner, and then by key
+        self.heard: dict[int, int] = {}  # by owner: `batches.epoch` when it was asked of those
+
+
+_stepping = _Stepping()
+
+
+def ask_only_of(parameters: Iterable[Any]) -> None:
+    """Until this is called again, this thread's reads of these gradients ask about no others."""
+    owned: dict[int, dict[int, Any]] = defaultdict(dict)
+    for each in parameters:
+        if each._gradient is not None:
+            owned[each.handle.owner][each.handle.key] = each
+    _stepping.parameters, _stepping.heard = dict(owned), {}
+
+
 def watch(parameter: Any) -> None:
     with _lock:
         parameter._gradient = Gradient()
@@ -65,6 +86,7 @@ def watch(parameter: Any) -> None:
 
 def forget(rank: int | None = None) -> None:
     """Have the next read ask this owner again, or any owner."""
+    _stepping.heard.clear()
     if rank is None:
         _heard.clear()
     else:
@@ -89,19 +111,24 @@ def get(parameter: Any) -> torch.Tensor | None:
         return parameter
     end_idle_loops()
     rank, epoch = parameter.handle.owner, batches.epoch
+    if parameter.handle.key in (stepped := _stepping.parameters.get(rank, {})):
+        if _stepping.heard.get(rank) != epoch:
+            _ask(rank, stepped)
+            _stepping.heard[rank] = epoch
+        return parameter._gradient.value
     if _heard.get(rank, (-1,))[0] != epoch:
-        with torch.inference_mode(False):  # the stand-ins are kept, and may be written later
-            _ask(rank)
+        _ask(rank, _parameters[rank])
     _heard[rank] = epoch, 0.0
     prolong()
     return parameter._gradient.value
 
 
-def _ask(rank: int) -> None:
+@torch.inference_mode(False)  # the stand-ins are kept, and may be written later
+def _ask(rank: int, among: Mapping[int, Any]) -> None:
     _send_changed_sparse()
     batches.send_waiting(rank)
     with _lock:
-        parameters = [it for it in _parameters[rank].values() if is_alive(it.handle.rref)]
+        parameters = [it for it in among.values() if is_alive(it.handle.rref)]
     arguments = [it.handle.rref for it in parameters], [it._gradient.stamp for it in parameters]
     [changes] = batches.own_calls(owner.gradients, [(rank, arguments)])
     for at, change in changes.items():

@@ -159,6 +159,8 @@ def _as_one_turn(step: Callable[..., Any]) -> Any:
         gradients.forget()
         with contextlib.ExitStack() as stack:
             stack.callback(gradients.forget)
+            stack.callback(gradients.ask_only_of, ())
+            gradients.ask_only_of(it for it in parameters_of(self) if isinstance(it, StandIn))
             rrefs = [rref for own in remote.values() for rref in own]
 
             @functools.cache

@@ -535,3 +535,16 @@ def test_safetensors_saves_a_stand_ins_value_or_raises(tmp_path):
         safetensors.torch.save_file(dict(spread.named_parameters()), tmp_path / "file")
     safetensors.torch.save_file(spread.state_dict(), tmp_path / "file")
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "file"), local.state_dict())
+
+
+@driver
+def test_a_step_asks_about_no_other_models_gradients():
+    def bytes_of_a_step():
+        before = peers.stat(0, "bytes_sent")
+        optimizer.step()
+        return peers.stat(0, "bytes_sent") - before
+
+    optimizer = optim.SGD(RemoteModule("rank:1", linear, (0,)).parameters())
+    alone = min(bytes_of_a_step() for _ in range(5))
+    others = [*RemoteModule("rank:1", nn.ParameterList, ([torch.ones(1)] * 200,)).parameters()]
+    assert len(others) == 200 and min(bytes_of_a_step() for _ in range(5)) < 2 * alone
