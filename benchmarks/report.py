@@ -154,7 +154,7 @@ def embedding() -> str:
     return table([medians(work, times) for work, times in taken.items()])
 
 
-def in_turns(script: str, starts: dict[str, Any]) -> list[Row]:
+def in_turns(script: str, starts: dict[str, Any]) -> Samples:
     if importlib.util.find_spec("ray") is not None:
         starts["ray"] = [sys.executable]
     taken: Samples = defaultdict(lambda: defaultdict(list))
@@ -163,13 +163,14 @@ def in_turns(script: str, starts: dict[str, Any]) -> list[Row]:
             for work, samples in turn(start, contender, script=script).items():
                 for name, times in samples.items():
                     taken[work][name] += times
-    return [medians(work, times) for work, times in taken.items()]
+    return taken
 
 
 def actors() -> str:
     ranks = launcher.command(2)
-    rows = in_turns("actors_job.py", {"mpirpc": ranks, "mpi4py": ranks})
-    return table(rows + in_turns("tasks_job.py", {"mpirpc": ranks, "processes": [sys.executable]}))
+    taken = in_turns("actors_job.py", {"mpirpc": ranks, "mpi4py": ranks})
+    taken |= in_turns("tasks_job.py", {"mpirpc": ranks, "processes": [sys.executable]})
+    return table([medians(work, times) for work, times in taken.items()])
 
 
 def actors_growth() -> str:
@@ -182,15 +183,7 @@ def actors_growth() -> str:
 
 
 def shared_values() -> str:
-    starts = {"mpirpc": launcher.command(4)}
-    if importlib.util.find_spec("ray") is not None:
-        starts["ray"] = [sys.executable]
-    taken: Samples = defaultdict(lambda: defaultdict(list))
-    for _ in range(3):
-        for contender, start in starts.items():
-            for work, samples in turn(start, contender, script="shared_job.py").items():
-                for name, times in samples.items():
-                    taken[work][name] += times
+    taken = in_turns("shared_job.py", {"mpirpc": launcher.command(4)})
     copies = (f"{name} {statistics.median(it):.2f}" for name, it in taken.pop("copies").items())
     rows = [medians(work, times) for work, times in taken.items()]
     return f"{table(rows)}\n\nThe host's peak memory, in copies of the value: {', '.join(copies)}."

@@ -100,7 +100,7 @@ class Segment:
             return None
         path = f"/proc/{location.pid}/fd/{location.descriptor}"
         try:
-            if not (_may_hold_descriptor(size) and _has_name(path, location.name)):
+            if not (_may_hold_descriptor(size) and has_name(path, location.name)):
                 return None
             descriptor = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
         except OSError:
@@ -109,7 +109,7 @@ class Segment:
         segment.size = size
         segment._adopt(descriptor, location.name)
         # The other process may have ended, and its id have been reused, since the first look.
-        return segment if _has_name(f"/proc/self/fd/{descriptor}", location.name) else None
+        return segment if has_name(f"/proc/self/fd/{descriptor}", location.name) else None
 
     def _adopt(self, descriptor: int, name: str) -> None:
         weakref.finalize(self, _close, descriptor).atexit = False
@@ -179,7 +179,7 @@ def _may_hold_descriptor(size: int) -> bool:
     return len(_descriptors) < limit // (2 if size >= _LARGE else 4)
 
 
-def _has_name(path: str, name: str) -> bool:
+def has_name(path: str, name: str) -> bool:
     return os.readlink(path).removesuffix(" (deleted)").endswith(f"memfd:{name}")
 
 

@@ -34,7 +34,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mpirpc._memory.memfd import create_memfd
-from mpirpc._memory.segments import map_file
+from mpirpc._memory.segments import has_name, map_file
 
 _BELL_BYTES = 128  # so that no two share a cache line
 _FUTEX_CALLS = {"x86_64": 202, "aarch64": 98, "riscv64": 98, "ppc64le": 221, "s390x": 238}
@@ -117,7 +117,7 @@ class Bells:
 
 def _opened(offer: Offer, bells: int) -> memoryview | None:
     with contextlib.suppress(OSError, MemoryError):
-        if offer.name in os.readlink(offer.path):
+        if has_name(offer.path, offer.name):
             with open(offer.path, "r+b") as file:
                 return map_file(file.fileno(), 0, bells * _BELL_BYTES, mmap.MAP_SHARED)
     return None

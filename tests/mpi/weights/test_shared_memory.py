@@ -61,7 +61,7 @@ def refusing(error):
 OBSTACLES = {
     "none": None,
     "no memfd": (segments, "create_memfd", refusing(OSError(errno.EMFILE, "too many files"))),
-    "another container": (segments, "_has_name", refusing(PermissionError())),
+    "another container": (segments, "has_name", refusing(PermissionError())),
     "no hold": (Segment, "hold", lambda _: False),
     "no mapping": (Segment, "view", refusing(MemoryError())),
 }
