@@ -9,9 +9,9 @@
 #                              CUDA build in .venv-mpich-cuda. It needs a C++ compiler.
 #   gpu_tests.sh --fetch       where there is a network: put the wheels that it may need in .whl
 #
-# PYTHON (default: python3) must have a torch that sees a GPU, mpirpc's other requirements, pytest,
-# hypothesis and beautifulsoup4. Wheels in .whl are installed in a temporary folder for the run;
-# they bring MPICH, mpi4py, pytest-mpi and expecttest.
+# PYTHON (default: python3) must have a torch that sees a GPU, mpirpc's other requirements, pytest
+# and hypothesis. Wheels in .whl are installed in a temporary folder for the run;
+# they bring MPICH, mpi4py, pytest-mpi, expecttest and beautifulsoup4.
 # --fetch takes those for Python 3.12 on x86-64, or for FETCH_PYTHON and FETCH_MACHINE.
 set -euo pipefail
 [ "${1:-}" != --stand-in ] || CUDA_TORCH=1 CONDA_PYTHON=
@@ -28,7 +28,7 @@ fetch() {
     rm -f "$wheels"/*.whl # two versions of one would stop the install
     "$PYTHON" -m pip download --quiet --no-deps --only-binary=:all: --dest "$wheels" \
         --python-version "${FETCH_PYTHON:-3.12}" "${platforms[@]}" \
-        "mpich>=5.0" "mpi4py>=4.1" pytest-mpi expecttest
+        "mpich>=5.0" "mpi4py>=4.1" pytest-mpi expecttest beautifulsoup4 soupsieve
 }
 
 case ${1:-} in
