@@ -34,7 +34,7 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, NamedTuple
 
@@ -281,8 +281,10 @@ class Dispatcher(BackgroundWork):
                 return
         if type(outcome) is Message:
             task.on_gpu = outcome.on_gpu
-        del outcome
-        self._finish(task, value, error)
+        dependents = task.end(value, error)
+        # The reader may wake before this frame ends. If it drops the result, that must free it.
+        del outcome, value
+        self._announce(task, dependents)
 
     @interruptible
     def _read(self, outcome: Outcome) -> tuple[Any, BaseException | None]:
@@ -326,7 +328,11 @@ class Dispatcher(BackgroundWork):
 
     def _finish(self, task: Task, value: object, error: BaseException | None) -> None:
         """Complete a task's future, unless that has been done."""
-        if (dependents := task.end(value, error)) is None:
+        self._announce(task, task.end(value, error))
+
+    def _announce(self, task: Task, dependents: Sequence[Any] | None) -> None:
+        """Pass a task's outcome to its waiters, and to the dependents that `Task.end` returned."""
+        if dependents is None:
             return
         task.pickled, task.finisher = None, threading.get_ident()
         try:

@@ -73,7 +73,7 @@ class Window:
                     number = self._finished.numbers.popleft()
                 left = None if deadline is None else deadline - time.monotonic()
                 # Results are popped from a list, so that this frame holds none that it has given.
-                results = [self._unread[number].result(left)]
+                results = [self._unread[number].take_result(left)]
                 if are_chunks:
                     results = results[0][::-1]
                 del self._unread[number]

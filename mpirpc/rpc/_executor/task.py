@@ -144,6 +144,15 @@ class Task(concurrent.futures.Future[Any]):
             error = None
             del self  # or the exception's traceback would hold this future, in a cycle
 
+    def take_result(self, timeout: float | None) -> Any:
+        """Like `result`, for a task's only reader. The task then no longer keeps the value alive.
+
+        Dropping the task would not do, since the thread that completed it may still hold it.
+        """
+        result = self.result(timeout)
+        self._result, self.on_gpu = None, ()
+        return result
+
     def __await__(self) -> Generator[Any, None, Any]:
         yield from asyncio.wrap_future(self).__await__()
         return self.value()

@@ -12,6 +12,7 @@ import torch
 
 import mpirpc
 from mpirpc import Executor, autograd
+from mpirpc.rpc._executor.task import Task
 from tests.support.peers import (
     echo,
     event,
@@ -83,6 +84,24 @@ def test_a_map_keeps_no_result_and_only_closing_cancels_it_unread(rpc, chunksize
             assert rpc.stats()["queued_tasks"] == 0
             pool.map(signal, [(name, "ran")], chunksize=chunksize)
     assert rpc.rpc_sync(peer(), lambda: event((name, "ran")).is_set())
+
+
+@pytest.mark.parametrize("chunksize", [1, 2])
+def test_nor_does_the_thread_that_has_completed_the_task(rpc, chunksize, monkeypatch):
+    publish, published, checked = Task.publish, threading.Event(), threading.Event()
+
+    def publish_and_linger(task):
+        publish(task)
+        published.set()
+        checked.wait(30)
+
+    monkeypatch.setattr(Task, "publish", publish_and_linger)
+    with Executor([peer()]) as pool:
+        results = pool.map(torch.zeros, [1], chunksize=chunksize)
+        assert published.wait(30)
+        is_freed = weakref.ref(next(results))() is None
+        checked.set()
+    assert is_freed
 
 
 @mpirpc.functions.async_execution
