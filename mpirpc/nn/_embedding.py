@@ -11,7 +11,6 @@ import uuid
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch.nn import Parameter, functional
 
@@ -22,6 +21,7 @@ from mpirpc._stand_ins.tensor import stand_in_for
 from mpirpc._state.remote import Chunk, Place
 from mpirpc.autograd.internal import current_context
 from mpirpc.nn import _chunks
+from mpirpc.nn._distinct import Distinct, distinct, expand
 from mpirpc.nn._proxy import LoadResult, RemoteChild, State, parse_place
 from mpirpc.nn._torch_private import TENSOR_TABLES
 from mpirpc.rpc.internal import call_each
@@ -36,8 +36,13 @@ class _Fetched(NamedTuple):
     """A lookup's distinct rows, as a small table that stands for the whole one."""
 
     weight: torch.Tensor
-    input: torch.Tensor
+    found: Distinct
     padding_idx: int | None
+
+    def in_place_of(self, input: torch.Tensor) -> torch.Tensor:
+        """Return the ids in the small table that stand for the lookup's own."""
+        inverse = torch.from_numpy(self.found.inverse)
+        return inverse.to(input.device, input.dtype).view(input.shape)
 
 
 class _RemoteTable(RemoteChild):
@@ -104,14 +109,16 @@ class _RemoteTable(RemoteChild):
         return list(self._rrefs)
 
     def _fetch(self, input: torch.Tensor) -> _Fetched:
+        if torch.compiler.is_compiling():  # which would put its own imitation in place of NumPy
+            return torch.compiler.disable(self._fetch)(input)
         self._check(input)
-        ids, positions = np.unique(input.cpu().numpy().ravel(), return_inverse=True)
-        if len(ids) and not 0 <= ids[0] <= ids[-1] < self.num_embeddings:
+        batch = input.cpu().numpy().ravel()
+        if len(batch) and not 0 <= batch.min() <= batch.max() < self.num_embeddings:
             raise IndexError(
                 f"index out of range: {type(self).__name__} has {self.num_embeddings:,} rows, and "
-                f"was asked for row {ids[0] if ids[0] < 0 else ids[-1]}"
+                f"was asked for row {batch.min() if batch.min() < 0 else batch.max()}"
             )
-        ids = ids.astype(np.int64, copy=False)
+        ids = (found := distinct(batch, self.num_embeddings)).ids
         ends = [0, *ids.searchsorted([place.stop for place in self._places]).tolist()]
         has_gradient = self._requires_grad() and torch.is_grad_enabled()
         settings = (self.max_norm, self.norm_type, self.sparse, has_gradient)
@@ -131,8 +138,7 @@ class _RemoteTable(RemoteChild):
         if self.padding_idx is not None:
             at = int(ids.searchsorted(self.padding_idx))
             padding = at if at < len(ids) and ids[at] == self.padding_idx else None
-        small = torch.from_numpy(positions).to(input.device, input.dtype).view(input.shape)
-        return _Fetched(_joined(parts), small, padding)
+        return _Fetched(_joined(parts), found, padding)
 
     def _check(self, input: torch.Tensor) -> None:
         kind = type(self).__name__
@@ -320,11 +326,11 @@ class RemoteEmbedding(_RemoteTable):
             ValueError: It is nested or sparse.
             RuntimeError: It has another dtype.
         """
-        weight, input, _ = self._fetch(input)  # the padding row's owner drops its gradient
+        fetched = self._fetch(input)  # the padding row's owner drops its gradient
         if self.scale_grad_by_freq:
-            return functional.embedding(input, weight, scale_grad_by_freq=True)
-        rows = weight.index_select(0, input.view(-1))  # whose backward is several times quicker
-        return rows.view(*input.shape, self.embedding_dim)
+            ids = fetched.in_place_of(input)
+            return functional.embedding(ids, fetched.weight, scale_grad_by_freq=True)
+        return expand(fetched.weight, fetched.found).view(*input.shape, self.embedding_dim)
 
 
 @exported_by("mpirpc.nn")
@@ -428,16 +434,16 @@ class RemoteEmbeddingBag(_RemoteTable):
             ValueError: It is nested or sparse.
             RuntimeError: It has another dtype.
         """
-        weight, input, padding_idx = self._fetch(input)
+        fetched = self._fetch(input)
         return functional.embedding_bag(
-            input,
-            weight,
+            fetched.in_place_of(input),
+            fetched.weight,
             offsets,
             scale_grad_by_freq=self.scale_grad_by_freq,
             mode=self.mode,
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
-            padding_idx=padding_idx,
+            padding_idx=fetched.padding_idx,
         )
 
 

@@ -59,6 +59,28 @@ def test_an_embedding_trains_as_torchs_does():
         assert_train_alike(*tables(nn.Embedding, **settings), optim.SGD, plain, lr=0.1)
 
 
+@driver
+def test_float32_gradients_of_repeated_ids_are_torchs_whatever_their_strides():
+    def pooled(table, ids):  # the gradient of a sum is expanded
+        return table(ids.int()).mul_(2).sum(1)
+
+    def transposed(table, ids):
+        return table(ids.T).transpose(0, 2).contiguous()
+
+    for settings in COMMON:
+        for call in (plain, pooled, transposed):
+            both = [table.float() for table in tables(nn.Embedding, **settings)]
+            assert_train_alike(*both, optim.SGD, call, lr=0.1)
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+@driver
+def test_a_table_trains_inside_compiled_code(kind):
+    both = [table.float() for table in tables(kind)]
+    compiled = torch.compile(lambda table, ids: table(ids).cos(), backend="eager")
+    assert_train_alike(*both, optim.SGD, compiled, lr=0.1)
+
+
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @driver
 def test_a_bag_trains_as_torchs_does(mode):
