@@ -71,7 +71,7 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
         DeadlineError: A rank's part took longer than `Options.rpc_timeout`.
         WorkerLostError: A rank that takes part was lost.
         Exception: What a node or a hook raised on any rank. The others then stop, and the context
-            keeps the gradients made so far.
+            may have some of this pass's gradients.
     """
     if not (
         isinstance(context_id, int)

@@ -11,6 +11,9 @@ of any length ties up no threads.
 A tensor with a small graph behind it arrives with the list that such a walk would return. Its
 sender is then not asked, and does its marking as its part starts. So a gradient, or the order to
 abort, may reach a rank before the pass exists there. Both then wait in the context.
+
+If such a rank has just one marked send, as in a chain, it is started only when this rank has made
+that send's gradient, by a call that carries the gradient.
 """
 
 from __future__ import annotations
@@ -54,9 +57,9 @@ def _drive(
     gradients: Gradients,
 ) -> None:
     """Finish the marking from `origins`, start the other ranks, and run this rank's part."""
-    runtime, context = own.runtime, own.context
+    runtime, context, timeout = own.runtime, own.context, own.runtime.timeout
     others: dict[int, list[int]] = {}  # the other ranks, each with the sends it has yet to mark
-    futures = []
+    futures: list[Any] = []
     aborts = itertools.count()  # `next` is atomic, so only one thread tells the others
 
     def abort(reason: str) -> None:
@@ -65,20 +68,35 @@ def _drive(
             for rank in list(others):
                 runtime.notify(rank, abort_pass, context.id, own.id, reason)
 
+    def start(rank: int, gradient: torch.Tensor | None) -> None:
+        inside = recording.context
+        call = rank, backward_pass, own.id, retain_graph, timeout, gradient, *others[rank]
+        try:
+            recording.context = context
+            if gradient is not None and len(others) == 1 and own.is_at_its_end():
+                runtime.call_service(*call)  # which is quicker than a future
+                return
+            futures.append(future := runtime.start_service(*call, copy=False))
+        finally:
+            recording.context = inside
+        # If that rank fails, stop any part that may be waiting for a gradient from it.
+        if own.has_sends or len(others) > 1:
+            on_failure(future, lambda: abort("it failed on another rank"))
+
     outer, recording.context = recording.context, context
     try:
-        _mark(runtime, own, origins, others)
-        for rank in sorted(others):
-            future = runtime.start_service(
-                rank, backward_pass, own.id, retain_graph, runtime.timeout, *others[rank]
-            )
-            # If that rank fails, stop any part that may be waiting for a gradient from it.
-            if own.has_sends or len(others) > 1:
-                on_failure(future, lambda: abort("it failed on another rank"))
-            futures.append(future)
+        asked = _mark(runtime, own, origins, others)
+        if others and context.deferred:  # or its calls would be made from inside the engine
+            context.run_deferred()
+        for rank, send_ids in sorted(others.items()):
+            if len(send_ids) == 1 and rank not in asked:
+                own.starts[rank, send_ids[0]] = start
+            else:
+                start(rank, None)
         with runtime.span(backward_pass):
-            own.run(roots, retain_graph, runtime.timeout, gradients)
-        wait_for_all(futures)
+            own.run(roots, retain_graph, timeout, gradients)
+        if futures:
+            wait_for_all(futures)
     except BaseException as error:
         abort(f"it failed on rank {runtime.rank}")
         if not isinstance(error, Exception) or came_from_handler(error):
@@ -90,17 +108,19 @@ def _drive(
         return
     finally:
         recording.context = outer
+        own.starts.clear()
     # This rank only stopped because another failed, so raise that rank's error. Raising it out here
     # keeps the Aborted error out of its chain.
     cause.wait()
 
 
-def _mark(runtime: Runtime, own: Pass, origins: list[Origin], others: dict[int, list[int]]) -> None:
-    """Mark in rounds, until no send is left to follow. This fills `others`."""
-    while origins:
-        asked = _mark_from_here(own, origins, others)
-        if not asked:
-            return
+def _mark(
+    runtime: Runtime, own: Pass, origins: list[Origin], others: dict[int, list[int]]
+) -> set[int]:
+    """Mark in rounds, until no send is left to follow. Fill `others`, and return those asked."""
+    ranks: set[int] = set()
+    while asked := _mark_from_here(own, origins, others):
+        ranks.update(asked)
         if len(asked) == 1:  # a blocking call is quicker than a future
             [(rank, send_ids)] = asked.items()
             answers = [runtime.call_service(rank, mark_graph, own.id, *send_ids)]
@@ -111,6 +131,7 @@ def _mark(runtime: Runtime, own: Pass, origins: list[Origin], others: dict[int, 
             ]
             answers = wait_for_all(futures)
         origins = [*itertools.chain(*answers)]
+    return ranks
 
 
 def _mark_from_here(
@@ -149,10 +170,20 @@ def mark_graph(pass_id: PassId, *send_ids: int) -> list[Origin]:
     return _join(pass_id).mark_sends(send_ids)
 
 
-def backward_pass(pass_id: PassId, retain_graph: bool, timeout: float, *send_ids: int) -> None:
+def backward_pass(
+    pass_id: PassId,
+    retain_graph: bool,
+    timeout: float,
+    gradient: torch.Tensor | None,
+    *send_ids: int,
+) -> None:
+    """Run this rank's part. If there is a `gradient`, it is that of the part's one send."""
     found = _join(pass_id, is_new=bool(send_ids))
-    found.mark_sends(send_ids)
-    found.run((), retain_graph, timeout, None)
+    if gradient is None:
+        found.mark_sends(send_ids)
+        found.run((), retain_graph, timeout, None)
+    else:
+        found.run([found.mark_as_root(send_ids[0])], retain_graph, timeout, [gradient])
 
 
 def abort_pass(context_id: int, pass_id: PassId, reason: str) -> None:

@@ -1,7 +1,9 @@
 """Steers the gradients of a distributed backward pass into its context, and away from `.grad`.
 
-A hook on each leaf's AccumulateGrad node takes the gradient before the node sees it. So `.grad` is
-never touched, and a local backward pass on another thread may use it meanwhile.
+Most leaves are *bare*: they have no hook of the program's, and belong to no DDP module. If all the
+leaves of a pass are bare, the engine returns their gradients, as it does for `torch.autograd.grad`.
+Otherwise a hook on each leaf's AccumulateGrad node takes the gradient before the node sees it.
+Either way `.grad` is never touched, and a local backward pass on another thread may use it.
 
 That is not enough for a leaf that is *watched*: one for which DDP or a user's hook expects to find
 the gradient in `.grad`. While any pass is using such a leaf, its own `.grad` is set aside. The
@@ -25,6 +27,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -35,6 +38,7 @@ from mpirpc.errors import MpirpcError
 from mpirpc.rpc.internal import Context, running
 
 _ONLY_OURS = frozenset([LocalPasses])  # hooks of these types do not make a leaf watched
+_BARE_TYPES = (torch.Tensor, torch.nn.Parameter)
 _borrowed: dict[int, _Leaf] = {}  # by the tensor's id, the leaves that some pass is using
 
 
@@ -58,6 +62,12 @@ class _Leaf:
         # torch cannot list a node's hooks, but the handle of a removed one still leads to them.
         self._hook = node.register_hook(self._after)
         self._hook.remove()
+
+    def has_programs_hooks(self) -> bool:
+        for hook in _torch_private.all_hooks(self.tensor, self._prehook, self._hook):
+            if type(getattr(hook, "__self__", hook)) not in (LocalPasses, _Leaf):
+                return True
+        return False
 
     def take(self, node: Any, tensor: torch.Tensor, is_ddps: bool) -> None:
         """Begin to steer this leaf's gradients, and find out whether it is watched."""
@@ -119,6 +129,10 @@ class _Leaf:
         self._node = None
 
 
+def _leaf_of(node: Any) -> _Leaf:
+    return node.metadata.get(_Leaf) or node.metadata.setdefault(_Leaf, _Leaf(node))
+
+
 def accumulate(
     leaf: torch.Tensor, held: torch.Tensor | None, gradient: torch.Tensor, is_unshared: bool
 ) -> torch.Tensor:
@@ -176,6 +190,40 @@ class Leaves:
             self.nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
             self.pinned[id(parameter)] = parameter
 
+    def take_if_bare(self) -> list[GradientEdge] | None:
+        """If the engine may return the gradients of all `nodes`, take them out as edges for it.
+
+        It returns them all at once. So if the context has gradients already, to which these must be
+        added, hooks do that one at a time, in half the memory.
+        """
+        edges = []
+        if self.nodes:
+            if self._context.gradients:
+                return None
+            with grad_lock:
+                of_ddp = _ddp_finder.parameter_ids()
+                for node in self.nodes:
+                    tensor = node.variable
+                    if type(tensor) not in _BARE_TYPES or _leaf_of(node).has_programs_hooks():
+                        return None
+                    if of_ddp and any(id(tensor) in ids for ids in of_ddp):
+                        return None
+                    edges.append(GradientEdge(node, 0))
+            self.nodes = []
+        return edges
+
+    def add(self, edges: list[GradientEdge], gradients: list[torch.Tensor | None]) -> None:
+        """Move the gradients that the engine has returned for these leaves into the context."""
+        # Ask before any is dropped: one may be a view of another, and so count as its holder.
+        are_unshared = _torch_private.held_only_by(gradients)
+        with grad_lock:
+            held = self._context.gradients
+            for at, edge in enumerate(edges):
+                gradient, gradients[at] = gradients[at], None
+                if gradient is not None:
+                    tensor = edge.node.variable  # type: ignore[attr-defined]
+                    held[tensor] = accumulate(tensor, held.get(tensor), gradient, are_unshared[at])
+
     @uninterruptible
     def __enter__(self) -> None:
         self._depth += 1
@@ -195,8 +243,7 @@ class Leaves:
                 leaf = _borrowed.get(id(tensor))
                 if leaf is None:
                     is_ddps = bool(of_ddp) and any(id(tensor) in ids for ids in of_ddp)
-                    if (leaf := node.metadata.get(_Leaf)) is None:
-                        leaf = node.metadata[_Leaf] = _Leaf(node)
+                    leaf = _leaf_of(node)
                     leaf.take(node, tensor, is_ddps)
                     _borrowed[id(tensor)] = leaf
                 leaf.passes += 1
@@ -223,7 +270,7 @@ class Leaves:
         if self.swapped is not None:  # another hook has raised between the swap in and the swap out
             self.swap_out()
         self._depth -= 1
-        if self._depth:
+        if self._depth or not self._leaves:
             return
         with grad_lock:
             for leaf in self._leaves:

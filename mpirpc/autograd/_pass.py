@@ -10,6 +10,9 @@ Send nodes get the lowest priorities, in the order sent. The engine then blocks 
 else is ready, and on the latest send first. A send's gradient can depend only on later sends, so
 the ranks cannot deadlock.
 
+A rank with just one marked send has nothing to do before that gradient comes. If the call that
+starts its part brings the gradient, the root is the edge behind the Send node, and nothing blocks.
+
 A reentrant activation checkpoint hides its graph until the pass runs its function again. The end of
 this file takes such a graph into the pass. `Pass.run_inner` does the same for any other function
 that runs a backward pass of its own.
@@ -19,6 +22,7 @@ There is no lock. One thread at a time marks or runs a part, and others only cal
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import time
@@ -38,6 +42,7 @@ from mpirpc.autograd._guard import is_guarded
 from mpirpc.autograd._leaves import Leaves
 from mpirpc.errors import DeadlineError, MpirpcError
 from mpirpc.rpc.internal import (
+    ANCHOR,
     Context,
     Delivery,
     Origin,
@@ -46,6 +51,7 @@ from mpirpc.rpc.internal import (
     edge_to_node,
     origin_of,
     recording,
+    run_engine,
     running,
     upstream_of,
 )
@@ -55,9 +61,12 @@ Gradients = Sequence[torch.Tensor] | None  # of the roots
 # `_driver._drive`, whose file imports this one. It takes a pass, the origins that the pass has
 # reached, its roots, `retain_graph` and the roots' gradients.
 Drive = Callable[["Pass", list[Origin], Sequence[torch.Tensor], bool, Gradients], None]
+# Starts a rank's part. It takes the rank, and the gradient of its one send if that is to go along.
+Start = Callable[[int, torch.Tensor | None], None]
 
 _numbers = itertools.count(1 << 32, 1 << 32)
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a Send root's gradient; it is ignored
+_NO_GPU = contextlib.nullcontext()
 
 
 class Aborted(MpirpcError):
@@ -88,10 +97,16 @@ class Pass:
         # them.
         self.origins: dict[Origin, list[Origin] | None] = {}
         self.received: dict[int, ReceivedLeaf] = {}  # the marked ones whose gradients are yet to go
+        self.starts: dict[
+            Origin, Start
+        ] = {}  # for the ranks that start when their gradient is made
+        # Nothing here needs a full backward pass, as a custom Function or a leaf's hook may.
+        self._is_bare = True
         self._is_starting = False  # the next local backward is this part's own
         self._drive = drive
         self._seen: set[Any] = set()
         self._inner: list[Any] = []  # the marked nodes, other than Sends and leaves
+        self._ends: list[torch.Tensor] = []  # these keep the graph, even if the context ends
         self._sends: dict[int, _MarkedSend] = {}
         self._aborted: str | None = None  # the reason, once it has been
         self._timeout = 0.0
@@ -104,18 +119,29 @@ class Pass:
     def mark_sends(self, send_ids: Iterable[int]) -> list[Origin]:
         """Mark these sends of this rank and all behind them. Return the origins that are
         reached."""
-        starts = []
+        nodes = []
         for send_id in send_ids:
-            end = self.runtime.contexts.sends.get(send_id)
-            if end is None:
-                raise MpirpcError(
-                    f"rank {self.runtime.rank}: the loss depends on a tensor that was sent in an "
-                    "autograd context that has ended; detach() tensors that outlive their context"
-                )
+            end = self._end_of(send_id)
             if send_id not in self._sends:
                 self._sends[send_id] = _MarkedSend(end, self.context.delivery((self.id, send_id)))
-                starts.append(end.grad_fn.next_functions[0][0])  # type: ignore[union-attr]
-        return self.mark(starts)
+                nodes.append(end.grad_fn.next_functions[0][0])
+        return self.mark(nodes)
+
+    def mark_as_root(self, send_id: int) -> GradientEdge:
+        """Mark all behind a send whose gradient is here already. Return the edge that takes it."""
+        edge = GradientEdge(*self._end_of(send_id).grad_fn.next_functions[0])
+        self.mark([edge.node])
+        return edge
+
+    def _end_of(self, send_id: int) -> Any:
+        end = self.runtime.contexts.sends.get(send_id)
+        if end is None:
+            raise MpirpcError(
+                f"rank {self.runtime.rank}: the loss depends on a tensor that was sent in an "
+                "autograd context that has ended; detach() tensors that outlive their context"
+            )
+        self._ends.append(end)
+        return end
 
     def mark(self, nodes: list[Any]) -> list[Origin]:
         """Walk the graph back from these nodes. Return the origins that it reaches."""
@@ -130,7 +156,7 @@ class Pass:
                 if received and (leaf := received.get(id(node.variable))) is not None:
                     self.received[id(leaf.tensor)] = leaf
                     origins.append(leaf.origin)
-                    self.origins[leaf.origin] = None
+                    self.origins[leaf.origin], self._is_bare = None, False
                 continue
             self._inner.append(node)
             if isinstance(node, torch.autograd.function.FunctionCtx):
@@ -138,10 +164,18 @@ class Pass:
                     origins.append(origin)
                     self.origins[origin] = upstream_of(node, self.context.id)
                     continue
+                self._is_bare = False
                 self.leaves.pin(_torch_private.ddp_parameters(node))
                 _intercept_checkpoint(node)
-            nodes += [following for following, _ in node.next_functions]
+            for following, _ in node.next_functions:
+                nodes.append(following)
         return origins
+
+    def is_at_its_end(self) -> bool:
+        """Inside this part's only Recv node: whether nothing is left to run after that node."""
+        if self._sends or not self._is_bare:
+            return False
+        return origin_of(min(self._inner, key=_torch_private.priority)) is not None
 
     def nest(
         self, roots: Sequence[torch.Tensor], inputs: Iterable[object]
@@ -189,51 +223,47 @@ class Pass:
         return run_locally()
 
     def run(
-        self,
-        roots: Sequence[torch.Tensor],
-        retain_graph: bool,
-        timeout: float,
-        gradients: Gradients,
+        self, roots: Sequence[Any], retain_graph: bool, timeout: float, gradients: Gradients
     ) -> None:
-        """Run the local backward, from the marked sends and from `roots`."""
-        self._timeout = timeout
+        """Run the local backward, from the marked sends and from `roots`, which may be edges."""
+        self._timeout, leaves = timeout, self.leaves
         self.context.has_freed_graph = not retain_graph
-        ends = [send.end for send in self._sends.values()]
-        if ends and len(ends) + len(roots) > 1:
-            self._order_nodes()
-        outer = running.backward_pass, recording.context
+        if gradients is None and not has_torch_function(roots) and all(map(_is_plain_loss, roots)):
+            gradients = [*map(torch.ones_like, roots)]
+        if self._sends:
+            if len(self._sends) + len(roots) > 1:
+                self._order_nodes()
+            gradients = None if gradients is None else [*[_ONE] * len(self._sends), *gradients]
+            roots = [*(send.end for send in self._sends.values()), *roots]
+        # torch must itself deal with a tensor subclass, or refuse a complex loss.
+        is_direct = gradients is not None and not has_torch_function(roots)
+        outer, uses_gpu = (running.backward_pass, recording.context), streams.is_started()
         running.backward_pass, recording.context = self, None
         try:
-            # Multithreading is off so that every node runs on this thread, which `running`
-            # requires.
-            gpu = torch.accelerator.device_index(self._gpu() if streams.is_started() else None)
-            with gpu, self.leaves, torch.autograd.set_multithreading_enabled(False):
-                self._run_engine(ends, roots, gradients, retain_graph)
+            may_be_bare = self._is_bare and is_direct and outer[0] is None and not uses_gpu
+            edges = leaves.take_if_bare() if may_be_bare else None
+            self._is_bare = edges is not None
+            with torch.accelerator.device_index(self._gpu()) if uses_gpu else _NO_GPU, leaves:
+                if not is_direct:
+                    self._run_through_torch(roots, gradients, retain_graph)
+                elif edges:  # asking for the anchor's gradient too runs the Recv nodes
+                    leaves.add(edges, _run_engine(roots, gradients, retain_graph, *edges, ANCHOR))
+                else:
+                    _run_engine(roots, gradients, retain_graph)
             if streams.is_started():
                 # An optimizer's step reads the gradients on the default stream.
                 streams.lead_default()
         finally:
             running.backward_pass, recording.context = outer
             self.forget()
-        if self.leaves.stand_ins and running.backward_pass is None:  # or the outer pass will
-            _stand_ins.hand_over(self.runtime, self.context, self.leaves.stand_ins)
+        if leaves.stand_ins and running.backward_pass is None:  # or the outer pass will
+            _stand_ins.hand_over(self.runtime, self.context, leaves.stand_ins)
 
     @interruptible
-    def _run_engine(
-        self,
-        ends: list[torch.Tensor],
-        roots: Sequence[torch.Tensor],
-        gradients: Gradients,
-        retain_graph: bool,
-    ) -> None:
-        tensors = (*ends, *roots)
-        if gradients or has_torch_function(tensors) or not all(map(_is_plain_loss, roots)):
-            given: Any = gradients and [*[None] * len(ends), *gradients]
-            self._is_starting = True
-            torch.autograd.backward(tensors, given, retain_graph=retain_graph)
-        else:  # skip torch's checks of its arguments, which take as long as a small graph does
-            ones = (*[_ONE] * len(ends), *map(torch.ones_like, roots))
-            _torch_private.run_engine(tensors, ones, retain_graph)
+    def _run_through_torch(self, roots: Any, gradients: Gradients, retain_graph: bool) -> None:
+        self._is_starting = True
+        with torch.autograd.set_multithreading_enabled(False):  # `running` is this thread's
+            torch.autograd.backward(roots, gradients, retain_graph=retain_graph)
 
     def _gpu(self) -> int | None:
         """Return a GPU that this pass uses, or None.
@@ -288,12 +318,18 @@ class Pass:
             if streams.is_started():
                 self._sends[send_id].fence = Fence()
             self._sends[send_id].delivery.set()
-        else:
-            # A dense gradient can be sent from where it lies, since the engine does not add in
-            # place to one that is still referred to. Other layouts are copied.
-            copy = gradient is not None and gradient.layout is not torch.strided
-            devices = {str(gradient.device): home} if home and gradient is not None else None
-            self.runtime.deliver(rank, self.context.id, (self.id, send_id), gradient, copy, devices)
+            return
+        # A dense gradient can be sent from where it lies, since the engine does not add in place to
+        # one that is still referred to. Other layouts are copied.
+        copy = gradient is not None and gradient.layout is not torch.strided
+        if (start := self.starts.pop((rank, send_id), None)) is not None:
+            # The call has no device map, so it takes only a gradient that is for the CPU.
+            if gradient is not None and not (home or copy or gradient.requires_grad):
+                start(rank, gradient)
+                return
+            start(rank, None)
+        devices = {str(gradient.device): home} if home and gradient is not None else None
+        self.runtime.deliver(rank, self.context.id, (self.id, send_id), gradient, copy, devices)
 
     def post_leaf(self, leaf: torch.Tensor, gradient: torch.Tensor | None) -> None:
         """Pass on the gradient of one of `received`.
@@ -309,6 +345,11 @@ class Pass:
         self.forget()
         for send in list(self._sends.values()):
             send.delivery.set()
+
+
+@interruptible
+def _run_engine(roots: Any, gradients: Any, retain_graph: bool, *inputs: Any) -> list[Any]:
+    return [*(run_engine((*roots,), (*gradients,), retain_graph, inputs) or ())]
 
 
 def edge_of(value: Any) -> tuple[Any, int]:

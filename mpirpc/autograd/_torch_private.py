@@ -13,13 +13,6 @@ from torch.utils.hooks import RemovableHandle
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
-def run_engine(roots: tuple[Any, ...], gradients: tuple[Any, ...], retain_graph: bool) -> None:
-    """What `torch.autograd.backward` does once it has checked its arguments."""
-    torch.autograd.graph._engine_run_backward(
-        roots, gradients, retain_graph, False, (), allow_unreachable=True, accumulate_grad=True
-    )
-
-
 class EngineCall(NamedTuple):
     """What `backward()` or `torch.autograd.grad` gives the engine."""
 
@@ -80,6 +73,26 @@ def other_hooks(leaf: torch.Tensor, removed: RemovableHandle) -> list[object]:
     had."""
     of_node = (removed.hooks_dict_ref() or {}).values()
     return [*of_node, *(leaf._post_accumulate_grad_hooks or {}).values()]
+
+
+def all_hooks(leaf: torch.Tensor, before: RemovableHandle, after: RemovableHandle) -> list[object]:
+    """Return a leaf's Python hooks, given handles of a prehook and a hook that its node has had."""
+    hooks: list[object] = []
+    of_tensor = leaf._backward_hooks, leaf._post_accumulate_grad_hooks
+    for table in (before.hooks_dict_ref(), after.hooks_dict_ref(), *of_tensor):
+        if table:
+            hooks += table.values()
+    return hooks
+
+
+def held_only_by(gradients: list[Any]) -> list[bool]:
+    """Return, for each item, whether it is a tensor to which nothing but this list refers."""
+    return [
+        gradients[at] is not None
+        and sys.getrefcount(gradients[at]) == 2
+        and gradients[at]._use_count() == 1
+        for at in range(len(gradients))
+    ]
 
 
 def holders(gradients: tuple[Any]) -> tuple[int, int] | None:

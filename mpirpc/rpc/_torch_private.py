@@ -52,6 +52,11 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., torch
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def node_type(function: type[torch.autograd.Function]) -> Any:
+    """Return the class of the nodes that a function puts in a graph."""
+    return function._backward_cls
+
+
 def fail_with(future: Any, raise_error: Callable[[Any], Any], error: object) -> None:
     """Complete a future so that each `wait` calls `raise_error(error)`, which raises afresh.
 
@@ -133,6 +138,30 @@ AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-de
 # These describe the backward pass that this thread is in.
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 is_full_pass: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # it was given no `inputs`
+
+
+_run_backward = torch.autograd.Variable._execution_engine.run_backward
+_is_multithreaded = torch._C._is_multithreading_enabled
+_set_multithreaded = torch._C._set_multithreading_enabled
+
+
+def run_engine(
+    roots: tuple[Any, ...],
+    gradients: tuple[Any, ...],
+    retain_graph: bool,
+    inputs: tuple[Any, ...] = (),
+) -> tuple[torch.Tensor | None, ...]:
+    """Run a backward pass, with every node on this thread. Roots and inputs may be edges.
+
+    With `inputs` this is `torch.autograd.grad`, and otherwise `torch.autograd.backward`. It skips
+    their checks of the arguments, which take as long as a small graph does.
+    """
+    was_multithreaded = _is_multithreaded()
+    try:
+        _set_multithreaded(False)
+        return _run_backward(roots, gradients, retain_graph, False, inputs, True, not inputs)
+    finally:
+        _set_multithreaded(was_multithreaded)
 
 
 def wants_leaf(node: Any) -> bool:

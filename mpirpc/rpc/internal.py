@@ -24,6 +24,7 @@ from mpirpc.rpc._grad.call_graphs import stand_ins
 from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Context, Delivery, recording
 from mpirpc.rpc._grad.nodes import (
+    ANCHOR,
     Origin,
     ReceivedLeaf,
     edge_to_node,
@@ -42,11 +43,18 @@ from mpirpc.rpc._serialization.packed import Packed, same_devices
 from mpirpc.rpc._serialization.returned import update_lock, updates_begun
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import current_request, local
-from mpirpc.rpc._torch_private import AnyFuture, fail_with, is_profiling, without_subclasses
+from mpirpc.rpc._torch_private import (
+    AnyFuture,
+    fail_with,
+    is_profiling,
+    run_engine,
+    without_subclasses,
+)
 from mpirpc.rpc._tracing.timeline import start as start_trace
 from mpirpc.rpc._workers import Worker
 
 __all__ = [
+    "ANCHOR",
     "UNSET",
     "AnyFuture",
     "Context",
@@ -80,6 +88,7 @@ __all__ = [
     "origin_of",
     "rank_that_raised",
     "recording",
+    "run_engine",
     "running",
     "stand_ins",
     "start_trace",
@@ -91,6 +100,8 @@ __all__ = [
     "wait_until_done",
     "without_subclasses",
 ]
+
+_NO_SPAN = contextlib.nullcontext()
 
 
 class Runtime:
@@ -141,9 +152,11 @@ class Runtime:
         free."""
         return self._agent.caller.call(to, function, args, None, UNSET, SERVICE)
 
-    def start_service(self, to: int, function: Callable[..., Any], *args: object) -> Future[Any]:
+    def start_service(
+        self, to: int, function: Callable[..., Any], *args: object, copy: bool = True
+    ) -> Future[Any]:
         """Like `call_service`, but return a future."""
-        return self._agent.caller.call_async(to, function, args, None, UNSET, kind=SERVICE)
+        return self._agent.caller.call_async(to, function, args, None, UNSET, copy, SERVICE)
 
     def notify(self, to: int, function: Callable[..., object], *args: object) -> None:
         """Like `start_service`, but with no answer."""
@@ -162,7 +175,7 @@ class Runtime:
         """Return a context manager whose block shows in traces as a handler of that function."""
         spans = self._agent.endpoint.spans
         if spans.tracer is None and not is_profiling():
-            return contextlib.nullcontext()
+            return _NO_SPAN
         return spans.handling(function, self.rank)
 
     def use_pickling(

@@ -22,14 +22,21 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc._torch_private import AccumulateGrad, direct_apply, is_full_pass, keeps_graph
+from mpirpc.rpc._torch_private import (
+    AccumulateGrad,
+    direct_apply,
+    empty_on_cpu,
+    is_full_pass,
+    keeps_graph,
+    node_type,
+)
 
 Origin = tuple[int, int]  # names a Send node: its rank, and that rank's id for the send
 Upstream = tuple[int, list[Origin]]  # a send's context, and the sends that lie directly behind it
 # Walking a larger graph at each send costs more than the round trip that it saves.
 _MOST_NODES = 100
-_CPU = torch.device("cpu")
-_ANCHOR = torch.empty(0, requires_grad=True, device="cpu")  # makes Recv's output require grad
+# An input that makes a node's outputs require grad. A pass that wants its gradient runs the node.
+ANCHOR = torch.empty(0, requires_grad=True, device="cpu")
 
 
 class ReceivedLeaf(NamedTuple):
@@ -78,7 +85,7 @@ class Send(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, send_id: int) -> torch.Tensor:
         ctx.send_id, ctx.device = send_id, tensor.device
-        return torch.empty((), dtype=torch.float32, device=_CPU)
+        return empty_on_cpu((), (), torch.float32)
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
@@ -119,11 +126,12 @@ class Recv(torch.autograd.Function):
 
 
 _send, _receive = direct_apply(Send), direct_apply(Recv)
+RecvNode = node_type(Recv)
 
 
 def origin_of(node: Any) -> Origin | None:
     """Return the send that a node's tensor came from, or None if the node is not a Recv."""
-    return getattr(node, "mpirpc_origin", None)
+    return node.mpirpc_origin if type(node) is RecvNode else None
 
 
 def upstream_of(node: Any, context_id: int) -> list[Origin] | None:
@@ -148,10 +156,11 @@ def origins_behind(end: torch.Tensor, received: Mapping[int, ReceivedLeaf]) -> l
         if type(node) is AccumulateGrad:
             if received and id(node.variable) in received:
                 origins.append(received[id(node.variable)].origin)
-        elif (origin := origin_of(node)) is None:
-            nodes += [following for following, _ in node.next_functions]
+        elif type(node) is RecvNode:
+            origins.append(node.mpirpc_origin)
         else:
-            origins.append(origin)
+            for following, _ in node.next_functions:
+                nodes.append(following)
         if len(nodes) > _MOST_NODES:
             return None
     return origins
@@ -192,4 +201,4 @@ def linked(
     if not torch.is_grad_enabled():
         with torch.enable_grad():
             return linked(tensor, rank, send_id, upstream, home)
-    return _receive(_ANCHOR, [tensor], ((rank, send_id), upstream, home))
+    return _receive(ANCHOR, [tensor], ((rank, send_id), upstream, home))

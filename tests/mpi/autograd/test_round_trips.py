@@ -58,7 +58,7 @@ def test_a_training_step_takes_three_round_trips(rpc):
         with sent() as kinds, autograd.context() as context:
             autograd.backward(context, [layer(torch.tensor([1.0, 2.0])).sum()])
             optimizer.step(context)
-        assert kinds == ["call", "service", "gradient", "call"]
+        assert kinds == ["call", "service", "call"]
         torch.testing.assert_close(layer.state_dict()["weight"], before - torch.tensor([1, 2]))
 
 
@@ -71,6 +71,88 @@ def test_a_chain_of_small_graphs_takes_one_call_to_each_rank(rpc):
     if me() == 0:
         kinds = sent_by_backward(leaf(), chain, [4096, 4096])
         assert kinds == ["service"] * (size() - 1) + ["gradient"] * 12
+
+
+def test_a_rank_with_one_send_gets_its_gradient_in_the_call_that_starts_it(rpc):
+    def chain(x):
+        for rank in range(1, size()):
+            x = 3 * rpc.rpc_sync(rank, torch.mul, (x, 2))
+        return x
+
+    def side_by_side(x):
+        return sum(rpc.rpc_sync(rank, torch.mul, (x, 2)) for rank in range(1, size()))
+
+    if me() == 0:
+        others = size() - 1
+        assert sent_by_backward(leaf(), chain, [6**others] * 2) == ["service"] * others
+        assert sent_by_backward(leaf(), side_by_side, [2 * others] * 2) == ["service"] * others
+
+
+class Blocks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, _):
+        return None
+
+
+def test_a_rank_whose_one_send_gets_no_gradient_still_answers(rpc):
+    def blocked(x):
+        return x + Blocks.apply(rpc.rpc_sync(1, torch.square, (x,)))
+
+    if me() == 0:
+        assert sent_by_backward(leaf(), blocked, [1, 1]) == ["service", "gradient"]
+
+
+def watch_weight(layer, how):
+    weight, seen = layer.local_value().weight, []
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    register, read = {
+        "tensor": (weight.register_hook, lambda gradient: gradient),
+        "before": (node.register_prehook, lambda gradients: gradients[0]),
+        "after": (node.register_hook, lambda *_: weight.grad),
+        "accumulated": (weight.register_post_accumulate_grad_hook, lambda _: weight.grad),
+    }[how]
+    register(lambda *args: seen.append(read(*args).tolist()))
+    return mpirpc.RRef(seen)
+
+
+@pytest.mark.parametrize("how", ["tensor", "before", "after", "accumulated"])
+def test_a_hook_that_is_added_between_forward_and_backward_runs(rpc, how):
+    layer = RemoteModule(f"rank:{peer()}", torch.nn.Linear, (2, 1))
+    optimizer = DistributedOptimizer(torch.optim.SGD, layer.remote_parameters(), lr=1)
+    before, x = layer.state_dict()["weight"], torch.tensor([1.0, 2.0])
+    for is_hooked in (False, True):
+        with autograd.context() as context:
+            loss = layer(x).sum()
+            if is_hooked:
+                seen = rpc.rpc_sync(peer(), watch_weight, (layer.get_module_rref(), how))
+            autograd.backward(context, [loss])
+            optimizer.step(context)
+    assert seen.to_here() == [[[1, 2]]]
+    torch.testing.assert_close(layer.state_dict()["weight"], before - 2 * x)
+
+
+def test_leaves_that_get_the_same_gradient_get_memory_of_their_own(rpc):
+    leaves = a, b, c = leaf(), leaf(), leaf()
+    with autograd.context() as context:
+        loss = rpc.rpc_sync(peer(), torch.mul, (a + b.view(2) + c, 3)).sum()
+        for total in (3, 6):
+            autograd.backward(context, [loss], retain_graph=True)
+            gradients = autograd.get_gradients(context)
+            assert [gradients[each].tolist() for each in leaves] == [[total, total]] * 3
+
+
+def test_a_backward_pass_inside_a_hook_joins_one_that_needs_no_hooks_itself(rpc):
+    weight = torch.nn.Parameter(torch.ones(2))
+    with autograd.context() as context:
+        inner, output = (5 * weight).sum(), rpc.rpc_sync(peer(), torch.mul, (1 * weight, 2))
+        output.register_hook(lambda _: inner.backward())
+        autograd.backward(context, [output.sum()])
+        assert autograd.get_gradients(context)[weight].tolist() == [7, 7]
+    assert weight.grad is None
 
 
 def add_up(x, times):
@@ -116,10 +198,13 @@ def starting_late(monkeypatch, what):
 
 @pytest.mark.parametrize("length", [2, 100_000])
 def test_a_gradient_that_comes_before_its_pass_is_kept_for_it(rpc, monkeypatch, length):
+    def twice(x):
+        return sum(rpc.rpc_sync(1, torch.square, (x,)) for _ in range(2))
+
     with starting_late(monkeypatch, "deliveries"):
         if me() == 0:
             x = torch.arange(float(length), requires_grad=True)
-            sent_by_backward(x, lambda x: rpc.rpc_sync(1, torch.square, (x,)), (2 * x).tolist())
+            sent_by_backward(x, twice, (4 * x).tolist())
 
 
 def left_over(context):

@@ -110,7 +110,7 @@ def cost_of(operation):
         (empty_call, 28, 2),
         (actors_call, 37, 2),
         (small_tensor, 36, 2),
-        (step_in_a_context, 315, 7),
+        (step_in_a_context, 315, 6),
         (ordinary_step, 710, 10),
     ],
 )

@@ -10,6 +10,7 @@ from torch.nn.parallel.distributed import _DDPSink
 from torch.utils.checkpoint import checkpoint
 
 from mpirpc.autograd import _torch_private
+from mpirpc.rpc.internal import run_engine
 
 
 def test_a_leafs_node_is_known_by_its_type_and_names_the_leaf():
@@ -85,14 +86,44 @@ def test_the_hook_that_runs_last_is_known():
     assert _torch_private.runs_last(handles[0])
 
 
+def test_every_kind_of_hook_on_a_leaf_is_seen():
+    leaf = torch.ones(1, requires_grad=True)
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    with node.register_prehook(print) as before, node.register_hook(print) as after:
+        pass
+    of_tensor = leaf.register_hook, leaf.register_post_accumulate_grad_hook
+    for register in (*of_tensor, node.register_prehook, node.register_hook):
+        with register(print):
+            assert _torch_private.all_hooks(leaf, before, after) == [print]
+        assert _torch_private.all_hooks(leaf, before, after) == []
+
+
 def test_the_engine_runs_without_the_checks_and_frees_the_graph_unless_told():
     x = torch.tensor(3.0, requires_grad=True)
-    arguments = ((x * x,), (torch.tensor(2.0),))
+    square, edge = x * x, torch.autograd.graph.get_gradient_edge
+    arguments = ((edge(square),), (torch.tensor(2.0),))
+    assert run_engine(*arguments, True, (edge(x),)) == (12,) and x.grad is None
     for retain_graph in (True, False):
-        _torch_private.run_engine(*arguments, retain_graph)
+        run_engine(*arguments, retain_graph)
     assert x.grad == 24
     with pytest.raises(RuntimeError, match="a second time"):
-        _torch_private.run_engine(*arguments, False)
+        run_engine(*arguments, False)
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_a_returned_gradient_that_something_else_holds_is_told_from_one_that_is_free():
+    a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
+
+    def are_free(output):
+        gradients = [*run_engine((output.square().sum(),), (torch.ones(()),), False, (a, b))]
+        return _torch_private.held_only_by(gradients)
+
+    assert are_free(a * b) == [True, True]
+    assert are_free(2 * a) == [True, False]  # there is none for b
+    assert are_free(a + b) == [False, False]  # both get one tensor
+    assert are_free(a + b.view(2)) == [False, True]
+    (hooked := a + 2 * b).register_hook([].append)
+    assert are_free(hooked) == [False, True]
 
 
 def test_a_gradient_that_something_else_holds_is_told_from_one_that_is_free():
