@@ -54,8 +54,19 @@ class _Queue:
         self.scope = scope
         self.operations: list[Operation] = []
         self.inputs: dict[int, RRef[Any]] = {}
-        self.results: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+        self.results: list[weakref.ref[Handle]] = []
         self.written: dict[int, RRef[Any]] = {}  # by the RRef's `id`
+
+    def arguments(self, survivors: list[Handle], question: Question | None, has_turn: bool) -> Any:
+        """Return the arguments for `owner.run`. A written RRef that is also an input goes once."""
+        rrefs = [*self.inputs.values()]
+        places, written = dict(zip(map(id, rrefs), itertools.count())), []
+        for identity, rref in self.written.items():
+            written.append(places.get(identity, len(rrefs)))
+            if identity not in places:
+                rrefs.append(rref)
+        keys, operations = [each.key for each in survivors], owner.packed(self.operations)
+        return operations, [*self.inputs], written, keys, question, has_turn, *rrefs
 
 
 class _Scope:
@@ -72,31 +83,35 @@ class _Scope:
     def send(self, owners: Iterable[int], question: Question | None = None) -> Any:
         """Send these owners' queues, and wait. Return the first one's answer to the question."""
         with self.lock:
-            queues = {rank: self.queues.pop(rank) for rank in owners if rank in self.queues}
-            survivors = {rank: [*queue.results.values()] for rank, queue in queues.items()}
+            sent: list[tuple[int, _Queue, list[Handle]]] = []  # each with its survivors
+            for rank in owners:
+                if (queue := self.queues.pop(rank, None)) is not None:
+                    alive = filter(None, map(weakref.ref.__call__, queue.results))
+                    sent.append((rank, queue, [*alive]))
+            if not sent:
+                return None
             try:
-                self._begin_turns([rank for rank, queue in queues.items() if queue.written])
-                calls = []
-                for rank, queue in queues.items():
-                    keys, written = [it.key for it in survivors[rank]], [*queue.written.values()]
-                    batch = owner.Batch(queue.operations, queue.inputs, keys, written, question)
-                    calls.append((rank, (batch, rank in self.turns)))
+                if not self.is_ending:
+                    self._begin_turns([rank for rank, queue, _ in sent if queue.written])
+                calls = [
+                    (rank, queue.arguments(survivors, question, rank in self.turns))
+                    for rank, queue, survivors in sent
+                ]
                 replies = own_calls(owner.run, calls)
-                for handles, (rrefs, _) in zip(survivors.values(), replies, strict=True):
-                    for handle, rref in zip(handles, rrefs, strict=True):
+                for (_, _, survivors), reply in zip(sent, replies, strict=True):
+                    for handle, rref in zip(survivors, reply[0] if reply else (), strict=True):
                         handle.rref = rref
             finally:
-                for handle in itertools.chain(*survivors.values()):
-                    handle.queue = None
-            return replies[0][1] if replies else None
+                for _, _, survivors in sent:
+                    for handle in survivors:
+                        handle.queue = None
+            return replies[0] and replies[0][1]
 
     def _begin_turns(self, owners: list[int]) -> None:
         """A step that writes before its end keeps forward passes out until then."""
-        if not self.is_ending:
-            new = [rank for rank in owners if rank in self.parameters and rank not in self.turns]
-            if new:
-                with _own_calls():
-                    self.before_turns()
+        new = [rank for rank in owners if rank in self.parameters and rank not in self.turns]
+        if new:
+            _as_own(self.before_turns)
             calls = [(rank, (self.parameters[rank],)) for rank in new]
             self.turns.update(zip(new, own_calls(owner.begin_turn, calls), strict=True))
 
@@ -108,7 +123,8 @@ class _Scope:
             self.send(list(self.queues))
         finally:
             self.is_ending, turns, self.turns = False, self.turns, {}
-            own_calls(owner.end_turn, [(rank, (turn,)) for rank, turn in turns.items()])
+            if turns:
+                own_calls(owner.end_turn, [(rank, (turn,)) for rank, turn in turns.items()])
 
 
 class _ThreadState(threading.local):
@@ -123,22 +139,19 @@ epoch = 0  # rises whenever something that this package did not see may have cha
 before_other_calls: list[Callable[[], object]] = []
 
 
-@contextlib.contextmanager
-def _own_calls() -> Iterator[None]:
-    """Calls in the block send no queue first, and leave `epoch` as it is."""
-    outer, _thread.is_own_call = _thread.is_own_call, True
+def _as_own(function: Callable[..., Any], *args: Any) -> Any:
+    """Run a function whose calls send no queue first, and leave `epoch` as it is."""
+    outer = _thread.is_own_call
     try:
-        with torch.no_grad():
-            yield
+        _thread.is_own_call = True
+        with torch.set_grad_enabled(False):
+            return function(*args)
     finally:
         _thread.is_own_call = outer
 
 
 def own_calls(function: Callable[..., Any], calls: Sequence[tuple[int, Any]]) -> list[Any]:
-    if not calls:
-        return []
-    with _own_calls():
-        return call_each(function, calls)
+    return _as_own(call_each, function, calls) if calls else []
 
 
 def _before_call() -> None:
@@ -213,7 +226,8 @@ def submit(
             if handle.root is not None:
                 queue.written[id(handle.root)] = handle.root
         for handle in made:
-            handle.queue, queue.results[handle.key] = queue, handle
+            handle.queue = queue
+            queue.results.append(weakref.ref(handle))
         queue.operations.append(operation)
         if question is not None or scope is not _thread.scope:
             return scope.send([rank], question)

@@ -13,6 +13,7 @@ subclass can follow, so that comes by value, and goes back if it is changed in p
 
 from __future__ import annotations
 
+import marshal
 import threading
 import time
 import weakref
@@ -22,6 +23,7 @@ from typing import Any
 
 import torch
 
+from mpirpc._memory.views import DTYPES
 from mpirpc._stand_ins import batches, operations, owner
 from mpirpc._stand_ins.batches import Handle
 from mpirpc._stand_ins.operations import StandIn
@@ -95,8 +97,8 @@ def forget(rank: int | None = None) -> None:
 
 def prolong() -> None:
     """An operation has just run. The time that it took is no gap between two reads."""
-    now = time.monotonic()
-    _heard.update({rank: (epoch, now) for rank, (epoch, _) in list(_heard.items())})
+    for rank, (epoch, _) in list(_heard.items()):
+        _heard[rank] = epoch, time.monotonic()
 
 
 def end_idle_loops() -> None:
@@ -123,23 +125,31 @@ def get(parameter: Any) -> torch.Tensor | None:
     return parameter._gradient.value
 
 
-@torch.inference_mode(False)  # the stand-ins are kept, and may be written later
 def _ask(rank: int, among: Mapping[int, Any]) -> None:
+    if torch.is_inference_mode_enabled():  # the stand-ins are kept, and may be written later
+        with torch.inference_mode(False):
+            return _ask(rank, among)
     _send_changed_sparse()
     batches.send_waiting(rank)
     with _lock:
         parameters = [it for it in among.values() if is_alive(it.handle.rref)]
-    arguments = [it.handle.rref for it in parameters], [it._gradient.stamp for it in parameters]
-    [changes] = batches.own_calls(owner.gradients, [(rank, arguments)])
-    for at, change in changes.items():
+    known = marshal.dumps([it._gradient.stamp for it in parameters])
+    rrefs = [it.handle.rref for it in parameters]
+    [(changes, *rest)] = batches.own_calls(owner.gradients, [(rank, (known, *rrefs))])
+    handles = iter(rest)
+    for at, stamp, form in marshal.loads(changes):
         parameter = parameters[at]
         parameter._gradient = gradient = Gradient()
-        if change is not None:
-            gradient.stamp, gradient.kept, gradient.value = _, kept, sparse = change
-            if sparse is None:
-                gradient.value = type(parameter)._of(Handle(rank, kept.rref), kept.form)
+        if stamp is not None:
+            shape, strides, offset, dtype, is_dense = form
+            gradient.stamp, gradient.kept = stamp, (rref := next(handles))
+            if is_dense:
+                form = owner.Form(shape, strides, offset, DTYPES[dtype])
+                gradient.value = type(parameter)._of(Handle(rank, rref), form)
             else:
+                gradient.value = sparse = next(handles)
                 gradient.writes, _sparse[parameter.handle.key] = count_of_writes(sparse), parameter
+    return None
 
 
 def put(parameter: Any, value: torch.Tensor | None) -> None:

@@ -20,7 +20,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -73,12 +73,14 @@ def _operator(op: Any) -> _Operator:
     return _Operator(str(op), signature, is_on_lists, is_random, is_fixed)
 
 
-def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
+def _tensors_in(values: Any) -> list[torch.Tensor]:
+    found = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            yield value
+            found.append(value)
         elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
+            found += _tensors_in(value)
+    return found
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -102,23 +104,25 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return type(args[0])._of(args[0].handle, args[0].form)
     if operator.is_on_lists and len(groups := _groups_in(args[0])) > 1:
         return _run_by_group(op, args, kwargs, groups)
-    tensors = [*_tensors_in(args), *_tensors_in(kwargs.values())]
+    tensors = _tensors_in((*args, *kwargs.values()))
     remote = [each for each in tensors if isinstance(each, StandIn)]
-    written = [*_tensors_in(operator.signature.written(args, kwargs))]
+    written = _tensors_in(operator.signature.written(args, kwargs))
     targets = [each for each in written if isinstance(each, StandIn)]
     device = kwargs.get("device")
     leaves_cpu = device is not None and torch.device(device).type != "cpu"
-    is_spread = len({each.handle.owner for each in targets}) > 1
+    is_spread = len(targets) > 1 and len({each.handle.owner for each in targets}) > 1
     if operator.is_random or leaves_cpu or is_spread or (written and not targets):
         return _run_here(op, args, kwargs, remote, targets)
-    if kwargs and any(not each.numel() for each in targets) and any(map(torch.numel, tensors)):
+    if kwargs and not all(map(torch.numel, targets)) and any(map(torch.numel, tensors)):
         raise MpirpcError(f"{op} cannot resize a RemoteTensor that is given as `out`")
     home = (targets[0] if targets else max(remote, key=torch.numel)).handle.owner
     others = [each for each in remote if each.handle.owner != home]
     values = dict(zip(map(id, others), fetch(others), strict=True)) if others else {}
+    if targets:
+        return _run_on_owner(operator, args, kwargs, values, written, by_value=False)
     is_mixed = bool(others) or any(it.dim() for it in tensors if not isinstance(it, StandIn))
     is_mixed &= not (op in _SELECTIONS and tensors[0] is remote[0])
-    return _run_on_owner(operator, args, kwargs, values, written, is_mixed and not targets)
+    return _run_on_owner(operator, args, kwargs, values, written, by_value=is_mixed)
 
 
 def _is_member(handle: Handle) -> bool:
@@ -193,7 +197,7 @@ def _run_on_owner(
     listed = _mapped(encoded, args)
     sent += sent_by_name
     handles = [each.handle for each in used]
-    operation = Operation(operator.name, listed, named, [each.key for each in handles])
+    operation: Operation = operator.name, listed, named, [each.key for each in handles], ()
     targets = [each.handle for each in written if isinstance(each, StandIn)]
     signature, kind = operator.signature, type(used[0])
     if len(targets) == len(written) > 0 and signature.returns_only_written:
@@ -206,7 +210,7 @@ def _run_on_owner(
         if batches.is_batched() and (forms := _forms.get(key)) is not None:
             every = forms if type(forms) is list else [forms]
             made = [Handle(handles[0].owner, None, root) for _ in every]
-            operation = operation._replace(made=[each.key for each in made])
+            operation = *operation[:4], [each.key for each in made]
             batches.submit(operation, handles, made=made)
             results = [*map(kind._of, made, every)]
             return results if type(forms) is list else results[0]
@@ -261,5 +265,5 @@ def assign(name: str, target: StandIn, value: Any, writes: bool = False) -> None
         [value] = fetch([value])
     elif isinstance(value, torch.Tensor):
         value = value.detach().clone() if batches.is_batched() else value.detach()
-    operation = Operation(name, [(handles[0].key,), value], {}, [each.key for each in handles])
+    operation: Operation = name, [(handles[0].key,), value], {}, [it.key for it in handles], ()
     batches.submit(operation, handles, handles[:writes])

@@ -150,29 +150,33 @@ def _as_one_turn(step: Callable[..., Any]) -> Any:
 
     @indivisible
     def whole_step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        local, remote = [], defaultdict(list)
+        local, shown, remote = [], [], defaultdict(list)
         for each in parameters_of(self):
             if isinstance(each, StandIn):
+                shown.append(each)
                 remote[each.handle.owner].append(each.handle.made())
             else:
                 local.append(each)
-        gradients.forget()
-        with contextlib.ExitStack() as stack:
-            stack.callback(gradients.forget)
-            stack.callback(gradients.ask_only_of, ())
-            gradients.ask_only_of(it for it in parameters_of(self) if isinstance(it, StandIn))
-            rrefs = [rref for own in remote.values() for rref in own]
+        pause: list[pauses.StepPause] = []  # at most one
 
-            @functools.cache
-            def keep_readers_out() -> None:
-                stack.enter_context(pauses.at_one_step(local, rrefs, is_load=True))
+        def keep_readers_out() -> None:
+            if not pause:
+                rrefs = [rref for own in remote.values() for rref in own]
+                pause.append(stack.enter_context(pauses.at_one_step(local, rrefs, is_load=True)))
 
-            # One message to one owner is a whole step by itself, and needs no pause.
-            if len(remote) + bool(local) > 1:
-                keep_readers_out()
-            with batches.batched(remote) as scope:
-                scope.before_turns = keep_readers_out
-                return step(self, *args, **kwargs)
+        try:
+            gradients.forget()
+            gradients.ask_only_of(shown)
+            with contextlib.ExitStack() as stack:
+                # One message to one owner is a whole step by itself, and needs no pause.
+                if len(remote) + bool(local) > 1:
+                    keep_readers_out()
+                with batches.batched(remote) as scope:
+                    scope.before_turns = keep_readers_out
+                    return step(self, *args, **kwargs)
+        finally:
+            gradients.ask_only_of(())
+            gradients.forget()
 
     batched.is_batched = True  # type: ignore[attr-defined]
     return batched

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import marshal
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from mpirpc import RRef
+from mpirpc._memory.views import dtype_name
 from mpirpc._parameters.updates import ModuleLock, stepping, updating
 from mpirpc._state.in_use import count_of_writes
 from mpirpc.autograd.internal import grad_lock
@@ -45,14 +47,12 @@ def keep(tensor: torch.Tensor) -> Kept:
     return Kept(RRef(tensor), form_of(tensor))
 
 
-class Operation(NamedTuple):
-    """An operator's arguments never hold a tuple. So `(key,)` stands for the tensor of that key."""
-
-    name: str  # such as "aten.add_.Tensor", or a key of `_ASSIGNMENTS`
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    used: Sequence[int]  # the keys in those
-    made: Sequence[int] = ()  # the keys for its results, if the caller knew their forms
+# A plain tuple, since `marshal` writes no other. Its items are:
+# - the operator's name, such as "aten.add_.Tensor", or a key of `_ASSIGNMENTS`;
+# - its args and its kwargs, which never hold a tuple, so `(key,)` stands for that key's tensor;
+# - the keys in those;
+# - the keys for its results, if the caller knew their forms.
+Operation = tuple[str, Sequence[Any], dict[str, Any], Sequence[int], Sequence[int]]
 
 
 class Question(NamedTuple):
@@ -63,12 +63,12 @@ class Question(NamedTuple):
     written: Sequence[int]  # the positions, among the local tensors, of those to send back
 
 
-class Batch(NamedTuple):
-    operations: list[Operation]
-    inputs: dict[int, RRef[torch.Tensor]]  # by key
-    survivors: list[int]  # the keys of the results that the caller still has stand-ins for
-    written: list[RRef[torch.Tensor]]  # the parameters and buffers whose memory it changes
-    question: Question | None
+def packed(operations: list[Operation]) -> bytes | list[Operation]:
+    """Return the operations as bytes if they are only numbers and strings, to spare the pickler."""
+    try:
+        return marshal.dumps(operations)
+    except ValueError:
+        return operations
 
 
 class Turn:
@@ -120,55 +120,83 @@ def _function_named(name: str) -> Any:
     return _ASSIGNMENTS.get(name) or functools.reduce(getattr, name.split("."), torch.ops)
 
 
-def run(batch: Batch, has_turn: bool) -> tuple[list[RRef[torch.Tensor]], Any]:
-    """Run a batch. Return an RRef to each survivor, and the answer to its question."""
-    tensors = {key: rref.local_value() for key, rref in batch.inputs.items()}
-    written = [rref.local_value() for rref in batch.written]
-    lock: Any = (updating if has_turn else stepping)(written) if written else grad_lock
+def run(
+    operations: bytes | list[Operation],
+    keys: list[int],
+    written: list[int],
+    survivors: list[int],
+    question: Question | None,
+    has_turn: bool,
+    *rrefs: RRef[torch.Tensor],
+) -> tuple[list[RRef[torch.Tensor]], Any] | None:
+    """Run a batch. Return an RRef to each survivor and the answer to the question, if there is any.
+
+    `keys` are those of the first RRefs. `written` has the positions, among the RRefs, of the
+    parameters and buffers whose memory the batch changes. `survivors` are the keys of the results
+    that the caller still has stand-ins for.
+    """
+    values = [*map(RRef.local_value, rrefs)]
+    tensors, targets = dict(zip(keys, values, strict=False)), [*map(values.__getitem__, written)]
+    listed = marshal.loads(operations) if isinstance(operations, bytes) else operations
+    lock: Any = (updating if has_turn else stepping)(targets) if targets else grad_lock
     with lock, torch.no_grad():
-        answer = _run_all(batch, tensors)
-    return [RRef(tensors[key]) for key in batch.survivors], answer
+        answer = _run_all(listed, tensors, survivors, question)
+    return ([RRef(tensors[key]) for key in survivors], answer) if survivors or question else None
 
 
-def _run_all(batch: Batch, tensors: dict[int, torch.Tensor]) -> Any:
+def _run_all(
+    operations: list[Operation],
+    tensors: dict[int, torch.Tensor],
+    survivors: list[int],
+    question: Question | None,
+) -> Any:
     # A step's temporaries can be several times the model, so each is freed after its last use.
-    last_uses = {key: at for at, each in enumerate(batch.operations) for key in each.used}
-    last_uses.update(dict.fromkeys(batch.survivors, -1))
-    for at, operation in enumerate(batch.operations):
+    last_uses = {key: at for at, (_, _, _, used, _) in enumerate(operations) for key in used}
+    last_uses.update(dict.fromkeys(survivors, -1))
+    for at, (name, args, kwargs, used, made) in enumerate(operations):
         sent: list[torch.Tensor] = []
-        device = tensors[operation.used[0]].device
-        args = [_resolved(each, tensors, device, sent) for each in operation.args]
-        kwargs = {k: _resolved(each, tensors, device, sent) for k, each in operation.kwargs.items()}
+        device = tensors[used[0]].device
+        args = _resolved(args, tensors, device, sent)
+        if kwargs:
+            kwargs = dict(
+                zip(kwargs, _resolved(kwargs.values(), tensors, device, sent), strict=True)
+            )
         try:
-            result = _function_named(operation.name)(*args, **kwargs)
+            result = _function_named(name)(*args, **kwargs)
         except Exception as error:
-            raise _named(error, operation.name) from error
-        if operation.made:
+            raise _named(error, name) from error
+        if made:
             results = result if isinstance(result, list | tuple) else [result]
-            tensors.update(zip(operation.made, results, strict=True))
-        if batch.question is not None and at == len(batch.operations) - 1:
-            inputs = {id(tensors[key]): key for key in operation.used}
-            changed = [sent[position] for position in batch.question.written]
-            return _described(result, batch.question, inputs), changed
-        for key in (*operation.used, *operation.made):
+            tensors.update(zip(made, results, strict=True))
+        if question is not None and at == len(operations) - 1:
+            inputs = {id(tensors[key]): key for key in used}
+            changed = [sent[position] for position in question.written]
+            return _described(result, question, inputs), changed
+        for key in (*used, *made):
             if last_uses.get(key, at) == at:
                 tensors.pop(key, None)
     return None
 
 
 def _resolved(
-    value: Any, tensors: dict[int, torch.Tensor], device: torch.device, sent: list[torch.Tensor]
-) -> Any:
+    values: Iterable[Any],
+    tensors: dict[int, torch.Tensor],
+    device: torch.device,
+    sent: list[torch.Tensor],
+) -> list[Any]:
     """The tensors that came by value are moved to the device, and added to `sent`."""
-    if (kind := type(value)) is tuple:
-        return tensors[value[0]]
-    if kind is list:
-        return [_resolved(each, tensors, device, sent) for each in value]
-    if kind is torch.device and value.type == "cpu":  # which is what every stand-in claims
-        return device
-    if isinstance(value, torch.Tensor):
-        sent.append(value := value.to(device))
-    return value
+    found = []
+    for value in values:
+        if (kind := type(value)) is tuple:
+            value = tensors[value[0]]
+        elif kind is list:
+            value = _resolved(value, tensors, device, sent)
+        elif kind is torch.device and value.type == "cpu":  # which is what every stand-in claims
+            value = device
+        elif isinstance(value, torch.Tensor):
+            sent.append(value := value.to(device))
+        found.append(value)
+    return found
 
 
 def _described(result: Any, question: Question, inputs: dict[int, int]) -> Any:
@@ -199,19 +227,26 @@ def value_of(rref: RRef[torch.Tensor]) -> torch.Tensor:
 Stamp = tuple[int, int]  # a gradient's `id`, and if it is sparse its count of writes
 
 
-def gradients(
-    parameters: Sequence[RRef[torch.Tensor]], known: Sequence[Stamp | None]
-) -> dict[int, tuple[Stamp, Kept, torch.Tensor | None] | None]:
-    """Return, by position, each `.grad` that has changed. A sparse one comes by value too."""
-    changes: dict[int, Any] = {}
+def gradients(known: bytes, *parameters: RRef[torch.Tensor]) -> list[Any]:
+    """Report each `.grad` that has changed. `known` is a list of stamps or Nones, by `marshal`.
+
+    The answer begins with a list, also by `marshal`, that has each such position and its new stamp
+    and form, or two Nones. Then follow, for each that is not None, an RRef to it and, if it is
+    sparse, its value. In this shape a dense one needs no pickler.
+    """
+    stamps = marshal.loads(known)
+    changes: list[Any] = []
+    handles: list[object] = []
     with grad_lock:
         for at, rref in enumerate(parameters):
             if (gradient := rref.local_value().grad) is None:
-                if known[at] is not None:
-                    changes[at] = None
+                if stamps[at] is not None:
+                    changes.append((at, None, None))
                 continue
             is_dense = gradient.layout is torch.strided
             stamp = id(gradient), 0 if is_dense else count_of_writes(gradient)
-            if stamp != known[at]:
-                changes[at] = stamp, keep(gradient), None if is_dense else gradient.detach()
-    return changes
+            if stamp != stamps[at]:
+                *layout, dtype = form_of(gradient)
+                changes.append((at, stamp, (*layout, dtype_name(dtype), is_dense)))
+                handles += [RRef(gradient)] if is_dense else [RRef(gradient), gradient.detach()]
+    return [marshal.dumps(changes), *handles]

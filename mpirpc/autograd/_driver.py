@@ -70,13 +70,13 @@ def _drive(
 
     def start(rank: int, gradient: torch.Tensor | None) -> None:
         inside = recording.context
-        call = rank, backward_pass, own.id, retain_graph, timeout, gradient, *others[rank]
+        terms = own.id, retain_graph, timeout, gradient, *others[rank]
         try:
             recording.context = context
             if gradient is not None and len(others) == 1 and own.is_at_its_end():
-                runtime.call_service(*call)  # which is quicker than a future
+                runtime.call_service(rank, backward_pass, *terms)  # which is quicker than a future
                 return
-            futures.append(future := runtime.start_service(*call, copy=False))
+            futures.append(future := runtime.start_service(rank, backward_pass, *terms, copy=False))
         finally:
             recording.context = inside
         # If that rank fails, stop any part that may be waiting for a gradient from it.

@@ -102,7 +102,7 @@ def _check_optimizer(optimizer: Optimizer) -> None:
         _check(f"{type(optimizer).__name__}.step", User.OPTIMIZER, parameters, asks_owners)
 
 
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """torch's hook. `args` begins with the optimizer."""
     if hasattr(optimizer, "_mpirpc_is_part") or torch.compiler.is_compiling() or not is_running():
         return None
@@ -134,5 +134,5 @@ def _checking(clip: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_pre_hook(before_step)
     _torch_private.wrap_clipping(_checking)

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from mpirpc.autograd._guard import Guard, grad_lock
 from mpirpc.autograd._stand_ins import remote_parameter_of
-from mpirpc.autograd._unstepped import User, owners_may_have_unstepped, would_miss
+from mpirpc.autograd._unstepped import User, before_step, owners_may_have_unstepped, would_miss
 from mpirpc.rpc.internal import Context, recording, running
 
 __all__ = [
     "Context",
     "Guard",
     "User",
+    "before_step",
     "current_context",
     "grad_lock",
     "owners_may_have_unstepped",

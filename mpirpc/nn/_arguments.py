@@ -145,8 +145,10 @@ class Watch:
 
     def reply(self, result: Any, layer: str, can_send_back: bool) -> Any:
         """Return the result, or a `Changed` if the forward has changed an argument."""
-        pairs = enumerate(zip(self._parts, self._before, strict=True))
-        changed = {at: part for at, (part, old) in pairs if not _is_same(old, _state_of(part))}
+        changed = {}
+        for at, part in enumerate(self._parts):
+            if not _is_same(self._before[at], _state_of(part)):
+                changed[at] = part
         if not changed:
             return result
         for part in changed.values():

@@ -42,8 +42,9 @@ class Route:
         around: Any = None,
     ) -> Any:
         """Run `_served.forward` on the owner, and make its changes to the arguments here."""
-        call: Any = rref, self.device, _served.current_modes(self.device), args, kwargs, True
-        result = mpirpc.rpc_sync(self.on, _served.forward, (*call, mirror.is_shown, hooked, around))
+        modes = _served.current_modes(self.device)
+        call = rref, self.device, modes, True, mirror.is_shown, hooked or None, around
+        result = mpirpc.rpc_sync(self.on, _served.forward, (*call, kwargs or None, *args))
         if type(result) is _served.WithNewAttributes:
             mirror.current()
             result = result.reply

@@ -162,8 +162,7 @@ class RemoteModule(RemoteChild):
             Exception: What the module raised, or any error of `rpc_sync`.
         """
         if not self._has_stand_ins:
-            call = self.module_rref, self.device, None, args, kwargs, None
-            return mpirpc.rpc_sync(self.on, _served.forward, call)
+            return mpirpc.rpc_sync(self.on, _served.forward, self._bare_call(args, kwargs))
         if torch.compiler.is_compiling():  # the compiler must not trace the making of a call
             return torch.compiler.disable(self.forward)(*args, **kwargs)
         if self._mirror.root is None and torch.is_grad_enabled() and current_context() is None:
@@ -184,15 +183,21 @@ class RemoteModule(RemoteChild):
             SerializationError: An argument cannot be sent.
             ValueError: A layer inside the module has been given a hook here.
         """
-        call: Any = self.module_rref, self.device, None, args, kwargs, None
         if self._has_stand_ins:
             if self._mirror.root is None and torch.is_grad_enabled() and current_context() is None:
                 self._make_stand_ins()
             self._mirror.send_changes()
             if self._mirror.hooked:
                 raise ValueError("forward_async cannot run the hooks of layers inside the module")
-            call = *call[:2], _served.current_modes(self.device), args, kwargs, False
-        return mpirpc.rpc_async(self.on, _served.forward, call)
+        return mpirpc.rpc_async(self.on, _served.forward, self._bare_call(args, kwargs))
+
+    def _bare_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Return the arguments for a `_served.forward` that answers with just the result."""
+        modes = can_send_back = None  # without stand-ins it is as in torch, which ignores both
+        if self._has_stand_ins:
+            modes, can_send_back = _served.current_modes(self.device), False
+        call = self.module_rref, self.device, modes, can_send_back
+        return *call, False, None, None, kwargs or None, *args
 
     def _make_stand_ins(self) -> None:
         """A call's node needs edges to these, even if the program lists them only later."""

@@ -36,11 +36,12 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")  # a module on one may hold RemoteMod
 
 def current_modes(device: str) -> Modes | None:
     """Return this thread's modes, or None if they are those that a handler starts with."""
+    grad, inference, casts = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), []
     kinds: Sequence[str] = _AUTOCAST_DEVICES
     if (own := device.partition(":")[0]) not in kinds and torch.amp.is_autocast_available(own):
         kinds = (*kinds, own)
-    casts = [(k, torch.get_autocast_dtype(k)) for k in kinds if torch.is_autocast_enabled(k)]
-    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    for kind in filter(torch.is_autocast_enabled, kinds):
+        casts.append((kind, torch.get_autocast_dtype(kind)))
     if grad and not (inference or casts):
         return None
     return grad, inference, casts
@@ -95,20 +96,20 @@ def forward(
     rref: RRef[torch.nn.Module],
     device: str,
     modes: Modes | None,
-    args: tuple[object, ...],
-    kwargs: dict[str, object],
     can_send_back: bool | None,
-    is_shown: bool = False,
-    hooked: Hooked = (),
-    around: Callable[..., object] | None = None,
+    is_shown: bool,
+    hooked: Hooked | None,
+    around: Callable[..., object] | None,
+    kwargs: dict[str, object] | None,
+    *args: object,
 ) -> object:
-    """Call a module.
+    """Call a module. What a call does not use is None, so that most calls need no pickler.
 
     `can_send_back` says whether changes to the arguments can reach the caller. With None they are
     not looked for. If the caller `is_shown` the layers, it is told of changes to their attributes.
     If `around` is given, it is called with the module and the arguments instead.
     """
-    module = rref.local_value()
+    module, kwargs = rref.local_value(), kwargs or {}
     run: Any = functools.partial(observe, hooked, module) if hooked else module
     if around is not None:
         run = functools.partial(around, run)
@@ -180,6 +181,8 @@ def _moved(value: Any, device: str) -> Any:
 
 def _apart_from(module: torch.nn.Module, value: Any) -> Any:
     """Return the value, with a copy of each tensor that shares the module's own memory."""
+    if type(value) is torch.Tensor and base_of(value).grad_fn is not None:
+        return value  # as in training
     own: set[int] | None = None
     copies: dict[Hashable, torch.Tensor] = {}  # so that tied weights stay tied
 
@@ -190,7 +193,7 @@ def _apart_from(module: torch.nn.Module, value: Any) -> Any:
             or is_stand_in(tensor)
             or not (memory := _memory_of(tensor))
         ):
-            return tensor  # as in training, where this saves a walk over the module
+            return tensor  # which saves a walk over the module
         if own is None:
             own = set(map(_memory_of, tensors_in(module)))
         if memory not in own:

@@ -25,8 +25,9 @@ from mpirpc._parameters import pauses, versions
 from mpirpc._parameters.updates import outside_pauses, stepping
 from mpirpc._protocol.step_log import Step, Trainer
 from mpirpc._state.remote import chunk_of
-from mpirpc.autograd.internal import Guard, User, grad_lock, would_miss
+from mpirpc.autograd.internal import Guard, User, before_step, grad_lock, would_miss
 from mpirpc.errors import MpirpcError
+from mpirpc.optim import _torch_private
 from mpirpc.optim._settings import OwnersSettings, ParamGroup, Values, Writes, stamped
 from mpirpc.rpc.internal import recording
 
@@ -260,7 +261,7 @@ def step(
                 with streams.device_of(every):
                     optimizer.step()
             else:
-                optimizer.step()
+                _torch_private.step(optimizer, before_step)
         finally:
             for parameter, grad in zip(every, own, strict=True):
                 if has_context or given.get(id(parameter)) is not grad:

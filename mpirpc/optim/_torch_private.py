@@ -1,4 +1,4 @@
-"""The private parts of torch's GradScaler: its record of what it has done for each optimizer."""
+"""The private parts of torch's optimizers and GradScaler. Tests fail when torch changes one."""
 
 from __future__ import annotations
 
@@ -7,13 +7,39 @@ from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler, OptState
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 # Multiplies the gradients by its argument, and says whether any of them is not finite.
 Unscale = Callable[[float], bool]
 _NOWHERE = -1  # no context has this id
+_STEP_WRAPPER = Optimizer.profile_hook_step(print).__code__
+
+
+def step(optimizer: Any, idle_hook: object) -> None:
+    """Take a step, without torch's wrapper around it if that has nothing to do.
+
+    The wrapper runs the step hooks and marks the step for the profiler, and the mark takes as long
+    as a small step does. `idle_hook` is a global pre-hook that does nothing for this optimizer.
+    """
+    method = optimizer.step
+    if (
+        getattr(method, "__code__", None) is _STEP_WRAPPER
+        and "step" not in vars(optimizer)
+        and [*_global_optimizer_pre_hooks.values()] == [idle_hook]
+        and not (_global_optimizer_post_hooks or torch.autograd.profiler._is_profiler_enabled)
+        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    ):
+        method.__wrapped__(optimizer)
+    else:
+        method()
 
 
 def _record(scaler: GradScaler, optimizer: object, action: str) -> dict[str, Any]:
+    """Return the scaler's record of what it has done for an optimizer."""
     scaler._check_scale_growth_tracker(action)
     record = scaler._per_optimizer_states[id(optimizer)]
     if record["stage"] is OptState.STEPPED:

@@ -25,7 +25,6 @@ callee *capture* that parameter's gradient and send it back.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 import weakref
@@ -43,13 +42,14 @@ from mpirpc._memory.kinds import count_of_writes
 from mpirpc._protocol import wire
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._grad import partial_passes
-from mpirpc.rpc._grad.nodes import edge_to_node, origin_of, running
+from mpirpc.rpc._grad.nodes import edge_to_node, origin_of, records_graphs, running
 from mpirpc.rpc._torch_private import (
     AccumulateGrad,
     accumulates,
     direct_apply,
     is_full_pass,
     keeps_graph,
+    run_engine,
     wants_leaf,
 )
 
@@ -216,9 +216,16 @@ class CallGraph:
     def __init__(self, rank: int, arguments: Arguments | None, results: Sequence[torch.Tensor]):
         self._arguments = arguments
         # An edge stays as it is if its tensor is changed in place, and keeps none of its memory.
-        self._ends = [*map(edge_to_node, results)]
-        self._roots = [GradientEdge(*end.next_functions[0]) for end in self._ends]
-        self._devices = [each.device for each in results]
+        self._roots: list[GradientEdge] = []
+        self._holders, self._devices = [], []
+        for result in results:
+            node, number = result.grad_fn, result.output_nr
+            # Python's object for a leaf's node or a custom Function's is no safe hold on that node.
+            if node is None or isinstance(node, _FunctionNode):
+                self._holders.append(holder := edge_to_node(result))
+                node, number = holder.next_functions[0]
+            self._roots.append(GradientEdge(node, number))
+            self._devices.append(result.device)
         self._parameters: dict[ParameterId, _LeafNode] = {}  # those that are leaves here
         nodes, self.needs = self._walk(rank)
         with _lock:
@@ -274,61 +281,70 @@ class CallGraph:
             self._leave()
 
     def run(
-        self, gradients: Sequence[Gradient], retain: bool, is_full: bool, wanted: set[ParameterId]
-    ) -> tuple[list[Gradient], dict[ParameterId, torch.Tensor]]:
-        """Return the gradients of `needs.inputs`, and those of the wanted parameters."""
-        pairs = [
-            (root, gradient.to(device))
-            for root, device, gradient in zip(self._roots, self._devices, gradients, strict=True)
-            if gradient is not None
-        ]
+        self, gradients: Sequence[Gradient], retain: bool, is_full: bool, wanted: list[ParameterId]
+    ) -> list[Gradient]:
+        """Return the gradients of `needs.inputs`, followed by those of the wanted parameters."""
+        roots, given = [], []
+        for root, device, gradient in zip(self._roots, self._devices, gradients, strict=True):
+            if gradient is not None:
+                roots.append(root)
+                given.append(gradient.to(device))
         # Two calls may share part of a graph, as two fetches of one RRef do. The last one frees it.
         retain = retain or self._leave()
         _serving.arguments, _serving.wanted = self._arguments, wanted
         _serving.of_arguments, _serving.captured = {}, {}
         of_arguments, captured = _serving.of_arguments, _serving.captured
         leaves = self._arguments.leaves if self._arguments else {}
-        nodes = {key: self._parameters[key].node for key in wanted.intersection(self._parameters)}
+        nodes = {key: self._parameters[key].node for key in wanted if key in self._parameters}
         try:
-            with torch.autograd.set_multithreading_enabled(False):  # `_serving` is this thread's
-                run_pass = _full_pass if is_full else _partial_pass
-                run_pass([*zip(*pairs, strict=True)], retain, leaves, nodes)
+            (_full_pass if is_full else _partial_pass)(roots, given, retain, leaves, nodes)
         finally:
             vars(_serving).clear()
         if not of_arguments.keys() <= set(self.needs.inputs):
             _refuse_stranded()  # a reentrant checkpoint has hidden that argument from the walk
-        return [*map(of_arguments.get, self.needs.inputs)], captured
+        return [*map(of_arguments.get, self.needs.inputs), *map(captured.get, wanted)]
+
+
+# Both kinds of pass run every node on this thread, since `_serving` is this thread's.
 
 
 def _full_pass(
-    roots: Sequence[Any], retain: bool, leaves: dict[int, Any], nodes: dict[ParameterId, Any]
+    roots: list[Any], given: list[Any], retain: bool, leaves: dict[int, Any], nodes: dict[Any, Any]
 ) -> None:
-    thread, captured = threading.get_ident(), _serving.captured
-
-    def capture(key: ParameterId, gradients: tuple[Gradient]) -> tuple[None] | None:
-        if threading.get_ident() != thread:
-            return None
-        _add(captured, key, gradients[0])
-        return (None,)
-
-    with contextlib.ExitStack() as stack:
+    hooks, own = [], {}
+    try:
         for key, node in nodes.items():
-            stack.enter_context(node.register_prehook(functools.partial(capture, key)))
-        for leaf in leaves.values():  # the handler may have run a backward pass of its own
-            stack.callback(setattr, leaf, "grad", leaf.grad)
-            leaf.grad = None
-        torch.autograd.backward(roots[0], roots[1], retain_graph=retain)
+            hook = functools.partial(_capture, threading.get_ident(), _serving.captured, key)
+            hooks.append(node.register_prehook(hook))
+        for position, leaf in leaves.items():  # the handler may have run a backward pass of its own
+            own[position], leaf.grad = leaf.grad, None
+        run_engine((*roots,), (*given,), retain)
         for position, leaf in leaves.items():
             _add(_serving.of_arguments, position, leaf.grad)
+    finally:
+        for position, gradient in own.items():
+            leaves[position].grad = gradient
+        for handle in hooks:
+            handle.remove()
+
+
+def _capture(
+    thread: int, captured: dict[Any, Any], key: ParameterId, gradients: tuple[Gradient]
+) -> tuple[None] | None:
+    if threading.get_ident() != thread:
+        return None
+    _add(captured, key, gradients[0])
+    return (None,)
 
 
 def _partial_pass(
-    roots: Sequence[Any], retain: bool, leaves: dict[int, Any], nodes: dict[ParameterId, Any]
+    roots: list[Any], given: list[Any], retain: bool, leaves: dict[int, Any], nodes: dict[Any, Any]
 ) -> None:
     """Asking for the anchor's gradient runs the nodes of the arguments and of nested calls."""
     leaves = {position: leaf for position, leaf in leaves.items() if leaf.requires_grad}
     inputs = [_ANCHOR, *leaves.values(), *(node.variable for node in nodes.values())]
-    found = torch.autograd.grad(roots[0], inputs, roots[1], retain, allow_unused=True)
+    with torch.autograd.set_multithreading_enabled(False):
+        found = torch.autograd.grad(roots, inputs, given, retain, allow_unused=True)
     for position, gradient in zip(leaves, found[1:], strict=False):
         _add(_serving.of_arguments, position, gradient)
     for key, gradient in zip(nodes, found[1 + len(leaves) :], strict=True):
@@ -336,10 +352,10 @@ def _partial_pass(
 
 
 def backward(
-    graph: Any, gradients: list[Gradient], retain: bool, is_full: bool, wanted: set[ParameterId]
-) -> Any:
-    """What a `CallNode` calls on the callee. `graph` is the RRef."""
-    return graph.local_value().run(gradients, retain, is_full, wanted)
+    graph: Any, retain: bool, is_full: bool, wanted: list[ParameterId] | None, *gradients: Gradient
+) -> list[Gradient] | None:
+    """What a `CallNode` calls on the callee. `graph` is the RRef. None stands for an empty list."""
+    return graph.local_value().run(gradients, retain, is_full, wanted or []) or None
 
 
 # The caller's side.
@@ -386,28 +402,36 @@ class CallNode(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        if all(gradient is None for gradient in gradients):
-            return (None,) * (3 + len(ctx.devices) + len(ctx.local_forms))
+        inputs = len(ctx.devices)
+        found: list[Gradient] = [None] * (inputs + len(ctx.local_forms))
+        if {*map(type, gradients)} == {type(None)}:
+            return None, None, None, *found
         _check_can_run(ctx)
         is_full, graph = is_full_pass(), ctx.graph
+        edges = () if is_full else ctx.next_functions
+        wanted = {}  # by their places in `found`, the local forms that need their gradients here
+        for at, (key, form) in enumerate(ctx.local_forms, inputs):
+            if getattr(form, "_has_hooks", False) if is_full else wants_leaf(edges[1 + at][0]):
+                wanted[at] = key, form.device
         # The gradients that this rank's own caller wants go straight on to it.
         passed_on = set(ctx.parameter_ids).intersection(_serving.wanted) if _serving.wanted else ()
-        if is_full:
-            wanted = [getattr(each, "_has_hooks", False) for _, each in ctx.local_forms]
-        else:
-            wanted = [wants_leaf(node) for node, _ in ctx.next_functions[1 + len(ctx.devices) :]]
-        forms = [*zip(ctx.local_forms, wanted, strict=True)]
-        keys = {key for (key, _), is_wanted in forms if is_wanted}.union(passed_on)
-        arguments = (graph, [*gradients], keeps_graph(), is_full, keys)
-        of_inputs, captured = graph._host.call(
+        keys = [*{key for key, _ in wanted.values()}.union(passed_on)]
+        arguments = (graph, keeps_graph(), is_full, keys or None, *gradients)
+        if reply := graph._host.call(
             graph._owner, backward, arguments, None, ctx.timeout, wire.CALL, ctx.address
-        )
-        for key in passed_on:
-            _add(_serving.captured, key, captured.pop(key, None))
-        of_forms = [captured.get(key) if is_wanted else None for (key, _), is_wanted in forms]
-        devices = [*ctx.devices, *(tensor.device for _, tensor in ctx.local_forms)]
-        pairs = zip([*of_inputs, *of_forms], devices, strict=True)
-        return None, None, None, *(it if it is None else it.to(device) for it, device in pairs)
+        ):
+            captured = dict(zip(keys, reply[inputs:], strict=True))
+            for key in passed_on:
+                _add(_serving.captured, key, captured.pop(key))
+            for at, device in enumerate(ctx.devices):
+                found[at] = _moved(reply[at], device)
+            for at, (key, device) in wanted.items():
+                found[at] = _moved(captured.get(key), device)
+        return None, None, None, *found
+
+
+def _moved(gradient: Gradient, device: torch.device) -> Gradient:
+    return None if gradient is None else gradient.to(device)
 
 
 _link_results = direct_apply(CallNode)
@@ -445,6 +469,9 @@ def link_results(
     arrivals: Sequence[Arrival], graph: Any, needs: Dependencies, call: AnsweredCall
 ) -> None:
     """Make the tensors of a result, in place, the outputs of a new `CallNode`."""
+    if not records_graphs():
+        with torch.inference_mode(False), torch.enable_grad():
+            return link_results(arrivals, graph, needs, call)
     is_stranded = needs.is_stranded or max(needs.inputs, default=-1) >= len(call.inputs)
     inputs = [] if is_stranded else [call.inputs[at] for at in needs.inputs]
     own = [(key, it) for key in needs.parameters for it in _local_forms(key) if it.requires_grad]
@@ -459,14 +486,14 @@ def link_results(
         "hiding": needs.hiding,
     }
     outputs = [it.detach() if isinstance(it, Parameter) else it for it, _ in arrivals]
-    with torch.inference_mode(False), torch.enable_grad():
-        _edges = [edge_to_node(each) for each in inputs if each.is_leaf]  # held until the return
-        _link_results(outputs, facts, _ANCHOR, *inputs, *(tensor for _, tensor in own))
+    _edges = [edge_to_node(each) for each in inputs if each.is_leaf]  # held until the return
+    _link_results(outputs, facts, _ANCHOR, *inputs, *[tensor for _, tensor in own])
     for (tensor, is_leaf), output in zip(arrivals, outputs, strict=True):
         if tensor is not output:
             _pass_gradients_on(tensor, output)
         elif is_leaf:
             tensor.retain_grad()
+    return None
 
 
 def _pass_gradients_on(copy: torch.Tensor, output: torch.Tensor) -> None:

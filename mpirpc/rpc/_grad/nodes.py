@@ -166,6 +166,10 @@ def origins_behind(end: torch.Tensor, received: Mapping[int, ReceivedLeaf]) -> l
     return origins
 
 
+def records_graphs() -> bool:
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def edge_to_node(leaf: torch.Tensor) -> Any:
     """Return an object that holds a leaf's AccumulateGrad node from C++.
 
@@ -173,9 +177,11 @@ def edge_to_node(leaf: torch.Tensor) -> Any:
     has the leaf's mutex. `Function.apply` takes the two in the other order, so two threads could
     deadlock.
     """
-    with torch.inference_mode(False), torch.enable_grad():
-        has_views = leaf.layout is torch.strided and not leaf.is_nested
-        return (leaf.view_as(leaf) if has_views else leaf.clone()).grad_fn
+    if not records_graphs():
+        with torch.inference_mode(False), torch.enable_grad():
+            return edge_to_node(leaf)
+    has_views = leaf.layout is torch.strided and not leaf.is_nested
+    return (leaf.view_as(leaf) if has_views else leaf.clone()).grad_fn
 
 
 def sent(tensor: torch.Tensor, send_id: int) -> torch.Tensor:
