@@ -65,8 +65,8 @@ class _Queue:
             written.append(places.get(identity, len(rrefs)))
             if identity not in places:
                 rrefs.append(rref)
-        keys, operations = [each.key for each in survivors], owner.packed(self.operations)
-        return operations, [*self.inputs], written, keys, question, has_turn, *rrefs
+        batch = self.operations, [*self.inputs], written, [each.key for each in survivors]
+        return owner.packed(batch), rrefs, question, has_turn
 
 
 class _Scope:

@@ -135,7 +135,7 @@ def _ask(rank: int, among: Mapping[int, Any]) -> None:
         parameters = [it for it in among.values() if is_alive(it.handle.rref)]
     known = marshal.dumps([it._gradient.stamp for it in parameters])
     rrefs = [it.handle.rref for it in parameters]
-    [(changes, *rest)] = batches.own_calls(owner.gradients, [(rank, (known, *rrefs))])
+    [(changes, *rest)] = batches.own_calls(owner.gradients, [(rank, (known, rrefs))])
     handles = iter(rest)
     for at, stamp, form in marshal.loads(changes):
         parameter = parameters[at]

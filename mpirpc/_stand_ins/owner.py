@@ -63,12 +63,20 @@ class Question(NamedTuple):
     written: Sequence[int]  # the positions, among the local tensors, of those to send back
 
 
-def packed(operations: list[Operation]) -> bytes | list[Operation]:
-    """Return the operations as bytes if they are only numbers and strings, to spare the pickler."""
+# A plain tuple too. Its items are:
+# - the operations;
+# - the keys of the first RRefs that come with it;
+# - the positions, among those RRefs, of the parameters and buffers whose memory it changes;
+# - the keys of the results that the caller still has stand-ins for.
+Batch = tuple[list[Operation], list[int], list[int], list[int]]
+
+
+def packed(batch: Batch) -> bytes | Batch:
+    """Return a batch as bytes if it has only numbers and strings, which spares the pickler."""
     try:
-        return marshal.dumps(operations)
+        return marshal.dumps(batch)
     except ValueError:
-        return operations
+        return batch
 
 
 class Turn:
@@ -121,26 +129,17 @@ def _function_named(name: str) -> Any:
 
 
 def run(
-    operations: bytes | list[Operation],
-    keys: list[int],
-    written: list[int],
-    survivors: list[int],
-    question: Question | None,
-    has_turn: bool,
-    *rrefs: RRef[torch.Tensor],
+    batch: bytes | Batch, rrefs: list[RRef[torch.Tensor]], question: Question | None, has_turn: bool
 ) -> tuple[list[RRef[torch.Tensor]], Any] | None:
-    """Run a batch. Return an RRef to each survivor and the answer to the question, if there is any.
-
-    `keys` are those of the first RRefs. `written` has the positions, among the RRefs, of the
-    parameters and buffers whose memory the batch changes. `survivors` are the keys of the results
-    that the caller still has stand-ins for.
-    """
+    """Run a batch. Return an RRef to each surviving result and the answer, if there are any."""
+    operations, keys, written, survivors = (
+        marshal.loads(batch) if isinstance(batch, bytes) else batch
+    )
     values = [*map(RRef.local_value, rrefs)]
     tensors, targets = dict(zip(keys, values, strict=False)), [*map(values.__getitem__, written)]
-    listed = marshal.loads(operations) if isinstance(operations, bytes) else operations
     lock: Any = (updating if has_turn else stepping)(targets) if targets else grad_lock
     with lock, torch.no_grad():
-        answer = _run_all(listed, tensors, survivors, question)
+        answer = _run_all(operations, tensors, survivors, question)
     return ([RRef(tensors[key]) for key in survivors], answer) if survivors or question else None
 
 
@@ -227,7 +226,7 @@ def value_of(rref: RRef[torch.Tensor]) -> torch.Tensor:
 Stamp = tuple[int, int]  # a gradient's `id`, and if it is sparse its count of writes
 
 
-def gradients(known: bytes, *parameters: RRef[torch.Tensor]) -> list[Any]:
+def gradients(known: bytes, parameters: list[RRef[torch.Tensor]]) -> list[Any]:
     """Report each `.grad` that has changed. `known` is a list of stamps or Nones, by `marshal`.
 
     The answer begins with a list, also by `marshal`, that has each such position and its new stamp

@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,10 +31,9 @@ _FIXED = (
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
 
 
-class _Part(NamedTuple):
-    value: Any
-    argument: int | str  # the position or the name of the argument that it is in
-    table: Any  # for an object, its attributes; for a list or a dict, itself
+# A part's value; the position or the name of the argument that it is in; and its *table*. That is
+# an object's attributes, a list or a dict itself, and otherwise None.
+_Part = tuple[Any, int | str, Any]
 
 
 class _Same(NamedTuple):
@@ -63,18 +62,20 @@ def _table_of(value: Any) -> Any:
 
 
 def parts_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[_Part]:
-    parts, seen = [], set()
+    parts: list[_Part] = []
+    seen = set()
     queue: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
     for argument, value in queue:
-        if type(value) in ATOMS or remote.is_stand_in(value):
-            continue
         if isinstance(value, torch.Tensor):
-            parts.append(_Part(value, argument, None))
+            if type(value) is torch.Tensor or not remote.is_stand_in(value):
+                parts.append((value, argument, None))
+        elif type(value) in ATOMS:
+            continue
         elif isinstance(value, tuple):
             queue += [(argument, item) for item in value]
         elif not (isinstance(value, _FIXED) or id(value) in seen or _is_handle(value)):
             seen.add(id(value))
-            parts.append(_Part(value, argument, table := _table_of(value)))
+            parts.append((value, argument, table := _table_of(value)))
             items = table.values() if isinstance(table, dict) else table or ()
             if not ATOMS.issuperset(map(type, items)):
                 queue += [(argument, item) for item in items]
@@ -95,18 +96,23 @@ def stamp_of(tensor: torch.Tensor) -> Hashable:
     return count_of_writes(tensor), is_digested and content_of(tensor)
 
 
-def _state_of(part: _Part) -> Hashable | list[Any]:
-    if isinstance(part.value, torch.Tensor):
-        return stamp_of(part.value)
-    if part.table is None:
-        return ReadTolerantFingerprinter(is_exact=False).digest(part.value)
-    return [*part.table, *part.table.values()] if isinstance(part.table, dict) else [*part.table]
+def _state_of(part: _Part) -> object:
+    value, _, table = part
+    if isinstance(value, torch.Tensor):
+        return stamp_of(value)
+    if table is None:
+        return ReadTolerantFingerprinter(is_exact=False).digest(value)
+    return _Items((*table, *table.values()) if isinstance(table, dict) else table)
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    if type(old) is not list:
-        return bool(old == new)
-    return [*map(id, old)] == [*map(id, new)]
+class _Items:
+    """What a table holds. Two are equal if they hold the very same objects."""
+
+    def __init__(self, items: Iterable[object]) -> None:
+        self._items = [*items]
+
+    def __eq__(self, other: Any) -> bool:
+        return [*map(id, self._items)] == [*map(id, other._items)]
 
 
 def mapped(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
@@ -145,22 +151,19 @@ class Watch:
 
     def reply(self, result: Any, layer: str, can_send_back: bool) -> Any:
         """Return the result, or a `Changed` if the forward has changed an argument."""
-        changed = {}
-        for at, part in enumerate(self._parts):
-            if not _is_same(self._before[at], _state_of(part)):
-                changed[at] = part
-        if not changed:
+        if (now := [*map(_state_of, self._parts)]) == self._before:
             return result
-        for part in changed.values():
-            is_known = part.table is not None or isinstance(part.value, torch.Tensor | np.ndarray)
+        changed = {at: it for at, it in enumerate(self._parts) if now[at] != self._before[at]}
+        for value, argument, table in changed.values():
+            is_known = table is not None or isinstance(value, torch.Tensor | np.ndarray)
             if not (is_known and can_send_back):
-                way = f"a {type(part.value).__name__}" if can_send_back else "forward_async"
+                way = f"a {type(value).__name__}" if can_send_back else "forward_async"
                 raise MpirpcError(
-                    f"{layer} has changed its argument {part.argument!r}, and with {way} that "
+                    f"{layer} has changed its argument {argument!r}, and with {way} that "
                     "change cannot reach the caller. Have the module return the new value, or "
                     "change a copy."
                 )
-        numbers = {id(part.value): at for at, part in enumerate(self._parts)}
+        numbers = {id(part[0]): at for at, part in enumerate(self._parts)}
 
         def refer(value: Any) -> Any:
             return _Same(numbers[id(value)]) if id(value) in numbers else value
@@ -183,7 +186,7 @@ def apply(changed: Changed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         )
 
     def resolve(value: Any) -> Any:
-        return parts[value.number].value if type(value) is _Same else value
+        return parts[value.number][0] if type(value) is _Same else value
 
     for at, content in changed.contents.items():
         value, _, table = parts[at]
