@@ -97,9 +97,7 @@ class Pass:
         # them.
         self.origins: dict[Origin, list[Origin] | None] = {}
         self.received: dict[int, ReceivedLeaf] = {}  # the marked ones whose gradients are yet to go
-        self.starts: dict[
-            Origin, Start
-        ] = {}  # for the ranks that start when their gradient is made
+        self.starts: dict[Origin, Start] = {}  # for the ranks that have yet to be started
         # Nothing here needs a full backward pass, as a custom Function or a leaf's hook may.
         self._is_bare = True
         self._is_starting = False  # the next local backward is this part's own
@@ -172,7 +170,10 @@ class Pass:
         return origins
 
     def is_at_its_end(self) -> bool:
-        """Inside this part's only Recv node: whether nothing is left to run after that node."""
+        """Inside this part's only Recv node: whether nothing is left to run after that node.
+
+        That is so if the node has the lowest priority, unless a hook runs as the pass ends.
+        """
         if self._sends or not self._is_bare:
             return False
         return origin_of(min(self._inner, key=_torch_private.priority)) is not None
@@ -323,8 +324,9 @@ class Pass:
         # one that is still referred to. Other layouts are copied.
         copy = gradient is not None and gradient.layout is not torch.strided
         if (start := self.starts.pop((rank, send_id), None)) is not None:
-            # The call has no device map, so it takes only a gradient that is for the CPU.
-            if gradient is not None and not (home or copy or gradient.requires_grad):
+            # That call has no device map, and would link a gradient that requires grad.
+            is_plain = gradient is not None and gradient.is_cpu and not gradient.requires_grad
+            if is_plain and not (home or copy):
                 start(rank, gradient)
                 return
             start(rank, None)

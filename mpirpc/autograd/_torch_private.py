@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from mpirpc.rpc.internal import run_engine
+
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
@@ -114,7 +116,7 @@ def fewest_holders() -> tuple[int, int] | None:
         root = 2 * leaf
         node = torch.autograd.graph.get_gradient_edge(leaf).node
         node.register_prehook(lambda gradients: found.append(holders(gradients)))
-        root.backward()
+        run_engine((root,), (torch.ones_like(root),), False)
     return found[0]
 
 

@@ -239,6 +239,20 @@ def test_an_error_reaches_a_caller_that_waits_for_no_gradient(rpc):
         autograd.backward(context, [rpc.rpc_sync(peer(), fails_in_backward).sum()])
 
 
+@pytest.mark.rpc_options(rpc_timeout=0)
+def test_an_error_here_stops_the_ranks_that_wait_for_one_that_was_never_started(rpc):
+    if me() == 0:
+        x = leaf()
+        with autograd.context() as context:
+            sides = sum(rpc.rpc_sync(1, torch.square, (x,)) for _ in range(2))
+            output = rpc.rpc_sync(size() - 1, torch.mul, (sides, 3))
+            with output.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+                autograd.backward(context, [output.sum()], retain_graph=True)
+            autograd.backward(context, [output.sum()])
+            assert autograd.get_gradients(context)[x].tolist() == [12, 24]
+            assert rpc.rpc_all(left_over, (context,), workers=[0, 1, size() - 1]) == [0, 0, 0]
+
+
 def test_a_worker_that_is_lost_after_the_forward_pass_fails_the_backward_pass():
     mpirpc.init_rpc(rpc_backend_options=mpirpc.Options(rpc_timeout=0))
     if me() == 1:

@@ -39,6 +39,15 @@ def backward_through(name):
         autograd.backward(context, [result.sum()])
 
 
+def gated_weight(name):
+    return gated(torch.ones(3, requires_grad=True), name)
+
+
+def backward_in_one_call(name):
+    with autograd.context() as context:
+        autograd.backward(context, [mpirpc.rpc_sync(1, gated_weight, (name,)).sum()])
+
+
 def fill_the_window(name):
     for _ in range(100):
         mpirpc.rpc_async(1, hold, (name,))
@@ -57,6 +66,7 @@ WAITS = {
     "rpc_all_async": lambda name: mpirpc.rpc_all_async(hold, (name,), workers=[1, 1]).wait(),
     "window": fill_the_window,
     "backward": backward_through,
+    "backward in one call": backward_in_one_call,
     "shutdown": lambda name: (mpirpc.rpc_async(1, hold, (name,)), mpirpc.shutdown()),
 }
 
