@@ -405,11 +405,15 @@ def _fill(
     reads: Sequence[Read], received: Received, views: Mapping[int, Sequence[torch.Tensor]]
 ) -> None:
     with torch.inference_mode():  # in which any tensor may be written to
+        # A copy empties the CPU's caches and so slows the code after it. So make all views first.
+        copies = []
         for at, batch in enumerate(received.batches):
             pieces = views.get(at) or received.pieces[at]
             for (number, place), piece in zip(batch.places, pieces or (), strict=True):
                 _, box, into = reads[number]
-                place.view(into, box).copy_(piece)
+                copies.append((place.view(into, box), piece))
+        for target, piece in copies:
+            target.copy_(piece)
 
 
 def _heading(version: Version) -> str:
