@@ -45,5 +45,12 @@ def _watch_torch() -> None:
     from mpirpc._memory import state_dicts, uninitialized  # noqa: F401
 
 
+def _watch_accelerate() -> None:
+    from mpirpc import _accelerate
+
+    _accelerate.watch()
+
+
 _prepare_task()
 _after_import("torch", _watch_torch)
+_after_import("accelerate.state", _watch_accelerate)

@@ -1,6 +1,6 @@
 """All that importing this package changes in transformers, accelerate and PEFT.
 
-Those libraries offer no hook for any of it, so their functions are wrapped. But for accelerate's,
+Those libraries offer no hook for any of it, so their functions are wrapped. But for `_train_alone`,
 each wrapper leaves a model with no remote blocks alone.
 """
 
@@ -17,8 +17,9 @@ from typing import Any
 import torch.distributed
 from transformers import PreTrainedModel
 
-from mpirpc import checkpoint
+from mpirpc import _accelerate, checkpoint
 from mpirpc._process.imports import after_import
+from mpirpc.errors import MpirpcError
 from mpirpc.huggingface import _saving
 from mpirpc.huggingface._block import only_adapters
 
@@ -82,9 +83,23 @@ def _train_alone(
     return None, DistributedType.NO
 
 
+def _refuse_unasked_group(
+    original: Any, accelerator: Any, /, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """DDP would wait for the other ranks, which only serve this model's blocks."""
+    if _accelerate.has_made_group and _saving.remote_parts(model):
+        raise MpirpcError(
+            "accelerate has made a process group of all ranks, and would now wait for each to "
+            "train this model. To train on this rank alone, import mpirpc.huggingface before you "
+            "make TrainingArguments or an Accelerator."
+        )
+    return original(accelerator, model, *args, **kwargs)
+
+
 def adapt() -> None:
     _wrap(PreTrainedModel.__module__, "PreTrainedModel.save_pretrained", _save_by_blocks)
     _wrap("transformers.trainer", "load_sharded_checkpoint", _load_on_owners)
     _wrap("accelerate.state", "PartialState._prepare_backend", _train_alone)
+    _wrap("accelerate.accelerator", "Accelerator.prepare_model", _refuse_unasked_group)
     _wrap("peft.peft_model", "PeftModel.save_pretrained", _with_only_adapters)
     _wrap("peft.peft_model", "PeftModel.load_adapter", _with_only_adapters)
