@@ -53,6 +53,7 @@ from mpirpc._text import name_of
 from mpirpc.errors import DeadlineError, MpirpcError, SerializationError, WorkerLostError
 from mpirpc.rpc._agent.agent import Agent
 from mpirpc.rpc._executor import inputs
+from mpirpc.rpc._executor.deadlocks import RequestKey
 from mpirpc.rpc._executor.slot_keeper import SlotKeeper
 from mpirpc.rpc._executor.task import RUNNING, Input, Outcome, PickledTask, Task
 from mpirpc.rpc._grad.contexts import refuse_context
@@ -92,6 +93,8 @@ class Dispatcher(BackgroundWork):
         self._task_finished = Latch()  # set and replaced when a task ends after `shut_down`
         self._broken: tuple[str, BaseException | None] | None = None  # why, and the cause
         self._is_shut_down = False
+        self.finished = 0  # `deadlocks.py` uses this and the next
+        self.stalled: dict[RequestKey, int] = {}
 
     @atomic_or_fatal
     def open(self, initializer: PickledTask | None) -> None:
@@ -106,12 +109,16 @@ class Dispatcher(BackgroundWork):
         if Task in map(type, (*args, *kwargs.values()) if kwargs else args):
             needs = inputs.take_futures(listed := [*args], kwargs)
             args = (*listed,)
-        if needs:
-            waiting = inputs.WaitingCall(
-                self._endpoint, (function, args, kwargs or None), len(needs)
-            )
-        else:
-            task.pickled = self._slots.pickle(task.name, function, args, kwargs or None)
+        try:
+            if needs:
+                waiting = inputs.WaitingCall(
+                    self._endpoint, (function, args, kwargs or None), len(needs)
+                )
+            else:
+                task.pickled = self._slots.pickle(task.name, function, args, kwargs or None)
+        except SerializationError:
+            inputs.refuse_futures_of_calls(task.name, (*args, *kwargs.values()))
+            raise
         if self._add(task, waiting, needs):
             return task
         if self._is_shut_down:
@@ -261,6 +268,27 @@ class Dispatcher(BackgroundWork):
                 if task.outcome is not None:
                     self.hand_to_pool(task)
 
+    def _running_here(self) -> set[RequestKey]:
+        """Return the requests by which this rank itself runs tasks. `_lock` must be held."""
+        rank = self._endpoint.rank
+        tasks = (it for it in self._unfinished if it.slot is not None and it.slot.worker == rank)
+        return {(rank, task.call_id) for task in tasks}
+
+    @uninterruptible
+    def is_deadlocked(self, key: RequestKey) -> bool:
+        """Whether all slots have stalled, with this request in one. It then no longer counts."""
+        with self._lock:
+            if self._queue.alive != {key[0]} or key not in (running := self._running_here()):
+                return False
+            # These are in a slot, or their outcome is being read, which may end a wait.
+            started = len(self._unfinished) - len(self._queue) - len(self._waiting)
+            if not started == len(running) == self._slots.count_on(key[0]):
+                return False
+            if any(self.stalled.get(each) != self.finished for each in running):
+                return False
+            del self.stalled[key]  # or the other tasks would raise too
+            return True
+
     def _process_outcome(self, task: Task) -> None:
         """Unpickle the outcome of a try, and then complete the task's future or queue it again.
 
@@ -344,6 +372,7 @@ class Dispatcher(BackgroundWork):
         finally:
             with self._lock:
                 self._unfinished.discard(task)
+                self.finished += 1
                 if not self._unfinished:
                     self._endpoint.background_work.discard(self)
                 if self._is_shut_down:
@@ -378,6 +407,13 @@ class Dispatcher(BackgroundWork):
         # From the back, or each task could start just as the one before it is cancelled.
         for task in reversed(self._unstarted() if cancel else []):
             self.cancel(task, even_if_running=False)
+        if wait and local.request is not None:
+            with self._lock:
+                if local.request.key in self._running_here():
+                    raise MpirpcError(
+                        "a task shuts its own executor down, and would wait for itself. Pass "
+                        "wait=False."
+                    )
         while wait:
             task_finished, is_waiting = self._others_unfinished()
             if not is_waiting:

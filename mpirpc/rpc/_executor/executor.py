@@ -108,7 +108,8 @@ class Executor(concurrent.futures.Executor):
 
         Raises:
             concurrent.futures.BrokenExecutor: No worker is left, or an initializer failed.
-            SerializationError, LimitError: The task cannot be pickled, or is too large.
+            SerializationError, LimitError: The task cannot be pickled, or is too large. The future
+                of an `rpc_async` call cannot be an argument.
             MpirpcError: RPC has ended, or this thread is in an autograd context.
             RuntimeError: The executor has been shut down.
             TypeError: `fn` is not callable.
@@ -164,6 +165,9 @@ class Executor(concurrent.futures.Executor):
         Args:
             wait: Wait until every future is done, and every child process has exited.
             cancel_futures: Cancel those that have not started.
+
+        Raises:
+            MpirpcError: One of the executor's own tasks would wait for itself.
         """
         self._dispatcher.shut_down(wait, cancel_futures)
 

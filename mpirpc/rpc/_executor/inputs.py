@@ -9,12 +9,13 @@ The dispatcher's lock guards a `WaitingCall`.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from concurrent.futures import CancelledError
 from typing import Any
 
 import torch
 
-from mpirpc.errors import MpirpcError
+from mpirpc.errors import MpirpcError, SerializationError
 from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._executor.task import Input, Task
 from mpirpc.rpc._serialization.packed import Packed
@@ -34,6 +35,20 @@ def take_futures(args: list[Any], kwargs: dict[str, Any]) -> dict[Place, Task]:
             if not has_result:
                 futures[place] = value
     return futures
+
+
+def refuse_futures_of_calls(name: str, arguments: Iterable[object]) -> None:
+    """Explain why a task could not be pickled, if the reason is a torch future.
+
+    Such a future shows its result to the program before it runs any callback. So the result could
+    not be frozen in time, and the task might see what the program does to it afterwards.
+    """
+    if any(isinstance(it, torch.Future) for it in arguments):
+        raise SerializationError(
+            f"an argument of {name} is the future of a call, and submit waits only for the futures "
+            "of tasks. Pass future.wait(). Or make the call with mpirpc.remote, pass its RRef, and "
+            "have the task call to_here()."
+        ) from None
 
 
 def input_from(task: Task, endpoint: Endpoint) -> Input:

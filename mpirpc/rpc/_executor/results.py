@@ -11,6 +11,7 @@ from typing import Any
 from mpirpc._process.interrupts import came_from_handler
 from mpirpc.rpc._executor.task import Task
 from mpirpc.rpc._handles.waits import FinishedFutures
+from mpirpc.rpc._threads.thread_state import local
 
 
 class Results(Iterator[Any]):
@@ -68,7 +69,9 @@ class Window:
                 if not self._unread:
                     break
                 if self._finished is not None:
-                    if not self._finished.wait(deadline):
+                    if deadline is None and local.request is not None:
+                        Task.wait_in_task(self._unread.values(), self._finished.wait)
+                    elif not self._finished.wait(deadline):
                         raise concurrent.futures.TimeoutError
                     number = self._finished.numbers.popleft()
                 left = None if deadline is None else deadline - time.monotonic()

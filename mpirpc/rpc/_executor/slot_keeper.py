@@ -48,7 +48,7 @@ class SlotKeeper:
         self.queue: TaskQueue[Any] = TaskQueue(slot.worker for slot in slots)
         self.lock = threading.RLock()
         self.is_isolated, self.timeout = is_isolated, timeout
-        self.unstarted = [*slots]
+        self._all, self.unstarted = slots, [*slots]
         self.initializer: PickledTask | None = None
         self._endpoint, self._caller, self._pending = agent.endpoint, agent.caller, agent.pending
         self._used: set[Slot] = set()  # those that may exist on their workers
@@ -66,6 +66,9 @@ class SlotKeeper:
             call = self._caller.new_call(worker, function, timeout=0)
             encodings.append(self._caller.encode(call, args, kwargs, copy=True, shared=None))
         return name, call.flags, call.depth, call.size, (*encodings,)
+
+    def count_on(self, worker: int) -> int:
+        return sum(slot.worker == worker for slot in self._all)
 
     def start_all(self) -> None:
         slots, self.unstarted = self.unstarted, []

@@ -13,7 +13,9 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Callable, Generator, Sequence
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NoReturn, Protocol
 
@@ -23,6 +25,7 @@ from mpirpc._memory.gpu import streams
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol.tasks import Slot
 from mpirpc._protocol.wire import Message
+from mpirpc.rpc._executor import deadlocks
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import PostponedWork
 from mpirpc.rpc._serialization.codec import Encoded
@@ -61,10 +64,14 @@ class _Waiters(dict[Any, Any]):
     Those sleep where we cannot see it. So a handler lends its slot for as long as it is listed.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, task: Task) -> None:
+        self._task, self._scheduler = weakref.ref(task), task.dispatcher.scheduler
 
-    def append(self, waiter: object) -> None:
+    def append(self, waiter: Any) -> None:
+        if local.request is not None:  # the waiter holds all its futures' locks, so none sets it
+            if not isinstance(waiter.event, deadlocks.EventInTask):
+                waiter.event = deadlocks.EventInTask()
+            waiter.event.tasks.add(self._task())
         self[waiter] = handler = local.handler
         if handler is not None:
             self._scheduler.lend_slot(handler)
@@ -98,14 +105,14 @@ class Task(concurrent.futures.Future[Any]):
     _dependents: list[Callable[[Input], object]] | tuple[()] | None = ()  # None once it has ended
 
     def __init__(self, owner: Owner, name: str) -> None:
-        self._owner, self.name = owner, name
+        self.dispatcher, self.name = owner, name
         self._condition: Any = threading.RLock()
 
     @property
     def _waiters(self) -> _Waiters:  # type: ignore[override]
         """Made on demand, since most tasks have none, and each object costs the collector time."""
         if self._watching is None:
-            self._watching = _Waiters(self._owner.scheduler)
+            self._watching = _Waiters(self)
         return self._watching
 
     def __reduce__(self) -> NoReturn:
@@ -120,20 +127,32 @@ class Task(concurrent.futures.Future[Any]):
         return self._state is _CANCELLED
 
     def cancel(self) -> bool:
-        self._owner.cancel(self, even_if_running=True)
+        self.dispatcher.cancel(self, even_if_running=True)
         return self.is_withdrawn
 
     def cancel_unless_started(self) -> None:
-        self._owner.cancel(self, even_if_running=False)
+        self.dispatcher.cancel(self, even_if_running=False)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._state not in _DONE:
-            self._owner.await_task(self, timeout)
+            if timeout is None and local.request is not None:
+                deadlocks.wait_in_task([self], self._wait)
+            else:
+                self.dispatcher.await_task(self, timeout)
         if self._state is _CANCELLED:
             raise CancelledError
         if self._state is not _FINISHED:
             raise concurrent.futures.TimeoutError
         return self._exception
+
+    def _wait(self, seconds: float) -> bool:
+        self.dispatcher.await_task(self, seconds)
+        return self.done()
+
+    @staticmethod
+    def wait_in_task(handles: Iterable[object], wait: Callable[[float], bool]) -> bool:
+        """Call `wait(deadline)` until it returns True. Raise if the handles' tasks deadlock."""
+        return deadlocks.wait_in_task(handles, lambda seconds: wait(time.monotonic() + seconds))
 
     def result(self, timeout: float | None = None) -> Any:
         try:
@@ -154,7 +173,10 @@ class Task(concurrent.futures.Future[Any]):
         return result
 
     def __await__(self) -> Generator[Any, None, Any]:
-        yield from asyncio.wrap_future(self).__await__()
+        if local.request is None:
+            yield from asyncio.wrap_future(self).__await__()
+        else:
+            yield from deadlocks.await_in_task(self).__await__()
         return self.value()
 
     def value(self) -> Any:
@@ -193,7 +215,7 @@ class Task(concurrent.futures.Future[Any]):
     def _leave_to_pool(self) -> None:
         self.has_callbacks = True
         if self.outcome is not None:
-            self._owner.hand_to_pool(self)
+            self.dispatcher.hand_to_pool(self)
 
     def end(self, value: object, error: BaseException | None) -> Sequence[Any] | None:
         """Store the outcome, as yet unseen. Return the dependents, or None if it had one."""

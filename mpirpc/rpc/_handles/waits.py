@@ -210,6 +210,9 @@ def wait(
 def _wait_for_one(finished: FinishedFutures, left: dict[int, Any], deadline: float | None) -> bool:
     if deadline is None and not finished.numbers:
         _refuse_own_turns(left.values())
+        last: Any = local.request and next(reversed(left.values()))
+        if hasattr(last, "wait_in_task"):  # a task's future, which can detect a deadlock
+            return last.wait_in_task(left.values(), finished.wait)
     return finished.wait(deadline)
 
 

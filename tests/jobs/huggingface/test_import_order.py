@@ -39,7 +39,8 @@ def test_a_group_that_accelerate_made_serves_all_ranks_but_no_remote_model(tmp_p
             if me.id == 0:
                 config = GPT2Config(vocab_size=8, n_layer=1, n_embd=4, n_head=1, n_positions=4)
                 GPT2LMHeadModel(config).save_pretrained("model")
-                model = mpirpc.huggingface.from_pretrained(GPT2LMHeadModel, "model", ["worker1/cpu"])
+                load = mpirpc.huggingface.from_pretrained
+                model = load(GPT2LMHeadModel, "model", ["worker1/cpu"])
                 data = [dict.fromkeys(["input_ids", "labels"], torch.arange(4))] * 16
                 with pytest.raises(mpirpc.MpirpcError, match="import mpirpc.huggingface before"):
                     Trainer(model, arguments, train_dataset=data).train()

@@ -62,6 +62,19 @@ def test_a_failure_or_a_cancellation_goes_down_a_long_chain(rpc):
                 future.result()
 
 
+def test_the_future_of_a_call_is_refused_with_advice_that_works(rpc):
+    future = rpc.rpc_async(peer(), echo, (7,))
+    with Executor([peer()]) as pool:
+        for args, kwargs in [
+            ((future,), {}),
+            ((pool.submit(echo, 1),), {"default": future.then(lambda it: it.wait())}),
+        ]:
+            with pytest.raises(rpc.SerializationError, match="of max is the future of a call"):
+                pool.submit(max, *args, **kwargs)
+        assert pool.submit(echo, future.wait()).result() == 7
+        assert pool.submit(lambda it: it.to_here(), rpc.remote(peer(), echo, (8,))).result() == 8
+
+
 def test_shutdown_cancels_the_waiting_tasks_or_waits_for_them(rpc):
     pools = [Executor([peer()]) for _ in range(2)]
     with held_on(peer()) as name:
