@@ -57,7 +57,7 @@ def _pauses(handles: Iterable[Any]) -> Generator[float, None, None]:
         while True:
             finished = dispatcher.finished
             yield _SECONDS_BETWEEN_LOOKS
-            if _only_dispatcher(handles) is None:  # all are done, and the wait is for other futures
+            if _only_dispatcher(handles) is None:  # all are done, so the wait is about to end
                 continue
             dispatcher.stalled[key] = finished
             if dispatcher.is_deadlocked(key):
@@ -92,11 +92,11 @@ async def await_in_task(task: concurrent.futures.Future[Any]) -> None:
 class EventInTask(threading.Event):
     """Takes the place of the event on which `concurrent.futures.wait` and `as_completed` sleep."""
 
-    def __init__(self) -> None:
+    def __init__(self, futures: Iterable[concurrent.futures.Future[Any]]) -> None:
         super().__init__()
-        self.tasks: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._futures = weakref.WeakSet(futures)
 
     def wait(self, timeout: float | None = None) -> bool:
         if timeout is None and local.request is not None:
-            return wait_in_task(self.tasks, super().wait)
+            return wait_in_task(self._futures, super().wait)
         return super().wait(timeout)

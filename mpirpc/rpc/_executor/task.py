@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NoReturn, Protocol
@@ -64,14 +64,14 @@ class _Waiters(dict[Any, Any]):
     Those sleep where we cannot see it. So a handler lends its slot for as long as it is listed.
     """
 
-    def __init__(self, task: Task) -> None:
-        self._task, self._scheduler = weakref.ref(task), task.dispatcher.scheduler
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
 
     def append(self, waiter: Any) -> None:
-        if local.request is not None:  # the waiter holds all its futures' locks, so none sets it
-            if not isinstance(waiter.event, deadlocks.EventInTask):
-                waiter.event = deadlocks.EventInTask()
-            waiter.event.tasks.add(self._task())
+        if local.request is not None and not isinstance(waiter.event, deadlocks.EventInTask):
+            # A waiter does not know its futures, and one that is no task may end the wait. So they
+            # are read from our caller's frame. That holds all their locks, so none sets the event.
+            waiter.event = deadlocks.EventInTask(sys._getframe(1).f_locals.get("fs", ()))
         self[waiter] = handler = local.handler
         if handler is not None:
             self._scheduler.lend_slot(handler)
@@ -112,7 +112,7 @@ class Task(concurrent.futures.Future[Any]):
     def _waiters(self) -> _Waiters:  # type: ignore[override]
         """Made on demand, since most tasks have none, and each object costs the collector time."""
         if self._watching is None:
-            self._watching = _Waiters(self)
+            self._watching = _Waiters(self.dispatcher.scheduler)
         return self._watching
 
     def __reduce__(self) -> NoReturn:

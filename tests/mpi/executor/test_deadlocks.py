@@ -101,6 +101,20 @@ def test_waits_with_a_timeout_or_for_another_executor_are_left_alone():
         assert shared["later"].result() == 7
 
 
+def wait_for_a_thread_or_a_task():
+    later = shared["pool"].submit(echo, 7)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        futures = [later, threads.submit(time.sleep, 0.1)]
+        assert later not in concurrent.futures.wait(futures, return_when="FIRST_COMPLETED").done
+        futures = [later, threads.submit(time.sleep, 0.1)]
+        assert next(concurrent.futures.as_completed(futures)) is not later
+
+
+def test_a_wait_that_a_threads_future_can_end_is_left_alone():
+    with own_pool(1) as pool:
+        pool.submit(wait_for_a_thread_or_a_task).result()
+
+
 async def give_up_waiting():
     future = shared["pool"].submit(echo, 7)
     waiter = asyncio.ensure_future(future)
