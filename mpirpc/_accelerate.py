@@ -10,11 +10,13 @@ that import, a rank that runs RPC gets an error.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from mpirpc.errors import MpirpcError
 
 has_made_group = False  # accelerate has made a process group that the program did not ask for
+is_rpc_running: Callable[[], bool] | None = None  # `mpirpc.rpc` sets this when it is imported
 
 
 def watch() -> None:
@@ -40,9 +42,7 @@ def watch() -> None:
 
 
 def _refuse_beside_rpc() -> None:
-    from mpirpc.rpc.internal import is_running
-
-    if is_running():
+    if is_rpc_running is not None and is_rpc_running():
         raise MpirpcError(
             "accelerate has read MPI's variables, and would now wait for every rank to train. To "
             "train on this rank alone, import mpirpc.huggingface before you make TrainingArguments "

@@ -20,6 +20,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from mpirpc import _accelerate
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc.errors import WorkerLostError
@@ -238,3 +239,6 @@ def _close_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_close_in_child)
+
+
+_accelerate.is_rpc_running = is_running
