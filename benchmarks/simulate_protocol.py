@@ -14,7 +14,6 @@ import time
 from collections import Counter
 
 from mpirpc._protocol.credit import Credit
-from mpirpc._protocol.deadlines import Deadlines
 from mpirpc._protocol.ownership import Ownership
 from mpirpc._protocol.termination import Termination
 
@@ -96,19 +95,18 @@ def share_an_rref(size, network, fan_out):
 
 
 def call_every_rank(size, network):
-    """Rank 0 has calls to all the others in flight at once, each with a deadline and credit."""
-    deadlines, accounts = Deadlines(), [Credit(WINDOW) for _ in range(size)]
-    callees = [rank for _ in range(CALLS_PER_RANK) for rank in range(1, size)]
-    for call_id, rank in enumerate(callees):
+    """Rank 0 has calls to all the others in flight at once, each with credit."""
+    accounts = [Credit(WINDOW) for _ in range(size)]
+    pending = dict(enumerate(rank for _ in range(CALLS_PER_RANK) for rank in range(1, size)))
+    for call_id, rank in pending.items():
         accounts[rank].spend(call_id, 100)
-        deadlines.add(call_id, 60.0 + call_id)
         network.send(rank, call_id)
     for to, call_id in network:
         if to:
             network.send(0, call_id)
         else:
-            deadlines.cancel(call_id)
-    assert not deadlines
+            del pending[call_id]
+    assert not pending
 
 
 SCENARIOS = {

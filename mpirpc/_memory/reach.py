@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from mpirpc._memory._torch_private import base_of, storage_users, tensor_users
+from mpirpc._memory.kinds import are_plain
 from mpirpc._memory.pool import Exported, StoragePool
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
@@ -41,9 +42,21 @@ def _torchs_own_references() -> tuple[int, int]:
     )
 
 
+def _references_of_variables() -> tuple[int, int]:
+    """Return the counts of an object that one variable has: the function's own, or its caller's."""
+
+    def counts(passed: object) -> tuple[int, int]:
+        own = object()
+        return sys.getrefcount(own), sys.getrefcount(passed)
+
+    variable = object()
+    return counts(variable)
+
+
 # These differ between versions of Python and torch, so they are measured.
 _OURS = _references({0: object()}, 0)
 _OF_BASE, _OF_STORAGE = _torchs_own_references()
+_OF_LOCAL, _OF_PASSED = _references_of_variables()
 
 
 class Reach:
@@ -141,3 +154,24 @@ class Reach:
             objects[id(objects[key].base)] = objects[key].base
             key = id(objects[key].base)
         return False
+
+
+def is_lone_tensor(tensor: torch.Tensor, arguments: Any, pool: StoragePool) -> bool:
+    """`Reach` for the commonest result, in a tenth of the time: a CPU tensor that is no view.
+
+    Return whether its memory is private to the caller's one variable for it and to `arguments`, for
+    which the caller also has one variable. False may be wrong, as with `Reach`.
+    """
+    if type(arguments) is not tuple or tensor.__dict__ or not are_plain((tensor,)):
+        return False
+    in_arguments = [*map(id, arguments)].count(id(tensor))
+    storage = tensor.untyped_storage()
+    return (
+        sys.getrefcount(tensor) == _OF_PASSED + in_arguments
+        and (not in_arguments or sys.getrefcount(arguments) == _OF_PASSED)
+        and tensor_users(tensor) == 1
+        and storage_users(storage) == 2
+        and sys.getrefcount(storage) == _OF_LOCAL + _OF_STORAGE + pool.keeps(id(storage))
+        and storage.resizable()
+        and not storage.is_shared()
+    )

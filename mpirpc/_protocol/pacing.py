@@ -27,7 +27,7 @@ AFTER_RING = 0.0002  # how long it polls for a message whose ring has come first
 SECONDS_TO_STOP = 2.0  # how long an executor's task keeps its slot after it has timed out
 
 _SHORTEST_BATCH = 0.0005
-_SHORTEST_NAP, _NAP, _LONGEST_NAP = 0.0001, 0.0008, 0.008
+_SHORTEST_NAP, _NAP, _LONGEST_NAP = 0.0001, 0.00025, 0.008
 
 
 def spin(packing: float) -> float:
@@ -41,11 +41,11 @@ def spin(packing: float) -> float:
 def nap(quiet: float, is_waiting: bool) -> float:
     """Return how long the poller naps, when no message has come for `quiet`, and no bell may ring.
 
-    Naps grow with the quiet, so a nap adds only a small share to the time between two messages.
-    They are shorter while the program `is_waiting`, since waking then takes no time from it.
+    Naps are brief while a peer is active, and briefer still while the program `is_waiting`, since
+    waking then takes no time from it. They grow only after about a second of quiet.
     """
-    share = quiet / 256 if is_waiting else max(min(quiet / 2, _NAP), quiet / 64)
-    return min(max(share, _SHORTEST_NAP), _LONGEST_NAP)
+    brief = _SHORTEST_NAP if is_waiting else min(max(quiet / 2, _SHORTEST_NAP), _NAP)
+    return min(max(brief, quiet / 4096), _LONGEST_NAP)
 
 
 def stand_back(caller_busy: float) -> float:

@@ -406,7 +406,7 @@ def stats() -> dict[str, int]:
     running = admission.computing + admission.waiting + len(agent.callee.awaited)
     return {
         "pending_calls": len(agent.pending.calls),
-        "deadlines": len(agent.pending.deadlines),
+        "deadlines": len(agent.pending.watched()),
         "running_handlers": running + of_background.pop("running_handlers", 0),
         "queued_handlers": admission.queued,
         "owned_rrefs": counts.owned,

@@ -11,6 +11,7 @@ from mpirpc._public import exported_by
 from mpirpc.errors import MpirpcError
 
 _NAME = re.compile(r"[A-Za-z0-9_:-]+")
+_PLAIN = frozenset((str, int))
 _LISTED = 16  # names in the error for an unknown worker
 
 
@@ -50,11 +51,11 @@ class Directory:
     def __init__(self, names: Sequence[str], rank: int) -> None:
         self.all = [WorkerInfo(name, at) for at, name in enumerate(names)]
         self.me = self.all[rank]
-        self._ranks = {name: at for at, name in enumerate(names)}
+        self._ranks: dict[object, int] = {key: it.id for it in self.all for key in (it.name, it.id)}
 
     def rank_of(self, worker: Worker) -> int:
-        if type(worker) is int and 0 <= worker < len(self.all):
-            return worker
+        if type(worker) in _PLAIN and (rank := self._ranks.get(worker)) is not None:
+            return rank
         if isinstance(worker, str):
             rank = self._ranks.get(worker)
         elif isinstance(worker, WorkerInfo):

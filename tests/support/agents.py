@@ -59,7 +59,6 @@ def leftovers(agent):
     admission, endpoint = agent.scheduler.admission, agent.endpoint
     counts = {
         "calls": len(agent.pending.calls),
-        "deadlines": len(agent.pending.deadlines),
         "computing": admission.computing,
         "waiting": admission.waiting,
         "queued": admission.queued,

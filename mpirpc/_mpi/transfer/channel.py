@@ -1,7 +1,7 @@
 """Moves RPC messages between ranks, in order between each pair. It does not look inside them.
 
     send -------> Isend ------------------------------+
-      | (peer is behind)                              +--> probe --> Inbox --> poll
+      | (peer is behind)                              +--> probe --> Inbox --> deliver
       +---------> Outbox --> messages, announcements -+                ^
     send_large -> Outbox --> flow, on a second communicator -----------+
 
@@ -23,7 +23,6 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
@@ -40,8 +39,6 @@ from mpirpc._mpi.transfer.routes import Routes
 
 if TYPE_CHECKING:
     from mpirpc._mpi.teams.team import Team
-
-Arrival = tuple[int, bytes | bytearray, Attachments | None]  # source, message, attachments
 
 _EPOCHS = bulk.TAGS // len(Tags._fields)
 # After a transfer has moved, `wants_polling` stays true for this long, plus the time that the bytes
@@ -66,6 +63,10 @@ class Channel:
         on_broken: Gets an exception that has left a send halfway.
     """
 
+    # The owner sets these, and `poll` calls them.
+    deliver: Callable[[int, bytes | bytearray, Attachments | None], object]  # source, message, flow
+    ask_for_more: Callable[[], object]  # while there is anything `to_come`
+
     def __init__(
         self,
         team: Team,
@@ -87,7 +88,7 @@ class Channel:
         self._sources = sorted(range(len(order)), key=order.__getitem__)  # the inverse of `order`
         first_tag = len(Tags._fields) * (epoch % _EPOCHS)
         self._tags = Tags(first_tag, first_tag + 1, first_tag + 2)
-        self._whole = self._tags.whole
+        self._whole, self._urgent = self._tags.whole, self._tags.urgent
         self._message_bytes = message_bytes
         self._piece_bytes = min(piece_bytes, bulk.PIECE_BYTES)
         self._pool, self._sink = pool, bulk.Sink()
@@ -100,9 +101,7 @@ class Channel:
         self._outboxes: dict[int, Outbox] = {}
         self._sending: dict[int, Outbox] = {}  # the outboxes that have work left
         self._inboxes: dict[int, Inbox] = {}  # only those that are not empty
-        # Messages that arrived in one batch with the one that `poll` returned last. The caller must
-        # take them before it polls again.
-        self.following: deque[Arrival] = deque()
+        self._polls = 0
         self._status = mpi.Status()
         self._probe = functools.partial(
             self._comm.Improbe, mpi.ANY_SOURCE, mpi.ANY_TAG, self._status
@@ -123,12 +122,14 @@ class Channel:
                 if outbox.room <= 0 or outbox.backlog or not self._is_open:
                     if not self._admit(outbox, len(message), token, is_counted):
                         return True
-                    outbox.add(message, token)
-                    return self._advance(to, outbox)
+                    if outbox.add(message, token, self._polls):
+                        return self._advance(to, outbox)
+                    self._sending[to] = outbox
+                    return False
                 outbox.counted += is_counted
-                outbox.room -= 1 + len(message) // BUFFER_BYTES
-                self.bytes_sent += len(message)
+                outbox.room -= 1 + (size := len(message)) // BUFFER_BYTES
                 request = self._comm.Isend(message, outbox.rank, self._whole)
+                self.bytes_sent += size
                 if outbox.bell.words[ARMED]:
                     outbox.bell.ring()
                 if request.Test():
@@ -250,43 +251,43 @@ class Channel:
         """Return how many counted messages have been sent to each peer."""
         return {to: outbox.counted for to, outbox in self._outboxes.copy().items()}
 
-    def poll(self, looks: int = 2) -> Arrival | None:
-        """Make progress, and return the next complete message, or None if there is none.
+    def poll(self, looks: int = 2) -> bool:
+        """Make progress, and deliver the next complete message or batch. Return False if none is.
 
         `looks` is the number of probes. MPI's probe searches first and makes progress afterwards,
         so a new message shows only at the second. More looks notice a message sooner than more
         polls would, since they cost no Python call.
         """
+        self._polls += 1
+        if self.to_come:
+            self.ask_for_more()
         if self._sending:
             self._advance_outboxes()
             looks = 2
         if self._inboxes:
-            if arrival := self._take():
-                return arrival
+            if self._advance_inboxes():
+                return True
             looks = 2
         try:
             probe = self._probe
             while (matched := probe()) is None:
                 if not (looks := looks - 1):
-                    return None
+                    return False
             status = self._status
-            source, tag = self._sources[status.source], status.tag
-            data = bytearray(status.count)
-            request = matched.Irecv(data)
-            is_here = request.Test()
+            request = matched.Irecv(data := bytearray(size := status.count))
+            source, tag, is_here = self._sources[status.source], status.tag, request.Test()
         except self._mpi.Exception as error:
             if not self._is_death(error):
                 raise
-            return None
-        self.bytes_received += len(data)
-        if is_here and tag == self._whole and source not in self._inboxes:
-            return source, data, None
-        if is_here and tag == self._tags.urgent:
-            return source, data, None
+            return False
+        self.bytes_received += size
+        if is_here and (source not in self._inboxes if tag == self._whole else tag == self._urgent):
+            self.deliver(source, data, None)
+            return True
         if tag not in self._tags or source in self._lost:  # drop it; the tag is of another epoch
             if not is_here:
                 quarantine.leak(request)
-            return None
+            return False
         if source not in self._inboxes:
             rank = self._order[source]
             self._inboxes[source] = Inbox(
@@ -294,8 +295,8 @@ class Channel:
             )
         self._inboxes[source].add(request, data, tag == self._tags.batch)
         if not is_here:
-            self.expect(len(data))
-        return self._take()
+            self.expect(size)
+        return self._advance_inboxes()
 
     def _advance_outboxes(self) -> None:
         with self._lock:
@@ -305,8 +306,8 @@ class Channel:
                 except BaseException as error:
                     self._fail(to, error)
 
-    def _take(self) -> Arrival | None:
-        """Advance the inboxes in turn, until one has a complete message. Return that, or None."""
+    def _advance_inboxes(self) -> bool:
+        """Advance the inboxes in turn, and return True once one has had messages to deliver."""
         for source, inbox in list(self._inboxes.items()):
             try:
                 taken = inbox.take()
@@ -317,20 +318,22 @@ class Channel:
                 self.lose(source)
             if taken is not None:
                 del self._inboxes[source]
-                if inbox.items:
-                    self.following += [(source, data, None) for data in inbox.take_small()]
+                following = inbox.take_small() if inbox.items else ()
                 if not inbox.is_empty:
                     self._inboxes[source] = inbox  # at the end, so that peers take turns
                 elif not (self._sending or self._inboxes):
                     self._poll_until = 0.0
                 data, attachments = taken
                 self.bytes_received += attachments.size if attachments else 0
-                return source, data, attachments
+                self.deliver(source, data, attachments)
+                for data in following:
+                    self.deliver(source, data, None)
+                return True
             if source in self._lost:
                 self._inboxes.pop(source).abandon()
             elif inbox.moving:
                 self.expect(inbox.moving)
-        return None
+        return False
 
     def lose(self, rank: int) -> None:
         """Send nothing more to this rank, and give up on transfers with it."""

@@ -5,6 +5,9 @@ we simply sent everything, one frozen peer would use up the pool, and stop our m
 others. So after every few buffers' worth, one send is synchronous. It serves as a receipt: it
 completes only once the peer has taken it. The next receipt is not sent before then, and messages
 wait here meanwhile. They later leave together, as one batch.
+
+Messages also wait here during a *burst*, which is a run of sends with no poll between them. A batch
+costs both ranks far less than its messages would one by one. The next poll sends what is left.
 """
 
 from __future__ import annotations
@@ -27,6 +30,8 @@ if TYPE_CHECKING:
 BUFFER_BYTES = 8192  # about what one of MPI's buffers holds
 _BUFFERS_PER_RECEIPT = 8
 _BATCH_BYTES = 64 << 10
+_BEFORE_BURST = 2  # so many messages may pass the backlog with no poll, before a burst begins
+_BURST_BATCH = 32  # the messages in one batch of a burst
 _EAGER_BYTES = 1024  # MPI delivers a message of this size with no further polling by its sender
 _PIECES_IN_FLIGHT = 8  # over all flows; no further flow begins while there are so many
 
@@ -72,13 +77,18 @@ class Outbox:
         self._comm, self._bulk_comm, self._tags, self._routes = comm, bulk_comm, tags, routes
         self._receipt: Request | None = None
         self._flow_numbers = itertools.count()
+        self._polls = self._added = 0  # the channel's count of polls, and the messages since then
 
     @property
     def is_busy(self) -> bool:
         return bool(self.backlog or self.unfinished or self.flows)
 
-    def add(self, message: bytes, token: object) -> None:
+    def add(self, message: bytes, token: object, polls: int) -> bool:
+        """Queue a small message. Return False if it should wait for others of its burst."""
         self.backlog.append((message, len(message), token))
+        self._added = 1 + (self._added if polls == self._polls else 0)
+        self._polls = polls
+        return self._added <= _BEFORE_BURST or not self._added % _BURST_BATCH
 
     def add_large(
         self,

@@ -1,8 +1,8 @@
 """The agent: all that one `init_rpc` makes on this rank, and the way to find the current one.
 
-It builds the parts of RPC and connects them. For the scheduler it then does two jobs. `poll` passes
-each message that arrives to the *receive callback* for its kind. `keep_house` acts on deadlines,
-lost workers and dropped RRefs.
+It builds the parts of RPC and connects them. It then does two jobs. `_receive` passes each message
+that the channel has received to the *receive callback* for its kind. `keep_house` acts on
+deadlines, lost workers and dropped RRefs.
 
 A receive callback runs under the scheduler's poll lock, on whichever thread is polling, which may
 be a user's thread that holds locks of its own. So it must not wait, unpickle, or run users' code.
@@ -18,9 +18,10 @@ import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from mpirpc import _accelerate
+from mpirpc._mpi.transfer.inbox import Attachments
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc.errors import WorkerLostError
@@ -104,9 +105,10 @@ class Agent:
             wire.WAVE: self.shutdown.on_wave,
             wire.LEAVE: self._on_leave,
         }
+        endpoint.channel.deliver = self._receive
         # Bound once, since these are used for every message or poll.
-        self._poll_channel, self._following = endpoint.channel.poll, endpoint.channel.following
-        self._held, self._collectives = endpoint.held, self.callee.nccl.holds
+        self._collectives = self.callee.nccl.holds
+        self.poll: Callable[[int], bool] = endpoint.channel.poll
         self.handle: Callable[..., None] = self.callee.handle
         self.complete: Callable[..., None] = self.pending.complete
         self.wants_polling: Callable[[float], bool] = endpoint.channel.wants_polling
@@ -128,41 +130,24 @@ class Agent:
         self.scheduler.start(self)
         team.on_lost(lambda rank, why: self._losses.append((order.index(rank), why)))
 
-    def poll(self, looks: int) -> bool:
-        """Pass the next message, or batch of them, to its receive callback.
-
-        Return False if none has arrived.
-        """
-        if self._held:
-            self.endpoint.gpu_queue.advance()
-        arrival = self._poll_channel(looks)
-        while arrival is not None:
-            source, data, attachments = arrival
-            message = Message(source, data)
-            if attachments is not None:
-                message.buffers, message.is_intact = attachments.storages, attachments.is_intact
-                message.missing_bytes = attachments.size if attachments.is_missing else 0
-                message.shortage = attachments.shortage
-                if attachments.body is not None:
-                    message.body = attachments.body
-            if message.envelope.rrefs:
-                message.rrefs = self._receive_rrefs(message)
-            self.receive_callbacks[message.kind](message)
-            if message.kind not in wire.UNCOUNTED:
-                # Count the message only after its work is queued. Otherwise shutdown could see
-                # balanced counts and an idle rank, with that work still to come.
-                self._received[source] += 1
-            if not self._following:
-                return True
-            arrival = self._following.popleft()
-        return False
-
-    def _receive_rrefs(self, message: Message) -> list[rref.RRef[Any]]:
-        receive = self.endpoint.rrefs.receive
-        return [
-            rref.make_handle(self.caller, rref_id, owner, receive(rref_id, owner, message.source))
-            for rref_id, owner in message.envelope.rrefs
-        ]
+    def _receive(self, source: int, data: bytes | bytearray, flow: Attachments | None) -> None:
+        message = Message(source, data)
+        if flow is not None:
+            message.buffers, message.is_intact = flow.storages, flow.is_intact
+            message.missing_bytes = flow.size if flow.is_missing else 0
+            message.shortage = flow.shortage
+            if flow.body is not None:
+                message.body = flow.body
+        if carried := message.envelope.rrefs:
+            message.rrefs = handles = []
+            for rref_id, owner in carried:
+                owned = self.endpoint.rrefs.receive(rref_id, owner, source)
+                handles.append(rref.make_handle(self.caller, rref_id, owner, owned))
+        self.receive_callbacks[kind := message.kind](message)
+        if kind not in wire.UNCOUNTED:
+            # Count the message only after its work is queued. Otherwise shutdown could see balanced
+            # counts and an idle rank, with that work still to come.
+            self._received[source] += 1
 
     def _on_release(self, message: Message) -> None:
         self.endpoint.rrefs.released(marshal.loads(message.body))
@@ -177,7 +162,7 @@ class Agent:
     def quiet_until(self) -> float:
         if self.endpoint.channel.is_busy:
             return 0.0
-        deadline = self.pending.deadlines.next()
+        deadline = self.pending.next_deadline
         return min(deadline, self._collect_at) if self.endpoint.rrefs.has_garbage else deadline
 
     def needs_housekeeping(self, now: float) -> bool:
@@ -187,10 +172,10 @@ class Agent:
             return True
         if self._collectives and self.callee.nccl.is_pruning_due(now):
             return True
-        return bool(self._losses) or self.pending.deadlines.next() <= now
+        return bool(self._losses) or self.pending.next_deadline <= now
 
     def keep_house(self, _: None) -> None:
-        if self._losses or self.pending.deadlines.next() <= time.monotonic():
+        if self._losses or self.pending.next_deadline <= time.monotonic():
             self.scheduler.drain()  # an answer that has arrived already must not count as late
         while self._losses:
             self._lose(*self._losses.popleft())

@@ -27,7 +27,7 @@ import torch
 from mpirpc._memory.gpu.collectives import fellows
 from mpirpc._memory.gpu.streams import Fence, this_thread
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
-from mpirpc._memory.reach import ATOMS
+from mpirpc._memory.reach import ATOMS, is_lone_tensor
 from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
@@ -47,6 +47,7 @@ from mpirpc.rpc._handles.failure import Failure, error_of
 from mpirpc.rpc._handles.rref import AWAIT_VALUE, Method, RRef
 from mpirpc.rpc._serialization.captured import METHODS, captured_by
 from mpirpc.rpc._serialization.frozen import frozen
+from mpirpc.rpc._serialization.parts import carrying
 from mpirpc.rpc._serialization.returned import Returned
 from mpirpc.rpc._threads.thread_state import GeneratorState, local, reset_torch_modes
 from mpirpc.rpc._torch_private import (
@@ -57,6 +58,9 @@ from mpirpc.rpc._torch_private import (
 )
 
 _FEW_ELEMENTS = 4096  # copying such a tensor takes less time than asking whether it is shared
+# Two kinds of result need none of the care in `returned.py`. A small one is copied by merely
+# encoding it. A lone one is a tensor that nothing else can reach, and so change.
+_SMALL, _LONE = "small", "lone"
 
 _now, _Tensor = time.monotonic, torch.Tensor
 _is_grad_enabled, _is_inference = torch.is_grad_enabled, torch.is_inference_mode_enabled
@@ -214,7 +218,9 @@ class Callee:
             if (kind := type(result)) in _UNFINISHED:
                 self._on_unfinished_result(request, result)
             elif kind in ATOMS or (kind is _Tensor and result.numel() <= _FEW_ELEMENTS):
-                self._succeed(request, result, is_small=True)
+                self._succeed(request, result, _SMALL)
+            elif kind is _Tensor and is_lone_tensor(result, args, self._endpoint.pool):
+                self._succeed(request, result, _LONE)
             else:
                 returned = Returned(result, (args, kwargs))
                 del result, args, kwargs  # or these variables would make it count as shared
@@ -331,35 +337,38 @@ class Callee:
                 request.flags |= wire.CONSTANT
             if uses_gpu():
                 owned.admit()
-            self._succeed(request, owned.value, is_small=type(owned.value) in ATOMS)
+            self._succeed(request, owned.value, _SMALL if type(owned.value) in ATOMS else None)
         else:
             owned.failure.mark_seen()
             self._send_failure(request, owned.failure)
 
     def _answer_made(self, request: Request, _: RRef[Any]) -> None:
         """Like `_answer_fetch`, but say only that the value has been made, or has failed."""
-        self._succeed(request, None, is_small=True)
+        self._succeed(request, None, _SMALL)
 
-    def _succeed(self, request: Request, value: Any, is_small: bool = False) -> None:
-        """`value` is the result or a `Returned`. A small one is copied by merely encoding it."""
+    def _succeed(self, request: Request, value: Any, known_as: str | None = None) -> None:
+        """`value` is the result or a `Returned`."""
         if request.is_cut_off:
             return
         endpoint = self._endpoint
         self.unanswered.pop(request.key, None)
-        if not is_small and type(value) is not Returned:
+        if known_as is None and type(value) is not Returned:
             value = Returned(value, is_fetched=request.kind == wire.FETCH)
         try:
             if request.owned is not None:
-                value = self._value_to_keep(request, Returned(value) if is_small else value)
+                value = self._value_to_keep(request, Returned(value) if known_as else value)
             elif request.kind != wire.NOTICE:
                 linking = request.context or endpoint.for_results
                 if request.flags or request.kind == wire.SERVICE:
                     linking = self._linking(request)
                 devices, check = request.devices, self.on_unmapped
-                if is_small:
-                    encoded = endpoint.encode(value, "the result", linking, devices, True, check)
-                else:
+                if known_as is None:
                     encoded = endpoint.encode_result(value, "the result", linking, devices, check)
+                else:
+                    copy = known_as is _SMALL
+                    encoded = endpoint.encode(value, "the result", linking, devices, copy, check)
+                    if known_as is _LONE and encoded[1] is not None:
+                        encoded[1].is_borrowed = False
                 if request.captured is not None:  # only now, since this releases the GIL
                     self._check_captured(request, value)
         except MpirpcError as error:
@@ -377,7 +386,7 @@ class Callee:
             graph = CallGraph(endpoint.rank, arguments, encoded[1].linked)
             if fellows:
                 self.nccl.note_graph(graph, request)
-            encoded = endpoint.codec.carrying(encoded, RRef(graph))
+            encoded = carrying(encoded, RRef(graph))
             label = marshal.dumps((*graph.needs,))
             endpoint.send(
                 request.source, wire.RESULT, request.call_id, *encoded, flags, label=label

@@ -31,9 +31,9 @@ from mpirpc.rpc._grad.nodes import running
 from mpirpc.rpc._grad.replay import is_repeated
 from mpirpc.rpc._handles import rref
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import SENT, UNSET, Args, Call, Future, Kwargs
+from mpirpc.rpc._handles.future import UNSET, Args, Call, Future, Kwargs
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._serialization.codec import Encoded
+from mpirpc.rpc._serialization.parts import Encoded, carrying
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import backward_task, is_profiling
@@ -310,7 +310,7 @@ class Caller:
             if running.is_replaying or (backward_task() >= 0 and is_repeated()):
                 call.flags |= wire.REPLAY
         devices = self._devices.get(call.to) if self._devices and call.kind == wire.CALL else None
-        value = (call.function, args or (), kwargs)
+        value = (call.function, args or (), None if kwargs == {} else kwargs)
         if shared is None:
             encoded = self._endpoint.encode(
                 value, "the call", linking, devices, copy, self.on_unmapped
@@ -326,7 +326,7 @@ class Caller:
             encoded = shared[key]
         if call.address is not None:
             call.flags |= wire.ADDRESSED
-            encoded = self._endpoint.codec.carrying(encoded, call.address)
+            encoded = carrying(encoded, call.address)
         data, parts = encoded
         call.size = len(data)
         if parts is not None:
@@ -339,7 +339,6 @@ class Caller:
         if self._devices and call.kind != wire.SERVICE and to in self._devices:
             # The answer comes back through the inverse map.
             devices = {there: here for here, there in self._devices[to].items()}
-        call.state = SENT
         self._pending.calls[call.id] = call
         data, parts = encoded
         if context is not None:
@@ -368,8 +367,7 @@ class Caller:
     def _send_and_go_on(self, call: Call, encoded: Encoded, flags: int) -> None:
         """Send a call that nobody waits for yet, so that the poller must watch its deadline."""
         self._send(call, encoded, flags)
-        if call.deadline is not None:
-            self._pending.watch_deadline(call.id, call.deadline)
+        self._pending.watch(call)
         if call.depth:
             self._scheduler.end_nap()
         else:
@@ -381,8 +379,7 @@ class Caller:
         Call this only from a critical section, a receive callback or one of mpirpc's threads.
         """
         self._send(call, encoded, 0)
-        if call.deadline is not None:
-            self._pending.watch_deadline(call.id, call.deadline)
+        self._pending.watch(call)
         self._scheduler.end_nap()
 
     def _hold_back(self, call: Call) -> None:

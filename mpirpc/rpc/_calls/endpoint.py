@@ -36,12 +36,14 @@ from mpirpc.rpc._calls.gpu_queue import GpuQueue, Outgoing
 from mpirpc.rpc._grad import call_graphs
 from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Context, Contexts, Linking
+from mpirpc.rpc._handles.rref import RRef
 from mpirpc.rpc._handles.rref_table import RRefTable
 from mpirpc.rpc._options import Options
-from mpirpc.rpc._serialization import codec
-from mpirpc.rpc._serialization.codec import Codec, Encoded, Parts
+from mpirpc.rpc._serialization import plain
+from mpirpc.rpc._serialization.codec import PICKLE, Codec, unpickle
 from mpirpc.rpc._serialization.gpu_payload import GpuPayload
 from mpirpc.rpc._serialization.packed import Packed, same_devices
+from mpirpc.rpc._serialization.parts import Encoded, Parts
 from mpirpc.rpc._serialization.returned import ChangedError, Returned
 from mpirpc.rpc._threads.lifetime import BackgroundWork, Lifetime
 from mpirpc.rpc._threads.scheduler import Scheduler
@@ -97,7 +99,7 @@ class Endpoint:
         self._max_bytes = options.max_message_bytes
         self.reducers = options.pickler.dispatch_table if options.pickler else {}
         self.inline_bytes = inline_bytes
-        self.codec = Codec(self.reducers, inline_bytes, self.pool)
+        self.codec = Codec(self.reducers, inline_bytes, self.pool, RRef)
         # A message up to this size goes as one MPI send, and a larger one as a flow.
         self._small_bytes = 16 * inline_bytes + _HEADROOM
         self._small_gpu_bytes = 2 * inline_bytes + _HEADROOM  # the same, if it has GPU tensors
@@ -112,7 +114,7 @@ class Endpoint:
             on_unsent=self.rrefs.released,
             on_broken=lifetime.on_broken,
         )
-        self.channel.to_come = self.held
+        self.channel.to_come, self.channel.ask_for_more = self.held, self.gpu_queue.advance
 
     def encode(
         self,
@@ -130,25 +132,22 @@ class Endpoint:
         """
         size = 0
         try:
-            if type(value) is Returned:
-                encoded = data, parts = self.codec.encode(value.value, context, devices, value)
+            if type(value) is Returned:  # a variable for its value would make that count as shared
+                encoded = self.codec.encode(value.value, context, devices, value)
             else:
-                encoded = data, parts = self.codec.encode(value, context, devices)
+                encoded = self.codec.encode(value, context, devices, None)
+            data, parts = encoded
             size = len(data) if parts is None else len(data) + parts.size
-            if size <= self._max_bytes:
-                if parts is None:
-                    return encoded
+            if parts is not None and size <= self._max_bytes:
                 if type(value) is Returned and parts.loans:
-                    parts.loans, parts.is_borrowed = (
-                        value.copy_shared(parts.loans, self.pool),
-                        False,
-                    )
+                    parts.loans = value.copy_shared(parts.loans, self.pool)
+                    parts.is_borrowed = False
                 elif copy and parts.is_borrowed:
                     self.codec.copy_loans(parts)
                 if parts.gpu_tensors:
                     size = self._pack_gpu_tensors(value, encoded, copy, on_unmapped)
-                if size <= self._max_bytes:
-                    return encoded
+            if size <= self._max_bytes:
+                return encoded
         except Shortage as error:
             raise LimitError(f"{self.label} has {error}, so it cannot send {what}") from None
         except Exception as error:
@@ -253,7 +252,7 @@ class Endpoint:
                 "its sender had stopped waiting"
             )
         try:
-            value = codec.decode(message)
+            value = unpickle(message) if message.body[0] == PICKLE else plain.decode(message)
             if message.arrivals or message.aliases:
                 _link(message, self.contexts)
             return value

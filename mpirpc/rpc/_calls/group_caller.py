@@ -29,7 +29,7 @@ from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._grad.call_graphs import as_they_are_now
 from mpirpc.rpc._handles.future import Args, Call, Kwargs
 from mpirpc.rpc._handles.rref import Address
-from mpirpc.rpc._serialization.codec import Encoded
+from mpirpc.rpc._serialization.parts import Encoded
 
 _LARGE_BYTES = 1 << 20  # from this size on, a vote takes little time beside the transfer
 

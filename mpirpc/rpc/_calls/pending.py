@@ -1,6 +1,6 @@
 """Tracks this rank's calls from the moment they are sent until their futures are complete.
 
-A call is in one of four states, which `Call.state` names:
+A call is in one of four states:
 
                  credit                deadline passes
     QUEUED ----------------> SENT -----------------------> OVERDUE
@@ -27,12 +27,18 @@ callback, where no user's code may run. Completing the call's future is a second
 unpickles the result and runs the future's callbacks. That is done by the thread that waits for the
 future, or else by the pool.
 
-`_lock` guards the deadlines, the transitions to OVERDUE and SETTLED, and the choice of the thread
-that completes a future.
+Nearly every call is answered in time, so a heap of deadlines would cost each call an insertion and
+a removal for nothing. Only the earliest deadline is kept, and an answer leaves it as it is. When it
+passes, `expire` searches the calls that are left.
+
+`_lock` guards that deadline, the transition to OVERDUE, and the choice of the thread that completes
+a future.
 """
 
 from __future__ import annotations
 
+import math
+import operator
 import threading
 import time
 from collections.abc import Callable
@@ -44,7 +50,6 @@ import torch
 from mpirpc._memory.gpu import streams
 from mpirpc._process.interrupts import atomic_or_fatal, came_from_handler, interruptible
 from mpirpc._protocol import wire
-from mpirpc._protocol.deadlines import Deadlines
 from mpirpc._protocol.wire import Message
 from mpirpc._text import name_of
 from mpirpc.errors import (
@@ -58,26 +63,23 @@ from mpirpc.errors import (
 from mpirpc.rpc._calls.endpoint import Endpoint
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.failure import Failure
-from mpirpc.rpc._handles.future import (
-    OVERDUE,
-    SECONDS_FOR_REPLY,
-    SETTLED,
-    Call,
-    Future,
-    PostponedWork,
-    Reply,
-)
+from mpirpc.rpc._handles.future import SECONDS_FOR_REPLY, Call, Future, PostponedWork, Reply
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
 
 _SECONDS_TO_SAY_WHY = SECONDS_FOR_REPLY  # how long an OVERDUE call waits for its callee's STATE
+# The pause after a search for expired calls, for each call in it. It bounds the searches' share of
+# the time, however many calls time out one after another.
+_SECONDS_PER_SEARCHED = 1e-6
 _WHY_LATE = {
     wire.WAITING: ". The call had not started, and will still run.",
     wire.STARTED: ". The call had started.",
     wire.WITHDRAWN: ". The call was waiting for an item of a queue, and has been cancelled.",
     None: ". The worker did not say whether the call had started.",
 }
+
+_deadline_of = operator.attrgetter("deadline")
 
 
 class Pending:
@@ -86,7 +88,7 @@ class Pending:
         # By call id, a receive callback for the call's ITEMs and its answer. Streams and executors
         # use these, since they need the answer even when the call is no longer in `calls`.
         self.listeners: dict[int, Callable[[Message], object]] = {}
-        self.deadlines = Deadlines()
+        self.next_deadline = math.inf  # no watched call is to be timed out before this
         # By rank, the reason as the rest of a sentence: "has shut down".
         self.lost: dict[int, str] = {}
         self.on_broken = endpoint.on_broken
@@ -96,27 +98,32 @@ class Pending:
         self.on_dropped: Callable[[Call], object]  # `Caller` sets this, to get the credit back
         self._lock = threading.RLock()
 
-    def watch_deadline(self, call_id: int, deadline: float) -> None:
-        """Have the poller time a call out, unless the call has been settled already."""
-        with self._lock:
-            if call_id in self.calls:
-                self.deadlines.add(call_id, deadline)
+    def watch(self, call: Call) -> None:
+        """Have the poller time out a call that is in `calls`, if it has a deadline."""
+        if (deadline := call.deadline) is not None:
+            call.is_watched = True
+            if deadline < self.next_deadline:
+                with self._lock:
+                    self.next_deadline = min(self.next_deadline, deadline)
+
+    def watched(self) -> list[Any]:
+        return [call for call in self.calls.copy().values() if call.is_watched]
 
     def on_answer(self, message: Message) -> None:
         if self.listeners and (listener := self.listeners.pop(message.call_id, None)):
             listener(message)
         if (call := self.calls.get(message.call_id)) is None:
             return
-        is_from_coroutine = message.flags & wire.FROM_COROUTINE
-        if call.state is OVERDUE and not is_from_coroutine:
-            self.time_out(call, _WHY_LATE[wire.STARTED])
-        else:
-            if is_from_coroutine and (future := call.future) is not None:
+        if message.flags & wire.FROM_COROUTINE:
+            if (future := call.future) is not None:
                 future._is_from_coroutine = True
-            if message.rrefs:  # the last may be to the call's graph
-                message.graph_end = call.inputs, call.address, call.timeout
-            call.inputs = ()
-            self._settle(call, message if call.creates is None else None)
+        elif call.is_overdue:
+            self.time_out(call, _WHY_LATE[wire.STARTED])
+            return
+        if message.rrefs:  # the last may be to the call's graph
+            message.graph_end = call.inputs, call.address, call.timeout
+        call.inputs = ()
+        self._settle(call, message if call.creates is None else None)
 
     def on_item(self, message: Message) -> None:
         if listener := self.listeners.get(message.call_id):
@@ -131,7 +138,7 @@ class Pending:
             return
         if state == wire.DROPPED:
             self._on_cancelled(call)
-        elif call.state is OVERDUE and state in _WHY_LATE:
+        elif call.is_overdue and state in _WHY_LATE:
             self.time_out(call, _WHY_LATE[state])
         elif call.replies is not None:
             kind = wire.HOLD if state in (wire.HELD, wire.NOT_HELD) else wire.CANCEL
@@ -190,11 +197,6 @@ class Pending:
                 return False
             if self._spans.tracer is not None:
                 self._spans.settled(call, outcome)
-            with self._lock:
-                call.state = SETTLED
-                # A blocking call watches its own deadline, so it has none in the heap.
-                if call.future is not None or call.creates is not None or call.on_settled:
-                    self.deadlines.cancel(call.id)
             call.outcome, call.loans, call.address = outcome, (), None
             call.set()
             if call.replies is not None:
@@ -254,14 +256,14 @@ class Pending:
                 return False
             if call.kind != wire.CALL:
                 return True
-            call.state, call.deadline = OVERDUE, time.monotonic() + _SECONDS_TO_SAY_WHY
+            call.is_overdue, call.deadline = True, time.monotonic() + _SECONDS_TO_SAY_WHY
         self._endpoint.post(call.to, wire.OVERDUE, call.id)
         self._scheduler.end_nap()
         return True
 
     def time_out(self, call: Call, why: str = "") -> bool:
         """Settle a call with a DeadlineError. Return False if another thread has settled it."""
-        if call.state is OVERDUE and not why:
+        if call.is_overdue and not why:
             why = _WHY_LATE[None]
         if call.id not in self.calls:
             return False
@@ -276,14 +278,21 @@ class Pending:
     def expire(self) -> None:
         """Advance each call whose deadline has passed: to OVERDUE, or from there to SETTLED."""
         with self._lock:
-            expired = self.deadlines.expire(time.monotonic())
-        for call_id in expired:
-            if (call := self.calls.get(call_id)) is None:
-                continue
-            if call.state is OVERDUE or call.kind != wire.CALL:
+            if (now := time.monotonic()) < self.next_deadline:
+                return
+            self.next_deadline = math.inf  # first, so that a `watch` meanwhile waits for the lock
+            watched = self.watched()
+            expired = sorted((it for it in watched if it.deadline <= now), key=_deadline_of)
+            for call in expired:
+                call.is_watched = False
+            earliest = min((it.deadline for it in watched if it.is_watched), default=math.inf)
+            earliest = max(earliest, now + _SECONDS_PER_SEARCHED * len(watched))
+            self.next_deadline = min(self.next_deadline, earliest)  # a finalizer may have set it
+        for call in expired:
+            if call.is_overdue or call.kind != wire.CALL:
                 self.time_out(call)
-            elif self.mark_overdue(call) and call.deadline is not None:
-                self.watch_deadline(call_id, call.deadline)
+            elif self.mark_overdue(call):
+                self.watch(call)
 
     def abandon(self, call: Call) -> None:
         """Fail a call because its callee is lost, or because RPC is over on this rank."""

@@ -28,8 +28,8 @@ from mpirpc._protocol.wire import Message
 from mpirpc.rpc._executor import deadlocks
 from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.future import PostponedWork
-from mpirpc.rpc._serialization.codec import Encoded
 from mpirpc.rpc._serialization.packed import Packed
+from mpirpc.rpc._serialization.parts import Encoded
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.scheduler import Scheduler
 from mpirpc.rpc._threads.thread_state import local

@@ -14,7 +14,6 @@ if the future is done, and swallows whatever it raises, so a signal's exception 
 from __future__ import annotations
 
 import asyncio
-import enum
 import functools
 import time
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
@@ -71,19 +70,6 @@ class Completer(Protocol):
         """Have the call's future completed on a thread that may run users' callbacks."""
 
 
-class CallState(enum.Enum):
-    """Where a call is in its life. `_calls/pending.py` draws the transitions."""
-
-    QUEUED = enum.auto()  # still on its caller: being pickled, or waiting for credit
-    SENT = enum.auto()  # handed to the channel, and waiting for its answer
-    OVERDUE = enum.auto()  # past its deadline, while the callee is asked whether it had started
-    SETTLED = enum.auto()  # its outcome is decided
-
-
-# Reading a member through its class takes a Python call in Python 3.11, and every call pays for it.
-QUEUED, SENT, OVERDUE, SETTLED = CallState
-
-
 class Call(Latch):
     """One call, as its caller sees it.
 
@@ -109,6 +95,8 @@ class Call(Latch):
         "inputs",
         "is_awaited",
         "is_for_stream",
+        "is_overdue",
+        "is_watched",
         "kind",
         "label",
         "lender",
@@ -119,7 +107,6 @@ class Call(Latch):
         "replies",
         "size",
         "started",
-        "state",
         "timeout",
         "to",
     )
@@ -137,7 +124,6 @@ class Call(Latch):
         address: Any = None,
     ) -> None:
         self.done, self.sleepers = False, ()  # as in `Latch.__init__`, without the Python call
-        self.state = QUEUED
         self.id = call_id
         self.to = to
         self.kind = kind  # one of `wire.REQUESTS`
@@ -145,6 +131,8 @@ class Call(Latch):
         self.started = now
         self.timeout = timeout
         self.deadline = now + timeout if timeout else None
+        self.is_watched = False  # no thread waits for it with its deadline, so the poller does
+        self.is_overdue = False  # past its deadline, while its callee is asked whether it started
         self.context: Context | None = None  # the autograd context in which it was made
         self.inputs: Sequence[torch.Tensor] = ()  # with no context, its arguments that require grad
         self.depth = self.flags = 0  # as in the message's header

@@ -2,7 +2,7 @@
 
 A value is encoded in the first of three ways that fits. Each earlier way exists for speed.
 
-1. `plain.py` writes numbers, single tensors and simple calls with `marshal`.
+1. `plain.py` writes numbers, RRefs, a few tensors and simple calls with `marshal`.
 2. `encoder.py` pickles anything else, and sets its tensors aside. If these are contiguous and do
    not overlap, `table.py` describes them all at once.
 3. Otherwise `dense.py` describes each of them.
@@ -17,8 +17,6 @@ so encoders are kept in a list of spares, from which each thread pops one for it
 
 from __future__ import annotations
 
-import copy
-import marshal
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +27,7 @@ import torch
 from mpirpc._memory.pool import StoragePool, array_on
 from mpirpc._memory.views import NO_BYTES, Loan
 from mpirpc._process.interrupts import uninterruptible
-from mpirpc._protocol.wire import DeviceMap, Message, TensorRecord
+from mpirpc._protocol.wire import DeviceMap, Message
 from mpirpc.rpc._grad.contexts import Linking
 from mpirpc.rpc._serialization import dense, plain, table
 from mpirpc.rpc._serialization.captured import ValueWithCode
@@ -41,101 +39,52 @@ from mpirpc.rpc._serialization.encoder import (
     Reducer,
     load,
 )
-from mpirpc.rpc._serialization.gpu_payload import GpuPayload, unpack
+from mpirpc.rpc._serialization.gpu_payload import unpack
+from mpirpc.rpc._serialization.parts import Encoded, Parts
 from mpirpc.rpc._serialization.returned import Returned
 
 # If all blocks together are within this many times `inline_bytes`, all are copied into the body,
 # since that costs less than starting a flow.
 _COPIED_BLOCKS = 4
-_PICKLE = pickle.PROTO[0]  # a pickle's first byte, which tells it from what `plain.py` writes
+PICKLE = pickle.PROTO[0]  # a pickle's first byte, which tells it from what `plain.py` writes
 
 _storage_of = torch.Tensor.untyped_storage
 
 
-class Parts:
-    """All of an encoded value that is not in its body: its RRefs, its loans and its layout."""
-
-    __slots__ = (
-        "blocks",
-        "gpu_payload",
-        "gpu_tensors",
-        "is_borrowed",
-        "linked",
-        "loans",
-        "rrefs",
-        "size",
-        "tensors",
-    )
+class Codec:
+    """`rref_type` is the class `RRef`, of a higher layer. Without it, all RRefs are pickled."""
 
     def __init__(
-        self, rrefs: list[CarriedRRef], gpu_tensors: Sequence[GpuTensor], loans: Sequence[Loan] = ()
+        self,
+        rules: Mapping[type, Reducer],
+        inline_bytes: int,
+        pool: StoragePool,
+        rref_type: type | None = None,
     ) -> None:
-        self.rrefs = rrefs
-        self.linked: Sequence[torch.Tensor] = ()  # see `Encoder.linked`
-        self.gpu_tensors = gpu_tensors  # until the endpoint packs them into `gpu_payload`
-        self.gpu_payload: GpuPayload | None = None
-        self.tensors: Sequence[TensorRecord] | bytes = ()
-        self.blocks: list[int] = []  # this and `tensors` are as in `wire.Envelope`
-        self.loans = loans
-        self.is_borrowed = bool(loans)  # the loans are the program's own memory, not copies
-        self.size = 0  # the bytes of the loans and of the GPU payload
-        for loan in loans:
-            self.blocks.append(-len(loan.view))
-            self.size += len(loan.view)
-
-
-Encoded = tuple[bytes, Parts | None]  # the body, and the rest if there is any
-
-
-class Codec:
-    def __init__(self, rules: Mapping[type, Reducer], inline_bytes: int, pool: StoragePool) -> None:
         self._inline_bytes = inline_bytes
         self._whole_bytes = _COPIED_BLOCKS * inline_bytes
         self._limits = inline_bytes, self._whole_bytes
-        self._pool = pool
+        self._pool, self._rref_type = pool, rref_type
         self.use(rules)
 
     def use(
         self, rules: Mapping[type, Reducer], wrap: Callable[[object], object] | None = None
     ) -> None:
-        """From now on, pickle with these reducers, and pickle `wrap(value)` in place of each
-        value."""
+        """From now on, pickle with these reducers, and pickle `wrap(value)` for each value."""
         self._rules, self._wrap = dict(rules), wrap
-        # The types that may bypass the pickler. A type with a rule of the user's may not.
-        self._numbers = () if wrap else plain.NUMBERS
-        self._named = () if wrap else plain.NAMED - rules.keys()
-        self._plain_tensor = None if wrap or torch.Tensor in rules else torch.Tensor
         self._spare: list[Encoder] = []
+        first_way = plain.Plain(self._limits, self._rref_type, rules, otherwise=self._pickle)
+        # Takes a value, its `Linking`, its device map, and its `Returned` if it has one.
+        self.encode: Callable[..., Encoded] = self._pickle if wrap else first_way.encode
 
-    def encode(
+    def _pickle(
         self,
-        value: Any,
+        value: object,
         context: Linking,
         devices: DeviceMap | None,
         returned: Returned | None = None,
     ) -> Encoded:
         """`returned` is told of each tensor before it is read, and keeps it alive."""
-        if (kind := type(value)) in self._numbers:
-            return marshal.dumps(value, plain.VERSION), None
-        loans: list[Loan] = []
-        if kind is self._plain_tensor and not devices:
-            if returned is not None:
-                returned.meet((value,))
-            data = plain.encode_tensor(value, self._limits, loans)
-        elif (  # a call, as (function, args, kwargs), with no keyword arguments
-            kind is tuple
-            and returned is None
-            and len(value) == 3
-            and type(value[0]) in self._named
-            and type(value[1]) is tuple
-            and value[2] is None
-        ):
-            limits = self._limits if self._plain_tensor and not devices else None
-            data = plain.encode_call(value[0], value[1], limits, loans)
-        else:
-            data = None
-        if data is not None:
-            return data, Parts([], (), loans) if loans else None
         spare = self._spare
         try:
             encoder = spare.pop()
@@ -217,15 +166,6 @@ class Codec:
         parts.tensors, parts.blocks = records, sizes
         return b"".join((data, *blocks)), parts
 
-    def carrying(self, encoded: Encoded, rref: CarriedRRef) -> Encoded:
-        """Return the same encoded value with one more RRef, which its pickle does not mention."""
-        data, parts = encoded
-        if parts is None:
-            return data, Parts([rref], ())
-        parts = copy.copy(parts)
-        parts.rrefs = [*parts.rrefs, rref]
-        return data, parts
-
     @uninterruptible
     def copy_loans(self, parts: Parts) -> None:
         """Replace the loans by copies, so that later changes to the value cannot reach the
@@ -242,11 +182,11 @@ class Codec:
 
 def decode(message: Message) -> object:
     """Return the value in a message. This leaves the message as it is, so it can be repeated."""
+    return unpickle(message) if message.body[0] == PICKLE else plain.decode(message)
+
+
+def unpickle(message: Message) -> object:
     envelope, body = message.envelope, message.body
-    if body[0] != _PICKLE:
-        if type(value := marshal.loads(body)) is list:
-            return plain.rebuild_call(value, message.buffers)
-        return plain.rebuild_tensor(value, message.buffers) if type(value) is tuple else value
     arrivals: list[Any] = []
     message.arrivals = arrivals
     if not (envelope.tensors or envelope.blocks or envelope.gpu_layout):

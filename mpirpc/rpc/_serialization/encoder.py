@@ -51,7 +51,8 @@ _REMEMBERED_TYPES = 256
 _LONG = 8  # a container with this many items is checked for tensors
 _SEARCHED = 16  # the most containers of one value that are looked into
 _CONTAINERS = frozenset((tuple, list, dict, OrderedDict))
-_LINKED = (Contextless.ARGUMENTS, Contextless.RESULT)
+# With these, a tensor that requires grad is linked on arrival, by `call_graphs.py`.
+AS_ARRIVALS = (Contextless.ARGUMENTS, Contextless.RESULT)
 _GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
 # Opcodes that take the reader's next "buffer", and either put it in the memo or pass over it.
 _REMEMBER, _SKIP = pickle.NEXT_BUFFER + pickle.MEMOIZE + pickle.POP, pickle.NEXT_BUFFER + pickle.POP
@@ -351,7 +352,11 @@ class Encoder:
     def _reduce_subclass(self, tensor: torch.Tensor) -> Any:
         if hasattr(type(tensor), "__remote_parameter__"):  # a stand-in pickles itself
             return NotImplemented
-        if tensor.requires_grad and self._context in _LINKED and id(tensor) not in self._of_modules:
+        if (
+            tensor.requires_grad
+            and self._context in AS_ARRIVALS
+            and id(tensor) not in self._of_modules
+        ):
             return self._link(tensor)
         reduced, context = reducers.reduce_subclass(tensor), self._context
         if reduced is NotImplemented and type(context) is Context and self._follows(tensor):
@@ -376,7 +381,7 @@ class Encoder:
         Each reduction holds simpler tensors, which the pickler brings here in turn.
         """
         if tensor.requires_grad:
-            if self._context in _LINKED:
+            if self._context in AS_ARRIVALS:
                 return self._link(tensor)
             return reducers.reduce_gradient(tensor, self._context)
         if tensor.__dict__:

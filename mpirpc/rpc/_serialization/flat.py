@@ -20,8 +20,8 @@ from mpirpc._memory.segments import Segment
 from mpirpc._memory.views import Loan, bytes_of
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import DeviceMap, Envelope, Message
-from mpirpc.rpc._serialization.codec import Encoded, Parts
 from mpirpc.rpc._serialization.gpu_payload import GpuPayload
+from mpirpc.rpc._serialization.parts import Encoded, Parts
 
 _ALIGNMENT = 64  # as torch aligns its own memory
 _STAGED_BYTES = 64 << 20  # the most that is on its way from a GPU to the segment

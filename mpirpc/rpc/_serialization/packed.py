@@ -15,8 +15,8 @@ from mpirpc._memory.pool import array_on
 from mpirpc._memory.views import Loan
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
-from mpirpc.rpc._serialization.codec import Encoded, Parts
 from mpirpc.rpc._serialization.encoder import ThroughHost
+from mpirpc.rpc._serialization.parts import Encoded, Parts
 
 Allocator = Callable[[int], torch.UntypedStorage]
 

@@ -70,14 +70,19 @@ def reduce_gradient(tensor: torch.Tensor, context: Linking) -> Any:
     """Reduce a tensor that requires grad: to a constant, a new leaf or the output of a Recv."""
     data = tensor.data  # `detach` would release the GIL
     data.__dict__.update(tensor.__dict__)
+    linker, arguments = link_of(tensor, context)
+    return linker, (data, *arguments)
+
+
+def link_of(tensor: torch.Tensor, context: Linking) -> tuple[Any, tuple[Any, ...]]:
+    """Return which of `LINKERS` the receiver must give the tensor's data to, and with what else."""
     if context is Contextless.CONSTANT:
-        return _same, (data,)
+        return _same, ()
     if context is Contextless.STRANDED and tensor.grad_fn is not None:
-        return stranded, (data,)
+        return stranded, ()
     if not isinstance(context, Context) or context.ended:
-        return _requiring_grad, (data,)
-    home = None if tensor.is_cpu else str(tensor.device)
-    return linked, (data, *context.record_send(tensor), home)
+        return _requiring_grad, ()
+    return linked, (*context.record_send(tensor), None if tensor.is_cpu else str(tensor.device))
 
 
 def reduce_unlinked(tensor: torch.Tensor) -> tuple[Any, Any]:
@@ -216,3 +221,6 @@ def _compressed(
 
 def _load_script_module(saved: bytes) -> Any:
     return torch.jit.load(io.BytesIO(saved))
+
+
+LINKERS: tuple[Any, ...] = (linked, _same, stranded, _requiring_grad)

@@ -32,7 +32,7 @@ from mpirpc.rpc._handles.failure import Failure
 from mpirpc.rpc._handles.finalizers import do_nothing, finalizer_in
 from mpirpc.rpc._handles.future import UNSET, Args, Call, Kwargs, call_soon_on, refuse_own_turn
 from mpirpc.rpc._handles.rref import Address, RRef
-from mpirpc.rpc._serialization.codec import Encoded
+from mpirpc.rpc._serialization.parts import Encoded
 from mpirpc.rpc._streams.producer import StreamOpener
 from mpirpc.rpc._threads.events import Latch
 from mpirpc.rpc._threads.lifetime import BackgroundWork

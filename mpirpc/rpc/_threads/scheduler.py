@@ -95,12 +95,9 @@ class Pollable(Protocol):
     handle: Callable[..., None]  # runs a request
     complete: Callable[..., None]  # completes a settled call's future
     wants_polling: Callable[[float], bool]  # given the time: is a large transfer moving?
-
-    def poll(self, looks: int) -> bool:
-        """Move bytes, and pass at most one message or batch to its receive callback.
-
-        Return True if one arrived.
-        """
+    # Moves bytes, and passes at most one message or batch to its receive callbacks. It returns True
+    # if one has arrived.
+    poll: Callable[[int], bool]
 
     def quiet_until(self) -> float:
         """Return when there is next something to do for which no bell will ring, or 0 for now."""

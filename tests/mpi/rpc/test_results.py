@@ -89,6 +89,7 @@ RESULTS = {
     "tensor on an array": lambda it: torch.from_numpy(it.on_numpy),
     "tensor on a storage": lambda it: torch.empty(0).set_(it.storage),
     "sparse": lambda it: it.sparse,
+    "tuple": lambda it: (it.plain, [it.graded.grad]),
 }
 
 

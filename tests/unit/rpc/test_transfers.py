@@ -12,7 +12,7 @@ import mpirpc
 from mpirpc._mpi.transfer import outbox
 from mpirpc._protocol import wire
 from mpirpc.rpc._threads import scheduler
-from tests.support import agents, injection
+from tests.support import agents, injection, memory_mpi
 from tests.support.peers import echo
 
 LARGE = 1000
@@ -109,6 +109,39 @@ def test_a_frozen_rank_takes_few_of_mpis_buffers_and_then_gets_all_in_order():
     assert _totals == [tensor.sum().item() for tensor in sent]
 
 
+def test_a_burst_of_calls_leaves_in_batches_and_its_last_calls_need_no_wait(monkeypatch):
+    sends, send = [], memory_mpi.Comm._send
+
+    def count(comm, *args, **kwargs):
+        sends.append(comm.rank)
+        return send(comm, *args, **kwargs)
+
+    monkeypatch.setattr(memory_mpi.Comm, "_send", count)
+    _totals.clear()
+    with agents.running(frozen=[0, 1], num_worker_threads=1) as (_, (caller, callee)):
+        caller.scheduler._work, callee.scheduler._work = caller, callee
+        with monkeypatch.context() as patch:
+            patch.setattr(caller.scheduler, "drain", int)
+            for at in range(200):
+                mpirpc.rpc_async(1, total, (torch.tensor([at]),))
+                callee.scheduler.drain()  # so it is never behind, which would make batches too
+        assert sends.count(0) < 80 and caller.endpoint.channel.is_busy
+        caller.start(), callee.start()
+        agents.until(lambda: len(_totals) == 200)
+    assert _totals == [*range(200)]
+
+
+def test_each_call_times_out_at_its_own_deadline_whatever_is_answered_before():
+    with agents.running(3, frozen=[2]):
+        assert mpirpc.rpc_async(1, int, timeout=5).wait() == 0
+        futures = [mpirpc.rpc_async(2, int, timeout=it) for it in (600, 0.2, 0, 0.01, 0.1)]
+        for future in (futures[1], *futures[3:]):
+            with pytest.raises(mpirpc.DeadlineError, match="more than its timeout"):
+                future.wait(30)
+        assert not futures[0].done() and not futures[2].done()
+        assert mpirpc.stats()["deadlines"] == 1
+
+
 def test_a_message_that_never_leaves_pins_nothing():
     with agents.running(frozen=[1]) as (_, both):
         kept = [mpirpc.rpc_async(1, int) for _ in range(30)]  # later calls wait in the outbox
@@ -149,7 +182,7 @@ def test_an_empty_call_takes_few_python_calls(monkeypatch):
             mpirpc.rpc_sync(1, int)
         finally:
             sys.setprofile(None)
-    assert 0 < len(calls) <= 46, " ".join(calls)
+    assert 0 < len(calls) <= 45, " ".join(calls)
 
 
 def test_a_call_waits_for_the_import_that_another_call_has_begun(tmp_path, monkeypatch):
