@@ -42,10 +42,11 @@ def nap(quiet: float, is_waiting: bool) -> float:
     """Return how long the poller naps, when no message has come for `quiet`, and no bell may ring.
 
     Naps are brief while a peer is active, and briefer still while the program `is_waiting`, since
-    waking then takes no time from it. They grow only after about a second of quiet.
+    waking then takes no time from it. They grow after a second of quiet, and reach their longest
+    after six.
     """
     brief = _SHORTEST_NAP if is_waiting else min(max(quiet / 2, _SHORTEST_NAP), _NAP)
-    return min(max(brief, quiet / 4096), _LONGEST_NAP)
+    return min(max(brief, (quiet / 64) ** 2), _LONGEST_NAP)
 
 
 def stand_back(caller_busy: float) -> float:
