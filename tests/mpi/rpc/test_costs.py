@@ -107,11 +107,11 @@ def cost_of(operation):
 @pytest.mark.parametrize(
     ("prepare", "most_calls", "messages"),
     [
-        (empty_call, 28, 2),
-        (actors_call, 37, 2),
-        (small_tensor, 36, 2),
-        (step_in_a_context, 315, 6),
-        (ordinary_step, 710, 10),
+        (empty_call, 25, 2),
+        (actors_call, 33, 2),
+        (small_tensor, 35, 2),
+        (step_in_a_context, 245, 6),
+        (ordinary_step, 570, 10),
     ],
 )
 def test_cost(rpc, monkeypatch, prepare, most_calls, messages):
