@@ -101,6 +101,20 @@ class HeldForGpu:
 
 
 @dataclass(frozen=True)
+class GpuBusy:
+    """A default stream with unfinished work, on a rank that is serving calls."""
+
+    device: str
+    collective: str | None  # the oldest NCCL collective that it waits for, if RPC knows of one
+    cuts: tuple[str, ...]  # which calls could not go round that collective, and why
+
+    def __str__(self) -> str:
+        behind = self.collective or "a long kernel, or an NCCL operation that a rank has not joined"
+        text = f"has a busy GPU: the default stream of {self.device} is held by {behind}"
+        return "; ".join((text, *self.cuts))
+
+
+@dataclass(frozen=True)
 class InShutdown:
     def __str__(self) -> str:
         return "is serving calls until every worker has called shutdown"
@@ -114,5 +128,6 @@ Record = (
     | ExecutorStatus
     | Queued
     | HeldForGpu
+    | GpuBusy
     | InShutdown
 )

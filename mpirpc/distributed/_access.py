@@ -83,6 +83,7 @@ class TensorAccess:
         if self.device is not None and self.device.type != streams.KIND:
             self.device = None  # it has no streams, so its copies block
         if self.device is not None:
+            streams.end_detour()
             self._ready = streams.mark(self.device)
             self._gives_pointers = gives_pointers()
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mpirpc._memory.gpu import collectives, streams
+from mpirpc._memory.gpu import collectives, notes, streams
 from mpirpc._mpi.transfer import staged
 from mpirpc.distributed._group import Group
 from mpirpc.distributed._torch_private import (
@@ -43,6 +43,7 @@ class MixedGroup(SharesDevices, Group):
         self._is_counted = streams.KIND in other_types and len(self._job_ranks) > 1
         if self._is_counted:
             collectives.fellows.update(self._job_ranks)
+            notes.watch_optimizers()
 
     def launch(self, device: torch.device, outputs: Any, start: Callable[[], Any]) -> Any:
         """Return `start()`, which queues a collective of another backend on this device."""
@@ -86,11 +87,19 @@ def _by_device(name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
             return ours(group, *args, **kwargs)
         start = functools.partial(getattr(group.others, name), *args, **kwargs)
         if name.startswith(("send", "recv")):
+            _before_transfer([*_tensors_in(given)], is_receive=name.startswith("recv"))
             return start()
         # The first argument is what a collective writes, unless arguments are given by name.
         return group.launch(first.device, args[:1] or given, start)
 
     return method
+
+
+def _before_transfer(tensors: Sequence[torch.Tensor], is_receive: bool) -> None:
+    """Keep another backend's send or receive in order with the collectives that are queued."""
+    streams.end_detour("it began a send or a receive")
+    if is_receive:
+        notes.forget(tensors)
 
 
 def _tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
@@ -120,6 +129,7 @@ def hand_batch_over(operations: Sequence[dist.P2POp]) -> None:
         group = operation.group
         if isinstance(group, MixedGroup) and operation.tensor.device.type in group.other_types:
             operation.group = group.others
+            _before_transfer([operation.tensor], is_receive=operation.op is not dist.isend)
 
 
 def extend_split_group() -> None:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.utils import _python_dispatch
 
+_F = TypeVar("_F", bound=Callable[..., Any])
+
 # The base class of `torch.futures.Future`. torch's `then` and `collect_all` return instances of it.
 AnyFuture = torch._C.Future
+
+# An operator whose result shares its operand's memory, but not its count of writes.
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 backward_task = torch._C._current_graph_task_id  # the id of this thread's backward pass, or -1
 
@@ -44,7 +49,71 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         _python_dispatch._push_mode(self)
 
     def __exit__(self, *_: object) -> None:
-        _python_dispatch._pop_mode()
+        """Take this mode off the stack, even from under one that the block has left there."""
+        above = []
+        while (mode := _python_dispatch._pop_mode()) is not self:
+            above.append(mode)
+        for mode in reversed(above):
+            _python_dispatch._push_mode(mode)
+
+
+class FunctionMode(torch.overrides.TorchFunctionMode):
+    """A function mode that stays in force when a coroutine or generator swaps its own modes in."""
+
+    def __exit__(self, *_: object) -> None:
+        _set_function_stack([each for each in _function_stack() if each is not self])
+
+
+def never_compiled(function: _F) -> _F:
+    """Like `torch.compiler.disable` for a mode's handler, but without importing the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def run_compiled_code_eagerly() -> None:
+    """Have torch.compile run its functions eagerly on a thread that is inside a `FunctionMode`.
+
+    Under a dispatch mode it does so anyway. But it then raises for `fullgraph=True`, and before
+    torch 2.14 it never compiles that code again. The public `set_stance` would affect all threads.
+    """
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if hasattr(frames, "_callback_from_stance"):  # another thread may be halfway through the import
+        _wrap_stance(frames)
+
+
+@functools.cache
+def _wrap_stance(frames: Any) -> None:
+    original = frames._callback_from_stance
+    set_count = getattr(frames, "set_fullgraph_compiled_frame_count", lambda count: -1)
+
+    def callback_from_stance(callback: Any) -> Any:
+        if not any(isinstance(each, FunctionMode) for each in _function_stack()):
+            return original(callback)
+        if set_count(-1) >= 0:  # `fullgraph=True` is counting the frames that it compiles
+            set_count(1)
+        return None
+
+    frames._callback_from_stance = callback_from_stance
+
+
+@functools.cache
+def is_pure_view(op: Any) -> bool:
+    """Whether an operator returns a view and reads no element. `reshape`, for one, may copy."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return getattr(op, "is_view", False) and not op.has_kernel_for_dispatch_key(composite)
+
+
+@functools.cache
+def _written_places(op: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(op._schema.arguments if hasattr(op, "_schema") else ())
+    return [(at, it.name) for at, it in arguments if it.alias_info and it.alias_info.is_write]
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Return those of an operator's arguments that its schema says it writes."""
+    return [args[at] if at < len(args) else kwargs.get(name) for at, name in _written_places(op)]
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., torch.Tensor]:
@@ -89,16 +158,28 @@ def before_wait_all(callback: Callable[[list[Any]], object]) -> None:
     torch._C._collect_all = collect
 
 
-def function_modes() -> tuple[Any, ...]:
-    """Return this thread's torch function modes, outermost first."""
-    return tuple(map(torch._C._get_function_stack_at, range(count_function_modes())))
+def _function_stack() -> list[Any]:
+    return [*map(torch._C._get_function_stack_at, range(count_function_modes()))]
 
 
-def set_function_modes(modes: tuple[Any, ...]) -> None:
+def _set_function_stack(modes: Sequence[Any]) -> None:
     for _ in range(count_function_modes()):
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def function_modes() -> tuple[Any, ...]:
+    """Return this thread's torch function modes, outermost first, but for any `FunctionMode`."""
+    if not count_function_modes():
+        return ()
+    return tuple(each for each in _function_stack() if not isinstance(each, FunctionMode))
+
+
+def set_function_modes(modes: tuple[Any, ...]) -> None:
+    """Replace the modes that `function_modes` returns. They go first, as a default device must."""
+    ours = [each for each in _function_stack() if isinstance(each, FunctionMode)]
+    _set_function_stack([*modes, *ours])
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -4,7 +4,9 @@ Rank 0 queues an all-reduce. Rank 1 makes its calls before it joins, so a call t
 collective times out. NCCL needs a GPU for each rank, so these run only on the stand-in.
 """
 
+import asyncio
 import contextlib
+import re
 import time
 
 import pytest
@@ -33,6 +35,7 @@ state = {}
 @pytest.fixture
 def rank(rpc, monkeypatch):
     monkeypatch.setattr("mpirpc.rpc._calls.nccl_order._LONGEST_DELAY", 30)
+    monkeypatch.setattr("mpirpc._memory.gpu.notes._BURST_SECONDS", 1e6)  # so no search is skipped
     dist.init_process_group("cpu:mpi,cuda:nccl")
     all_reduce()  # NCCL's first collective holds the host
     torch.cuda.synchronize()
@@ -297,3 +300,131 @@ def test_a_remote_layers_gradient_comes_back(rank, is_forward_first, has_context
 
 def collectives_changes():
     return collectives.changes
+
+
+async def doubled_later(name):
+    await asyncio.sleep(0)
+    return doubled(name)
+
+
+def doubled_twice(name):
+    first = doubled(name)
+    yield first
+    yield first * 1
+
+
+class Waiter(Counter):
+    async def add(self, step):
+        await asyncio.sleep(0)
+        return self.tensor.add_(step)
+
+
+def test_coroutines_and_generators_do_not_wait_either(rank):
+    state["table"] = late(SMALL)
+    if rank == 1:
+        actor = mpirpc.Actor(0, Waiter)
+        assert holds(actor.rpc_sync().add(0), SMALL)
+    with before_rank_1_joins():
+        if rank == 1:
+            assert holds(mpirpc.rpc_sync(0, doubled_later, ("table",)) / 2, SMALL)
+            items = mpirpc.rpc_stream(0, doubled_twice, ("table",), ahead=1)
+            assert [holds(each / 2, SMALL) for each in items] == [True, True]
+            assert all(holds(actor.rpc_sync().add(1), SMALL, count) for count in (1, 2))
+
+
+def test_nor_does_a_generator_that_was_paused_when_it_was_queued(rank):
+    state["table"] = late(SMALL)
+    barrier()
+    if rank == 1:
+        items = mpirpc.rpc_stream(0, copies, ("table",), ahead=1)
+        assert holds(next(items), SMALL)
+    with before_rank_1_joins():
+        if rank == 1:
+            assert [holds(each, SMALL) for each in items] == [True] * 4
+
+
+def copies(name):
+    own = state[name] * 1
+    for _ in range(5):
+        yield own * 1
+
+
+def summed(name):
+    return state[name].sum().item()  # the host waits, so no message does
+
+
+def written_behind():
+    all_reduce()
+    state["table"].add_(0)
+
+
+def in_a_plain_group():
+    dist.all_reduce(torch.ones(4, device=GPU), group=state["plain"])
+
+
+def a_receive():
+    transfer = dist.recv if world().rank == 0 else dist.send
+    transfer(torch.ones(4, device=GPU), 1 - world().rank)
+
+
+def relayed(name):
+    """Call by way of a rank that is not late for the collective."""
+    return mpirpc.rpc_sync(0, summed, (name,))
+
+
+@pytest.mark.parametrize(
+    ("operation", "function", "report"),
+    [
+        (
+            written_behind,
+            summed,
+            r"an NCCL collective .* summed waits .* aten.sum.* \[100\]",
+        ),
+        (all_reduce, relayed, "held by an NCCL collective of the process group"),
+        (in_a_plain_group, summed, "held by .* an NCCL operation that a rank has not joined"),
+        (a_receive, summed, "held by .* an NCCL operation that a rank has not joined"),
+    ],
+    ids=["written", "relayed", "plain", "receive"],
+)
+def test_a_wait_that_remains_is_named_in_the_report(
+    rank, operation, function, report, caplog, monkeypatch
+):
+    monkeypatch.setattr("mpirpc.rpc._agent.status._ROLL_CALL_SECONDS", 10)
+    state.update(table=late(SMALL), plain=dist.new_group(backend="nccl"))
+    in_a_plain_group()  # the first of each holds the host
+    a_receive()
+    torch.cuda.synchronize()
+    with before_rank_1_joins(operation):
+        if rank == 1:
+            future = mpirpc.rpc_async(0, function, ("table",))
+            eventually(lambda: re.search(report, mpirpc.rpc_sync(0, own_records)))
+            with pytest.raises(mpirpc.DeadlineError):
+                mpirpc.rpc_sync(0, function, ("table",), timeout=0.1)
+            eventually(lambda: re.search(report, caplog.text))
+            assert not future.done()
+    assert rank == 0 or future.wait() == sum(range(SMALL))
+
+
+def own_records():
+    return " ".join(map(str, Agent.current().status.records()))
+
+
+def test_a_call_waits_for_an_earlier_collective_on_nccls_own_stream_if_it_needs_that(rank):
+    state["table"] = late(SMALL)
+    others = [dist.new_group() for _ in range(2)]
+    for group in others:
+        dist.all_reduce(torch.ones(4, device=GPU), group=group)
+    torch.cuda.synchronize()
+    barrier()
+    if rank == 0:
+        work = dist.all_reduce(state["table"], group=others[0], async_op=True)
+        agent = Agent.current().callee.nccl
+        agent._joined[1].update(collectives.counts)  # as if it were a third rank that is late
+    with before_rank_1_joins(lambda: dist.all_reduce(late(4), group=others[1])):
+        if rank == 1:
+            future = mpirpc.rpc_async(0, doubled, ("table",))
+            assert holds(mpirpc.rpc_sync(0, late, (SMALL,)), SMALL)
+            assert not future.done()
+            work = dist.all_reduce(state["table"], group=others[0], async_op=True)
+            assert holds(future.wait() / 2, SMALL)
+    work.wait()

@@ -5,13 +5,11 @@ import concurrent.futures
 import contextlib
 import threading
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import mpirpc
-from mpirpc._memory.gpu import collectives
 from mpirpc.functions import async_execution
 from mpirpc.rpc._agent.agent import Agent
 from tests.support import gpus
@@ -402,60 +400,3 @@ def test_so_does_an_answer_and_the_report_of_a_timeout_names_the_wait(size, capl
 
 def own_records():
     return " ".join(map(str, Agent.current().status.records()))
-
-
-def read_both(early, behind):
-    return early.local_value().clone(), behind.local_value().clone()
-
-
-def write_after_a_delay(rref):
-    gpus.delay()
-    rref.local_value().add_(1)
-
-
-@pytest.fixture
-def collective(monkeypatch):
-    """Have rank 0 record a collective that rank 1 never joins, and that holds no stream."""
-    work = SimpleNamespace(is_completed=lambda: False)
-    monkeypatch.setattr(collectives, "counts", {})
-    collectives.fellows.update(missing := {0, 1} - collectives.fellows)
-    yield lambda: collectives.launch(("test", (0, 1)), GPU, (), lambda: work)
-    collectives.fellows.difference_update(missing)
-
-
-def on_rank_0(function, *args):
-    """Call a function on rank 0 from rank 1."""
-    return mpirpc.rpc_sync(1, mpirpc.rpc_sync, (0, function, args))
-
-
-@needs("nccl_order._start_detour:hold_stream")
-@leads
-def test_a_handler_that_goes_round_a_collective_comes_after_the_work_before_it(collective):
-    weights.append(late(SMALL))
-    collective()
-    assert holds(on_rank_0(take_weights), SMALL)
-
-
-weights = []
-
-
-def take_weights():
-    return weights.pop().clone()
-
-
-@needs("streams.lead_default:hold_stream")
-@leads
-def test_and_before_the_default_streams_later_work(collective):
-    rref = mpirpc.RRef(tensor := late(SMALL))
-    collective()
-    on_rank_0(write_after_a_delay, rref)
-    assert holds(tensor, SMALL, 1)
-
-
-@leads
-def test_it_goes_back_to_the_default_stream_for_a_value_that_was_written_later(collective):
-    early, behind = mpirpc.RRef(late(SMALL)), mpirpc.RRef(late(SMALL))
-    collective()
-    write_after_a_delay(behind)
-    first, second = on_rank_0(read_both, early, behind)
-    assert holds(first, SMALL) and holds(second, SMALL, 1)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,3 +51,45 @@ def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedSt
     """Return a storage on memory that torch does not own."""
     storage: Any = torch._C._construct_storage_from_data_pointer(address, device, size)
     return storage
+
+
+@contextlib.contextmanager
+def _plainly() -> Iterator[None]:
+    """In this block no mode sees an operator, and a view shares the count of writes of its base.
+
+    Inside a dispatch mode, torch has otherwise turned off the layer that does that sharing.
+    """
+    c: Any = torch._C
+    with (
+        c.DisableTorchFunction(),
+        c._InferenceMode(False),
+        c._DisableTorchDispatch(),
+        c._SetExcludeDispatchKeyGuard(c.DispatchKey.ADInplaceOrView, False),
+    ):
+        yield
+
+
+@functools.cache
+def _nothing_on(device: torch.device) -> torch.Tensor:
+    return torch.empty(0, device=device)
+
+
+def counter_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return an empty tensor whose count of writes is always this one's, or None if there is none.
+
+    It refers neither to the tensor nor to its memory: setting `.data` keeps only the count.
+    """
+    with _plainly(), contextlib.suppress(RuntimeError):  # as for a nested tensor
+        if not tensor.is_inference():
+            counter = tensor.detach()
+            counter.data = _nothing_on(tensor.device)
+            return counter
+    return None
+
+
+def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return the indices and values of a sparse COO tensor, or else the tensor itself."""
+    if not tensor.is_sparse:
+        return (tensor,)
+    with _plainly():
+        return tensor._indices(), tensor._values()

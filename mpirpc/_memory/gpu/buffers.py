@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from mpirpc._memory.gpu.streams import Mark, mark
+from mpirpc._memory.gpu.streams import Mark, end_detour, mark
 from mpirpc._memory.views import Loan, bytes_of, host_tensor, is_out_of_memory
 
 SLOT_BYTES = 2 << 20
@@ -137,6 +137,7 @@ class GpuLoan(Loan):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> GpuLoan:
         """Lend the bytes of a contiguous tensor, after the work now in this thread's stream."""
+        end_detour()  # which cannot see what is done with a loan
         start = int(tensor.storage_offset()) * tensor.itemsize
         return cls(bytes_on(tensor.untyped_storage(), start, tensor.nbytes), mark(tensor.device))
 

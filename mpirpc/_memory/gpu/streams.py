@@ -21,7 +21,7 @@ import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import accelerator
@@ -40,6 +40,8 @@ _spare_events: defaultdict[int, list[Any]] = defaultdict(list)
 _defaults: list[torch.Stream] = []  # by device; see `default_streams`
 _DO_NOTHING = [].clear  # unlike a lambda, it runs no Python code
 
+copy_streams: set[torch.Stream] = set()  # those of `own_stream`
+detour_streams: set[torch.Stream] = set()
 handler_device = 0  # the current device with which each handler begins
 
 
@@ -106,13 +108,23 @@ def mark(device: torch.device) -> Mark:
 
 @functools.cache
 def own_stream(device: torch.device, purpose: str) -> torch.Stream:
-    """Return a stream for our copies. It never waits for the program's work, so it is soon idle.
+    """Return a stream for our copies. It never waits for the program's work, so it is soon idle."""
+    return _new_stream(device, copy_streams)
 
-    torch has no private streams: it hands out those of a pool in turn. We take from the pool of
-    high priority, which programs seldom use.
+
+@functools.cache
+def detour_stream(device: torch.device, number: int) -> torch.Stream:
+    return _new_stream(device, detour_streams)
+
+
+def _new_stream(device: torch.device, kind: set[torch.Stream]) -> torch.Stream:
+    """torch has no private streams: it hands out those of a pool in turn.
+
+    We take from the pool of high priority, which programs seldom use.
     """
     with accelerator.device_index(device.index):
-        return torch.Stream(device, priority=-1)
+        kind.add(stream := torch.Stream(device, priority=-1))
+    return stream
 
 
 @contextlib.contextmanager
@@ -160,6 +172,18 @@ def side_streams() -> list[torch.Stream]:
     return [] if current == defaults else [it for it in current if it not in defaults]
 
 
+def busy_devices() -> list[torch.device]:
+    """Return the devices whose default streams have unfinished work. This opens no context."""
+    busy = []
+    for stream in default_streams():
+        if _torch_private.has_context(str(KIND), stream.device_index):
+            # The question fails if a kernel has spoiled the context.
+            with contextlib.suppress(RuntimeError), accelerator.device_index(stream.device_index):
+                if not stream.query():
+                    busy.append(stream.device)
+    return busy
+
+
 def is_capturing(device: torch.device) -> bool:
     """Return whether this thread is recording a CUDA graph, in which events cannot be tested."""
     ask = getattr(_module, "is_current_stream_capturing", None)
@@ -167,39 +191,19 @@ def is_capturing(device: torch.device) -> bool:
         return ask is not None and ask()
 
 
-class Detour:
-    """Has this thread use `stream` in place of a default stream, which a collective holds.
+class Detour(Protocol):
+    """A side stream that a thread uses in place of a default stream, which a collective holds.
 
-    `may_read` tells whether a value is complete without the work behind that collective, and
-    `may_send` tells the same of a message's tensors. If not, the thread goes back to the default
-    stream, and calls `on_cut_short`.
+    `rpc/_calls/nccl_detour.py` implements this, and explains each member.
     """
 
-    def __init__(
-        self,
-        stream: torch.Stream,
-        may_read: Callable[[object], bool],
-        may_send: Callable[[list[torch.Tensor]], bool],
-        on_cut_short: Callable[[], None],
-    ) -> None:
-        self.stream, self.may_read, self.on_cut_short = stream, may_read, on_cut_short
-        self.may_send, self.has_ended = may_send, False
-        self.made: list[object] = []  # the values that have got a `Fence` on the way
-        self.arguments: Iterable[torch.Tensor] = ()  # the GPU memory that came with the call
-        _set_stream(stream)
-        this_thread.detour = self
+    def may_send(self, tensors: Iterable[torch.Tensor]) -> bool: ...
 
-    def lead_default(self) -> None:
-        """Have later work in the default stream wait for what the detour has queued so far."""
-        Mark(self.stream).hold_stream(default_streams()[self.stream.device_index])
+    def lead_default(self) -> None: ...
 
-    def end(self) -> None:
-        """Go back to the default stream, unless the handler has chosen yet another."""
-        this_thread.detour, self.has_ended = None, True
-        self.lead_default()
-        if accelerator.current_stream(self.stream.device_index) == self.stream:
-            _set_stream(default_streams()[self.stream.device_index])
-            claim(self.arguments)
+    def claim_for_default(self, tensor: torch.Tensor) -> None: ...
+
+    def cut_short(self, reason: str) -> None: ...
 
 
 class _ThreadState(threading.local):
@@ -209,14 +213,13 @@ class _ThreadState(threading.local):
 this_thread = _ThreadState()
 
 
-def end_detour() -> None:
-    """Cut this thread's detour short, if it is on one."""
+def end_detour(reason: str = "it sent or used GPU data that may depend on the collective") -> None:
+    """Cut this thread's detour short, if it is on one. The reason is for a timeout's report."""
     if (detour := this_thread.detour) is not None:
-        detour.end()
-        detour.on_cut_short()
+        detour.cut_short(reason)
 
 
-def _set_stream(stream: torch.Stream) -> None:
+def set_stream(stream: torch.Stream) -> None:
     """Make a stream its device's current one, and keep the thread's current device."""
     with accelerator.device_index(stream.device_index):
         accelerator.set_stream(stream)
@@ -261,15 +264,13 @@ def begin_thread() -> None:
 def reset_thread() -> None:
     """Undo a handler's `set_stream` or `set_device`, which the next handler must not inherit."""
     for stream in side_streams():
-        _set_stream(default_streams()[stream.device_index])
+        set_stream(default_streams()[stream.device_index])
     _torch_private.go_back_to_device(handler_device)
 
 
 def thread_state() -> tuple[int, tuple[torch.Stream, ...]]:
     """Return this thread's device and side streams, for `restore_thread`. A detour is left out."""
-    side, detour = side_streams(), this_thread.detour
-    if detour is not None and detour.stream in side:
-        side.remove(detour.stream)
+    side = (each for each in side_streams() if each not in detour_streams)
     return accelerator.current_device_index(), tuple(side)
 
 
@@ -277,16 +278,22 @@ def restore_thread(device: int, side: Iterable[torch.Stream]) -> None:
     end_detour()
     reset_thread()
     for stream in side:
-        _set_stream(stream)
+        set_stream(stream)
     _torch_private.go_back_to_device(device)
 
 
-def claim(tensors: Iterable[torch.Tensor]) -> None:
-    """Keep the allocator from reusing this memory while this thread's streams may still use it."""
+def claim(tensors: Iterable[torch.Tensor], stream: torch.Stream | None = None) -> None:
+    """Keep the allocator from reusing this memory while a stream may still use it.
+
+    By default, that is this thread's current stream on each tensor's device.
+    """
+    detour = this_thread.detour if stream is None else None
     for tensor in tensors:
         # Memory that torch does not own cannot be resized, and `cudaMallocAsync` asserts on it.
         if tensor.untyped_storage().resizable():
-            tensor.record_stream(accelerator.current_stream(tensor.device))
+            tensor.record_stream(stream or accelerator.current_stream(tensor.device))
+            if detour is not None:
+                detour.claim_for_default(tensor)
 
 
 class Fence:
@@ -302,10 +309,9 @@ class Fence:
 
     __slots__ = ("_claimed", "_marks")
 
-    def __init__(self, value: object = None, is_fresh: bool = True) -> None:
+    def __init__(self, *, is_fresh: bool = True) -> None:
         """Pass `is_fresh=False` if the value is older than all that this thread has queued."""
         if is_fresh and (detour := this_thread.detour) is not None:
-            detour.made.append(value)
             detour.lead_default()
         self._marks = [*map(Mark, side_streams())] if is_fresh else []
         # The sets of side streams that the allocator already knows to use the value. The empty
@@ -314,12 +320,13 @@ class Fence:
 
     def admit(self, value: object) -> None:
         """Let this thread's current streams use the value. The host does not wait."""
-        if (detour := this_thread.detour) is not None and not detour.may_read(value):
+        # Each operator is checked anyway, but a kernel of a C++ extension may be no operator.
+        if (detour := this_thread.detour) is not None and not detour.may_send(gpu_tensors(value)):
             end_detour()
         for mark in self._marks:
             mark.hold_stream(torch.accelerator.current_stream(mark.stream.device_index))
         mine = tuple(side_streams())
-        if mine and not (detour is not None and mine == (detour.stream,)):
+        if mine and not (this_thread.detour is not None and detour_streams.issuperset(mine)):
             follow_default()
         if mine not in self._claimed:
             claim(gpu_tensors(value))

@@ -14,7 +14,15 @@ import threading
 import time
 
 from mpirpc._mpi.health import diagnosis
-from mpirpc._protocol.status import ActorStatus, InShutdown, Queued, Record, Running, Waiting
+from mpirpc._protocol.status import (
+    ActorStatus,
+    GpuBusy,
+    InShutdown,
+    Queued,
+    Record,
+    Running,
+    Waiting,
+)
 from mpirpc._text import log, name_of
 from mpirpc.rpc._calls.callee import Callee
 from mpirpc.rpc._calls.endpoint import Endpoint
@@ -31,6 +39,7 @@ _ONLY_ABANDONED = (
     "for them, have one worker call shutdown(abandon=True) in place of shutdown(). That must be "
     "its first call, since a shutdown that has timed out cannot be repeated."
 )
+_NO_WORK = (Queued, GpuBusy, InShutdown)  # the records that stand for no running call
 
 
 def _abandoned(records: list[Record]) -> list[Running]:
@@ -110,7 +119,7 @@ class Status:
         for rank in alive:
             records = (reports[order[rank]].data or []) if order[rank] in reports else []
             rows = _abandoned(records)
-            at_work = sum(type(record) not in (Queued, InShutdown) for record in records)
+            at_work = sum(type(record) not in _NO_WORK for record in records)
             if InShutdown() not in records or at_work > len(rows):
                 return ""
             if rows:
@@ -183,7 +192,7 @@ class Status:
         )
         details = diagnosis.describe(team, [order[rank] for rank in absent + busy], 0.5)
         rows = [row for rank in busy for row in reports[order[rank]].data]
-        others_at_work = sum(type(row) not in (Queued, InShutdown) for row in rows)
+        others_at_work = sum(type(row) not in _NO_WORK for row in rows)
         if not absent and 0 < len(_abandoned(rows)) == others_at_work:
             text += f"; {_ONLY_ABANDONED}"
         return f"{self._endpoint.label} waits; {text or 'calls kept coming'}\n{details}"

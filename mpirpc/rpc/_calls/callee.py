@@ -25,7 +25,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from mpirpc._memory.gpu.collectives import fellows
-from mpirpc._memory.gpu.streams import Fence, this_thread
+from mpirpc._memory.gpu.streams import Fence
 from mpirpc._memory.gpu.streams import is_started as uses_gpu
 from mpirpc._memory.reach import ATOMS, is_lone_tensor
 from mpirpc._process.interrupts import atomic_or_fatal
@@ -176,8 +176,6 @@ class Callee:
         function, args, kwargs = self._endpoint.decode(message, "a call")
         size = message.size() if spans.tracer is not None else 0
         request.arguments = message.graph_end
-        if fellows and this_thread.detour is not None:
-            this_thread.detour.arguments = message.on_gpu
         if message.code or type(function) in METHODS:
             request.captured = captured_by(message.code, function)
         del message  # its buffers need not outlive the arguments
@@ -423,7 +421,7 @@ class Callee:
             detached = Detached(value)
             value, request.owned.is_constant = detached.value, detached.has_hidden
         if uses_gpu():
-            request.owned.fence = Fence(value)
+            request.owned.fence = Fence()
         return value
 
     def _fail(self, request: Request, error: BaseException) -> None:

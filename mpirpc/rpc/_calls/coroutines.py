@@ -18,6 +18,8 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from mpirpc._memory.gpu import streams
+from mpirpc._memory.gpu.collectives import fellows
+from mpirpc.rpc._calls.nccl_order import NcclOrder
 from mpirpc.rpc._grad.contexts import recording
 from mpirpc.rpc._handles.future import call_soon_on
 from mpirpc.rpc._threads.lifetime import BackgroundWork
@@ -42,6 +44,8 @@ class IsolatedCoroutine(Coroutine[Any, Any, Any]):
         local.request, local.depth, recording.context = self._state
         local.handler = None  # a task holds no slot
         try:
+            if fellows and (request := local.request) and (nccl := NcclOrder.current):
+                return nccl.take_turn(request, self._coroutine, self._modes.run, method, *args)
             return self._modes.run(method, *args)
         finally:
             self._state = (local.request, local.depth, recording.context)

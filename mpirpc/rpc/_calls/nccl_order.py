@@ -13,14 +13,13 @@ that collective, in one of two ways:
     the call begins first        The collective is not queued until the handler has ended, and its
                                  autograd graph is gone, or until the caller has joined. A backward
                                  pass cannot go round, since it uses its forward pass's stream.
-    the collective is queued     The handler takes a `Detour`: a stream that follows the default
-                                 one only up to the collective. The default one then waits for it.
+    the collective is queued     The handler takes a detour: a stream that follows the default one
+                                 only up to the collective (`nccl_detour.py`).
 
-A detour ends if the handler reads an RRef's value that was made or written behind the collective,
-or sends a tensor that the collective writes. `nccl_globals.py` does the same for globals. An actor
-takes none once it has run a call behind the collective. Such calls really do depend on it.
+Each turn of a generator or a coroutine counts as a call of its own. An actor takes no detour once
+it has run a call behind the collective, since its calls must stay in order.
 
-None of this runs on a rank with no NCCL group. `_lock` guards `holds` and the visits.
+None of this runs on a rank with no NCCL group. `notes.lock` guards `holds` and the visits.
 """
 
 from __future__ import annotations
@@ -32,18 +31,22 @@ import threading
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-from mpirpc._memory.gpu import collectives, streams
-from mpirpc._memory.gpu.collectives import GroupKey, Queued, memory_of
+from mpirpc._memory.gpu import collectives, notes, streams
+from mpirpc._memory.gpu.collectives import GroupKey, Queued
+from mpirpc._memory.gpu.notes import Census, Reading
 from mpirpc._process.interrupts import atomic_or_fatal
 from mpirpc._protocol import wire
+from mpirpc._protocol.status import GpuBusy
 from mpirpc._protocol.wire import Message
-from mpirpc._text import log
+from mpirpc._text import log, name_of
+from mpirpc.rpc._calls import nccl_search
 from mpirpc.rpc._calls.endpoint import Endpoint
-from mpirpc.rpc._calls.nccl_globals import GlobalTensors, LateTensors
+from mpirpc.rpc._calls.nccl_detour import MOST_PARKED_BYTES, Detour, Hold
 from mpirpc.rpc._calls.request import Request
 from mpirpc.rpc._grad.contexts import Context
 from mpirpc.rpc._threads.events import Latch
@@ -53,54 +56,64 @@ from mpirpc.rpc._threads.lifetime import BackgroundWork
 _LONGEST_DELAY = 5.0
 _SECONDS_BETWEEN_LOOKS = 0.002  # whether a graph has been freed, which nothing announces
 _SECONDS_BETWEEN_PRUNINGS = 0.1
-_DETOUR_STREAMS = 8  # on each device; torch's pool has 32, and then gives out the same ones again
+# The share of the time that may go into searching the globals, and one value, for tensors.
+_GLOBALS_SHARE, _VALUES_SHARE = 0.01, 0.05
+_CUTS_REPORTED = 3
 
 
-class _Hold:
+class _Hold(Hold):
     """A collective that is not known to have ended, and the calls that it has affected."""
 
-    def __init__(self, queued: Queued, running: list[Request]) -> None:
-        self.queued = queued
-        self.overlapped = [request.key for request in running]  # they may have work behind it
-        self.actors = weakref.WeakSet(it.mailbox for it in running if it.mailbox)  # so may these
-        self.streams: list[torch.Stream] = []  # of its detours
-        # The one for further detours. Once a handler has left it halfway, the default stream may
-        # yet read memory that it has freed, so the next detour takes another.
-        self.stream: torch.Stream | None = None
+    def __init__(self, queued: Queued, readings: list[Reading], running: list[_Visit]) -> None:
+        super().__init__(queued, readings)
+        # The calls that were running, and their actors, may have work behind the collective.
+        self.overlapped = [each.request.key for each in running if each.is_for_caller]
+        self.actors = weakref.WeakSet(it.request.mailbox for it in running if it.request.mailbox)
+        self.cuts: list[str] = []  # for a timeout's report
+        self.has_ended = False
 
 
 class _Visit:
-    """A request while a thread runs it."""
+    """A request while a thread runs it, or one turn of its generator or coroutine."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, is_for_caller: bool) -> None:
         self.request, self.thread = request, threading.get_ident()
-        self.hold: _Hold | None = None  # the collective that it goes round, if any
-        self.detour: streams.Detour | None = None
-        self.read: list[object] = []  # the values that it has read on its detour
-        self.late = LateTensors(())  # in force during the visit, if there are any
-        self.is_excused = False  # a collective has waited for it in vain, and no other will
+        self.detour: Detour | None = None
+        self.is_for_caller = is_for_caller  # false for a task that has outlived its call
+        self.is_excused = not is_for_caller  # no collective waits for it
+
+    @property
+    def hold(self) -> Hold | None:
+        """The collective that it is going round, if any."""
+        return None if self.detour is None else self.detour.hold
 
 
 class NcclOrder(BackgroundWork):
-    def __init__(self, endpoint: Endpoint, unanswered: Container[tuple[int, int]]) -> None:
-        self.holds: list[_Hold] = []  # oldest first
+    current: NcclOrder | None = None  # that of the running `init_rpc`
+
+    def __init__(self, endpoint: Endpoint, unanswered: dict[tuple[int, int], Request]) -> None:
+        self.holds: list[_Hold] = notes.pending
         self.on_broken = endpoint.on_broken
         self._endpoint, self._unanswered = endpoint, unanswered
-        self._lock = threading.RLock()
+        self._lock = notes.lock
         self._visits: set[_Visit] = set()
         # The graphs and contexts that handlers have built on the default stream, and for whom.
         self._graphs: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
+        # Those that they have built on detours, for whom, and on which device.
+        self._detoured = weakref.WeakKeyDictionary[object, tuple[int, torch.device]]()
         self._joined: defaultdict[int, dict[GroupKey, int]] = defaultdict(dict)  # by worker
         self._told: dict[int, int] = {}  # by worker, `collectives.changes` at our last JOINED
         self._asked: list[tuple[int, GroupKey, int]] = []  # who waits for us to join what
-        self._used_streams: set[torch.Stream] = set()
         self._news = Latch()  # set when a JOINED arrives or a visit ends
         self._prune_at = 0.0
         self._lost: set[int] = set()
-        self._globals = GlobalTensors()
+        self._globals, self._paused = Census(_GLOBALS_SHARE), Census(_VALUES_SHARE)
+        self._actors = weakref.WeakKeyDictionary[BackgroundWork, Census]()  # by mailbox
+        self._coroutines: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have had a turn
+        self._has_served = False  # since the last collective
         endpoint.before_send = self._before_send
         endpoint.background_work.add(self)
-        collectives.before_launch = self._before_launch
+        collectives.before_launch, NcclOrder.current = self._before_launch, self
 
     def _job_rank(self, worker: int) -> int:
         return self._endpoint.team.job_ranks[self._endpoint.order[worker]]
@@ -148,7 +161,7 @@ class NcclOrder(BackgroundWork):
 
     def _before_launch(self, queued: Queued) -> None:
         """Wait for the calls that come before a collective, and then record it."""
-        streams.end_detour()
+        streams.end_detour("it queued a collective itself")
         self._answer_askers()
         asked: set[int] = set()
         deadline = time.monotonic() + _LONGEST_DELAY
@@ -159,18 +172,42 @@ class NcclOrder(BackgroundWork):
                 if not callers or time.monotonic() > deadline:
                     self._excuse(callers)
                     self.prune()
-                    queued.note_state(self._endpoint.rrefs.gpu_tensors() + self._globals.lately())
-                    running = [it.request for it in self._visits if not self._is_on_detour(it)]
-                    self.holds.append(_Hold(queued, running))
+                    running = [visit for visit in self._visits if visit.hold is None]
+                    self.holds.append(_Hold(queued, self._readings(), running))
+                    for hold in self.holds:  # torch counts no write of a collective
+                        hold.forget({*queued.outputs})
                     return
             for caller in callers - asked:
                 self._tell(caller, (queued.group, queued.number))
             asked |= callers
             self._endpoint.scheduler.wait(news, time.monotonic() + _SECONDS_BETWEEN_LOOKS)
 
-    @staticmethod
-    def _is_on_detour(visit: _Visit) -> bool:
-        return visit.detour is not None and not visit.detour.has_ended
+    def _readings(self) -> list[Reading]:
+        """Read the tensors in globals, RRefs, actors, and paused generators and coroutines."""
+        has_served, self._has_served = self._has_served, False
+        self._globals.is_stale = True
+        self._paused.is_stale |= has_served
+        readings = self._globals.read(nccl_search.in_globals)
+        readings += self._paused.read(self._search_paused)
+        values = []
+        for owned in self._endpoint.rrefs.made_values():
+            census = owned.census = owned.census or Census(_VALUES_SHARE)
+            # A backward pass makes a `.grad` without reading the RRef.
+            census.is_stale |= has_served and census.found.has_parameters
+            values.append((census, owned.value))
+        for work in self._endpoint.background_work.copy():
+            if (actor := getattr(work, "instance", None)) is not None:
+                census = self._actors.setdefault(work, Census(_VALUES_SHARE))
+                census.is_stale |= has_served
+                values.append((census, actor))
+        for census, value in values:
+            if census.is_stale or census.found.tensors:
+                readings += census.read(functools.partial(nccl_search.in_values, value))
+        return readings
+
+    def _search_paused(self) -> notes.Found:
+        producers = [each.stream_listener for each in self._unanswered.copy().values()]
+        return nccl_search.in_values(*producers, *self._coroutines)
 
     def _callers_before(self, queued: Queued) -> set[int]:
         """Return the members that have yet to join, and may need this rank's default stream."""
@@ -178,7 +215,7 @@ class NcclOrder(BackgroundWork):
         callers = {
             visit.request.source
             for visit in self._visits
-            if not (visit.is_excused or visit.thread == me or self._is_on_detour(visit))
+            if not (visit.is_excused or visit.thread == me or visit.hold)
         }
         for graph, sources in list(self._graphs.items()):
             if not (isinstance(graph, Context) and graph.ended):
@@ -203,127 +240,120 @@ class NcclOrder(BackgroundWork):
 
     def note_graph(self, graph: object, request: Request) -> None:
         """Note a graph or a context in which this request's caller may yet run a backward pass."""
-        if streams.this_thread.detour is None:
-            with self._lock:
+        with self._lock:
+            for visit in self._visits:
+                if visit.request is request and visit.detour and visit.detour.has_started:
+                    self._detoured[graph] = request.source, visit.detour.device
+            if streams.this_thread.detour is None:
                 self._graphs.setdefault(graph, set()).add(request.source)
 
-    def begin(self, request: Request) -> _Visit:
+    def begin(self, request: Request, is_for_caller: bool = True) -> _Visit:
         """Call this on the thread that is about to run a request. It may put that on a detour."""
-        visit = _Visit(request)
-        with self._lock:
-            self.prune()
-            late = (it for it in self.holds if self._has_yet_to_join(request.source, it.queued))
-            if (hold := next(late, None)) is not None and self._may_go_round(hold, request):
-                self._start_detour(visit, hold)
-            self._note_actor(visit)
-            self._visits.add(visit)
-        if request.context is not None:
-            self.note_graph(request.context, request)
+        visit = _Visit(request, is_for_caller)
+        try:
+            with self._lock:
+                self.prune()
+                if is_for_caller:
+                    self._choose_stream(visit)
+                self._note_actor(request, visit.hold)
+                self._visits.add(visit)
+            if request.context is not None:
+                self.note_graph(request.context, request)
+        except BaseException:
+            self.end(visit)
+            raise
         return visit
 
-    def _may_go_round(self, hold: _Hold, request: Request) -> bool:
-        mailbox, device = request.mailbox, hold.queued.device
-        # A generator or a coroutine has earlier turns, which may be behind the collective.
-        if request.resume is not None or (mailbox and (mailbox.has_loop or mailbox in hold.actors)):
-            return False
-        # So may an earlier call of the same caller that ran while the collective was being queued.
-        if any(key[0] == request.source and key not in self._unanswered for key in hold.overlapped):
-            return False
-        return torch.accelerator.current_stream(device) == streams.default_streams()[device.index]
+    def take_turn(
+        self, request: Request, coroutine: object, resume: Callable[..., Any], *args: Any
+    ) -> Any:
+        """Return `resume(*args)`, which runs a request's coroutine up to its next wait."""
+        visit = self.begin(request, is_for_caller=request.key in self._unanswered)
+        try:
+            with self._lock, contextlib.suppress(TypeError):  # it may allow no weak reference
+                self._coroutines.add(coroutine)
+            return resume(*args)
+        finally:
+            self.end(visit)
 
-    def _start_detour(self, visit: _Visit, hold: _Hold) -> None:
-        device = hold.queued.device
-        if hold.stream is None:
-            taken = {stream for each in self.holds for stream in each.streams}
-            pool = (streams.own_stream(device, f"detour {n}") for n in range(_DETOUR_STREAMS))
-            if (stream := next((each for each in pool if each not in taken), None)) is None:
-                return
-            hold.streams.append(stream)
-            hold.stream = stream
-            self._used_streams.add(stream)
-        hold.queued.before.hold_stream(hold.stream)
-        # Earlier detours may have written since that mark. Later ones wait for this collective.
-        later = {each for it in self.holds[self.holds.index(hold) + 1 :] for each in it.streams}
-        for earlier in self._used_streams - later - {hold.stream}:
-            if earlier.device == device:
-                streams.Mark(earlier).hold_stream(hold.stream)
-        visit.hold, visit.late = hold, LateTensors(self._late_globals(hold))
-        visit.detour = streams.Detour(
-            hold.stream,
-            may_read=functools.partial(self._may_read, visit),
-            may_send=lambda it: self._may_send(hold, it) and not visit.late.are_among(it),
-            on_cut_short=functools.partial(self._on_cut_short, visit),
-        )
-        if visit.late.addresses:
-            visit.late.__enter__()
+    def _choose_stream(self, visit: _Visit) -> None:
+        request = visit.request
+        holds = [each for each in self.holds if not each.has_ended]
+        hold = next((it for it in holds if self._has_yet_to_join(request.source, it.queued)), None)
+        if hold is not None:
+            visit.detour = Detour(hold.device, functools.partial(self._on_cut, request, hold))
+            if (reason := self._why_not_round(hold, request)) is not None:
+                self._on_cut(request, hold, reason)
+            elif (stream := hold.free_stream()) is None:
+                self._on_cut(request, hold, "no stream was left for it")
+            else:
+                visit.detour.start(hold, stream)
+        elif (device := self._device_to_watch(request, holds)) is not None:
+            visit.detour = Detour(device, lambda reason: None)
 
-    def _late_globals(self, hold: _Hold) -> Collection[int]:
-        for other in self._visits:  # its own writes are in order, and must not count as late
-            if other.hold is hold and self._is_on_detour(other):
-                return other.late.addresses
-        tensors = (it for it in self._globals.now() if it.device == hold.queued.device)
-        return {
-            memory_of(each)
-            for each in tensors
-            if not (hold.queued.is_complete(each) and self._may_send(hold, [each]))
-        }
+    def _why_not_round(self, hold: _Hold, request: Request) -> str | None:
+        if request.mailbox is not None and request.mailbox in hold.actors:
+            return "its actor has run a call behind the collective"
+        if hold.parked_bytes > MOST_PARKED_BYTES:
+            return f"earlier calls have used {hold.parked_bytes >> 20} MiB to go round it"
+        for key in hold.overlapped:
+            if key == request.key or (key[0] == request.source and key not in self._unanswered):
+                return "its caller's earlier work was running when the collective was queued"
+        default = streams.default_streams()[hold.device.index]
+        if torch.accelerator.current_stream(hold.device) != default:
+            return "its thread has chosen a stream of its own"
+        return None
 
-    def _on_cut_short(self, visit: _Visit) -> None:
+    def _device_to_watch(self, request: Request, holds: list[_Hold]) -> torch.device | None:
+        """Return a device on which a call that takes no detour must be watched all the same."""
+        # A member that has yet to join may have made it by way of another rank, or of this one.
+        # That member's later calls must not write ahead of what it reads.
+        for hold in holds if request.depth else ():
+            is_member = self._job_rank(request.source) in hold.queued.group[1]
+            if request.source == self._endpoint.rank or not is_member:
+                return hold.device
+        # It may be the backward pass of a call that took a detour. It then runs on that detour's
+        # stream, and what it allocates there must be claimed for the default stream.
+        for graph, (source, device) in list(self._detoured.items()):
+            if source == request.source and not (isinstance(graph, Context) and graph.ended):
+                return device
+        return None
+
+    def _on_cut(self, request: Request, hold: _Hold, reason: str) -> None:
         with self._lock:
-            self._note_actor(visit)
-            if visit.hold is not None and visit.request.began:  # a fetch has allocated nothing
-                visit.hold.stream = None
+            self._note_actor(request, None)
+            what = "a call" if request.function is None else name_of(request.function)
+            cut = f"{what} waits for it, since {reason}"
+            hold.cuts = [*dict.fromkeys([*hold.cuts, cut])][-_CUTS_REPORTED:]
 
-    def _from(self, hold: _Hold | None) -> list[_Hold]:
-        """Return this collective and the later ones, or all if it has ended or is None."""
-        return self.holds[self.holds.index(hold) :] if hold in self.holds else self.holds
-
-    def _may_read(self, visit: _Visit, value: object) -> bool:
-        """Return whether a value is complete on a visit's detour."""
-        hold = visit.hold
-        assert hold is not None
-        tensors = [it for it in streams.gpu_tensors(value) if it.device == hold.queued.device]
-        with self._lock:
-            # A handler on the same detour may be writing it just now, which makes it no less so.
-            is_shared = any(
-                each is value
-                for other in self._visits
-                if other.hold is hold and other.detour and self._is_on_detour(other)
-                for each in (*other.read, *other.detour.made)
-            )
-            is_complete = is_shared or all(map(hold.queued.is_complete, tensors))
-            if is_complete and self._may_send(hold, tensors):
-                visit.read.append(value)
-                return True
-        return False
-
-    def _may_send(self, hold: _Hold, tensors: Sequence[torch.Tensor]) -> bool:
-        """Return whether no collective that a detour goes round writes any of these tensors."""
-        with self._lock:
-            return not any(it.queued.writes(each) for it in self._from(hold) for each in tensors)
-
-    def _note_actor(self, visit: _Visit) -> None:
+    def _note_actor(self, request: Request, gone_round: Hold | None) -> None:
         """An actor's later calls may not go round a collective that this one has come after."""
-        if (mailbox := visit.request.mailbox) is not None:
-            passed = self._from(visit.hold) if self._is_on_detour(visit) else []
+        if request.mailbox is not None:
+            passed = [] if gone_round is None else gone_round.with_later()
             for hold in self.holds:
                 if hold not in passed:
-                    hold.actors.add(mailbox)
+                    hold.actors.add(request.mailbox)
 
     def end(self, visit: _Visit) -> None:
-        if visit.late.addresses:
-            visit.late.__exit__()
-        with self._lock:
-            if (detour := visit.detour) is not None and not detour.has_ended:
-                detour.end()
-                values = (*visit.read, *detour.made)
-                tensors = [each for value in values for each in streams.gpu_tensors(value)]
-                tensors += [it for it in self._globals.now() if not visit.late.are_among(it)]
-                for hold in self._from(visit.hold):
-                    hold.queued.note_complete(tensors)
-            visit.detour = None  # it refers back to the visit
-            self._visits.discard(visit)
-        self._news.set()
+        try:
+            if visit.detour is not None:
+                visit.detour.close()
+        finally:
+            with self._lock:
+                self._visits.discard(visit)
+                self._has_served = True
+            self._news.set()
+
+    def records(self) -> Iterator[GpuBusy]:
+        """Name what holds the default streams, if any call here may be waiting for them."""
+        if streams.is_started() and (self._unanswered or self._endpoint.held):
+            holds = [each for each in self.holds.copy() if not each.has_ended]
+            for device in streams.busy_devices():
+                if hold := next((each for each in holds if each.device == device), None):
+                    name = f"an NCCL collective of the process group {hold.queued.group[0]!r}"
+                    yield GpuBusy(str(device), name, (*(it for h in holds for it in h.cuts),))
+                else:
+                    yield GpuBusy(str(device), None, ())
 
     def is_pruning_due(self, now: float) -> bool:
         """The last collective needs pruning too, since its `Work` keeps its tensors alive."""
@@ -333,13 +363,18 @@ class NcclOrder(BackgroundWork):
         return True
 
     def prune(self) -> None:
+        """Drop the collectives that have ended, once no detour needs their notes."""
         with self._lock:
-            self.holds[:] = [hold for hold in self.holds if not hold.queued.has_ended()]
+            for hold in self.holds:
+                if not hold.has_ended and hold.queued.has_ended():
+                    hold.has_ended, hold.queued.has_ended = True, lambda: True  # frees its `Work`
+            in_use = {visit.hold for visit in self._visits}
+            self.holds[:] = [hold for hold in self.holds if not hold.has_ended or hold in in_use]
 
     def lose(self, rank: int) -> None:
         self._lost.add(rank)
 
     def stop(self) -> None:
-        if collectives.before_launch == self._before_launch:
-            collectives.before_launch = None
-        self.holds.clear()
+        if NcclOrder.current is self:
+            collectives.before_launch = NcclOrder.current = None
+            self.holds.clear()

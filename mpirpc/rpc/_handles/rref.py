@@ -133,7 +133,7 @@ class RRef(Generic[T]):
         self._bind(host, rref_id, host.rank, owned)
         assert owned is not None
         if uses_gpu():
-            owned.fence = Fence(value)
+            owned.fence = Fence()
         owned.value, owned.done = value, True
 
     def _bind(self, host: Host, rref_id: int, owner: int, owned: OwnedValue | None) -> None:

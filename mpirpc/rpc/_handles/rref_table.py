@@ -21,9 +21,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-
-from mpirpc._memory.gpu.collectives import Census
+from mpirpc._memory.gpu.notes import Census
 from mpirpc._memory.gpu.streams import Fence
 from mpirpc._protocol.ownership import Ownership
 from mpirpc.rpc._handles.failure import Failure
@@ -159,14 +157,10 @@ class RRefTable:
                 return
         callback()
 
-    def gpu_tensors(self) -> list[torch.Tensor]:
-        """Return the GPU tensors that are known to be in this rank's values."""
-        tensors = []
-        for reference in self._values.copy().values():
-            if (owned := reference()) is not None and owned.done:
-                owned.census = owned.census or Census()
-                tensors += owned.census.tensors(owned.value)
-        return tensors
+    def made_values(self) -> list[OwnedValue]:
+        """Return the values that this rank owns and has made."""
+        values = [reference() for reference in self._values.copy().values()]
+        return [owned for owned in values if owned is not None and owned.done]
 
     def lose(self, rank: int, failure: Failure) -> None:
         """Fail the values that a lost rank's `remote` calls were to make, if those never came."""

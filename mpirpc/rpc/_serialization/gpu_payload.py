@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory.gpu import streams
+from mpirpc._memory.gpu import notes, streams
 from mpirpc._memory.gpu.buffers import GpuLoan, Shortage, bytes_on, new_bytes, pinned, room_on
 from mpirpc._memory.views import DTYPES, Loan, bytes_of, host_tensor
 from mpirpc._mpi.transfer import staged
@@ -214,7 +214,9 @@ def unpack(
         mark.hold_host()
     on_gpu = [block for block in blocks.values() if not block.is_cpu]
     streams.claim(on_gpu)
-    return [_tensor_on(blocks[record[0]], record) for record in records], on_gpu, end
+    tensors = [_tensor_on(blocks[record[0]], record) for record in records]
+    notes.note_arrival(tensors)
+    return tensors, on_gpu, end
 
 
 def _split(joined: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:

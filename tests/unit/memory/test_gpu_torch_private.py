@@ -4,10 +4,12 @@ tests/gpu shows what the names do, since that takes an accelerator.
 """
 
 import inspect
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpirpc._memory.gpu import _torch_private
 
@@ -44,3 +46,46 @@ def test_a_function_waits_for_the_accelerators_start(module, monkeypatch):
     assert not calls
     queued[0][0]()
     assert calls == [1]
+
+
+class _Inside(TorchDispatchMode):
+    """Calls a function on each operator's result, where torch has turned its upper layers off."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.results = function, []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.results.append(self.function(result))
+        return result
+
+
+@pytest.mark.parametrize("where", ["plain", "inference", "dispatch"])
+def test_a_counter_shares_a_tensors_count_of_writes_and_nothing_else(where):
+    ones = torch.ones(3)  # a factory's result gets a new count once the mode has returned
+    with _Inside(_torch_private.counter_of) as mode:
+        tensor = ones * 1
+    with torch.inference_mode(where == "inference"):
+        counter = mode.results[-1] if where == "dispatch" else _torch_private.counter_of(tensor)
+    tensor[1:].add_(1)
+    assert counter._version == tensor._version == 1
+    storage = weakref.ref(tensor.untyped_storage())
+    assert storage() is tensor.untyped_storage()
+    torch.utils.swap_tensors(tensor, torch.ones(1))
+    assert storage() is None
+
+
+def test_an_inference_tensor_has_no_counter():
+    with torch.inference_mode():
+        assert _torch_private.counter_of(torch.ones(1)) is None
+
+
+def test_the_parts_of_a_sparse_tensor_share_its_count():
+    sparse = torch.eye(2).to_sparse()
+    indices, values = _torch_private.dense_parts(sparse)
+    assert indices.tolist() == [[0, 1], [0, 1]] and values.tolist() == [1, 1]
+    counter = _torch_private.counter_of(values)
+    before = counter._version
+    sparse.mul_(2)
+    assert counter._version > before

@@ -191,3 +191,43 @@ def test_a_node_can_tell_what_its_backward_pass_wants():
     torch.autograd.grad(loss, x, retain_graph=True)
     loss.backward()
     assert seen == [(False, True, [True, False]), False, (True, False, [True, True]), True]
+
+
+def test_which_operators_only_view_and_which_arguments_they_write():
+    aten, first, second = torch.ops.aten, torch.ones(1), torch.ones(1)
+    assert _torch_private.is_pure_view(aten.slice.Tensor)
+    assert not any(map(_torch_private.is_pure_view, (aten.reshape.default, aten.add_.Tensor)))
+    assert _torch_private.written_arguments(aten.add_.Tensor, (first, second), {})[0] is first
+    assert _torch_private.written_arguments(aten.neg.out, (first,), {"out": second})[0] is second
+    assert _torch_private.written_arguments(aten.add.Tensor, (first, second), {}) == []
+
+
+def test_an_unsafe_view_has_its_own_count_of_writes():
+    base = torch.zeros(2)
+    _torch_private.UNSAFE_VIEW(base, [2]).add_(1)
+    assert base.tolist() == [1, 1] and kinds.count_of_writes(base) == 0
+
+
+class _Passing(_torch_private.FunctionMode):
+    @_torch_private.never_compiled
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+def test_a_function_mode_of_ours_outlasts_a_change_of_modes():
+    with _Passing():
+        assert _torch_private.function_modes() == ()
+        _torch_private.set_function_modes(())
+        assert _torch_private.count_function_modes() == 1
+    assert _torch_private.count_function_modes() == 0
+
+
+def test_compiled_code_runs_eagerly_inside_such_a_mode():
+    graphs = []
+    compiled = torch.compile(
+        lambda it: it + 1, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    _torch_private.run_compiled_code_eagerly()
+    with _Passing():
+        assert compiled(torch.ones(1)) == 2 and not graphs
+    assert compiled(torch.ones(1)) == 2 and len(graphs) == 1
