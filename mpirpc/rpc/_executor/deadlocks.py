@@ -7,6 +7,9 @@ take the queued tasks, so the wait itself is not refused.
 A deadlock may also begin long after the wait, as when the last other worker is lost. So a task that
 waits without a timeout wakes now and then. If no task of the executor has finished since it last
 woke, it reports to the dispatcher that it has *stalled*. The dispatcher knows when all slots have.
+
+An `await` only warns. It cannot see whether asyncio has a timeout around it, or whether the task
+has other work that will end without it.
 """
 
 from __future__ import annotations
@@ -19,12 +22,17 @@ import weakref
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Protocol
 
+from mpirpc._text import log
 from mpirpc.errors import MpirpcError
 from mpirpc.rpc._threads.thread_state import local
 
 RequestKey = tuple[int, int]  # the caller's rank, and its id for the call
 
 _SECONDS_BETWEEN_LOOKS = 0.25
+_REASON = (
+    "each of the executor's slots has a task that waits for the same executor. Pass futures as "
+    "arguments of submit, or give the inner tasks an executor of their own."
+)
 
 
 class Watched(Protocol):
@@ -47,7 +55,7 @@ def _only_dispatcher(handles: Iterable[Any]) -> Watched | None:
 
 
 def _pauses(handles: Iterable[Any]) -> Generator[float, None, None]:
-    """Yield how long to wait next for these handles, or raise if none of them can ever finish."""
+    """Yield how long to wait next for these handles. End once all slots have stalled."""
     key = local.request.key
     while True:  # most waits end in the first pause, before anything has looked at the handles
         yield _SECONDS_BETWEEN_LOOKS
@@ -61,11 +69,7 @@ def _pauses(handles: Iterable[Any]) -> Generator[float, None, None]:
                 continue
             dispatcher.stalled[key] = finished
             if dispatcher.is_deadlocked(key):
-                raise MpirpcError(
-                    "a task waits for another that can never finish: each of the executor's slots "
-                    "has a task that waits for the same executor. Pass futures as arguments of "
-                    "submit, or give the inner tasks an executor of their own."
-                )
+                return
     finally:
         dispatcher.stalled.pop(key, None)
 
@@ -73,20 +77,26 @@ def _pauses(handles: Iterable[Any]) -> Generator[float, None, None]:
 def wait_in_task(handles: Iterable[Any], wait: Callable[[float], bool]) -> bool:
     """Call `wait(seconds)` until it returns True. Raise if the `handles` it waits for deadlock."""
     with contextlib.closing(_pauses(handles)) as pauses:
-        return any(map(wait, pauses))
+        if any(map(wait, pauses)):
+            return True
+    raise MpirpcError(f"a task waits for another that can never finish: {_REASON}")
 
 
 async def await_in_task(task: concurrent.futures.Future[Any]) -> None:
-    """Like `await asyncio.wrap_future(task)`, but raise in a deadlock."""
+    """Like `await asyncio.wrap_future(task)`, but warn once all slots have stalled."""
     wrapped = asyncio.wrap_future(task)
     try:
         with contextlib.closing(_pauses([task])) as pauses:
-            while not wrapped.done():
-                await asyncio.wait([wrapped], timeout=next(pauses))
+            for seconds in pauses:
+                await asyncio.wait([wrapped], timeout=seconds)
+                if wrapped.done():
+                    break
+            else:
+                log.warning("a task awaits another that cannot start: %s", _REASON)
     except asyncio.CancelledError:
         wrapped.cancel()
         raise
-    wrapped.result()
+    await wrapped
 
 
 class EventInTask(threading.Event):

@@ -48,20 +48,31 @@ async def async_parent(_):
     return await shared["pool"].submit(echo, 7)
 
 
-every_wait = pytest.mark.parametrize(
-    ("function", "how"), [*((parent, how) for how in WAITS), (async_parent, "await")]
-)
-
-
-@every_wait
-def test_a_wait_in_the_only_slot_raises_and_the_executor_goes_on(function, how):
+@pytest.mark.parametrize("how", WAITS)
+def test_a_wait_in_the_only_slot_raises_and_the_executor_goes_on(how):
     with own_pool(1) as pool:
         with pytest.raises(MpirpcError, match="another that can never finish"):
-            pool.submit(function, how).result()
+            pool.submit(parent, how).result()
         assert pool.submit(echo, 1).result() == 1
 
 
-@every_wait
+async def await_beside_other_work():
+    inner = asyncio.ensure_future(shared["pool"].submit(echo, 7))
+    while "awaits another that cannot start" not in shared["caplog"].text:
+        await asyncio.sleep(0.005)
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(inner, 0.05)
+
+
+def test_an_await_in_the_only_slot_warns_and_goes_on_until_its_timeout(caplog):
+    shared["caplog"] = caplog
+    with own_pool(1) as pool:
+        pool.submit(await_beside_other_work).result()
+
+
+@pytest.mark.parametrize(
+    ("function", "how"), [*((parent, how) for how in WAITS), (async_parent, "await")]
+)
 def test_a_wait_goes_on_while_another_slot_is_only_busy(function, how):
     with own_pool(2) as pool:
         busy, waiting = pool.submit(time.sleep, 0.1), pool.submit(function, how)
