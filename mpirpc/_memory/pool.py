@@ -113,14 +113,17 @@ class StoragePool:
 
 
 def _allocate(size: int) -> torch.UntypedStorage:
-    storage = torch.UntypedStorage(size)
-    if size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        # Ask for huge pages, as NumPy does. Page faults and MPI's copy between processes both cost
-        # by the page.
+    # Page faults and MPI's copy between processes both cost by the page.
+    ask_for_huge_pages(storage := torch.UntypedStorage(size))
+    return storage
+
+
+def ask_for_huge_pages(storage: torch.UntypedStorage) -> None:
+    """Ask Linux for huge pages, as NumPy does, for a CPU storage that has yet to be written."""
+    if (size := storage.nbytes()) >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -storage.data_ptr() % mmap.PAGESIZE
         start, length = storage.data_ptr() + skipped, size - skipped
         _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return storage
 
 
 class Exported:

@@ -6,6 +6,7 @@ import torch
 from torch.nn import Parameter, functional
 
 from mpirpc import RRef
+from mpirpc._memory.pool import ask_for_huge_pages
 from mpirpc._parameters.updates import updating
 from mpirpc._parameters.versions import update_lock
 from mpirpc._stand_ins import tensor
@@ -18,6 +19,8 @@ def build(
     chunk: Chunk, shape: tuple[int, int], dtype: torch.dtype, device: str, trains: bool
 ) -> RRef[Parameter]:
     weight = Parameter(torch.empty(shape, dtype=dtype, device=device), trains)
+    if weight.is_cpu:  # with small pages, nearly every row of a lookup would miss the TLB
+        ask_for_huge_pages(weight.untyped_storage())
     chunk.mark(weight)
     return RRef(weight)
 
