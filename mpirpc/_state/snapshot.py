@@ -157,6 +157,8 @@ class Share(Pausing):
         super().__init__(local_state)
         self.own_differences: set[Path] = set()  # where its whole copy is not the first holder's
         self._supplied: Counter[str] = Counter()
+        # A state has many tensors, but few distinct layouts.
+        self._own_cells: dict[tuple[Layout, Box], list[tuple[Box, int]]] = {}
 
     def capture(self) -> Any:
         """Flatten the share, and return its `summary`."""
@@ -246,9 +248,14 @@ class Share(Pausing):
     def _cells(self, path: Path, layout: Layout) -> Iterator[tuple[Box, int, torch.Tensor]]:
         rank, job_size = self.local_state.rank, self.local_state.job_size
         for box, tensor in self.snapshot.parts_at(path):
-            for cell, file in cells_in(layout, box):
-                if file % job_size == rank and cell.overlap(box) == cell:
-                    yield cell, file, cell.view(tensor, box)
+            if (cells := self._own_cells.get((layout, box))) is None:
+                cells = self._own_cells[layout, box] = [
+                    (cell, file)
+                    for cell, file in cells_in(layout, box)
+                    if file % job_size == rank and cell.overlap(box) == cell
+                ]
+            for cell, file in cells:
+                yield cell, file, cell.view(tensor, box)
 
     def close(self) -> None:
         self.resume_steps()

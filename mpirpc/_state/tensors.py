@@ -202,6 +202,9 @@ class Layouts:
     def __init__(self, job_size: int) -> None:
         self._job_size = job_size
         self._replicas = functools.cache(lambda mesh, cuts: cuts.replicas(mesh_ranks(mesh)))
+        self._firsts = functools.cache(  # each replica's first rank
+            lambda mesh, cuts: [int(ranks.flat[0]) for ranks in self._replicas(mesh, cuts)]
+        )
         self._chunked = functools.cache(
             lambda mesh, cuts, replica, shape: chunked(
                 Box.whole(shape), self._replicas(mesh, cuts)[replica], cuts.dims
@@ -220,8 +223,7 @@ class Layouts:
             ranks = in_job([place.placement.rank() for place in places])
             return layout_of(zip(map(box_of, places), ranks, strict=True), self._job_size)
         cuts = cuts_of(value)
-        replicas = self._replicas(value.device_mesh, cuts)
-        firsts = replicas.reshape(len(replicas), -1)[:, 0].tolist()
+        firsts = self._firsts(value.device_mesh, cuts)
         chosen = min(firsts, key=self._given.__getitem__)
         self._given[chosen] += value.numel()
         return self._chunked(value.device_mesh, cuts, firsts.index(chosen), value.shape)
