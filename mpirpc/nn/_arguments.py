@@ -93,7 +93,10 @@ def stamp_of(tensor: torch.Tensor) -> Hashable:
     digested too. On a GPU that would wait for the device, so there only vectors are.
     """
     is_digested = tensor.is_cpu or (tensor.dim() == 1 and tensor.is_floating_point())
-    return count_of_writes(tensor), is_digested and content_of(tensor)
+    writes = count_of_writes(tensor)
+    if tensor.requires_grad and type(tensor) is torch.Tensor and not tensor.is_nested:
+        tensor = tensor.data  # which `content_of` digests with fewer calls into torch
+    return writes, is_digested and content_of(tensor)
 
 
 def _state_of(part: _Part) -> object:

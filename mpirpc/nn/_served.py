@@ -27,6 +27,7 @@ from mpirpc.nn._hooks import Hooked, observe
 from mpirpc.nn._proxy import LoadResult, State, loads_put_off, states_fetched
 from mpirpc.nn._random import drawing_from
 from mpirpc.nn._torch_private import base_of, convert
+from mpirpc.rpc.internal import is_any_autocast_enabled
 
 # Grad mode, inference mode, and each kind of device under autocast with its dtype.
 Modes = tuple[bool, bool, list[tuple[str, torch.dtype]]]
@@ -37,8 +38,9 @@ _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")  # a module on one may hold RemoteMod
 def current_modes(device: str) -> Modes | None:
     """Return this thread's modes, or None if they are those that a handler starts with."""
     grad, inference, casts = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), []
-    kinds: Sequence[str] = _AUTOCAST_DEVICES
-    if (own := device.partition(":")[0]) not in kinds and torch.amp.is_autocast_available(own):
+    kinds: Sequence[str] = _AUTOCAST_DEVICES if is_any_autocast_enabled() else ()
+    own = device.partition(":")[0]
+    if own not in _AUTOCAST_DEVICES and torch.amp.is_autocast_available(own):
         kinds = (*kinds, own)
     for kind in filter(torch.is_autocast_enabled, kinds):
         casts.append((kind, torch.get_autocast_dtype(kind)))

@@ -46,6 +46,7 @@ from mpirpc.rpc._threads.thread_state import current_request, local
 from mpirpc.rpc._torch_private import (
     AnyFuture,
     fail_with,
+    is_any_autocast_enabled,
     is_profiling,
     run_engine,
     without_subclasses,
@@ -80,6 +81,7 @@ __all__ = [
     "error_of",
     "fail_with",
     "is_alive",
+    "is_any_autocast_enabled",
     "is_copy",
     "is_encoding",
     "is_running",
