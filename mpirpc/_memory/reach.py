@@ -43,7 +43,11 @@ def _torchs_own_references() -> tuple[int, int]:
 
 
 def _references_of_variables() -> tuple[int, int]:
-    """Return the counts of an object that one variable has: the function's own, or its caller's."""
+    """Return what `sys.getrefcount` gives inside a function, for an object held by one variable.
+
+    The first count is for a local variable. The second is for an argument that the function's
+    caller holds in a variable.
+    """
 
     def counts(passed: object) -> tuple[int, int]:
         own = object()
@@ -159,8 +163,8 @@ class Reach:
 def is_lone_tensor(tensor: torch.Tensor, arguments: Any, pool: StoragePool) -> bool:
     """`Reach` for the commonest result, in a tenth of the time: a CPU tensor that is no view.
 
-    Return whether its memory is private to the caller's one variable for it and to `arguments`, for
-    which the caller also has one variable. False may be wrong, as with `Reach`.
+    Return True if nothing can reach the tensor's memory except through these two parameters. The
+    caller must hold each of them in exactly one variable. False may be wrong, as with `Reach`.
     """
     if type(arguments) is not tuple or tensor.__dict__ or not are_plain((tensor,)):
         return False

@@ -65,7 +65,7 @@ class Channel:
 
     # The owner sets these, and `poll` calls them.
     deliver: Callable[[int, bytes | bytearray, Attachments | None], object]  # source, message, flow
-    ask_for_more: Callable[[], object]  # while there is anything `to_come`
+    ask_for_more: Callable[[], object]  # lets the owner send those of `to_come` that are ready
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 BUFFER_BYTES = 8192  # about what one of MPI's buffers holds
 _BUFFERS_PER_RECEIPT = 8
 _BATCH_BYTES = 64 << 10
-_BEFORE_BURST = 2  # so many messages may pass the backlog with no poll, before a burst begins
+_BEFORE_BURST = 2  # a burst begins once more than this many are queued with no poll between them
 _BURST_BATCH = 32  # the messages in one batch of a burst
 _EAGER_BYTES = 1024  # MPI delivers a message of this size with no further polling by its sender
 _PIECES_IN_FLIGHT = 8  # over all flows; no further flow begins while there are so many

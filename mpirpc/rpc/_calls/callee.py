@@ -59,7 +59,7 @@ from mpirpc.rpc._torch_private import (
 
 _FEW_ELEMENTS = 4096  # copying such a tensor takes less time than asking whether it is shared
 # Two kinds of result need none of the care in `returned.py`. A small one is copied by merely
-# encoding it. A lone one is a tensor that nothing else can reach, and so change.
+# encoding it. A lone one is a tensor that nothing else can reach, so nothing can change it.
 _SMALL, _LONE = "small", "lone"
 
 _now, _Tensor = time.monotonic, torch.Tensor
@@ -345,7 +345,7 @@ class Callee:
         self._succeed(request, None, _SMALL)
 
     def _succeed(self, request: Request, value: Any, known_as: str | None = None) -> None:
-        """`value` is the result or a `Returned`."""
+        """`value` is the result or a `Returned`. `known_as` is `_SMALL` or `_LONE` if it is one."""
         if request.is_cut_off:
             return
         endpoint = self._endpoint

@@ -69,8 +69,8 @@ from mpirpc.rpc._threads.thread_state import local
 from mpirpc.rpc._torch_private import AnyFuture, fail_with, on_each_read
 
 _SECONDS_TO_SAY_WHY = SECONDS_FOR_REPLY  # how long an OVERDUE call waits for its callee's STATE
-# The pause after a search for expired calls, for each call in it. It bounds the searches' share of
-# the time, however many calls time out one after another.
+# After `expire` has searched n calls, the next search waits at least n times this long. Otherwise,
+# many calls that time out one after another would keep the poller searching.
 _SECONDS_PER_SEARCHED = 1e-6
 _WHY_LATE = {
     wire.WAITING: ". The call had not started, and will still run.",
@@ -280,7 +280,7 @@ class Pending:
         with self._lock:
             if (now := time.monotonic()) < self.next_deadline:
                 return
-            self.next_deadline = math.inf  # first, so that a `watch` meanwhile waits for the lock
+            self.next_deadline = math.inf  # first, so that no `watch` skips a call that we miss
             watched = self.watched()
             expired = sorted((it for it in watched if it.deadline <= now), key=_deadline_of)
             for call in expired:

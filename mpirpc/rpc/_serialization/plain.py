@@ -86,7 +86,8 @@ class Plain:
             return _dumps(value, _VERSION), None
         written = None
         if kind is tuple and len(value) == 3 and value[2] is None and type(value[1]) is tuple:
-            function, args, _ = value  # a call, or a value that will arrive the same if taken so
+            # This is a call. If it is a result of the same shape, it still decodes to that tuple.
+            function, args, _ = value
             if (kind := type(function)) is str:
                 written = [None, function]
             elif (
@@ -118,14 +119,14 @@ class Plain:
 class _Writer:
     """Walks one value. Each `write_` method returns None for what is not plain."""
 
-    _room = _MOST_ITEMS
+    _room = _MOST_ITEMS  # how many more tuples, lists and items of those the value may have
     _seen: tuple[int, ...] = ()  # the ids of the lists and RRefs so far
     # The range and the storage of each tensor so far.
     _held: tuple[tuple[int, int, torch.UntypedStorage], ...] = ()
     _loans: tuple[Loan, ...] = ()
     _rrefs: tuple[Any, ...] = ()
     _links: tuple[torch.Tensor, ...] = ()  # the tensors that require grad
-    has_more = False  # any of those three, so that `finish` is needed
+    has_more = False  # there are loans, RRefs or links, so `finish` is needed
 
     def __init__(
         self, plain: Plain, linking: Linking, devices: object, returned: Returned | None
@@ -153,7 +154,7 @@ class _Writer:
         return written
 
     def _is_new(self, value: object) -> bool:
-        """An object that occurs twice must arrive as one object, which takes a pickle."""
+        """A list or an RRef that occurs twice must arrive as one object, which takes a pickle."""
         seen, self._seen = self._seen, (*self._seen, id(value))
         return id(value) not in seen
 
@@ -176,12 +177,9 @@ class _Writer:
     def write_tensor(self, tensor: torch.Tensor) -> Any:
         if self._returned is not None:
             self._returned.meet((tensor,))
-        if is_linked := tensor.requires_grad:
-            if tensor.__dict__:
-                return None
-            self._links, self.has_more = (*self._links, tensor), True
-            tensor = tensor.data  # `detach` would release the GIL
-        if len(held := self._held) == _MOST_TENSORS or not is_dense(tensor):
+        # Make no new tensor here, not even `tensor.data`. Freeing it would release the GIL, and
+        # another thread could then write this one before it has been copied.
+        if len(held := self._held) == _MOST_TENSORS or not is_dense(tensor, True):
             return None
         # Another thread may give the tensor a new storage. So hold it from before the address is
         # read, and check it again after. An address is one more than its index in `MEMORY`.
@@ -204,8 +202,15 @@ class _Writer:
         if size > (limits := self._plain.limits)[0] and total > limits[1]:
             self._loans, self.has_more = (*self._loans, Loan(data, (storage,))), True
             data = len(self._loans) - 1
+        else:
+            data = data.tobytes()
+            if storage.nbytes() < size:  # another thread has just freed it, as FSDP does
+                return None
         record = NAMES[tensor.dtype], shape, strides, data
-        return (_LINKED, record) if is_linked else record
+        if not tensor.requires_grad:
+            return record
+        self._links, self.has_more = (*self._links, tensor), True
+        return _LINKED, record
 
     def finish(self, data: bytes) -> Encoded:
         """Return the encoded value whose body is `data`, with its links and its parts."""

@@ -1,6 +1,10 @@
 """What skips the pickler arrives as Python's own pickle would deliver it."""
 
+import ctypes
+import gc
 import pickle
+import sys
+import threading
 
 import pytest
 import torch
@@ -88,3 +92,28 @@ def test_a_value_that_turns_out_to_need_a_pickle_is_linked_only_once():
         leaf = torch.ones(3, requires_grad=True)
         assert mpirpc.rpc_sync(1, len, ([leaf, {}],)) == 2
         assert len(agent.endpoint.contexts.find(context_id).send_ids) == 1
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_thread_that_waits_for_the_gil_cannot_write_a_tensor_before_its_copy(requires_grad):
+    def write(storage, gate):
+        gate.acquire()
+        storage[0] = 1
+
+    encode, interval = codec.Codec({}, 64, POOL).encode, sys.getswitchinterval()
+    sys.setswitchinterval(60)  # so that the GIL changes hands only where it is released
+    gc.disable()  # freeing another test's tensors would release it
+    try:
+        for _ in range(100):
+            tensor, gate = torch.zeros(4, requires_grad=requires_grad), threading.Semaphore(0)
+            writer = threading.Thread(target=write, args=(tensor.untyped_storage(), gate))
+            writer.start()
+            gate.release()
+            ctypes.PyDLL(None).usleep(500)  # keeps the GIL, for which the writer now waits
+            encoded = encode(tensor, Contextless.CONSTANT, None)
+            writer.join()
+            assert tensor.any()
+            assert not codec.decode(Packed.copy_of(encoded, POOL.take).message(0)).any()
+    finally:
+        gc.enable()
+        sys.setswitchinterval(interval)
