@@ -45,8 +45,8 @@ class Running:
     is_abandoned: bool = False  # its caller has timed out, or is lost
 
     def __str__(self) -> str:
-        gone = ", which waits for it no longer," if self.is_abandoned else ""
-        return f"has run {self.function} for {self.caller}{gone} for {self.seconds:.1f} s"
+        caller = f"{self.caller}, which has given up" if self.is_abandoned else self.caller
+        return f"has been running {self.function} for {self.seconds:.1f} s, called by {caller}"
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class ActorStatus:
 
     def __str__(self) -> str:
         doing = self.running or "is between calls"
-        return f"has an actor {self.name} that {doing}, with {self.queued} calls queued"
+        calls = "call" if self.queued == 1 else "calls"
+        return f"has an actor {self.name} that {doing}, with {self.queued} {calls} queued"
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class ExecutorStatus:
     running: int
 
     def __str__(self) -> str:
-        return f"has an executor with {self.running} tasks running and {self.queued} queued"
+        tasks = "task" if self.running == 1 else "tasks"
+        return f"has an executor with {self.running} {tasks} running and {self.queued} queued"
 
 
 @dataclass(frozen=True)

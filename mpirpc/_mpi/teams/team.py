@@ -340,7 +340,9 @@ class SlowWait:
                     if now >= reminder:
                         reminder += now - began
                         log.warning(
-                            "mpirpc: %s: has waited %.0f s for every rank to arrive at %s",
+                            "mpirpc: %s: has waited %.0f s for every rank to arrive at %s. If only "
+                            "some ranks make this call, name them with comm=. If a driver alone "
+                            "saves or loads a checkpoint, pass collective=False.",
                             self._me,
                             now - began,
                             self._operation,

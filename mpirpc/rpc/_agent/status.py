@@ -36,8 +36,9 @@ _ROLL_CALL_SECONDS = 0.3  # short, since an uncaught timeout ends the job half a
 _RANKS_FOLLOWED = 4  # along a chain of calls that wait for each other
 _ONLY_ABANDONED = (
     "shutdown waits only for handlers whose callers have gone. To end the job without waiting "
-    "for them, have one worker call shutdown(abandon=True) in place of shutdown(). That must be "
-    "its first call, since a shutdown that has timed out cannot be repeated."
+    "for them, have one worker call shutdown(abandon=True), for example as the last line of its "
+    "`with init_rpc()` block. That must be its first call of shutdown, since one that has timed "
+    "out cannot be repeated."
 )
 _NO_WORK = (Queued, GpuBusy, InShutdown)  # the records that stand for no running call
 

@@ -14,7 +14,7 @@ class Initializer:
 
     def __init__(self, function: Callable[..., object] | None) -> None:
         self._function = function
-        self.__qualname__ = "the start of a slot" if function is None else name_of(function)
+        self.__qualname__ = "a slot's set-up" if function is None else name_of(function)
 
     def __call__(self, *args: Any) -> object:
         async def finish(coroutine: Any) -> None:

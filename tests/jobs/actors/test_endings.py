@@ -1,3 +1,5 @@
+import re
+
 from tests.support import ulfm
 from tests.support.launch import mpiexec, succeeded, write_script
 
@@ -62,7 +64,8 @@ def test_a_shutdown_names_hung_handlers_and_a_driver_can_end_the_job_without_the
     out = succeeded(mpiexec(2, script))
     assert "have one worker call shutdown(abandon=True)" in out
     for name in ("until_told", "Runner.run"):
-        assert f"worker1 (rank 1) has run {name} for worker0 (rank 0), which waits for it no" in out
+        running = rf"worker1 \(rank 1\) has been running {name} for [\d.]+ s"
+        assert re.search(rf"{running}, called by worker0 \(rank 0\), which has given up", out)
 
 
 def test_under_ulfm_the_others_go_on_when_a_worker_dies(tmp_path):

@@ -25,7 +25,7 @@ def test_a_traced_job_shows_in_status_and_ends_well_on_a_signal_though_a_killed_
         finally:
             job.terminate()
     assert job.returncode == 0 and "one copy on each of 1 hosts" in out
-    assert report.count("has an actor Reader that has run Reader.spin") == 2, report
+    assert report.count("has an actor Reader that has been running Reader.spin") == 2, report
     assert "in spin" in report.partition("child process")[2], report
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     spans = {(event["pid"], event["name"]) for event in events if event["ph"] == "X"}

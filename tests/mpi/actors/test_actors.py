@@ -163,7 +163,7 @@ def test_a_timeout_counts_the_queue_and_the_call_runs_once(rpc):
             actor.rpc_sync(timeout=0.02).add("late")
         dropped = actor.rpc_async().add("never")
         assert dropped.cancel()
-        assert "actor Log that has run Log.run for worker" in rpc.diagnose()
+        assert "actor Log that has been running Log.run for" in rpc.diagnose()
         assert "with 2 calls queued" in rpc.diagnose()
     assert actor.rpc_sync().get("entries") == ["late"]
 

@@ -150,7 +150,7 @@ def test_a_task_can_be_cancelled_until_it_starts_and_keeps_its_arguments(rpc):
         kept = pool.submit(torch.sum, tensor)
         tensor += 1
         assert rpc.stats()["queued_tasks"] == 2
-        assert "an executor with 1 tasks running and 2 queued" in rpc.diagnose()
+        assert "an executor with 1 task running and 2 queued" in rpc.diagnose()
         assert not running.cancel() and dropped.cancel()
         assert concurrent.futures.wait([dropped], 0).done
     assert kept.result() == 0
@@ -262,7 +262,7 @@ def test_a_task_that_times_out_is_told_and_loses_its_slot_if_it_runs_on(rpc):
             late, after = pool.submit(hold, name), pool.submit(look_and_meddle)
             assert type(late.exception()) is rpc.DeadlineError and not after.running()
             assert after.result()[1] != serial
-            assert "has run hold for" in rpc.diagnose()
+            assert "has been running hold for" in rpc.diagnose()
 
 
 def task_threads():

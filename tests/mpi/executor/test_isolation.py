@@ -134,7 +134,8 @@ def test_cancel_kills_a_running_task_whose_stack_diagnose_shows(rpc, tmp_path):
         after, dependent = pool.submit(echo, "after"), pool.submit(echo, hung)
         eventually(lambda: re.search(r"in hang\n +sum", rpc.diagnose()))
         (pid,), report = noted(tmp_path / "hung"), rpc.diagnose()
-        assert f"rank 1, child process {pid}" in report and "has run hang for worker0" in report
+        assert f"rank 1, child process {pid}" in report
+        assert re.search(r"has been running hang for [\d.]+ s, called by worker0", report)
         assert hung.cancel() and hung.cancelled() and wait([hung], 0).done
         assert after.result() == "after" and is_gone(pid)
         assert type(dependent.exception()) is CancelledError
