@@ -16,6 +16,7 @@ from mpirpc._protocol import wire
 from mpirpc.nn import RemoteModule
 from mpirpc.optim import DistributedOptimizer
 from mpirpc.rpc._calls.callee import Callee
+from mpirpc.rpc._calls.caller import before_calls
 from mpirpc.rpc._calls.endpoint import Endpoint
 from tests.support.peers import barrier, echo, me
 
@@ -95,6 +96,15 @@ def ordinary_step():
     return step
 
 
+@pytest.fixture(autouse=True)
+def no_hook_of_earlier_tests():
+    """A process's first stand-in adds a hook to every later call, and that would be counted."""
+    hooks = before_calls.copy()
+    before_calls.clear()
+    yield
+    before_calls[:] = before_calls or hooks
+
+
 def cost_of(operation):
     """Return the calls and the messages of both ranks, with those of reading the peer's counts."""
     before = [*mpirpc.rpc_sync(1, read_counts), *read_counts()]
@@ -128,9 +138,11 @@ def test_cost(rpc, monkeypatch, prepare, most_calls, messages):
     monkeypatch.setattr(Endpoint, "send", count_message)
     monkeypatch.setattr(Callee, "_run", run_counted)
     barrier()
-    if me() == 0:
-        operation = prepare()
-        calls, sent = min(cost_of(operation) for _ in range(20))
-        assert sent - 2 == messages  # less a call of `read_counts` and an answer to one
-        assert calls <= most_calls
-    barrier()
+    try:
+        if me() == 0:
+            operation = prepare()
+            calls, sent = min(cost_of(operation) for _ in range(20))
+            assert sent - 2 == messages  # less a call of `read_counts` and an answer to one
+            assert calls <= most_calls
+    finally:
+        barrier()
