@@ -7,7 +7,8 @@
 #                the tests marked `slow`
 #   --unit       tests/unit, with no launcher
 #   --mpi        tests/mpi under mpiexec on 2 and 4 ranks, and the backend's tests on 3
-#   --mpi=N      the same tests on N ranks only
+#   --mpi=N      tests/mpi on N ranks only
+#   --backend    the backend's tests on 3 ranks only
 #   --gpu        tests/gpu on 2 ranks: on a GPU if torch has one, or else on a simulated one
 #   --cuda       gpu_tests.sh with torch's CUDA build, on a stand-in for CUDA; it needs no GPU
 #   --jobs       tests/jobs, which start whole jobs
@@ -24,6 +25,7 @@ while (($#)); do
     --unit | --gpu | --cuda | --jobs | --upstream | --cluster) stages+=("${1#--}") ;;
     --quick) stages+=(quick-unit quick-mpi) ;;
     --mpi) stages+=(mpi=2 backend=3 mpi=4) ;;
+    --backend) stages+=(backend=3) ;;
     --mpi=*)
         [[ ${1#*=} =~ ^[1-9][0-9]*$ && ${1#*=} -ge 2 ]] || fail "$1: give 2 ranks or more"
         stages+=("${1#--}")
