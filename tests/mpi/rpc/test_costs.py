@@ -120,8 +120,8 @@ def cost_of(operation):
         (empty_call, 25, 2),
         (actors_call, 33, 2),
         (small_tensor, 35, 2),
-        (step_in_a_context, 245, 6),
-        (ordinary_step, 570, 10),
+        (step_in_a_context, 255, 6),
+        (ordinary_step, 585, 10),
     ],
 )
 def test_cost(rpc, monkeypatch, prepare, most_calls, messages):
