@@ -15,13 +15,9 @@ from mpirpc._memory._torch_private import count_of_writes as count_of_writes
 from mpirpc._memory._torch_private import dispatch_keys as dispatch_keys
 
 
-def _probe() -> torch.Tensor:
-    return torch.empty(0, device="cpu")
-
-
 def _keys_in_mode(is_inference: bool) -> int:
     with torch.inference_mode(is_inference):
-        return dispatch_keys(_probe()).raw_repr()
+        return dispatch_keys(torch.empty(0, device="cpu"))
 
 
 _NORMAL, _INFERENCE = map(_keys_in_mode, (False, True))
@@ -29,13 +25,11 @@ _COUNTS_WRITES = _NORMAL & ~_INFERENCE
 # The keys of a strided CPU tensor that is not conjugate, negative, quantized or nested.
 PLAIN_KEYS = frozenset((_NORMAL, _INFERENCE))
 
-_raw = type(dispatch_keys(_probe())).raw_repr
-
 
 def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
-    return PLAIN_KEYS.issuperset(map(_raw, map(dispatch_keys, tensors)))
+    return PLAIN_KEYS.issuperset(map(dispatch_keys, tensors))
 
 
 def counting_writes(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """Return those of the tensors for which `count_of_writes` works: all but inference tensors."""
-    return [each for each in tensors if dispatch_keys(each).raw_repr() & _COUNTS_WRITES]
+    return [each for each in tensors if dispatch_keys(each) & _COUNTS_WRITES]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import pickle
 import sys
 import types
@@ -25,7 +26,9 @@ def clear_memo(pickler: pickle.Pickler) -> None:
     collection runs meanwhile, it follows the table to freed objects. Freeing a tensor releases the
     GIL, so any other thread can start one.
     """
-    _kept = pickler.memo.copy()  # until this function returns
+    _kept = gc.get_referents(
+        pickler
+    )  # all that a collection would follow
     pickler.clear_memo()
 
 

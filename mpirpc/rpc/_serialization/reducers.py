@@ -32,7 +32,7 @@ _attributes_of = operator.attrgetter("__dict__")
 def is_dense(tensor: torch.Tensor, may_require_grad: bool = False) -> bool:
     """Return whether a tensor is on the CPU, and is no more than its memory, dtype and layout."""
     return (
-        (dispatch_keys(tensor).raw_repr() in PLAIN_KEYS or _is_plain_by_its_methods(tensor))
+        (dispatch_keys(tensor) in PLAIN_KEYS or _is_plain_by_its_methods(tensor))
         and (may_require_grad or not tensor.requires_grad)
         and not tensor.__dict__
         # A freed tensor's address is just its offset, so a higher one needs no closer look.
