@@ -134,7 +134,7 @@ class Message:
     aliases: Sequence[Any] = ()  # and the groups of its tensors that share memory
     graph_end: Any = None  # what `call_graphs.py` has at this end: `Arguments` or an `AnsweredCall`
     code: Sequence[Any] = ()  # once it is decoded, the functions and classes that came by value
-    is_intact = True  # false if the sender's memory was resized or changed during the transfer
+    is_intact = True  # false if its buffers are missing, or their source changed while being sent
 
     def __init__(self, source: int, data: bytes | bytearray) -> None:
         self.source = source

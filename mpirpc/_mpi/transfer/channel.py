@@ -1,13 +1,17 @@
 """Moves RPC messages between ranks, in order between each pair. It does not look inside them.
 
     send -------> Isend ------------------------------+
-      | (peer is behind)                              +--> probe --> Inbox --> deliver
+      | (peer is behind)                              +--> probe --> deliver
       +---------> Outbox --> messages, announcements -+                ^
     send_large -> Outbox --> flow, on a second communicator -----------+
 
 A small message is one send, and in the common case it passes through no queue at either end. A
-large one is announced by a small one, and its buffers follow as a flow. Each peer has an `Outbox`
-for what cannot leave yet, and an `Inbox` for what has begun to arrive but cannot be handed on yet.
+large one is announced by a small one, and its buffers follow as a flow. The poll that receives an
+announcement takes the memory for those buffers, and posts their receives.
+
+Each peer has an `Outbox` for what cannot leave yet. While something from a peer has not fully
+arrived, that peer also has an *inbox*, in which its later messages wait. A large message that waits
+there takes no memory until its turn comes.
 
 Messages are probed for, not received into posted buffers: on MPICH 5.0 a receive from any source
 never completes if its message has already arrived over the network.
@@ -21,23 +25,26 @@ and sends nothing more.
 from __future__ import annotations
 
 import functools
+import marshal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence, Sized
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpirpc._memory import quarantine
 from mpirpc._memory.pool import StoragePool
 from mpirpc._memory.views import Loan
 from mpirpc._mpi import library
 from mpirpc._mpi.teams.create import copy_comm
-from mpirpc._mpi.transfer import bulk, staged
+from mpirpc._mpi.transfer import bulk, flows, staged
 from mpirpc._mpi.transfer.doorbell import ARMED, Bells
-from mpirpc._mpi.transfer.inbox import Attachments, Inbox
+from mpirpc._mpi.transfer.large_message import LargeMessage, Receiver
 from mpirpc._mpi.transfer.outbox import BUFFER_BYTES, Outbox, Tags
 from mpirpc._mpi.transfer.routes import Routes
 
 if TYPE_CHECKING:
+    from mpirpc._mpi.library import Request
     from mpirpc._mpi.teams.team import Team
 
 _EPOCHS = bulk.TAGS // len(Tags._fields)
@@ -45,6 +52,18 @@ _EPOCHS = bulk.TAGS // len(Tags._fields)
 # in flight would take at the speed below.
 _PATIENCE_SECONDS = 0.002
 _SLOWEST_BYTES_PER_SECOND = 1e8
+
+
+class _Receiving(NamedTuple):
+    """A message or a batch that MPI has matched, and has not finished receiving."""
+
+    request: Request
+    data: bytearray
+    is_batch: bool
+
+
+# Its items are small messages, announcements (plain tuples), `_Receiving`s and a `LargeMessage`.
+_Inbox = deque[Any]
 
 
 class Channel:
@@ -64,7 +83,7 @@ class Channel:
     """
 
     # The owner sets these, and `poll` calls them.
-    deliver: Callable[[int, bytes | bytearray, Attachments | None], object]  # source, message, flow
+    deliver: Callable[[int, bytes | bytearray, LargeMessage | None], object]  # first, the source
     ask_for_more: Callable[[], object]  # lets the owner send those of `to_come` that are ready
 
     def __init__(
@@ -91,7 +110,7 @@ class Channel:
         self._whole, self._urgent = self._tags.whole, self._tags.urgent
         self._message_bytes = message_bytes
         self._piece_bytes = min(piece_bytes, bulk.PIECE_BYTES)
-        self._pool, self._sink = pool, bulk.Sink()
+        self._receiver = Receiver(self._bulk_comm, pool, bulk.Sink(), self.routes)
         self._on_unsent, self._on_broken = on_unsent, on_broken
         self._lock = threading.RLock()
         self._is_open = True  # messages are accepted
@@ -100,7 +119,7 @@ class Channel:
         self._lost: set[int] = set()
         self._outboxes: dict[int, Outbox] = {}
         self._sending: dict[int, Outbox] = {}  # the outboxes that have work left
-        self._inboxes: dict[int, Inbox] = {}  # only those that are not empty
+        self._inboxes: dict[int, _Inbox] = {}
         self._polls = 0
         self._status = mpi.Status()
         self._probe = functools.partial(
@@ -127,11 +146,11 @@ class Channel:
                     self._sending[to] = outbox
                     return False
                 outbox.counted += is_counted
-                outbox.room -= 1 + (size := len(message)) // BUFFER_BYTES
                 request = self._comm.Isend(message, outbox.rank, self._whole)
-                self.bytes_sent += size
                 if outbox.bell.words[ARMED]:
                     outbox.bell.ring()
+                outbox.room -= 1 + (size := len(message)) // BUFFER_BYTES
+                self.bytes_sent += size
                 if request.Test():
                     return True
                 outbox.unfinished.append(request)
@@ -265,8 +284,9 @@ class Channel:
             self._advance_outboxes()
             looks = 2
         if self._inboxes:
-            if self._advance_inboxes():
-                return True
+            for source, inbox in [*self._inboxes.items()]:
+                if self._hand_on(source, inbox):
+                    return True
             looks = 2
         try:
             probe = self._probe
@@ -288,15 +308,13 @@ class Channel:
             if not is_here:
                 quarantine.leak(request)
             return False
-        if source not in self._inboxes:
-            rank = self._order[source]
-            self._inboxes[source] = Inbox(
-                self._bulk_comm, rank, self._pool, self._sink, self.routes
-            )
-        self._inboxes[source].add(request, data, tag == self._tags.batch)
-        if not is_here:
+        inbox, is_batch = self._inboxes.setdefault(source, deque()), tag == self._tags.batch
+        if is_here:
+            inbox += marshal.loads(data) if is_batch else (data,)
+        else:
+            inbox.append(_Receiving(request, data, is_batch))
             self.expect(size)
-        return self._advance_inboxes()
+        return self._hand_on(source, inbox)
 
     def _advance_outboxes(self) -> None:
         with self._lock:
@@ -306,33 +324,54 @@ class Channel:
                 except BaseException as error:
                     self._fail(to, error)
 
-    def _advance_inboxes(self) -> bool:
-        """Advance the inboxes in turn, and return True once one has had messages to deliver."""
-        for source, inbox in list(self._inboxes.items()):
-            try:
-                taken = inbox.take()
-            except self._mpi.Exception as error:
-                if not self._is_death(error):
-                    raise
-                taken = None
-                self.lose(source)
-            if taken is not None:
-                del self._inboxes[source]
-                following = inbox.take_small() if inbox.items else ()
-                if not inbox.is_empty:
-                    self._inboxes[source] = inbox  # at the end, so that peers take turns
-                elif not (self._sending or self._inboxes):
-                    self._poll_until = 0.0
-                data, attachments = taken
-                self.bytes_received += attachments.size if attachments else 0
-                self.deliver(source, data, attachments)
-                for data in following:
-                    self.deliver(source, data, None)
-                return True
-            if source in self._lost:
-                self._inboxes.pop(source).abandon()
-            elif inbox.moving:
-                self.expect(inbox.moving)
+    def _hand_on(self, source: int, inbox: _Inbox) -> bool:
+        """Deliver what is complete at the front of an inbox. Return False if nothing was."""
+        has_delivered = False
+        try:
+            while inbox:
+                if (kind := type(item := inbox[0])) is _Receiving:
+                    if not item.request.Test():
+                        break
+                    inbox.popleft()
+                    inbox.extendleft(
+                        marshal.loads(item.data)[::-1] if item.is_batch else [item.data]
+                    )
+                elif kind is tuple:
+                    if has_delivered:  # let the earlier calls run before this takes any memory
+                        break
+                    inbox[0] = LargeMessage(item, self._order[source], self._receiver)
+                elif kind is not LargeMessage:
+                    self.deliver(source, inbox.popleft(), None)
+                    has_delivered = True
+                elif self._advance_flow(item.flow):
+                    self.bytes_received += item.size
+                    self.deliver(source, item.head, inbox.popleft())
+                    has_delivered = True
+                else:
+                    break
+        except self._mpi.Exception as error:
+            if not self._is_death(error):
+                raise
+            self.lose(source)
+        if not inbox:
+            del self._inboxes[source]
+            if not (self._sending or self._inboxes):
+                self._poll_until = 0.0
+        elif has_delivered:
+            self._inboxes[source] = self._inboxes.pop(
+                source
+            )  # to the end, so that peers take turns
+        elif source in self._lost:
+            _abandon(self._inboxes.pop(source))
+        return has_delivered
+
+    def _advance_flow(self, flow: flows.Inflow) -> bool:
+        """Move what can move now, and return whether the flow has ended."""
+        before = flow.pieces_moved, flow.pieces_in_flight
+        if flow.advance():
+            return True
+        if before != (flow.pieces_moved, flow.pieces_in_flight):
+            self.expect(flow.bytes_in_flight)
         return False
 
     def lose(self, rank: int) -> None:
@@ -367,8 +406,15 @@ class Channel:
                     outbox.settle_receipt()
                 outbox.close()
             for inbox in self._inboxes.values():
-                inbox.abandon()
+                _abandon(inbox)
             self._sending, self._inboxes = {}, {}
             self.routes.close(clean)
         if clean:
             self._bulk_comm.Free()
+
+
+def _abandon(inbox: _Inbox) -> None:
+    """Give up on what has not arrived. MPI may yet write to its memory, which is leaked."""
+    quarantine.leak([item for item in inbox if type(item) in (_Receiving, LargeMessage)])
+    if inbox and type(inbox[0]) is LargeMessage:
+        inbox[0].flow.abandon()

@@ -44,21 +44,7 @@ class Tags(NamedTuple):
     urgent: int  # one message, which does not wait for large ones before it
 
 
-class Announcement(NamedTuple):
-    """The start of a large message, whose rest follows in a flow."""
-
-    head: bytes
-    has_body: bool  # the flow's first buffer is the message's body
-    sizes: list[int]  # of the flow's buffers
-    tag: int  # of the flow
-    piece_bytes: int
-    is_guarded: bool
-    # For each buffer: its source device, its target device, and whether it goes over a link.
-    # The list is empty if every buffer is on the host at both ends.
-    places: Sequence[tuple[str, str, bool]]
-
-
-Item = bytes | tuple[object, ...]  # a message, or an announcement's fields
+Item = bytes | tuple[object, ...]  # a message, or the announcement of a large one
 
 
 class Outbox:
@@ -101,9 +87,14 @@ class Outbox:
         ends: Sequence[staged.Ends],
         token: object,
     ) -> None:
-        """Queue a large message's announcement, and open its flow. See `Channel.send_large`."""
+        """Queue a large message's announcement, and open its flow. See `Channel.send_large`.
+
+        With `has_body`, the first of the loans is the message's body.
+        """
         tag = next(self._flow_numbers) % bulk.TAGS
         links: list[SharedArea | None] = []
+        # For each buffer: its source device, its target device, and whether it goes over a link.
+        # The list is empty if every buffer is on the host at both ends.
         places = []
         if ends:
             piece_bytes = min(piece_bytes, staged.PIECE_BYTES)
@@ -114,8 +105,8 @@ class Outbox:
         flow = flows.open_outflow(
             self._bulk_comm, self.rank, tag, loans, piece_bytes, is_guarded, links
         )
-        fields = (head, has_body, sizes, tag, piece_bytes, is_guarded, places)
-        self.backlog.append((fields, len(head), token))
+        announcement = (head, has_body, sizes, tag, piece_bytes, is_guarded, places)
+        self.backlog.append((announcement, len(head), token))
         self.flows.append(flow)
 
     def advance(self) -> int:

@@ -21,7 +21,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 from mpirpc import _accelerate
-from mpirpc._mpi.transfer.inbox import Attachments
+from mpirpc._mpi.transfer.large_message import LargeMessage
 from mpirpc._protocol import wire
 from mpirpc._protocol.wire import Message
 from mpirpc.errors import WorkerLostError
@@ -130,14 +130,15 @@ class Agent:
         self.scheduler.start(self)
         team.on_lost(lambda rank, why: self._losses.append((order.index(rank), why)))
 
-    def _receive(self, source: int, data: bytes | bytearray, flow: Attachments | None) -> None:
+    def _receive(self, source: int, data: bytes | bytearray, large: LargeMessage | None) -> None:
         message = Message(source, data)
-        if flow is not None:
-            message.buffers, message.is_intact = flow.storages, flow.is_intact
-            message.missing_bytes = flow.size if flow.is_missing else 0
-            message.shortage = flow.shortage
-            if flow.body is not None:
-                message.body = flow.body
+        if large is not None:
+            if (body := large.take_body()) is not None:
+                message.body = body
+            message.buffers, message.is_intact = large.storages, large.flow.is_intact
+            if large.is_missing:
+                message.is_intact = False
+                message.missing_bytes, message.shortage = large.size, large.shortage
         if carried := message.envelope.rrefs:
             message.rrefs = handles = []
             for rref_id, owner in carried:

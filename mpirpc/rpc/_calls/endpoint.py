@@ -137,8 +137,9 @@ class Endpoint:
             else:
                 encoded = self.codec.encode(value, context, devices, None)
             data, parts = encoded
-            size = len(data) if parts is None else len(data) + parts.size
-            if parts is not None and size <= self._max_bytes:
+            if parts is None:
+                size = len(data)
+            elif (size := len(data) + parts.size) <= self._max_bytes:
                 if type(value) is Returned and parts.loans:
                     parts.loans = value.copy_shared(parts.loans, self.pool)
                     parts.is_borrowed = False
@@ -243,9 +244,9 @@ class Endpoint:
 
     def decode(self, message: Message, what: str) -> Any:
         """Return the value in a message. `what` names it in errors, as in "the result"."""
-        if message.missing_bytes:
-            raise self._no_memory(message, what, message.missing_bytes)
         if not message.is_intact:
+            if message.missing_bytes:
+                raise self._no_memory(message, what, message.missing_bytes)
             raise SerializationError(
                 f"{self.label}: {what} from {self.workers.label(message.source)} was spoiled: a "
                 "tensor or an array in it was resized while it was being sent, or changed after "

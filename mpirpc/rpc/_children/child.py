@@ -85,7 +85,7 @@ class Child:
         Raise ChildDiedError if it dies, and as `Endpoint.decode` does for a spoiled request.
         """
         envelope = request.envelope
-        if envelope.gpu_layout or request.missing_bytes or not request.is_intact:
+        if envelope.gpu_layout or not request.is_intact:
             # Its tensors have arrived on this rank's GPU, and must go on through host memory.
             packed = self._endpoint.pack(self._endpoint.decode(request, "a call"), "a call")
         else:

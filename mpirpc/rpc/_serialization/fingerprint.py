@@ -26,9 +26,7 @@ def clear_memo(pickler: pickle.Pickler) -> None:
     collection runs meanwhile, it follows the table to freed objects. Freeing a tensor releases the
     GIL, so any other thread can start one.
     """
-    _kept = gc.get_referents(
-        pickler
-    )  # all that a collection would follow
+    _kept = gc.get_referents(pickler)  # all that a collection would follow
     pickler.clear_memo()
 
 
