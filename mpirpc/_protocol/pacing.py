@@ -9,10 +9,11 @@ the poller and the supervisor.
 from __future__ import annotations
 
 TICK = 0.001  # how long a task may hold up the poller, before another thread takes over
-LONGEST_TICK = 0.003  # the same during a long run of quick calls, which every wake-up slows
 SPIN = 0.001  # how long polling goes on without a nap, while messages come at least that often
 SLOW_TASK = 0.0003  # after a task this long, waking another thread for the next one pays off
 NEXT_CALL = 0.0002  # a caller that comes back within this time is making call after call
+BETWEEN_DRAINS = 0.0005  # how often such a caller takes in the answers that have come
+LONGEST_STAND_BACK = 0.003  # the poller's longest sleep while such a caller polls
 LONGEST_DEFERRAL = 0.1  # how long the poller waits for such a caller to complete futures itself
 
 # A small call is answered within this time, and yielding the core meanwhile would make it a sixth
@@ -26,16 +27,7 @@ AFTER_RING = 0.0002  # how long it polls for a message whose ring has come first
 
 SECONDS_TO_STOP = 2.0  # how long an executor's task keeps its slot after it has timed out
 
-_SHORTEST_BATCH = 0.0005
 _SHORTEST_NAP, _NAP, _LONGEST_NAP = 0.0001, 0.00025, 0.008
-
-
-def spin(packing: float) -> float:
-    """Return how long to spin for the next message, after one that took `packing` to encode.
-
-    A message that took long to encode takes its receiver about as long to decode, and to answer.
-    """
-    return SPIN + min(3 * packing, 2 * SPIN)
 
 
 def nap(quiet: float, is_waiting: bool) -> float:
@@ -54,17 +46,4 @@ def stand_back(caller_busy: float) -> float:
 
     Each wake-up of the poller interrupts a caller, so it wakes less often as their run goes on.
     """
-    return min(max(caller_busy / 4, NEXT_CALL), LONGEST_TICK)
-
-
-def batch(caller_busy: float) -> float:
-    """Return the time between the polls of a caller that has made calls for `caller_busy`.
-
-    The less often it polls, the more of its answers queue up on the callee and come as one message.
-    """
-    return min(max(caller_busy / 2, _SHORTEST_BATCH), LONGEST_TICK)
-
-
-def tick(all_quick: float) -> float:
-    """Return the time between the supervisor's checks, when no task was slow for `all_quick`."""
-    return min(TICK + all_quick / 8, LONGEST_TICK)
+    return min(max(caller_busy / 4, NEXT_CALL), LONGEST_STAND_BACK)

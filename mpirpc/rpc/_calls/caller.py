@@ -140,7 +140,7 @@ class Caller:
             return
         self._send(call, encoded, 0)
         try:
-            if self._scheduler.wait_in_critical_section(call, call.deadline, call.started):
+            if self._scheduler.wait_in_critical_section(call, call.deadline):
                 return
             # The deadline has passed. Wait a little longer, for the callee's STATE.
             is_unanswered = self._pending.mark_overdue(call)

@@ -60,7 +60,7 @@ from mpirpc._process import gil
 from mpirpc._process.interrupts import atomic_or_fatal, held, is_due
 from mpirpc._protocol import pacing
 from mpirpc._protocol.admission import Admission, Handler
-from mpirpc._protocol.pacing import LONGEST_TICK, NEXT_CALL, SPIN, TICK
+from mpirpc._protocol.pacing import NEXT_CALL, SPIN, TICK
 from mpirpc._text import log
 from mpirpc.rpc._threads.events import Latch, Wakeup
 from mpirpc.rpc._threads.lifetime import Lifetime
@@ -150,7 +150,6 @@ class Scheduler:
         self._next_is_soon_until = 0.0  # a message that comes by then starts the poller spinning
         self._spin_until = 0.0  # the poller polls without naps until then
         self._caller_polls_until = 0.0  # the poller leaves the polling to a caller until then
-        self._calling_since = 0.0  # when that caller's run of calls began
         self._drain_at = 0.0  # when that caller next polls
         self._shared_until = 0.0  # another thread wants this core, so yield after each poll
         self._crowded_until = 0.0  # yielding has lost a time slice, so sleep instead
@@ -226,12 +225,10 @@ class Scheduler:
         if self._is_napping:
             self.end_nap()
         if now > self._drain_at:  # polling at every call would make calls a quarter slower
-            self._caller_polls_until = now + LONGEST_TICK  # for as long as the drain may take
-            if now > self._drain_at + TICK:
-                self._calling_since = now
+            self._caller_polls_until = now + pacing.LONGEST_STAND_BACK  # until the drain has ended
             self.drain()
             now = _now()
-            self._drain_at = now + pacing.batch(now - self._calling_since)
+            self._drain_at = now + pacing.BETWEEN_DRAINS
             self._caller_polls_until = now + NEXT_CALL
             if self.urgent or self.nested or self.fresh:
                 self.wake_poller()
@@ -258,15 +255,12 @@ class Scheduler:
         with self._lock:
             self.admission.reclaim(handler)
 
-    def wait_in_critical_section(
-        self, latch: Latch, deadline: float | None, began: float | None = None
-    ) -> bool:
+    def wait_in_critical_section(self, latch: Latch, deadline: float | None) -> bool:
         """Wait until the latch is set. Return False if the deadline comes first.
 
         Any thread may call this from inside a critical section; elsewhere, call `wait`. A handler
         holds no slot meanwhile. One waiter at a time polls before it sleeps, and the others sleep
-        at once. A caller that waits for its answer gives the time at which it `began` to encode the
-        call, since the answer to a large call is worth a longer spin.
+        at once.
         """
         handler = local.handler
         if handler is not None:
@@ -275,7 +269,7 @@ class Scheduler:
             if self._spinner is None:
                 self._spinner = latch
                 self._words[ARMED] = 0  # this thread polls, so the answer need not wake the poller
-                self._spin(latch, deadline, began)
+                self._spin(latch, deadline)
             return latch.done or self._sleep_on(latch, deadline)
         finally:
             if self._spinner is latch:
@@ -300,7 +294,7 @@ class Scheduler:
         if self.poll(_LAST_LOOKS) or self.settled or not self._work.quiet_until():
             self.end_nap()
 
-    def _spin(self, latch: Latch, deadline: float | None, packed_from: float | None) -> None:
+    def _spin(self, latch: Latch, deadline: float | None) -> None:
         """Poll until the latch is set, or until the waiter had better sleep.
 
         That is when the spin has lasted long enough, when a task has arrived that the pool must
@@ -315,9 +309,7 @@ class Scheduler:
             now = _now()
             if self._work.wants_polling(now) and (deadline is None or now < deadline):
                 _yield_core()
-            elif now - began < SPIN or (
-                packed_from and now - began < pacing.spin(began - packed_from)
-            ):
+            elif now - began < SPIN:
                 self._pause(now, began)
             else:
                 return
@@ -565,10 +557,8 @@ class Scheduler:
             elif (handler := self.admission.start_next()) is not None:
                 self.handlers[handler] = began
                 task = (handle, handler)
-                if (
-                    len(self.handlers) > 1
-                ):  # one could take the GIL while another's result is copied
-                    gil.hurry(False)
+                if len(self.handlers) > 1:
+                    gil.hurry(False)  # or one could take the GIL while another's result is copied
             else:
                 return False
             self._active += 1
@@ -604,7 +594,7 @@ class Scheduler:
                 self._poller = me
             if is_request:
                 self._active_at = ended
-                self._next_is_soon_until = ended + pacing.spin(ended - began - seconds)
+                self._next_is_soon_until = ended + SPIN
                 if self._spin_until:
                     self._spin_until = self._next_is_soon_until
         return True
@@ -614,7 +604,7 @@ class Scheduler:
 
         While the poller is idle the supervisor sleeps, and `_run_task` wakes it.
         """
-        lifetime, quick_since = self._lifetime, _now()
+        lifetime = self._lifetime
         while not lifetime.is_over:
             with self._lock:
                 now, is_in_task = _now(), self._poller_task is not None
@@ -623,8 +613,6 @@ class Scheduler:
                 self._supervisor_sleeps = sleeps = not is_in_task and now > self._spin_until
             if sleeps:
                 lifetime.supervisor.sleep(_LONGEST_SLEEP)
-            if sleeps or self._is_slow:
-                quick_since = _now()
-            time.sleep(pacing.tick(_now() - quick_since))
+            time.sleep(TICK)
         if lifetime.failure is not None:
             self._work.on_failure()
