@@ -74,7 +74,7 @@ _SECONDS_TO_SAY_WHY = SECONDS_FOR_REPLY  # how long an OVERDUE call waits for it
 _SECONDS_PER_SEARCHED = 1e-6
 _WHY_LATE = {
     wire.WAITING: ". The call had not started, and will still run.",
-    wire.STARTED: ". The call had started.",
+    wire.STARTED: ". The call had started. The worker is alive, but the function is slow or stuck.",
     wire.WITHDRAWN: ". The call was waiting for an item of a queue, and has been cancelled.",
     None: ". The worker did not say whether the call had started.",
 }

@@ -47,8 +47,12 @@ def test_a_group_that_accelerate_made_serves_all_ranks_but_no_remote_model(tmp_p
                 print("refused")
         torch.distributed.destroy_process_group()
         """
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    env |= {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-    job = mpiexec(2, write_script(tmp_path, source), cwd=tmp_path, env=env)
+    # While this is bound and not listening, Linux gives the port to no other test, and torch's
+    # store can still listen on it.
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved.getsockname()[1])}
+        env |= {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+        job = mpiexec(2, write_script(tmp_path, source), cwd=tmp_path, env=env)
     assert succeeded(job).endswith("refused\n")

@@ -147,6 +147,16 @@ def test_dispatch_keys_tell_plain_tensors_and_those_that_count_writes():
     assert kinds.count_of_writes(plain) + 1 == kinds.count_of_writes(plain.neg_())
 
 
+def test_the_keys_in_a_tensors_memory_are_those_that_torch_reports():
+    plain = torch.ones(2, 2, dtype=torch.cfloat)
+    with torch.inference_mode():
+        inference = torch.ones(2)
+    views = [plain.conj(), plain.conj().imag, plain.T]
+    others = [plain.to_sparse(), plain.to("meta"), torch.nn.Parameter(plain)]
+    for tensor in (plain, inference, torch.ones(1, requires_grad=True), *views, *others):
+        assert kinds.dispatch_keys(tensor) == torch._C._dispatch_keys(tensor).raw_repr()
+
+
 def test_a_tensor_counts_its_views():
     base = torch.ones(2)
     view = base[1:]

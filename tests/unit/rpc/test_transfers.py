@@ -131,6 +131,22 @@ def test_a_burst_of_calls_leaves_in_batches_and_its_last_calls_need_no_wait(monk
     assert _totals == [*range(200)]
 
 
+def test_one_poll_receives_a_large_message_and_the_next_takes_no_memory_before_its_turn():
+    with agents.running(frozen=[1], num_worker_threads=1) as (_, (_, callee)):
+        callee.scheduler._work, taken, take = callee, [], callee.endpoint.pool.take
+        callee.endpoint.pool.take = lambda size: taken.append(size) or take(size)
+        sizes = [LARGE + at for at in range(20)]  # so many that the last ones leave as one batch
+        futures = [mpirpc.rpc_async(1, len, (torch.ones(size),)) for size in sizes]
+        assert callee.scheduler.poll() and len(callee.scheduler.fresh) == 1
+        while len(callee.scheduler.fresh) < len(sizes):
+            before = len(callee.scheduler.fresh)
+            callee.scheduler.poll()
+            assert len(taken) <= before + 1
+        callee.start()
+        assert [future.wait() for future in futures] == sizes
+        assert taken == [4 * size for size in sizes]
+
+
 def test_each_call_times_out_at_its_own_deadline_whatever_is_answered_before():
     with agents.running(3, frozen=[2]):
         assert mpirpc.rpc_async(1, int, timeout=5).wait() == 0
