@@ -2,7 +2,10 @@
 
 Most of a tensor's methods release the GIL, even `is_conj`. A thread that waits to write the tensor
 then gets its chance, in the middle of a copy that was meant to come first. A tensor's dispatch keys
-answer the same questions in one call that keeps the GIL.
+answer the same questions, and can be read with the GIL held.
+
+torch's function for those keys makes a C++ object through pybind11, which would take a tenth of the
+round trip of a small tensor. So the keys are read straight from the tensor's C++ object.
 """
 
 from __future__ import annotations
@@ -12,7 +15,36 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from mpirpc._memory._torch_private import count_of_writes as count_of_writes
-from mpirpc._memory._torch_private import dispatch_keys as dispatch_keys
+from mpirpc._memory._torch_private import impl_address, reported_keys
+from mpirpc._memory.views import MEMORY
+
+_IMPL_WORDS = 32  # torch keeps a TensorImpl within 26 words of 8 bytes
+
+
+def _view_of_keys() -> memoryview:
+    """Return a view whose item `a // 8` is the dispatch keys of the TensorImpl at address `a`.
+
+    The field's offset is not assumed. It is the one at which several kinds of tensor all hold the
+    keys that torch reports for them.
+    """
+    plain = torch.empty(0, dtype=torch.complex64, device="cpu")
+    probes = plain, plain.conj(), torch.empty(0, device="meta")
+    for start in range(7, 8 * _IMPL_WORDS, 8):  # an address is one more than its index in MEMORY
+        view = MEMORY[start : start + (len(MEMORY) - start) // 8 * 8].cast("Q")
+        if all(view[impl_address(it) >> 3] == reported_keys(it) for it in probes):
+            return view
+    raise ImportError(f"mpirpc cannot find a tensor's dispatch keys in torch {torch.__version__}")
+
+
+_KEYS, _Tensor = _view_of_keys(), torch.Tensor
+
+
+def dispatch_keys(tensor: torch.Tensor) -> int:
+    """Return a tensor's dispatch keys as bits.
+
+    A subclass is not asked for its address, since that would run its `__torch_function__`.
+    """
+    return _KEYS[impl_address(tensor) >> 3] if type(tensor) is _Tensor else reported_keys(tensor)
 
 
 def _keys_in_mode(is_inference: bool) -> int:

@@ -271,7 +271,7 @@ class Channel:
         return {to: outbox.counted for to, outbox in self._outboxes.copy().items()}
 
     def poll(self, looks: int = 2) -> bool:
-        """Make progress, and deliver the next complete message or batch. Return False if none is.
+        """Make progress, and deliver one peer's complete messages. Return False if there were none.
 
         `looks` is the number of probes. MPI's probe searches first and makes progress afterwards,
         so a new message shows only at the second. More looks notice a message sooner than more
@@ -352,10 +352,12 @@ class Channel:
         except self._mpi.Exception as error:
             if not self._is_death(error):
                 raise
+            # Do not test the failed request again: MPI has freed it, so it would seem complete.
             self.lose(source)
+            _abandon(inbox)
         if not inbox:
             del self._inboxes[source]
-            if not (self._sending or self._inboxes):
+            if not self.is_busy:
                 self._poll_until = 0.0
         elif has_delivered:
             self._inboxes[source] = self._inboxes.pop(
@@ -418,3 +420,4 @@ def _abandon(inbox: _Inbox) -> None:
     quarantine.leak([item for item in inbox if type(item) in (_Receiving, LargeMessage)])
     if inbox and type(inbox[0]) is LargeMessage:
         inbox[0].flow.abandon()
+    inbox.clear()

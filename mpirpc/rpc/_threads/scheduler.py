@@ -95,8 +95,8 @@ class Pollable(Protocol):
     handle: Callable[..., None]  # runs a request
     complete: Callable[..., None]  # completes a settled call's future
     wants_polling: Callable[[float], bool]  # given the time: is a large transfer moving?
-    # Moves bytes, and passes at most one message or batch to its receive callbacks. It returns True
-    # if one has arrived.
+    # Moves bytes, and passes one peer's complete messages to their receive callbacks. It returns
+    # True if there were any.
     poll: Callable[[int], bool]
 
     def quiet_until(self) -> float:

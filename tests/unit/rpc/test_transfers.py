@@ -147,6 +147,29 @@ def test_one_poll_receives_a_large_message_and_the_next_takes_no_memory_before_i
         assert taken == [4 * size for size in sizes]
 
 
+def test_a_receive_that_fails_with_its_senders_death_is_never_delivered(monkeypatch):
+    with agents.running(frozen=[1]) as (_, (caller, callee)):
+        delivered, receiver, receives = [], callee.endpoint.channel, []
+        receive = memory_mpi.Message.Irecv
+
+        def receive_slowly(message, buffer):
+            receives.append(request := receive(message, buffer))
+            request.done = False
+            return request
+
+        with monkeypatch.context() as patch:
+            patch.setattr(memory_mpi.Message, "Irecv", receive_slowly)
+            patch.setattr(receiver, "deliver", lambda _, data, __: delivered.append(bytes(data)))
+            patch.setattr(receiver, "_is_death", lambda _: True)
+            for message in (b"whole", b"cut off"):
+                caller.endpoint.channel.send(1, message, is_counted=False)
+                assert not receiver.poll()
+            receives[0].done = receives[1].done = True
+            receives[1].error = memory_mpi.ERR_OTHER
+            assert [receiver.poll(), receiver.poll()] == [True, False]
+        assert delivered == [b"whole"] and not receiver.is_busy
+
+
 def test_each_call_times_out_at_its_own_deadline_whatever_is_answered_before():
     with agents.running(3, frozen=[2]):
         assert mpirpc.rpc_async(1, int, timeout=5).wait() == 0
