@@ -190,7 +190,8 @@ class Hold:
             raise MpirpcError(
                 f"the last optimizer step from rank {failed[0].trainer.rank} failed on rank "
                 f"{runtime.rank}, and other owners took it. So the model is a mixture of two "
-                "steps, and will not be saved. Load a checkpoint into it."
+                "steps, and will not be saved. Load a checkpoint into it. Or step again, if you "
+                "accept that this rank has missed one update."
             )
         return True
 

@@ -6,5 +6,6 @@ batches.py     sends operations: at once, or in one message for each owner at th
 owner.py       runs them there
 gradients.py   keeps a stand-in's `.grad` in line with the real parameter's
 optimizers.py  makes a plain optimizer's step one batch
+copies.py      remembers what `from_module` has sent, so that a broken tie is an error
 checkpoints.py lets each owner save and load its part of such an optimizer
 """

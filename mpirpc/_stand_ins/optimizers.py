@@ -14,44 +14,29 @@ import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from mpirpc._parameters import pauses
 from mpirpc._process.interrupts import indivisible
-from mpirpc._stand_ins import batches, gradients
+from mpirpc._stand_ins import batches, copies, gradients
 from mpirpc._stand_ins.operations import StandIn
 from mpirpc.errors import MpirpcError
-from mpirpc.rpc.internal import is_alive, stand_ins
+from mpirpc.rpc.internal import stand_ins
 
 _COUPLE_ROWS = (torch.optim.Adafactor, torch.optim.Muon)
 
 _with_stand_ins: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-# For each local parameter that `RemoteModule.from_module` has sent: a list of `_Copy`.
-_copies = WeakIdKeyDictionary()
-
-
-class _Copy(NamedTuple):
-    parameter_id: tuple[int, int]
-    sent_in: int  # the id of the local module
-    keeper: weakref.ref[Any]  # of the remote module's RRef; `parameter_id` may be reused after it
 
 
 def note_copy(tensor: torch.Tensor, module: torch.nn.Module, rref: Any, identity: int) -> None:
     """Remember where a parameter has gone. An optimizer may have it, or a weight tied to it."""
     if isinstance(tensor, torch.nn.Parameter):
         _check_steps()
-        copy = _Copy((rref.owner().id, identity), id(module), weakref.ref(rref))
-        _copies[tensor] = [*_live_copies(tensor), copy]
-
-
-def _live_copies(parameter: torch.Tensor) -> list[_Copy]:
-    copies = _copies.get(parameter, ())
-    return [it for it in copies if (rref := it.keeper()) is not None and is_alive(rref)]
+        copies.note(tensor, module, rref, identity)
 
 
 @functools.cache
@@ -61,8 +46,8 @@ def _check_steps() -> None:
 
 def _refuse_left_behind(optimizer: Optimizer, *_: Any) -> None:
     """Raise if the optimizer has the original of a parameter, and the copy gets the gradients."""
-    unused = [it for it in parameters_of(optimizer) if it in _copies and it.grad is None]
-    found = [stand_ins.get(copy.parameter_id) for it in unused for copy in _live_copies(it)]
+    sent = [(it, copy) for it in parameters_of(optimizer) for copy in copies.of(it)]
+    found = [stand_ins.get(copy.parameter_id) for it, copy in sent if it.grad is None]
     if not found:
         return
     stepped = {id(it) for other in _with_stand_ins for it in parameters_of(other)}
@@ -113,16 +98,8 @@ def _check(optimizer: Optimizer) -> None:
             f"{type(optimizer).__name__} updates each row from the whole matrix, and no worker has "
             "the whole of a RemoteEmbedding. Give the table to another optimizer."
         )
-    ids = {getattr(each, "_parameter_id", None) for each in remote}
-    local = set(map(id, parameters))
-    for parameter in list(_copies):
-        senders = {it.sent_in for it in _live_copies(parameter) if it.parameter_id in ids}
-        if len(senders) + (id(parameter) in local) > 1:
-            raise ValueError(
-                f"a weight of shape {list(parameter.shape)} was tied to one that "
-                "RemoteModule.from_module has sent to a worker, and the two would now drift apart. "
-                "Keep the layers that share a weight together, here or in one RemoteModule."
-            )
+    trained = {getattr(each, "_parameter_id", None) for each in remote}
+    copies.refuse_broken_ties(trained, set(map(id, parameters)))
 
 
 def _batched(zero_grad: Callable[..., None]) -> Any:

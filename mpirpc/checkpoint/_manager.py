@@ -430,9 +430,9 @@ class _StepDestination(_save.Destination):
         if surprises := [n for n, each in others.items() if not each <= expected]:
             self.warnings.append(
                 f"step {step} was saved {why}, and {steps.folder} had the steps "
-                f"{_listed(surprises)} from another line of saves. Those are now abandoned: they "
-                "stay on disk, but a restart goes on from the new saves. To continue a run, call "
-                "restore and count on from its step. Give a new run a folder of its own."
+                f"{_listed(surprises)}, which this run does not continue. Those are now abandoned: "
+                "they stay on disk, but a restart resumes from the new saves. To continue a run, "
+                "call restore and count on from its step. Give a new run a folder of its own."
             )
         lineage = lineage.abandoning(lineage.abandoned.union(*others.values()) - {*own.values()})
         self._next = _Run(own, {*lineage.abandoned}, step)

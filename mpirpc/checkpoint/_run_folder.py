@@ -43,6 +43,8 @@ def _lineage_in(notes: Mapping[str, Any]) -> Lineage:
 
 
 def name_of(step: int) -> str:
+    if step is None:
+        raise TypeError("the step is None, which `latest_step` gives for a folder with no steps")
     if not hasattr(step, "__index__"):
         raise TypeError(
             f"a step is a whole number, not a {type(step).__qualname__}. A manager's save takes "

@@ -13,6 +13,7 @@ import torch
 import mpirpc
 from mpirpc._parameters import pauses
 from mpirpc._public import exported_by
+from mpirpc._stand_ins import copies
 from mpirpc._state.remote import Chunk, OptimizerPart, group_sizes
 from mpirpc.autograd.internal import Context, owners_may_have_unstepped
 from mpirpc.errors import MpirpcError
@@ -119,6 +120,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         found = iter(_members.identified([rref for group in groups for rref in group["params"]]))
         new = [[next(found) for _ in group["params"]] for group in groups]
         members, count = _members.without_repeats(self._members + new), len(self._members)
+        keys, rank = {it.key for group in members for it in group}, mpirpc.get_worker_info().id
+        copies.refuse_broken_ties(keys, {number for owner, number in keys if owner == rank})
         moved = {it.key for group in self._members for it in group}
         moved -= {it.key for group in members[:count] for it in group}
         implied = {it.key for group in members for it in group if it.is_implied}

@@ -1,6 +1,6 @@
 """Moves bytes between the ranks of a team.
 
-    RPC                        channel.py, with outbox.py and inbox.py
+    RPC                        channel.py, with outbox.py and large_message.py
     the backend's collectives  collectives.py, with agreement.py and rounds.py
     its sends and receives     p2p.py, with labels.py
     resharding                 exchange.py

@@ -6,6 +6,7 @@ import io
 import random
 import signal
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -196,6 +197,38 @@ def test_an_optimizer_that_was_made_too_early_raises():
     model[1] = RemoteModule.from_module("rank:1", model[1])
     with pytest.raises(mpirpc.MpirpcError, match="Make the optimizer after from_module"):
         step(model, optimizer)
+
+
+@pytest.mark.parametrize("places", [(1, 1), (0, 1), (None, 1)])
+@pytest.mark.parametrize(
+    "optimize",
+    [
+        lambda model: optim.SGD(model.parameters()),
+        lambda model: mpirpc.optim.DistributedOptimizer(optim.SGD, model.parameters()),
+    ],
+    ids=["torch", "distributed"],
+)
+@driver
+def test_training_a_tie_that_was_split_raises_even_once_the_original_is_freed(places, optimize):
+    model = nn.Sequential(linear(0), linear(1))
+    model[1].weight = model[0].weight
+    original = weakref.ref(model[0].weight)
+    for at, place in enumerate(places):
+        if place is not None:
+            model[at] = RemoteModule.from_module(f"rank:{place}", model[at])
+    gc.collect()
+    assert (original() is None) == (None not in places)
+    with pytest.raises(ValueError, match="was tied to one that RemoteModule.from_module has sent"):
+        optimize(model)
+    assert len(optimize(model[1]).param_groups[0]["params"]) == 2
+
+
+@driver
+def test_two_copies_of_one_module_are_no_tie():
+    layer = linear(0)
+    twins = nn.ModuleList(RemoteModule.from_module("rank:1", layer) for _ in range(2))
+    del layer
+    assert len(optim.SGD(twins.parameters()).param_groups[0]["params"]) == 4
 
 
 @driver
