@@ -108,7 +108,8 @@ class Side:
         state = self._open
         if state.lock.locked():
             raise errors.MpirpcError(
-                f"another thread is in {operation.__name__} of {self._purpose}"
+                f"another thread is in {operation.__name__} of {self._purpose}. It takes one call "
+                "at a time, so guard those calls with a lock."
             )
         with state.lock, state.runtime.span(operation):
             if state.is_closed:

@@ -16,6 +16,7 @@ import xxhash
 
 import mpirpc
 from mpirpc._mpi.teams.team import DEFAULT_TIMEOUT
+from mpirpc._process import launcher
 from mpirpc._process.interrupts import uninterruptible
 from mpirpc._protocol.versions import Reader
 from mpirpc._public import exported_by
@@ -186,6 +187,9 @@ class Subscriber:
         self._received: Received | None = None  # kept for later replicas
         self._left_out = ""  # what the last warning said
         self._warn_at = time.monotonic() + _UNKNOWN_SECONDS
+        # A wait for a version that is this long draws a warning. Each warning doubles it, so a
+        # trainer whose steps are slow causes only a few.
+        self._patience = launcher.warn_after()
         claims = side.allgather(((self._source.name, name, strict), next(_numbers)))
         by_rank = zip(side.ranks, claims, strict=True)
         agreed("source, name and strict", {rank: claim for rank, (claim, _) in by_rank})
@@ -290,7 +294,7 @@ class Subscriber:
     def _pin(self, at_least: int | None, held: Held | None, token: str) -> VersionInfo | None:
         """Pin the newest version, waiting for `at_least` if need be. None if there is no newer."""
         seconds, limit = self._side.timeout, self._side.rpc_timeout
-        deadline, source = time.monotonic() + seconds, self._source.name
+        deadline, source = (began := time.monotonic()) + seconds, self._source.name
         while True:
             arguments = (self._name, self._reader, self._attempt, at_least, held, seconds, token)
             found = mpirpc.rpc_sync(self._source, _store.offer, arguments, timeout=limit)
@@ -307,6 +311,11 @@ class Subscriber:
                 raise MpirpcError(f"there will be no {problem}: {found.why}")
             if now >= deadline:
                 raise DeadlineError(f"waited {seconds:g} s for {problem}: {found.why}")
+            if now - began > self._patience and not found.is_unknown:
+                log.warning(
+                    "a subscriber has waited %g s for %s: %s", self._patience, problem, found.why
+                )
+                self._patience *= 2
             if found.is_unknown:
                 time.sleep(min(0.02, deadline - now))
             else:

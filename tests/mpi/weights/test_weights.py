@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import random
+import re
 import threading
 import time
 
@@ -499,3 +500,15 @@ def test_a_ctrl_c_on_one_rank_fails_the_others_at_once_and_all_can_go_on(rpc, wo
     publisher.publish(1, valued(1))
     state = valued(0)
     assert Subscriber(0, comm=world).pull(state) == 1 and state["w"].all()
+
+
+def test_a_long_wait_for_a_version_warns_ever_less_often(rpc, alone, monkeypatch, caplog):
+    monkeypatch.setattr("mpirpc.weights._subscriber._POLL_SECONDS", 0.02)
+    Publisher(comm=alone).publish(10, {"w": torch.ones(2)})
+    subscriber = Subscriber(rpc.get_worker_info(), comm=alone, timeout=1)
+    subscriber._patience = 0.1
+    with pytest.raises(rpc.DeadlineError):
+        subscriber.pull({"w": torch.zeros(2)}, at_least=11)
+    pattern = r"has waited (\S+) s for version 11 of 'weights' from .*: the last published is 10"
+    waited = re.findall(pattern, caplog.text)
+    assert waited and waited == ["0.1", "0.2", "0.4", "0.8"][: len(waited)]
