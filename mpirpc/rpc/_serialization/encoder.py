@@ -33,6 +33,7 @@ import cloudpickle
 import torch
 
 from mpirpc._memory.gpu import streams
+from mpirpc._memory.kinds import are_dense, is_dense, is_dense_on_any_device
 from mpirpc._protocol.wire import DeviceMap
 from mpirpc.rpc._grad.call_graphs import Arrival
 from mpirpc.rpc._grad.constants import Contextless
@@ -40,7 +41,6 @@ from mpirpc.rpc._grad.contexts import Context, Linking
 from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._serialization import captured, interactive_code, local_classes, reducers
 from mpirpc.rpc._serialization.fingerprint import Fingerprinter, clear_memo
-from mpirpc.rpc._serialization.reducers import is_dense
 from mpirpc.rpc._serialization.returned import Returned
 from mpirpc.rpc._torch_private import own_parameters
 
@@ -282,7 +282,7 @@ class Encoder:
                         queue.append(item)
             elif type(next(iter(items))) is kind:
                 tensors = [item for item in items if type(item) is kind]
-                if reducers.are_dense(tensors):
+                if are_dense(tensors):
                     found.update(zip(map(id, tensors), tensors, strict=True))
         return found
 
@@ -391,7 +391,7 @@ class Encoder:
         is_for_gpu = ends - {"cpu"} == {streams.KIND} and id(tensor) not in self._on_host
         is_for_gpu &= type(self._devices) is not ThroughHost
         if is_for_gpu and not (tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn):
-            if not reducers.is_dense_on_any_device(tensor):
+            if not is_dense_on_any_device(tensor):
                 return reducers.reduce_layout(tensor)
             self.gpu_tensors.append((tensor, target))
             return _tensor, (-len(self.gpu_tensors),)

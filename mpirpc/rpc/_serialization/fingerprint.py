@@ -13,9 +13,9 @@ import cloudpickle
 import torch
 import xxhash
 
+from mpirpc._memory.kinds import is_dense
 from mpirpc._memory.views import bytes_of, is_freed
 from mpirpc.rpc._serialization import interactive_code
-from mpirpc.rpc._serialization.reducers import is_dense
 from mpirpc.rpc._torch_private import MODULE_TABLES
 
 

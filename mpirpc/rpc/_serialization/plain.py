@@ -32,6 +32,7 @@ from typing import Any
 
 import torch
 
+from mpirpc._memory.kinds import is_dense
 from mpirpc._memory.views import DTYPES, MEMORY, NAMES, Loan
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._grad.constants import Contextless
@@ -40,7 +41,7 @@ from mpirpc.rpc._serialization.dense import extent_of
 from mpirpc.rpc._serialization.encoder import AS_ARRIVALS
 from mpirpc.rpc._serialization.interactive_code import is_interactive
 from mpirpc.rpc._serialization.parts import Encoded, Parts
-from mpirpc.rpc._serialization.reducers import LINKERS, is_dense, link_of
+from mpirpc.rpc._serialization.reducers import LINKERS, link_of
 from mpirpc.rpc._serialization.returned import Returned
 from mpirpc.rpc._torch_private import empty_on_cpu
 

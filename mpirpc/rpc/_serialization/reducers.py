@@ -8,63 +8,18 @@ to torch's own pickling.
 from __future__ import annotations
 
 import io
-import operator
 from typing import Any, NoReturn
 
 import torch
 
-from mpirpc._memory.kinds import PLAIN_KEYS, are_plain, dispatch_keys
-from mpirpc._memory.views import is_freed
 from mpirpc.rpc._grad.call_graphs import stranded
 from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Context, Linking
 from mpirpc.rpc._grad.nodes import linked
 from mpirpc.rpc._torch_private import coo_parts, is_symbolic_zero
 
-_WIDEST_ITEM = 16  # the bytes of a complex128
 _ROWS = (torch.sparse_csr, torch.sparse_bsr)
 _COLUMNS = (torch.sparse_csc, torch.sparse_bsc)
-
-_requires_grad = operator.attrgetter("requires_grad")
-_attributes_of = operator.attrgetter("__dict__")
-
-
-def is_dense(tensor: torch.Tensor, may_require_grad: bool = False) -> bool:
-    """Return whether a tensor is on the CPU, and is no more than its memory, dtype and layout."""
-    return (
-        (dispatch_keys(tensor) in PLAIN_KEYS or _is_plain_by_its_methods(tensor))
-        and (may_require_grad or not tensor.requires_grad)
-        and not tensor.__dict__
-        # A freed tensor's address is just its offset, so a higher one needs no closer look.
-        and (tensor.data_ptr() > _WIDEST_ITEM * tensor.storage_offset() or not is_freed(tensor))
-    )
-
-
-def _is_plain_by_its_methods(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and is_dense_on_any_device(tensor)
-
-
-def are_dense(tensors: list[torch.Tensor]) -> bool:
-    """Return True only if all tensors are dense, a little faster than `is_dense` on each.
-
-    It may return False although they are, as it does if one of them is empty.
-    """
-    return (
-        are_plain(tensors)
-        and not any(map(_requires_grad, tensors))
-        and not any(map(_attributes_of, tensors))
-        and min(map(torch.Tensor.data_ptr, tensors))
-        > _WIDEST_ITEM * max(map(torch.Tensor.storage_offset, tensors))
-    )
-
-
-def is_dense_on_any_device(tensor: torch.Tensor) -> bool:
-    """Like `is_dense` on any device, for a tensor that has no gradient and no attributes."""
-    return (
-        tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and not is_freed(tensor)
-    )
 
 
 def reduce_gradient(tensor: torch.Tensor, context: Linking) -> Any:
