@@ -9,11 +9,14 @@ the poller and the supervisor.
 from __future__ import annotations
 
 TICK = 0.001  # how long a task may hold up the poller, before another thread takes over
-SPIN = 0.001  # how long polling goes on without a nap, while messages come at least that often
+# The time between two wake-ups of the supervisor, or of a poller that stands back, during a run of
+# quick calls. Each wake-up takes a core and the GIL from those calls.
+LONG_TICK = 0.003
+WAITERS_SPIN = 0.003  # how long a thread polls for its own answer, before it sleeps
+SPIN = 0.001  # how long the poller goes on without a nap, while messages come at least that often
 SLOW_TASK = 0.0003  # after a task this long, waking another thread for the next one pays off
 NEXT_CALL = 0.0002  # a caller that comes back within this time is making call after call
-BETWEEN_DRAINS = 0.0005  # how often such a caller takes in the answers that have come
-LONGEST_STAND_BACK = 0.003  # the poller's longest sleep while such a caller polls
+BETWEEN_DRAINS = 0.002  # how often such a caller takes in the answers that have come
 LONGEST_DEFERRAL = 0.1  # how long the poller waits for such a caller to complete futures itself
 
 # A small call is answered within this time, and yielding the core meanwhile would make it a sixth
@@ -46,4 +49,4 @@ def stand_back(caller_busy: float) -> float:
 
     Each wake-up of the poller interrupts a caller, so it wakes less often as their run goes on.
     """
-    return min(max(caller_busy / 4, NEXT_CALL), LONGEST_STAND_BACK)
+    return min(max(caller_busy / 4, NEXT_CALL), LONG_TICK)

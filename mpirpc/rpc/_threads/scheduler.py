@@ -22,7 +22,7 @@ are *fresh*. `_protocol/admission.py` has those rules.
 One thread of the pool at a time is the *poller*. It polls, and runs each task that arrives on its
 own stack. If the task takes long, another thread must take over the polling. That happens at once
 if the task waits in one of our calls. If it computes, or blocks elsewhere, the *supervisor* thread
-notices after a millisecond.
+notices after a millisecond, or after up to four during a run of quick calls.
 
 With nothing to do, the poller *naps* on this rank's bell, which a sender on the same host rings
 (`_mpi/transfer/doorbell.py`). A sender on another host cannot, so in a job on several hosts the
@@ -60,7 +60,7 @@ from mpirpc._process import gil
 from mpirpc._process.interrupts import atomic_or_fatal, held, is_due
 from mpirpc._protocol import pacing
 from mpirpc._protocol.admission import Admission, Handler
-from mpirpc._protocol.pacing import NEXT_CALL, SPIN, TICK
+from mpirpc._protocol.pacing import LONG_TICK, NEXT_CALL, SPIN, TICK
 from mpirpc._text import log
 from mpirpc.rpc._threads.events import Latch, Wakeup
 from mpirpc.rpc._threads.lifetime import Lifetime
@@ -71,7 +71,7 @@ _T = TypeVar("_T")
 _DRAINED = 256  # the most polls in one `drain`
 # How often one poll probes for a message. The larger number is for spinning on a core that no other
 # thread wants.
-_LOOKS, _EAGER_LOOKS = 2, 32
+_LOOKS, _EAGER_LOOKS = 2, 128
 _LAST_LOOKS = 4  # before a nap, when other traffic must not hide a message
 # The supervisor also wakes by itself, since a RecursionError can keep another thread from waking
 # it.
@@ -225,7 +225,7 @@ class Scheduler:
         if self._is_napping:
             self.end_nap()
         if now > self._drain_at:  # polling at every call would make calls a quarter slower
-            self._caller_polls_until = now + pacing.LONGEST_STAND_BACK  # until the drain has ended
+            self._caller_polls_until = now + LONG_TICK  # until the drain has ended
             self.drain()
             now = _now()
             self._drain_at = now + pacing.BETWEEN_DRAINS
@@ -309,7 +309,7 @@ class Scheduler:
             now = _now()
             if self._work.wants_polling(now) and (deadline is None or now < deadline):
                 _yield_core()
-            elif now - began < SPIN:
+            elif now - began < pacing.WAITERS_SPIN:
                 self._pause(now, began)
             else:
                 return
@@ -613,6 +613,6 @@ class Scheduler:
                 self._supervisor_sleeps = sleeps = not is_in_task and now > self._spin_until
             if sleeps:
                 lifetime.supervisor.sleep(_LONGEST_SLEEP)
-            time.sleep(TICK)
+            time.sleep(TICK if sleeps or self._is_slow else LONG_TICK)
         if lifetime.failure is not None:
             self._work.on_failure()
