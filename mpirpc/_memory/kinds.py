@@ -72,11 +72,16 @@ def counting_writes(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return [each for each in tensors if dispatch_keys(each) & _COUNTS_WRITES]
 
 
-def is_dense(tensor: torch.Tensor, may_require_grad: bool = False) -> bool:
+def has_only_memory(tensor: torch.Tensor) -> bool:
+    """Like `is_dense`, but the tensor may require grad, and its storage may have been freed."""
+    return _KEYS[impl_address(tensor) >> 3] in _PLAIN_KEYS and not tensor.__dict__
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
     """Return whether a tensor is on the CPU, and is no more than its memory, dtype and layout."""
     return (
         (_KEYS[impl_address(tensor) >> 3] in _PLAIN_KEYS or _is_plain_by_its_methods(tensor))
-        and (may_require_grad or not tensor.requires_grad)
+        and not tensor.requires_grad
         and not tensor.__dict__
         # A freed tensor's address is just its offset, so a higher one needs no closer look.
         and (tensor.data_ptr() > _WIDEST_ITEM * tensor.storage_offset() or not is_freed(tensor))

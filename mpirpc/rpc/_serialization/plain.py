@@ -9,11 +9,14 @@ function is a module-level one, or is given as a string, as an actor's method is
 
     what                             is written as
     None, a number, a string         itself
-    a tensor                         (dtype, shape, strides, its bytes or the number of its loan)
+    a tensor                         (its layout, its bytes or the number of its loan)
     a tensor that requires grad      (_LINKED, the tensor)
     an RRef                          (_RREF, its number in the envelope)
     a tuple, a list                  (_TUPLE, items), (_LIST, items)
     a call                           [module, name, *arguments]
+
+A *layout* is a tensor's dtype, shape and strides, as bytes. Both ends remember the latest layouts,
+since a program sends the same few again and again.
 
 A value with tensors that require grad is then wrapped as (_WITH_LINKS, its bytes, their links).
 The links are made last, since making one changes the autograd graph, and releases the GIL. By then
@@ -22,8 +25,10 @@ the value is known to be plain, and its small tensors have been copied.
 
 from __future__ import annotations
 
+import functools
 import io
 import marshal
+import math
 import pickle
 import sys
 import types
@@ -32,12 +37,11 @@ from typing import Any
 
 import torch
 
-from mpirpc._memory.kinds import is_dense
+from mpirpc._memory.kinds import has_only_memory
 from mpirpc._memory.views import DTYPES, MEMORY, NAMES, Loan
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Linking
-from mpirpc.rpc._serialization.dense import extent_of
 from mpirpc.rpc._serialization.encoder import AS_ARRIVALS
 from mpirpc.rpc._serialization.interactive_code import is_interactive
 from mpirpc.rpc._serialization.parts import Encoded, Parts
@@ -53,6 +57,7 @@ _LINKED, _RREF, _TUPLE, _LIST, _WITH_LINKS = range(5)
 
 # A pickler is faster for more than this, and writes a string that occurs many times only once.
 _MOST_TENSORS, _MOST_ITEMS, _LONGEST_STRING = 4, 32, 1024
+_REMEMBERED_LAYOUTS = 256
 
 _dumps, _loads, _modules = marshal.dumps, marshal.loads, sys.modules
 _imported: dict[str, types.ModuleType] = {}  # the modules whose import is known to have finished
@@ -180,18 +185,15 @@ class _Writer:
             self._returned.meet((tensor,))
         # Make no new tensor here, not even `tensor.data`. Freeing it would release the GIL, and
         # another thread could then write this one before it has been copied.
-        if len(held := self._held) == _MOST_TENSORS or not is_dense(tensor, True):
+        if len(held := self._held) == _MOST_TENSORS or not has_only_memory(tensor):
             return None
         # Another thread may give the tensor a new storage. So hold it from before the address is
         # read, and check it again after. An address is one more than its index in `MEMORY`.
         storage = tensor.untyped_storage()
-        start, size, shape = tensor.data_ptr() - 1, tensor.nbytes, (*tensor.shape,)
-        strides = tensor.stride()  # a contiguous tensor's dimensions of size 1 may have any
-        if not tensor.is_contiguous():  # as a gradient often is
-            if (extent := extent_of(tensor)) > size:
-                return None
-            size = extent
-        if not size or start < 0 or tensor.untyped_storage() is not storage:
+        start = tensor.data_ptr() - 1
+        layout, size = _layout_of(tensor.dtype, tensor.shape, tensor.stride())
+        # A storage is too small if it has been freed, as FSDP's are between uses.
+        if not 0 < size <= storage.nbytes() or start < 0 or tensor.untyped_storage() is not storage:
             return None
         total, end = size, start + size
         for other_start, other_end, _ in held:
@@ -205,9 +207,9 @@ class _Writer:
             data = len(self._loans) - 1
         else:
             data = data.tobytes()
-            if storage.nbytes() < size:  # another thread has just freed it, as FSDP does
+            if storage.nbytes() < size:  # another thread has just freed it
                 return None
-        record = NAMES[tensor.dtype], shape, strides, data
+        record = layout, data
         if not tensor.requires_grad:
             return record
         self._links, self.has_more = (*self._links, tensor), True
@@ -232,6 +234,22 @@ class _Writer:
         return _dumps((_WITH_LINKS, data, links), _VERSION), parts if has_parts else None
 
 
+@functools.lru_cache(_REMEMBERED_LAYOUTS)
+def _layout_of(
+    dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]
+) -> tuple[bytes, int]:
+    """Return a layout and the bytes that it spans, or 0 for those if it is empty or has gaps."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    size = span * dtype.itemsize if 0 not in shape and span <= math.prod(shape) else 0
+    return _dumps(((*shape,), strides, NAMES[dtype]), _VERSION), size
+
+
+@functools.lru_cache(_REMEMBERED_LAYOUTS)
+def _read_layout(layout: bytes) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    shape, strides, name = _loads(layout)
+    return shape, strides, DTYPES[name]
+
+
 def decode(message: Message) -> Any:
     """Return the value in a message whose body `Plain.encode` has written."""
     if (kind := type(value := _loads(message.body))) is tuple:
@@ -247,18 +265,16 @@ def _read_call(written: list[Any], message: Message, links: Iterator[Any] | None
         function := getattr(found, name, None)
     ) is None:
         function = _import(module, name)
-    if not args:
-        return function, (), None
-    return function, (*_read_each(args, message, links),), None
+    return function, (*_read_each(args, message, links),) if args else (), None
 
 
 def _read(value: tuple[Any, ...], message: Message, links: Iterator[Any] | None) -> Any:
-    if type(tag := value[0]) is str:
-        _, shape, strides, data = value
-        if type(data) is int:
-            tensor: Any = empty_on_cpu((0,), (1,), DTYPES[tag])
+    if type(tag := value[0]) is bytes:
+        shape, strides, dtype = _read_layout(tag)
+        if type(data := value[1]) is int:
+            tensor: Any = empty_on_cpu((0,), (1,), dtype)
             return tensor.set_(message.buffers[data], 0, shape, strides)
-        tensor = empty_on_cpu(shape, strides, DTYPES[tag])
+        tensor = empty_on_cpu(shape, strides, dtype)
         start = tensor.data_ptr() - 1
         MEMORY[start : start + len(data)] = data
         return tensor

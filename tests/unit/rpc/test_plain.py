@@ -117,3 +117,22 @@ def test_a_thread_that_waits_for_the_gil_cannot_write_a_tensor_before_its_copy(r
     finally:
         gc.enable()
         sys.setswitchinterval(interval)
+
+
+def test_tensors_of_one_shape_keep_their_own_dtypes_and_strides():
+    square = torch.arange(4.0).view(2, 2)
+    wide = torch.arange(8.0).view(2, 4)
+    gapless = [square, square.t(), square.long(), square[0].expand(2, 2), wide[1].view(2, 2)]
+    with agents.running():
+        for tensor in [*gapless, square[1, 1], square.as_strided((1, 2), (7, 1))] * 2:
+            back = mpirpc.rpc_sync(1, echo, (tensor,))
+            torch.testing.assert_close(back, tensor, check_stride=True)
+        assert torch.equal(mpirpc.rpc_sync(1, echo, (wide[:, ::2],)), wide[:, ::2])
+
+
+@pytest.mark.parametrize("start", [0, 100])
+def test_a_view_of_freed_memory_is_refused(start):
+    view = torch.ones(200)[start:]
+    view.untyped_storage().resize_(0)
+    with agents.running(), pytest.raises(mpirpc.SerializationError, match="freed"):
+        mpirpc.rpc_sync(1, echo, (view,))
