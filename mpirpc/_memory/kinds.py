@@ -41,6 +41,7 @@ def _view_of_keys() -> memoryview:
     raise ImportError(f"mpirpc cannot find a tensor's dispatch keys in torch {torch.__version__}")
 
 
+# The functions below that take only plain `Tensor`s index this themselves, to save a Python call.
 _KEYS, _Tensor = _view_of_keys(), torch.Tensor
 
 

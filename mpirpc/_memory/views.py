@@ -67,6 +67,11 @@ def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Return how many elements lie from the first of a non-empty tensor to its last, inclusive."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """Return whether a strided tensor has lost its memory, as FSDP's parameters do between uses."""
     # A freed storage has the address 0, so the tensor's address is just its offset.

@@ -16,9 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mpirpc.rpc.internal import is_alive
-
-ParameterId = tuple[int, int]  # its owner's rank, and its `id` there
+from mpirpc.rpc.internal import ParameterId, is_alive
 
 
 class Copy(NamedTuple):

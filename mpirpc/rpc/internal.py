@@ -20,7 +20,7 @@ from mpirpc.rpc._agent.agent import Agent, is_running
 from mpirpc.rpc._api import rpc_async, rpc_sync
 from mpirpc.rpc._calls.caller import before_calls
 from mpirpc.rpc._calls.endpoint import Unmapped, UnmappedCheck
-from mpirpc.rpc._grad.call_graphs import stand_ins
+from mpirpc.rpc._grad.call_graphs import ParameterId, stand_ins
 from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Context, Delivery, recording
 from mpirpc.rpc._grad.nodes import (
@@ -65,6 +65,7 @@ __all__ = [
     "Latch",
     "Method",
     "Origin",
+    "ParameterId",
     "Prepickled",
     "RRef",
     "ReadTolerantFingerprinter",

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from mpirpc._memory.gpu.streams import Mark, end_detour, mark
-from mpirpc._memory.views import Loan, bytes_of, host_tensor, is_out_of_memory
+from mpirpc._memory.views import Loan, bytes_of, host_tensor, is_out_of_memory, span_of
 
 SLOT_BYTES = 2 << 20
 _SLOTS = 32
@@ -113,7 +113,7 @@ def download(into: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
         if type(tensor) is not torch.Tensor:
             raise
     shape, strides, itemsize = tensor.shape, tensor.stride(), tensor.itemsize
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    span = span_of(shape, strides)
     start = int(tensor.storage_offset()) * itemsize
     spanned = host_tensor((span * itemsize,), torch.uint8)
     spanned.copy_(bytes_on(tensor.untyped_storage(), start, span * itemsize))

@@ -55,7 +55,7 @@ _SLOWEST_BYTES_PER_SECOND = 1e8
 
 
 class _Receiving(NamedTuple):
-    """A message or a batch that MPI has matched, and has not finished receiving."""
+    """A message or a batch that MPI has matched, and may not have finished receiving."""
 
     request: Request
     data: bytearray
@@ -308,11 +308,9 @@ class Channel:
             if not is_here:
                 quarantine.leak(request)
             return False
-        inbox, is_batch = self._inboxes.setdefault(source, deque()), tag == self._tags.batch
-        if is_here:
-            inbox += marshal.loads(data) if is_batch else (data,)
-        else:
-            inbox.append(_Receiving(request, data, is_batch))
+        inbox = self._inboxes.setdefault(source, deque())
+        inbox.append(_Receiving(request, data, tag == self._tags.batch))
+        if not is_here:
             self.expect(size)
         return self._hand_on(source, inbox)
 
@@ -343,11 +341,13 @@ class Channel:
                 elif kind is not LargeMessage:
                     self.deliver(source, inbox.popleft(), None)
                     has_delivered = True
-                elif self._advance_flow(item.flow):
+                elif (moving := flows.advance(item.flow)) is None:
                     self.bytes_received += item.size
                     self.deliver(source, item.head, inbox.popleft())
                     has_delivered = True
                 else:
+                    if moving:
+                        self.expect(moving)
                     break
         except self._mpi.Exception as error:
             if not self._is_death(error):
@@ -359,22 +359,11 @@ class Channel:
             del self._inboxes[source]
             if not self.is_busy:
                 self._poll_until = 0.0
-        elif has_delivered:
-            self._inboxes[source] = self._inboxes.pop(
-                source
-            )  # to the end, so that peers take turns
+        elif has_delivered:  # move it to the end, so that peers take turns
+            self._inboxes[source] = self._inboxes.pop(source)
         elif source in self._lost:
             _abandon(self._inboxes.pop(source))
         return has_delivered
-
-    def _advance_flow(self, flow: flows.Inflow) -> bool:
-        """Move what can move now, and return whether the flow has ended."""
-        before = flow.pieces_moved, flow.pieces_in_flight
-        if flow.advance():
-            return True
-        if before != (flow.pieces_moved, flow.pieces_in_flight):
-            self.expect(flow.bytes_in_flight)
-        return False
 
     def lose(self, rank: int) -> None:
         """Send nothing more to this rank, and give up on transfers with it."""

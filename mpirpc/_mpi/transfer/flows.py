@@ -70,3 +70,11 @@ def open_inflow(
     if any(links) or GpuLoan in map(type, loans):
         return GpuInflow(comm, peer, tag, loans, piece_bytes, is_guarded, links)
     return HostInflow(comm, peer, tag, loans, piece_bytes, is_guarded)
+
+
+def advance(flow: Flow) -> int | None:
+    """Advance a flow. Return None if it has ended, 0 if nothing moved, else its bytes in flight."""
+    before = flow.pieces_moved, flow.pieces_in_flight
+    if flow.advance():
+        return None
+    return 0 if before == (flow.pieces_moved, flow.pieces_in_flight) else flow.bytes_in_flight

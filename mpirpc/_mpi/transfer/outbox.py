@@ -157,12 +157,10 @@ class Outbox:
         at = in_flight = moving = 0
         while at < len(self.flows) and in_flight < _PIECES_IN_FLIGHT:
             flow = self.flows[at]
-            before = flow.pieces_moved, flow.pieces_in_flight
-            if flow.advance():
+            if (size := flows.advance(flow)) is None:
                 del self.flows[at]
                 continue
-            if before != (flow.pieces_moved, flow.pieces_in_flight):
-                moving += flow.bytes_in_flight
+            moving += size
             in_flight += flow.pieces_in_flight
             at += 1
         return moving

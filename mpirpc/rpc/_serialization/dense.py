@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpirpc._memory.views import DTYPES, NAMES, memory_at
+from mpirpc._memory.views import DTYPES, NAMES, memory_at, span_of
 from mpirpc._protocol.wire import TensorRecord
 from mpirpc.rpc._torch_private import empty_on_cpu
 
@@ -72,10 +72,7 @@ def extent_of(tensor: torch.Tensor) -> int:
     """Return the bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
-    last = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return (last + 1) * tensor.itemsize
+    return span_of(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _alone(

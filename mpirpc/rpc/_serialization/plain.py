@@ -38,7 +38,7 @@ from typing import Any
 import torch
 
 from mpirpc._memory.kinds import has_only_memory
-from mpirpc._memory.views import DTYPES, MEMORY, NAMES, Loan
+from mpirpc._memory.views import DTYPES, MEMORY, NAMES, Loan, span_of
 from mpirpc._protocol.wire import Message
 from mpirpc.rpc._grad.constants import Contextless
 from mpirpc.rpc._grad.contexts import Linking
@@ -239,7 +239,7 @@ def _layout_of(
     dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]
 ) -> tuple[bytes, int]:
     """Return a layout and the bytes that it spans, or 0 for those if it is empty or has gaps."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    span = span_of(shape, strides)
     size = span * dtype.itemsize if 0 not in shape and span <= math.prod(shape) else 0
     return _dumps(((*shape,), strides, NAMES[dtype]), _VERSION), size
 
